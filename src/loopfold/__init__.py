@@ -1,0 +1,61 @@
+"""Looped, sparse and folded transformers, described by one layout string."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `import loopfold` does not load torch.
+_HOMES = {
+    "LoopfoldError": "errors",
+    "ModelConfig": "config.model",
+    "StageConfig": "config.parts",
+    "Attention": "config.parts",
+    "SwitchHead": "config.parts",
+    "MLP": "config.parts",
+    "SigmaMoE": "config.parts",
+    "Norm": "config.parts",
+    "Loop": "config.parts",
+    "preset": "config.presets",
+    "LanguageModel": "models.language",
+    "save": "models.folder",
+    "load": "models.folder",
+    "plan": "jobs.plan",
+    "prepare": "jobs.prepare",
+    "train_lm": "jobs.train",
+    "evaluate": "jobs.evaluate",
+    "generate": "jobs.generate",
+    "import_moeut": "jobs.imports",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from loopfold.config.model import ModelConfig as ModelConfig
+    from loopfold.config.parts import MLP as MLP
+    from loopfold.config.parts import Attention as Attention
+    from loopfold.config.parts import Loop as Loop
+    from loopfold.config.parts import Norm as Norm
+    from loopfold.config.parts import SigmaMoE as SigmaMoE
+    from loopfold.config.parts import StageConfig as StageConfig
+    from loopfold.config.parts import SwitchHead as SwitchHead
+    from loopfold.config.presets import preset as preset
+    from loopfold.errors import LoopfoldError as LoopfoldError
+    from loopfold.jobs.evaluate import evaluate as evaluate
+    from loopfold.jobs.generate import generate as generate
+    from loopfold.jobs.imports import import_moeut as import_moeut
+    from loopfold.jobs.plan import plan as plan
+    from loopfold.jobs.prepare import prepare as prepare
+    from loopfold.jobs.train import train_lm as train_lm
+    from loopfold.models.folder import load as load
+    from loopfold.models.folder import save as save
+    from loopfold.models.language import LanguageModel as LanguageModel
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loopfold' has no attribute {name!r}")
+    return getattr(import_module(f"loopfold.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from loopfold.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The command: flags in, one call, results out."""

@@ -1,0 +1,98 @@
+"""The entry point."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import loopfold
+from loopfold.cli.flags import parse
+from loopfold.errors import Interrupted, LoopfoldError, suggest
+from loopfold.jobs import options
+
+
+class Command(NamedTuple):
+    options: type
+    job: str  # its name in the package, which imports it only when it is run
+
+
+COMMANDS = {
+    "plan": Command(options.Plan, "plan"),
+    "prepare": Command(options.Prepare, "prepare"),
+    "train lm": Command(options.TrainLM, "train_lm"),
+    "eval": Command(options.Evaluate, "evaluate"),
+    "generate": Command(options.Generate, "generate"),
+    "import moeut": Command(options.ImportMoeut, "import_moeut"),
+}
+
+
+class _ToStderr(logging.Handler):
+    """Looks up stderr for each message, because a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log, handler = logging.getLogger("loopfold"), _ToStderr()
+    log.addHandler(handler)
+    try:
+        _print(_run(list(sys.argv[1:] if arguments is None else arguments), log))
+    except LoopfoldError as error:
+        print(f"loopfold: {error}", file=sys.stderr)
+        return 2
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's exit complains
+        return 141
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def _run(arguments: list[str], log: logging.Logger) -> str:
+    if arguments == ["--version"]:
+        return f"loopfold {loopfold.__version__}"
+    for name, command in COMMANDS.items():
+        words = name.split()
+        if arguments[: len(words)] == words:
+            keywords, as_json = parse(command.options, name, arguments[len(words) :])
+            log.setLevel(logging.WARNING if keywords.get("quiet") else logging.INFO)
+            result = getattr(loopfold, command.job)(**keywords)
+            return json.dumps(result) if as_json else _as_text(result)
+    if not arguments or arguments[-1] in ("-h", "--help", "help"):
+        return _overview()
+    typed = " ".join(word for word in arguments[:2] if not word.startswith("-")) or arguments[0]
+    raise LoopfoldError(f"unknown command {typed!r}; {suggest(typed, COMMANDS)}")
+
+
+def _overview() -> str:
+    lines = [f"  {name:14}{command.options.__doc__}" for name, command in COMMANDS.items()]
+    usage = "usage: loopfold COMMAND [OPTIONS]"
+    return "\n".join([usage, "", loopfold.__doc__, "", *lines, "", "Every command takes --help."])
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    if "texts" in result:
+        return "\n\n---\n\n".join(result["texts"])
+    rows = {name.replace("_", " "): _figure(v) for name, v in result.items() if name != "diagram"}
+    table = "\n".join(f"{name:{max(map(len, rows))}}  {value}" for name, value in rows.items())
+    return f"{result['diagram']}\n\n{table}" if "diagram" in result else table
+
+
+def _figure(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.{4 if value < 10 else 1}f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _print(text: str) -> None:
+    """A console that lacks a character gets a stand-in, not a traceback."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)

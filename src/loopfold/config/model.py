@@ -1,0 +1,91 @@
+"""The config of a whole model, resolved as soon as it is made."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from loopfold.config.layout import StageShape, parse_layout
+from loopfold.config.parts import MAX_SIZE, Norm, StageConfig
+from loopfold.config.records import Record
+from loopfold.errors import require, require_range
+
+MAX_WIDTH = 1 << 16
+MAX_VOCABULARY = 1 << 24
+
+Init = Literal["zero-output", "moeut", "moeut-unit-experts"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Record):
+    """Layout, width and vocabulary are enough: all else has a derived default."""
+
+    layout: str
+    width: int
+    vocab_size: int
+    context: int = 1024  # the length that it is trained, scored and decoded at
+    stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
+    final_norm: Norm | None = Norm()
+    embed_scale: float | None = None  # the square root of the width
+    learned_positions: bool = False
+    head_bias: bool = False
+    init: Init = "zero-output"
+    end_token: int | None = None
+
+    def check(self) -> None:
+        require_range("width", self.width, 2, MAX_WIDTH)
+        require_range("vocab_size", self.vocab_size, 1, MAX_VOCABULARY)
+        require_range("context", self.context, 1, MAX_SIZE)
+        require_range("embed_scale", self.embed_scale, 0)
+        require_range("end_token", self.end_token, 0, self.vocab_size - 1)
+        object.__setattr__(self, "layout", "-".join(map(str, self.shapes)))
+        object.__setattr__(self, "stages", self._resolved_stages())
+        if self.embed_scale is None:
+            object.__setattr__(self, "embed_scale", self.width**0.5)
+
+    @property
+    def shapes(self) -> tuple[StageShape, ...]:
+        return parse_layout(self.layout)
+
+    def owner(self, stage: int) -> int:
+        """The stage that holds the blocks which `stage` runs."""
+        shared = self.stages[stage].shares
+        return stage if shared is None else self.owner(shared)
+
+    def require_full_length_output(self) -> None:
+        require(
+            self.shapes[-1].stride == 1,
+            f"layout {self.layout!r} ends at stride {self.shapes[-1].stride}, but a language "
+            f"model must end at stride 1; try {self.layout}-1",
+        )
+
+    def _resolved_stages(self) -> tuple[StageConfig, ...]:
+        shapes = self.shapes
+        require(
+            len(self.stages) in (1, len(shapes)),
+            f"layout {self.layout!r} has {len(shapes)} stages, but {len(self.stages)} are given",
+        )
+        given = self.stages
+        if len(given) < len(shapes):
+            # One config for all: what it says of passes is meant for the looped stages.
+            unlooped = replace(given[0], loop=StageConfig().loop)
+            has_loop = any(shape.looped for shape in shapes)
+            given = tuple(unlooped if has_loop and not s.looped else given[0] for s in shapes)
+        resolved: list[StageConfig] = []
+        for index, (stage, shape) in enumerate(zip(given, shapes, strict=True)):
+            where = f"stage {index} ({shape})"
+            if stage.shares is not None:
+                require_range(f"{where}: shares", stage.shares, 0, index - 1)
+                other = shapes[stage.shares]
+                require(
+                    (other.blocks, other.experts) == (shape.blocks, shape.experts),
+                    f"{where} cannot share the blocks of stage {stage.shares} ({other})",
+                )
+                stage = replace(
+                    resolved[stage.shares], loop=stage.loop, pool=stage.pool, shares=stage.shares
+                )
+            require(
+                shape.looped or not (stage.loop.window or stage.loop.min_loops),
+                f"{where} has no loop, so it takes no window or min_loops; write it with x",
+            )
+            require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
+            resolved.append(stage.resolve(self.width, shape.experts))
+        return tuple(resolved)

@@ -1,0 +1,66 @@
+"""How a model is trained. The defaults are the best recipe that we have measured on a CPU."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from loopfold.config.parts import MAX_SIZE
+from loopfold.config.records import Record
+from loopfold.errors import require, require_range
+
+Optimizer = Literal["muon", "adamw"]
+Decay = Literal["linear", "cosine", "constant"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Record):
+    optimizer: Optimizer = "muon"
+    learning_rate: float = 0.003
+    weight_decay: float = 0.0
+    betas: tuple[float, ...] = (0.9, 0.99)
+    batch_size: int = 16  # rows a step
+    clip: float = 1.0  # on the gradient's norm; 0 is off
+    warmup_steps: int = 20
+    decay: Decay = "linear"
+    decay_share: float = 0.7  # of the budget, at its end
+    final_share: float = 0.02  # of the learning rate, at the last step
+
+    def check(self) -> None:
+        require(self.learning_rate > 0, f"learning_rate must be above 0, not {self.learning_rate}")
+        for name in ("learning_rate", "weight_decay", "clip", "warmup_steps"):
+            require_range(name, getattr(self, name), 0)
+        require_range("batch_size", self.batch_size, 1, MAX_SIZE)
+
+    def rate_at(self, step: int, progress: float) -> float:
+        """The share of the learning rate for a step that begins `progress` into the budget."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        decayed = min(1, max(0, 1 - (1 - progress) / self.decay_share))
+        shapes = {
+            "linear": 1 - decayed,
+            "cosine": (1 + math.cos(math.pi * decayed)) / 2,
+            "constant": 1,
+        }
+        return self.final_share + (1 - self.final_share) * shapes[self.decay]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget(Record):
+    """Either steps or minutes of wall time."""
+
+    steps: int | None = None
+    minutes: float | None = None
+
+    def check(self) -> None:
+        require(
+            (self.steps is None) != (self.minutes is None), "give --steps or --minutes, not both"
+        )
+        require_range("steps", self.steps, 1, 10**12)
+        require(
+            self.minutes is None or 0 < self.minutes <= 10**7,
+            f"minutes must be above 0 and at most 10,000,000, not {self.minutes}",
+        )
+
+    def progress(self, step: int, seconds: float) -> float:
+        """The share that is spent."""
+        return seconds / (60 * self.minutes) if self.minutes else step / (self.steps or 1)

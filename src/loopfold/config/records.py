@@ -1,0 +1,102 @@
+"""Dataclasses to plain data and back, with every value checked against its annotation."""
+
+import dataclasses
+import functools
+import numbers
+import os
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from loopfold.errors import LoopfoldError, suggest
+
+T = TypeVar("T")
+
+_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    Path: "a path",
+}
+
+field_types = functools.cache(get_type_hints)
+
+
+class Record:
+    """A base for frozen dataclasses that are built from users' values and files."""
+
+    def __post_init__(self) -> None:
+        cls: Any = type(self)
+        for name, kind in field_types(cls).items():
+            object.__setattr__(self, name, convert(kind, getattr(self, name), name))
+        self.check()
+
+    def check(self) -> None:
+        """Refuses values of the right type that make no sense."""
+
+
+def to_plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, tuple):
+        return [to_plain(item) for item in value]
+    return value
+
+
+def from_plain(cls: type[T], data: dict[str, Any]) -> T:
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    names = [field.name for field in fields]
+    for name in data:
+        if name not in names:
+            raise LoopfoldError(f"unknown setting {name!r}; {suggest(name, names)}")
+    for field in fields:
+        if field.default is field.default_factory and field.name not in data:  # both MISSING
+            raise LoopfoldError(f"the setting {field.name!r} is missing")
+    return cls(**data)
+
+
+def convert(kind: Any, value: Any, name: str) -> Any:
+    """`value` as a `kind`. A lone value stands for a tuple of one, and a dict for a dataclass."""
+    choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    for choice in choices:
+        if get_origin(choice) is tuple:
+            if value is not None:
+                items = value if isinstance(value, list | tuple) else [value]
+                return tuple(convert(get_args(choice)[0], item, name) for item in items)
+        elif get_origin(choice) is Literal:
+            if value in get_args(choice):
+                return value
+        elif dataclasses.is_dataclass(choice) and isinstance(value, dict):
+            tag = getattr(choice, "kind", None)  # tells the members of a union apart
+            if sum(map(dataclasses.is_dataclass, choices)) == 1 or value.get("kind") == tag:
+                return from_plain(choice, value)  # type: ignore[arg-type]
+        elif choice in (int, float):
+            number = numbers.Integral if choice is int else numbers.Real
+            if isinstance(value, number) and not isinstance(value, bool):
+                return choice(value)
+        elif choice is Path and isinstance(value, str | os.PathLike):
+            return Path(value).expanduser()
+        elif isinstance(value, choice):
+            return value
+    wanted = " or ".join(_describe(choice) for choice in choices if choice is not NoneType)
+    raise LoopfoldError(f"{name} must be {wanted}, not {value!r:.60}")
+
+
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(map(repr, get_args(kind)))
+    return _NAMES.get(kind, f"a {kind.__name__}")
+
+
+def differences(old: Any, new: Any, name: str = "") -> list[tuple[str, Any, Any]]:
+    """The dotted names at which two pieces of plain data differ, with both values."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [(name, old, new)]
+    return [
+        found
+        for key in old | new
+        for found in differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+    ]

@@ -1,0 +1,115 @@
+"""The flat list of steps that a layout stands for.
+
+The forward pass, the cache, the cost model and the diagram all read it, and none works it out.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, product
+
+from loopfold.config.layout import MAX_LOOPS, MAX_VISITS
+from loopfold.config.model import ModelConfig
+from loopfold.config.records import convert
+from loopfold.errors import require, require_range
+
+Loops = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: int
+    stride: int  # of the state that the step leaves
+
+
+@dataclass(frozen=True)
+class Pool(Step):
+    ratio: int
+
+
+@dataclass(frozen=True)
+class Unpool(Step):
+    ratio: int
+
+
+@dataclass(frozen=True)
+class Inject(Step):
+    """Mixes the stage's input into the state."""
+
+
+@dataclass(frozen=True)
+class Visit(Step):
+    block: int
+    number: int  # how often this stage has run the block before
+    slot: int  # in the cache
+
+
+@dataclass(frozen=True)
+class EndPass(Step):
+    remaining: int  # passes after this one
+
+
+def schedule(config: ModelConfig, loops: Loops = None) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    slots, previous = count(), 1
+    for stage, passes in enumerate(_passes(config, loop_counts(config, loops))):
+        stride = config.shapes[stage].stride
+        if stride > previous:
+            steps.append(Pool(stage, stride, stride // previous))
+        elif stride < previous:
+            steps.append(Unpool(stage, stride, previous // stride))
+        steps.extend(_stage_steps(config, stage, passes, slots))
+        previous = stride
+    return tuple(steps)
+
+
+def _stage_steps(
+    config: ModelConfig, stage: int, passes: int, slots: Iterator[int]
+) -> Iterator[Step]:
+    shape, loop = config.shapes[stage], config.stages[stage].loop
+    if loop.order == "aabbcc":
+        for block, number in product(range(shape.blocks), range(passes)):
+            yield Visit(stage, shape.stride, block, number, next(slots))
+        return
+    for number in range(passes):
+        for block in range(shape.blocks):
+            if loop.inject != "none" and (block == 0 or not shape.looped):
+                yield Inject(stage, shape.stride)
+            yield Visit(stage, shape.stride, block, number, next(slots))
+        yield EndPass(stage, shape.stride, remaining=passes - number - 1)
+
+
+def _passes(config: ModelConfig, counts: tuple[int, ...]) -> list[int]:
+    given = iter(counts)
+    passes = [next(given) if shape.looped else 1 for shape in config.shapes]
+    visits = sum(n * shape.blocks for n, shape in zip(passes, config.shapes, strict=True))
+    require_range("the number of block visits", visits, 1, MAX_VISITS)
+    return passes
+
+
+def loop_counts(config: ModelConfig, loops: Loops) -> tuple[int, ...]:
+    """One count for each stage written with x. None gives the written counts."""
+    written = tuple(shape.loops for shape in config.shapes if shape.looped)
+    if loops is None:
+        return written
+    counts: tuple[int, ...] = convert(tuple[int, ...], loops, "loops")
+    for value in counts:
+        require_range("loops", value, 1, MAX_LOOPS)
+    if len(counts) == 1:
+        return counts * len(written)
+    require(
+        len(counts) == len(written),
+        f"layout {config.layout!r} has {len(written)} looped stages, but {len(counts)} loop "
+        "counts are given",
+    )
+    return counts
+
+
+def draw_loops(config: ModelConfig, seed: int) -> tuple[int, ...]:
+    """Counts for one training step, uniform from each stage's `min_loops` to its written count."""
+    generator = random.Random(seed)
+    return tuple(
+        generator.randint(stage.loop.min_loops or shape.loops, shape.loops)
+        for stage, shape in zip(config.stages, config.shapes, strict=True)
+        if shape.looped
+    )

@@ -1,0 +1,1 @@
+"""Reading users' files, tokenizers and the token store."""

@@ -1,0 +1,38 @@
+"""What decoding and scoring ask of a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.schedule import Loops
+from loopfold.nn.cache import Cache
+from loopfold.nn.layers import Linear
+from loopfold.nn.trunk import TrunkOutput
+
+
+class CausalModel(Protocol):
+    config: ModelConfig
+    head: Linear
+    training: bool
+
+    def hidden(
+        self, ids: Tensor, mask: Tensor | None = ..., loops: Loops = ..., cache: Cache | None = ...
+    ) -> TrunkOutput: ...
+
+    def train(self, mode: bool = ...) -> Any: ...
+
+
+@contextmanager
+def evaluating(model: CausalModel) -> Iterator[None]:
+    """Eval mode without gradients, and afterwards the mode that the model had."""
+    was_training = model.training
+    model.train(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)

@@ -1,0 +1,48 @@
+"""The loss of a causal model on text."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loopfold.config.schedule import Loops
+from loopfold.inference.causal import CausalModel, evaluating
+
+IGNORED = -100  # torch's mark for a target that does not count
+LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
+
+
+def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy, in nats, of `targets` [rows, tokens] under the model's head."""
+    hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    size = max(512, LOGITS_AT_ONCE // model.config.vocab_size) if hidden.is_cpu else len(hidden)
+    losses = [
+        F.cross_entropy(model.head(states), wanted, reduction="sum")
+        for states, wanted in zip(hidden.split(size), targets.split(size), strict=True)
+    ]
+    return torch.stack(losses).sum()
+
+
+def score(
+    model: CausalModel, batches: Iterable[Tensor], end: int, loops: Loops
+) -> tuple[float, int]:
+    """Nats and tokens over batches of windows. `end` pads and parts the texts, and is not scored."""
+    nats, tokens = 0.0, 0
+    with evaluating(model):
+        for windows in batches:
+            windows = windows.to(model.head.weight.device)
+            targets = windows[:, 1:].masked_fill(windows[:, 1:] == end, IGNORED)
+            hidden = model.hidden(windows[:, :-1], None, loops).hidden
+            nats += float(summed_loss(model, hidden, targets))
+            tokens += int((targets != IGNORED).sum())
+    return nats, tokens
+
+
+def text_metrics(nats: float, tokens: int, text_bytes: float) -> dict[str, float]:
+    return {
+        "bits_per_byte": nats / math.log(2) / text_bytes,
+        "perplexity": math.exp(min(nats / tokens, 700)),
+        "loss": nats / tokens,
+    }

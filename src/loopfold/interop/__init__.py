@@ -1,0 +1,1 @@
+"""Other projects' checkpoints. Each is a config and a key mapping."""

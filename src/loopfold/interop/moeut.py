@@ -1,0 +1,140 @@
+"""Checkpoints of the MoEUT authors' two code bases: their library and their training code."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopfold.config.presets import Size, moeut_config
+from loopfold.errors import LoopfoldError, require
+from loopfold.models.folder import read_safetensors, with_weights
+from loopfold.models.language import LanguageModel
+
+# Our name, the library's and the training code's.
+_OUTER = (
+    ("input.embedding.weight", "embedding.weight", "embedding.weight"),
+    ("trunk.norm.weight", "out_norm.weight", "out_norm.weight"),
+    ("trunk.norm.bias", "out_norm.bias", "out_norm.bias"),
+    ("head.weight", "lm_head.weight", "output.weight"),
+    ("head.bias", "lm_head.bias", "output.bias"),
+)
+_BLOCK = (
+    ("attention_norm.weight", "ln1.weight", "self_attn.norm.weight"),
+    ("attention_norm.bias", "ln1.bias", "self_attn.norm.bias"),
+    ("attention.query.weight", "attention.q.weight", "self_attn.projections.q"),
+    ("attention.key.weight", "attention.k.weight", "self_attn.projections.k"),
+    ("attention.value_experts", "attention.v", "self_attn.projections.v"),
+    ("attention.output_experts", "attention.o", "self_attn.projections.o"),
+    ("attention.value_router.weight", "attention.sel_v", "self_attn.selections.v"),
+    ("attention.output_router.weight", "attention.sel_o", "self_attn.selections.o"),
+    ("feed_forward_norm.weight", "ln2.weight", "pkm.norm.weight"),
+    ("feed_forward_norm.bias", "ln2.bias", "pkm.norm.bias"),
+    ("feed_forward.router.weight", "ffn.expert_sel", "pkm.expert_sel"),
+    ("feed_forward.up", "ffn.keys", "pkm.keys"),
+    ("feed_forward.down", "ffn.values", "pkm.values"),
+)
+_COUNTERS = ("pkm.iter", "pkm.kv_sel_counts_100")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
+_OUR_BLOCK = "trunk.stages.0.blocks.{}."
+
+
+class _Source(NamedTuple):
+    column: int  # in the tables above
+    block_prefix: str
+    scales_embedding: bool
+
+
+_SOURCES = _Source(1, "transformer.layers.", False), _Source(2, "unique_layers.", True)
+
+
+def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) -> LanguageModel:
+    """The three numbers are those that the weights' shapes cannot tell."""
+    theirs = _read_tensors(path)
+    source = next((s for s in _SOURCES if any(k.startswith(s.block_prefix) for k in theirs)), None)
+    if source is None:
+        raise LoopfoldError(
+            f"{path} is not a MoEUT checkpoint: no key starts with "
+            + " or ".join(s.block_prefix for s in _SOURCES)
+        )
+    group = len(
+        {
+            k.removeprefix(source.block_prefix).split(".")[0]
+            for k in theirs
+            if k.startswith(source.block_prefix)
+        }
+    )
+    weights = _rename(theirs, source, group, path)
+    try:
+        _split_single_experts(weights, group)
+        size = _measure(weights, depth, group, ff_active, attention_active)
+    except (RuntimeError, ValueError, IndexError, ZeroDivisionError):
+        raise LoopfoldError(f"{path} has MoEUT's keys, but not its shapes") from None
+    config = moeut_config(size, _OUR_BLOCK.format(0) + "attention.value_router.weight" in weights)
+    if not source.scales_embedding:
+        config = replace(config, embed_scale=1.0)
+    return with_weights(config, weights, path)
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    require(path.is_file(), f"{path} is not a file; give a safetensors or torch checkpoint")
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    try:
+        data: Any = (
+            read_safetensors(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        )
+    except Exception:  # a damaged pickle can raise anything
+        raise LoopfoldError(
+            f"{path} is damaged, or holds more than tensors; save the model's state_dict() alone"
+        ) from None
+    for wrapper in ("state", "model", "state_dict", "model_state_dict"):
+        if isinstance(data, dict) and isinstance(data.get(wrapper), dict):
+            data = data[wrapper]
+    require(isinstance(data, dict), f"{path} holds no state_dict")
+    return {
+        _WRAPPERS.sub("", str(key)): value
+        for key, value in data.items()
+        if isinstance(value, Tensor) and not str(key).endswith(_COUNTERS)
+    }
+
+
+def _rename(
+    theirs: dict[str, Tensor], source: _Source, group: int, path: Path
+) -> dict[str, Tensor]:
+    names = {row[source.column]: row[0] for row in _OUTER} | {
+        f"{source.block_prefix}{g}.{row[source.column]}": _OUR_BLOCK.format(g) + row[0]
+        for g in range(group)
+        for row in _BLOCK
+    }
+    for key in names | theirs:
+        require(key in names, f"{path} has the key {key}, which is no part of MoEUT")
+        require(key in theirs or key.endswith(".sel_v"), f"{path} lacks the key {key}")
+    return {names[key]: value for key, value in theirs.items()}
+
+
+def _split_single_experts(weights: dict[str, Tensor], group: int) -> None:
+    """With one expert a head, the library stores values and outputs as plain linear maps."""
+    for g in range(group):
+        prefix = _OUR_BLOCK.format(g) + "attention."
+        value, output = weights[prefix + "value_experts"], weights[prefix + "output_experts"]
+        if value.ndim == 2:
+            heads = len(weights[prefix + "output_router.weight"])
+            weights[prefix + "value_experts"] = value.unflatten(0, (heads, -1)).mT
+            weights[prefix + "output_experts"] = output.T.unflatten(0, (heads, -1))
+
+
+def _measure(
+    weights: dict[str, Tensor], depth: int, group: int, active: int, attention_active: int
+) -> Size:
+    block = _OUR_BLOCK.format(0)
+    vocabulary, width = weights["input.embedding.weight"].shape
+    experts, _, hidden = weights[block + "feed_forward.up"].shape
+    all_experts, _, head_size = weights[block + "attention.value_experts"].shape
+    heads = len(weights[block + "attention.query.weight"]) // head_size
+    attention = heads, head_size, all_experts // heads
+    return Size(
+        depth, group, width, *attention, experts, active, attention_active, hidden, vocabulary
+    )

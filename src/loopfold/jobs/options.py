@@ -1,0 +1,229 @@
+"""Every job's options, once: they are the command's flags and help, and the function's keywords.
+
+Nothing heavy is imported here, so help and mistakes are quick.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from loopfold.config.parts import Injection, LoopOrder, NormKind, Placement, Pooling
+from loopfold.config.recipe import Decay, Optimizer
+from loopfold.config.records import Record
+from loopfold.config.sampling import MAX_SEED, Sampling
+from loopfold.errors import require, require_range
+
+Result = dict[str, Any]
+_Options = TypeVar("_Options")
+_Keywords = ParamSpec("_Keywords")
+
+
+def takes(
+    options: Callable[_Keywords, _Options],
+) -> Callable[[Callable[[_Options], Result]], Callable[_Keywords, Result]]:
+    """Turns a function of an options object into one that takes the object's fields."""
+
+    def decorate(job: Callable[[_Options], Result]) -> Callable[_Keywords, Result]:
+        @functools.wraps(job)
+        def call(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> Result:
+            return job(options(*args, **keywords))
+
+        call.__wrapped__ = options  # type: ignore[assignment]  # so that help() shows the fields
+        return call
+
+    return decorate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Record):
+    """Each one that is given overrides the default, or the preset, in every stage it fits."""
+
+    width: int | None = None
+    """Of the residual stream. Default: derived from the layout and the budget; 256 in plan."""
+    context: int | None = None
+    """Tokens in a row. Default: 256."""
+    heads: int | None = None
+    """Attention heads. Default: one for every 64 of the width."""
+    experts: int | None = None
+    """Feed-forward experts in a block. Default: 32."""
+    ff_active: int | None = None
+    """Feed-forward experts that a token uses. Default: 4."""
+    expert_width: int | None = None
+    """Hidden width of a feed-forward expert. Default: 128, or the width if less."""
+    attention_experts: int | None = None
+    """Attention experts for each head. Default: 4."""
+    attention_active: int | None = None
+    """Attention experts that a token uses in each head. Default: 1."""
+    expert_dropout: float | None = None
+    """The chance that an expert is barred from a token in training. Default: 0."""
+    dropout: float | None = None
+    """On what each sublayer adds to the residual stream. Default: 0."""
+    norm: NormKind | None = None
+    """Default: rms."""
+    norm_placement: Placement | None = None
+    """Default: peri in expert stages, otherwise pre."""
+    pool: Pooling | None = None
+    """How folds pool and unpool. Default: mean."""
+    inject: Injection | None = None
+    """How a stage's input enters each pass. Default: add with --window or --min-loops."""
+    loop_order: LoopOrder | None = None
+    """Default: abcabc."""
+    window: int | None = None
+    """Keep gradients for this many last passes of a loop. Default: all."""
+    min_loops: int | None = None
+    """Draw each step's loop count between this and the written count."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions(Record):
+    optimizer: Optimizer | None = None
+    """Default: muon, with AdamW for embeddings, norms and routers."""
+    learning_rate: float | None = None
+    """The peak. Default: 0.003."""
+    weight_decay: float | None = None
+    """Default: 0."""
+    batch_size: int | None = None
+    """Rows in a step. Default: 16."""
+    clip: float | None = None
+    """The largest gradient norm; 0 is no limit. Default: 1."""
+    warmup_steps: int | None = None
+    """Default: 20."""
+    decay: Decay | None = None
+    """Of the learning rate. Default: linear."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(Record):
+    """Tokenise text ahead of time, into a folder that `train --data` takes."""
+
+    data: tuple[Path, ...]
+    """Text, JSON Lines or Parquet files, or folders of them."""
+    out: Path
+    """The folder to write."""
+    valid: tuple[Path, ...] = ()
+    """Text to validate on. Default: some of the data is held out."""
+    field: str | None = None
+    """The JSON field or Parquet column with the text. Default: text, or else content."""
+    tokenizer: str | None = None
+    """bpe (trained on the data), bytes, a tokenizer.json or a hub name. Default: bpe."""
+    vocab_size: int | None = None
+    """Of a BPE. Default: 4096."""
+    quiet: bool = False
+    """Show no progress."""
+
+    def check(self) -> None:
+        require(self.data, "no data is given; name at least one file or folder in --data")
+        require_range("vocab_size", self.vocab_size, 257, 1 << 20)
+        require(
+            self.vocab_size is None or self.tokenizer in (None, "bpe"),
+            f"the tokenizer {self.tokenizer} has a size of its own; leave out --vocab-size",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Record):
+    layout: str | None = None
+    """Such as 1-2x4e/2-1. Default: 4."""
+    preset: str | None = None
+    """A paper's model and recipe, such as moeut-44m, in place of a layout."""
+    minutes: float | None = None
+    """Wall time to train for, counted across resumes. Default: 10."""
+    steps: int | None = None
+    """Steps to train for, in place of minutes."""
+    seed: int = 0
+    """Of the weights, the order of the data and all else that is drawn."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps ..."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of matrix products in training."""
+    micro_batch: int | None = None
+    """Rows in one forward pass; gradients are accumulated. Default: what fits."""
+    recompute: bool = False
+    """Save memory by running each block again in the backward pass."""
+    save_every: int | None = None
+    """Steps between validations and checkpoints. Default: a tenth of the budget."""
+    log_every: int = 10
+    """Steps between lines of metrics.jsonl."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainLM(RecipeOptions, ModelOptions, RunOptions, Prepare):
+    """Train a language model. The same command again resumes it."""
+
+    def check(self) -> None:
+        super().check()
+        require(None in (self.layout, self.preset), "give --layout or --preset, not both")
+        require_range("seed", self.seed, 0, MAX_SEED)
+        for name in ("micro_batch", "save_every", "log_every"):
+            require_range(name, getattr(self, name), 1)
+
+
+@dataclass(frozen=True)
+class Plan(ModelOptions):
+    """Draw a language model and count what it costs, without building it."""
+
+    layout: str
+    """A layout, such as 1-2x4e/2-1, or a preset, such as moeut-44m."""
+    vocab_size: int | None = None
+    """Default: 4096."""
+    loops: tuple[int, ...] | None = None
+    """One count for all looped stages, or one for each. Default: as written."""
+
+
+@dataclass(frozen=True)
+class Evaluate(Record):
+    """Score a language model on text."""
+
+    model: Path
+    """The folder of a model or a run."""
+    data: tuple[Path, ...] = ()
+    """Files or folders. Default: the text that the run held out."""
+    field: str | None = None
+    """The JSON field or Parquet column with the text. Default: text, or else content."""
+    loops: tuple[int, ...] | None = None
+    """One count for all looped stages, or one for each. Default: as written."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps ..."""
+    quiet: bool = False
+    """Show no progress."""
+
+
+@dataclass(frozen=True)
+class Generate(Sampling):
+    """Continue text with a language model."""
+
+    model: Path
+    """The folder of a model or a run."""
+    prompt: tuple[str, ...]
+    """The text to continue. Give the flag again for each further row of a batch."""
+    loops: tuple[int, ...] | None = None
+    """One count for all looped stages, or one for each. Default: as written."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps ..."""
+
+    def check(self) -> None:
+        super().check()
+        require(self.prompt and all(self.prompt), "the prompt is empty; give some text in --prompt")
+
+
+@dataclass(frozen=True)
+class ImportMoeut(Record):
+    """Turn a checkpoint of the MoEUT authors' library or training code into a model folder."""
+
+    file: Path
+    """A safetensors or torch file."""
+    depth: int
+    """Layers in all: the group size times the loops."""
+    ff_active: int
+    """Feed-forward experts that a token uses."""
+    attention_active: int
+    """Attention experts that a token uses in each head."""
+    out: Path
+    """The folder to write."""
+    tokenizer: str | None = None
+    """A tokenizer.json or a hub name. Without one the model takes ids, from Python."""
+
+    def check(self) -> None:
+        require_range("depth", self.depth, 1)

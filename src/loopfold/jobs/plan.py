@@ -1,0 +1,33 @@
+"""`loopfold plan`"""
+
+from loopfold.config.cost import cost
+from loopfold.config.schedule import Visit, schedule
+from loopfold.jobs.configure import DEFAULT_VOCABULARY, from_layout, from_preset
+from loopfold.jobs.options import Plan, Result, takes
+from loopfold.report.diagram import diagram
+
+DEFAULT_WIDTH = 256
+
+
+@takes(Plan)
+def plan(options: Plan) -> Result:
+    """A layout's or preset's diagram, parameters, MACs and cache size."""
+    if options.layout[:2].isalpha():
+        config = from_preset(options.layout, options, options.vocab_size)
+    else:
+        width = DEFAULT_WIDTH if options.width is None else options.width
+        vocabulary = DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size
+        config = from_layout(options.layout, options, width, vocabulary)
+    config.require_full_length_output()
+    counted = cost(config, options.loops)
+    return {
+        "diagram": diagram(config, options.loops),
+        "layout": config.layout,
+        "width": config.width,
+        "vocab_size": config.vocab_size,
+        "context": config.context,
+        "block_visits": sum(isinstance(step, Visit) for step in schedule(config, options.loops)),
+        "parameters": counted.parameters,
+        "macs_per_token": counted.macs_per_token,
+        "cache_bytes_per_token": counted.cache_bytes_per_token,
+    }

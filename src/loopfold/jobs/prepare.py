@@ -1,0 +1,94 @@
+"""`loopfold prepare`, and the same work on behalf of `train`."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from loopfold.config.records import differences
+from loopfold.data.sources import find_files, fingerprint
+from loopfold.data.store import MANIFEST, Store, build_store, is_store, name_files, open_store
+from loopfold.data.tokenizer import given_tokenizer, train_bpe
+from loopfold.errors import require
+from loopfold.files import make_folder
+from loopfold.jobs.configure import DEFAULT_VOCABULARY
+from loopfold.jobs.options import Prepare, Result, takes
+from loopfold.progress import progress
+from loopfold.training.run_folder import locked
+
+log = logging.getLogger(__name__)
+
+
+class Corpus:
+    """The text that some options name: files to tokenise, or a store that is ready."""
+
+    def __init__(self, options: Prepare, default_vocabulary: int = DEFAULT_VOCABULARY) -> None:
+        self.options = options
+        self.ready = next(filter(is_store, options.data), None)
+        if self.ready:
+            others = options.data[1:], options.valid, options.field, options.tokenizer
+            require(
+                not any(others) and not options.vocab_size,
+                f"{self.ready} is tokenised already, so it takes no other --data, --valid, "
+                "--field, --tokenizer or --vocab-size; give those to prepare",
+            )
+            self.source = open_store(self.ready).source
+            return
+        self.valid = find_files(options.valid, skip=[options.out])
+        self.train = find_files(options.data, skip=[options.out, *self.valid])
+        name = options.tokenizer or "bpe"
+        self.tokenizer = None if name == "bpe" else given_tokenizer(name)
+        if self.tokenizer and name != "bytes":  # known by its content, like the data
+            name = hashlib.sha256(self.tokenizer.to_json().encode()).hexdigest()[:16]
+        self.source: dict[str, Any] = {
+            "data": fingerprint(self.train),
+            "valid": fingerprint(self.valid) if self.valid else None,
+            "field": options.field,
+            "tokenizer": name,
+            "vocab_size": None if self.tokenizer else options.vocab_size or default_vocabulary,
+        }
+
+    def store(self, folder: Path) -> Store:
+        """The ready store, or the one in `folder`, which is built unless it is this corpus's."""
+        if self.ready:
+            return open_store(self.ready)
+        if is_store(folder):
+            if (existing := open_store(folder)).source == self.source:
+                return existing
+            (folder / MANIFEST).unlink()
+        make_folder(folder)
+        field = self.options.field
+        log.info("Tokenising %s.", name_files(self.train))
+        with progress("tokenising", self.options.quiet) as report:
+            tokenizer = self.tokenizer or train_bpe(self.train, field, self.source["vocab_size"])
+            return build_store(
+                folder, tokenizer, self.train, self.valid, field, self.source, report
+            )
+
+
+@takes(Prepare)
+def prepare(options: Prepare) -> Result:
+    """Tokenises text into a store that `train_lm` takes as its data."""
+    corpus, out = Corpus(options), options.out
+    require(not corpus.ready, f"{corpus.ready} is tokenised already; give it to train as --data")
+    with locked(out):
+        if is_store(out):
+            changed = [name for name, *_ in differences(open_store(out).source, corpus.source)]
+            require(
+                not changed,
+                f"{out} was prepared with another {', '.join(changed)}; use another --out",
+            )
+        else:
+            # Tokens are written before the tokenizer, so a lone tokenizer.json is somebody else's.
+            require(
+                (out / "tokens.bin").exists() or not (out / "tokenizer.json").exists(),
+                f"{out} already has a tokenizer.json, which would be overwritten; use another --out",
+            )
+        store = corpus.store(out)
+    return {
+        "out": str(out),
+        "vocab_size": store.tokenizer.size,
+        "train_tokens": len(store.train),
+        "valid_tokens": len(store.valid),
+        "bytes_per_token": store.train.bytes_per_token,
+    }

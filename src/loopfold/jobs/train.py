@@ -1,0 +1,153 @@
+"""`loopfold train lm`"""
+
+import logging
+import os
+from dataclasses import fields, replace
+
+import torch
+
+from loopfold.config.cost import FLOAT_BYTES, cost
+from loopfold.config.model import ModelConfig
+from loopfold.config.presets import preset, preset_training
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import to_plain
+from loopfold.config.sizing import WIDTHS, derive_width
+from loopfold.data.store import Store
+from loopfold.jobs import configure
+from loopfold.jobs.options import RecipeOptions, Result, TrainLM, takes
+from loopfold.jobs.prepare import Corpus
+from loopfold.kernels.experts import path_name
+from loopfold.models.language import LanguageModel
+from loopfold.progress import progress
+from loopfold.training.hardware import Hardware, keep_freed_memory
+from loopfold.training.loop import Loop, Position
+from loopfold.training.next_token import NextToken
+from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MINUTES = 10
+
+
+@takes(TrainLM)
+def train_lm(options: TrainLM) -> Result:
+    """Trains a language model in the folder `out`, or resumes the run that is there."""
+    recipe, budget = _recipe_and_budget(options)
+    hardware = Hardware.choose(options.device, options.precision)
+    # What can be refused is refused now, before the text is tokenised or anything is written.
+    smallest = _config(options, WIDTHS[0], vocab_size=1)
+    smallest.require_full_length_output()
+    _micro_batch(smallest, options, hardware)
+    vocabulary = preset(options.preset).vocab_size if options.preset else None
+    corpus = Corpus(options, vocabulary or configure.DEFAULT_VOCABULARY)
+    settings = {**corpus.source, "seed": options.seed, "recipe": to_plain(recipe)}
+    if result := _open_run(options, settings).finished(budget):
+        log.info("%s has finished already. A longer budget would continue it.", options.out)
+        return {"out": str(options.out), **result}
+
+    with locked(options.out):
+        run = _open_run(options, settings)  # again, now that no one else can change it
+        store = corpus.store(run.tokens)
+        stored = run.record.get("settings", {}).get("model", {})
+        width = stored.get("width") or _derive_width(options, store, recipe, budget, hardware)
+        config = _config(options, width, store.tokenizer.size, store.tokenizer.end)
+        updater = _updater(config, store, recipe, options, hardware)
+        run.update(
+            settings={**settings, "model": to_plain(config)},
+            store=os.path.abspath(corpus.ready) if corpus.ready else run.tokens.name,  # noqa: PTH100
+            result=None,
+        )
+        loop = Loop(updater, run, budget, options.seed, options.save_every, options.log_every)
+        with progress("training", options.quiet) as report:
+            at = loop.train(report)
+        run.update(result=_result(config, at))
+    if at.best["bits_per_byte"] < 0.98 * at.valid["bits_per_byte"]:
+        log.warning(
+            "The held-out score was better at step %d, and that model is in %s. The run read its "
+            "text %.0f times; more text or a shorter budget would help.",
+            *(at.best["step"], run.best, at.tokens / len(store.train)),
+        )
+    return {"out": str(options.out), **run.record["result"]}
+
+
+def _recipe_and_budget(options: TrainLM) -> tuple[Recipe, Budget]:
+    recipe, budget = Recipe(), Budget(minutes=DEFAULT_MINUTES)
+    if options.preset is not None:
+        recipe, budget = preset_training(options.preset)
+    if options.steps is not None or options.minutes is not None:
+        budget = Budget(steps=options.steps, minutes=options.minutes)
+    given = {field.name: getattr(options, field.name) for field in fields(RecipeOptions)}
+    return configure.override(recipe, **given), budget
+
+
+def _config(
+    options: TrainLM, width: int, vocab_size: int, end_token: int | None = None
+) -> ModelConfig:
+    """`width` stands in for one that the options leave open."""
+    if options.preset is not None:
+        config = configure.from_preset(options.preset, options, vocab_size)
+    else:
+        layout = configure.DEFAULT_LAYOUT if options.layout is None else options.layout
+        width = width if options.width is None else options.width
+        config = configure.from_layout(layout, options, width, vocab_size)
+    return replace(config, end_token=end_token)
+
+
+def _open_run(options: TrainLM, settings: Result) -> RunFolder:
+    run = RunFolder(options.out)
+    if stored := run.record.get("settings", {}).get("model"):
+        config = _config(options, stored["width"], stored["vocab_size"], stored["end_token"])
+        settings = {**settings, "model": to_plain(config)}
+    run.require_same(settings)
+    return run
+
+
+def _derive_width(
+    options: TrainLM, store: Store, recipe: Recipe, budget: Budget, hardware: Hardware
+) -> int:
+    return derive_width(
+        lambda width: _config(options, width, store.tokenizer.size),
+        budget,
+        recipe.batch_size,
+        len(store.train),
+        torch.get_num_threads() if hardware.device.type == "cpu" else None,
+    )
+
+
+def _micro_batch(config: ModelConfig, options: TrainLM, hardware: Hardware) -> int:
+    counted = cost(config, recompute=options.recompute)
+    weights = 4 * FLOAT_BYTES * counted.parameters  # with a gradient and two moments
+    fitting = hardware.rows_at_once(config.context, weights, counted.activation_bytes_per_token)
+    return options.micro_batch or fitting
+
+
+def _updater(
+    config: ModelConfig, store: Store, recipe: Recipe, options: TrainLM, hardware: Hardware
+) -> Updater:
+    micro_batch = _micro_batch(config, options, hardware)
+    keep_freed_memory()
+    torch.manual_seed(options.seed)
+    model = LanguageModel(config).to(hardware.device)
+    model.tokenizer_json = store.tokenizer.to_json()
+    model.trunk.recompute = options.recompute
+    log.info(
+        "Training %s at width %d (%s parameters) on %s tokens: %s, %s, %s kernel.",
+        *(config.layout, config.width, f"{cost(config).parameters:,}", f"{len(store.train):,}"),
+        *(hardware.device, str(hardware.dtype).removeprefix("torch."), path_name(hardware.device)),
+    )
+    objective = NextToken(model, store, recipe.batch_size, options.seed)
+    return Updater(objective, recipe, hardware, micro_batch)
+
+
+def _result(config: ModelConfig, at: Position) -> Result:
+    return {
+        "layout": config.layout,
+        "width": config.width,
+        "parameters": cost(config).parameters,
+        "steps": at.step,
+        "tokens": at.tokens,
+        "seconds": at.seconds,
+        "bits_per_byte": at.valid["bits_per_byte"],
+        "perplexity": at.valid["perplexity"],
+    }

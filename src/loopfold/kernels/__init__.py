@@ -1,0 +1,1 @@
+"""The expert product: a plain reference, a portable path and a native one behind one function."""

@@ -1,0 +1,119 @@
+// The few vector operations that the kernel needs, for the instruction set being compiled.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace {
+
+using i64 = std::int64_t;
+
+#if defined(__AVX512F__)
+
+constexpr int kLanes = 16;
+constexpr int kTileVectors = 4;  // 6 x 4 sums, 4 operands and a broadcast in 32 registers
+using Vec = __m512;
+
+inline __mmask16 first(int count) { return static_cast<__mmask16>((1u << count) - 1); }
+inline Vec splat(float x) { return _mm512_set1_ps(x); }
+inline Vec load(const float* p) { return _mm512_loadu_ps(p); }
+inline Vec load(const float* p, int count) { return _mm512_maskz_loadu_ps(first(count), p); }
+inline void store(float* p, Vec v) { _mm512_storeu_ps(p, v); }
+inline void store(float* p, Vec v, int count) { _mm512_mask_storeu_ps(p, first(count), v); }
+inline Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
+inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
+
+#elif defined(__AVX2__)
+
+constexpr int kLanes = 8;
+constexpr int kTileVectors = 2;  // 6 x 2 sums, 2 operands and a broadcast in 16 registers
+using Vec = __m256;
+
+inline __m256i first(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+inline Vec splat(float x) { return _mm256_set1_ps(x); }
+inline Vec load(const float* p) { return _mm256_loadu_ps(p); }
+inline Vec load(const float* p, int count) {
+  return count == kLanes ? load(p) : _mm256_maskload_ps(p, first(count));
+}
+inline void store(float* p, Vec v) { _mm256_storeu_ps(p, v); }
+inline void store(float* p, Vec v, int count) {
+  count == kLanes ? store(p, v) : _mm256_maskstore_ps(p, first(count), v);
+}
+inline Vec mul(Vec a, Vec b) { return _mm256_mul_ps(a, b); }
+inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline float sum(Vec v) {
+  __m128 s = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+  s = _mm_add_ps(s, _mm_movehl_ps(s, s));
+  return _mm_cvtss_f32(_mm_add_ss(s, _mm_movehdup_ps(s)));
+}
+
+#else
+
+constexpr int kLanes = 4;
+constexpr int kTileVectors = 2;
+#if defined(__GNUC__)
+typedef float Vec __attribute__((vector_size(16)));  // SSE or NEON, whichever the target has
+inline Vec mul(Vec a, Vec b) { return a * b; }
+inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
+#else
+struct Vec {
+  float lane[kLanes];
+  float& operator[](int i) { return lane[i]; }
+};
+inline Vec mul_add(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kLanes; ++i) c[i] += a[i] * b[i];
+  return c;
+}
+inline Vec mul(Vec a, Vec b) { return mul_add(a, b, Vec{}); }
+#endif
+
+inline Vec splat(float x) { return Vec{x, x, x, x}; }
+inline Vec load(const float* p, int count = kLanes) {
+  Vec v{};
+  for (int i = 0; i < count; ++i) v[i] = p[i];
+  return v;
+}
+inline void store(float* p, Vec v, int count = kLanes) {
+  for (int i = 0; i < count; ++i) p[i] = v[i];
+}
+inline float sum(Vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+
+#endif
+
+inline void prefetch(const float* p) {
+#if defined(__GNUC__)
+  __builtin_prefetch(p);
+#endif
+}
+
+// Writes the transpose of an 8 x 8 block.
+inline void transpose8(const float* from, i64 from_stride, float* to, i64 to_stride) {
+#if defined(__AVX2__)
+  for (int half = 0; half < 8; half += 4) {
+    __m256 r[4];  // four columns of rows i and i + 4
+    for (int i = 0; i < 4; ++i) {
+      const float* p = from + i * from_stride + half;
+      r[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(p)),
+                                  _mm_loadu_ps(p + 4 * from_stride), 1);
+    }
+    __m256 low01 = _mm256_unpacklo_ps(r[0], r[1]), high01 = _mm256_unpackhi_ps(r[0], r[1]);
+    __m256 low23 = _mm256_unpacklo_ps(r[2], r[3]), high23 = _mm256_unpackhi_ps(r[2], r[3]);
+    float* out = to + half * to_stride;
+    _mm256_storeu_ps(out, _mm256_shuffle_ps(low01, low23, 0x44));
+    _mm256_storeu_ps(out + to_stride, _mm256_shuffle_ps(low01, low23, 0xee));
+    _mm256_storeu_ps(out + 2 * to_stride, _mm256_shuffle_ps(high01, high23, 0x44));
+    _mm256_storeu_ps(out + 3 * to_stride, _mm256_shuffle_ps(high01, high23, 0xee));
+  }
+#else
+  for (int i = 0; i < 8; ++i)
+    for (int j = 0; j < 8; ++j) to[j * to_stride + i] = from[i * from_stride + j];
+#endif
+}
+
+}  // namespace

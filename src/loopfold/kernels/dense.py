@@ -1,0 +1,73 @@
+"""Dense layers on the native kernel, for processors on which torch's BLAS is slow.
+
+torch's x86 builds use MKL, which leaves much of an AMD processor idle. Without this, dense
+layers would hold back every model there, and flatter the experts in every comparison.
+"""
+
+import functools
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from loopfold.errors import require
+from loopfold.kernels import native
+
+MIN_ROWS = 128  # below this, packing the weights costs more than it saves
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Equals `F.linear`."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or not (x.is_cpu and x.dtype == weight.dtype == torch.float32)
+        or x.numel() < MIN_ROWS * x.shape[-1]
+        or torch.is_autocast_enabled("cpu")
+        or not beats_blas()
+    ):
+        return F.linear(x, weight, bias)
+    y = torch.ops.loopfold.matmul(x.reshape(-1, x.shape[-1]), weight.T)
+    return (y if bias is None else y.add_(bias)).unflatten(0, x.shape[:-1])
+
+
+@functools.cache
+def beats_blas() -> bool:
+    """Decided from the hardware and not by timing, so that a resumed run keeps its bits."""
+    cpuinfo = Path("/proc/cpuinfo")
+    processor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
+    if "AuthenticAMD" not in processor or not torch.backends.mkl.is_available():
+        return False
+    kernel = native.kernel()
+    return kernel is not None and kernel.instructions == "avx512"
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    require(
+        a.ndim == b.ndim == 2 and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32,
+        f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}",
+    )
+    kernel = native.kernel()
+    return kernel.matmul(a, b) if kernel else a @ b
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
+    matmul = torch.ops.loopfold.matmul
+    # b is a transposed weight, and its gradient is laid out likewise to save a copy.
+    return matmul(grad, b.T) if for_a else None, matmul(grad.T, a).T if for_b else None
+
+
+torch.library.define("loopfold::matmul", "(Tensor a, Tensor b) -> Tensor")
+torch.library.impl("loopfold::matmul", "cpu", _matmul)
+torch.library.register_fake("loopfold::matmul", lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
+torch.library.register_autograd(
+    "loopfold::matmul",
+    _differentiate,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+register_flop_formula(torch.ops.loopfold.matmul)(lambda a, b, **_: 2 * a[0] * a[1] * b[1])

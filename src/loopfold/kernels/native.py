@@ -1,0 +1,139 @@
+"""The native CPU path: finds the library for this processor, checks it once, and calls it."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from loopfold.errors import LoopfoldError, require
+from loopfold.kernels import portable
+from loopfold.kernels.portable import Gradients, Operands
+
+log = logging.getLogger(__name__)
+
+INSTRUCTIONS = ("avx512", "avx2", "plain")  # a CPU that runs one also runs those after it
+
+_INT, _POINTER, _BOOL = ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool
+_SIZES = "threads routes experts in_rows out_rows in_width hidden_width out_width"
+_ARRAYS = "chosen gates x first second hidden"
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = [(name, _INT) for name in _SIZES.split()] + [
+        (name, _POINTER) for name in _ARRAYS.split()
+    ]
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class Kernel:
+    """One build of the library. It has the interface of `portable`, for float32 on a CPU."""
+
+    def __init__(self, instructions: str) -> None:
+        spec = importlib.util.find_spec(f"loopfold.kernels._cpu_{instructions}")
+        if spec is None or spec.origin is None:
+            raise FileNotFoundError("it was not built; reinstall loopfold with a C++ compiler")
+        self.instructions = instructions
+        self._library = library = ctypes.CDLL(spec.origin)
+        problem = ctypes.POINTER(_Problem)
+        library.experts_forward.argtypes = [problem, _POINTER]
+        library.experts_backward.argtypes = [problem, *[_POINTER] * 6, _BOOL]
+        library.dense_product.argtypes = [*[_INT] * 4, *[_POINTER, _BOOL] * 2, _POINTER]
+
+    def forward(self, given: Operands, y: Tensor) -> None:
+        self._library.experts_forward(self._problem(given, y), y.data_ptr())
+
+    def backward(self, given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
+        arrays = grad_y, *grads, torch.empty_like(given.hidden)
+        self._library.experts_backward(self._problem(given, grad_y), *map(_address, arrays), add)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        a, b = (m if m.T.is_contiguous() else m.contiguous() for m in (a, b))
+        c = a.new_empty(len(a), b.shape[1])
+        self._library.dense_product(
+            *(torch.get_num_threads(), *c.shape, len(b)),
+            *(a.data_ptr(), not a.is_contiguous(), b.data_ptr(), not b.is_contiguous()),
+            c.data_ptr(),
+        )
+        return c
+
+    @staticmethod
+    def _problem(given: Operands, y: Tensor) -> _Problem:
+        x, chosen, gates, first, second, hidden = given
+        low, high = chosen.aminmax()  # the library would follow a bad index into other memory
+        require(0 <= int(low) <= int(high) < len(first), "a chosen expert does not exist")
+        return _Problem(
+            *(torch.get_num_threads(), len(chosen), len(first), len(x), len(y)),
+            *(x.shape[1], hidden.shape[1], y.shape[1]),
+            *map(_address, (chosen, gates, x, first, second, hidden)),
+        )
+
+
+def supported() -> tuple[str, ...]:
+    """The builds that this processor can run, fastest first."""
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    return INSTRUCTIONS[INSTRUCTIONS.index(capability) if capability in INSTRUCTIONS else -1 :]
+
+
+@functools.cache
+def kernel() -> Kernel | None:
+    """The fastest build that loads and is right, or None, which is said once."""
+    choices = supported()
+    if wanted := os.environ.get("LOOPFOLD_KERNEL"):
+        if wanted == "portable":
+            return None
+        if wanted not in choices:
+            raise LoopfoldError(
+                f"LOOPFOLD_KERNEL is {wanted!r}; this machine takes {', '.join(choices)} "
+                "or portable"
+            )
+        choices = (wanted,)
+    for instructions in choices:
+        try:
+            candidate = Kernel(instructions)
+        except OSError as error:
+            reason = str(error)
+            continue
+        if _passes_self_check(candidate):
+            return candidate
+        reason = f"its {instructions} build gave wrong results in a self-check"
+        break
+    log.warning("Using the slower portable expert path, not the native kernel: %s.", reason)
+    return None
+
+
+def _passes_self_check(candidate: Kernel) -> bool:
+    """Compares both passes with the portable path, on shapes that fill no vector evenly."""
+
+    def results(path: Kernel | ModuleType, layers: int) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
+
+        def random(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+        x, gates, y, grad_y = random(23, 70), random(46), random(23, 83), random(23, 83)
+        first = random(5, 70, 19 if layers == 2 else 83)
+        second = random(5, 19, 83) if layers == 2 else None
+        hidden = random(46, 19 if layers == 2 else 0)
+        given = Operands(x, random(46, 4).argmax(1), gates, first, second, hidden)
+        grads = Gradients(x.clone(), gates.clone(), first.clone(), None)
+        grads = grads._replace(second=None if second is None else second.clone())
+        path.forward(given, y)
+        path.backward(given, grad_y, grads, add=False)
+        return [y, *(grad for grad in grads if grad is not None)]
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return all(
+            bool((ours - theirs).abs().max() <= 1e-2 * theirs.abs().max())
+            for layers in (1, 2)
+            for ours, theirs in zip(
+                results(candidate, layers), results(portable, layers), strict=True
+            )
+        )

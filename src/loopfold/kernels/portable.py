@@ -1,0 +1,82 @@
+"""The expert product in plain PyTorch, for any device and precision.
+
+Routes are sorted once and each expert is a matrix product. The backward pass is written out,
+because autograd would keep a copy of the input for every route.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Operands(NamedTuple):
+    """What every path is given, all contiguous."""
+
+    x: Tensor  # [in rows, in]
+    chosen: Tensor  # [routes]
+    gates: Tensor  # [routes]
+    first: Tensor  # [experts, in, hidden or out]
+    second: Tensor | None  # [experts, hidden, out]
+    hidden: Tensor  # [routes, hidden or 0] sorted by expert; the forward pass fills it
+
+
+class Gradients(NamedTuple):
+    """Where every path writes its gradients."""
+
+    x: Tensor
+    gates: Tensor
+    first: Tensor
+    second: Tensor | None
+
+
+def _by_expert(given: Operands, rows: int) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
+    """Yields each busy expert with its routes, their input and output rows, and its hidden rows."""
+    order = given.chosen.argsort(stable=True)
+    counts = given.chosen.bincount(minlength=len(given.first)).tolist()
+    columns = order, order // (len(order) // len(given.x)), order // (len(order) // rows)
+    groups = zip(*(column.split(counts) for column in (*columns, given.hidden)), strict=True)
+    for expert, (routes, sources, targets, hidden) in enumerate(groups):
+        if len(routes):
+            yield expert, routes, sources, targets, hidden
+
+
+def _accumulator(like: Tensor) -> Tensor:
+    """Sums over experts are made in at least single precision."""
+    return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def forward(given: Operands, y: Tensor) -> None:
+    total = _accumulator(y)
+    for expert, routes, sources, targets, hidden in _by_expert(given, len(y)):
+        inputs, last = given.x.index_select(0, sources), given.first[expert]
+        if given.second is not None:
+            inputs, last = torch.mm(inputs, last, out=hidden).relu_(), given.second[expert]
+        outputs = (inputs * given.gates[routes, None]) @ last
+        total.index_add_(0, targets, outputs.to(total.dtype))
+    y.copy_(total)
+
+
+def backward(given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
+    """With `add`, the weights' gradients are added to what `grads` holds."""
+    for grad in (grads.first, grads.second):
+        if grad is not None and not add:
+            grad.zero_()
+    last = given.first if given.second is None else given.second
+    grad_last = grads.first if grads.second is None else grads.second
+    total = _accumulator(given.x)
+    for expert, routes, sources, targets, hidden in _by_expert(given, len(grad_y)):
+        x, gates = given.x.index_select(0, sources), given.gates[routes, None]
+        inputs = x if given.second is None else hidden
+        grad_outputs = grad_y.index_select(0, targets)
+        grad_last[expert].addmm_((inputs * gates).T, grad_outputs)
+        grad_inputs = grad_outputs @ last[expert].T
+        grads.gates[routes] = (grad_inputs * inputs).sum(1)
+        grad_inputs *= gates
+        if given.second is not None:
+            grad_inputs *= hidden > 0
+            grads.first[expert].addmm_(x.T, grad_inputs)
+            grad_inputs = grad_inputs @ given.first[expert].T
+        total.index_add_(0, sources, grad_inputs.to(total.dtype))
+    grads.x.copy_(total)

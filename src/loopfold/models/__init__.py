@@ -1,0 +1,1 @@
+"""Models are thin: an input map, the trunk and a head."""

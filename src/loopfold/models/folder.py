@@ -1,0 +1,96 @@
+"""A model folder: config.json, model.safetensors and, for text, tokenizer.json."""
+
+import errno
+import os
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.records import from_plain, to_plain
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.models.language import LanguageModel
+
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+
+
+def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
+    """Writes the model, with its tokenizer if it has one, over any model that is there."""
+    folder = Path(folder)
+    make_folder(folder)
+    tensors = {name: value.contiguous().cpu() for name, value in model.state_dict().items()}
+    # The weights are written first and put in place last, so a full disk changes nothing.
+    with atomic(folder / WEIGHTS) as partial:
+        try:
+            save_file(tensors, partial)
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))
+            number = int(code[1]) if code else errno.EIO
+            raise OSError(number, os.strerror(number)) from None
+        if model.tokenizer_json is not None:
+            write_text(folder / TOKENIZER, model.tokenizer_json)
+        write_record(folder / CONFIG, {"model": "language", **to_plain(model.config)})
+        shutil.copymode(folder / CONFIG, partial)  # safetensors would let only its owner read it
+
+
+def load(folder: str | os.PathLike[str]) -> LanguageModel:
+    """The model in a folder, on the CPU, in float32 and in eval mode."""
+    folder = Path(folder).expanduser()
+    require(folder.is_dir(), f"{folder} is not a folder; give the folder of a model or a run")
+    for name in (CONFIG, WEIGHTS):
+        require(
+            (folder / name).is_file(),
+            f"{folder} has no {name}; give the folder of a model, or of a run that has saved one",
+        )
+    config = _read_config(folder / CONFIG)
+    model = with_weights(config, read_safetensors(folder / WEIGHTS), folder / WEIGHTS)
+    if (folder / TOKENIZER).is_file():
+        model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
+    return model
+
+
+def _read_config(path: Path) -> ModelConfig:
+    data = read_record(path)
+    try:
+        kind = data.pop("model", None)
+        require(kind == "language", f"this loopfold knows no model of the kind {kind!r}")
+        return from_plain(ModelConfig, data)
+    except LoopfoldError as error:
+        raise LoopfoldError(f"{path}: {error}") from None
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise LoopfoldError(
+            f"{path} is damaged ({first_line(error)}); restore it from a copy or, in a run "
+            "folder, delete it and repeat the train command"
+        ) from None
+
+
+def with_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path) -> LanguageModel:
+    """Builds a model around `weights`, which must fit it exactly."""
+    with torch.device("meta"):
+        model = LanguageModel(config)
+    wanted = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+    found = {name: tuple(value.shape) for name, value in weights.items()}
+    for name in wanted | found:
+        require(
+            wanted.get(name) == found.get(name),
+            f"{source} does not fit its config: {name} is {found.get(name, 'absent')}, and "
+            f"should be {wanted.get(name, 'absent')}",
+        )
+    # Copies, because the tensors may map a file that the next save replaces.
+    copies = {
+        name: value.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        for name, value in weights.items()
+    }
+    model.load_state_dict(copies, assign=True)
+    return model.eval()

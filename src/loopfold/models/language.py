@@ -1,0 +1,102 @@
+"""The causal language model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.sampling import Sampling
+from loopfold.config.schedule import Loops
+from loopfold.errors import require
+from loopfold.inference.decoding import continue_rows
+from loopfold.models.inputs import TokenInput
+from loopfold.nn.cache import Cache
+from loopfold.nn.layers import Linear
+from loopfold.nn.stage import Trace
+from loopfold.nn.trunk import Trunk, TrunkOutput
+
+
+class LanguageOutput(NamedTuple):
+    logits: Tensor  # [rows, tokens, vocabulary]
+    aux_loss: Tensor  # the balancing loss, weighted; zero without experts and in eval mode
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tokenizer_json: str | None = None  # travels with the model through load and save
+        self.input = TokenInput(config)
+        self.trunk = Trunk(config)
+        self.head = Linear(config.width, config.vocab_size, config.head_bias)
+        for weight in self.head.parameters():
+            nn.init.uniform_(weight, -(config.width**-0.5), config.width**-0.5)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        loops: Loops = None,
+        cache: Cache | None = None,
+        *,
+        trace: Trace | None = None,
+    ) -> LanguageOutput:
+        """The mask marks the real tokens. With a cache it may also cover the earlier calls."""
+        hidden, aux_loss = self.hidden(input_ids, attention_mask, loops, cache, trace)
+        return LanguageOutput(self.head(hidden), aux_loss)
+
+    def hidden(
+        self,
+        ids: Tensor,
+        mask: Tensor | None = None,
+        loops: Loops = None,
+        cache: Cache | None = None,
+        trace: Trace | None = None,
+    ) -> TrunkOutput:
+        """The forward pass short of the head."""
+        mask = _checked_mask(ids, mask, may_be_longer=cache is not None)
+        return self.trunk(self.input(ids, mask, cache), mask, loops, cache, trace)
+
+    def new_cache(self) -> Cache:
+        return Cache()
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        max_new_tokens: int = 50,
+        temperature: float = 0.0,
+        *,
+        attention_mask: Tensor | None = None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        loops: Loops = None,
+    ) -> Tensor:
+        """The prompts and their continuations. A row that ends early repeats the end token."""
+        sampling = Sampling(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+        )
+        mask = _checked_mask(input_ids, attention_mask)
+        if mask is None:
+            mask = torch.ones_like(input_ids, dtype=torch.bool)
+        return continue_rows(self, input_ids, mask, sampling, loops)
+
+
+def _checked_mask(ids: Tensor, mask: Tensor | None, may_be_longer: bool = False) -> Tensor | None:
+    require(
+        isinstance(ids, Tensor)
+        and ids.ndim == 2
+        and ids.numel() > 0
+        and ids.dtype in (torch.int32, torch.int64),
+        "input_ids must be an integer tensor of shape [rows, tokens], with at least one token",
+    )
+    if mask is None:
+        return None
+    new = mask[..., -ids.shape[1] :] if may_be_longer else mask
+    require(new.shape == ids.shape, "attention_mask must have the shape of input_ids")
+    return new.bool()

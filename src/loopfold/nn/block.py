@@ -1,0 +1,56 @@
+"""The one block: attention, a feed-forward module, and where their norms go."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from loopfold.config.parts import MLP, Attention, StageConfig
+from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
+from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
+from loopfold.nn.frame import Scope
+from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.routing import Routes
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, config: StageConfig, start: Start) -> None:
+        super().__init__()
+        attention, feed_forward = config.attention, config.feed_forward
+        assert attention and feed_forward
+        self.placement, self.dropout = config.norm.placement, config.dropout
+        self.attention_norm = build_norm(config.norm, width)
+        self.attention = (
+            DenseAttention(width, attention, start)
+            if isinstance(attention, Attention)
+            else SwitchHeadAttention(width, attention, start)
+        )
+        self.feed_forward_norm = build_norm(
+            config.norm if config.normalises_feed_forward else None, width
+        )
+        self.feed_forward = (
+            DenseFeedForward(width, feed_forward, start)
+            if isinstance(feed_forward, MLP)
+            else ExpertFeedForward(width, feed_forward, start)
+        )
+
+    def forward(
+        self, x: Tensor, scope: Scope, context: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Routes]]:
+        """Updates x [rows, states, width] from `context`, which is x itself unless given."""
+        norm = self.attention_norm
+        queries, values = self._read(norm, x)
+        keys, values = (queries, values) if context is None else self._read(norm, context)
+        update, attention_routes = self.attention(queries, keys, values, scope)
+        x = self._write(norm, x, update)
+
+        norm = self.feed_forward_norm
+        update, routes = self.feed_forward(*self._read(norm, x), scope)
+        return self._write(norm, x, update), attention_routes | routes
+
+    def _read(self, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A sublayer's routing input, for softmaxes and sigmoids, and its value input."""
+        routing = x if self.placement == "post" else norm(x)
+        return routing, x if self.placement == "peri" else routing
+
+    def _write(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
+        x = x + F.dropout(update, self.dropout, self.training)
+        return norm(x) if self.placement == "post" else x

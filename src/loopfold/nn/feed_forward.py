@@ -1,0 +1,60 @@
+"""The dense MLP and σ-MoE."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from loopfold.config.parts import MLP, SigmaMoE
+from loopfold.kernels.experts import expert_product
+from loopfold.nn.frame import Scope
+from loopfold.nn.layers import Linear, Start
+from loopfold.nn.routing import Router, Routes
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+class DenseFeedForward(nn.Module):
+    def __init__(self, width: int, config: MLP, start: Start) -> None:
+        super().__init__()
+        assert config.hidden
+        self.activation = config.activation
+        self.gate = Linear(width, config.hidden, config.bias, start.inner) if config.gated else None
+        self.up = Linear(width, config.hidden, config.bias, start.inner)
+        self.down = Linear(config.hidden, width, config.bias, start.output)
+
+    def forward(self, routing: Tensor, x: Tensor, scope: Scope) -> tuple[Tensor, dict[str, Routes]]:
+        activate = _ACTIVATIONS[self.activation]
+        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        return self.down(hidden), {}
+
+
+class ExpertFeedForward(nn.Module):
+    def __init__(self, width: int, config: SigmaMoE, start: Start) -> None:
+        super().__init__()
+        assert config.hidden
+        self.start = start
+        self.router = Router(width, 1, config, start.inner)
+        self.up = nn.Parameter(torch.empty(config.experts, width, config.hidden))
+        self.down = nn.Parameter(torch.empty(config.experts, config.hidden, width))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        experts, width, hidden = self.up.shape
+        nn.init.normal_(self.up, std=self.start.inner / width**0.5)
+        nn.init.normal_(self.down, std=self.start.output / (experts * hidden) ** 0.5)
+
+    def forward(self, routing: Tensor, x: Tensor, scope: Scope) -> tuple[Tensor, dict[str, Routes]]:
+        routes = self.router(routing, scope.queries)
+        flat = x.flatten(0, 1)
+        y = expert_product(
+            flat, routes.chosen, routes.gates, self.up, self.down, len(flat), scope.relay
+        )
+        return y.view_as(x), {"feed_forward": routes}

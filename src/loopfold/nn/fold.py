@@ -1,0 +1,61 @@
+"""Causal folds. Coarse state j reads fine states jr−r+1 … jr, and serves jr … jr+r−1.
+
+Both directions need a few states from before the call. They take those as `held`, or None at the
+start of a text, and return what the next call will need.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from loopfold.config.parts import Pooling
+from loopfold.kernels.dense import linear
+from loopfold.nn.frame import Frame, take
+
+
+def _after(held: Tensor | None, x: Tensor, n: int, frame: Frame) -> tuple[Tensor, Tensor]:
+    """x behind the n states before it, and the last n real states of that."""
+    joined = F.pad(x, (0, 0, n, 0)) if held is None else torch.cat([held, x], dim=1)
+    return joined, take(joined, frame.count[:, None] + torch.arange(n, device=x.device))
+
+
+class CausalPool(nn.Module):
+    def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
+        super().__init__()
+        self.ratio = ratio
+        self.weight = None
+        if kind == "linear":  # starts as the mean
+            self.weight = nn.Parameter(torch.eye(width).repeat(1, ratio) / ratio)
+
+    def forward(
+        self, x: Tensor, fine: Frame, coarse: Frame, held: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        r = self.ratio
+        joined, held = _after(held, x, r - 1, fine)
+        first = coarse.index * r - fine.start[:, None]  # of each window, in `joined`
+        members = first[..., None] + torch.arange(r, device=x.device)
+        windows = take(joined, members.flatten(1)).unflatten(1, (coarse.size, r))
+        pooled = windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
+        # The very first window has one member, and zeros for the rest.
+        return torch.where(coarse.index[..., None] == 0, pooled * r, pooled).to(x.dtype), held
+
+
+class CausalUnpool(nn.Module):
+    def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
+        super().__init__()
+        self.ratio = ratio
+        self.weight = None
+        if kind == "linear":  # a map for each place in the window; starts as plain repetition
+            self.weight = nn.Parameter(torch.eye(width).repeat(ratio, 1))
+
+    def forward(
+        self, x: Tensor, coarse: Frame, fine: Frame, held: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        r = self.ratio
+        rows, _, width = x.shape
+        served = x[:, :, None] if self.weight is None else linear(x, self.weight).to(x.dtype)
+        joined, held = _after(held, served.flatten(2), 1, coarse)
+        index = fine.index - (coarse.start[:, None] - 1) * r  # from the held state's window
+        if self.weight is None:
+            return take(joined, index // r), held
+        return take(joined.view(rows, -1, width), index), held

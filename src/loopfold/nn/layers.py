@@ -1,0 +1,62 @@
+"""Linear maps, norms and position tables, and how they start out."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from loopfold.config.model import Init
+from loopfold.config.parts import Norm
+from loopfold.errors import require
+from loopfold.kernels.dense import linear
+from loopfold.nn.frame import Frame
+
+
+class Start(NamedTuple):
+    """The initial scales of a block's matrices. A standard deviation is scale / √fan-in."""
+
+    inner: float
+    output: float  # of the matrices that write to the residual stream
+    unit_experts: bool = False
+
+    @classmethod
+    def of(cls, init: Init, depth: int) -> "Start":
+        if init == "zero-output":
+            return cls(1.0, 0.0)
+        scale = (2 / depth) ** 0.5
+        return cls(scale, scale, unit_experts=init == "moeut-unit-experts")
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, scale: float = 1) -> None:
+        self.std = scale / inputs**0.5
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Positions(nn.Embedding):
+    """A learned vector for each position."""
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+    def of(self, frame: Frame) -> Tensor:
+        positions = frame.positions * frame.real
+        if frame.cached or (frame.size - 1) * frame.stride >= self.num_embeddings:
+            require(
+                positions.max() < self.num_embeddings,
+                f"the input is longer than the model's {self.num_embeddings} learned positions",
+            )
+        return self(positions)
+
+
+def build_norm(config: Norm | None, width: int) -> nn.Module:
+    if config is None:
+        return nn.Identity()
+    return (nn.LayerNorm if config.kind == "layer" else nn.RMSNorm)(width, eps=config.eps)

@@ -1,0 +1,57 @@
+"""Choosing experts, and the loss that keeps all of them in use."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.config.parts import SigmaMoE, SwitchHead
+from loopfold.kernels.dense import linear
+from loopfold.nn.frame import Frame
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # [rows, states, heads, active], numbered across heads
+    gates: Tensor  # the same shape
+    usage: Tensor  # [rows, heads, experts]: the softmax, summed over each row's real states
+    balance: float  # the weight of this router's balancing loss
+
+
+class Router(nn.Module):
+    """Picks the highest scores for each head, and gates each by its own sigmoid."""
+
+    def __init__(self, width: int, heads: int, config: SigmaMoE | SwitchHead, scale: float) -> None:
+        super().__init__()
+        self.heads, self.config, self.std = heads, config, scale / width**0.5
+        self.weight = nn.Parameter(torch.empty(heads * config.experts, width))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        # Equal lengths, so that no expert starts with an advantage.
+        drawn = self.weight.normal_(std=self.std)
+        unit = drawn / drawn.norm(dim=1, keepdim=True)
+        std = drawn.std(dim=1, keepdim=True) if isinstance(self.config, SwitchHead) else drawn.std()
+        self.weight.copy_(unit * std / unit.std())
+
+    def forward(self, x: Tensor, frame: Frame) -> Routes:
+        config = self.config
+        scores = linear(x, self.weight).unflatten(-1, (self.heads, config.experts))
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        usage = (scores.softmax(-1) * frame.real[..., None, None]).sum(1)
+        if self.training and config.expert_dropout:
+            # If too few are left a barred expert is chosen, and its gate is zero.
+            barred = torch.rand_like(scores) < config.expert_dropout
+            scores = scores.masked_fill(barred, -torch.inf)
+        best, chosen = scores.topk(config.active, sorted=False)
+        first_of_head = config.experts * torch.arange(self.heads, device=x.device)
+        return Routes(chosen + first_of_head[:, None], best.sigmoid(), usage, config.balance)
+
+
+def balancing_loss(usages: Iterable[Tensor]) -> Tensor:
+    """The negative entropy of one router's mean choice over all its visits, row by row."""
+    usage = torch.stack(list(usages)).sum(0)
+    tiny = torch.finfo(usage.dtype).tiny ** 0.5  # the floor keeps logs and gradients finite
+    mean = usage / usage.sum(-1, keepdim=True).clamp_min(0.5)  # a row of padding sums to zero
+    return (mean * mean.clamp_min(tiny).log()).sum(-1).mean()

@@ -1,0 +1,144 @@
+"""A stage: its fold, its blocks and its passes. One forward call runs all its steps."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
+from loopfold.kernels.experts import GradientRelay
+from loopfold.nn.block import Block
+from loopfold.nn.cache import Cache
+from loopfold.nn.fold import CausalPool, CausalUnpool
+from loopfold.nn.frame import Frame, Scope
+from loopfold.nn.inject import Injector
+from loopfold.nn.layers import Positions, Start, build_norm
+from loopfold.nn.routing import Routes
+
+
+class VisitRecord(NamedTuple):
+    step: Visit
+    state: Tensor
+    routes: dict[str, Routes]
+
+
+@dataclass
+class Trace:
+    """Give one to a forward call to be handed its states, with each row's real ones first."""
+
+    visits: list[VisitRecord] = field(default_factory=list)
+    passes: list[tuple[EndPass, Tensor]] = field(default_factory=list)
+
+
+@dataclass
+class Call:
+    """What the stages of one forward call have in common."""
+
+    frames: dict[int, Frame]  # by stride
+    latest: dict[int, Tensor]  # by stride, for the skips
+    cache: Cache | None
+    trace: Trace | None
+    recompute: bool
+    # By stage that owns the block, block and router: its loss weight and each visit's usage.
+    usage: dict[tuple[int, int, str], tuple[float, list[Tensor]]] = field(default_factory=dict)
+
+
+class Stage(nn.Module):
+    def __init__(self, config: ModelConfig, index: int, first_step: Step, start: Start) -> None:
+        super().__init__()
+        width, stage = config.width, config.stages[index]
+        self.owner, self.window = config.owner(index), stage.loop.window
+        self.fold: nn.Module | None = None
+        if isinstance(first_step, Pool | Unpool):
+            fold = CausalPool if isinstance(first_step, Pool) else CausalUnpool
+            self.fold = fold(width, first_step.ratio, stage.pool)
+        self.inject = Injector(width, stage.loop.inject)
+        self.positions = Positions(stage.loop.positions, width) if stage.loop.positions else None
+        owned = config.shapes[index].blocks if self.owner == index else 0
+        self.blocks = nn.ModuleList(Block(width, stage, start) for _ in range(owned))
+        self.norm = build_norm(stage.norm if stage.loop.norm else None, width)
+
+    def forward(
+        self,
+        x: Tensor,
+        steps: Sequence[Step],
+        blocks: nn.ModuleList,
+        call: Call,
+        initial: Tensor | None = None,
+    ) -> Tensor:
+        """`blocks` are this stage's own, or those that it shares."""
+        if isinstance(steps[0], Pool | Unpool):
+            x, steps = self._fold(x, steps[0], call), steps[1:]
+        if x.shape[1] == 0:
+            return x  # decoding, between two states of this stride
+        state = self.inject.initial(x) if initial is None else initial
+        with GradientRelay() as relay:
+            for one_pass in _passes(steps):
+                end = one_pass[-1]
+                early = isinstance(end, EndPass) and self.window and end.remaining >= self.window
+                with torch.no_grad() if early else nullcontext():
+                    state = self._pass(state, x, one_pass, blocks, call, relay)
+        return state
+
+    def _fold(self, x: Tensor, step: Pool | Unpool, call: Call) -> Tensor:
+        assert self.fold is not None
+        pools = isinstance(step, Pool)
+        source = step.stride // step.ratio if pools else step.stride * step.ratio
+        held = call.cache.held if call.cache else {}
+        x, held[step.stage] = self.fold(
+            x, call.frames[source], call.frames[step.stride], held.get(step.stage)
+        )
+        return x + call.latest[step.stride] if not pools and step.stride in call.latest else x
+
+    def _pass(
+        self,
+        state: Tensor,
+        entry: Tensor,
+        steps: Sequence[Step],
+        blocks: nn.ModuleList,
+        call: Call,
+        relay: GradientRelay,
+    ) -> Tensor:
+        frame = call.frames[steps[0].stride]
+        for step in steps:
+            match step:
+                case Inject():
+                    state = self.inject(state, entry)
+                case Visit():
+                    if self.positions is not None and step.block == 0:
+                        state = state + self.positions.of(frame)
+                    slot = call.cache.slots[step.slot] if call.cache else None
+                    scope = Scope(frame, frame, "causal", step.number, slot, relay)
+                    state = self._visit(blocks[step.block], state, scope, step, call)
+                case EndPass():
+                    state = self.norm(state)
+                    if call.trace:
+                        call.trace.passes.append((step, state))
+        return state
+
+    def _visit(self, block: nn.Module, x: Tensor, scope: Scope, step: Visit, call: Call) -> Tensor:
+        if call.recompute and torch.is_grad_enabled() and call.cache is None:
+            # The random state is replayed too, so dropout picks the same routes again.
+            x, routes = checkpoint(block, x, scope, use_reentrant=False)
+        else:
+            x, routes = block(x, scope)
+        for name, route in routes.items():
+            key = self.owner, step.block, name
+            call.usage.setdefault(key, (route.balance, []))[1].append(route.usage)
+        if call.trace:
+            call.trace.visits.append(VisitRecord(step, x, routes))
+        return x
+
+
+def _passes(steps: Sequence[Step]) -> list[list[Step]]:
+    passes: list[list[Step]] = [[]]
+    for step in steps:
+        passes[-1].append(step)
+        if isinstance(step, EndPass):
+            passes.append([])
+    return [steps for steps in passes if steps]

@@ -1,0 +1,98 @@
+"""The one trunk: runs a layout's schedule over embedded inputs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.schedule import Loops, Step, Visit, draw_loops, loop_counts, schedule
+from loopfold.errors import require
+from loopfold.nn.cache import Cache
+from loopfold.nn.frame import Frame, take
+from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.routing import balancing_loss
+from loopfold.nn.stage import Call, Stage, Trace
+
+
+class TrunkOutput(NamedTuple):
+    hidden: Tensor  # [rows, tokens, width]
+    aux_loss: Tensor  # weighted; zero without experts and in eval mode
+
+
+class Trunk(nn.Module):
+    """A causal trunk. Set `recompute` to keep only each visit's input for the backward pass."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        config.require_full_length_output()
+        self.config, self.recompute = config, False
+        steps = schedule(config)
+        start = Start.of(config.init, depth=sum(isinstance(step, Visit) for step in steps))
+        self.stages = nn.ModuleList(
+            Stage(config, index, own[0], start) for index, own in enumerate(_by_stage(steps))
+        )
+        self.norm = build_norm(config.final_norm, config.width)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        loops: Loops = None,
+        cache: Cache | None = None,
+        trace: Trace | None = None,
+        initial: Mapping[int, Tensor] | None = None,
+    ) -> TrunkOutput:
+        """x is [rows, tokens, width], and the boolean `mask` [rows, tokens] marks real tokens.
+
+        `initial` gives a stage, by its index, the state before its first pass.
+        """
+        counts = self._loop_counts(loops, cache)
+        tokens = token_frame(x, mask, cache)
+        if mask is not None:
+            # With the real tokens moved to the front, folds and attention need only a count.
+            places = (
+                torch.where(mask, mask.cumsum(1), tokens.count[:, None] + (~mask).cumsum(1)) - 1
+            )
+            x = take(x.masked_fill(~mask[..., None], 0), places.argsort(1))
+        frames = {shape.stride: tokens.coarser(shape.stride) for shape in self.config.shapes}
+        call = Call(frames | {1: tokens}, {1: x}, cache, trace, self.recompute)
+        for index, steps in enumerate(_by_stage(schedule(self.config, counts))):
+            blocks = self.stages[self.config.owner(index)].blocks
+            x = self.stages[index](x, steps, blocks, call, (initial or {}).get(index))
+            call.latest[steps[-1].stride] = x
+        if cache is not None:
+            cache.lengths, cache.loops = tokens.start + tokens.count, counts
+
+        aux_loss = x.new_zeros(())
+        for weight, usages in call.usage.values() if self.training else ():
+            aux_loss = aux_loss + weight * balancing_loss(usages)
+        return TrunkOutput(self.norm(x if mask is None else take(x, places)), aux_loss)
+
+    def _loop_counts(self, loops: Loops, cache: Cache | None) -> tuple[int, ...]:
+        if cache is not None and cache.loops is not None:
+            require(
+                loops is None or loop_counts(self.config, loops) == cache.loops,
+                f"this cache was filled with loops={cache.loops}, not {loops}; make a new one",
+            )
+            return cache.loops
+        draws = any(stage.loop.min_loops for stage in self.config.stages)
+        if loops is None and draws and self.training:
+            return draw_loops(self.config, int(torch.randint(1 << 62, ())))
+        return loop_counts(self.config, loops)
+
+
+def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
+    rows, size = x.shape[:2]
+    zero = torch.zeros(1, dtype=torch.long, device=x.device)
+    start = zero if cache is None else cache.start(rows, x.device)
+    count = zero + size if mask is None else mask.sum(1)
+    return Frame(start, count, size, cached=cache is not None)
+
+
+def _by_stage(steps: tuple[Step, ...]) -> list[list[Step]]:
+    stages: list[list[Step]] = [[] for _ in range(steps[-1].stage + 1)]
+    for step in steps:
+        stages[step.stage].append(step)
+    return stages

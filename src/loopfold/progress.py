@@ -1,0 +1,46 @@
+"""Progress on standard error: a bar on a terminal, and an occasional line in a log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+Report = Callable[[float, str], None]  # takes the share that is done, and a status
+
+SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress(title: str, quiet: bool = False) -> Iterator[Report]:
+    if quiet:
+        yield lambda share, status: None
+    elif sys.stderr.isatty():
+        columns = TextColumn(title), BarColumn(16), TaskProgressColumn()
+        status_column = TextColumn("{task.description}", markup=False)
+        with Progress(
+            *columns,
+            status_column,
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=2,
+        ) as bar:
+            task = bar.add_task("", total=1)
+            yield lambda share, status: bar.update(task, completed=share, description=status)
+    else:
+        last = time.monotonic()
+
+        def report(share: float, status: str) -> None:
+            nonlocal last
+            if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
+                last = time.monotonic()
+                print(f"{title} {min(share, 1):4.0%}  {status}", file=sys.stderr, flush=True)
+
+        yield report
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(max(seconds, 0)))).removeprefix("0:")

@@ -1,0 +1,78 @@
+"""The device and precision to run on, and how much fits there."""
+
+import ctypes
+import os
+import platform
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from loopfold.errors import LoopfoldError, first_line, require
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype  # of matrix products; weights are always float32
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        if device == "auto":
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            device = accelerator.type if accelerator else "cpu"
+        try:
+            chosen = torch.zeros(1, device=device).cpu().new_empty(0, device=device).device
+        except Exception as error:  # torch raises a different kind for each missing backend
+            raise LoopfoldError(
+                f"cannot use the device {device!r}: {first_line(error)}; try --device cpu"
+            ) from None
+        if precision == "auto":
+            # A CPU stays in float32, where the native kernel runs.
+            precision = "bfloat16" if chosen.type == "cuda" and has_bfloat16(chosen) else "float32"
+        return cls(chosen, getattr(torch, precision))
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    @property
+    def memory(self) -> int | None:
+        """Bytes in all, where that can be told."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        limits = []
+        with suppress(AttributeError, OSError, ValueError):
+            limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's
+        return min(limits, default=None)
+
+    def rows_at_once(self, context: int, fixed_bytes: int, bytes_per_token: int) -> int:
+        """A micro-batch that keeps the device busy and fits in its memory."""
+        rows = max(1, (4096 if self.device.type == "cpu" else 32_768) // context)
+        if self.memory is None:
+            return rows
+        row = context * bytes_per_token
+        require(
+            fixed_bytes + row < self.memory,
+            f"training needs about {fixed_bytes / 1e9:,.1f} GB for the weights and "
+            f"{row / 1e9:,.1f} GB for one row, and {self.device} has {self.memory / 1e9:,.1f} GB; "
+            "use a smaller layout, --width or --context, or --recompute",
+        )
+        return max(1, min(rows, (self.memory - fixed_bytes) // (2 * row)))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for them. Emulated, they can be a hundred times slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing memory back after every step, only to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 32 << 20)  # the most that it takes

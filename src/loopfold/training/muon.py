@@ -1,0 +1,71 @@
+"""Muon (Jordan et al., 2024) for stacks of matrices, which torch's own does not take."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+_QUINTIC = 3.4445, -4.7750, 2.0315  # pushes every singular value towards 1
+_ITERATIONS = 5
+_STACK_ELEMENTS = 1 << 22
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Newton-Schulz iteration on each of x [matrices, rows, columns], with rows ≤ columns."""
+    a, b, c = _QUINTIC
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-12)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Each matrix, and each expert of a stack, moves by its orthogonalised momentum.
+
+    Steps are scaled to the size of AdamW's (Liu et al., 2025), so the two share a learning rate.
+    """
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self.dtype = dtype  # of the iteration, which needs little precision
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weights in _stacks(w for w in group["params"] if w.grad is not None):
+                directions = [_wide(self._direction(weight)) for weight in weights]
+                updates = orthogonalise(torch.cat(directions)).split([len(d) for d in directions])
+                for weight, update in zip(weights, updates, strict=True):
+                    if group["weight_decay"]:
+                        weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    _wide(weight).add_(update, alpha=-group["lr"] * 0.2 * update.shape[-1] ** 0.5)
+
+    def _direction(self, weight: Tensor) -> Tensor:
+        state, grad = self.state[weight], weight.grad
+        assert grad is not None
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        state["momentum"].lerp_(grad, 1 - MOMENTUM)
+        return grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)  # Nesterov's look ahead
+
+
+def _wide(x: Tensor) -> Tensor:
+    """A view as [matrices, rows, columns] with rows ≤ columns."""
+    x = x.view(-1, *x.shape[-2:])
+    return x.mT if x.shape[1] > x.shape[2] else x
+
+
+def _stacks(weights: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    """Groups small weights of one shape, to iterate on them together."""
+    open_stacks: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
+    for weight in weights:
+        shape = _wide(weight).shape[1:]
+        open_stacks[shape].append(weight)
+        if sum(w.numel() for w in open_stacks[shape]) >= _STACK_ELEMENTS:
+            yield open_stacks.pop(shape)
+    yield from open_stacks.values()

@@ -1,0 +1,47 @@
+"""The objective of a language model."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from loopfold.config.schedule import draw_loops
+from loopfold.data.store import MAX_HELD_OUT, Store
+from loopfold.data.windows import Windows, mix
+from loopfold.inference.scoring import score, summed_loss, text_metrics
+from loopfold.models.language import LanguageModel
+from loopfold.training.objective import Loss, Objective
+
+
+class _Batch(NamedTuple):
+    windows: Tensor  # [rows, context + 1]
+    loops: tuple[int, ...]
+
+
+class NextToken(Objective):
+    metric = "bits_per_byte"
+
+    def __init__(self, model: LanguageModel, store: Store, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self.model, self.batch_size, self.seed = model, batch_size, seed
+        self.train_windows = Windows(store.train, model.config.context)
+        self.valid_windows = Windows(store.valid, model.config.context)
+
+    def batch(self, step: int, rows: range) -> _Batch:
+        first = step * self.batch_size
+        windows = self.train_windows.shuffled(
+            self.seed, range(first + rows.start, first + rows.stop)
+        )
+        loops = draw_loops(self.model.config, mix(self.seed, step))
+        return _Batch(windows.to(self.model.head.weight.device), loops)
+
+    def forward(self, batch: _Batch) -> Loss:
+        inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
+        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops)
+        count = targets.numel()
+        return Loss(summed_loss(self.model, hidden, targets), count, aux_loss * count)
+
+    def validate(self, rows: int) -> dict[str, float]:
+        windows, split = self.valid_windows, self.valid_windows.split
+        batches = windows.in_order(rows, most=MAX_HELD_OUT // windows.context + len(split.spans))
+        nats, tokens = score(self.model, batches, split.end, None)
+        return text_metrics(nats, tokens, tokens * split.bytes_per_token)

@@ -1,0 +1,32 @@
+"""What the loop asks of a task."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from loopfold.models.language import LanguageModel
+
+
+class Loss(NamedTuple):
+    total: Tensor  # summed over the micro-batch
+    count: int  # what `total` is a sum over, such as tokens
+    penalty: Tensor  # trained on but not reported, such as a balancing loss; summed likewise
+
+
+class Objective(nn.Module, ABC):
+    """Owns every module that it trains or consults. Its `state_dict` is checkpointed."""
+
+    model: LanguageModel  # the one that is saved
+    metric: str  # the key in `validate`'s result that decides the best model; lower is better
+
+    @abstractmethod
+    def batch(self, step: int, rows: range) -> Any:
+        """Some rows of a step's batch, on the model's device. How it is cut must not matter."""
+
+    @abstractmethod
+    def forward(self, batch: Any) -> Loss: ...
+
+    @abstractmethod
+    def validate(self, rows: int) -> dict[str, float]:
+        """Scores held-out data, `rows` at a time."""

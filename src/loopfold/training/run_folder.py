@@ -1,0 +1,104 @@
+"""A run folder: a model folder plus run.json, metrics.jsonl and checkpoints/."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from loopfold.config.recipe import Budget
+from loopfold.config.records import differences
+from loopfold.errors import LoopfoldError, require
+from loopfold.files import make_folder, read_record, write_record, writing
+from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
+from loopfold.training.checkpoints import Checkpoints
+
+RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so none is ever stale."""
+    make_folder(folder)
+    lock = FileLock(folder / ".lock", timeout=0)
+    with writing(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise LoopfoldError(
+                f"{folder} is in use by another loopfold process; wait for it, or use another --out"
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_no_model(folder: Path) -> None:
+    for name in (CONFIG, WEIGHTS, TOKENIZER, METRICS, CHECKPOINTS):
+        require(
+            not (folder / name).exists(),
+            f"{folder} already has a {name}, which would be overwritten; use another --out",
+        )
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / CHECKPOINTS)
+        self.best = path / CHECKPOINTS / "best"
+        self.tokens = path / "tokens"
+        self.record: dict[str, Any] = read_record(path / RECORD) if (path / RECORD).exists() else {}
+        require(
+            not self.record or isinstance(self.record.get("settings"), dict),
+            f"{path / RECORD} is damaged; restore it, or use another --out",
+        )
+
+    def require_same(self, settings: dict[str, Any]) -> None:
+        """Refuses, by name, whatever would make this another run than the one stored."""
+        if not self.record:
+            return require_no_model(self.path)
+        stored = {name: self.record["settings"].get(name) for name in settings}
+        changes = [
+            f"{name} (its content differs)"
+            if name in ("data", "valid")
+            else f"{name} ({old!r:.40} then, {new!r:.40} now)"
+            for name, old, new in differences(stored, settings)
+        ]
+        require(
+            not changes,
+            f"{self.path} holds a run with another {', '.join(changes[:3])}; repeat its settings "
+            "to resume it, or use another --out",
+        )
+
+    def update(self, **entries: Any) -> None:
+        self.record |= entries
+        write_record(self.path / RECORD, self.record)
+
+    def finished(self, budget: Budget) -> dict[str, Any] | None:
+        """The result, if the run has spent this budget."""
+        result = self.record.get("result")
+        done = result and budget.progress(result["steps"], result["seconds"]) >= 1
+        return result if done and (self.path / WEIGHTS).exists() else None
+
+    def resume(self) -> dict[str, Any] | None:
+        state = self.checkpoints.load()
+        require(
+            state or not (self.path / WEIGHTS).exists(),
+            f"{self.path} has a model but no checkpoint to go on from; use another --out",
+        )
+        return state
+
+    def log(self, entry: dict[str, Any]) -> None:
+        with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
+            file.write(json.dumps(entry).encode() + b"\n")
+
+    def log_size(self) -> int:
+        return (self.path / METRICS).stat().st_size if (self.path / METRICS).exists() else 0
+
+    def rewind_log(self, size: int) -> None:
+        """Drops the entries of steps that are about to be taken again."""
+        with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
+            file.truncate(min(size, self.log_size()))

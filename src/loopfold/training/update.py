@@ -1,0 +1,86 @@
+"""One step: accumulate gradients over micro-batches, clip them, and move the weights."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from loopfold.config.recipe import Recipe
+from loopfold.nn.block import Block
+from loopfold.training.hardware import Hardware, has_bfloat16
+from loopfold.training.muon import Muon
+from loopfold.training.objective import Objective
+
+
+class StepResult(NamedTuple):
+    loss: float
+    count: int
+    grad_norm: float
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class Updater:
+    def __init__(
+        self, objective: Objective, recipe: Recipe, hardware: Hardware, micro_batch: int
+    ) -> None:
+        self.objective, self.recipe, self.hardware = objective, recipe, hardware
+        self.micro_batch = micro_batch
+        self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
+        self.optimizers = _optimizers(objective, recipe, hardware.device)
+
+    def step(self, step: int, learning_rate: float) -> StepResult:
+        """Leaves the weights as they were if the result is not finite."""
+        rows, size = range(self.recipe.batch_size), self.micro_batch
+        total, count = torch.zeros((), device=self.hardware.device), 0
+        for first in rows[::size]:
+            with self.hardware.autocast():
+                loss = self.objective(self.objective.batch(step, rows[first : first + size]))
+            (loss.total + loss.penalty).backward()
+            total, count = total + loss.total.detach(), count + loss.count
+
+        # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
+        grads = [weight.grad for weight in self.weights if weight.grad is not None]
+        result = StepResult(
+            float(total) / count, count, float(nn.utils.get_total_norm(grads)) / count
+        )
+        if result.finite:
+            excess = result.grad_norm / self.recipe.clip if self.recipe.clip else 1
+            torch._foreach_mul_(grads, 1 / (count * max(1, excess)))
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate
+                optimizer.step()
+        self.objective.zero_grad()
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {"objective": self.objective.state_dict(), "optimizers": optimizers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.objective.load_state_dict(state["objective"])
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+
+def _optimizers(
+    module: nn.Module, recipe: Recipe, device: torch.device
+) -> list[torch.optim.Optimizer]:
+    """Muon takes the blocks' matrices. Embeddings, heads, norms and routers are always AdamW's."""
+    matrices = [
+        weight
+        for block in module.modules()
+        if isinstance(block, Block) and recipe.optimizer == "muon"
+        for name, weight in block.named_parameters()
+        if weight.ndim >= 2 and weight.requires_grad and "router" not in name
+    ]
+    taken = set(matrices)
+    rest = [w for w in module.parameters() if w.requires_grad and w not in taken]
+    rate, decay, (first, second) = recipe.learning_rate, recipe.weight_decay, recipe.betas
+    adamw = torch.optim.AdamW(rest, rate, (first, second), weight_decay=decay, fused=True)
+    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
+    return [adamw, Muon(matrices, rate, decay, dtype)] if matrices else [adamw]
