@@ -67,6 +67,6 @@ def read_record(path: Path) -> dict[str, Any]:
     require(isinstance(version, int), f"{path} has no format_version, so it is not loopfold's")
     require(
         version == FORMAT_VERSION,
-        f"{path} has format version {version}, and this loopfold reads {FORMAT_VERSION}; upgrade it",
+        f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade loopfold",
     )
     return data

@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-Report = Callable[[float, str], None]  # takes the share that is done, and a status
+Report = Callable[[float | None, str], None]  # takes the share that is done, if known, and a status
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -28,16 +28,19 @@ def progress(title: str, quiet: bool = False) -> Iterator[Report]:
             transient=True,
             refresh_per_second=2,
         ) as bar:
-            task = bar.add_task("", total=1)
-            yield lambda share, status: bar.update(task, completed=share, description=status)
+            task = bar.add_task("", total=None)
+            yield lambda share, status: bar.update(
+                task, total=None if share is None else 1, completed=share, description=status
+            )
     else:
         last = time.monotonic()
 
-        def report(share: float, status: str) -> None:
+        def report(share: float | None, status: str) -> None:
             nonlocal last
             if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
                 last = time.monotonic()
-                print(f"{title} {min(share, 1):4.0%}  {status}", file=sys.stderr, flush=True)
+                percent = "" if share is None else f"{min(share, 1):4.0%}"
+                print(f"{title} {percent}  {status}".rstrip(), file=sys.stderr, flush=True)
 
         yield report
 

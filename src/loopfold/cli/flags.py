@@ -5,7 +5,6 @@ import io
 import re
 import tomllib
 from contextlib import redirect_stderr
-from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,7 +62,10 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
         ("json", Annotated[bool, as_json], defaults.get("json", False)),
         ("config", Annotated[str | None, from_file], None),
     ]
-    return dataclasses.make_dataclass("Flags", fields, bases=(options,), frozen=True, kw_only=True)
+    unchecked = {"__post_init__": lambda self: None}  # the job checks, in its own words
+    return dataclasses.make_dataclass(
+        "Flags", fields, bases=(options,), namespace=unchecked, frozen=True, kw_only=True
+    )
 
 
 def _value_of(flag: str, arguments: list[str]) -> str | None:
@@ -91,8 +93,9 @@ def _read_config(name: str | None, options: type) -> dict[str, Any]:
 
 
 def _one_line(box: str) -> str:
-    """tyro explains a mistake in a box: the problem, indented help, a rule and then hints."""
-    lines = [line[2:-1].rstrip() for line in re.sub(r"\x1b\[[0-9;]*m", "", box).splitlines()[1:]]
-    problem = takewhile(lambda line: line.strip("─-"), lines)
-    text = " ".join(line.strip() for line in problem if not line.startswith(" " * 8))
-    return text.replace("'None', ", "").rstrip(".") or "the options make no sense"
+    """tyro explains a mistake in a box: a title, a rule, the problem with indented help, a rule."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", box).replace("│", " ")
+    sections = re.split(r"^.*(?:─|-{8}).*$", plain, flags=re.MULTILINE)
+    lines = sections[min(1, len(sections) - 1)].splitlines()
+    text = " ".join(line for line in lines if not line.startswith(" " * 10))
+    return re.sub(r"'None', |, 'None'", "", " ".join(text.split())).rstrip(".")

@@ -34,7 +34,7 @@ def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> C
         parameters += stage.loop.norm * _norm(stage.norm, d) + stage.loop.positions * d
         parameters += (stage.loop.inject == "linear") * 2 * d * d
 
-    macs, cached, kept = float(d * vocabulary), 0.0, 3.0 * vocabulary
+    macs, cached, kept = d * vocabulary / config.shapes[-1].stride, 0.0, 3.0 * vocabulary
     this_pass = 0.0
     for step in schedule(config, loops):
         stage, share = config.stages[step.stage], 1 / step.stride

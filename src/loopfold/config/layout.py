@@ -1,6 +1,5 @@
 """The layout string: stages joined by "-", each `BLOCKS ["x" LOOPS] ["e"] ["/" STRIDE]`."""
 
-import functools
 import re
 from itertools import pairwise
 from typing import NamedTuple
@@ -32,7 +31,6 @@ class StageShape(NamedTuple):
         )
 
 
-@functools.lru_cache(maxsize=256)
 def parse_layout(layout: str) -> tuple[StageShape, ...]:
     require(
         len(layout) <= MAX_CHARACTERS and layout.count("-") < MAX_STAGES,

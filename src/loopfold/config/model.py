@@ -1,6 +1,6 @@
 """The config of a whole model, resolved as soon as it is made."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from loopfold.config.layout import StageShape, parse_layout
@@ -23,7 +23,7 @@ class ModelConfig(Record):
     vocab_size: int
     context: int = 1024  # the length that it is trained, scored and decoded at
     stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
-    final_norm: Norm | None = Norm()
+    final_norm: Norm | None = field(default_factory=Norm)
     embed_scale: float | None = None  # the square root of the width
     learned_positions: bool = False
     head_bias: bool = False
@@ -36,6 +36,7 @@ class ModelConfig(Record):
         require_range("context", self.context, 1, MAX_SIZE)
         require_range("embed_scale", self.embed_scale, 0)
         require_range("end_token", self.end_token, 0, self.vocab_size - 1)
+        object.__setattr__(self, "_shapes", parse_layout(self.layout))
         object.__setattr__(self, "layout", "-".join(map(str, self.shapes)))
         object.__setattr__(self, "stages", self._resolved_stages())
         if self.embed_scale is None:
@@ -43,7 +44,7 @@ class ModelConfig(Record):
 
     @property
     def shapes(self) -> tuple[StageShape, ...]:
-        return parse_layout(self.layout)
+        return self._shapes  # type: ignore[attr-defined]
 
     def owner(self, stage: int) -> int:
         """The stage that holds the blocks which `stage` runs."""

@@ -32,16 +32,16 @@ class Recipe(Record):
         require_range("batch_size", self.batch_size, 1, MAX_SIZE)
 
     def rate_at(self, step: int, progress: float) -> float:
-        """The share of the learning rate for a step that begins `progress` into the budget."""
+        """The learning rate of a step that begins `progress` into the budget."""
         if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
+            return self.learning_rate * (step + 1) / self.warmup_steps
         decayed = min(1, max(0, 1 - (1 - progress) / self.decay_share))
         shapes = {
             "linear": 1 - decayed,
             "cosine": (1 + math.cos(math.pi * decayed)) / 2,
             "constant": 1,
         }
-        return self.final_share + (1 - self.final_share) * shapes[self.decay]
+        return self.learning_rate * (self.final_share + (1 - self.final_share) * shapes[self.decay])
 
 
 @dataclass(frozen=True, kw_only=True)

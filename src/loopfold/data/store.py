@@ -97,7 +97,7 @@ def write_tokens(
             tokens += len(ids)
             ends += piece.ends_document
             text_bytes += len(piece.text.encode())
-        report(done, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
+        report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
     require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
     return tokens + ends, text_bytes / tokens
 

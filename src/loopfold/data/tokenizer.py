@@ -25,9 +25,9 @@ class Tokenizer:
         backend.encode_special_tokens = True
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
-        self.end: int = backend.token_to_id(end)
-        self.size: int = max(backend.get_vocab().values()) + 1
+        self._backend, vocabulary = backend, backend.get_vocab()
+        self.end: int = vocabulary[end]
+        self.size: int = max(vocabulary.values()) + 1
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "Tokenizer":

@@ -28,7 +28,7 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
 def score(
     model: CausalModel, batches: Iterable[Tensor], end: int, loops: Loops
 ) -> tuple[float, int]:
-    """Nats and tokens over batches of windows. `end` pads and parts the texts, and is not scored."""
+    """Nats and tokens over batches of windows. `end` pads and parts texts, and is not scored."""
     nats, tokens = 0.0, 0
     with evaluating(model):
         for windows in batches:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from os.path import commonprefix
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -40,6 +39,5 @@ def generate(options: Generate) -> Result:
         options.prompt, prompts, continued[:, ids.shape[1] :].tolist(), strict=True
     ):
         # Decoded together, since a token's spacing may depend on the one before it.
-        whole = tokenizer.decode(prompt + new)
-        texts.append(text + whole[len(commonprefix([whole, tokenizer.decode(prompt)])) :])
+        texts.append(text + tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :])
     return {"text": texts[0], "texts": texts, "seed": seed}

@@ -1,10 +1,14 @@
 """`loopfold plan`"""
 
+import logging
+
 from loopfold.config.cost import cost
 from loopfold.config.schedule import Visit, schedule
 from loopfold.jobs.configure import DEFAULT_VOCABULARY, from_layout, from_preset
 from loopfold.jobs.options import Plan, Result, takes
 from loopfold.report.diagram import diagram
+
+log = logging.getLogger(__name__)
 
 DEFAULT_WIDTH = 256
 
@@ -18,7 +22,8 @@ def plan(options: Plan) -> Result:
         width = DEFAULT_WIDTH if options.width is None else options.width
         vocabulary = DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size
         config = from_layout(options.layout, options, width, vocabulary)
-    config.require_full_length_output()
+    if config.shapes[-1].stride > 1:
+        log.warning("A language model must end at stride 1, as %s-1 does.", config.layout)
     counted = cost(config, options.loops)
     return {
         "diagram": diagram(config, options.loops),

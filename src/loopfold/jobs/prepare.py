@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any
 
 from loopfold.config.records import differences
 from loopfold.data.sources import find_files, fingerprint
@@ -34,13 +33,17 @@ class Corpus:
             )
             self.source = open_store(self.ready).source
             return
+        require(
+            options.out.resolve() not in [path.resolve() for path in options.data if path.is_dir()],
+            f"{options.out} holds the data, so it cannot be --out too; name a folder inside it",
+        )
         self.valid = find_files(options.valid, skip=[options.out])
         self.train = find_files(options.data, skip=[options.out, *self.valid])
         name = options.tokenizer or "bpe"
         self.tokenizer = None if name == "bpe" else given_tokenizer(name)
         if self.tokenizer and name != "bytes":  # known by its content, like the data
             name = hashlib.sha256(self.tokenizer.to_json().encode()).hexdigest()[:16]
-        self.source: dict[str, Any] = {
+        self.source = {
             "data": fingerprint(self.train),
             "valid": fingerprint(self.valid) if self.valid else None,
             "field": options.field,
@@ -82,7 +85,7 @@ def prepare(options: Prepare) -> Result:
             # Tokens are written before the tokenizer, so a lone tokenizer.json is somebody else's.
             require(
                 (out / "tokens.bin").exists() or not (out / "tokenizer.json").exists(),
-                f"{out} already has a tokenizer.json, which would be overwritten; use another --out",
+                f"{out} has a tokenizer.json, which would be overwritten; use another --out",
             )
         store = corpus.store(out)
     return {

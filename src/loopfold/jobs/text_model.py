@@ -14,7 +14,7 @@ def open_text_model(folder: Path, device: str, loops: Loops) -> tuple[LanguageMo
     model = load(folder).to(Hardware.choose(device).device)
     if model.tokenizer_json is None:
         raise LoopfoldError(
-            f"{folder} has no {TOKENIZER}, so it takes only ids, from Python; put its tokenizer there"
+            f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
         )
     tokenizer = Tokenizer.from_json(model.tokenizer_json, folder / TOKENIZER)
     require_fit(tokenizer, model, folder / TOKENIZER)

@@ -1,7 +1,6 @@
 """`loopfold train lm`"""
 
 import logging
-import os
 from dataclasses import fields, replace
 
 import torch
@@ -20,7 +19,7 @@ from loopfold.kernels.experts import path_name
 from loopfold.models.language import LanguageModel
 from loopfold.progress import progress
 from loopfold.training.hardware import Hardware, keep_freed_memory
-from loopfold.training.loop import Loop, Position
+from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.next_token import NextToken
 from loopfold.training.run_folder import RunFolder, locked
 from loopfold.training.update import Updater
@@ -55,10 +54,11 @@ def train_lm(options: TrainLM) -> Result:
         updater = _updater(config, store, recipe, options, hardware)
         run.update(
             settings={**settings, "model": to_plain(config)},
-            store=os.path.abspath(corpus.ready) if corpus.ready else run.tokens.name,  # noqa: PTH100
-            result=None,
+            store=str(corpus.ready.resolve()) if corpus.ready else run.tokens.name,
         )
-        loop = Loop(updater, run, budget, options.seed, options.save_every, options.log_every)
+        every = options.save_every, options.log_every
+        loop = TrainingLoop(updater, run, budget, options.seed, *every)
+        run.update(result=None)
         with progress("training", options.quiet) as report:
             at = loop.train(report)
         run.update(result=_result(config, at))

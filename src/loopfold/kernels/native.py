@@ -45,7 +45,7 @@ class Kernel:
         problem = ctypes.POINTER(_Problem)
         library.experts_forward.argtypes = [problem, _POINTER]
         library.experts_backward.argtypes = [problem, *[_POINTER] * 6, _BOOL]
-        library.dense_product.argtypes = [*[_INT] * 4, *[_POINTER, _BOOL] * 2, _POINTER]
+        library.dense_product.argtypes = [*[_INT] * 4, _POINTER, _BOOL, _POINTER, _BOOL, _POINTER]
 
     def forward(self, given: Operands, y: Tensor) -> None:
         self._library.experts_forward(self._problem(given, y), y.data_ptr())

@@ -1,7 +1,6 @@
 """Where a stream's states sit in their rows, and what a block is told about a visit."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
 import torch
@@ -26,6 +25,9 @@ class Frame:
     cached: bool = False
     angles: dict[tuple[int, float], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.past = int(self.start.max()) if self.cached else 0  # the longest row in the cache
+
     def coarser(self, stride: int) -> "Frame":
         """From the frame of the tokens. State j exists as soon as token j × stride does."""
         start = ceil_div(self.start, stride)
@@ -47,11 +49,6 @@ class Frame:
     def real(self) -> Tensor:
         """[rows or 1, size]"""
         return torch.arange(self.size, device=self.count.device) < self.count[:, None]
-
-    @cached_property
-    def past(self) -> int:
-        """The most states that any row has in the cache."""
-        return int(self.start.max()) if self.cached else 0
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from loopfold.nn.frame import Frame
 class Routes(NamedTuple):
     chosen: Tensor  # [rows, states, heads, active], numbered across heads
     gates: Tensor  # the same shape
-    usage: Tensor  # [rows, heads, experts]: the softmax, summed over each row's real states
+    usage: Tensor | None  # in training, [rows, heads, experts]: the softmax, summed over states
     balance: float  # the weight of this router's balancing loss
 
 
@@ -39,7 +39,7 @@ class Router(nn.Module):
         config = self.config
         scores = linear(x, self.weight).unflatten(-1, (self.heads, config.experts))
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        usage = (scores.softmax(-1) * frame.real[..., None, None]).sum(1)
+        usage = (scores.softmax(-1) * frame.real[..., None, None]).sum(1) if self.training else None
         if self.training and config.expert_dropout:
             # If too few are left a barred expert is chosen, and its gate is zero.
             barred = torch.rand_like(scores) < config.expert_dropout

@@ -128,8 +128,9 @@ class Stage(nn.Module):
         else:
             x, routes = block(x, scope)
         for name, route in routes.items():
-            key = self.owner, step.block, name
-            call.usage.setdefault(key, (route.balance, []))[1].append(route.usage)
+            if route.usage is not None:
+                key = self.owner, step.block, name
+                call.usage.setdefault(key, (route.balance, []))[1].append(route.usage)
         if call.trace:
             call.trace.visits.append(VisitRecord(step, x, routes))
         return x

@@ -66,7 +66,7 @@ class Trunk(nn.Module):
             cache.lengths, cache.loops = tokens.start + tokens.count, counts
 
         aux_loss = x.new_zeros(())
-        for weight, usages in call.usage.values() if self.training else ():
+        for weight, usages in call.usage.values():
             aux_loss = aux_loss + weight * balancing_loss(usages)
         return TrunkOutput(self.norm(x if mask is None else take(x, places)), aux_loss)
 

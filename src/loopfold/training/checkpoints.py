@@ -52,7 +52,7 @@ class Checkpoints:
             return state
         if damaged:
             raise LoopfoldError(
-                f"every checkpoint in {self.folder} is damaged; restore one, or train with a new --out"
+                f"every checkpoint in {self.folder} is damaged; restore one, or use another --out"
             )
         return None
 

@@ -72,7 +72,7 @@ def has_bfloat16(device: torch.device) -> bool:
 def keep_freed_memory() -> None:
     """Stops glibc from handing memory back after every step, only to fault it in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 32 << 20)  # the most that it takes
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)

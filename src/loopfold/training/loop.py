@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 SAVES = 10  # in a budget, at the least
 MAX_SECONDS_UNSAVED = 30 * 60
+VALIDATION_SHARE = 0.04  # of a budget of minutes
 
 
 @dataclass
@@ -35,104 +36,108 @@ class Position:
     best: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class Loop:
-    updater: Updater
-    run: RunFolder
-    budget: Budget
-    seed: int
-    save_every: int | None = None  # steps; each save also validates
-    log_every: int = 10
+class TrainingLoop:
+    """Starts from the run's newest checkpoint, if it has one."""
+
+    def __init__(
+        self,
+        updater: Updater,
+        run: RunFolder,
+        budget: Budget,
+        seed: int,
+        save_every: int | None,
+        log_every: int,
+    ) -> None:
+        self.updater, self.run, self.budget, self.seed = updater, run, budget, seed
+        self.save_every, self.log_every = save_every, log_every
+        self.at = Position()
+        if state := run.resume():
+            updater.load_state_dict(state)
+            self.at = Position(**state["position"])
+            save(updater.objective.model, run.path)  # a kill may have come between the two
+            log.info("Resuming from step %d.", self.at.step)
+        run.rewind_log(self.at.log_size)
+        self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
+        self.began = time.monotonic() - self.at.seconds
+        self.validating = 0.0  # seconds spent on it
+        self.pace = 0.0  # seconds a step, smoothed
 
     def train(self, report: Report) -> Position:
-        self._resume()
-        at, recent = self.at, []
+        at, unlogged = self.at, []
+        self.updater.objective.train()
         with deferred_signals() as signals:
             while self._progress() < 1 and not signals:
-                recent.append(self._step())
-                report(self._progress(), self._status(recent[-1]))
-                due = self._is_due()
+                unlogged.append(self._step())
+                report(self._progress(), self._status(unlogged[-1]))
+                due = self._is_save_due()
                 if due or signals or at.step % self.log_every == 0:
-                    self._log(recent)
-                    recent = []
-                if due and not signals:
-                    self._validate()
+                    self._log(unlogged)
+                    unlogged = []
+                if due and not signals and self._progress() < 1:
+                    if self._can_afford_validation():
+                        self._validate()
                     self._save()
             if not signals and at.valid.get("step") != at.step:
-                self._validate()  # the budget ran out between two saves
-            if signals or self.saved_step != at.step:
-                self._save()
+                self._validate()
+            self._save()
         if signals:
             raise Interrupted(
                 signals[0], f"Stopped and saved at step {at.step}. The same command resumes."
             )
         return at
 
-    def _resume(self) -> None:
-        self.at = Position()
-        if state := self.run.resume():
-            self.updater.load_state_dict(state)
-            self.at = Position(**state["position"])
-            save(self.updater.objective.model, self.run.path)  # a kill may have come before this
-            log.info("Resuming from step %d.", self.at.step)
-        self.run.rewind_log(self.at.log_size)
-        self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
-        self.began = time.monotonic() - self.at.seconds
-        self.pace = 0.0  # seconds a step, smoothed
-        self.updater.objective.train()
-
     def _progress(self) -> float:
         return self.budget.progress(self.at.step, self.at.seconds)
 
-    def _is_due(self) -> bool:
-        now = self._progress()
+    def _is_save_due(self) -> bool:
+        now, then = self._progress(), self.budget.progress(self.saved_step, self.saved_seconds)
         if self.save_every:
             return now >= 1 or self.at.step % self.save_every == 0
         overdue = self.at.seconds - self.saved_seconds > MAX_SECONDS_UNSAVED
-        return overdue or int(now * SAVES + 1e-9) > int(self._saved_progress() * SAVES + 1e-9)
+        return overdue or int(now * SAVES + 1e-9) > int(then * SAVES + 1e-9)
 
-    def _saved_progress(self) -> float:
-        return self.budget.progress(self.saved_step, self.saved_seconds)
+    def _can_afford_validation(self) -> bool:
+        """A short budget of minutes would otherwise go mostly on validating."""
+        counts_steps = bool(self.save_every or self.budget.steps)
+        return counts_steps or self.validating <= VALIDATION_SHARE * self.at.seconds
 
     def _step(self) -> StepResult:
-        at, recipe, began = self.at, self.updater.recipe, time.monotonic()
+        at, began = self.at, time.monotonic()
         torch.manual_seed(mix(self.seed, at.step))  # so no random state needs saving
-        self.rate = recipe.learning_rate * recipe.rate_at(at.step, self._progress())
-        result = self.updater.step(at.step, self.rate)
+        result = self.updater.step(at.step, self.updater.recipe.rate_at(at.step, self._progress()))
         if not result.finite:
             raise self._diverged()
         at.step, at.tokens = at.step + 1, at.tokens + result.count
-        at.seconds = time.monotonic() - self.began
-        took = time.monotonic() - began
+        at.seconds, took = time.monotonic() - self.began, time.monotonic() - began
         self.pace = 0.9 * self.pace + 0.1 * took if self.pace else took
         return result
 
     def _status(self, result: StepResult) -> str:
-        at, (steps, minutes) = self.at, (self.budget.steps or 0, self.budget.minutes)
+        at, steps, minutes = self.at, self.budget.steps or 0, self.budget.minutes
         left = 60 * minutes - at.seconds if minutes else (steps - at.step) * self.pace
         return (
             f"step {at.step}  loss {result.loss:.3f}  {result.count / self.pace:,.0f} tokens/s  "
             f"{clock(left)} left"
         )
 
-    def _log(self, recent: list[StepResult]) -> None:
+    def _log(self, results: list[StepResult]) -> None:
         self._write(
-            loss=sum(result.loss for result in recent) / len(recent),
-            grad_norm=recent[-1].grad_norm,
-            learning_rate=self.rate,
-            tokens_per_second=round(recent[-1].count / self.pace),
+            loss=sum(result.loss for result in results) / len(results),
+            grad_norm=results[-1].grad_norm,
+            learning_rate=results[-1].learning_rate,
+            tokens_per_second=round(results[-1].count / self.pace),
         )
 
     def _write(self, **values: float) -> None:
         at = self.at
-        self.run.log(
-            {"step": at.step, "tokens": at.tokens, "seconds": round(at.seconds, 2), **values}
-        )
+        where = {"step": at.step, "tokens": at.tokens, "seconds": round(at.seconds, 2)}
+        self.run.log(where | values)
 
     def _validate(self) -> None:
-        at, objective = self.at, self.updater.objective
+        at, objective, began = self.at, self.updater.objective, time.monotonic()
         with self.updater.hardware.autocast():
             metrics = objective.validate(self.updater.micro_batch)
+        self.validating += time.monotonic() - began
         value = metrics[objective.metric]
         if not math.isfinite(value):
             raise self._diverged()
@@ -154,12 +159,8 @@ class Loop:
         self.saved_step, self.saved_seconds = at.step, at.seconds
 
     def _diverged(self) -> LoopfoldError:
-        kept = (
-            f"the checkpoint of step {self.saved_step} is kept"
-            if self.saved_step
-            else "nothing was saved"
-        )
+        kept = f"; the checkpoint of step {self.saved_step} is kept" * bool(self.saved_step)
         return LoopfoldError(
-            f"the loss stopped being finite after step {self.at.step}, and {kept}; train with a "
-            "lower --learning-rate and a new --out"
+            f"the loss stopped being finite after step {self.at.step}{kept}. Train with a lower "
+            "--learning-rate and a new --out"
         )

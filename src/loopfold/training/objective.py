@@ -1,14 +1,16 @@
 """What the loop asks of a task."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from loopfold.models.language import LanguageModel
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     total: Tensor  # summed over the micro-batch
     count: int  # what `total` is a sum over, such as tokens
     penalty: Tensor  # trained on but not reported, such as a balancing loss; summed likewise

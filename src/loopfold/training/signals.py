@@ -2,20 +2,26 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from loopfold.errors import Interrupted
 
+ECHO_SECONDS = 0.5
+
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Yields the signals that have come so far. A second Ctrl-C stops at once."""
     received: list[int] = []
+    times: list[float] = []
 
     def note(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
+        times.append(time.monotonic())
+        # A wrapper that forwards signals delivers one key press twice.
+        if number == signal.SIGINT and times[-1] - times[0] > ECHO_SECONDS:
             raise Interrupted(number, "Stopped without saving; the last checkpoint stands.")
         received.append(number)
 

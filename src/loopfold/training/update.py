@@ -1,7 +1,8 @@
 """One step: accumulate gradients over micro-batches, clip them, and move the weights."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,10 +14,12 @@ from loopfold.training.muon import Muon
 from loopfold.training.objective import Objective
 
 
-class StepResult(NamedTuple):
+@dataclass(frozen=True)
+class StepResult:
     loss: float
     count: int
     grad_norm: float
+    learning_rate: float
 
     @property
     def finite(self) -> bool:
@@ -44,9 +47,8 @@ class Updater:
 
         # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
         grads = [weight.grad for weight in self.weights if weight.grad is not None]
-        result = StepResult(
-            float(total) / count, count, float(nn.utils.get_total_norm(grads)) / count
-        )
+        norm = float(nn.utils.get_total_norm(grads))
+        result = StepResult(float(total) / count, count, norm / count, learning_rate)
         if result.finite:
             excess = result.grad_norm / self.recipe.clip if self.recipe.clip else 1
             torch._foreach_mul_(grads, 1 / (count * max(1, excess)))

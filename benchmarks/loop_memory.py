@@ -1,0 +1,27 @@
+"""Peak memory of a training step at 32 loops against 8, with a gradient window of 4."""
+
+import torch
+
+import loopfold
+from benchmarks.measure import THREADS, in_new_process, peak_and_seconds, training_step
+
+
+def peak(loops, window):
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    stage = loopfold.StageConfig(loop=loopfold.Loop(inject="add", window=window))
+    config = loopfold.ModelConfig(layout=f"2x{loops}e", width=256, vocab_size=256, stages=stage)
+    step = training_step(loopfold.LanguageModel(config), torch.randint(256, (4, 1025)))
+    return peak_and_seconds(step)[0]
+
+
+def main():
+    for window in (4, None):
+        few, many = (in_new_process(peak, loops, window) for loops in (8, 32))
+        print(
+            f"window {window}: {few:.0f} MB at 8 loops, {many:.0f} MB at 32, ratio {many / few:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What the benchmarks share: two threads, fair timing, and peak memory."""
+
+import multiprocessing
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from loopfold.kernels.dense import beats_blas
+from loopfold.kernels.experts import path_name
+from loopfold.training.hardware import keep_freed_memory
+
+THREADS = 2
+
+
+def set_up():
+    """As `loopfold train` runs, for both sides of a comparison."""
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    keep_freed_memory()
+    print(
+        f"torch {torch.__version__}, {THREADS} threads, float32; experts: "
+        f"{path_name(torch.device('cpu'))}; dense layers: {'native' if beats_blas() else 'BLAS'}"
+    )
+
+
+def race(contestants, rounds, warm_up=2):
+    """Median seconds of each function. They take turns, so that drift hits all alike."""
+    seconds = {name: [] for name in contestants}
+    for _ in range(warm_up + rounds):
+        for name, function in contestants.items():
+            began = time.perf_counter()
+            function()
+            seconds[name].append(time.perf_counter() - began)
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
+
+
+def training_step(model, windows):
+    """A function that takes one AdamW step, the same for our models and for transformers'."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2.5e-4, fused=True)
+    model.train()
+
+    def step():
+        output = model(windows[:, :-1])
+        loss = F.cross_entropy(output.logits.flatten(0, 1), windows[:, 1:].flatten())
+        (loss + getattr(output, "aux_loss", 0)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peak_and_seconds(work):
+    """Megabytes of resident memory above the level just before `work`, and its time. Linux only."""
+
+    def megabytes(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before, began = megabytes("VmRSS"), time.perf_counter()
+    work()
+    return megabytes("VmHWM") - before, time.perf_counter() - began
+
+
+def in_new_process(function, *arguments):
+    """So that one measurement cannot reuse the memory that another freed."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)

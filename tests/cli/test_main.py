@@ -1,0 +1,98 @@
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import loopfold
+from loopfold.cli.main import COMMANDS, main
+from tests.support import python
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        return main(line.split()), *capsys.readouterr()
+
+    return run
+
+
+def test_the_main_job(command, book):
+    status, out, err = command(f"train lm --data {book} --layout 1-2x4e/2-1 --steps 2 --out run")
+    assert status == 0 and "bits per byte" in out and "native" in err
+    status, out, _ = command(f"eval run --data {book} --loops 2 --json")
+    assert status == 0 and json.loads(out)["bits_per_byte"] > 0
+    status, out, _ = command("generate run --prompt The --prompt Zoë --max-new-tokens 3 --top-k 5")
+    assert status == 0 and out.startswith("The") and "\n---\n\nZoë" in out
+
+
+def test_plan_draws_the_layout_and_gives_what_python_gives(command):
+    out = command("plan 1-2x4e/2-1")[1]
+    assert "pool by 2" in out and "2 expert blocks × 4 loops" in out and "+ skip" in out
+    as_json = json.loads(command("plan 2x3 --width 64 --loops 5 --json")[1])
+    assert as_json == loopfold.plan("2x3", width=64, loops=5) and as_json["block_visits"] == 10
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flag_beats_the_config_file(encoding, command):
+    Path("c.toml").write_bytes('layout = "3"\r\nwidth = 64\r\nvocab-size = 99'.encode(encoding))
+    from_file = json.loads(command("plan --config c.toml --json")[1])
+    assert from_file == loopfold.plan("3", width=64, vocab_size=99)
+    overridden = json.loads(command("plan 5 --config=c.toml --width 32 --json")[1])
+    assert overridden == loopfold.plan("5", width=32, vocab_size=99)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("evl run", "unknown command"),
+        ("train", "train lm"),
+        ("plan", "LAYOUT"),
+        ("plan 2y", "not a stage"),
+        ("train lm --data bad.toml --out run --layout 2-2/2", "must end at stride 1"),
+        ("plan 4 --widht 3", "--widht"),
+        ("plan 4 --width x", "--width"),
+        ("plan 4 --experts 8", "needs a stage with e"),
+        ("plan moeut-44m --width 8", "has width 412"),
+        ("plan 4 --config none.toml", "none.toml"),
+        ("plan 4 --config bad.toml", "bad.toml: unknown option 'widht'; did you mean width"),
+        ("train lm --out run", "--data"),
+        ("train lm --data none.txt --out run", "none.txt does not exist"),
+        ("train lm --data empty.txt --out run", "empty.txt is empty"),
+        ("train lm --data bad.toml --out run", "too few"),
+        ("train lm --data bad.toml --out empty.txt", "is a file"),
+        ("train lm --data bad.toml --out run --steps 1 --minutes 1", "not both"),
+        ("train lm --data bad.toml --out run --minutes nan", "minutes must be"),
+        ("train lm --data bad.toml --out run --device abacus", "abacus"),
+        ("train lm --data bad.toml --out run --tokenizer none.json", "none.json does not exist"),
+        ("eval none", "none is not a folder"),
+        ("generate . --prompt=", "prompt is empty"),
+        ("import moeut bad.toml --depth 2 --ff-active 1 --attention-active 1 --out o", "damaged"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(line, message, command):
+    Path("empty.txt").touch()
+    Path("bad.toml").write_text("widht = 3")
+    status, out, err = command(line)
+    last = err.splitlines()[-1]
+    assert (status, out) == (2, "") and len(err.splitlines()) <= 2
+    assert last.startswith("loopfold: ") and message in last
+
+
+@pytest.mark.parametrize("arguments", ["--help", "train lm --help", "plan moeut-1040m"])
+def test_help_and_plans_load_nothing_heavy(arguments):
+    done = python("-X", "importtime", "-m", "loopfold", *arguments.split(), check=True)
+    assert done.stdout and not re.search(
+        r"\| +(torch|numpy|pyarrow|tokenizers)$", done.stderr, re.M
+    )
+
+
+def test_the_reference_page_lists_every_public_name_and_flag():
+    page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text("utf-8")
+    options = {field.name for command in COMMANDS.values() for field in fields(command.options)}
+    flags = [f"--{name.replace('_', '-')}" for name in options - {"model", "file"}]
+    assert [name for name in [*loopfold.__all__, *flags] if name not in page] == []
+    assert all(getattr(loopfold, name) for name in loopfold.__all__)

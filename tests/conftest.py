@@ -1,0 +1,48 @@
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import loopfold
+from loopfold.training.update import Updater
+from tests.support import TINY, prose
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def book(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "book.txt"
+    path.write_text(prose(1500), encoding="utf-8", newline="\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, book):
+    """A finished run. Tests that change it work on a copy."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    loopfold.train_lm(data=book, out=out, steps=60, **TINY)
+    return out
+
+
+@pytest.fixture
+def fail_at_step():
+    """A block in which training dies, without a chance to save, as it begins the given step."""
+
+    @contextmanager
+    def block(fatal):
+        original = Updater.step
+
+        def step(self, number, rate):
+            if number == fatal:
+                raise SystemError
+            return original(self, number, rate)
+
+        with mock.patch.object(Updater, "step", step), pytest.raises(SystemError):
+            yield
+
+    return block

@@ -1,0 +1,135 @@
+"""Random models and made-up text for the tests."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from loopfold import (
+    MLP,
+    Attention,
+    LanguageModel,
+    Loop,
+    ModelConfig,
+    Norm,
+    SigmaMoE,
+    StageConfig,
+    SwitchHead,
+)
+
+FIXTURES = Path(__file__).parent / "fixtures"
+VOCABULARY = 23
+TINY = {
+    "layout": "1-1x2e/2-1",
+    "width": 32,
+    "context": 32,
+    "experts": 6,
+    "batch_size": 4,
+    "vocab_size": 300,
+    "learning_rate": 0.01,
+    "warmup_steps": 2,
+    "device": "cpu",
+}
+
+
+def flags(**options):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
+def python(*arguments, **keywords):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **keywords)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def prose(sentences, seed=0):
+    draw = random.Random(seed).choice
+    who = ["The captain", "A café owner", "Zoë", "The old clock", "Nobody"]
+    does = ["watched", "forgot", "mended", "couldn’t find"]
+    what = ["the harbour", "a letter", "the naïve plan", "seven boats"]
+    return "".join(
+        f"{draw(who)} {draw(does)} {draw(what)}.{draw('   ' + chr(10))}" for _ in range(sentences)
+    )
+
+
+def random_config(seed):
+    """Any layout, with any parts."""
+    rng = random.Random(seed)
+    draw = rng.choice
+    strides = [draw([1, 1, 1, 2, 3])]
+    for _ in range(draw([0, 1, 2, 3])):
+        last = strides[-1]
+        strides.append(draw([s for s in (1, 2, 3, 4, 6, 12) if max(s, last) % min(s, last) == 0]))
+    strides += [1] * (strides[-1] != 1)
+
+    texts, stages, shapes = [], [], []
+    for stride in strides:
+        shape, loops = (draw([1, 2]), draw([False, True])), draw([None, 1, 2, 3])
+        shares = shapes.index(shape) if shape in shapes and draw([False, True]) else None
+        shapes.append(shape)
+        texts.append(f"{shape[0]}{f'x{loops}' if loops else ''}{'e' * shape[1]}/{stride}")
+        stages.append(_random_stage(rng, shape[1], loops, shares))
+    return ModelConfig(
+        layout="-".join(texts),
+        width=draw([7, 12]),
+        vocab_size=VOCABULARY,
+        context=48,
+        stages=stages,
+        final_norm=draw([None, Norm(), Norm(kind="layer")]),
+        learned_positions=draw([False, True]),
+        head_bias=draw([False, True]),
+    )
+
+
+def _random_stage(rng, experts, loops, shares):
+    draw, flip = rng.choice, lambda: rng.random() < 0.5
+    heads = {"head_size": draw([4, 5, 8]), "rotary": draw([0, 0.5, 1]), "query_key_norm": flip()}
+    attention = Attention(heads=4, key_heads=draw([1, 2, 4]), bias=flip(), **heads)
+    placement = draw(["pre", "post", "peri"])
+    gated = flip() and placement != "peri"  # a gate squares the raw state until it overflows
+    feed_forward = MLP(
+        hidden=9, activation=draw(["relu", "gelu", "silu"]), gated=gated, bias=flip()
+    )
+    sparse = draw(["attention", "feed-forward", "both"]) if experts else None
+    if sparse in ("attention", "both"):
+        count, active = draw([(1, 1), (3, 1), (3, 2)])
+        routed = count > 1 or flip()
+        attention = SwitchHead(heads=2, experts=count, active=active, value_router=routed, **heads)
+    if sparse in ("feed-forward", "both"):
+        feed_forward = SigmaMoE(experts=5, active=draw([1, 3]), hidden=5)
+    loop = Loop(
+        inject=draw(["none", "add", "multiply", "linear"]), norm=flip(), positions=draw([0, 48])
+    )
+    return StageConfig(
+        attention=attention,
+        feed_forward=feed_forward,
+        norm=Norm(kind=draw(["rms", "layer"]), placement=placement),
+        loop=Loop(order="aabbcc") if loops and rng.random() < 0.25 else loop,
+        pool=draw(["mean", "linear"]),
+        shares=shares,
+    )
+
+
+def randomised(config, dtype=torch.float64):
+    """Every weight is drawn, since a projection that starts at zero would hide faults."""
+    model = LanguageModel(config).to(dtype)
+    for name, weight in model.named_parameters():
+        torch.nn.init.normal_(weight, mean=float("norm.weight" in name), std=0.2)
+    return model
+
+
+def random_ids(rows, tokens):
+    return torch.randint(VOCABULARY, (rows, tokens))
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+
+def loss_of(output):
+    return output.logits.sin().sum() + output.aux_loss
