@@ -98,4 +98,4 @@ def _one_line(box: str) -> str:
     sections = re.split(r"^.*(?:─|-{8}).*$", plain, flags=re.MULTILINE)
     lines = sections[min(1, len(sections) - 1)].splitlines()
     text = " ".join(line for line in lines if not line.startswith(" " * 10))
-    return re.sub(r"'None', |, 'None'", "", " ".join(text.split())).rstrip(".")
+    return re.sub(r"'None', |, 'None'|\. Got errors.*", "", " ".join(text.split())).rstrip(".")

@@ -86,6 +86,7 @@ def _feed_forward(config: MLP | SigmaMoE, d: int) -> _Part:
         weights = (2 + config.gated) * d * hidden
         biases = config.bias * ((1 + config.gated) * hidden + d)
         return _Part(weights + biases, weights, (2 + 2 * config.gated) * hidden)
+    assert config.experts and config.active
     router, each = d * config.experts, 2 * d * hidden
     kept = config.active * hidden + 2 * config.experts
     return _Part(router + config.experts * each, router + config.active * each, kept)

@@ -22,8 +22,9 @@ def _require_sizes(part: Record, *names: str) -> None:
 
 
 def _require_routing(part: "SwitchHead | SigmaMoE") -> None:
-    _require_sizes(part, "experts")
-    require_range(f"of {part.experts} experts, the number active", part.active, 1, part.experts)
+    _require_sizes(part, "experts", "active")
+    if part.experts:
+        require_range(f"of {part.experts} experts, the number active", part.active, 1, part.experts)
     require_range("expert_dropout", part.expert_dropout, 0, 1)
     require_range("balance", part.balance, 0)
 
@@ -114,8 +115,8 @@ class MLP(Record):
 @dataclass(frozen=True, kw_only=True)
 class SigmaMoE(Record):
     kind: Literal["sigma-moe"] = "sigma-moe"
-    experts: int = 32
-    active: int = 4
+    experts: int | None = None
+    active: int | None = None
     hidden: int | None = None  # of one expert
     expert_dropout: float = 0.0
     balance: float = 0.01
@@ -125,7 +126,9 @@ class SigmaMoE(Record):
         _require_routing(self)
 
     def resolve(self, width: int) -> Self:
-        return replace(self, hidden=self.hidden or min(128, width))
+        hidden = self.hidden or min(128, width)
+        active = self.active or min(max(2, round(2 * width / hidden)), self.experts or MAX_SIZE)
+        return replace(self, hidden=hidden, active=active, experts=self.experts or 8 * active)
 
 
 @dataclass(frozen=True, kw_only=True)

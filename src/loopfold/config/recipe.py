@@ -15,10 +15,10 @@ Decay = Literal["linear", "cosine", "constant"]
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Record):
     optimizer: Optimizer = "muon"
-    learning_rate: float = 0.003
-    weight_decay: float = 0.0
+    learning_rate: float = 0.008
+    weight_decay: float = 0.1
     betas: tuple[float, ...] = (0.9, 0.99)
-    batch_size: int = 16  # rows a step
+    batch_size: int = 8  # rows a step
     clip: float = 1.0  # on the gradient's norm; 0 is off
     warmup_steps: int = 20
     decay: Decay = "linear"

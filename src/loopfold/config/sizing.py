@@ -7,7 +7,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Budget
 
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
-TOKENS_PER_MAC = 5  # training tokens for each multiply-add that a token costs
+TOKENS_PER_MAC = 3  # training tokens for each multiply-add that a token costs
 MAX_EPOCHS = 8  # more passes over the same text teach little, and a wider model would memorise it
 
 # Nominal, not timed, so that the same command on the same hardware always builds the same model.

@@ -47,9 +47,9 @@ class ModelOptions(Record):
     heads: int | None = None
     """Attention heads. Default: one for every 64 of the width."""
     experts: int | None = None
-    """Feed-forward experts in a block. Default: 32."""
+    """Feed-forward experts in a block. Default: eight times those active."""
     ff_active: int | None = None
-    """Feed-forward experts that a token uses. Default: 4."""
+    """Feed-forward experts that a token uses. Default: enough for twice the width."""
     expert_width: int | None = None
     """Hidden width of a feed-forward expert. Default: 128, or the width if less."""
     attention_experts: int | None = None
@@ -81,11 +81,11 @@ class RecipeOptions(Record):
     optimizer: Optimizer | None = None
     """Default: muon, with AdamW for embeddings, norms and routers."""
     learning_rate: float | None = None
-    """The peak. Default: 0.003."""
+    """The peak. Default: 0.008."""
     weight_decay: float | None = None
-    """Default: 0."""
+    """Default: 0.1."""
     batch_size: int | None = None
-    """Rows in a step. Default: 16."""
+    """Rows in a step. Default: 8."""
     clip: float | None = None
     """The largest gradient norm; 0 is no limit. Default: 1."""
     warmup_steps: int | None = None
@@ -210,7 +210,7 @@ class Generate(Sampling):
 
 @dataclass(frozen=True)
 class ImportMoeut(Record):
-    """Turn a checkpoint of the MoEUT authors' library or training code into a model folder."""
+    """Turn a checkpoint of the MoEUT authors' code into a model folder."""
 
     file: Path
     """A safetensors or torch file."""

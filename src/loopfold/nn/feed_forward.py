@@ -39,7 +39,7 @@ class DenseFeedForward(nn.Module):
 class ExpertFeedForward(nn.Module):
     def __init__(self, width: int, config: SigmaMoE, start: Start) -> None:
         super().__init__()
-        assert config.hidden
+        assert config.hidden and config.experts
         self.start = start
         self.router = Router(width, 1, config, start.inner)
         self.up = nn.Parameter(torch.empty(config.experts, width, config.hidden))

@@ -23,6 +23,8 @@ class Router(nn.Module):
 
     def __init__(self, width: int, heads: int, config: SigmaMoE | SwitchHead, scale: float) -> None:
         super().__init__()
+        assert config.experts and config.active
+        self.experts, self.active = config.experts, config.active
         self.heads, self.config, self.std = heads, config, scale / width**0.5
         self.weight = nn.Parameter(torch.empty(heads * config.experts, width))
         self.reset_parameters()
@@ -37,15 +39,15 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, frame: Frame) -> Routes:
         config = self.config
-        scores = linear(x, self.weight).unflatten(-1, (self.heads, config.experts))
+        scores = linear(x, self.weight).unflatten(-1, (self.heads, self.experts))
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         usage = (scores.softmax(-1) * frame.real[..., None, None]).sum(1) if self.training else None
         if self.training and config.expert_dropout:
             # If too few are left a barred expert is chosen, and its gate is zero.
             barred = torch.rand_like(scores) < config.expert_dropout
             scores = scores.masked_fill(barred, -torch.inf)
-        best, chosen = scores.topk(config.active, sorted=False)
-        first_of_head = config.experts * torch.arange(self.heads, device=x.device)
+        best, chosen = scores.topk(self.active, sorted=False)
+        first_of_head = self.experts * torch.arange(self.heads, device=x.device)
         return Routes(chosen + first_of_head[:, None], best.sigmoid(), usage, config.balance)
 
 
