@@ -1,5 +1,7 @@
 """Peak memory of a training step at 32 loops against 8, with a gradient window of 4."""
 
+import os
+
 import torch
 
 import loopfold
@@ -16,6 +18,9 @@ def peak(loops, window):
 
 
 def main():
+    # Freed tensors go straight back to the system. Left to itself, glibc keeps a share of them
+    # that varies by a quarter from run to run, whatever the loop count.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     for window in (4, None):
         few, many = (in_new_process(peak, loops, window) for loops in (8, 32))
         print(

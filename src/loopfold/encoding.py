@@ -20,6 +20,7 @@ _MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
 )
 _NEVER_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _INVALID = re.compile("[\udc80-\udcff]")  # how surrogateescape writes a byte that is not UTF-8
+_TELLTALE = re.compile("[\xa0-\xff\u2010-\u2026]")  # UTF-8 that no accident spells
 _INVALID_RUN = re.compile("[\udc80-\udcff]{4,}")
 
 
@@ -65,15 +66,17 @@ def _detect(file: BinaryIO, path: Path) -> str:
         return wide
     marked = block.startswith(codecs.BOM_UTF8)
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    line, valid, invalid, in_runs, first_bad_line = 1, 0, 0, 0, 0
+    line, first_bad_line = 1, 0
+    valid = telltale = invalid = in_words = 0
     while True:
         text = decoder.decode(block, final=not block)
         if not text.isascii():
-            bad = len(text) - len(text.encode("utf-8", "ignore").decode())
-            valid += len(text) - len(text.encode("ascii", "ignore")) - bad
-            if bad and (first := _INVALID.search(text)):
-                invalid += bad
-                in_runs += sum(map(len, _INVALID_RUN.findall(text)))
+            good = text.encode("utf-8", "ignore").decode()
+            valid += len(good) - len(good.encode("ascii", "ignore"))
+            telltale += len(_TELLTALE.findall(good))
+            if len(good) < len(text) and (first := _INVALID.search(text)):
+                invalid += len(text) - len(good)
+                in_words += sum(len(run) for run in _INVALID_RUN.findall(text) if len(set(run)) > 3)
                 first_bad_line = first_bad_line or line + text.count("\n", 0, first.start())
         line += text.count("\n")
         if not block:
@@ -81,8 +84,10 @@ def _detect(file: BinaryIO, path: Path) -> str:
         block = file.read(1 << 20)
     if not invalid:
         return "utf-8-sig"
-    # Western text has its accents one at a time, and seldom in pairs that pass for UTF-8.
-    if marked or valid * 10 > invalid or in_runs * 4 > max(invalid, 40):
+    # Windows-1252 passes for UTF-8 only by accident (ß before a quotation mark), and Western text
+    # has no whole words of accented letters, as text in another alphabet's code page does.
+    mixed = marked or valid > invalid or telltale * 100 > invalid
+    if mixed or in_words * 4 > max(invalid, 40):
         raise LoopfoldError(
             f"{path}, line {first_bad_line}: this is neither UTF-8 nor Windows-1252 throughout; "
             "save the file as UTF-8"

@@ -68,6 +68,8 @@ def test_a_flag_beats_the_config_file(encoding, command):
         ("train lm --data bad.toml --out run --minutes nan", "minutes must be"),
         ("train lm --data bad.toml --out run --device abacus", "abacus"),
         ("train lm --data bad.toml --out run --tokenizer none.json", "none.json does not exist"),
+        ("eval " + "x" * 300, "too long"),
+        ("eval ~nobody-at-all", "is not a folder"),
         ("eval none", "none is not a folder"),
         ("generate . --prompt=", "prompt is empty"),
         ("import moeut bad.toml --depth 2 --ff-active 1 --attention-active 1 --out o", "damaged"),

@@ -90,3 +90,10 @@ def test_bad_configs(make, message):
 def test_a_stored_config_comes_back_equal(seed):
     original = random_config(seed)
     assert from_plain(ModelConfig, to_plain(original)) == original
+
+
+def test_one_stage_config_for_all_reaches_the_stages_that_it_suits():
+    stages = config("1-2x4e/2-1", feed_forward=SigmaMoE(experts=5), loop=Loop(window=2)).stages
+    assert [stage.feed_forward.kind for stage in stages] == ["mlp", "sigma-moe", "mlp"]
+    assert [stage.loop.window for stage in stages] == [None, 2, None]
+    assert stages[1].feed_forward.experts == 5

@@ -5,6 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.documents import PIECE, read_pieces
 from loopfold.data.sources import find_files
@@ -116,11 +117,26 @@ def test_bad_files_are_named_with_the_cause(read, name, data, message):
 
 
 def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
-    for name in ("b.txt", "a.md", "deep/c.txt", ".hidden", ".git/x", "run/run.json", "out/x"):
+    for name in ("b.txt", "a.md", "deep/c.txt", ".hidden", ".git/x", "out/x"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("text")
     (tmp_path / "empty.txt").touch()
+    loopfold.prepare(data=__file__, out=tmp_path / "tokens", tokenizer="bytes")
     (tmp_path / "cover.png").write_bytes(bytes(range(256)))
     found = find_files([tmp_path, tmp_path / "b.txt"], skip=[tmp_path / "out"])
     assert [path.name for path in found] == ["a.md", "b.txt", "c.txt"]
     assert "cover.png" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["—" * 20, "„Das ist groß“, sagte er.", "« un café\xa0» à l’été"])
+def test_windows_1252_that_resembles_other_encodings(read, text):
+    assert read("a.txt", text.encode("cp1252")) == [text]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "run.json").write_text("{}")
+    (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "data")
+    assert [path.parent.name for path in find_files([tmp_path / "data"])] == ["more", "data"]

@@ -53,3 +53,12 @@ def test_a_model_needs_no_library_beyond_torch_numpy_and_safetensors(trained):
         "print({'tokenizers', 'pyarrow', 'rich', 'tyro', 'transformers'} & set(sys.modules))"
     )
     assert python("-c", script, check=True).stdout.strip() == "set()"
+
+
+def test_a_wrapped_model_is_saved_under_its_own_names(tmp_path):
+    model = randomised(random_config(0), torch.float32)
+    model.head.weight = model.input.embedding.weight
+    loopfold.save(torch.nn.DataParallel(torch.compile(model, backend="eager")), tmp_path)
+    torch.testing.assert_close(loopfold.load(tmp_path).state_dict(), model.state_dict())
+    with pytest.raises(LoopfoldError, match="cannot save a Linear"):
+        loopfold.save(torch.nn.Linear(1, 1), tmp_path)

@@ -212,3 +212,20 @@ def test_kills_at_any_moment_change_nothing(train, book, trained, tmp_path):
     train()
     assert weights(tmp_path / "run") == weights(trained)
     assert losses(tmp_path / "run") == losses(trained)
+
+
+def test_a_token_store_of_other_text_is_never_overwritten(train, book, tmp_path):
+    loopfold.prepare(data=book, out=tmp_path / "run" / "tokens", tokenizer="bytes")
+    before = contents(tmp_path)
+    with pytest.raises(LoopfoldError, match="prepared with another tokenizer"):
+        train()
+    assert contents(tmp_path) == before
+    (tmp_path / "run" / "tokens" / "store.json").unlink()
+    with pytest.raises(LoopfoldError, match="would be overwritten"):
+        train()
+
+
+def test_a_short_run_still_decays_its_learning_rate(train, tmp_path):
+    train(steps=8, warmup_steps=20, log_every=1)
+    rates = [m["learning_rate"] for m in metrics(tmp_path / "run") if "learning_rate" in m]
+    assert max(rates) == 0.01 and rates[-1] < 0.0025

@@ -17,13 +17,21 @@ from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 MAX_CONFIG_BYTES = 1 << 20
 REPEATED = "prompt"  # given once for each value, since a value may well be several words
+DISPLACES = {  # a flag, and the option in the file that must then give way
+    "steps": "minutes",
+    "minutes": "steps",
+    "layout": "preset",
+    "preset": "layout",
+    REPEATED: REPEATED,
+}
 
 
 def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, Any], bool]:
     """The keywords, and whether --json was given. A flag beats the file, and that the default."""
     defaults = _read_config(_value_of("--config", arguments), options)
-    if _value_of(f"--{REPEATED}", arguments) is not None:
-        defaults.pop(REPEATED, None)
+    for flag, displaced in DISPLACES.items():
+        if _value_of(f"--{flag}", arguments) is not None:
+            defaults.pop(displaced, None)
     complaint = io.StringIO()
     try:
         with redirect_stderr(complaint):

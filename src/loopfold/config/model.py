@@ -1,16 +1,17 @@
 """The config of a whole model, resolved as soon as it is made."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from loopfold.config.layout import StageShape, parse_layout
-from loopfold.config.parts import MAX_SIZE, Norm, StageConfig
+from loopfold.config.parts import MAX_SIZE, Loop, Norm, SigmaMoE, StageConfig, SwitchHead
 from loopfold.config.records import Record
 from loopfold.errors import require, require_range
 
 MAX_WIDTH = 1 << 16
 MAX_VOCABULARY = 1 << 24
 
+T = TypeVar("T")
 Init = Literal["zero-output", "moeut", "moeut-unit-experts"]
 
 
@@ -66,10 +67,7 @@ class ModelConfig(Record):
         )
         given = self.stages
         if len(given) < len(shapes):
-            # One config for all: what it says of passes is meant for the looped stages.
-            unlooped = replace(given[0], loop=StageConfig().loop)
-            has_loop = any(shape.looped for shape in shapes)
-            given = tuple(unlooped if has_loop and not s.looped else given[0] for s in shapes)
+            given = tuple(_suited(given[0], shape, shapes) for shape in shapes)
         resolved: list[StageConfig] = []
         for index, (stage, shape) in enumerate(zip(given, shapes, strict=True)):
             where = f"stage {index} ({shape})"
@@ -90,3 +88,20 @@ class ModelConfig(Record):
             require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
             resolved.append(stage.resolve(self.width, shape.experts))
         return tuple(resolved)
+
+
+def _suited(stage: StageConfig, shape: StageShape, shapes: tuple[StageShape, ...]) -> StageConfig:
+    """A config given for all stages, less what it says to stages of another kind."""
+    if not shape.looped and any(other.looped for other in shapes):
+        stage = replace(stage, loop=Loop())
+    if len({other.experts for other in shapes}) == 1:
+        return stage
+    return replace(
+        stage,
+        attention=_part_if(stage.attention, SwitchHead, shape.experts),
+        feed_forward=_part_if(stage.feed_forward, SigmaMoE, shape.experts),
+    )
+
+
+def _part_if(part: T, sparse_kind: type, experts: bool) -> T | None:
+    return part if isinstance(part, sparse_kind) == experts else None

@@ -11,6 +11,8 @@ from loopfold.errors import require, require_range
 Optimizer = Literal["muon", "adamw"]
 Decay = Literal["linear", "cosine", "constant"]
 
+MAX_WARMUP_SHARE = 0.25  # of a budget too short for all its warm-up steps
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Record):
@@ -28,13 +30,14 @@ class Recipe(Record):
     def check(self) -> None:
         require(self.learning_rate > 0, f"learning_rate must be above 0, not {self.learning_rate}")
         for name in ("learning_rate", "weight_decay", "clip", "warmup_steps"):
-            require_range(name, getattr(self, name), 0)
+            require_range(name, getattr(self, name), 0, 1e30)  # beyond that, float32 overflows
         require_range("batch_size", self.batch_size, 1, MAX_SIZE)
 
     def rate_at(self, step: int, progress: float) -> float:
         """The learning rate of a step that begins `progress` into the budget."""
-        if step < self.warmup_steps:
-            return self.learning_rate * (step + 1) / self.warmup_steps
+        if step < self.warmup_steps and progress < MAX_WARMUP_SHARE:
+            warmed = max((step + 1) / self.warmup_steps, progress / MAX_WARMUP_SHARE)
+            return self.learning_rate * warmed
         decayed = min(1, max(0, 1 - (1 - progress) / self.decay_share))
         shapes = {
             "linear": 1 - decayed,

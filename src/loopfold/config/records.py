@@ -76,7 +76,7 @@ def convert(kind: Any, value: Any, name: str) -> Any:
             if isinstance(value, number) and not isinstance(value, bool):
                 return choice(value)
         elif choice is Path and isinstance(value, str | os.PathLike):
-            return Path(value).expanduser()
+            return Path(os.path.expanduser(value))  # noqa: PTH111, as Path's own fails on ~name
         elif isinstance(value, choice):
             return value
     wanted = " or ".join(_describe(choice) for choice in choices if choice is not NoneType)

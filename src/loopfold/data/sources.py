@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import io
 import logging
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +17,11 @@ from loopfold.errors import LoopfoldError, first_line, require
 
 log = logging.getLogger(__name__)
 
-_OUR_FOLDERS = {"run.json", "store.json", "model.safetensors"}
+_OUR_OUTPUTS = (
+    ("run.json", "metrics.jsonl"),
+    ("store.json", "tokens.bin"),
+    ("config.json", "model.safetensors"),
+)
 _BLOCK, _BLOCKS_HASHED = 1 << 20, 64
 
 
@@ -45,13 +48,13 @@ def is_parquet(path: Path) -> bool:
 
 
 def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
-    """The named files, and those under the named folders in sorted order, less any in `skip`."""
+    """The named files, and those under the named folders in order, less folders in `skip`."""
     found: list[Path] = []
     skipped = {path.resolve() for path in skip}
     for path in paths:
         require(path.exists(), f"{path} does not exist; check the path")
         if path.is_dir():
-            found += _readable(path, list(_walk(path, skipped)))
+            found += _readable(path, list(_walk(path, set(skipped))))
         else:
             require(path.is_file(), f"{path} is a pipe or a device; save its text to a file first")
             require(path.stat().st_size, f"{path} is empty; give a file with text in it")
@@ -59,16 +62,22 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
     return list({path.resolve(): path for path in found}.values())
 
 
-def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    """Leaves out hidden entries, and loopfold's own output."""
-    for parent, folders, names in os.walk(folder):
-        here = Path(parent)
-        if here != folder and (here.resolve() in skipped or _OUR_FOLDERS.intersection(names)):
-            folders.clear()
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, each once. Leaves out hidden entries, and loopfold's own output."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
             continue
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (here / name for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if path.is_file() and path.resolve() not in skipped)
+        if path.is_file():
+            yield path
+        elif not path.is_dir():
+            log.warning("Left out %s, which is a broken link or not a file.", path)
+        elif path.resolve() not in seen and not _is_our_output(path):
+            yield from _walk(path, seen)
+
+
+def _is_our_output(folder: Path) -> bool:
+    return any(all((folder / name).exists() for name in names) for names in _OUR_OUTPUTS)
 
 
 def _readable(folder: Path, paths: list[Path]) -> list[Path]:

@@ -9,11 +9,12 @@ import numpy as np
 
 from loopfold.data.documents import Piece, read_pieces
 from loopfold.data.tokenizer import Tokenizer, given_tokenizer
-from loopfold.errors import LoopfoldError, require
-from loopfold.files import atomic, read_record, write_record, write_text
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.files import atomic, make_folder, read_record, write_record, write_text
 from loopfold.progress import Report
 
 MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
+UNFINISHED = ".unfinished"
 MIN_TOKENS = 40
 HELD_OUT_SHARE, MAX_HELD_OUT, MAX_HELD_OUT_SPANS = 0.05, 1 << 16, 16
 BATCH_CHARACTERS = 1 << 20
@@ -43,16 +44,28 @@ def is_store(folder: Path) -> bool:
 
 
 def open_store(folder: Path) -> Store:
-    manifest, tokenizer = read_record(folder / MANIFEST), given_tokenizer(str(folder))
     try:
+        manifest, tokenizer = read_record(folder / MANIFEST), given_tokenizer(str(folder))
         tokens = np.memmap(folder / TOKENS, dtype=_dtype(tokenizer), mode="r")
-        require(len(tokens) == manifest["tokens"], "it is cut off")
+        require(len(tokens) == manifest["tokens"], f"{TOKENS} is cut off")
         train, valid = (Split(tokens, end=tokenizer.end, **manifest[s]) for s in ("train", "valid"))
         return Store(tokenizer, train, valid, manifest["source"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = first_line(error).partition(";")[0]
         raise LoopfoldError(
-            f"the token store {folder} is damaged; delete it and run again"
+            f"the token store {folder} is damaged ({cause}); delete it and run again"
         ) from None
+
+
+def claim_folder(folder: Path) -> None:
+    """Marks a folder as an unfinished store, whose files a later attempt may overwrite."""
+    make_folder(folder)
+    for name in (TOKENS, TOKENIZER):
+        require(
+            (folder / UNFINISHED).exists() or not (folder / name).exists(),
+            f"{folder} has a {name}, which would be overwritten; use another --out",
+        )
+    write_text(folder / UNFINISHED, "")
 
 
 def build_store(
@@ -64,7 +77,7 @@ def build_store(
     source: dict[str, Any],
     report: Report,
 ) -> Store:
-    """The manifest is written last, so a store that has one is whole."""
+    """Fills a claimed folder. The manifest is written last, so a store that has one is whole."""
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
         size, density = write_tokens(file, tokenizer, train, field, report)
         require(
@@ -81,6 +94,7 @@ def build_store(
             splits["train"]["spans"], splits["valid"] = _hold_out(partial, size, tokenizer)
     write_text(folder / TOKENIZER, tokenizer.to_json())
     write_record(folder / MANIFEST, {"source": source, "tokens": size, **splits})
+    (folder / UNFINISHED).unlink()
     return open_store(folder)
 
 

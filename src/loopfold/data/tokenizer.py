@@ -43,7 +43,12 @@ class Tokenizer:
         return self._backend.to_str()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise LoopfoldError(
+                f"the tokenizer cannot encode the text ({first_line(error)}); use another"
+            ) from None
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -84,10 +89,10 @@ def _download(name: str) -> Path:
 
     try:
         return Path(hf_hub_download(name, "tokenizer.json"))
-    except Exception as error:  # the hub's client and its HTTP library share no base class
+    except Exception:  # the hub's client and its HTTP library share no base class
         raise LoopfoldError(
             f"the tokenizer {name!r} is not bpe, bytes or a file, and the Hugging Face hub did "
-            f"not give it ({first_line(error)})"
+            "not give it; check the name, the network and, for a gated model, your login"
         ) from None
 
 

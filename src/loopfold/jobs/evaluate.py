@@ -40,10 +40,14 @@ def evaluate(options: Evaluate) -> Result:
 
 def _held_out(options: Evaluate, tokenizer: Tokenizer) -> Split:
     require(len(options.data) <= 1, "a prepared folder must be the only --data")
-    folder = options.data[0] if options.data else None
-    folder = folder or options.model / RunFolder(options.model).record.get("store", "")
+    run = {} if options.data else RunFolder(options.model).record
+    folder = options.data[0] if options.data else options.model / run.get("store", "")
     require(is_store(folder), f"{options.model} has no held-out text; name some in --data")
     store = open_store(folder)
+    require(
+        not run or store.source.items() <= run["settings"].items(),
+        f"{folder} no longer holds the text of this run; name some in --data",
+    )
     require(
         store.tokenizer.to_json() == tokenizer.to_json(),
         f"{folder} was prepared with another tokenizer than the model's; give the text itself",

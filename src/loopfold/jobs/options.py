@@ -13,7 +13,7 @@ from loopfold.config.parts import Injection, LoopOrder, NormKind, Placement, Poo
 from loopfold.config.recipe import Decay, Optimizer
 from loopfold.config.records import Record
 from loopfold.config.sampling import MAX_SEED, Sampling
-from loopfold.errors import require, require_range
+from loopfold.errors import LoopfoldError, first_line, require, require_range
 
 Result = dict[str, Any]
 _Options = TypeVar("_Options")
@@ -28,7 +28,12 @@ def takes(
     def decorate(job: Callable[[_Options], Result]) -> Callable[_Keywords, Result]:
         @functools.wraps(job)
         def call(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> Result:
-            return job(options(*args, **keywords))
+            try:
+                return job(options(*args, **keywords))
+            except OSError as error:  # such as a name that is too long, or a forbidden folder
+                if error.filename is None:
+                    raise
+                raise LoopfoldError(f"{error.filename!s:.200}: {first_line(error)}") from None
 
         call.__wrapped__ = options  # type: ignore[assignment]  # so that help() shows the fields
         return call
@@ -197,7 +202,7 @@ class Generate(Sampling):
     model: Path
     """The folder of a model or a run."""
     prompt: tuple[str, ...]
-    """The text to continue. Give the flag again for each further row of a batch."""
+    """The text to continue. Repeat the flag for a batch. Write --prompt=-x for -x."""
     loops: tuple[int, ...] | None = None
     """One count for all looped stages, or one for each. Default: as written."""
     device: str = "auto"

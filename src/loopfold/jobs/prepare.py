@@ -6,10 +6,9 @@ from pathlib import Path
 
 from loopfold.config.records import differences
 from loopfold.data.sources import find_files, fingerprint
-from loopfold.data.store import MANIFEST, Store, build_store, is_store, name_files, open_store
+from loopfold.data.store import Store, build_store, claim_folder, is_store, name_files, open_store
 from loopfold.data.tokenizer import given_tokenizer, train_bpe
 from loopfold.errors import require
-from loopfold.files import make_folder
 from loopfold.jobs.configure import DEFAULT_VOCABULARY
 from loopfold.jobs.options import Prepare, Result, takes
 from loopfold.progress import progress
@@ -38,7 +37,7 @@ class Corpus:
             f"{options.out} holds the data, so it cannot be --out too; name a folder inside it",
         )
         self.valid = find_files(options.valid, skip=[options.out])
-        self.train = find_files(options.data, skip=[options.out, *self.valid])
+        self.train = _without(find_files(options.data, skip=[options.out]), self.valid)
         name = options.tokenizer or "bpe"
         self.tokenizer = None if name == "bpe" else given_tokenizer(name)
         if self.tokenizer and name != "bytes":  # known by its content, like the data
@@ -52,14 +51,18 @@ class Corpus:
         }
 
     def store(self, folder: Path) -> Store:
-        """The ready store, or the one in `folder`, which is built unless it is this corpus's."""
+        """The ready store, or the one in `folder`, which is built if there is none."""
         if self.ready:
             return open_store(self.ready)
         if is_store(folder):
-            if (existing := open_store(folder)).source == self.source:
-                return existing
-            (folder / MANIFEST).unlink()
-        make_folder(folder)
+            existing = open_store(folder)
+            changed = ", ".join(name for name, *_ in differences(existing.source, self.source))
+            require(
+                not changed,
+                f"{folder} was prepared with another {changed}; delete it, or use another --out",
+            )
+            return existing
+        claim_folder(folder)
         field = self.options.field
         log.info("Tokenising %s.", name_files(self.train))
         with progress("tokenising", self.options.quiet) as report:
@@ -69,24 +72,20 @@ class Corpus:
             )
 
 
+def _without(train: list[Path], valid: list[Path]) -> list[Path]:
+    held_out = {path.resolve() for path in valid}
+    rest = [path for path in train if path.resolve() not in held_out]
+    if not rest:
+        log.warning("--valid is the training text itself, so its score will flatter the model.")
+    return rest or train
+
+
 @takes(Prepare)
 def prepare(options: Prepare) -> Result:
     """Tokenises text into a store that `train_lm` takes as its data."""
     corpus, out = Corpus(options), options.out
     require(not corpus.ready, f"{corpus.ready} is tokenised already; give it to train as --data")
     with locked(out):
-        if is_store(out):
-            changed = [name for name, *_ in differences(open_store(out).source, corpus.source)]
-            require(
-                not changed,
-                f"{out} was prepared with another {', '.join(changed)}; use another --out",
-            )
-        else:
-            # Tokens are written before the tokenizer, so a lone tokenizer.json is somebody else's.
-            require(
-                (out / "tokens.bin").exists() or not (out / "tokenizer.json").exists(),
-                f"{out} has a tokenizer.json, which would be overwritten; use another --out",
-            )
         store = corpus.store(out)
     return {
         "out": str(out),

@@ -25,6 +25,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
         or not (x.is_cpu and x.dtype == weight.dtype == torch.float32)
         or x.numel() < MIN_ROWS * x.shape[-1]
         or torch.is_autocast_enabled("cpu")

@@ -1,6 +1,7 @@
 """A model folder: config.json, model.safetensors and, for text, tokenizer.json."""
 
 import errno
+import logging
 import os
 import re
 import shutil
@@ -9,22 +10,29 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.records import from_plain, to_plain
+from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
 from loopfold.models.language import LanguageModel
 
+log = logging.getLogger(__name__)
+
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
 
-def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
+def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the model, with its tokenizer if it has one, over any model that is there."""
-    folder = Path(folder)
+    model, folder = _unwrapped(model), Path(convert(Path, folder, "folder"))
     make_folder(folder)
-    tensors = {name: value.contiguous().cpu() for name, value in model.state_dict().items()}
+    if model.tokenizer_json is None and (folder / TOKENIZER).exists():
+        log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
+    tensors, seen = {}, set()
+    for name, value in model.state_dict().items():  # safetensors refuses tied weights
+        tensors[name] = (value.clone() if value.data_ptr() in seen else value).contiguous().cpu()
+        seen.add(value.data_ptr())
     # The weights are written first and put in place last, so a full disk changes nothing.
     with atomic(folder / WEIGHTS) as partial:
         try:
@@ -39,9 +47,18 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
         shutil.copymode(folder / CONFIG, partial)  # safetensors would let only its owner read it
 
 
+def _unwrapped(model: nn.Module) -> LanguageModel:
+    """The model inside torch.compile's and DDP's wrappers, which rename its weights."""
+    while not isinstance(model, LanguageModel):
+        inner = [part for name, part in model.named_children() if name in ("_orig_mod", "module")]
+        require(inner, f"cannot save a {type(model).__name__}; give a loopfold model")
+        model = inner[0]
+    return model
+
+
 def load(folder: str | os.PathLike[str]) -> LanguageModel:
     """The model in a folder, on the CPU, in float32 and in eval mode."""
-    folder = Path(folder).expanduser()
+    folder = Path(convert(Path, folder, "folder"))
     require(folder.is_dir(), f"{folder} is not a folder; give the folder of a model or a run")
     for name in (CONFIG, WEIGHTS):
         require(

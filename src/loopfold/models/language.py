@@ -97,6 +97,7 @@ def _checked_mask(ids: Tensor, mask: Tensor | None, may_be_longer: bool = False)
     )
     if mask is None:
         return None
+    mask = torch.as_tensor(mask, device=ids.device)
     new = mask[..., -ids.shape[1] :] if may_be_longer else mask
     require(new.shape == ids.shape, "attention_mask must have the shape of input_ids")
     return new.bool()

@@ -52,7 +52,12 @@ class TrainingLoop:
         self.save_every, self.log_every = save_every, log_every
         self.at = Position()
         if state := run.resume():
-            updater.load_state_dict(state)
+            try:
+                updater.load_state_dict(state)
+            except (RuntimeError, ValueError, KeyError):
+                raise LoopfoldError(
+                    f"the newest checkpoint in {run.checkpoints.folder} is another run's; remove it"
+                ) from None
             self.at = Position(**state["position"])
             save(updater.objective.model, run.path)  # a kill may have come between the two
             log.info("Resuming from step %d.", self.at.step)

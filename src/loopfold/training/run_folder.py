@@ -81,7 +81,8 @@ class RunFolder:
         """The result, if the run has spent this budget."""
         result = self.record.get("result")
         done = result and budget.progress(result["steps"], result["seconds"]) >= 1
-        return result if done and (self.path / WEIGHTS).exists() else None
+        whole = all((self.path / name).exists() for name in (CONFIG, WEIGHTS, TOKENIZER))
+        return result if done and whole else None
 
     def resume(self) -> dict[str, Any] | None:
         state = self.checkpoints.load()
