@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from loopfold.kernels.dense import beats_blas
-from loopfold.kernels.experts import path_name
+from loopfold.kernels.expert_operator import path_name
 from loopfold.training.hardware import keep_freed_memory
 
 THREADS = 2

@@ -7,7 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from loopfold import LoopfoldError
 from loopfold.kernels import dense, native, reference
-from loopfold.kernels.experts import GradientRelay, expert_product, path_name
+from loopfold.kernels.expert_operator import path_name
+from loopfold.kernels.experts import GradientRelay, expert_product
 
 CPU = torch.device("cpu")
 SHAPES = [  # tokens, width, hidden or head size, experts, active

@@ -59,13 +59,8 @@ def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) ->
             f"{path} is not a MoEUT checkpoint: no key starts with "
             + " or ".join(s.block_prefix for s in _SOURCES)
         )
-    group = len(
-        {
-            k.removeprefix(source.block_prefix).split(".")[0]
-            for k in theirs
-            if k.startswith(source.block_prefix)
-        }
-    )
+    in_blocks = (key for key in theirs if key.startswith(source.block_prefix))
+    group = len({key.removeprefix(source.block_prefix).split(".")[0] for key in in_blocks})
     weights = _rename(theirs, source, group, path)
     try:
         _split_single_experts(weights, group)

@@ -97,10 +97,11 @@ def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool)
             expert_dropout=options.expert_dropout,
         )
     if takes_loop:
-        loop = replace(
-            loop,
-            inject=options.inject,  # None derives it again, now that there may be a window
-            order=options.loop_order or loop.order,
+        # A preset's "none" is derived again, now that there may be a window.
+        loop = override(
+            replace(loop, inject=None) if loop.inject == "none" else loop,
+            inject=options.inject,
+            order=options.loop_order,
             window=options.window,
             min_loops=options.min_loops,
         )

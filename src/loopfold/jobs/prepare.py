@@ -63,13 +63,11 @@ class Corpus:
             )
             return existing
         claim_folder(folder)
-        field = self.options.field
-        log.info("Tokenising %s.", name_files(self.train))
+        train, field = self.train, self.options.field
+        log.info("Tokenising %s.", name_files(train))
         with progress("tokenising", self.options.quiet) as report:
-            tokenizer = self.tokenizer or train_bpe(self.train, field, self.source["vocab_size"])
-            return build_store(
-                folder, tokenizer, self.train, self.valid, field, self.source, report
-            )
+            tokenizer = self.tokenizer or train_bpe(train, field, self.source["vocab_size"])
+            return build_store(folder, tokenizer, train, self.valid, field, self.source, report)
 
 
 def _without(train: list[Path], valid: list[Path]) -> list[Path]:

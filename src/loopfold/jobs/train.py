@@ -15,13 +15,14 @@ from loopfold.data.store import Store
 from loopfold.jobs import configure
 from loopfold.jobs.options import RecipeOptions, Result, TrainLM, takes
 from loopfold.jobs.prepare import Corpus
-from loopfold.kernels.experts import path_name
+from loopfold.kernels.expert_operator import path_name
+from loopfold.models.folder import read_config
 from loopfold.models.language import LanguageModel
 from loopfold.progress import progress
 from loopfold.training.hardware import Hardware, keep_freed_memory
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.next_token import NextToken
-from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.run_folder import RECORD, RunFolder, locked
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,8 @@ def _config(
 def _open_run(options: TrainLM, settings: Result) -> RunFolder:
     run = RunFolder(options.out)
     if stored := run.record.get("settings", {}).get("model"):
-        config = _config(options, stored["width"], stored["vocab_size"], stored["end_token"])
+        old = read_config(stored, run.path / RECORD)
+        config = _config(options, old.width, old.vocab_size, old.end_token)
         settings = {**settings, "model": to_plain(config)}
     run.require_same(settings)
     return run

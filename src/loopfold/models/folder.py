@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -65,21 +66,21 @@ def load(folder: str | os.PathLike[str]) -> LanguageModel:
             (folder / name).is_file(),
             f"{folder} has no {name}; give the folder of a model, or of a run that has saved one",
         )
-    config = _read_config(folder / CONFIG)
+    data = read_record(folder / CONFIG)
+    kind = data.pop("model", None)
+    require(kind == "language", f"{folder} holds a model of the unknown kind {kind!r}")
+    config = read_config(data, folder / CONFIG)
     model = with_weights(config, read_safetensors(folder / WEIGHTS), folder / WEIGHTS)
     if (folder / TOKENIZER).is_file():
         model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
     return model
 
 
-def _read_config(path: Path) -> ModelConfig:
-    data = read_record(path)
+def read_config(data: dict[str, Any], source: Path) -> ModelConfig:
     try:
-        kind = data.pop("model", None)
-        require(kind == "language", f"this loopfold knows no model of the kind {kind!r}")
         return from_plain(ModelConfig, data)
     except LoopfoldError as error:
-        raise LoopfoldError(f"{path}: {error}") from None
+        raise LoopfoldError(f"{source}: {error}") from None
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

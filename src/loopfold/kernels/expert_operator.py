@@ -1,0 +1,125 @@
+"""`loopfold::experts`: the torch operator, which checks its operands and picks a path."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from loopfold.errors import require
+from loopfold.kernels import native, portable
+from loopfold.kernels.portable import Gradients, Operands
+
+
+def path_name(device: torch.device) -> str:
+    path = _path(device, torch.float32)
+    return f"native {path.instructions}" if isinstance(path, native.Kernel) else "portable"
+
+
+def _path(device: torch.device, dtype: torch.dtype) -> native.Kernel | ModuleType:
+    fits = device.type == "cpu" and dtype == torch.float32
+    return (native.kernel() if fits else None) or portable
+
+
+def _operands(*tensors: Any) -> Operands:
+    """The native path sees bare addresses, so everything that it assumes is checked here."""
+    given = Operands._make(None if tensor is None else tensor.contiguous() for tensor in tensors)
+    x, chosen, gates, first, second, _ = given
+    require(
+        x.shape[1:] == first.shape[1:2]
+        and (second is None or second.shape[:2] == first.shape[::2])
+        and chosen.shape == gates.shape == (chosen.numel(),)
+        and chosen.dtype == torch.int64
+        and all(t is None or t.dtype == x.dtype for t in (gates, first, second))
+        and all(t is None or t.device == x.device for t in given),
+        "the inputs, routes and weights of an expert product do not fit together",
+    )
+    return given
+
+
+def _outputs(
+    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
+) -> tuple[Tensor, Tensor]:
+    hidden, out = (0, first.shape[2]) if second is None else second.shape[1:]
+    return x.new_empty(rows, out), x.new_empty(chosen.shape[0], hidden)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    y, hidden = _outputs(*arguments)
+    given = _operands(*arguments[:-1], hidden)
+    routes = len(given.chosen)
+    if routes == 0:
+        return y.zero_(), hidden
+    require(
+        all(rows and routes % rows == 0 for rows in (len(given.x), len(y))),
+        f"{routes} routes cannot be shared evenly among {len(given.x)} and {len(y)} rows",
+    )
+    with torch.autocast(y.device.type, enabled=False):
+        _path(y.device, y.dtype).forward(given, y)
+    return y, hidden
+
+
+def gradients(
+    grad_y: Tensor,
+    saved: tuple[Tensor | None, ...],
+    so_far: tuple[Tensor | None, ...] = (None, None),
+) -> Gradients:
+    """Adds the weights' gradients to `so_far` in place, if it has any."""
+    given, add = _operands(*saved), so_far[0] is not None
+    new = [torch.empty_like(given.x), torch.empty_like(given.gates)]
+    if not add:
+        so_far = tuple(None if t is None else torch.empty_like(t) for t in given[3:5])
+    grads = Gradients._make((*new, *so_far))
+    if len(given.chosen) == 0:
+        for grad in new if add else grads:
+            if grad is not None:
+                grad.zero_()
+        return grads
+    with torch.autocast(grad_y.device.type, enabled=False):
+        _path(grad_y.device, grad_y.dtype).backward(given, grad_y.contiguous(), grads, add)
+    return grads
+
+
+def _backward(grad_y: Tensor, *saved: Tensor | None) -> list[Tensor]:
+    return [grad for grad in gradients(grad_y, saved) if grad is not None]
+
+
+def _backward_outputs(grad_y: Tensor, *saved: Any) -> list[Tensor]:
+    x, _, gates, first, second, _ = saved
+    return [t.new_empty(t.shape) for t in (x, gates, first, second) if t is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:-1], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad_y is None:
+        return (None,) * 6
+    x, gates, first, *second = torch.ops.loopfold.experts_backward(grad_y, *ctx.saved_tensors)
+    return x, None, gates, first, second[0] if second else None, None
+
+
+_OPERANDS = "Tensor x, Tensor chosen, Tensor gates, Tensor first, Tensor? second"
+torch.library.define("loopfold::experts", f"({_OPERANDS}, SymInt rows) -> (Tensor, Tensor)")
+torch.library.impl("loopfold::experts", "default", _forward)
+torch.library.register_fake("loopfold::experts", _outputs)
+torch.library.register_autograd("loopfold::experts", _differentiate, setup_context=_save)
+torch.library.define(
+    "loopfold::experts_backward", f"(Tensor grad_y, {_OPERANDS}, Tensor hidden) -> Tensor[]"
+)
+torch.library.impl("loopfold::experts_backward", "default", _backward)
+torch.library.register_fake("loopfold::experts_backward", _backward_outputs)
+
+
+def _flops(x: Any, chosen: Any, gates: Any, first: Any, second: Any, rows: int, **_: Any) -> int:
+    return 2 * chosen[0] * sum(shape[1] * shape[2] for shape in (first, second) if shape)
+
+
+register_flop_formula(torch.ops.loopfold.experts)(_flops)
+register_flop_formula(torch.ops.loopfold.experts_backward)(
+    lambda grad_y, *saved, **_: 2 * _flops(*saved)
+)
