@@ -66,6 +66,12 @@ def peak_and_seconds(work):
     return megabytes("VmHWM") - before, time.perf_counter() - began
 
 
+def side_by_side(function, jobs):
+    """For work that is counted in steps and not timed: one thread each, and one job to a core."""
+    with multiprocessing.get_context("spawn").Pool(THREADS, torch.set_num_threads, [1]) as pool:
+        return pool.starmap(function, jobs, chunksize=1)
+
+
 def in_new_process(function, *arguments):
     """So that one measurement cannot reuse the memory that another freed."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -11,6 +11,7 @@ from loopfold import (
     MLP,
     Attention,
     LanguageModel,
+    Learner,
     Loop,
     ModelConfig,
     Norm,
@@ -103,7 +104,10 @@ def _random_stage(rng, experts, loops, shares):
     if sparse in ("feed-forward", "both"):
         feed_forward = SigmaMoE(experts=5, active=draw([1, 3]), hidden=5)
     loop = Loop(
-        inject=draw(["none", "add", "multiply", "linear"]), norm=flip(), positions=draw([0, 48])
+        inject=draw(["none", "add", "multiply", "linear"]),
+        norm=flip(),
+        positions=draw([0, 48]),
+        damping=draw([0, 0.3]),
     )
     return StageConfig(
         attention=attention,
@@ -117,7 +121,7 @@ def _random_stage(rng, experts, loops, shares):
 
 def randomised(config, dtype=torch.float64):
     """Every weight is drawn, since a projection that starts at zero would hide faults."""
-    model = LanguageModel(config).to(dtype)
+    model = (Learner if config.prompt else LanguageModel)(config).to(dtype)
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm.weight" in name), std=0.2)
     return model

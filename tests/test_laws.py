@@ -79,6 +79,7 @@ def stage_by_hand(entry, stage, blocks, loop, looped, passes, frame):
                 z = block(z, scope)[0]
         return z
     for _ in range(passes):
+        before = z
         for number, block in enumerate(blocks):
             if loop.inject != "none" and (number == 0 or not looped):
                 if loop.inject == "linear":
@@ -88,7 +89,7 @@ def stage_by_hand(entry, stage, blocks, loop, looped, passes, frame):
             if loop.positions and number == 0:
                 z = z + stage.positions.weight[:: frame.stride][: frame.size]
             z = block(z, scope)[0]
-        z = stage.norm(z)
+        z = (1 - loop.damping) * stage.norm(z) + loop.damping * before
     return z
 
 

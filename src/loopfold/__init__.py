@@ -16,13 +16,16 @@ _HOMES = {
     "SigmaMoE": "config.parts",
     "Norm": "config.parts",
     "Loop": "config.parts",
+    "Prompt": "config.prompt",
     "preset": "config.presets",
     "LanguageModel": "models.language",
+    "Learner": "models.learner",
     "save": "models.folder",
     "load": "models.folder",
     "plan": "jobs.plan",
     "prepare": "jobs.prepare",
     "train_lm": "jobs.train",
+    "train_icl": "jobs.train_icl",
     "evaluate": "jobs.evaluate",
     "generate": "jobs.generate",
     "import_moeut": "jobs.imports",
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from loopfold.config.parts import StageConfig as StageConfig
     from loopfold.config.parts import SwitchHead as SwitchHead
     from loopfold.config.presets import preset as preset
+    from loopfold.config.prompt import Prompt as Prompt
     from loopfold.errors import LoopfoldError as LoopfoldError
     from loopfold.jobs.evaluate import evaluate as evaluate
     from loopfold.jobs.generate import generate as generate
@@ -46,9 +50,11 @@ if TYPE_CHECKING:
     from loopfold.jobs.plan import plan as plan
     from loopfold.jobs.prepare import prepare as prepare
     from loopfold.jobs.train import train_lm as train_lm
+    from loopfold.jobs.train_icl import train_icl as train_icl
     from loopfold.models.folder import load as load
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel
+    from loopfold.models.learner import Learner as Learner
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ from tyro import conf
 from loopfold.config.records import convert, field_types
 from loopfold.encoding import decoded
 from loopfold.errors import LoopfoldError, first_line, require, suggest
+from loopfold.jobs.options import TaskName
 
 MAX_CONFIG_BYTES = 1 << 20
 REPEATED = "prompt"  # given once for each value, since a value may well be several words
@@ -62,6 +63,7 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
         elif default in (None, ()):  # the help itself says what is derived
             marks += [conf.arg(help_behavior_hint="")]
         kind = field_types(options)[field.name]
+        kind = str | None if kind == TaskName | None else kind  # a flag cannot hold a function
         kind = Annotated[kind, *marks] if marks else kind
         fields.append((field.name, kind, dataclasses.field(default=default)))
     as_json = conf.arg(help="Print the result as one JSON object.")

@@ -11,6 +11,8 @@ import loopfold
 from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
 from loopfold.jobs import options
+from loopfold.jobs.icl_options import TrainICL
+from loopfold.report.text import figure
 
 
 class Command(NamedTuple):
@@ -22,10 +24,12 @@ COMMANDS = {
     "plan": Command(options.Plan, "plan"),
     "prepare": Command(options.Prepare, "prepare"),
     "train lm": Command(options.TrainLM, "train_lm"),
+    "train icl": Command(TrainICL, "train_icl"),
     "eval": Command(options.Evaluate, "evaluate"),
     "generate": Command(options.Generate, "generate"),
     "import moeut": Command(options.ImportMoeut, "import_moeut"),
 }
+_DRAWN = ("diagram", "table")  # results that are text to be shown as it is, above the figures
 
 
 class _ToStderr(logging.Handler):
@@ -81,15 +85,14 @@ def _overview() -> str:
 def _as_text(result: dict[str, Any]) -> str:
     if "texts" in result:
         return "\n\n---\n\n".join(result["texts"])
-    rows = {name.replace("_", " "): _figure(v) for name, v in result.items() if name != "diagram"}
+    drawn = [result[name] for name in _DRAWN if name in result]
+    rows = {
+        name.replace("_", " "): figure(value)
+        for name, value in result.items()
+        if name not in _DRAWN and not isinstance(value, list | dict)
+    }
     table = "\n".join(f"{name:{max(map(len, rows))}}  {value}" for name, value in rows.items())
-    return f"{result['diagram']}\n\n{table}" if "diagram" in result else table
-
-
-def _figure(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.{4 if value < 10 else 1}f}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    return "\n\n".join([*drawn, table])
 
 
 def _print(text: str) -> None:

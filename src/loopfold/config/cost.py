@@ -1,4 +1,4 @@
-"""What a language model costs, counted from its config and schedule without building it."""
+"""What a model costs, counted from its config and schedule without building it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,8 +25,8 @@ class _Part(NamedTuple):
 
 
 def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> Cost:
-    d, vocabulary = config.width, config.vocab_size
-    parameters = (2 * d + config.head_bias) * vocabulary + _norm(config.final_norm, d)
+    d, (input_map, head) = config.width, _ends(config)
+    parameters = input_map.parameters + head.parameters + _norm(config.final_norm, d)
     parameters += config.learned_positions * config.context * d
     blocks = [_block(stage, d) for stage in config.stages]
     for stage, shape, block in zip(config.stages, config.shapes, blocks, strict=True):
@@ -34,8 +34,8 @@ def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> C
         parameters += stage.loop.norm * _norm(stage.norm, d) + stage.loop.positions * d
         parameters += (stage.loop.inject == "linear") * 2 * d * d
 
-    macs, cached, kept = d * vocabulary / config.shapes[-1].stride, 0.0, 3.0 * vocabulary
-    this_pass = 0.0
+    macs = input_map.macs + head.macs / config.shapes[-1].stride
+    cached, kept, this_pass = 0.0, float(head.activations), 0.0
     for step in schedule(config, loops):
         stage, share = config.stages[step.stage], 1 / step.stride
         match step:
@@ -55,6 +55,16 @@ def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> C
                 this_pass = 0
     kept += this_pass + max(block.activations for block in blocks)
     return Cost(parameters, round(macs), round(cached * FLOAT_BYTES), round(kept * FLOAT_BYTES))
+
+
+def _ends(config: ModelConfig) -> tuple[_Part, _Part]:
+    """The input map and the head."""
+    d, prompt = config.width, config.prompt
+    outputs = config.vocab_size if prompt is None else prompt.outputs
+    head = _Part((d + config.head_bias) * outputs, d * outputs, 3 * outputs)
+    if prompt is None:
+        return _Part(d * config.vocab_size, 0, 0), head
+    return _Part((prompt.inputs + 1) * d, prompt.inputs * d, 0), head
 
 
 def _block(stage: StageConfig, d: int) -> _Part:

@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 from loopfold.config.layout import StageShape, parse_layout
 from loopfold.config.parts import MAX_SIZE, Loop, Norm, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.prompt import Prompt
 from loopfold.config.records import Record
 from loopfold.errors import require, require_range
 
@@ -12,16 +13,17 @@ MAX_WIDTH = 1 << 16
 MAX_VOCABULARY = 1 << 24
 
 T = TypeVar("T")
-Init = Literal["zero-output", "moeut", "moeut-unit-experts"]
+Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Record):
-    """Layout, width and vocabulary are enough: all else has a derived default."""
+    """Layout, width and a vocabulary or a prompt are enough: all else has a derived default."""
 
     layout: str
     width: int
-    vocab_size: int
+    vocab_size: int = 0  # of a language model
+    prompt: Prompt | None = None  # of an in-context learner, whose context it also sets
     context: int = 1024  # the length that it is trained, scored and decoded at
     stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
     final_norm: Norm | None = field(default_factory=Norm)
@@ -33,7 +35,11 @@ class ModelConfig(Record):
 
     def check(self) -> None:
         require_range("width", self.width, 2, MAX_WIDTH)
-        require_range("vocab_size", self.vocab_size, 1, MAX_VOCABULARY)
+        if self.prompt is None:
+            require_range("vocab_size", self.vocab_size, 1, MAX_VOCABULARY)
+        else:
+            require(not self.vocab_size, "give a vocab_size or a prompt, not both")
+            object.__setattr__(self, "context", self.prompt.context)
         require_range("context", self.context, 1, MAX_SIZE)
         require_range("embed_scale", self.embed_scale, 0)
         require_range("end_token", self.end_token, 0, self.vocab_size - 1)
@@ -55,7 +61,7 @@ class ModelConfig(Record):
     def require_full_length_output(self) -> None:
         require(
             self.shapes[-1].stride == 1,
-            f"layout {self.layout!r} ends at stride {self.shapes[-1].stride}, but a language "
+            f"layout {self.layout!r} ends at stride {self.shapes[-1].stride}, but a causal "
             f"model must end at stride 1; try {self.layout}-1",
         )
 

@@ -151,20 +151,22 @@ class Loop(Record):
     min_loops: int | None = None  # training draws the count from here to the written one
     norm: bool = False
     positions: int = 0  # rows of a learned table
+    damping: float = 0.0  # the share of the old Z that a pass keeps
 
     def check(self) -> None:
         require_range("window", self.window, 1, MAX_LOOPS)
         require_range("min_loops", self.min_loops, 1, MAX_LOOPS)
         require_range("positions", self.positions, 0, MAX_SIZE)
+        require(0 <= self.damping < 1, f"damping must be from 0 to below 1, not {self.damping}")
         require(
             not (self.window and self.inject == "none"),
             "a gradient window needs injection, or earlier stages get no gradient; use inject add",
         )
-        extras = self.window, self.min_loops, self.norm, self.positions
+        extras = self.window, self.min_loops, self.norm, self.positions, self.damping
         require(
             self.order == "abcabc" or not (any(extras) or self.inject not in (None, "none")),
             "the aabbcc order has no passes, so it takes no injection, window, drawn loops, "
-            "pass norm or pass positions",
+            "damping, pass norm or pass positions",
         )
 
     def resolve(self) -> Self:

@@ -1,12 +1,15 @@
 """The papers' models and recipes, as their authors had them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from loopfold.config.cost import cost
+from loopfold.config.learners import paper_preset, paper_training
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import MLP, Attention, Norm, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.prompt import PAPER_TASKS
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import LoopfoldError, suggest
 
@@ -105,29 +108,8 @@ def _sigma_moe(name: str) -> ModelConfig:
     return replace(config, layout=f"{size.depth}e")
 
 
-_FAMILIES: dict[str, Callable[[str], ModelConfig]] = {
-    "moeut": _moeut,
-    "dense": _dense,
-    "sigma-moe": _sigma_moe,
-}
-PRESETS = tuple(f"{family}-{size}" for family in _FAMILIES for size in _SIZES)
-
-
-def _split(name: str) -> tuple[str, str]:
-    if name.lower() not in PRESETS:
-        raise LoopfoldError(f"unknown preset {name!r}; {suggest(name, PRESETS)}")
-    family, _, size = name.lower().rpartition("-")
-    return family, size
-
-
-def preset(name: str) -> ModelConfig:
-    """A paper's model, such as `moeut-44m`."""
-    family, size = _split(name)
-    return _FAMILIES[family](size)
-
-
-def preset_training(name: str) -> tuple[Recipe, Budget]:
-    smallest = _split(name)[1] == "44m"
+def _language_training(size: str) -> tuple[Recipe, Budget]:
+    smallest = size == "44m"
     recipe = Recipe(
         optimizer="adamw",
         learning_rate=2.5e-4,
@@ -141,3 +123,40 @@ def preset_training(name: str) -> tuple[Recipe, Budget]:
         final_share=0.1,
     )
     return recipe, Budget(steps=100_000)
+
+
+class _Family(NamedTuple):
+    members: Iterable[str]
+    model: Callable[[str], ModelConfig]
+    training: Callable[[str], tuple[Recipe, Budget]]
+
+
+_FAMILIES = {
+    "moeut": _Family(_SIZES, _moeut, _language_training),
+    "dense": _Family(_SIZES, _dense, _language_training),
+    "sigma-moe": _Family(_SIZES, _sigma_moe, _language_training),
+    "looped": _Family(PAPER_TASKS, partial(paper_preset, looped=True), paper_training),
+    "standard": _Family(PAPER_TASKS, partial(paper_preset, looped=False), paper_training),
+}
+PRESETS = {
+    f"{name}-{member}": (family, member)
+    for name, family in _FAMILIES.items()
+    for member in family.members
+}
+
+
+def _find(name: str) -> tuple[_Family, str]:
+    if name.lower() not in PRESETS:
+        raise LoopfoldError(f"unknown preset {name!r}; {suggest(name, PRESETS)}")
+    return PRESETS[name.lower()]
+
+
+def preset(name: str) -> ModelConfig:
+    """A paper's model, such as `moeut-44m` or `looped-linear`."""
+    family, member = _find(name)
+    return family.model(member)
+
+
+def preset_training(name: str) -> tuple[Recipe, Budget]:
+    family, member = _find(name)
+    return family.training(member)

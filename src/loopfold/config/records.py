@@ -77,7 +77,7 @@ def convert(kind: Any, value: Any, name: str) -> Any:
                 return choice(value)
         elif choice is Path and isinstance(value, str | os.PathLike):
             return Path(os.path.expanduser(value))  # noqa: PTH111, as Path's own fails on ~name
-        elif isinstance(value, choice):
+        elif isinstance(value, get_origin(choice) or choice):
             return value
     wanted = " or ".join(_describe(choice) for choice in choices if choice is not NoneType)
     raise LoopfoldError(f"{name} must be {wanted}, not {value!r:.60}")

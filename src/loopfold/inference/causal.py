@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops
@@ -27,7 +27,7 @@ class CausalModel(Protocol):
 
 
 @contextmanager
-def evaluating(model: CausalModel) -> Iterator[None]:
+def evaluating(model: CausalModel | nn.Module) -> Iterator[None]:
     """Eval mode without gradients, and afterwards the mode that the model had."""
     was_training = model.training
     model.train(False)

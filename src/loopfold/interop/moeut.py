@@ -70,7 +70,7 @@ def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) ->
     config = moeut_config(size, _OUR_BLOCK.format(0) + "attention.value_router.weight" in weights)
     if not source.scales_embedding:
         config = replace(config, embed_scale=1.0)
-    return with_weights(config, weights, path)
+    return with_weights(LanguageModel, config, weights, path)
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

@@ -50,12 +50,16 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
         options.width in (None, config.width),
         f"the preset {name} has width {config.width}; for another, give its layout {config.layout}",
     )
+    require(
+        config.prompt is None or (vocab_size, options.context) == (None, None),
+        f"the preset {name} reads examples and not text; train it with train icl",
+    )
     return override(
         config,
         vocab_size=vocab_size,
         context=options.context,
         stages=_override_stages(config.layout, config.stages, options),
-        final_norm=override(config.final_norm, kind=options.norm),
+        final_norm=config.final_norm and override(config.final_norm, kind=options.norm),
     )
 
 

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from loopfold.errors import require
 from loopfold.inference.decoding import continue_rows
+from loopfold.jobs.opening import open_model, with_tokenizer
 from loopfold.jobs.options import Generate, Result, takes
-from loopfold.jobs.text_model import open_text_model
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 @takes(Generate)
 def generate(options: Generate) -> Result:
     """`texts` holds each prompt with its continuation, and `text` the first of them."""
-    model, tokenizer = open_text_model(options.model, options.device, options.loops)
+    opened = open_model(options.model, options.device, options.loops)
+    model, tokenizer = with_tokenizer(opened, options.model)
     require(
         all(prompt == prompt.encode(errors="replace").decode() for prompt in options.prompt),
         "the prompt is not valid Unicode; check the terminal's encoding",

@@ -5,8 +5,8 @@ from dataclasses import replace
 from loopfold.config.cost import cost
 from loopfold.data.tokenizer import given_tokenizer
 from loopfold.interop.moeut import read_moeut
+from loopfold.jobs.opening import require_fit
 from loopfold.jobs.options import ImportMoeut, Result, takes
-from loopfold.jobs.text_model import require_fit
 from loopfold.models.folder import save
 from loopfold.training.run_folder import require_no_model
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from loopfold.config.layout import MAX_LOOPS
 from loopfold.config.parts import Injection, LoopOrder, NormKind, Placement, Pooling
 from loopfold.config.recipe import Decay, Optimizer
 from loopfold.config.records import Record
@@ -16,6 +17,7 @@ from loopfold.config.sampling import MAX_SEED, Sampling
 from loopfold.errors import LoopfoldError, first_line, require, require_range
 
 Result = dict[str, Any]
+TaskName = str | Callable[..., Any]  # in Python, a function class may be given as it is
 _Options = TypeVar("_Options")
 _Keywords = ParamSpec("_Keywords")
 
@@ -128,7 +130,7 @@ class Prepare(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Record):
+class RunOptions(RecipeOptions):
     layout: str | None = None
     """Such as 1-2x4e/2-1. Default: 4."""
     preset: str | None = None
@@ -151,11 +153,8 @@ class RunOptions(Record):
     """Steps between validations and checkpoints. Default: a tenth of the budget."""
     log_every: int = 10
     """Steps between lines of metrics.jsonl."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainLM(RecipeOptions, ModelOptions, RunOptions, Prepare):
-    """Train a language model. The same command again resumes it."""
+    quiet: bool = False
+    """Show no progress."""
 
     def check(self) -> None:
         super().check()
@@ -165,9 +164,14 @@ class TrainLM(RecipeOptions, ModelOptions, RunOptions, Prepare):
             require_range(name, getattr(self, name), 1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrainLM(ModelOptions, RunOptions, Prepare):
+    """Train a language model. The same command again resumes it."""
+
+
 @dataclass(frozen=True)
 class Plan(ModelOptions):
-    """Draw a language model and count what it costs, without building it."""
+    """Draw a model and count what it costs, without building it."""
 
     layout: str
     """A layout, such as 1-2x4e/2-1, or a preset, such as moeut-44m."""
@@ -179,20 +183,42 @@ class Plan(ModelOptions):
 
 @dataclass(frozen=True)
 class Evaluate(Record):
-    """Score a language model on text."""
+    """Score a language model on text, or an in-context learner on prompts."""
 
     model: Path
     """The folder of a model or a run."""
     data: tuple[Path, ...] = ()
-    """Files or folders. Default: the text that the run held out."""
+    """Files or folders. Default: the text, or the table, that the run held out."""
     field: str | None = None
     """The JSON field or Parquet column with the text. Default: text, or else content."""
-    loops: tuple[int, ...] | None = None
-    """One count for all looped stages, or one for each. Default: as written."""
+    loops: Literal["auto"] | tuple[int, ...] | None = None
+    """One count for all looped stages, one for each, or for a learner auto. Default: as written."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps ..."""
     quiet: bool = False
     """Show no progress."""
+    task: TaskName | None = None
+    """Learners: the function class to score on. Default: the one that it was trained on."""
+    prompts: int | None = None
+    """Learners: how many prompts. Default: 1280."""
+    baselines: tuple[str, ...] | None = None
+    """Learners: some by name, all, or none. Default: the paper's for the task."""
+    shifts: bool = False
+    """Learners: also score prompts that are unlike those of training."""
+    max_loops: int | None = None
+    """Learners: the end of the sweep over loops. Default: 100, or five times those trained."""
+    out: Path | None = None
+    """Learners: the folder for the plots. Default: plots, in the model's folder."""
+
+    def check(self) -> None:
+        require_range("prompts", self.prompts, 2, 100_000)
+        require_range("max_loops", self.max_loops, 1, MAX_LOOPS)
+
+    def refuse(self, kind: str, *names: str) -> None:
+        """The options that mean nothing to this kind of model."""
+        for name in names:
+            flag = name.replace("_", "-")
+            require(not getattr(self, name), f"{self.model} is {kind}, which takes no --{flag}")
 
 
 @dataclass(frozen=True)

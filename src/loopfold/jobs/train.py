@@ -1,50 +1,52 @@
 """`loopfold train lm`"""
 
 import logging
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import torch
 
-from loopfold.config.cost import FLOAT_BYTES, cost
+from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
-from loopfold.config.presets import preset, preset_training
+from loopfold.config.presets import preset
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
 from loopfold.config.sizing import WIDTHS, derive_width
 from loopfold.data.store import Store
 from loopfold.jobs import configure
-from loopfold.jobs.options import RecipeOptions, Result, TrainLM, takes
+from loopfold.jobs.options import Result, TrainLM, takes
 from loopfold.jobs.prepare import Corpus
-from loopfold.kernels.expert_operator import path_name
-from loopfold.models.folder import read_config
+from loopfold.jobs.running import (
+    describe,
+    earlier_result,
+    micro_batch,
+    recipe_and_budget,
+    record_result,
+    train,
+)
+from loopfold.models.folder import TOKENIZER, read_config
 from loopfold.models.language import LanguageModel
-from loopfold.progress import progress
-from loopfold.training.hardware import Hardware, keep_freed_memory
-from loopfold.training.loop import Position, TrainingLoop
+from loopfold.training.hardware import Hardware
 from loopfold.training.next_token import NextToken
 from loopfold.training.run_folder import RECORD, RunFolder, locked
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MINUTES = 10
-
 
 @takes(TrainLM)
 def train_lm(options: TrainLM) -> Result:
     """Trains a language model in the folder `out`, or resumes the run that is there."""
-    recipe, budget = _recipe_and_budget(options)
+    recipe, budget = recipe_and_budget(options, Recipe())
     hardware = Hardware.choose(options.device, options.precision)
     # What can be refused is refused now, before the text is tokenised or anything is written.
     smallest = _config(options, WIDTHS[0], vocab_size=1)
     smallest.require_full_length_output()
-    _micro_batch(smallest, options, hardware)
+    micro_batch(smallest, options, hardware)
     vocabulary = preset(options.preset).vocab_size if options.preset else None
     corpus = Corpus(options, vocabulary or configure.DEFAULT_VOCABULARY)
     settings = {**corpus.source, "seed": options.seed, "recipe": to_plain(recipe)}
-    if result := _open_run(options, settings).finished(budget):
-        log.info("%s has finished already. A longer budget would continue it.", options.out)
-        return {"out": str(options.out), **result}
+    if result := earlier_result(_open_run(options, settings), budget, TOKENIZER):
+        return result
 
     with locked(options.out):
         run = _open_run(options, settings)  # again, now that no one else can change it
@@ -57,29 +59,15 @@ def train_lm(options: TrainLM) -> Result:
             settings={**settings, "model": to_plain(config)},
             store=str(corpus.ready.resolve()) if corpus.ready else run.tokens.name,
         )
-        every = options.save_every, options.log_every
-        loop = TrainingLoop(updater, run, budget, options.seed, *every)
-        run.update(result=None)
-        with progress("training", options.quiet) as report:
-            at = loop.train(report)
-        run.update(result=_result(config, at))
+        at = train(updater, run, budget, options)
+        result = record_result(run, config, at, "bits_per_byte", "perplexity")
     if at.best["bits_per_byte"] < 0.98 * at.valid["bits_per_byte"]:
         log.warning(
             "The held-out score was better at step %d, and that model is in %s. The run read its "
             "text %.0f times; more text or a shorter budget would help.",
             *(at.best["step"], run.best, at.tokens / len(store.train)),
         )
-    return {"out": str(options.out), **run.record["result"]}
-
-
-def _recipe_and_budget(options: TrainLM) -> tuple[Recipe, Budget]:
-    recipe, budget = Recipe(), Budget(minutes=DEFAULT_MINUTES)
-    if options.preset is not None:
-        recipe, budget = preset_training(options.preset)
-    if options.steps is not None or options.minutes is not None:
-        budget = Budget(steps=options.steps, minutes=options.minutes)
-    given = {field.name: getattr(options, field.name) for field in fields(RecipeOptions)}
-    return configure.override(recipe, **given), budget
+    return result
 
 
 def _config(
@@ -117,39 +105,18 @@ def _derive_width(
     )
 
 
-def _micro_batch(config: ModelConfig, options: TrainLM, hardware: Hardware) -> int:
-    counted = cost(config, recompute=options.recompute)
-    weights = 4 * FLOAT_BYTES * counted.parameters  # with a gradient and two moments
-    fitting = hardware.rows_at_once(config.context, weights, counted.activation_bytes_per_token)
-    return options.micro_batch or fitting
-
-
 def _updater(
     config: ModelConfig, store: Store, recipe: Recipe, options: TrainLM, hardware: Hardware
 ) -> Updater:
-    micro_batch = _micro_batch(config, options, hardware)
-    keep_freed_memory()
+    rows = micro_batch(config, options, hardware)
     torch.manual_seed(options.seed)
     model = LanguageModel(config).to(hardware.device)
     model.tokenizer_json = store.tokenizer.to_json()
     model.trunk.recompute = options.recompute
     log.info(
-        "Training %s at width %d (%s parameters) on %s tokens: %s, %s, %s kernel.",
+        "Training %s at width %d (%s parameters) on %s tokens: %s.",
         *(config.layout, config.width, f"{cost(config).parameters:,}", f"{len(store.train):,}"),
-        *(hardware.device, str(hardware.dtype).removeprefix("torch."), path_name(hardware.device)),
+        describe(hardware),
     )
     objective = NextToken(model, store, recipe.batch_size, options.seed)
-    return Updater(objective, recipe, hardware, micro_batch)
-
-
-def _result(config: ModelConfig, at: Position) -> Result:
-    return {
-        "layout": config.layout,
-        "width": config.width,
-        "parameters": cost(config).parameters,
-        "steps": at.step,
-        "tokens": at.tokens,
-        "seconds": at.seconds,
-        "bits_per_byte": at.valid["bits_per_byte"],
-        "perplexity": at.valid["perplexity"],
-    }
+    return Updater(objective, recipe, hardware, rows)

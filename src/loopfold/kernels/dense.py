@@ -22,15 +22,7 @@ MIN_ROWS = 128  # below this, packing the weights costs more than it saves
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Equals `F.linear`."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or not (x.is_cpu and x.dtype == weight.dtype == torch.float32)
-        or x.numel() < MIN_ROWS * x.shape[-1]
-        or torch.is_autocast_enabled("cpu")
-        or not beats_blas()
-    ):
+    if not (native.may_take(x, weight) and x.numel() >= MIN_ROWS * x.shape[-1] and beats_blas()):
         return F.linear(x, weight, bias)
     y = torch.ops.loopfold.matmul(x.reshape(-1, x.shape[-1]), weight.T)
     return (y if bias is None else y.add_(bias)).unflatten(0, x.shape[:-1])

@@ -46,6 +46,7 @@ class Kernel:
         library.experts_forward.argtypes = [problem, _POINTER]
         library.experts_backward.argtypes = [problem, *[_POINTER] * 6, _BOOL]
         library.dense_product.argtypes = [*[_INT] * 4, _POINTER, _BOOL, _POINTER, _BOOL, _POINTER]
+        library.causal_attention.argtypes = [*[_INT] * 5, *[_POINTER] * 7]
 
     def forward(self, given: Operands, y: Tensor) -> None:
         self._library.experts_forward(self._problem(given, y), y.data_ptr())
@@ -64,6 +65,14 @@ class Kernel:
         )
         return c
 
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, grad: Tensor | None) -> list[Tensor]:
+        """The output or, given its gradient, the gradients of q, k and v."""
+        given = [tensor.contiguous() for tensor in (q, k, v, grad) if tensor is not None]
+        made = [torch.empty_like(given[0]) for _ in range(1 if grad is None else 3)]
+        arrays = [*given, *made, None, None, None][:7]
+        self._library.causal_attention(torch.get_num_threads(), *q.shape, *map(_address, arrays))
+        return made
+
     @staticmethod
     def _problem(given: Operands, y: Tensor) -> _Problem:
         x, chosen, gates, first, second, hidden = given
@@ -74,6 +83,16 @@ class Kernel:
             *(x.shape[1], hidden.shape[1], y.shape[1]),
             *map(_address, (chosen, gates, x, first, second, hidden)),
         )
+
+
+def may_take(*tensors: Tensor) -> bool:
+    """Whether a native stand-in for one of torch's own operators would go unnoticed here."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.is_autocast_enabled("cpu")
+    ) and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
 
 
 def supported() -> tuple[str, ...]:

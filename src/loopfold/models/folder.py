@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -18,17 +19,24 @@ from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
 from loopfold.models.language import LanguageModel
+from loopfold.models.learner import Learner
 
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+
+Model = LanguageModel | Learner
+M = TypeVar("M", bound=Model)
+_KINDS: dict[str, type[Model]] = {"language": LanguageModel, "learner": Learner}
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the model, with its tokenizer if it has one, over any model that is there."""
     model, folder = _unwrapped(model), Path(convert(Path, folder, "folder"))
     make_folder(folder)
-    if model.tokenizer_json is None and (folder / TOKENIZER).exists():
+    kind = next(name for name, cls in _KINDS.items() if isinstance(model, cls))
+    tokenizer_json = model.tokenizer_json if isinstance(model, LanguageModel) else None
+    if kind == "language" and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     tensors, seen = {}, set()
     for name, value in model.state_dict().items():  # safetensors refuses tied weights
@@ -42,22 +50,22 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             code = re.search(r"os error (\d+)", str(error))
             number = int(code[1]) if code else errno.EIO
             raise OSError(number, os.strerror(number)) from None
-        if model.tokenizer_json is not None:
-            write_text(folder / TOKENIZER, model.tokenizer_json)
-        write_record(folder / CONFIG, {"model": "language", **to_plain(model.config)})
+        if tokenizer_json is not None:
+            write_text(folder / TOKENIZER, tokenizer_json)
+        write_record(folder / CONFIG, {"model": kind, **to_plain(model.config)})
         shutil.copymode(folder / CONFIG, partial)  # safetensors would let only its owner read it
 
 
-def _unwrapped(model: nn.Module) -> LanguageModel:
+def _unwrapped(model: nn.Module) -> Model:
     """The model inside torch.compile's and DDP's wrappers, which rename its weights."""
-    while not isinstance(model, LanguageModel):
+    while not isinstance(model, Model):
         inner = [part for name, part in model.named_children() if name in ("_orig_mod", "module")]
         require(inner, f"cannot save a {type(model).__name__}; give a loopfold model")
         model = inner[0]
     return model
 
 
-def load(folder: str | os.PathLike[str]) -> LanguageModel:
+def load(folder: str | os.PathLike[str]) -> Any:
     """The model in a folder, on the CPU, in float32 and in eval mode."""
     folder = Path(convert(Path, folder, "folder"))
     require(folder.is_dir(), f"{folder} is not a folder; give the folder of a model or a run")
@@ -68,10 +76,11 @@ def load(folder: str | os.PathLike[str]) -> LanguageModel:
         )
     data = read_record(folder / CONFIG)
     kind = data.pop("model", None)
-    require(kind == "language", f"{folder} holds a model of the unknown kind {kind!r}")
+    require(str(kind) in _KINDS, f"{folder} holds a model of the unknown kind {kind!r}")
     config = read_config(data, folder / CONFIG)
-    model = with_weights(config, read_safetensors(folder / WEIGHTS), folder / WEIGHTS)
-    if (folder / TOKENIZER).is_file():
+    weights = read_safetensors(folder / WEIGHTS)
+    model = with_weights(_KINDS[kind], config, weights, folder / WEIGHTS)
+    if isinstance(model, LanguageModel) and (folder / TOKENIZER).is_file():
         model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
     return model
 
@@ -93,10 +102,12 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def with_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path) -> LanguageModel:
+def with_weights(
+    cls: Callable[[ModelConfig], M], config: ModelConfig, weights: dict[str, Tensor], source: Path
+) -> M:
     """Builds a model around `weights`, which must fit it exactly."""
     with torch.device("meta"):
-        model = LanguageModel(config)
+        model = cls(config)
     wanted = {name: tuple(value.shape) for name, value in model.state_dict().items()}
     found = {name: tuple(value.shape) for name, value in weights.items()}
     for name in wanted | found:
@@ -111,4 +122,5 @@ def with_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path) 
         for name, value in weights.items()
     }
     model.load_state_dict(copies, assign=True)
-    return model.eval()
+    model.eval()
+    return model

@@ -25,6 +25,7 @@ class LanguageOutput(NamedTuple):
 class LanguageModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        require(config.vocab_size, "a LanguageModel's config needs a vocab_size, not a prompt")
         self.config = config
         self.tokenizer_json: str | None = None  # travels with the model through load and save
         self.input = TokenInput(config)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.parts import Attention, SwitchHead
+from loopfold.kernels.attention import attention
 from loopfold.kernels.experts import expert_product
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import Linear, Start
@@ -28,11 +29,7 @@ class _Heads(nn.Module):
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
             k, v = scope.slot.extend(k, v, scope.keys.index, scope.keys.past + scope.keys.size)
-        mask = _mask(scope)
-        grouped = k.shape[1] != self.heads
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
-        ).transpose(1, 2)
+        return attention(q, k, v, _mask(scope)).transpose(1, 2)
 
     def _place(self, x: Tensor, frame: Frame) -> Tensor:
         x = x.unflatten(-1, (-1, self.size))

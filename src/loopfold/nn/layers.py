@@ -40,6 +40,15 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+def start_as_gpt2(blocks: nn.Module, count: int) -> None:
+    """Draws the dense matrices of `count` blocks again, with GPT-2's fixed deviations."""
+    for name, module in blocks.named_modules():
+        if isinstance(module, Linear):
+            writes = name.endswith((".output", ".down"))
+            module.std = 0.02 / (2 * count) ** 0.5 if writes else 0.02
+            module.reset_parameters()
+
+
 class Positions(nn.Embedding):
     """A learned vector for each position."""
 

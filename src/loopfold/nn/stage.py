@@ -1,6 +1,6 @@
 """A stage: its fold, its blocks and its passes. One forward call runs all its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +19,8 @@ from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.inject import Injector
 from loopfold.nn.layers import Positions, Start, build_norm
 from loopfold.nn.routing import Routes
+
+Watch = Callable[[EndPass, Tensor], bool]
 
 
 class VisitRecord(NamedTuple):
@@ -39,10 +41,12 @@ class Trace:
 class Call:
     """What the stages of one forward call have in common."""
 
+    config: ModelConfig
     frames: dict[int, Frame]  # by stride
     latest: dict[int, Tensor]  # by stride, for the skips
     cache: Cache | None
     trace: Trace | None
+    watch: Watch | None
     recompute: bool
     # By stage that owns the block, block and router: its loss weight and each visit's usage.
     usage: dict[tuple[int, int, str], tuple[float, list[Tensor]]] = field(default_factory=dict)
@@ -52,7 +56,7 @@ class Stage(nn.Module):
     def __init__(self, config: ModelConfig, index: int, first_step: Step, start: Start) -> None:
         super().__init__()
         width, stage = config.width, config.stages[index]
-        self.owner, self.window = config.owner(index), stage.loop.window
+        self.owner, self.damping = config.owner(index), stage.loop.damping
         self.fold: nn.Module | None = None
         if isinstance(first_step, Pool | Unpool):
             fold = CausalPool if isinstance(first_step, Pool) else CausalUnpool
@@ -77,12 +81,15 @@ class Stage(nn.Module):
         if x.shape[1] == 0:
             return x  # decoding, between two states of this stride
         state = self.inject.initial(x) if initial is None else initial
+        window = call.config.stages[steps[0].stage].loop.window
         with GradientRelay() as relay:
             for one_pass in _passes(steps):
                 end = one_pass[-1]
-                early = isinstance(end, EndPass) and self.window and end.remaining >= self.window
+                early = isinstance(end, EndPass) and window and end.remaining >= window
                 with torch.no_grad() if early else nullcontext():
                     state = self._pass(state, x, one_pass, blocks, call, relay)
+                    if isinstance(end, EndPass) and call.watch and call.watch(end, state):
+                        break
         return state
 
     def _fold(self, x: Tensor, step: Pool | Unpool, call: Call) -> Tensor:
@@ -104,7 +111,7 @@ class Stage(nn.Module):
         call: Call,
         relay: GradientRelay,
     ) -> Tensor:
-        frame = call.frames[steps[0].stride]
+        frame, before = call.frames[steps[0].stride], state
         for step in steps:
             match step:
                 case Inject():
@@ -117,6 +124,8 @@ class Stage(nn.Module):
                     state = self._visit(blocks[step.block], state, scope, step, call)
                 case EndPass():
                     state = self.norm(state)
+                    if self.damping:
+                        state = state.lerp(before.to(state.dtype), self.damping)
                     if call.trace:
                         call.trace.passes.append((step, state))
         return state

@@ -11,9 +11,9 @@ from loopfold.config.schedule import Loops, Step, Visit, draw_loops, loop_counts
 from loopfold.errors import require
 from loopfold.nn.cache import Cache
 from loopfold.nn.frame import Frame, take
-from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.layers import Start, build_norm, start_as_gpt2
 from loopfold.nn.routing import balancing_loss
-from loopfold.nn.stage import Call, Stage, Trace
+from loopfold.nn.stage import Call, Stage, Trace, Watch
 
 
 class TrunkOutput(NamedTuple):
@@ -33,6 +33,8 @@ class Trunk(nn.Module):
         self.stages = nn.ModuleList(
             Stage(config, index, own[0], start) for index, own in enumerate(_by_stage(steps))
         )
+        if config.init == "gpt2":
+            start_as_gpt2(self.stages, sum(shape.blocks for shape in config.shapes))
         self.norm = build_norm(config.final_norm, config.width)
 
     def forward(
@@ -43,11 +45,14 @@ class Trunk(nn.Module):
         cache: Cache | None = None,
         trace: Trace | None = None,
         initial: Mapping[int, Tensor] | None = None,
+        watch: Watch | None = None,
     ) -> TrunkOutput:
         """x is [rows, tokens, width], and the boolean `mask` [rows, tokens] marks real tokens.
 
-        `initial` gives a stage, by its index, the state before its first pass.
+        `initial` gives a stage, by its index, the state before its first pass. `watch` is shown
+        the state at the end of each pass, and ends that stage by returning True.
         """
+        require(watch is None or cache is None, "a stage that stops early cannot fill a cache")
         counts = self._loop_counts(loops, cache)
         tokens = token_frame(x, mask, cache)
         if mask is not None:
@@ -57,7 +62,7 @@ class Trunk(nn.Module):
             )
             x = take(x.masked_fill(~mask[..., None], 0), places.argsort(1))
         frames = {shape.stride: tokens.coarser(shape.stride) for shape in self.config.shapes}
-        call = Call(frames | {1: tokens}, {1: x}, cache, trace, self.recompute)
+        call = Call(self.config, frames | {1: tokens}, {1: x}, cache, trace, watch, self.recompute)
         for index, steps in enumerate(_by_stage(schedule(self.config, counts))):
             blocks = self.stages[self.config.owner(index)].blocks
             x = self.stages[index](x, steps, blocks, call, (initial or {}).get(index))

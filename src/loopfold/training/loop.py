@@ -109,6 +109,7 @@ class TrainingLoop:
     def _step(self) -> StepResult:
         at, began = self.at, time.monotonic()
         torch.manual_seed(mix(self.seed, at.step))  # so no random state needs saving
+        self.updater.objective.prepare(at.step, self._progress())
         result = self.updater.step(at.step, self.updater.recipe.rate_at(at.step, self._progress()))
         if not result.finite:
             raise self._diverged()
@@ -120,9 +121,10 @@ class TrainingLoop:
     def _status(self, result: StepResult) -> str:
         at, steps, minutes = self.at, self.budget.steps or 0, self.budget.minutes
         left = 60 * minutes - at.seconds if minutes else (steps - at.step) * self.pace
+        own = "".join(f"{name} {n}  " for name, n in self.updater.objective.status().items())
         return (
-            f"step {at.step}  loss {result.loss:.3f}  {result.count / self.pace:,.0f} tokens/s  "
-            f"{clock(left)} left"
+            f"step {at.step}  loss {result.loss:.3f}  {own}"
+            f"{result.count / self.pace:,.0f} tokens/s  {clock(left)} left"
         )
 
     def _log(self, results: list[StepResult]) -> None:
@@ -131,6 +133,7 @@ class TrainingLoop:
             grad_norm=results[-1].grad_norm,
             learning_rate=results[-1].learning_rate,
             tokens_per_second=round(results[-1].count / self.pace),
+            **self.updater.objective.status(),
         )
 
     def _write(self, **values: float) -> None:
@@ -148,7 +151,7 @@ class TrainingLoop:
             raise self._diverged()
         at.valid = {"step": at.step, **metrics}
         self._write(**{f"valid_{name}": value for name, value in metrics.items()})
-        log.info("step %d: held-out %s %.3f", at.step, objective.metric.replace("_", " "), value)
+        log.info("step %d: held-out %s %.4g", at.step, objective.metric.replace("_", " "), value)
         if value < at.best.get(objective.metric, math.inf):
             at.best = at.valid
             save(objective.model, self.run.best)

@@ -18,6 +18,7 @@ class _Batch(NamedTuple):
 
 
 class NextToken(Objective):
+    model: LanguageModel
     metric = "bits_per_byte"
 
     def __init__(self, model: LanguageModel, store: Store, batch_size: int, seed: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from loopfold.models.language import LanguageModel
+from loopfold.models.folder import Model
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,15 @@ class Loss:
 class Objective(nn.Module, ABC):
     """Owns every module that it trains or consults. Its `state_dict` is checkpointed."""
 
-    model: LanguageModel  # the one that is saved
+    model: Model  # the one that is saved
     metric: str  # the key in `validate`'s result that decides the best model; lower is better
+
+    def prepare(self, step: int, progress: float) -> None:
+        """Called before each step, with the share of the budget spent, to advance a curriculum."""
+
+    def status(self) -> dict[str, int]:
+        """Where a curriculum stands, for the progress bar and the log."""
+        return {}
 
     @abstractmethod
     def batch(self, step: int, rows: range) -> Any:

@@ -77,11 +77,11 @@ class RunFolder:
         self.record |= entries
         write_record(self.path / RECORD, self.record)
 
-    def finished(self, budget: Budget) -> dict[str, Any] | None:
-        """The result, if the run has spent this budget."""
+    def finished(self, budget: Budget, *files: str) -> dict[str, Any] | None:
+        """The result, if the run has spent this budget, and has its model and these `files`."""
         result = self.record.get("result")
         done = result and budget.progress(result["steps"], result["seconds"]) >= 1
-        whole = all((self.path / name).exists() for name in (CONFIG, WEIGHTS, TOKENIZER))
+        whole = all((self.path / name).exists() for name in (CONFIG, WEIGHTS, *files))
         return result if done and whole else None
 
     def resume(self) -> dict[str, Any] | None:

@@ -1,10 +1,12 @@
-// The expert product and a dense product, behind a C interface. See experts.py for the maths.
+// The expert product, a dense product and attention, behind a C interface. See experts.py for
+// the maths of the first.
 //
 // Work is cut so that no two tasks write the same number and every sum has a fixed order. So
 // there are no locks and no per-thread outputs, and the thread count does not change a bit.
 #include <numeric>
 #include <vector>
 
+#include "attention.h"
 #include "gemm.h"
 #include "threads.h"
 
@@ -193,5 +195,31 @@ EXPORT void dense_product(i64 threads, i64 m, i64 n, i64 k, float* a, bool a_tra
     multiply(cut(m, kTileRows, i + 1, row_parts) - row,
              cut(n, kLanes, j + 1, column_parts) - column, k, left.from(row, 0),
              right.from(0, column), {Rows{c, n}.from(row, column)});
+  });
+}
+
+// Every array is [rows, states, heads, size]. With a null dq it sets `out`; otherwise `out` is the
+// output's gradient, and it sets dq, dk and dv.
+EXPORT void causal_attention(i64 threads, i64 rows, i64 states, i64 heads, i64 size, float* q,
+                             float* k, float* v, float* out, float* dq, float* dk, float* dv) {
+  const i64 stride = heads * size;
+  in_parallel(threads, threads, [&](i64 t) {
+    QueryBlock block(states, size);
+    const i64 end = cut(rows * heads, 1, t + 1, threads);
+    for (i64 head = cut(rows * heads, 1, t, threads); head < end; ++head) {
+      const i64 offset = head / heads * states * stride + head % heads * size;
+      const auto of = [&](float* array) { return Rows{array + offset, stride}; };
+      for (i64 i = 0; dq && i < states; ++i)
+        for (float* array : {dk, dv}) std::fill_n(of(array)[i], size, 0.0f);
+      // The short block comes first, where there are few keys to waste its empty lanes on.
+      for (i64 first = 0, count = (states - 1) % kQueries + 1; first < states;) {
+        block.weigh(first, count, of(q), of(k));
+        if (dq)
+          block.backward(of(q), of(k), of(v), of(out), of(dq), of(dk), of(dv));
+        else
+          block.forward(of(v), of(out));
+        first += count, count = kQueries;
+      }
+    }
   });
 }

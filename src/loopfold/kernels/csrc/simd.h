@@ -1,7 +1,9 @@
 // The few vector operations that the kernel needs, for the instruction set being compiled.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <initializer_list>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -26,6 +28,12 @@ inline void store(float* p, Vec v, int count) { _mm512_mask_storeu_ps(p, first(c
 inline Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
+inline Vec divide(Vec a, Vec b) { return _mm512_div_ps(a, b); }
+inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec nearest(Vec v) { return _mm512_roundscale_ps(v, 0); }
+inline Vec exp2_or_zero(Vec n, float floor) {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(floor), _CMP_GT_OQ), splat(1), n);
+}
 
 #elif defined(__AVX2__)
 
@@ -51,6 +59,14 @@ inline float sum(Vec v) {
   __m128 s = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
   s = _mm_add_ps(s, _mm_movehl_ps(s, s));
   return _mm_cvtss_f32(_mm_add_ss(s, _mm_movehdup_ps(s)));
+}
+inline Vec divide(Vec a, Vec b) { return _mm256_div_ps(a, b); }
+inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec nearest(Vec v) { return _mm256_round_ps(v, 0); }
+inline Vec exp2_or_zero(Vec n, float floor) {
+  const __m256i exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
+  return _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32(exponent, 23)),
+                       _mm256_cmp_ps(n, splat(floor), _CMP_GT_OQ));
 }
 
 #else
@@ -83,8 +99,38 @@ inline void store(float* p, Vec v, int count = kLanes) {
   for (int i = 0; i < count; ++i) p[i] = v[i];
 }
 inline float sum(Vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+template <class Function>
+inline Vec each(const Function& f) {
+  return Vec{f(0), f(1), f(2), f(3)};
+}
+inline Vec divide(Vec a, Vec b) {
+  return each([&](int i) { return a[i] / b[i]; });
+}
+inline Vec larger(Vec a, Vec b) {
+  return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
+}
+inline Vec nearest(Vec v) {
+  return each([&](int i) { return std::nearbyint(v[i]); });
+}
+inline Vec exp2_or_zero(Vec n, float floor) {
+  return each([&](int i) { return n[i] > floor ? std::exp2(n[i]) : 0.0f; });
+}
 
 #endif
+
+inline Vec plus(Vec a, Vec b) { return mul_add(a, splat(1), b); }
+inline Vec minus(Vec a, Vec b) { return mul_add(b, splat(-1), a); }
+
+// e^x for x <= 0, and NaN for NaN. What is too small to count becomes 0, not a slow denormal.
+inline Vec exp_negative(Vec x) {
+  constexpr float kFloor = -64, kLog2e = 1.44269504f, kLn2 = 0.693147181f;
+  x = larger(splat(kFloor * kLn2), x);  // of two operands, NaN wins as the second
+  const Vec n = nearest(mul(x, splat(kLog2e))), rest = mul_add(n, splat(-kLn2), x);
+  Vec series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = mul_add(series, rest, splat(term));
+  return mul(series, exp2_or_zero(n, kFloor));
+}
 
 inline void prefetch(const float* p) {
 #if defined(__GNUC__)

@@ -1,0 +1,58 @@
+"""Linear functions in ten dimensions: looped against standard, and one change at a time."""
+
+import argparse
+from pathlib import Path
+
+import loopfold
+from benchmarks.measure import side_by_side
+from loopfold.report.text import table
+
+RIVALS = {"standard": {"layout": "12"}, "looped": {}}
+RATES = (0.005, 0.01, 0.02)
+ABLATIONS = {
+    "b = 8": {},
+    **{f"b = {loops}": {"loops": loops} for loops in (2, 4, 16)},
+    **{f"inject {kind}": {"inject": kind} for kind in ("multiply", "none")},
+    "untied": {"symmetric": False},
+    "window loss": {"loss": "window"},
+    "no damping": {"damping": 0},
+    "no settling": {"settle": 0},
+    "no drawn loops": {"draw_loops": False},
+    "none of those three": {"damping": 0, "settle": 0, "draw_loops": False},
+}
+
+
+def run(out, options):
+    """The run's own validation error, its layout, and its errors on the evaluation prompts."""
+    trained = loopfold.train_icl(dims=10, out=out, quiet=True, **options)
+    score = loopfold.evaluate(out, baselines="none", quiet=True)
+    blocks = loopfold.load(out).trunk.stages[0].blocks
+    far = score.get("error_by_loops", [None])[-1]
+    size = sum(weight.numel() for weight in blocks.parameters())
+    return (
+        trained["error"],
+        trained["layout"],
+        size,
+        score["error_by_examples"][10],
+        score["error"],
+        far,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/icl-ablations"))
+    out = parser.parse_args().out
+    jobs = {
+        f"{name} at {rate}": {"steps": 2000, "learning_rate": rate} | options
+        for name, options in RIVALS.items()
+        for rate in RATES
+    }
+    jobs |= {name: {"steps": 1000, "loops": 8} | options for name, options in ABLATIONS.items()}
+    results = side_by_side(run, [(out / name, options) for name, options in jobs.items()])
+    header = ["", "validation", "layout", "block parameters", "k = 10", "k = 20", "at 100 loops"]
+    print(table([header, *([name, *found] for name, found in zip(jobs, results, strict=True))]))
+
+
+if __name__ == "__main__":
+    main()

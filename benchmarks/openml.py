@@ -1,0 +1,45 @@
+"""The looped paper's experiment on real tables: train on all but one, and test on that one."""
+
+import argparse
+from pathlib import Path
+from statistics import mean
+
+import loopfold
+from benchmarks.measure import side_by_side
+from loopfold.data.tables import find_tables
+from loopfold.report.text import table
+
+SIZE = {"width": 96, "batch_size": 40}
+MODELS = {"standard": {"layout": "12"}, "looped": {}, "looped, symmetric": {"symmetric": True}}
+
+
+def run(folder, held_out, out, options):
+    loopfold.train_icl(data=folder, hold_out=held_out, out=out, quiet=True, **options)
+    return loopfold.evaluate(out, quiet=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="of CSV files, each with a label of two classes")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--out", type=Path, default=Path("runs/openml"))
+    arguments = parser.parse_args()
+    names = [path.name for path in find_tables([arguments.folder])]
+    shared = SIZE | {"steps": arguments.steps, "save_every": arguments.steps}
+    jobs = [
+        (arguments.folder, name, arguments.out / name / model, shared | options)
+        for name in names
+        for model, options in MODELS.items()
+    ]
+    results, rows = iter(side_by_side(run, jobs)), []
+    for name in names:
+        scores = [next(results) for _ in MODELS]
+        rows.append(
+            [name, *(score["accuracy"] for score in scores), scores[0]["logistic_regression"]]
+        )
+    means = ["mean", *map(mean, list(zip(*rows, strict=True))[1:])]
+    print(table([["held out", *MODELS, "logistic regression"], *rows, means]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Function classes to learn in context: the paper's five, and a user's own."""
+
+import functools
+import importlib
+import runpy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loopfold.config.prompt import PAPER_TASKS, TABLES
+from loopfold.errors import LoopfoldError, first_line, require, suggest
+
+# Takes xs [rows, points, dims], draws a function for each row, and returns its ys [rows, points].
+FunctionClass = Callable[[Tensor], Any]
+
+SPARSITY, TREE_DEPTH, HIDDEN_UNITS, NOISE = 3, 4, 100, 0.1
+
+
+def linear(xs: Tensor) -> Tensor:
+    return (xs * torch.randn(len(xs), 1, xs.shape[2])).sum(-1)
+
+
+def noisy_linear(xs: Tensor) -> Tensor:
+    return linear(xs) + NOISE * torch.randn(xs.shape[:2])
+
+
+def sparse_linear(xs: Tensor) -> Tensor:
+    ranks = torch.rand(len(xs), 1, xs.shape[2]).argsort(-1)
+    return linear(xs * (ranks < SPARSITY))
+
+
+def decision_tree(xs: Tensor) -> Tensor:
+    inner = 2**TREE_DEPTH - 1
+    tested = torch.randint(xs.shape[2], (len(xs), inner))
+    node = torch.zeros(xs.shape[:2], dtype=torch.long)  # numbered level by level
+    for _ in range(TREE_DEPTH):
+        node = 2 * node + 1 + (xs.gather(2, tested.gather(1, node)[..., None])[..., 0] > 0)
+    return torch.randn(len(xs), inner + 1).gather(1, node - inner)
+
+
+def relu_network(xs: Tensor) -> Tensor:
+    hidden = (xs @ torch.randn(len(xs), xs.shape[2], HIDDEN_UNITS)).relu()
+    return linear(hidden) * (2 / HIDDEN_UNITS) ** 0.5
+
+
+_BUILT_IN: dict[str, tuple[FunctionClass, Callable[[int], float]]] = {  # with the error's divisor
+    "linear": (linear, float),
+    "noisy-linear": (noisy_linear, float),
+    "sparse-linear": (sparse_linear, lambda dims: min(dims, SPARSITY)),
+    "decision-tree": (decision_tree, lambda dims: 1),
+    "relu-network": (relu_network, float),
+}
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Fixes what torch and numpy draw on the CPU, and then restores their states."""
+    state = np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A function class on inputs from N(0, I)."""
+
+    name: str
+    function: FunctionClass
+    dims: int
+
+    @functools.cache  # noqa: B019, as there are few tasks and they are small
+    def variance(self, active: int | None = None) -> float:
+        """The error of predicting zero, by which every reported error is divided."""
+        active = active or self.dims
+        if self.name in _BUILT_IN:
+            return _BUILT_IN[self.name][1](active)
+        with seeded(0):
+            mean_square = float(self.label(self._inputs(1024, 16, active)).double().square().mean())
+        require(mean_square or active < self.dims, f"the task {self.name} gave only zeros")
+        return mean_square or self.variance()
+
+    def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
+        return self.truncated(rows, points, self.dims, seed)
+
+    def truncated(self, rows: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
+        """The paper's easier prompts: the same functions, on inputs whose later entries are 0."""
+        with seeded(seed):
+            xs = self._inputs(rows, points, active)
+            return xs, self.label(xs)
+
+    def reduced(self, rows: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
+        """Easier prompts whose functions use only the live entries, with y at its full scale."""
+        own = Task(self.name, self.function, active) if self.name in _BUILT_IN else self
+        xs, ys = own.truncated(rows, points, active, seed)
+        scale = (self.variance() / self.variance(active)) ** 0.5
+        return F.pad(xs, (0, self.dims - own.dims)), ys * scale
+
+    def label(self, xs: Tensor) -> Tensor:
+        ys = self.function(xs.clone())
+        ys = ys.detach().cpu() if isinstance(ys, Tensor) else np.array(ys)
+        require(
+            ys.shape == xs.shape[:2] and (isinstance(ys, Tensor) or ys.dtype.kind in "fiub"),
+            f"the task {self.name} must turn xs [rows, points, dims] into numbers [rows, points], "
+            f"but for {list(xs.shape)} it gave {ys.dtype} {list(ys.shape)}",
+        )
+        ys = torch.as_tensor(ys, dtype=torch.float32)
+        require(ys.isfinite().all(), f"the task {self.name} gave a y that is not a finite float32")
+        return ys
+
+    def _inputs(self, rows: int, points: int, active: int) -> Tensor:
+        return F.pad(torch.randn(rows, points, active), (0, self.dims - active))
+
+
+def is_built_in(name: str | None) -> bool:
+    return name in _BUILT_IN
+
+
+def find_task(task: str | FunctionClass, dims: int) -> Task:
+    """By one of our names, a callable, or the place of one: `file.py:name` or `module:name`."""
+    if callable(task):
+        return Task(f"custom:{getattr(task, '__name__', type(task).__name__)}", task, dims)
+    if ":" in task:
+        return find_task(_imported(task), dims)
+    name = task.strip().lower().replace("_", "-")
+    known = [name for name in PAPER_TASKS if name != TABLES]
+    require(
+        name in _BUILT_IN,
+        f"unknown task {task!r}; {suggest(name, known)}".removesuffix("?")
+        + ", or name your own as FILE.py:FUNCTION",
+    )
+    return Task(name, _BUILT_IN[name][0], dims)
+
+
+def _imported(place: str) -> FunctionClass:
+    source, _, name = place.rpartition(":")
+    is_file = source.endswith(".py")
+    require(not is_file or Path(source).is_file(), f"{source} does not exist; check the path")
+    try:
+        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    except Exception as error:  # the user's code may raise anything
+        raise LoopfoldError(
+            f"cannot import the task from {source!r}: {first_line(error)}"
+        ) from error
+    require(callable(names.get(name)), f"{source} has no function named {name!r}")
+    return names[name]

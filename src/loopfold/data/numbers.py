@@ -1,0 +1,40 @@
+"""Numbers as people and spreadsheets write them: 1234.5, 1.234,5, (12), 5 %, $3."""
+
+import re
+from collections.abc import Iterable
+
+GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
+
+_DECORATION = re.compile(r"^'|^=\"|\"$|[$€£¥%\s'’]")
+_FORMS = {
+    mark: re.compile(
+        rf"[-+]?(([1-9]\d{{0,2}}([{group}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+def number(cell: str, mark: str) -> float | None:
+    """The cell's value if `mark` is the decimal mark, or None if it is then no number."""
+    text = _DECORATION.sub("", cell).replace("−", "-")
+    text = re.sub(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", text)  # accountants' negatives
+    if not _FORMS[mark].fullmatch(text):
+        return None
+    value = float(text.replace("," if mark == "." else ".", "").replace(mark, "."))
+    return value / 100 if "%" in cell else value
+
+
+def looks_numeric(cell: str) -> bool:
+    return any(number(cell, mark) is not None for mark in _FORMS)
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """By the first cell that only one mark can read. None if only cells like 1,234 would tell."""
+    doubtful = False
+    for cell in cells:
+        if "," in cell or "." in cell:
+            by_point, by_comma = number(cell, "."), number(cell, ",")
+            if (by_point is None) != (by_comma is None):
+                return "," if by_point is None else "."
+            doubtful |= by_point is not None and "," in cell
+    return None if doubtful else "."

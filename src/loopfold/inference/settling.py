@@ -1,0 +1,26 @@
+"""The rule of `loops="auto"`: a prediction is final once two passes in a row barely move it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+TOLERANCE = 0.005  # of y's scale
+CALM_PASSES, MOST_PASSES = 2, 100
+
+
+class Settling:
+    """Watches one forward call. No answer depends on the others, which may need more passes."""
+
+    def __init__(self, read: Callable[[Tensor], Tensor], scale: float) -> None:
+        self.read, self.tolerance = read, TOLERANCE * scale
+        self.predictions = torch.tensor(torch.inf)
+        self.passes = self._calm = torch.tensor(0.0)
+
+    def __call__(self, state: Tensor) -> bool:
+        predictions, moving = self.read(state), self._calm < CALM_PASSES
+        calm = (predictions - self.predictions).abs() <= self.tolerance
+        self._calm = torch.where(moving, (self._calm + 1) * calm, self._calm)
+        self.predictions = torch.where(moving, predictions, self.predictions)
+        self.passes = self.passes + moving.expand_as(predictions)
+        return bool((self._calm >= CALM_PASSES).all())

@@ -1,0 +1,72 @@
+"""What every `train` command does around its objective."""
+
+import logging
+from dataclasses import fields
+
+from loopfold.config.cost import FLOAT_BYTES, cost
+from loopfold.config.model import ModelConfig
+from loopfold.config.presets import preset_training
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.jobs.configure import override
+from loopfold.jobs.options import RecipeOptions, Result, RunOptions
+from loopfold.kernels.expert_operator import path_name
+from loopfold.progress import progress
+from loopfold.training.hardware import Hardware, keep_freed_memory
+from loopfold.training.loop import Position, TrainingLoop
+from loopfold.training.run_folder import RunFolder
+from loopfold.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MINUTES = 10
+
+
+def recipe_and_budget(options: RunOptions, default: Recipe) -> tuple[Recipe, Budget]:
+    recipe, budget = default, Budget(minutes=DEFAULT_MINUTES)
+    if options.preset is not None:
+        recipe, budget = preset_training(options.preset)
+    if options.steps is not None or options.minutes is not None:
+        budget = Budget(steps=options.steps, minutes=options.minutes)
+    given = {field.name: getattr(options, field.name) for field in fields(RecipeOptions)}
+    return override(recipe, **given), budget
+
+
+def micro_batch(config: ModelConfig, options: RunOptions, hardware: Hardware) -> int:
+    """Refuses a model that cannot fit."""
+    counted = cost(config, recompute=options.recompute)
+    weights = 4 * FLOAT_BYTES * counted.parameters  # with a gradient and two moments
+    fitting = hardware.rows_at_once(config.context, weights, counted.activation_bytes_per_token)
+    return options.micro_batch or fitting
+
+
+def describe(hardware: Hardware) -> str:
+    precision = str(hardware.dtype).removeprefix("torch.")
+    return f"{hardware.device}, {precision}, {path_name(hardware.device)} kernel"
+
+
+def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None:
+    if result := run.finished(budget, *files):
+        log.info("%s has finished already. A longer budget would continue it.", run.path)
+    return result and {"out": str(run.path), **result}
+
+
+def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions) -> Position:
+    keep_freed_memory()
+    loop = TrainingLoop(updater, run, budget, options.seed, options.save_every, options.log_every)
+    run.update(result=None)
+    with progress("training", options.quiet) as report:
+        return loop.train(report)
+
+
+def record_result(run: RunFolder, config: ModelConfig, at: Position, *metrics: str) -> Result:
+    result = {
+        "layout": config.layout,
+        "width": config.width,
+        "parameters": cost(config).parameters,
+        "steps": at.step,
+        "tokens": at.tokens,
+        "seconds": at.seconds,
+        **{name: at.valid[name] for name in metrics},
+    }
+    run.update(result=result)
+    return {"out": str(run.path), **result}

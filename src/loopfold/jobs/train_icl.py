@@ -1,0 +1,79 @@
+"""`loopfold train icl`"""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from loopfold.config.cost import cost
+from loopfold.config.learners import tuned_recipe
+from loopfold.config.records import to_plain
+from loopfold.data.sources import fingerprint
+from loopfold.data.tables import Tables, find_tables, read_split
+from loopfold.errors import require, suggest
+from loopfold.jobs import running
+from loopfold.jobs.configure_icl import model_and_syllabus, task_and_prompt
+from loopfold.jobs.icl_options import TrainICL
+from loopfold.jobs.options import Result, takes
+from loopfold.models.learner import Learner
+from loopfold.training.hardware import Hardware
+from loopfold.training.in_context import InContext
+from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+
+@takes(TrainICL)
+def train_icl(options: TrainICL) -> Result:
+    """Trains an in-context learner in the folder `out`, or resumes the run that is there."""
+    task, prompt = task_and_prompt(options)
+    config, syllabus = model_and_syllabus(options, prompt)
+    recipe, budget = running.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
+    hardware = Hardware.choose(options.device, options.precision)
+    rows = running.micro_batch(config, options, hardware)
+    files, held_out = _tables(options)
+    settings = {
+        "task": prompt.task,
+        "data": fingerprint(files),
+        "seed": options.seed,
+        **{"model": to_plain(config), "recipe": to_plain(recipe), "syllabus": to_plain(syllabus)},
+    }
+
+    def open_run() -> RunFolder:
+        run = RunFolder(options.out)
+        run.require_same(settings)
+        return run
+
+    if result := running.earlier_result(open_run(), budget):
+        return result
+    splits = {path: read_split(path, prompt.dims, prompt.examples) for path in [*files, *held_out]}
+    with locked(options.out):
+        run = open_run()  # again, now that no one else can change it
+        torch.manual_seed(options.seed)
+        model = Learner(config)
+        model.trunk.recompute = options.recompute
+        source = task or Tables([splits[path] for path in files])
+        objective = InContext(model, source, syllabus, recipe.batch_size, options.seed)
+        log.info(
+            "Training at width %d (%s parameters) on %s in %d dimensions: %s.",
+            *(config.width, f"{cost(config).parameters:,}"),
+            *(task.name if task else f"{len(files)} tables", prompt.dims),
+            running.describe(hardware),
+        )
+        run.update(settings=settings, held_out=[str(path.resolve()) for path in held_out])
+        updater = Updater(objective.to(hardware.device), recipe, hardware, rows)
+        at = running.train(updater, run, budget, options)
+        return running.record_result(run, model.config, at, "error")
+
+
+def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:
+    """Those to train on, and the one held out, if any."""
+    files = find_tables(options.data)
+    if options.hold_out is None:
+        return files, []
+    name = Path(options.hold_out).name
+    held_out = [path for path in files if name in (path.name, path.name.partition(".")[0])]
+    require(held_out, f"no table is named {name!r}; {suggest(name, (p.stem for p in files))}")
+    require(len(held_out) < len(files), "no table is left to train on; give more in --data")
+    return [path for path in files if path not in held_out], held_out

@@ -1,0 +1,43 @@
+"""Softmax attention: native for short causal rows of small heads, and otherwise torch's.
+
+On such rows torch spends more on setting up each head's products than on the products.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from loopfold.kernels import native
+
+MAX_STATES, MAX_HEAD_SIZE = 255, 48
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """All are [rows, heads, states, size]. Without a mask it is causal."""
+    if mask is None and native.may_take(q, k, v) and _is_small(q, k, v):
+        kernel = native.kernel()
+        if kernel and kernel.instructions != "plain":
+            return _Causal.apply(kernel, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    grouped = k.shape[1] != q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+
+
+def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    *_, states, size = q.shape
+    return q.shape == k.shape == v.shape and 0 < states <= MAX_STATES and size <= MAX_HEAD_SIZE
+
+
+class _Causal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: native.Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.kernel = kernel
+        ctx.save_for_backward(q, k, v)
+        return kernel.attention(q, k, v, None)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.kernel.attention(*ctx.saved_tensors, grad)

@@ -1,0 +1,73 @@
+"""Line plots, as PNG files."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from loopfold.files import atomic, make_folder
+
+
+class Curve(NamedTuple):
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float] = ()  # of a band around y
+    high: Sequence[float] = ()
+
+
+class Panel(NamedTuple):
+    title: str
+    curves: Mapping[str, Curve]  # the first is the subject, and is drawn boldest
+    log_x: bool = False
+    log_y: bool = False
+    mark: tuple[str, float] | None = None  # a named place on the x axis
+
+
+def save_plot(path: Path, panels: Sequence[Panel], x_label: str, y_label: str) -> None:
+    columns = min(len(panels), 5)
+    rows = math.ceil(len(panels) / columns)
+    size = (5.5 * columns, 4) if rows == 1 else (3 * columns, 2.4 * rows)
+    figure = Figure(size, dpi=110, layout="constrained")  # no pyplot, so no window and no state
+    for number, panel in enumerate(panels, 1):
+        _draw(figure.add_subplot(rows, columns, number), panel, legend=number == 1)
+    figure.supxlabel(x_label, fontsize="medium")
+    figure.supylabel(y_label, fontsize="medium")
+    make_folder(path.parent)
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png")
+
+
+def _draw(axes: Axes, panel: Panel, legend: bool) -> None:
+    for number, (name, curve) in enumerate(panel.curves.items()):
+        width, layer = (1.2, 2) if number else (2.2, 3)
+        marker = "o" if len(curve.x) < 10 else None
+        (line,) = axes.plot(
+            curve.x, curve.y, label=name, marker=marker, ms=3, lw=width, zorder=layer
+        )
+        if curve.low:
+            axes.fill_between(
+                curve.x, curve.low, curve.high, color=line.get_color(), alpha=0.2, linewidth=0
+            )
+    if panel.mark:
+        axes.axvline(panel.mark[1], label=panel.mark[0], color="grey", linestyle=":")
+
+    # A baseline may be exact, or blow up. The scale follows the subject, and lets those run off.
+    subject = next(iter(panel.curves.values())).y
+    if panel.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+    else:
+        axes.locator_params("x", integer=True)
+    if panel.log_y:
+        axes.set_yscale("log")
+        axes.set_ylim(max(min(subject), 1e-9) / 4, 2 * max(*subject, 1))
+    else:
+        axes.set_ylim(0, 1.3 * max(*subject, 1))
+    axes.set_title(panel.title, fontsize="medium", parse_math=False)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    if legend:
+        axes.legend(frameon=False, fontsize="small")

@@ -1,0 +1,18 @@
+"""Figures and tables for a terminal."""
+
+from collections.abc import Sequence
+
+
+def figure(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.2g}" if 0 < value < 0.001 else f"{value:,.{4 if value < 10 else 1}f}"
+    return f"{value:,}" if isinstance(value, int) else "-" if value is None else str(value)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """The first column is ranged left, and the others right."""
+    cells = [[figure(value) for value in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, values, widths)]) for name, *values in cells
+    )

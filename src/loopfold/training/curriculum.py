@@ -1,0 +1,110 @@
+"""How hard a learner's prompts are at each step, and how long it loops on them."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from loopfold.config.learners import Syllabus
+from loopfold.config.prompt import PAPER_TASKS, Prompt
+
+PROBE_EVERY = 25  # steps
+GOOD_ERROR = 0.3  # at the last examples; below it, a dimension is added
+DIMS_BY, LOOPS_BY = 0.3, 0.6  # shares of the budget by which each is at its end, whatever the error
+FIRST_LOOPS, USUAL_LOOPS, MOST_LOOPS = 6, 8, 16
+GOOD_GAIN = 0.03  # of the last quarter of the passes; above it, a loop is added
+PATIENCE = 0.05  # of the budget, between two added loops
+LONG_SHARE, LONG_FACTOR = 0.2, 5  # of the steps after LOOPS_BY, and of the loop count in them
+
+
+@dataclass
+class Level:
+    """The curriculum's whole state."""
+
+    dims: int
+    examples: int
+    loops: int
+    window: int
+    progress: float = 0.0
+    raised_at: float = 0.0  # the progress at which a loop was last added
+    gain: float = 0.0  # smoothed
+
+
+class Curriculum:
+    def __init__(self, syllabus: Syllabus, prompt: Prompt) -> None:
+        self.syllabus, self.prompt = syllabus, prompt
+        self.most_loops = syllabus.loops or (MOST_LOOPS if self._chooses_loops else USUAL_LOOPS)
+        # Tied weights learn all coordinates at once, and are only confused by many idle ones.
+        self.first_dims = math.ceil(prompt.dims / 2) if syllabus.symmetric else min(3, prompt.dims)
+        self.level = Level(0, 0, 0, 0)
+        if syllabus.curriculum == "paper":
+            self._follow_paper(0)
+        else:
+            self._set_dims(self.first_dims if syllabus.curriculum == "measured" else prompt.dims)
+            self._set_loops(FIRST_LOOPS if self._chooses_loops else self.most_loops)
+
+    def advance(self, step: int, progress: float, probe: Callable[[], Tensor]) -> None:
+        """`probe` measures the normalised error at the present level, as [passes, points]."""
+        level, syllabus = self.level, self.syllabus
+        level.progress = progress
+        if syllabus.curriculum == "paper":
+            self._follow_paper(step)
+        elif syllabus.curriculum == "measured" and step % PROBE_EVERY == 0 and self._is_rising:
+            self._follow_errors(probe().clamp(1e-6, 1e6))
+
+    def draw_loops(self, seed: int) -> int:
+        """From half the count to all of it, and late in training sometimes far more."""
+        loops, draw = self.level.loops, random.Random(seed)
+        if not self.syllabus.draw_loops:
+            return loops
+        if self.level.progress > LOOPS_BY and self.syllabus.settle and draw.random() < LONG_SHARE:
+            return draw.randint(loops, LONG_FACTOR * loops)
+        return draw.randint(math.ceil(loops / 2), loops)
+
+    @property
+    def _chooses_loops(self) -> bool:
+        return self.syllabus.curriculum == "measured" and self.syllabus.loop_curriculum
+
+    @property
+    def _is_rising(self) -> bool:
+        level, asked = self.level, self.syllabus.loops or 0
+        return level.progress < LOOPS_BY or level.dims < self.prompt.dims or level.loops < asked
+
+    def _follow_errors(self, errors: Tensor) -> None:
+        level, dims = self.level, self.prompt.dims
+        if level.dims < dims:
+            earned = level.dims + math.ceil(dims / 20) * int(errors[-1, -3:].mean() < GOOD_ERROR)
+            due = self.first_dims + (dims - self.first_dims) * level.progress / DIMS_BY
+            self._set_dims(max(earned, int(due)))
+        elif self._chooses_loops and level.progress < LOOPS_BY:
+            earlier = errors[max(0, len(errors) - 1 - math.ceil(len(errors) / 4))]
+            level.gain += 0.3 * (float((earlier / errors[-1]).log().mean()) - level.gain)
+            if level.gain > GOOD_GAIN and level.progress > level.raised_at + PATIENCE:
+                level.raised_at = level.progress
+                self._set_loops(level.loops + 1)
+        if self.syllabus.loops:  # a count that was asked for is reached in any case
+            due = self.syllabus.loops * level.progress / LOOPS_BY
+            self._set_loops(max(level.loops, math.ceil(due)))
+
+    def _follow_paper(self, step: int) -> None:
+        level, prompt, interval = self.level, self.prompt, self.syllabus.curriculum_steps
+        task = PAPER_TASKS.get(prompt.task or "", PAPER_TASKS["linear"])
+        dims = prompt.dims if prompt.binary else 5 + step // interval
+        level.dims = prompt.dims if prompt.task == "decision-tree" else min(dims, prompt.dims)
+        level.examples = prompt.examples if prompt.binary else task.examples_per_dim * dims
+        level.examples = min(level.examples, prompt.examples)
+        most, level.window = self.syllabus.loops or task.loops, self.syllabus.window or task.window
+        risen = level.window + 2 * (10 * step // interval)
+        level.loops = min(most, risen) if self.syllabus.loop_curriculum else most
+
+    def _set_dims(self, dims: int) -> None:
+        prompt = self.prompt
+        self.level.dims = prompt.dims if prompt.binary else min(dims, prompt.dims)
+        self.level.examples = math.ceil(prompt.examples * self.level.dims / prompt.dims)
+
+    def _set_loops(self, loops: int) -> None:
+        level = self.level
+        level.loops = min(loops, self.most_loops)
+        level.window = self.syllabus.window or min(level.loops, max(4, level.loops // 2))
