@@ -33,10 +33,11 @@ def test_a_table_is_standardised_padded_in_front_and_split_as_in_the_paper(tmp_p
         "Survey, 2020\n\n" + CLEAN.replace("\n", ",,\n\n"),
         CLEAN.replace(",", " , ").replace("-", "−"),
         CLEAN.partition("\n")[2],
+        CLEAN.replace("size,depth,label", "0,1,2"),
         CLEAN.replace(",0\n", ",No\n").replace(",1\n", ",YES\n"),
         "Label,note,size,depth\n" + "".join(f'{y},"a, ""b""","{a:,}",{b}\n' for a, b, y in ROWS),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_however_it_was_saved_it_reads_the_same(content, tmp_path):
     assert_close(read(tmp_path, content), read(tmp_path, CLEAN))

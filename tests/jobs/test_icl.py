@@ -112,6 +112,20 @@ def test_a_users_function_class(tmp_path):
         loopfold.evaluate(tmp_path)
 
 
+def test_another_function_of_the_same_name_is_another_run(tmp_path):
+    loopfold.train_icl(task=lambda xs: xs[..., 0].sign(), out=tmp_path, steps=1, **SMALL)
+    with pytest.raises(LoopfoldError, match="another task"):
+        loopfold.train_icl(task=lambda xs: xs[..., 1].sign(), out=tmp_path, steps=1, **SMALL)
+
+
+def test_a_curriculum_is_finished_or_said_to_be_cut_short(tmp_path, caplog):
+    options = SMALL | {"dims": 8, "steps": 5, "batch_size": 2, "loops": 20}
+    assert loopfold.train_icl(out=tmp_path / "a", **options)["layout"] == "1x20"
+    assert "ended the curriculum" not in caplog.text
+    loopfold.train_icl(out=tmp_path / "b", curriculum="paper", **options)
+    assert "at 5 of 8 dims, 10 of 16 examples, 15 of 20 loops" in caplog.text
+
+
 def test_tables_are_learnt_and_the_held_out_one_is_scored(tmp_path):
     (tmp_path / "README.txt").write_text("Not a table.")
     for seed, name in enumerate("abc"):
@@ -137,6 +151,9 @@ def test_tables_are_learnt_and_the_held_out_one_is_scored(tmp_path):
         ("train icl --inject none --window 4", "needs injection"),
         ("train icl --layout 12 --window 4", "needs a stage with x"),
         ("train icl --layout 1x4 --loops 3", "leave out --blocks and --loops"),
+        ("train icl --layout 1x3-1 --settle 1", "--settle needs a last stage with x"),
+        ("train icl --curriculum-steps 50", "needs --curriculum paper"),
+        ("train icl --loops 4 --window 15", "between 1 and 4"),
         ("train icl --width 32 --symmetric", "at least 68"),
         ("train icl --preset moeut-44m", "train lm"),
         ("train icl --preset looped-openml", "needs tables in --data"),

@@ -89,6 +89,24 @@ def _learner(
     )
 
 
+def ends_in_loop(config: ModelConfig) -> bool:
+    """Whether every pass gives a prediction."""
+    return config.shapes[-1].looped and config.stages[-1].loop.order == "abcabc"
+
+
+def with_last_loop(config: ModelConfig, loops: int, window: int | None) -> ModelConfig:
+    """As far as the last stage has a loop to count, and the injection that a window needs."""
+    (*shapes, shape), (*stages, stage) = config.shapes, config.stages
+    window = None if stage.loop.inject == "none" else window
+    if not ends_in_loop(config) or (loops, window) == (shape.loops, stage.loop.window):
+        return config
+    return replace(
+        config,
+        layout="-".join(map(str, [*shapes, shape._replace(loops=loops)])),
+        stages=(*stages, replace(stage, loop=replace(stage.loop, window=window))),
+    )
+
+
 def tuned_recipe(prompt: Prompt, symmetric: bool) -> Recipe:
     """Untied weights get noisier gradients, and so a lower rate."""
     return Recipe(
@@ -106,10 +124,9 @@ def paper_prompt(task: str) -> Prompt:
 
 def paper_preset(task: str, looped: bool) -> ModelConfig:
     _, loops, window = PAPER_TASKS[task]
-    config = paper_learner(paper_prompt(task), f"1x{loops}" if looped else "12")
-    stage = config.stages[0]
-    loop = replace(stage.loop, window=window if looped else None)
-    return replace(config, stages=(replace(stage, loop=loop),))
+    return with_last_loop(
+        paper_learner(paper_prompt(task), "1x1" if looped else "12"), loops, window
+    )
 
 
 def paper_training(task: str) -> tuple[Recipe, Budget]:

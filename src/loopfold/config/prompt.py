@@ -26,6 +26,11 @@ PAPER_TASKS = {
 }
 
 
+def paper_task(name: str | None) -> PaperTask:
+    """A user's own task takes the linear one's sizes."""
+    return PAPER_TASKS.get(name or "", PAPER_TASKS["linear"])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prompt(Record):
     """Examples (x, y) of one function. Each y is predicted from its x and the examples before."""

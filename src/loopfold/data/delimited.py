@@ -97,4 +97,5 @@ def _is_title(cells: list[str], below: list[str], width: int) -> bool:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return 2 * sum(map(looks_numeric, cells)) < len(cells)
+    numbered = len(cells) > 2 and cells == [str(i) for i in range(len(cells))]  # as pandas does
+    return numbered or 2 * sum(map(looks_numeric, cells)) < len(cells)

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import logging
 import runpy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from torch import Tensor
 
 from loopfold.config.prompt import PAPER_TASKS, TABLES
 from loopfold.errors import LoopfoldError, first_line, require, suggest
+
+log = logging.getLogger(__name__)
 
 # Takes xs [rows, points, dims], draws a function for each row, and returns its ys [rows, points].
 FunctionClass = Callable[[Tensor], Any]
@@ -91,6 +95,19 @@ class Task:
         require(mean_square or active < self.dims, f"the task {self.name} gave only zeros")
         return mean_square or self.variance()
 
+    def identity(self) -> str:
+        """The name and, since any two lambdas share one, a sum over a user's function's values."""
+        if self.name in _BUILT_IN:
+            return self.name
+        first, second = (self.prompts(16, 16, seed=0)[1].flatten() for _ in range(2))
+        if not first.equal(second):
+            log.warning(
+                "The task %s draws from a generator of its own, so its runs can be neither "
+                "repeated nor resumed. Use torch's or numpy's global one.",
+                self.name,
+            )
+        return f"{self.name} ({first @ torch.arange(256).cos():.3g})"
+
     def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
         return self.truncated(rows, points, self.dims, seed)
 
@@ -109,14 +126,21 @@ class Task:
 
     def label(self, xs: Tensor) -> Tensor:
         ys = self.function(xs.clone())
-        ys = ys.detach().cpu() if isinstance(ys, Tensor) else np.array(ys)
-        require(
-            ys.shape == xs.shape[:2] and (isinstance(ys, Tensor) or ys.dtype.kind in "fiub"),
-            f"the task {self.name} must turn xs [rows, points, dims] into numbers [rows, points], "
-            f"but for {list(xs.shape)} it gave {ys.dtype} {list(ys.shape)}",
+        wanted = (
+            f"the task {self.name} must turn xs [rows, points, dims] into numbers [rows, points]"
         )
-        ys = torch.as_tensor(ys, dtype=torch.float32)
-        require(ys.isfinite().all(), f"the task {self.name} gave a y that is not a finite float32")
+        try:
+            ys = torch.as_tensor(ys if isinstance(ys, Tensor) else np.array(ys, np.float32))
+        except (TypeError, ValueError) as error:
+            raise LoopfoldError(f"{wanted}: {first_line(error)}") from None
+        require(ys.shape == xs.shape[:2], f"{wanted}, but {list(xs.shape)} gave {list(ys.shape)}")
+        ys = ys.detach().to("cpu", torch.float32)
+        if not ys.isfinite().all():
+            hint = "; the curriculum sets some of x to 0, and --curriculum none does not"
+            raise LoopfoldError(
+                f"the task {self.name} gave a y that is not a finite float32"
+                + hint * (not xs[..., -1].any())
+            )
         return ys
 
     def _inputs(self, rows: int, points: int, active: int) -> Tensor:
@@ -147,11 +171,15 @@ def _imported(place: str) -> FunctionClass:
     source, _, name = place.rpartition(":")
     is_file = source.endswith(".py")
     require(not is_file or Path(source).is_file(), f"{source} does not exist; check the path")
+    folder = str(Path(source).parent.resolve() if is_file else Path.cwd())
+    sys.path.insert(0, folder)  # as `python FILE` and `python -m MODULE` would
     try:
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     except Exception as error:  # the user's code may raise anything
         raise LoopfoldError(
             f"cannot import the task from {source!r}: {first_line(error)}"
         ) from error
+    finally:
+        sys.path.remove(folder)
     require(callable(names.get(name)), f"{source} has no function named {name!r}")
     return names[name]

@@ -45,6 +45,10 @@ def find_tables(paths: Sequence[Path]) -> list[Path]:
     return found
 
 
+def table_name(path: Path) -> str:
+    return _TABLE_NAME.sub("", path.name)
+
+
 def read_split(path: Path, dims: int, examples: int) -> Split:
     """Numeric columns, standardised over the whole table, then split 95 to 5."""
     from sklearn.model_selection import train_test_split  # slow to import, and seldom needed

@@ -12,15 +12,15 @@ CALM_PASSES, MOST_PASSES = 2, 100
 class Settling:
     """Watches one forward call. No answer depends on the others, which may need more passes."""
 
-    def __init__(self, read: Callable[[Tensor], Tensor], scale: float) -> None:
+    def __init__(self, read: Callable[[Tensor], Tensor], scale: float, ys: Tensor) -> None:
         self.read, self.tolerance = read, TOLERANCE * scale
-        self.predictions = torch.tensor(torch.inf)
-        self.passes = self._calm = torch.tensor(0.0)
+        self.predictions = torch.full_like(ys, torch.inf)
+        self.passes = self._calm = torch.zeros_like(ys)
 
     def __call__(self, state: Tensor) -> bool:
         predictions, moving = self.read(state), self._calm < CALM_PASSES
         calm = (predictions - self.predictions).abs() <= self.tolerance
         self._calm = torch.where(moving, (self._calm + 1) * calm, self._calm)
         self.predictions = torch.where(moving, predictions, self.predictions)
-        self.passes = self.passes + moving.expand_as(predictions)
+        self.passes = self.passes + moving
         return bool((self._calm >= CALM_PASSES).all())

@@ -4,10 +4,10 @@ from dataclasses import fields, replace
 
 from loopfold.config import learners
 from loopfold.config.layout import parse_layout
-from loopfold.config.learners import PAPER_SYLLABUS, SPARE_IN_STREAM, Syllabus
+from loopfold.config.learners import PAPER_SYLLABUS, SPARE_IN_STREAM, Syllabus, ends_in_loop
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets import preset
-from loopfold.config.prompt import PAPER_TASKS, TABLES, Prompt
+from loopfold.config.prompt import TABLES, Prompt, paper_task
 from loopfold.data.functions import Task, find_task, is_built_in
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.jobs.configure import override
@@ -23,12 +23,13 @@ def task_and_prompt(options: TrainICL) -> tuple[Task | None, Prompt]:
     wanted = options.task or named or (TABLES if options.data else "linear")
     require(
         (wanted == TABLES) == bool(options.data),
-        f"the task {TABLES} needs tables in --data, and no other task takes any",
+        f"the task {TABLES}, as in the preset looped-{TABLES}, needs tables in --data, and no "
+        "other task takes any",
     )
     dims = learners.PAPER_DIMS if options.dims is None else options.dims
     task = None if wanted == TABLES else find_task(wanted, dims)
     name = task.name if task else TABLES
-    examples = PAPER_TASKS.get(name, PAPER_TASKS["linear"]).examples_per_dim * dims
+    examples = paper_task(name).examples_per_dim * dims
     prompt = Prompt(
         dims=dims,
         examples=examples if options.examples is None else options.examples,
@@ -50,14 +51,32 @@ def model_and_syllabus(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, 
     if obstacle := _obstacle_to_symmetry(config):
         require(not options.symmetric, f"--symmetric needs {obstacle}")
         syllabus = replace(syllabus, symmetric=False)
-    if given or options.layout:
+    if ends_in_loop(config) and (given or options.layout):
         syllabus = replace(syllabus, loops=last.loops)
     if given:
         syllabus = replace(syllabus, window=given.stages[-1].loop.window)
     if not injects:  # nothing then holds the state to one point, so there is no settling
         syllabus = replace(syllabus, loss="last", draw_loops=False, settle=0)
     names = {field.name for field in fields(Syllabus)} & {field.name for field in fields(options)}
-    return config, override(syllabus, **{name: getattr(options, name) for name in names})
+    syllabus = override(syllabus, **{name: getattr(options, name) for name in names})
+    _refuse_idle_options(options, config, syllabus)
+    return config, syllabus
+
+
+def _refuse_idle_options(options: TrainICL, config: ModelConfig, syllabus: Syllabus) -> None:
+    def refuse(names: str, unless: bool, needs: str) -> None:
+        for name in names.split():
+            require(unless or getattr(options, name) is None, f"--{name.replace('_', '-')} {needs}")
+
+    refuse(
+        "loss settle draw_loops loop_curriculum",
+        ends_in_loop(config),
+        f"needs a last stage with x, and the layout is {config.layout!r}",
+    )
+    refuse("curriculum_steps", syllabus.curriculum == "paper", "needs --curriculum paper")
+    refuse("loop_curriculum", syllabus.curriculum != "none", "needs a --curriculum")
+    if syllabus.loops:
+        require_range(f"with {syllabus.loops} loops, the window", options.window, 1, syllabus.loops)
 
 
 def _preset(options: TrainICL) -> ModelConfig | None:
@@ -71,8 +90,6 @@ def _layout(options: TrainICL, given: ModelConfig | None) -> str:
     """Where the trainer is to choose the count, the one written here is only a start."""
     if options.layout is not None:
         return options.layout
-    require_range("blocks", options.blocks, 1)
-    require_range("loops", options.loops, 1)
     shape = given.shapes[0] if given else parse_layout("1x1")[0]
     require(shape.looped or options.loops is None, f"the preset {options.preset} has no loop")
     return str(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -92,7 +93,7 @@ def _task(model: Learner, options: Evaluate) -> Task:
 def _baselines(task: Task, names: tuple[str, ...] | None) -> dict[str, Baseline]:
     usual = [name for name, b in BASELINES.items() if not b.tasks or task.name in b.tasks]
     groups, chosen = {"all": list(BASELINES), "none": []}, {}
-    for name in usual if names is None else [n for name in names for n in groups.get(name, [name])]:
+    for name in usual if names is None else chain(*(groups.get(n, [n]) for n in names)):
         known = [*BASELINES, *groups]
         require(name in BASELINES, f"unknown baseline {name!r}; {suggest(name, known)}")
         package = BASELINES[name].needs

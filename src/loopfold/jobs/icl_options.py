@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loopfold.config.learners import Pacing, Scored
 from loopfold.config.parts import Injection
-from loopfold.errors import require
+from loopfold.errors import require, require_range
 from loopfold.jobs.options import RunOptions, TaskName
 
 
@@ -39,7 +39,7 @@ class TrainICL(RunOptions):
     width: int | None = None
     """Default: six times the dims, plus 8, and at least 64."""
     heads: int | None = None
-    """Default: 4."""
+    """Each a little wider than x. Default: 4."""
     inject: Injection | None = None
     """How the prompt enters each pass. Default: add, and none in a layout without a loop."""
     damping: float | None = None
@@ -73,4 +73,6 @@ class TrainICL(RunOptions):
             self.layout is None or (self.blocks, self.loops) == (None, None),
             "--layout gives the blocks and the loops, so leave out --blocks and --loops",
         )
+        for name in ("blocks", "loops", "width", "heads"):
+            require_range(name, getattr(self, name), 1)
         require(self.data or self.hold_out is None, "--hold-out needs the tables, in --data")

@@ -6,16 +6,17 @@ from pathlib import Path
 import torch
 
 from loopfold.config.cost import cost
-from loopfold.config.learners import tuned_recipe
+from loopfold.config.learners import tuned_recipe, with_last_loop
 from loopfold.config.records import to_plain
 from loopfold.data.sources import fingerprint
-from loopfold.data.tables import Tables, find_tables, read_split
+from loopfold.data.tables import Tables, find_tables, read_split, table_name
 from loopfold.errors import require, suggest
 from loopfold.jobs import running
 from loopfold.jobs.configure_icl import model_and_syllabus, task_and_prompt
 from loopfold.jobs.icl_options import TrainICL
 from loopfold.jobs.options import Result, takes
 from loopfold.models.learner import Learner
+from loopfold.training.curriculum import Curriculum
 from loopfold.training.hardware import Hardware
 from loopfold.training.in_context import InContext
 from loopfold.training.run_folder import RunFolder, locked
@@ -30,11 +31,14 @@ def train_icl(options: TrainICL) -> Result:
     task, prompt = task_and_prompt(options)
     config, syllabus = model_and_syllabus(options, prompt)
     recipe, budget = running.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
-    hardware = Hardware.choose(options.device, options.precision)
-    rows = running.micro_batch(config, options, hardware)
+    # bfloat16 has too few digits for errors of a thousandth, so it is only for those who ask.
+    precision = "float32" if options.precision == "auto" else options.precision
+    hardware = Hardware.choose(options.device, precision)
+    deepest = with_last_loop(config, *Curriculum(syllabus, prompt).deepest())
+    rows = running.micro_batch(deepest, options, hardware)
     files, held_out = _tables(options)
     settings = {
-        "task": prompt.task,
+        "task": task.identity() if task else prompt.task,
         "data": fingerprint(files),
         "seed": options.seed,
         **{"model": to_plain(config), "recipe": to_plain(recipe), "syllabus": to_plain(syllabus)},
@@ -56,14 +60,24 @@ def train_icl(options: TrainICL) -> Result:
         source = task or Tables([splits[path] for path in files])
         objective = InContext(model, source, syllabus, recipe.batch_size, options.seed)
         log.info(
-            "Training at width %d (%s parameters) on %s in %d dimensions: %s.",
-            *(config.width, f"{cost(config).parameters:,}"),
+            "Training at width %d (%s %s parameters) on %s in %d dimensions: %s.",
+            *(
+                config.width,
+                f"{cost(config).parameters:,}",
+                "tied" if syllabus.symmetric else "free",
+            ),
             *(task.name if task else f"{len(files)} tables", prompt.dims),
             running.describe(hardware),
         )
         run.update(settings=settings, held_out=[str(path.resolve()) for path in held_out])
         updater = Updater(objective.to(hardware.device), recipe, hardware, rows)
         at = running.train(updater, run, budget, options)
+        if short := objective.curriculum.shortfall():
+            log.warning(
+                "The budget ended the curriculum at %s. Train for longer, or with another "
+                "--curriculum or fewer --curriculum-steps.",
+                ", ".join(short),
+            )
         return running.record_result(run, model.config, at, "error")
 
 
@@ -73,7 +87,7 @@ def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:
     if options.hold_out is None:
         return files, []
     name = Path(options.hold_out).name
-    held_out = [path for path in files if name in (path.name, path.name.partition(".")[0])]
-    require(held_out, f"no table is named {name!r}; {suggest(name, (p.stem for p in files))}")
+    held_out = [path for path in files if name in (path.name, table_name(path))]
+    require(held_out, f"no table is named {name!r}; {suggest(name, map(table_name, files))}")
     require(len(held_out) < len(files), "no table is left to train on; give more in --data")
     return [path for path in files if path not in held_out], held_out

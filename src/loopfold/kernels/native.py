@@ -8,6 +8,7 @@ import os
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.errors import LoopfoldError, require
@@ -129,7 +130,7 @@ def kernel() -> Kernel | None:
 
 
 def _passes_self_check(candidate: Kernel) -> bool:
-    """Compares both passes with the portable path, on shapes that fill no vector evenly."""
+    """Compares experts and attention with torch, on shapes that fill no vector evenly."""
 
     def results(path: Kernel | ModuleType, layers: int) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
@@ -149,10 +150,12 @@ def _passes_self_check(candidate: Kernel) -> bool:
         return [y, *(grad for grad in grads if grad is not None)]
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        found, expected = ([*results(p, 1), *results(p, 2)] for p in (candidate, portable))
+        x = found[0][:, :42].reshape(1, 23, 2, 21).sin()
+        found += candidate.attention(x, x, x, None)
+        h = x.transpose(1, 2)
+        expected += [F.scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)]
         return all(
             bool((ours - theirs).abs().max() <= 1e-2 * theirs.abs().max())
-            for layers in (1, 2)
-            for ours, theirs in zip(
-                results(candidate, layers), results(portable, layers), strict=True
-            )
+            for ours, theirs in zip(found, expected, strict=True)
         )

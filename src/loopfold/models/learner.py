@@ -1,7 +1,6 @@
 """The in-context learner: reads examples of a function, and predicts it at the next input."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from loopfold.config.learners import ends_in_loop, with_last_loop
 from loopfold.config.model import ModelConfig
 from loopfold.config.prompt import Prompt
 from loopfold.config.schedule import EndPass, Loops, loop_counts
@@ -46,18 +46,11 @@ class Learner(nn.Module):
 
     @property
     def ends_in_loop(self) -> bool:
-        """Whether every pass gives a prediction."""
-        return self.config.shapes[-1].looped and self.config.stages[-1].loop.order == "abcabc"
+        return ends_in_loop(self.config)
 
     def set_loop(self, loops: int, window: int | None) -> None:
         """Rewrites the last stage's count and window, neither of which any weight depends on."""
-        (*shapes, shape), (*stages, stage) = self.config.shapes, self.config.stages
-        if (loops, window) != (shape.loops, stage.loop.window):
-            self.trunk.config = replace(
-                self.config,
-                layout="-".join(map(str, [*shapes, shape._replace(loops=loops)])),
-                stages=(*stages, replace(stage, loop=replace(stage.loop, window=window))),
-            )
+        self.trunk.config = with_last_loop(self.config, loops, window)
 
     def forward(
         self,
@@ -72,6 +65,7 @@ class Learner(nn.Module):
         `watch` is shown the last stage's state after each pass, and may stop it with True.
         """
         self._require_fit(xs, ys)
+        xs, ys = xs.to(self.input.weight.dtype), ys.to(self.input.weight.dtype)
         last = len(self.config.stages) - 1
 
         def watch_state(end: EndPass, state: Tensor) -> bool:
@@ -96,7 +90,7 @@ class Learner(nn.Module):
         with evaluating(self):
             for x, y in self._batches(xs, ys):
                 if loops == "auto":
-                    rule = Settling(self.read, self.prompt.scale)
+                    rule = Settling(self.read, self.prompt.scale, y)
                     most = max(MOST_PASSES, self.config.shapes[-1].loops)
                     self(x, y, self._ending_in(most), watch=rule)
                     answers.append((rule.predictions, rule.passes))
@@ -162,6 +156,9 @@ class Learner(nn.Module):
             f"{list(xs.shape)} and {list(ys.shape)}",
         )
         self._require_size(xs.shape[1] - 1, xs.shape[2])
+        if xs.is_cpu and not torch.compiler.is_compiling():  # a GPU would have to be waited for
+            finite = xs.isfinite().all() and ys[:, :-1].isfinite().all()
+            require(finite, "xs and ys must be finite; drop or replace NaN and infinity")
 
     def _require_size(self, examples: int, dims: int) -> None:
         prompt = self.prompt

@@ -3,12 +3,12 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
 from loopfold.config.learners import Syllabus
-from loopfold.config.prompt import PAPER_TASKS, Prompt
+from loopfold.config.prompt import Prompt, paper_task
 
 PROBE_EVERY = 25  # steps
 GOOD_ERROR = 0.3  # at the last examples; below it, a dimension is added
@@ -35,7 +35,9 @@ class Level:
 class Curriculum:
     def __init__(self, syllabus: Syllabus, prompt: Prompt) -> None:
         self.syllabus, self.prompt = syllabus, prompt
-        self.most_loops = syllabus.loops or (MOST_LOOPS if self._chooses_loops else USUAL_LOOPS)
+        self.paper = paper_task(prompt.task)
+        usual = self.paper.loops if syllabus.curriculum == "paper" else USUAL_LOOPS
+        self.most_loops = syllabus.loops or (MOST_LOOPS if self._chooses_loops else usual)
         # Tied weights learn all coordinates at once, and are only confused by many idle ones.
         self.first_dims = math.ceil(prompt.dims / 2) if syllabus.symmetric else min(3, prompt.dims)
         self.level = Level(0, 0, 0, 0)
@@ -43,7 +45,8 @@ class Curriculum:
             self._follow_paper(0)
         else:
             self._set_dims(self.first_dims if syllabus.curriculum == "measured" else prompt.dims)
-            self._set_loops(FIRST_LOOPS if self._chooses_loops else self.most_loops)
+            first = max(FIRST_LOOPS, syllabus.window or 0)
+            self._set_loops(first if self._chooses_loops else self.most_loops)
 
     def advance(self, step: int, progress: float, probe: Callable[[], Tensor]) -> None:
         """`probe` measures the normalised error at the present level, as [passes, points]."""
@@ -51,8 +54,23 @@ class Curriculum:
         level.progress = progress
         if syllabus.curriculum == "paper":
             self._follow_paper(step)
-        elif syllabus.curriculum == "measured" and step % PROBE_EVERY == 0 and self._is_rising:
-            self._follow_errors(probe().clamp(1e-6, 1e6))
+        elif syllabus.curriculum == "measured":
+            if step % PROBE_EVERY == 0 and progress < LOOPS_BY:
+                self._follow_errors(probe().clamp(1e-6, 1e6))
+            self._keep_up(progress)
+
+    def shortfall(self) -> list[str]:
+        """What training has yet to reach, such as "5 of 20 dims"."""
+        ends = {"dims": self.prompt.dims, "examples": self.prompt.examples}
+        ends["loops"] = self.syllabus.loops or 0
+        reached = asdict(self.level)
+        return [
+            f"{reached[name]} of {end} {name}" for name, end in ends.items() if reached[name] < end
+        ]
+
+    def deepest(self) -> tuple[int, int]:
+        """The most loops that it may come to, and their window."""
+        return self.most_loops, self._window(self.most_loops)
 
     def draw_loops(self, seed: int) -> int:
         """From half the count to all of it, and late in training sometimes far more."""
@@ -67,37 +85,33 @@ class Curriculum:
     def _chooses_loops(self) -> bool:
         return self.syllabus.curriculum == "measured" and self.syllabus.loop_curriculum
 
-    @property
-    def _is_rising(self) -> bool:
-        level, asked = self.level, self.syllabus.loops or 0
-        return level.progress < LOOPS_BY or level.dims < self.prompt.dims or level.loops < asked
-
     def _follow_errors(self, errors: Tensor) -> None:
         level, dims = self.level, self.prompt.dims
         if level.dims < dims:
-            earned = level.dims + math.ceil(dims / 20) * int(errors[-1, -3:].mean() < GOOD_ERROR)
-            due = self.first_dims + (dims - self.first_dims) * level.progress / DIMS_BY
-            self._set_dims(max(earned, int(due)))
-        elif self._chooses_loops and level.progress < LOOPS_BY:
+            if errors[-1, -3:].mean() < GOOD_ERROR:
+                self._set_dims(level.dims + math.ceil(dims / 20))
+        elif self._chooses_loops:
             earlier = errors[max(0, len(errors) - 1 - math.ceil(len(errors) / 4))]
             level.gain += 0.3 * (float((earlier / errors[-1]).log().mean()) - level.gain)
             if level.gain > GOOD_GAIN and level.progress > level.raised_at + PATIENCE:
                 level.raised_at = level.progress
                 self._set_loops(level.loops + 1)
-        if self.syllabus.loops:  # a count that was asked for is reached in any case
-            due = self.syllabus.loops * level.progress / LOOPS_BY
-            self._set_loops(max(level.loops, math.ceil(due)))
+
+    def _keep_up(self, progress: float) -> None:
+        """The dimensions, and a loop count that was asked for, arrive whatever the error."""
+        dims = self.first_dims + (self.prompt.dims - self.first_dims) * progress / DIMS_BY
+        self._set_dims(max(self.level.dims, int(dims)))
+        loops = (self.syllabus.loops or 0) * progress / LOOPS_BY
+        self._set_loops(max(self.level.loops, math.ceil(loops)))
 
     def _follow_paper(self, step: int) -> None:
         level, prompt, interval = self.level, self.prompt, self.syllabus.curriculum_steps
-        task = PAPER_TASKS.get(prompt.task or "", PAPER_TASKS["linear"])
         dims = prompt.dims if prompt.binary else 5 + step // interval
         level.dims = prompt.dims if prompt.task == "decision-tree" else min(dims, prompt.dims)
-        level.examples = prompt.examples if prompt.binary else task.examples_per_dim * dims
-        level.examples = min(level.examples, prompt.examples)
-        most, level.window = self.syllabus.loops or task.loops, self.syllabus.window or task.window
-        risen = level.window + 2 * (10 * step // interval)
-        level.loops = min(most, risen) if self.syllabus.loop_curriculum else most
+        examples = prompt.examples if prompt.binary else self.paper.examples_per_dim * dims
+        level.examples = min(examples, prompt.examples)
+        risen = self._window(self.most_loops) + 2 * (10 * step // interval)
+        self._set_loops(risen if self.syllabus.loop_curriculum else self.most_loops)
 
     def _set_dims(self, dims: int) -> None:
         prompt = self.prompt
@@ -105,6 +119,9 @@ class Curriculum:
         self.level.examples = math.ceil(prompt.examples * self.level.dims / prompt.dims)
 
     def _set_loops(self, loops: int) -> None:
-        level = self.level
-        level.loops = min(loops, self.most_loops)
-        level.window = self.syllabus.window or min(level.loops, max(4, level.loops // 2))
+        self.level.loops = min(loops, self.most_loops)
+        self.level.window = self._window(self.level.loops)
+
+    def _window(self, loops: int) -> int:
+        usual = self.paper.window if self.syllabus.curriculum == "paper" else max(4, loops // 2)
+        return min(loops, self.syllabus.window or usual)

@@ -102,12 +102,10 @@ class InContext(Objective):
 
     @property
     def _window(self) -> int | None:
-        injects = self.model.config.stages[-1].loop.inject != "none"
-        return self.curriculum.level.window if injects else None
+        return self.model.config.stages[-1].loop.window
 
     def _set_loop(self) -> None:
-        if self.model.ends_in_loop:
-            self.model.set_loop(self.curriculum.level.loops, self._window)
+        self.model.set_loop(self.curriculum.level.loops, self.curriculum.level.window)
 
     def _prompts(self, rows: int, seed: int) -> tuple[Tensor, Tensor]:
         level = self.curriculum.level
