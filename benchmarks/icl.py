@@ -8,10 +8,10 @@ from benchmarks.measure import set_up
 
 RUNS = {  # task, dims, minutes
     "linear-5": ("linear", 5, 2),
-    "noisy-linear": ("noisy-linear", 20, 3),
-    "sparse-linear": ("sparse-linear", 20, 5),
-    "relu-network": ("relu-network", 20, 5),
-    "decision-tree": ("decision-tree", 20, 12),
+    "noisy-linear": ("noisy-linear", 20, 2),
+    "sparse-linear": ("sparse-linear", 20, 4),
+    "relu-network": ("relu-network", 20, 3),
+    "decision-tree": ("decision-tree", 20, 8),
     "linear-20": ("linear", 20, 30),
 }
 

@@ -13,7 +13,7 @@ ABLATIONS = {
     "b = 8": {},
     **{f"b = {loops}": {"loops": loops} for loops in (2, 4, 16)},
     **{f"inject {kind}": {"inject": kind} for kind in ("multiply", "none")},
-    "untied": {"symmetric": False},
+    "free weights": {"symmetric": False},
     "window loss": {"loss": "window"},
     "no damping": {"damping": 0},
     "no settling": {"settle": 0},

@@ -33,11 +33,12 @@ def test_a_table_is_standardised_padded_in_front_and_split_as_in_the_paper(tmp_p
         "Survey, 2020\n\n" + CLEAN.replace("\n", ",,\n\n"),
         CLEAN.replace(",", " , ").replace("-", "−"),
         CLEAN.partition("\n")[2],
+        f"```csv\n{CLEAN}```\n".replace(".", "\N{FULLWIDTH FULL STOP}"),
         CLEAN.replace("size,depth,label", "0,1,2"),
         CLEAN.replace(",0\n", ",No\n").replace(",1\n", ",YES\n"),
         "Label,note,size,depth\n" + "".join(f'{y},"a, ""b""","{a:,}",{b}\n' for a, b, y in ROWS),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_however_it_was_saved_it_reads_the_same(content, tmp_path):
     assert_close(read(tmp_path, content), read(tmp_path, CLEAN))

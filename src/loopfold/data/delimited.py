@@ -70,7 +70,7 @@ def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:
         raise LoopfoldError(
             f"{path}, line {reader.line_num}: {error}; look for an unclosed quotation mark"
         ) from None
-    return [(line, cells) for line, cells in rows if cells]
+    return [(line, cells) for line, cells in rows if cells and not cells[0].startswith("```")]
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from unicodedata import normalize
 
 GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 
@@ -16,7 +17,7 @@ _FORMS = {
 
 def number(cell: str, mark: str) -> float | None:
     """The cell's value if `mark` is the decimal mark, or None if it is then no number."""
-    text = _DECORATION.sub("", cell).replace("−", "-")
+    text = _DECORATION.sub("", normalize("NFKC", cell)).replace("−", "-")
     text = re.sub(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", text)  # accountants' negatives
     if not _FORMS[mark].fullmatch(text):
         return None
