@@ -11,8 +11,8 @@ RUNS = {  # task, dims, minutes
     "noisy-linear": ("noisy-linear", 20, 2),
     "sparse-linear": ("sparse-linear", 20, 4),
     "relu-network": ("relu-network", 20, 3),
-    "decision-tree": ("decision-tree", 20, 8),
-    "linear-20": ("linear", 20, 30),
+    "decision-tree": ("decision-tree", 20, 5),
+    "linear-20": ("linear", 20, 10),
 }
 
 

@@ -115,5 +115,13 @@ def test_tied_weights_make_the_order_of_coordinates_immaterial(layout, symmetric
     assert plain.std() > 1e-3 and torch.allclose(plain, shuffled, atol=1e-9) == symmetric
 
 
+def test_passes_without_gradient_do_not_detach_the_weights_under_autocast():
+    model = randomised(tuned_learner(PROMPT, "1x3", width=30), torch.float32)
+    model.set_loop(3, window=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(torch.randn(2, 9, 4), torch.randn(2, 9)).predictions.sum()
+    assert all(grad.any() for grad in gradients(model, loss))
+
+
 def test_the_cut_into_micro_batches_changes_nothing():
     assert_close(trained("1x2", 4).state_dict(), trained("1x2").state_dict(), atol=1e-6, rtol=0)

@@ -6,7 +6,7 @@ from typing import Literal
 from loopfold.config.layout import MAX_LOOPS, parse_layout
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import MLP, Attention, Loop, Norm, StageConfig
-from loopfold.config.prompt import PAPER_TASKS, TABLES, Prompt
+from loopfold.config.prompt import PAPER_TASKS, TABLES, TREES, Prompt
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import Record
 from loopfold.errors import require_range
@@ -108,9 +108,10 @@ def with_last_loop(config: ModelConfig, loops: int, window: int | None) -> Model
 
 
 def tuned_recipe(prompt: Prompt, symmetric: bool) -> Recipe:
-    """Untied weights get noisier gradients, and so a lower rate."""
+    """Gradients are noisier on trees, and far noisier with free weights, so the rate is lower."""
+    tied_rate = 0.01 if prompt.task == TREES else 0.02
     return Recipe(
-        learning_rate=0.02 if symmetric else 0.004,
+        learning_rate=tied_rate if symmetric else 0.004,
         weight_decay=0.05,
         batch_size=min(64, max(16, 704 // prompt.context // 8 * 8)),
         warmup_steps=30,

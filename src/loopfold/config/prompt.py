@@ -7,6 +7,7 @@ from loopfold.config.records import Record
 from loopfold.errors import require, require_range
 
 MAX_DIMS, MAX_EXAMPLES = 1024, 4096
+TREES = "decision-tree"
 TABLES = "openml"  # the task whose examples are the rows of real tables
 
 
@@ -20,7 +21,7 @@ PAPER_TASKS = {
     "linear": PaperTask(2, 30, 15),
     "noisy-linear": PaperTask(2, 30, 15),
     "sparse-linear": PaperTask(2, 20, 10),
-    "decision-tree": PaperTask(5, 70, 15),
+    TREES: PaperTask(5, 70, 15),
     "relu-network": PaperTask(5, 12, 5),
     TABLES: PaperTask(2, 30, 15),
 }

@@ -87,14 +87,13 @@ def _preset(options: TrainICL) -> ModelConfig | None:
 
 
 def _layout(options: TrainICL, given: ModelConfig | None) -> str:
-    """Where the trainer is to choose the count, the one written here is only a start."""
+    """Where the trainer is to choose the count, the one written here is only a stand-in."""
     if options.layout is not None:
         return options.layout
     shape = given.shapes[0] if given else parse_layout("1x1")[0]
     require(shape.looped or options.loops is None, f"the preset {options.preset} has no loop")
-    return str(
-        shape._replace(blocks=options.blocks or shape.blocks, loops=options.loops or shape.loops)
-    )
+    blocks, loops = options.blocks or shape.blocks, options.loops or shape.loops
+    return str(shape._replace(blocks=blocks, loops=loops))
 
 
 def _with_loop_options(config: ModelConfig, options: TrainICL) -> ModelConfig:

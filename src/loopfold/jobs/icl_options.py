@@ -59,7 +59,7 @@ class TrainICL(RunOptions):
     symmetric: bool | None = None
     """Tie weights to treat all coordinates alike. Default: on for the built-in tasks."""
     learning_rate: float | None = None
-    """The peak. Default: 0.02, or 0.004 if not symmetric."""
+    """The peak. Default: 0.02, 0.01 for trees, and 0.004 if not symmetric."""
     weight_decay: float | None = None
     """Default: 0.05."""
     batch_size: int | None = None

@@ -41,7 +41,9 @@ def train_icl(options: TrainICL) -> Result:
         "task": task.identity() if task else prompt.task,
         "data": fingerprint(files),
         "seed": options.seed,
-        **{"model": to_plain(config), "recipe": to_plain(recipe), "syllabus": to_plain(syllabus)},
+        "model": to_plain(config),
+        "recipe": to_plain(recipe),
+        "syllabus": to_plain(syllabus),
     }
 
     def open_run() -> RunFolder:
@@ -60,12 +62,8 @@ def train_icl(options: TrainICL) -> Result:
         source = task or Tables([splits[path] for path in files])
         objective = InContext(model, source, syllabus, recipe.batch_size, options.seed)
         log.info(
-            "Training at width %d (%s %s parameters) on %s in %d dimensions: %s.",
-            *(
-                config.width,
-                f"{cost(config).parameters:,}",
-                "tied" if syllabus.symmetric else "free",
-            ),
+            "Training at width %d (%s parameters%s) on %s in %d dimensions: %s.",
+            *(config.width, f"{cost(config).parameters:,}", ", symmetric" * syllabus.symmetric),
             *(task.name if task else f"{len(files)} tables", prompt.dims),
             running.describe(hardware),
         )

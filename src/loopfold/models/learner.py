@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import numpy
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -71,9 +71,8 @@ class Learner(nn.Module):
         def watch_state(end: EndPass, state: Tensor) -> bool:
             return bool(watch and end.stage == last and watch(state))
 
-        hidden, aux_loss = self.trunk(
-            self.input(self._tokens(xs, ys)), None, loops, watch=watch_state
-        )
+        embedded = self.input(self._tokens(xs, ys))
+        hidden, aux_loss = self.trunk(embedded, loops=loops, watch=watch_state)
         return LearnerOutput(self._head(hidden), aux_loss)
 
     def read(self, state: Tensor) -> Tensor:
@@ -141,9 +140,8 @@ class Learner(nn.Module):
         answers = [x.new_zeros(0)]
         for some in asked.reshape(-1, x.shape[1]).split(TOKENS_AT_ONCE) if asked.numel() else ():
             prompts = torch.cat([x.expand(len(some), -1, -1), some[:, None]], 1)
-            answers += [
-                self.answer(prompts, F.pad(y, (0, 1)).expand(len(some), -1), loops)[0][:, -1]
-            ]
+            predictions, _ = self.answer(prompts, F.pad(y, (0, 1)).expand(len(some), -1), loops)
+            answers.append(predictions[:, -1])
         result = torch.cat(answers).view(asked.shape[:-1])
         require(result.isfinite().all(), "the values are too large to compute with; rescale them")
         result = result.sigmoid() if self.prompt.binary else result
@@ -175,9 +173,7 @@ class Learner(nn.Module):
 
     def _tokens(self, xs: Tensor, ys: Tensor) -> Tensor:
         prompt, spare = self.prompt, self.prompt.dims - xs.shape[2]
-        xs = F.pad(
-            xs, (spare, 0) if prompt.binary else (0, spare)
-        )  # the paper pads tables in front
+        xs = F.pad(xs, (spare, 0) if prompt.binary else (0, spare))  # tables are padded in front
         ys = ys[..., None] / prompt.scale
         if prompt.tokens == "interleaved":  # x, then (y, 0, ..., 0)
             return torch.stack([xs, F.pad(ys, (0, prompt.dims - 1))], 2).flatten(1, 2)[:, :-1]
@@ -192,7 +188,7 @@ class Learner(nn.Module):
 
 def _numbers(name: str, values: Any) -> Tensor:
     try:
-        plain = values.detach() if isinstance(values, Tensor) else numpy.array(values, float)
+        plain = values.detach() if isinstance(values, Tensor) else np.array(values, float)
         numbers = torch.as_tensor(plain).to("cpu", torch.float32)
     except (TypeError, ValueError) as error:
         raise LoopfoldError(f"{name} must be an array of numbers: {first_line(error)}") from None

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from torch import Tensor
 
 from loopfold.config.learners import Syllabus
-from loopfold.config.prompt import Prompt, paper_task
+from loopfold.config.prompt import TREES, Prompt, paper_task
 
 PROBE_EVERY = 25  # steps
 GOOD_ERROR = 0.3  # at the last examples; below it, a dimension is added
@@ -39,7 +39,9 @@ class Curriculum:
         usual = self.paper.loops if syllabus.curriculum == "paper" else USUAL_LOOPS
         self.most_loops = syllabus.loops or (MOST_LOOPS if self._chooses_loops else usual)
         # Tied weights learn all coordinates at once, and are only confused by many idle ones.
-        self.first_dims = math.ceil(prompt.dims / 2) if syllabus.symmetric else min(3, prompt.dims)
+        # But matching signs, on which trees are learnt, pays only with many examples of few dims.
+        first_tied = math.ceil(prompt.dims / (4 if prompt.task == TREES else 2))
+        self.first_dims = first_tied if syllabus.symmetric else min(3, prompt.dims)
         self.level = Level(0, 0, 0, 0)
         if syllabus.curriculum == "paper":
             self._follow_paper(0)
@@ -107,7 +109,7 @@ class Curriculum:
     def _follow_paper(self, step: int) -> None:
         level, prompt, interval = self.level, self.prompt, self.syllabus.curriculum_steps
         dims = prompt.dims if prompt.binary else 5 + step // interval
-        level.dims = prompt.dims if prompt.task == "decision-tree" else min(dims, prompt.dims)
+        level.dims = prompt.dims if prompt.task == TREES else min(dims, prompt.dims)
         examples = prompt.examples if prompt.binary else self.paper.examples_per_dim * dims
         level.examples = min(examples, prompt.examples)
         risen = self._window(self.most_loops) + 2 * (10 * step // interval)
@@ -116,7 +118,8 @@ class Curriculum:
     def _set_dims(self, dims: int) -> None:
         prompt = self.prompt
         self.level.dims = prompt.dims if prompt.binary else min(dims, prompt.dims)
-        self.level.examples = math.ceil(prompt.examples * self.level.dims / prompt.dims)
+        reach = prompt.dims if prompt.task == TREES else self.level.dims
+        self.level.examples = math.ceil(prompt.examples * reach / prompt.dims)
 
     def _set_loops(self, loops: int) -> None:
         self.level.loops = min(loops, self.most_loops)

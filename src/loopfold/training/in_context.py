@@ -73,12 +73,12 @@ class InContext(Objective):
     def forward(self, batch: _Batch) -> Loss:
         model, syllabus, (xs, ys, loops) = self.model, self.syllabus, batch
         states: list[Tensor] = []
-        scored = (
-            (self._window or loops[-1]) if model.ends_in_loop and syllabus.loss == "window" else 1
-        )
+        scores_window = model.ends_in_loop and syllabus.loss == "window"
+        scored = (self._window or loops[-1]) if scores_window else 1  # passes
 
         def keep(state: Tensor) -> None:
-            states[:] = *states[-max(1, scored - 1) :], state
+            states.append(state)
+            del states[: -max(2, scored)]  # so that memory does not grow with the loops
 
         predictions, aux_loss = model(xs, ys, loops, watch=keep)
         passes = [model.read(state) for state in states[-scored:-1]]
