@@ -38,8 +38,9 @@ def test_the_unshared_baseline():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_builds_as_planned(name):
+    config = loopfold.preset(name)
     with torch.device("meta"):
-        model = loopfold.LanguageModel(loopfold.preset(name))
+        model = (loopfold.Learner if config.prompt else loopfold.LanguageModel)(config)
     assert sum(weight.numel() for weight in model.parameters()) == cost(model.config).parameters
 
 
