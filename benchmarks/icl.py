@@ -12,7 +12,7 @@ RUNS = {  # task, dims, minutes
     "sparse-linear": ("sparse-linear", 20, 4),
     "relu-network": ("relu-network", 20, 3),
     "decision-tree": ("decision-tree", 20, 5),
-    "linear-20": ("linear", 20, 30),
+    "linear-20": ("linear", 20, 10),
 }
 
 
