@@ -6,7 +6,7 @@ import torch
 
 import loopfold
 from loopfold.training.update import Updater
-from tests.support import TINY, prose
+from tests.support import TINY, TINY_ENCODER, prose, reviews, write_csv
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +27,22 @@ def trained(tmp_path_factory, book):
     out = tmp_path_factory.mktemp("trained") / "run"
     loopfold.train_lm(data=book, out=out, steps=60, **TINY)
     return out
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory, book):
+    """A pretrained one."""
+    out = tmp_path_factory.mktemp("encoder") / "run"
+    loopfold.train_mlm(data=book, out=out, steps=80, **TINY_ENCODER)
+    return out
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory, encoder):
+    folder = tmp_path_factory.mktemp("classifier")
+    data = write_csv(folder / "train.csv", [("text", "label"), *reviews(200)])
+    loopfold.finetune(encoder, data=data, out=folder / "run", steps=80, learning_rate=0.004)
+    return folder / "run"
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 """Random models and made-up text for the tests."""
 
+import csv
+import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,15 +13,20 @@ import torch
 from loopfold import (
     MLP,
     Attention,
+    Encoder,
+    EncoderConfig,
+    Head,
     LanguageModel,
     Learner,
     Loop,
     ModelConfig,
     Norm,
+    Relative,
     SigmaMoE,
     StageConfig,
     SwitchHead,
 )
+from loopfold.config.funnels import without_decoder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY = 23
@@ -33,6 +41,7 @@ TINY = {
     "warmup_steps": 2,
     "device": "cpu",
 }
+TINY_ENCODER = TINY | {"layout": "1-1/2-1", "experts": None, "vocab_size": 340}
 
 
 def flags(**options):
@@ -56,6 +65,26 @@ def prose(sentences, seed=0):
     return "".join(
         f"{draw(who)} {draw(does)} {draw(what)}.{draw('   ' + chr(10))}" for _ in range(sentences)
     )
+
+
+def reviews(count, seed=0):
+    """Texts with their labels, which one word decides."""
+    draw = random.Random(seed).choice
+    labels = [draw(["bad", "good"]) for _ in range(count)]
+    words = {"good": ["mended", "watched"], "bad": ["forgot", "couldn’t find"]}
+    who, what = ["The captain", "Zoë", "Nobody"], ["the harbour", "a letter", "seven boats"]
+    return [(f"{draw(who)} {draw(words[label])} {draw(what)}.", label) for label in labels]
+
+
+def write_csv(path, rows, **dialect):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+    return path
 
 
 def random_config(seed):
@@ -119,9 +148,35 @@ def _random_stage(rng, experts, loops, shares):
     )
 
 
+def random_encoder_config(seed):
+    """Any layout and parts, under any rule that leaves padding out, with any head."""
+    config, draw = random_config(seed), random.Random(-seed).choice
+    stages = []
+    for stage in config.stages:
+        if isinstance(stage.attention, Attention) and draw([False, True]):
+            stage = replace(stage, attention=Relative(heads=2, head_size=5))
+        stages.append(replace(stage, pool=draw(["mean", "max", "linear"])))
+    task = draw([None, "classify", "regress", "tag", "answer", "masked", "replaced"])
+    labels = ("a", "b", "c") * (task in ("classify", "tag"))
+    encoder = EncoderConfig(
+        head=task and Head(task=task, labels=labels, activation=draw(["tanh", "gelu"])),
+        separate_cls=draw([False, True]),
+        query_only=draw([False, True]),
+        embed_width=draw([None, 6]),
+        token_types=draw([0, 3]),
+        embed_norm=draw([None, Norm(kind="layer")]),
+    )
+    config = replace(config, stages=stages, encoder=encoder)
+    return without_decoder(config) if encoder.reads_first_only and draw([0, 1]) else config
+
+
+def model_class(config):
+    return Learner if config.prompt else Encoder if config.encoder else LanguageModel
+
+
 def randomised(config, dtype=torch.float64):
     """Every weight is drawn, since a projection that starts at zero would hide faults."""
-    model = (Learner if config.prompt else LanguageModel)(config).to(dtype)
+    model = model_class(config)(config).to(dtype)
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm.weight" in name), std=0.2)
     return model

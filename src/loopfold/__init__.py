@@ -11,20 +11,29 @@ _HOMES = {
     "ModelConfig": "config.model",
     "StageConfig": "config.parts",
     "Attention": "config.parts",
+    "Relative": "config.parts",
     "SwitchHead": "config.parts",
     "MLP": "config.parts",
     "SigmaMoE": "config.parts",
     "Norm": "config.parts",
     "Loop": "config.parts",
     "Prompt": "config.prompt",
+    "EncoderConfig": "config.encoder",
+    "Head": "config.encoder",
     "preset": "config.presets",
     "LanguageModel": "models.language",
+    "Encoder": "models.encoder",
     "Learner": "models.learner",
     "save": "models.folder",
-    "load": "models.folder",
+    "load": "jobs.loading",
     "plan": "jobs.plan",
     "prepare": "jobs.prepare",
     "train_lm": "jobs.train",
+    "train_mlm": "jobs.pretrain",
+    "train_electra": "jobs.pretrain",
+    "finetune": "jobs.finetune",
+    "predict": "jobs.serving",
+    "export": "jobs.export",
     "train_icl": "jobs.train_icl",
     "evaluate": "jobs.evaluate",
     "generate": "jobs.generate",
@@ -33,11 +42,14 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from loopfold.config.encoder import EncoderConfig as EncoderConfig
+    from loopfold.config.encoder import Head as Head
     from loopfold.config.model import ModelConfig as ModelConfig
     from loopfold.config.parts import MLP as MLP
     from loopfold.config.parts import Attention as Attention
     from loopfold.config.parts import Loop as Loop
     from loopfold.config.parts import Norm as Norm
+    from loopfold.config.parts import Relative as Relative
     from loopfold.config.parts import SigmaMoE as SigmaMoE
     from loopfold.config.parts import StageConfig as StageConfig
     from loopfold.config.parts import SwitchHead as SwitchHead
@@ -45,13 +57,19 @@ if TYPE_CHECKING:
     from loopfold.config.prompt import Prompt as Prompt
     from loopfold.errors import LoopfoldError as LoopfoldError
     from loopfold.jobs.evaluate import evaluate as evaluate
+    from loopfold.jobs.export import export as export
+    from loopfold.jobs.finetune import finetune as finetune
     from loopfold.jobs.generate import generate as generate
     from loopfold.jobs.imports import import_moeut as import_moeut
+    from loopfold.jobs.loading import load as load
     from loopfold.jobs.plan import plan as plan
     from loopfold.jobs.prepare import prepare as prepare
+    from loopfold.jobs.pretrain import train_electra as train_electra
+    from loopfold.jobs.pretrain import train_mlm as train_mlm
+    from loopfold.jobs.serving import predict as predict
     from loopfold.jobs.train import train_lm as train_lm
     from loopfold.jobs.train_icl import train_icl as train_icl
-    from loopfold.models.folder import load as load
+    from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel
     from loopfold.models.learner import Learner as Learner

@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, and the reading of our own small JSON files."""
+"""Writes that happen whole or not at all, and the reading of small JSON files."""
 
 import errno
 import json
@@ -55,14 +55,18 @@ def write_record(path: Path, data: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **data}, indent=2) + "\n")
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """What `write_record` was given."""
+def read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
-        data = json.loads(path.read_bytes())  # from bytes, json finds the encoding itself
+        return json.loads(path.read_bytes())  # from bytes, json finds the encoding itself
     except (OSError, ValueError, RecursionError) as error:
         raise LoopfoldError(f"cannot read {path}: {first_line(error)}; restore it") from None
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """What `write_record` was given."""
+    data = read_json(path)
     version = data.pop("format_version", None) if isinstance(data, dict) else None
     require(isinstance(version, int), f"{path} has no format_version, so it is not loopfold's")
     require(

@@ -6,6 +6,7 @@ from loopfold.config.cost import cost
 from loopfold.config.presets import PRESETS, preset_training
 from loopfold.config.recipe import Budget
 from loopfold.config.sizing import derive_width
+from tests.support import model_class
 
 PAPER = {  # MoEUT's parameters, and its dense baseline's parameters and MACs in millions
     "44m": (44_345_792, 44.5, 51.3),
@@ -40,7 +41,7 @@ def test_the_unshared_baseline():
 def test_every_preset_builds_as_planned(name):
     config = loopfold.preset(name)
     with torch.device("meta"):
-        model = (loopfold.Learner if config.prompt else loopfold.LanguageModel)(config)
+        model = model_class(config)(config)
     assert sum(weight.numel() for weight in model.parameters()) == cost(model.config).parameters
 
 

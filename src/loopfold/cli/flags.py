@@ -52,13 +52,13 @@ def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, 
 
 
 def _flags(options: type, defaults: dict[str, Any]) -> type:
-    """A subclass, which inherits the help. A first field that needs no keyword needs no flag."""
+    """A subclass, which inherits the help. A first field, or a file, needs no flag."""
     fields: list[Any] = []
     first = next((field.name for field in dataclasses.fields(options) if not field.kw_only), None)
     for field in dataclasses.fields(options):
         marks: list[Any] = [conf.UseAppendAction] * (field.name == REPEATED)
         default = defaults.get(field.name, field.default)
-        if field.name == first:
+        if field.name in (first, "file"):
             marks += [conf.Positional, conf.arg(metavar=field.name.upper())]
         elif default in (None, ()):  # the help itself says what is derived
             marks += [conf.arg(help_behavior_hint="")]

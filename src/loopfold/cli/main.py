@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import loopfold
 from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
-from loopfold.jobs import options
+from loopfold.jobs import encoder_options, options
 from loopfold.jobs.icl_options import TrainICL
 from loopfold.report.text import figure
 
@@ -18,16 +18,22 @@ from loopfold.report.text import figure
 class Command(NamedTuple):
     options: type
     job: str  # its name in the package, which imports it only when it is run
+    streams: bool = False  # to standard output, unless it has --out or --json
 
 
 COMMANDS = {
     "plan": Command(options.Plan, "plan"),
     "prepare": Command(options.Prepare, "prepare"),
     "train lm": Command(options.TrainLM, "train_lm"),
+    "train mlm": Command(encoder_options.TrainMLM, "train_mlm"),
+    "train electra": Command(encoder_options.TrainElectra, "train_electra"),
     "train icl": Command(TrainICL, "train_icl"),
+    "finetune": Command(encoder_options.Finetune, "finetune"),
+    "predict": Command(encoder_options.Predict, "predict", streams=True),
     "eval": Command(options.Evaluate, "evaluate"),
     "generate": Command(options.Generate, "generate"),
     "import moeut": Command(options.ImportMoeut, "import_moeut"),
+    "export": Command(encoder_options.Export, "export"),
 }
 _DRAWN = ("diagram", "table")  # results that are text to be shown as it is, above the figures
 
@@ -43,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("loopfold"), _ToStderr()
     log.addHandler(handler)
     try:
-        _print(_run(list(sys.argv[1:] if arguments is None else arguments), log))
+        if text := _run(list(sys.argv[1:] if arguments is None else arguments), log):
+            _print(text)
     except LoopfoldError as error:
         print(f"loopfold: {error}", file=sys.stderr)
         return 2
@@ -68,7 +75,11 @@ def _run(arguments: list[str], log: logging.Logger) -> str:
         if arguments[: len(words)] == words:
             keywords, as_json = parse(command.options, name, arguments[len(words) :])
             log.setLevel(logging.WARNING if keywords.get("quiet") else logging.INFO)
+            if command.streams and not as_json:
+                keywords["out"] = keywords["out"] or encoder_options.STANDARD_OUTPUT
             result = getattr(loopfold, command.job)(**keywords)
+            if command.streams and keywords["out"] == encoder_options.STANDARD_OUTPUT:
+                return ""
             return json.dumps(result) if as_json else _as_text(result)
     if not arguments or arguments[-1] in ("-h", "--help", "help"):
         return _overview()
@@ -77,7 +88,7 @@ def _run(arguments: list[str], log: logging.Logger) -> str:
 
 
 def _overview() -> str:
-    lines = [f"  {name:14}{command.options.__doc__}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:15}{command.options.__doc__}" for name, command in COMMANDS.items()]
     usage = "usage: loopfold COMMAND [OPTIONS]"
     return "\n".join([usage, "", loopfold.__doc__, "", *lines, "", "Every command takes --help."])
 

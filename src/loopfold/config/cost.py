@@ -1,10 +1,12 @@
 """What a model costs, counted from its config and schedule without building it."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, Norm, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.parts import MLP, Attention, Norm, Relative, SigmaMoE, StageConfig, SwitchHead
 from loopfold.config.schedule import EndPass, Inject, Loops, Pool, Unpool, Visit, schedule
 
 FLOAT_BYTES = 4
@@ -27,29 +29,33 @@ class _Part(NamedTuple):
 def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> Cost:
     d, (input_map, head) = config.width, _ends(config)
     parameters = input_map.parameters + head.parameters + _norm(config.final_norm, d)
-    parameters += config.learned_positions * config.context * d
+    parameters += config.learned_positions * config.context * config.embed_width
     blocks = [_block(stage, d) for stage in config.stages]
     for stage, shape, block in zip(config.stages, config.shapes, blocks, strict=True):
         parameters += shape.blocks * block.parameters * (stage.shares is None)
         parameters += stage.loop.norm * _norm(stage.norm, d) + stage.loop.positions * d
         parameters += (stage.loop.inject == "linear") * 2 * d * d
 
-    macs = input_map.macs + head.macs / config.shapes[-1].stride
+    first_only = bool(config.encoder and config.encoder.reads_first_only)
+    macs = input_map.macs + head.macs * _share(config, config.shapes[-1].stride, first_only)
     cached, kept, this_pass = 0.0, float(head.activations), 0.0
     for step in schedule(config, loops):
-        stage, share = config.stages[step.stage], 1 / step.stride
+        stage, share = config.stages[step.stage], _share(config, step.stride)
         match step:
             case Pool(ratio=ratio) | Unpool(ratio=ratio) if stage.pool == "linear":
                 parameters += ratio * d * d
-                macs += d * d * share * (ratio if isinstance(step, Pool) else 1)
+                coarse = share if isinstance(step, Pool) else _share(config, step.stride * ratio)
+                macs += ratio * d * d * coarse
             case Inject() if stage.loop.inject == "linear":
                 macs += 2 * d * d * share
             case Visit():
                 assert stage.attention
                 (heads, size), block = stage.attention.shape, blocks[step.stage]
-                macs += (block.macs + 2 * heads * size * config.context * share) * share
-                cached += 2 * stage.attention.cached_heads * size * share
-                this_pass += (d if recompute else block.activations) * share
+                macs += _visit_macs(config, step, block)
+                cached += 2 * stage.attention.cached_heads * size * share * (not config.encoder)
+                scored = stage.attention.dropout or isinstance(stage.attention, Relative)
+                scores = 3 * heads * config.context * share * bool(scored)  # no fused softmax
+                this_pass += (d if recompute else block.activations + scores) * share
             case EndPass(remaining=remaining):
                 kept += this_pass * (remaining < (stage.loop.window or remaining + 1))
                 this_pass = 0
@@ -57,14 +63,54 @@ def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> C
     return Cost(parameters, round(macs), round(cached * FLOAT_BYTES), round(kept * FLOAT_BYTES))
 
 
+def _share(config: ModelConfig, stride: int, first_only: bool = False) -> float:
+    """States at a stride, for each token."""
+    if config.encoder is None:
+        return 1 / stride
+    return (1 if first_only else config.encoder.states(config.context, stride)) / config.context
+
+
+def _visit_macs(config: ModelConfig, step: Visit, block: _Part) -> float:
+    attention, d = config.stages[step.stage].attention, config.width
+    assert attention
+    queries = _share(config, step.stride, step.first_only)
+    keys, inner = _share(config, step.key_stride), attention.cached_heads * attention.shape[1]
+    for_key = 2 * d * inner
+    if isinstance(attention, SwitchHead):
+        routed = attention.value_router * attention.shape[0] * attention.experts
+        for_key = d * ((1 + attention.active) * inner + routed)
+    macs = (block.macs - for_key) * queries + for_key * keys
+    macs += 2 * math.prod(attention.shape) * config.context * queries * keys
+    if isinstance(attention, Relative):
+        distances = step.stride // step.key_stride * queries + keys
+        macs += inner * distances * (d + config.context * queries)
+    return macs
+
+
 def _ends(config: ModelConfig) -> tuple[_Part, _Part]:
     """The input map and the head."""
+    if config.encoder:
+        return _encoder_ends(config, config.encoder)
     d, prompt = config.width, config.prompt
     outputs = config.vocab_size if prompt is None else prompt.outputs
     head = _Part((d + config.head_bias) * outputs, d * outputs, 3 * outputs)
     if prompt is None:
         return _Part(d * config.vocab_size, 0, 0), head
     return _Part((prompt.inputs + 1) * d, prompt.inputs * d, 0), head
+
+
+def _encoder_ends(config: ModelConfig, encoder: EncoderConfig) -> tuple[_Part, _Part]:
+    d, e, head = config.width, config.embed_width, encoder.head
+    projection = bool(encoder.embed_width) * d
+    tables = (config.vocab_size + encoder.token_types) * e + _norm(encoder.embed_norm, e)
+    input_map = _Part(tables + (e + 1) * projection, e * projection, 0)
+    if head is None:
+        return input_map, _Part(0, 0, 0)
+    outputs, tied = head.outputs(config.vocab_size), head.task == "masked"
+    read = e if tied else d
+    hidden = bool(head.activation) * read
+    parameters = (d + 1 + 2 * tied) * hidden + (1 + read * (not tied)) * outputs
+    return input_map, _Part(parameters, d * hidden + read * outputs, outputs // 2 + 3 * hidden)
 
 
 def _block(stage: StageConfig, d: int) -> _Part:
@@ -78,12 +124,14 @@ def _norm(norm: Norm | None, d: int) -> int:
     return 0 if norm is None else d * (2 if norm.kind == "layer" else 1)
 
 
-def _attention(config: Attention | SwitchHead, d: int) -> _Part:
+def _attention(config: Attention | Relative | SwitchHead, d: int) -> _Part:
     heads, size = config.shape
     inner, keys = heads * size, config.cached_heads * size
     if isinstance(config, Attention):
         weights = 2 * d * (inner + keys)
         return _Part(weights + config.bias * (inner + 2 * keys + d), weights, 8 * inner)
+    if isinstance(config, Relative):  # with two products for the token types
+        return _Part((5 * d + 7) * inner + d, (4 * d + 2) * inner, 10 * inner)
     always = 2 * d * inner + (1 + config.value_router) * heads * config.experts * d
     each = 2 * d * inner  # one value expert and one output expert for every head
     return _Part(always + config.experts * each, always + config.active * each, 8 * inner)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
+from loopfold.config.encoder import EncoderConfig
 from loopfold.config.layout import StageShape, parse_layout
-from loopfold.config.parts import MAX_SIZE, Loop, Norm, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.parts import MAX_SIZE, Loop, Norm, Relative, SigmaMoE, StageConfig, SwitchHead
 from loopfold.config.prompt import Prompt
 from loopfold.config.records import Record
 from loopfold.errors import require, require_range
@@ -13,7 +14,7 @@ MAX_WIDTH = 1 << 16
 MAX_VOCABULARY = 1 << 24
 
 T = TypeVar("T")
-Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2"]
+Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +23,13 @@ class ModelConfig(Record):
 
     layout: str
     width: int
-    vocab_size: int = 0  # of a language model
+    vocab_size: int = 0  # of a language model or an encoder
+    encoder: EncoderConfig | None = None  # without it the model is causal
     prompt: Prompt | None = None  # of an in-context learner, whose context it also sets
     context: int = 1024  # the length that it is trained, scored and decoded at
     stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
     final_norm: Norm | None = field(default_factory=Norm)
-    embed_scale: float | None = None  # the square root of the width
+    embed_scale: float | None = None  # the square root of the embeddings' width
     learned_positions: bool = False
     head_bias: bool = False
     init: Init = "zero-output"
@@ -39,6 +41,7 @@ class ModelConfig(Record):
             require_range("vocab_size", self.vocab_size, 1, MAX_VOCABULARY)
         else:
             require(not self.vocab_size, "give a vocab_size or a prompt, not both")
+            require(self.encoder is None, "give an encoder or a prompt, not both")
             object.__setattr__(self, "context", self.prompt.context)
         require_range("context", self.context, 1, MAX_SIZE)
         require_range("embed_scale", self.embed_scale, 0)
@@ -47,7 +50,27 @@ class ModelConfig(Record):
         object.__setattr__(self, "layout", "-".join(map(str, self.shapes)))
         object.__setattr__(self, "stages", self._resolved_stages())
         if self.embed_scale is None:
-            object.__setattr__(self, "embed_scale", self.width**0.5)
+            object.__setattr__(self, "embed_scale", self.embed_width**0.5)
+        if self.encoder:
+            self._check_encoder(self.encoder)
+
+    def _check_encoder(self, encoder: EncoderConfig) -> None:
+        if encoder.head and encoder.head.per_token:
+            self.require_full_length_output("a head for each token")
+        if encoder.summary == "mean":
+            self.require_full_length_output("a mean summary")
+        if encoder.head and encoder.head.task == "masked" and not encoder.head.activation:
+            require(self.embed_width == self.width, "this masked head needs a hidden layer")
+        if self.learned_positions:
+            require_range("with learned positions, max_length", encoder.max_length, 1, self.context)
+
+    @property
+    def embed_width(self) -> int:
+        return (self.encoder and self.encoder.embed_width) or self.width
+
+    @property
+    def has_relative_attention(self) -> bool:
+        return any(isinstance(stage.attention, Relative) for stage in self.stages)
 
     @property
     def shapes(self) -> tuple[StageShape, ...]:
@@ -58,11 +81,15 @@ class ModelConfig(Record):
         shared = self.stages[stage].shares
         return stage if shared is None else self.owner(shared)
 
-    def require_full_length_output(self) -> None:
+    def require_causal(self) -> None:
+        self.require_full_length_output("a causal model")
+        require(not self.has_relative_attention, "relative attention is for encoders")
+
+    def require_full_length_output(self, by: str) -> None:
         require(
             self.shapes[-1].stride == 1,
-            f"layout {self.layout!r} ends at stride {self.shapes[-1].stride}, but a causal "
-            f"model must end at stride 1; try {self.layout}-1",
+            f"layout {self.layout!r} ends at stride {self.shapes[-1].stride}, but {by} "
+            f"must end at stride 1; try {self.layout}-1",
         )
 
     def _resolved_stages(self) -> tuple[StageConfig, ...]:

@@ -12,7 +12,7 @@ MAX_SIZE = 1 << 20  # of any one dimension
 Injection = Literal["none", "add", "multiply", "linear"]
 Placement = Literal["pre", "post", "peri"]
 NormKind = Literal["rms", "layer"]
-Pooling = Literal["mean", "linear"]
+Pooling = Literal["mean", "max", "linear"]
 LoopOrder = Literal["abcabc", "aabbcc"]
 
 
@@ -38,8 +38,10 @@ class Heads(Record):
     rotary: float = 1.0  # the share of each head's channels that carries positions
     rotary_base: float = 10_000.0
     query_key_norm: bool = True
+    dropout: float = 0.0  # on the probabilities
 
     def check(self) -> None:
+        require_range("dropout", self.dropout, 0, 1)
         _require_sizes(self, "heads", "head_size")
         require_range("rotary", self.rotary, 0, 1)
         require_range("rotary_base", self.rotary_base, 1)
@@ -80,6 +82,21 @@ class Attention(Heads):
     @property
     def cached_heads(self) -> int:
         return self.key_heads or self.shape[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relative(Heads):
+    """Funnel's attention, whose scores have terms for distance and for token types."""
+
+    kind: Literal["relative"] = "relative"
+    rotary: float = 0.0
+    query_key_norm: bool = False
+    sinusoid_dropout: float = 0.0
+
+    def check(self) -> None:
+        super().check()
+        require(not self.rotary, "relative attention takes no rotary positions")
+        require_range("sinusoid_dropout", self.sinusoid_dropout, 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +193,7 @@ class Loop(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig(Record):
-    attention: Attention | SwitchHead | None = None  # by the stage's `e` mark
+    attention: Attention | Relative | SwitchHead | None = None  # by the stage's `e` mark
     feed_forward: MLP | SigmaMoE | None = None
     norm: Norm = Norm()
     loop: Loop = Loop()

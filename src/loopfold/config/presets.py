@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from loopfold.config import funnels
 from loopfold.config.cost import cost
 from loopfold.config.learners import paper_preset, paper_training
 from loopfold.config.model import ModelConfig
@@ -137,6 +138,9 @@ _FAMILIES = {
     "sigma-moe": _Family(_SIZES, _sigma_moe, _language_training),
     "looped": _Family(PAPER_TASKS, partial(paper_preset, looped=True), paper_training),
     "standard": _Family(PAPER_TASKS, partial(paper_preset, looped=False), paper_training),
+    "funnel": _Family(
+        [*funnels.WIDTHS, *funnels.RELEASED], funnels.funnel_preset, funnels.funnel_training
+    ),
 }
 PRESETS = {
     f"{name}-{member}": (family, member)
@@ -146,13 +150,15 @@ PRESETS = {
 
 
 def _find(name: str) -> tuple[_Family, str]:
+    if notation := funnels.NOTATION.fullmatch(name.lower().removeprefix("funnel-")):
+        return _FAMILIES["funnel"], notation[0]
     if name.lower() not in PRESETS:
         raise LoopfoldError(f"unknown preset {name!r}; {suggest(name, PRESETS)}")
     return PRESETS[name.lower()]
 
 
 def preset(name: str) -> ModelConfig:
-    """A paper's model, such as `moeut-44m` or `looped-linear`."""
+    """A paper's model, such as `moeut-44m`, `looped-linear` or `funnel-b4-4-4`."""
     family, member = _find(name)
     return family.model(member)
 

@@ -20,9 +20,11 @@ class Recipe(Record):
     learning_rate: float = 0.008
     weight_decay: float = 0.1
     betas: tuple[float, ...] = (0.9, 0.99)
+    epsilon: float = 1e-8  # AdamW's
     batch_size: int = 8  # rows a step
     clip: float = 1.0  # on the gradient's norm; 0 is off
     warmup_steps: int = 20
+    warmup_share: float = 0.0  # of the budget, in place of steps
     decay: Decay = "linear"
     decay_share: float = 0.7  # of the budget, at its end
     final_share: float = 0.02  # of the learning rate, at the last step
@@ -35,6 +37,8 @@ class Recipe(Record):
 
     def rate_at(self, step: int, progress: float) -> float:
         """The learning rate of a step that begins `progress` into the budget."""
+        if progress < self.warmup_share:
+            return self.learning_rate * max(progress / self.warmup_share, 0.01)
         if step < self.warmup_steps and progress < MAX_WARMUP_SHARE:
             warmed = max((step + 1) / self.warmup_steps, progress / MAX_WARMUP_SHARE)
             return self.learning_rate * warmed

@@ -5,8 +5,9 @@ The forward pass, the cache, the cost model and the diagram all read it, and non
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, product
+from typing import Any
 
 from loopfold.config.layout import MAX_LOOPS, MAX_VISITS
 from loopfold.config.model import ModelConfig
@@ -42,6 +43,8 @@ class Visit(Step):
     block: int
     number: int  # how often this stage has run the block before
     slot: int  # in the cache
+    key_stride: int  # finer than the stride, if it reads the states from before the pool
+    first_only: bool = False  # it updates the first state alone, since no other will be read
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,19 @@ def schedule(config: ModelConfig, loops: Loops = None) -> tuple[Step, ...]:
             steps.append(Pool(stage, stride, stride // previous))
         elif stride < previous:
             steps.append(Unpool(stage, stride, previous // stride))
-        steps.extend(_stage_steps(config, stage, passes, slots))
+        own = list(_stage_steps(config, stage, passes, slots))
+        if config.encoder and config.encoder.query_only and stride > previous:
+            _amend_visit(own, 0, key_stride=previous)
+        steps.extend(own)
         previous = stride
+    if config.encoder and config.encoder.reads_first_only:
+        _amend_visit(steps, -1, first_only=True)
     return tuple(steps)
+
+
+def _amend_visit(steps: list[Step], which: int, **changes: Any) -> None:
+    at = [index for index, step in enumerate(steps) if isinstance(step, Visit)][which]
+    steps[at] = replace(steps[at], **changes)
 
 
 def _stage_steps(
@@ -69,13 +82,13 @@ def _stage_steps(
     shape, loop = config.shapes[stage], config.stages[stage].loop
     if loop.order == "aabbcc":
         for block, number in product(range(shape.blocks), range(passes)):
-            yield Visit(stage, shape.stride, block, number, next(slots))
+            yield Visit(stage, shape.stride, block, number, next(slots), shape.stride)
         return
     for number in range(passes):
         for block in range(shape.blocks):
             if loop.inject != "none" and (block == 0 or not shape.looped):
                 yield Inject(stage, shape.stride)
-            yield Visit(stage, shape.stride, block, number, next(slots))
+            yield Visit(stage, shape.stride, block, number, next(slots), shape.stride)
         yield EndPass(stage, shape.stride, remaining=passes - number - 1)
 
 

@@ -1,101 +1,131 @@
-"""Delimited text as a table of cells, whichever program or person wrote it."""
+"""The cells of delimited text, whichever program or person wrote it."""
 
 import csv
-import io
 import re
-from collections import Counter
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
+from loopfold.data.grid import SNIFFED_ROWS, Line, has_known_name
 from loopfold.data.numbers import looks_numeric
-from loopfold.data.sources import open_bytes
-from loopfold.encoding import decoded
-from loopfold.errors import LoopfoldError, require
+from loopfold.errors import LoopfoldError
 
 DELIMITERS = "\t;,|"  # of two that fit equally, the first wins, since commas also stand in numbers
-MAX_CHARACTERS = 1 << 28
-_SNIFFED_ROWS = 200
+MAX_LINE = 1 << 24  # characters, and so many in a quoted cell too
 
-_Row = tuple[int, list[str]]  # with the line that it ends on
+_QUOTED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
+_HINT = re.compile(r'"?sep=(.)"?\n')  # Excel's
+_NO_DELIMITER = "\x1f"
 
-
-@dataclass(frozen=True)
-class Table:
-    path: Path
-    names: list[str]
-    lines: list[int]
-    columns: list[tuple[str, ...]]
-
-    def place(self, column: int, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}, column {self.names[column]!r}"
+Lines = Callable[[], Iterator[str]]  # reads the file from its beginning
 
 
-def read_table(path: Path) -> Table:
-    """Leaves out empty rows and columns, a title above the header, and repeats of the header."""
-    with decoded(partial(open_bytes, path), path) as file:
-        text = file.read(MAX_CHARACTERS + 1).rstrip("\x1a")
-    require(len(text) <= MAX_CHARACTERS, f"{path} has over {MAX_CHARACTERS:,} characters")
-    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's
-        text, delimiter = text[hint.end() - 1 :], hint[1]
-    else:
-        delimiter = max(DELIMITERS, key=lambda mark: _fit(text[: 1 << 20], mark))
-    rows = _rows(text, delimiter, path)
-    require(rows, f"{path} is empty; give a table with rows in it")
+class Delimited:
+    def __init__(self, lines: Lines, path: Path) -> None:
+        self.lines, self.path = lines, path
+        csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
+        sample = list(islice(filter(str.strip, lines()), SNIFFED_ROWS))
+        hint = _HINT.fullmatch(sample[0]) if sample else None
+        self.skipped = int(bool(hint))
+        self.delimiter = hint[1] if hint else _delimiter(sample)
+        self.quoted = self._is_quoted(sample[self.skipped :])
 
-    usual = _usual_width(rows[:_SNIFFED_ROWS])
-    while len(rows) > 1 and _is_title(rows[0][1], rows[1][1], usual):
-        del rows[0]
-    header = rows[0][1] if _is_header(rows[0][1]) else [""] * usual  # or the first row is data
-    width, rows = len(header), [row for row in rows if row[1] != header]
-    for line, cells in rows:
-        require(
-            len(cells) <= width,
-            f"{path}, line {line} has {len(cells)} cells, and the header {width}; quote any cell "
-            f"that holds {delimiter!r}",
-        )
-    require(rows, f"{path} has a header but no rows")
-    columns = list(zip(*(cells + [""] * (width - len(cells)) for _, cells in rows), strict=True))
-    kept = [i for i, column in enumerate(columns) if header[i] or any(column)]
-    names = [header[i] or f"column {i + 1}" for i in kept]
-    return Table(path, names, [line for line, _ in rows], [columns[i] for i in kept])
+    def __iter__(self) -> Iterator[Line]:
+        """A blank line has no cells."""
+        lines = islice(self.lines(), self.skipped, None)
+        if self.quoted:
+            rows = self._quoted_rows(lines)
+        else:
+            rows = enumerate(line.split(self.delimiter) * bool(line.strip()) for line in lines)
+        for index, cells in rows:
+            if not (len(cells) == 1 and re.fullmatch(r"```\w*\s*", cells[0])):
+                yield index + 1 + self.skipped, cells
+
+    def _quoted_rows(self, lines: Iterable[str]) -> Iterator[Line]:
+        record: list[str] = []
+
+        def noted() -> Iterator[str]:
+            for line in lines:
+                record.append(line)
+                yield line
+
+        index = 0
+        try:
+            for cells in _reader(noted(), self.delimiter):
+                if len(record) > 1:  # only a well-formed cell may run on, or rows could be merged
+                    next(_reader(record, self.delimiter, strict=True))
+                yield index, cells if "".join(record).strip() else []
+                index += len(record)
+                record.clear()
+        except csv.Error:
+            raise LoopfoldError(
+                f"{self.path}, line {index + 1 + self.skipped}: a quotation mark opens a cell and "
+                "is not closed; close it, and double any inside the cell"
+            ) from None
+
+    def _is_quoted(self, sample: list[str]) -> bool:
+        """No if some mark cannot be quoting, and every line has its cells without them."""
+        single = self.delimiter == _NO_DELIMITER
+        if single and ".txt" in map(str.lower, self.path.suffixes):
+            return False
+        # Two bare marks can pass for a quoted cell, but only with tabs are bare marks usual.
+        if self.delimiter != "\t" and _is_well_formed(self.lines(), self.delimiter):
+            return True
+        counts = Counter(line.count(self.delimiter) for line in sample)
+        usual, bare = max(counts, key=lambda count: counts[count] * bool(count), default=0), False
+        for line in islice(self.lines(), self.skipped, None):
+            if '"' in line:
+                cells = line.split(self.delimiter)
+                if len(cells) != usual + 1:
+                    return True
+                bare = bare or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+        return not bare
 
 
-def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _is_well_formed(lines: Iterable[str], delimiter: str) -> bool:
     try:
-        rows = [(reader.line_num, _trimmed(cells)) for cells in reader]
-    except csv.Error as error:
-        raise LoopfoldError(
-            f"{path}, line {reader.line_num}: {error}; look for an unclosed quotation mark"
-        ) from None
-    return [(line, cells) for line, cells in rows if cells and not cells[0].startswith("```")]
+        deque(_reader(lines, delimiter, strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    cells = [cell.strip().strip("\ufeff\u200b") for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _delimiter(sample: list[str]) -> str:
+    """The one that cuts the most rows into the same number of cells, if they are cells at all."""
+    best, most = _NO_DELIMITER, 0.0
+    for delimiter in DELIMITERS:
+        quoted: list[list[str]] = []
+        with suppress(csv.Error):
+            quoted.extend(_reader(sample, delimiter))
+        plain = [line.split(delimiter) for line in sample]
+        for rows in [quoted, plain] if delimiter == "\t" else [quoted]:
+            widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+            fit = max(widths.values(), default=0) / max(len(rows), min(len(sample), 2), 1)
+            if fit > most and not _is_prose(rows, sample, delimiter):
+                best, most = delimiter, fit
+    return best
 
 
-def _fit(text: str, delimiter: str) -> int:
-    """How many of the first lines this delimiter cuts into the same number of cells."""
-    lines = islice(filter(str.strip, text.splitlines()), _SNIFFED_ROWS)
-    counts = Counter(re.sub('"[^"]*"', "", line).count(delimiter) for line in lines)
-    return max((lines for count, lines in counts.items() if count), default=0)
-
-
-def _usual_width(rows: list[_Row]) -> int:
-    counts = Counter(len(cells) for _, cells in rows)
-    return max(counts, key=lambda width: (counts[width], width))
-
-
-def _is_title(cells: list[str], below: list[str], width: int) -> bool:
-    return 2 * len(cells) <= width or (len(cells) < width and _is_header(below))
-
-
-def _is_header(cells: list[str]) -> bool:
-    numbered = len(cells) > 2 and cells == [str(i) for i in range(len(cells))]  # as pandas does
-    return numbered or 2 * sum(map(looks_numeric, cells)) < len(cells)
+def _is_prose(rows: list[list[str]], sample: list[str], delimiter: str) -> bool:
+    """Whether the delimiter is only punctuation in a single column of text."""
+    first = next(index for index, cells in enumerate(rows) if len(cells) > 1)
+    if sum(has_known_name([cell]) for cell in rows[first]) > (delimiter + " " in sample[first]):
+        return False
+    cut = [cells for cells in rows[first:] if len(cells) > 1]
+    if has_known_name(list(chain(*rows[:first]))) or len(cut) < 0.8 * (len(rows) - first) - 2:
+        return True
+    spaced = all(line.count(delimiter) == line.count(delimiter + " ") for line in sample)
+    if delimiter == "\t" or not spaced:
+        return False
+    # Typed by hand, a table has numbers or repeated words at one end of its rows.
+    ends = [[cells[end].strip() for cells in cut[1:]] for end in (0, -1)]
+    return not any(
+        end and (all(map(looks_numeric, end)) or 2 * len(set(end)) <= len(end) > 0.8 * len(rows))
+        for end in ends
+    )

@@ -1,4 +1,4 @@
-"""The one reader: files in, a stream of text out, in pieces of bounded size."""
+"""Files as a stream of text, in pieces of bounded size."""
 
 import io
 import json
@@ -8,22 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-import pyarrow
-import pyarrow.parquet
-
+from loopfold.data.records import (
+    JSON_NAME,
+    MAX_RECORD,
+    json_records,
+    parquet_records,
+    whole_characters,
+)
 from loopfold.data.sources import is_parquet, open_bytes
 from loopfold.encoding import decoded
-from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.errors import LoopfoldError, require
 
 PIECE = 1 << 14  # characters
-MAX_RECORD = 1 << 28  # characters in a JSON line, or in a JSON file that is not in lines
 DEFAULT_FIELDS = ("text", "content")
 
-_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|gzip|zst|zstd))?$", re.IGNORECASE)
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 _LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
-_NOT_SPACE = re.compile(r"\S")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Piece(NamedTuple):
@@ -35,14 +35,15 @@ def read_pieces(files: Sequence[Path], field: str | None = None) -> Iterator[Pie
     """A text file is one document, and so is each record of the other formats."""
     for path in files:
         if is_parquet(path):
-            yield from _record_pieces(_parquet_records(path, field), path, field)
+            records = parquet_records(path, partial(_text_column, field, path))
+            yield from _record_pieces(records, path, field)
             continue
         with decoded(partial(open_bytes, path), path) as file:
             first = file.read(1)
-            if first in "{[" or _JSON_NAME.search(path.name):
+            if first in "{[" or JSON_NAME.search(path.name):
                 first += "" if first == "\n" else file.readline(MAX_RECORD)
-            if _JSON_NAME.search(path.name) or _is_record(first, field):
-                yield from _record_pieces(_json_records(file, first, path), path, field)
+            if JSON_NAME.search(path.name) or _is_record(first, field):
+                yield from _record_pieces(json_records(file, first, path), path, field)
             else:
                 yield from _pieces(io.StringIO(first), file)
 
@@ -81,9 +82,12 @@ def _record_pieces(
             text, where = record[name], f"{where}: {name!r}"
         if text is not None:
             require(isinstance(text, str), f"{where} holds {text!r:.40}, which is not text")
-            if not text.isascii():  # JSON can spell half a character, which nothing can encode
-                text = _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text.removeprefix("\ufeff"))
+            text = whole_characters(text.removeprefix("\ufeff"))
             yield from _pieces(io.StringIO(text, newline=None))
+
+
+def _text_column(field: str | None, path: Path, names: list[str]) -> list[str]:
+    return [_text_field(names, field, str(path))]
 
 
 def _text_field(names: list[str], field: str | None, where: str) -> str:
@@ -96,53 +100,3 @@ def _text_field(names: list[str], field: str | None, where: str) -> str:
         f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
         "name the one with the text in --field"
     )
-
-
-def _json_records(file: TextIO, first: str, path: Path) -> Iterator[tuple[str, Any]]:
-    number, seen = 0, False
-    while line := first or file.readline(MAX_RECORD):
-        number, first = number + 1, ""
-        if not line.strip():
-            continue
-        if not seen and (line.lstrip().startswith("[") or line.strip() == "{"):
-            # Not lines after all, but an array or indented records.
-            yield from _json_values("\n" * (number - 1) + line + file.read(MAX_RECORD), path, 1)
-            return
-        seen = True
-        yield from _json_values(line.removeprefix("\ufeff").rstrip(), path, number)
-
-
-def _json_values(text: str, path: Path, line: int) -> Iterator[tuple[str, Any]]:
-    """The records in `text`, which begins on `line`."""
-    require(
-        len(text) < MAX_RECORD,
-        f"{path}, line {line}: JSON of over {MAX_RECORD:,} characters; write one record a line",
-    )
-    decoder, at, counted = json.JSONDecoder(strict=False), 0, 0
-    while start := _NOT_SPACE.search(text, at):
-        line, counted = line + text.count("\n", counted, start.start()), start.start()
-        try:
-            value, at = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            line += text.count("\n", counted, getattr(error, "pos", counted))
-            reason = getattr(error, "msg", "nested too deeply or too large").removesuffix(" at")
-            raise LoopfoldError(
-                f"{path}, line {line}: broken or cut-off JSON ({reason}); mend or remove the line"
-            ) from None
-        if isinstance(value, list):
-            yield from ((f"record {n}", record) for n, record in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-
-
-def _parquet_records(path: Path, field: str | None) -> Iterator[tuple[str, Any]]:
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            name = _text_field(table.schema_arrow.names, field, str(path))
-            batches = table.iter_batches(batch_size=256, columns=[name])
-            records = (record for batch in batches for record in batch.to_pylist())
-            yield from ((f"row {n}", record) for n, record in enumerate(records, 1))
-    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
-        raise LoopfoldError(
-            f"cannot read {path} as Parquet: {first_line(error)}; copy or write it again"
-        ) from None

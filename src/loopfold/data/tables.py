@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.data.delimited import Table, read_table
 from loopfold.data.functions import seeded
 from loopfold.data.numbers import GAPS, decimal_mark, looks_numeric, number
+from loopfold.data.rows import Table, read_table
 from loopfold.data.sources import find_files
 from loopfold.errors import LoopfoldError, require
 

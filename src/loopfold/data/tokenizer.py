@@ -1,58 +1,128 @@
 """Tokenizers: bytes, a BPE trained on the data, or one from a file or the Hugging Face hub."""
 
-import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from loopfold.data.documents import read_pieces
+from loopfold.data.hub import download, is_hub_name
 from loopfold.errors import LoopfoldError, first_line, require
 
 END = "<|endoftext|>"
-KNOWN_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]")
+KNOWN_ENDS = (END, "<|end_of_text|>", "<sep>", "</s>", "<eos>", "[SEP]", "[EOS]")
+KNOWN_FIRSTS, KNOWN_MASKS = ("<cls>", "[CLS]", "<s>"), ("<mask>", "[MASK]")
 SAMPLE_CHARACTERS = 16 << 20  # what a BPE learns from
 SAMPLE_FILES = 1024
+
+
+class EncoderTokens(NamedTuple):
+    """What pretraining an encoder needs to know of its tokenizer."""
+
+    json: str
+    size: int
+    first: int
+    separator: int
+    mask: int
+    first_type: int
+    special: list[int]
+    starts_word: list[bool]  # by id
 
 
 class Tokenizer:
     """A tokenizer with an end token, which parts documents and which no text can spell."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        end = next((name for name in KNOWN_ENDS if backend.token_to_id(name) is not None), END)
-        backend.add_special_tokens([end])
-        backend.encode_special_tokens = True
-        backend.no_truncation()
-        backend.no_padding()
-        self._backend, vocabulary = backend, backend.get_vocab()
-        self.end: int = vocabulary[end]
-        self.size: int = max(vocabulary.values()) + 1
+        self._backend = backend
+        self.end = self._special(KNOWN_ENDS)[1]
+        self.size = self._measured()
+
+    def _special(self, names: Sequence[str]) -> tuple[str, int]:
+        """The first of these that it has, with its id. If it has none, the first is added."""
+        backend = self._backend
+        name = next((name for name in names if backend.token_to_id(name) is not None), names[0])
+        backend.add_special_tokens([name])
+        as_plain_text(backend)
+        return name, backend.get_vocab()[name]
+
+    def _measured(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    def for_encoder(self, first_type: int) -> "EncoderTokens":
+        """A copy that writes `<cls> A <sep> B <sep>`, and has a token for masks."""
+        copy = Tokenizer.from_json(self.to_json(), "the tokenizer")
+        first, separator, mask = map(copy._special, (KNOWN_FIRSTS, KNOWN_ENDS, KNOWN_MASKS))
+        copy._backend.post_processor = encoder_template(first, separator, first_type)
+        added, size = copy._backend.get_added_tokens_decoder(), copy._measured()
+        return EncoderTokens(
+            *(copy.to_json(), size, first[1], separator[1], mask[1], first_type),
+            special=[id_ for id_, token in added.items() if token.special],
+            starts_word=copy._word_starts(size),
+        )
+
+    def _word_starts(self, size: int) -> list[bool]:
+        """A token goes on with a word if, decoded after a letter, it joins on with another."""
+        anchor = self.encode(["a"])[0][-1:]
+        before = len(self._backend.decode(anchor))
+        texts = self._backend.decode_batch([[*anchor, id_] for id_ in range(size)])
+        rests = (text[before:] for text in texts)
+        return [not (r[:1].isalnum() or r.startswith(("\ufffd", " ##"))) for r in rests]
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "Tokenizer":
-        try:
-            return cls(tokenizers.Tokenizer.from_str(text))
-        except Exception as error:  # the library raises nothing narrower
-            raise LoopfoldError(
-                f"{source} is not a whole tokenizer.json of the tokenizers library: "
-                + first_line(error)
-            ) from None
+        return cls(read_backend(text, source))
 
     def to_json(self) -> str:
         return self._backend.to_str()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        try:
+        with encoding_errors():
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:
-            raise LoopfoldError(
-                f"the tokenizer cannot encode the text ({first_line(error)}); use another"
-            ) from None
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)
+
+
+def read_backend(text: str, source: object) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise LoopfoldError(
+            f"{source} is not a whole tokenizer.json of the tokenizers library: {first_line(error)}"
+        ) from None
+
+
+def as_plain_text(backend: tokenizers.Tokenizer) -> None:
+    """Makes it encode a text whole, and take nothing in it for a special token."""
+    backend.encode_special_tokens = True
+    backend.no_truncation()
+    backend.no_padding()
+
+
+@contextmanager
+def encoding_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise LoopfoldError(
+            f"the tokenizer cannot encode the text ({first_line(error)}); use another"
+        ) from None
+
+
+def encoder_template(
+    first: tuple[str, int], separator: tuple[str, int], first_type: int
+) -> processors.TemplateProcessing:
+    """Each token is a name and an id."""
+    tokens = [
+        {"id": role, "ids": [id_], "tokens": [name]}
+        for role, (name, id_) in (("cls", first), ("sep", separator))
+    ]
+    single = f"cls:{first_type} $A:0 sep:0"
+    return processors.TemplateProcessing(single, f"{single} $B:1 sep:1", tokens)
 
 
 def train_bpe(files: Sequence[Path], field: str | None, size: int) -> Tokenizer:
@@ -76,24 +146,12 @@ def given_tokenizer(name: str) -> Tokenizer:
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "tokenizer.json"
-    elif not path.exists() and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", name):
-        path = _download(name)
+    elif not path.exists() and is_hub_name(name) and not name.endswith(".json"):
+        path = download(name, ["tokenizer.json"], "bpe, bytes or a file") / "tokenizer.json"
     require(
         path.is_file(), f"{path} does not exist; give bpe, bytes, a tokenizer.json or a hub name"
     )
     return Tokenizer.from_json(path.read_text("utf-8-sig", errors="replace"), path)
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
-
-    try:
-        return Path(hf_hub_download(name, "tokenizer.json"))
-    except Exception:  # the hub's client and its HTTP library share no base class
-        raise LoopfoldError(
-            f"the tokenizer {name!r} is not bpe, bytes or a file, and the Hugging Face hub did "
-            "not give it; check the name, the network and, for a gated model, your login"
-        ) from None
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:

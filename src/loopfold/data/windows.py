@@ -34,7 +34,7 @@ class Windows:
         places = []
         for row in rows:
             epoch, turn = divmod(row, len(self))
-            at, start, stop = self._locate(_permute(turn, len(self), mix(seed, epoch)))
+            at, start, stop = self._locate(permute(turn, len(self), mix(seed, epoch)))
             at -= mix(seed, epoch, -1) % self.context  # each epoch cuts the text elsewhere
             places.append((max(start, min(at, stop - self.context - 1)), stop))
         return self._read(places)
@@ -59,7 +59,7 @@ class Windows:
         return torch.from_numpy(batch)
 
 
-def _permute(index: int, size: int, key: int) -> int:
+def permute(index: int, size: int, key: int) -> int:
     """One entry of a random permutation, by a Feistel network, without holding the rest."""
     bits = (size.bit_length() + 1) // 2
     while True:

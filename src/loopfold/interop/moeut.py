@@ -1,16 +1,15 @@
 """Checkpoints of the MoEUT authors' two code bases: their library and their training code."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from loopfold.config.presets import Size, moeut_config
 from loopfold.errors import LoopfoldError, require
-from loopfold.models.folder import read_safetensors, with_weights
+from loopfold.interop.weights import read_tensors
+from loopfold.models.folder import with_weights
 from loopfold.models.language import LanguageModel
 
 # Our name, the library's and the training code's.
@@ -37,7 +36,6 @@ _BLOCK = (
     ("feed_forward.down", "ffn.values", "pkm.values"),
 )
 _COUNTERS = ("pkm.iter", "pkm.kv_sel_counts_100")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
 _OUR_BLOCK = "trunk.stages.0.blocks.{}."
 
 
@@ -52,7 +50,7 @@ _SOURCES = _Source(1, "transformer.layers.", False), _Source(2, "unique_layers."
 
 def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) -> LanguageModel:
     """The three numbers are those that the weights' shapes cannot tell."""
-    theirs = _read_tensors(path)
+    theirs = {k: value for k, value in read_tensors(path).items() if not k.endswith(_COUNTERS)}
     source = next((s for s in _SOURCES if any(k.startswith(s.block_prefix) for k in theirs)), None)
     if source is None:
         raise LoopfoldError(
@@ -71,29 +69,6 @@ def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) ->
     if not source.scales_embedding:
         config = replace(config, embed_scale=1.0)
     return with_weights(LanguageModel, config, weights, path)
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    require(path.is_file(), f"{path} is not a file; give a safetensors or torch checkpoint")
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    try:
-        data: Any = (
-            read_safetensors(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-        )
-    except Exception:  # a damaged pickle can raise anything
-        raise LoopfoldError(
-            f"{path} is damaged, or holds more than tensors; save the model's state_dict() alone"
-        ) from None
-    for wrapper in ("state", "model", "state_dict", "model_state_dict"):
-        if isinstance(data, dict) and isinstance(data.get(wrapper), dict):
-            data = data[wrapper]
-    require(isinstance(data, dict), f"{path} holds no state_dict")
-    return {
-        _WRAPPERS.sub("", str(key)): value
-        for key, value in data.items()
-        if isinstance(value, Tensor) and not str(key).endswith(_COUNTERS)
-    }
 
 
 def _rename(

@@ -90,8 +90,10 @@ def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool)
             active=options.attention_active,
             expert_dropout=options.expert_dropout,
         )
-    else:
+    elif isinstance(attention, Attention):
         attention = override(attention, heads=options.heads, key_heads=options.heads)
+    else:
+        attention = override(attention, heads=options.heads)
     if isinstance(feed_forward, SigmaMoE):
         feed_forward = override(
             feed_forward,

@@ -44,7 +44,7 @@ def model_and_syllabus(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, 
     build = learners.paper_learner if given else learners.tuned_learner
     config = build(prompt, _layout(options, given), options.width, options.heads)
     config = _with_loop_options(config, options)
-    config.require_full_length_output()
+    config.require_causal()
 
     last, injects = config.shapes[-1], config.stages[-1].loop.inject != "none"
     syllabus = PAPER_SYLLABUS if given else Syllabus(symmetric=is_built_in(prompt.task))

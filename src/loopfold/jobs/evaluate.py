@@ -4,6 +4,8 @@ from loopfold.jobs.evaluate_tables import evaluate_on_tables
 from loopfold.jobs.evaluate_text import evaluate_on_text
 from loopfold.jobs.opening import open_model
 from loopfold.jobs.options import Evaluate, Result, takes
+from loopfold.jobs.serving import evaluate_encoder
+from loopfold.models.encoder import Encoder
 from loopfold.models.learner import Learner
 from loopfold.training.hardware import keep_freed_memory
 
@@ -13,6 +15,9 @@ def evaluate(options: Evaluate) -> Result:
     """Scores a model in the way that suits its kind."""
     model = open_model(options.model, options.device, options.loops)
     keep_freed_memory()
+    if isinstance(model, Encoder):
+        return evaluate_encoder(model, options)
+    options.refuse("not an encoder", "text", "label", "choices", "header", "max_length", "abstain")
     if not isinstance(model, Learner):
         return evaluate_on_text(model, options)
     if model.prompt.binary:

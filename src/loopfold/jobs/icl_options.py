@@ -6,11 +6,11 @@ from pathlib import Path
 from loopfold.config.learners import Pacing, Scored
 from loopfold.config.parts import Injection
 from loopfold.errors import require, require_range
-from loopfold.jobs.options import RunOptions, TaskName
+from loopfold.jobs.options import NewRunOptions, TaskName
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainICL(RunOptions):
+class TrainICL(NewRunOptions):
     """Train a model to learn functions from examples. The same command again resumes it."""
 
     out: Path

@@ -1,14 +1,25 @@
-"""Opens a model for the jobs that run it."""
+"""Opens a model, its tokenizer and its labelled files for the jobs that run it."""
 
+import logging
 from pathlib import Path
 
+from loopfold.config.encoder import Head, TaskKind
 from loopfold.config.schedule import loop_counts
+from loopfold.data.rows import RowFile
+from loopfold.data.sequences import Sequencer
 from loopfold.data.tokenizer import Tokenizer
-from loopfold.errors import LoopfoldError, require
-from loopfold.models.folder import TOKENIZER, Model, load
+from loopfold.errors import LoopfoldError, require, require_range
+from loopfold.jobs.loading import load
+from loopfold.jobs.options import ColumnOptions
+from loopfold.models.encoder import Encoder
+from loopfold.models.folder import TOKENIZER, Model
 from loopfold.models.language import LanguageModel
 from loopfold.models.learner import LoopsOrAuto
+from loopfold.tasks.answering import WINDOW
+from loopfold.tasks.columns import Columns, Wishes, find_columns
 from loopfold.training.hardware import Hardware
+
+log = logging.getLogger(__name__)
 
 
 def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
@@ -22,19 +33,57 @@ def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
 
 def with_tokenizer(model: Model, folder: Path) -> tuple[LanguageModel, Tokenizer]:
     if not isinstance(model, LanguageModel):
-        raise LoopfoldError(f"{folder} reads examples and not text; give a language model")
-    if model.tokenizer_json is None:
-        raise LoopfoldError(
-            f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
-        )
-    tokenizer = Tokenizer.from_json(model.tokenizer_json, folder / TOKENIZER)
+        kind = "is an encoder" if isinstance(model, Encoder) else "reads examples and not text"
+        raise LoopfoldError(f"{folder} {kind}; give a language model")
+    tokenizer = Tokenizer.from_json(_tokenizer_json(model, folder), folder / TOKENIZER)
     require_fit(tokenizer, model, folder / TOKENIZER)
     return model, tokenizer
 
 
-def require_fit(tokenizer: Tokenizer, model: LanguageModel, source: object) -> None:
+def as_encoder(model: Model, folder: Path) -> Encoder:
+    if not isinstance(model, Encoder):
+        kind = "a language model" if isinstance(model, LanguageModel) else "an in-context learner"
+        raise LoopfoldError(f"{folder} is {kind}; give an encoder, as from train mlm or the hub")
+    return model
+
+
+def sequencer_of(model: Encoder, folder: Path, max_length: int | None, task: str) -> Sequencer:
+    config = model.config
+    if config.learned_positions:
+        require_range(f"for {folder}, max_length", max_length, 1, config.context)
+    usual = min(WINDOW, config.context) if task == "answer" else config.context
+    limit = max_length or model.settings.max_length or usual
+    sequencer = Sequencer(_tokenizer_json(model, folder), folder / TOKENIZER, limit)
+    require_fit(sequencer, model, folder / TOKENIZER)
+    return sequencer
+
+
+def _tokenizer_json(model: LanguageModel | Encoder, folder: Path) -> str:
+    if model.tokenizer_json is None:
+        raise LoopfoldError(
+            f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
+        )
+    return model.tokenizer_json
+
+
+def require_fit(
+    tokenizer: Tokenizer | Sequencer, model: LanguageModel | Encoder, source: object
+) -> None:
     require(
         tokenizer.size <= model.config.vocab_size,
         f"{source} has {tokenizer.size:,} tokens with its end token, and the model only "
         f"{model.config.vocab_size:,}; use the tokenizer that it was trained with",
     )
+
+
+def open_columns(
+    path: Path,
+    options: ColumnOptions,
+    head: Head | None,
+    task: TaskKind | None = None,
+    labelled: bool = True,
+) -> Columns:
+    wishes = Wishes(task, options.text, options.label, options.choices)
+    columns = find_columns(RowFile(path, options.header), wishes, head, labelled)
+    log.info("%s.", columns)
+    return columns

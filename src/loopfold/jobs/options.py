@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from loopfold.config.layout import MAX_LOOPS
-from loopfold.config.parts import Injection, LoopOrder, NormKind, Placement, Pooling
+from loopfold.config.parts import MAX_SIZE, Injection, LoopOrder, NormKind, Placement, Pooling
 from loopfold.config.recipe import Decay, Optimizer
 from loopfold.config.records import Record
 from loopfold.config.sampling import MAX_SEED, Sampling
@@ -131,10 +131,6 @@ class Prepare(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(RecipeOptions):
-    layout: str | None = None
-    """Such as 1-2x4e/2-1. Default: 4."""
-    preset: str | None = None
-    """A paper's model and recipe, such as moeut-44m, in place of a layout."""
     minutes: float | None = None
     """Wall time to train for, counted across resumes. Default: 10."""
     steps: int | None = None
@@ -158,14 +154,25 @@ class RunOptions(RecipeOptions):
 
     def check(self) -> None:
         super().check()
-        require(None in (self.layout, self.preset), "give --layout or --preset, not both")
         require_range("seed", self.seed, 0, MAX_SEED)
         for name in ("micro_batch", "save_every", "log_every"):
             require_range(name, getattr(self, name), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainLM(ModelOptions, RunOptions, Prepare):
+class NewRunOptions(RunOptions):
+    layout: str | None = None
+    """Such as 1-2x4e/2-1. Default: 4."""
+    preset: str | None = None
+    """A paper's model and recipe, such as moeut-44m or funnel-b4-4-4, in place of a layout."""
+
+    def check(self) -> None:
+        super().check()
+        require(None in (self.layout, self.preset), "give --layout or --preset, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainLM(ModelOptions, NewRunOptions, Prepare):
     """Train a language model. The same command again resumes it."""
 
 
@@ -179,24 +186,52 @@ class Plan(ModelOptions):
     """Default: 4096."""
     loops: tuple[int, ...] | None = None
     """One count for all looped stages, or one for each. Default: as written."""
+    encoder: bool = False
+    """Count a layout as an encoder with no head, and not as a language model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnOptions(Record):
+    """How an encoder reads a file. A column is given by its name, or by its number from 1."""
+
+    text: tuple[str, ...] = ()
+    """The column of the text, or the two of a pair. Default: inferred."""
+    label: str | None = None
+    """The column of the label. Default: inferred."""
+    choices: tuple[str, ...] = ()
+    """For multiple choice, a column of lists, or a column for each choice. Default: inferred."""
+    header: bool | None = None
+    """Whether the file names its columns. Default: inferred."""
+    max_length: int | None = None
+    """The most tokens in an encoder's row. Default: the model's."""
+
+    def check(self) -> None:
+        super().check()
+        require_range("max_length", self.max_length, 1, MAX_SIZE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions(ColumnOptions):
+    abstain: bool | None = None
+    """Whether a question may go unanswered. Default: if the model was trained on such."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps ..."""
+    quiet: bool = False
+    """Show no progress."""
 
 
 @dataclass(frozen=True)
-class Evaluate(Record):
-    """Score a language model on text, or an in-context learner on prompts."""
+class Evaluate(ServingOptions):
+    """Score a language model on text, an encoder on a labelled file, or a learner on prompts."""
 
     model: Path
-    """The folder of a model or a run."""
+    """The folder of a model or a run, or a hub name."""
     data: tuple[Path, ...] = ()
     """Files or folders. Default: the text, or the table, that the run held out."""
     field: str | None = None
     """The JSON field or Parquet column with the text. Default: text, or else content."""
     loops: Literal["auto"] | tuple[int, ...] | None = None
     """One count for all looped stages, one for each, or for a learner auto. Default: as written."""
-    device: str = "auto"
-    """cpu, cuda, cuda:1, mps ..."""
-    quiet: bool = False
-    """Show no progress."""
     task: TaskName | None = None
     """Learners: the function class to score on. Default: the one that it was trained on."""
     prompts: int | None = None
@@ -211,6 +246,7 @@ class Evaluate(Record):
     """Learners: the folder for the plots. Default: plots, in the model's folder."""
 
     def check(self) -> None:
+        super().check()
         require_range("prompts", self.prompts, 2, 100_000)
         require_range("max_loops", self.max_loops, 1, MAX_LOOPS)
 
@@ -218,7 +254,7 @@ class Evaluate(Record):
         """The options that mean nothing to this kind of model."""
         for name in names:
             flag = name.replace("_", "-")
-            require(not getattr(self, name), f"{self.model} is {kind}, which takes no --{flag}")
+            require(not getattr(self, name), f"{self.model} is {kind}, so it takes no --{flag}")
 
 
 @dataclass(frozen=True)

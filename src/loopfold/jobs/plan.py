@@ -1,8 +1,11 @@
 """`loopfold plan`"""
 
 import logging
+import re
+from dataclasses import replace
 
 from loopfold.config.cost import cost
+from loopfold.config.encoder import EncoderConfig
 from loopfold.config.schedule import Visit, schedule
 from loopfold.jobs.configure import DEFAULT_VOCABULARY, from_layout, from_preset
 from loopfold.jobs.options import Plan, Result, takes
@@ -16,14 +19,19 @@ DEFAULT_WIDTH = 256
 @takes(Plan)
 def plan(options: Plan) -> Result:
     """A layout's or preset's diagram, parameters, MACs and cache size."""
-    if options.layout[:2].isalpha():
+    if re.match("[a-z]{2}|[bl][0-9]", options.layout, re.IGNORECASE):
         config = from_preset(options.layout, options, options.vocab_size)
     else:
         width = DEFAULT_WIDTH if options.width is None else options.width
         vocabulary = DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size
         config = from_layout(options.layout, options, width, vocabulary)
-    if config.shapes[-1].stride > 1:
-        log.warning("A language model must end at stride 1, as %s-1 does.", config.layout)
+    if options.encoder and config.encoder is None:
+        config = replace(config, encoder=EncoderConfig())
+    if config.shapes[-1].stride > 1 and config.encoder is None:
+        log.warning(
+            "A language model must end at stride 1, as %s-1 does. For an encoder add --encoder.",
+            config.layout,
+        )
     counted = cost(config, options.loops)
     return {
         "diagram": diagram(config, options.loops),

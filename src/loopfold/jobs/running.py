@@ -8,7 +8,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.jobs.configure import override
-from loopfold.jobs.options import RecipeOptions, Result, RunOptions
+from loopfold.jobs.options import NewRunOptions, RecipeOptions, Result, RunOptions
 from loopfold.kernels.expert_operator import path_name
 from loopfold.progress import progress
 from loopfold.training.hardware import Hardware, keep_freed_memory
@@ -21,14 +21,18 @@ log = logging.getLogger(__name__)
 DEFAULT_MINUTES = 10
 
 
-def recipe_and_budget(options: RunOptions, default: Recipe) -> tuple[Recipe, Budget]:
+def recipe_and_budget(options: NewRunOptions, default: Recipe) -> tuple[Recipe, Budget]:
     recipe, budget = default, Budget(minutes=DEFAULT_MINUTES)
     if options.preset is not None:
         recipe, budget = preset_training(options.preset)
     if options.steps is not None or options.minutes is not None:
         budget = Budget(steps=options.steps, minutes=options.minutes)
+    return with_flags(recipe, options), budget
+
+
+def with_flags(recipe: Recipe, options: RecipeOptions) -> Recipe:
     given = {field.name: getattr(options, field.name) for field in fields(RecipeOptions)}
-    return override(recipe, **given), budget
+    return override(recipe, **given)
 
 
 def micro_batch(config: ModelConfig, options: RunOptions, hardware: Hardware) -> int:
@@ -58,8 +62,11 @@ def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions)
         return loop.train(report)
 
 
-def record_result(run: RunFolder, config: ModelConfig, at: Position, *metrics: str) -> Result:
+def record_result(
+    run: RunFolder, config: ModelConfig, at: Position, *metrics: str, **facts: str
+) -> Result:
     result = {
+        **facts,
         "layout": config.layout,
         "width": config.width,
         "parameters": cost(config).parameters,

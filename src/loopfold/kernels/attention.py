@@ -15,14 +15,14 @@ from loopfold.kernels import native
 MAX_STATES, MAX_HEAD_SIZE = 255, 48
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
     """All are [rows, heads, states, size]. Without a mask it is causal."""
-    if mask is None and native.may_take(q, k, v) and _is_small(q, k, v):
+    if mask is None and not dropout and native.may_take(q, k, v) and _is_small(q, k, v):
         kernel = native.kernel()
         if kernel and kernel.instructions != "plain":
             return _Causal.apply(kernel, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     grouped = k.shape[1] != q.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, enable_gqa=grouped)
 
 
 def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:

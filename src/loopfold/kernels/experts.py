@@ -47,6 +47,8 @@ def expert_product(
         attention values   x: tokens            chosen: [tokens, heads, k]   rows: tokens × heads
         attention output   x: tokens × heads    chosen: [tokens, heads, k]   rows: tokens
     """
+    if torch.compiler.is_exporting():
+        return _by_every_expert(x, chosen, gates, first, second, rows)
     dtype, device = first.dtype, x.device.type
     if device != "cpu" and dtype == torch.float32 and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)  # a CPU is faster on the native float32 path
@@ -62,6 +64,19 @@ def expert_product(
         return torch.ops.loopfold.experts(*routed, *weights, rows)[0]
     y, *latest[key] = _Relayed.apply(*routed, *weights, rows)
     return y
+
+
+def _by_every_expert(
+    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
+) -> Tensor:
+    """In operators that any runtime has: every expert runs, and the chosen results are kept."""
+    results = x @ first  # [experts, in rows, out]
+    if second is not None:
+        results = results.relu() @ second
+    sources = torch.arange(x.shape[0], device=x.device)[:, None]
+    places = chosen.reshape(x.shape[0], -1) * x.shape[0] + sources
+    routed = results.flatten(0, 1).index_select(0, places.flatten()) * gates.reshape(-1, 1)
+    return routed.view(rows, -1, routed.shape[1]).sum(1)
 
 
 class _Relayed(torch.autograd.Function):

@@ -18,6 +18,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.models.encoder import Encoder
 from loopfold.models.language import LanguageModel
 from loopfold.models.learner import Learner
 
@@ -25,9 +26,9 @@ log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
-Model = LanguageModel | Learner
+Model = LanguageModel | Encoder | Learner
 M = TypeVar("M", bound=Model)
-_KINDS: dict[str, type[Model]] = {"language": LanguageModel, "learner": Learner}
+_KINDS: dict[str, type[Model]] = {"language": LanguageModel, "encoder": Encoder, "learner": Learner}
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -35,8 +36,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     model, folder = _unwrapped(model), Path(convert(Path, folder, "folder"))
     make_folder(folder)
     kind = next(name for name, cls in _KINDS.items() if isinstance(model, cls))
-    tokenizer_json = model.tokenizer_json if isinstance(model, LanguageModel) else None
-    if kind == "language" and tokenizer_json is None and (folder / TOKENIZER).exists():
+    tokenizer_json = None if isinstance(model, Learner) else model.tokenizer_json
+    if kind != "learner" and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     tensors, seen = {}, set()
     for name, value in model.state_dict().items():  # safetensors refuses tied weights
@@ -65,10 +66,8 @@ def _unwrapped(model: nn.Module) -> Model:
     return model
 
 
-def load(folder: str | os.PathLike[str]) -> Any:
-    """The model in a folder, on the CPU, in float32 and in eval mode."""
-    folder = Path(convert(Path, folder, "folder"))
-    require(folder.is_dir(), f"{folder} is not a folder; give the folder of a model or a run")
+def read_model(folder: Path) -> Model:
+    """What `save` wrote."""
     for name in (CONFIG, WEIGHTS):
         require(
             (folder / name).is_file(),
@@ -80,7 +79,7 @@ def load(folder: str | os.PathLike[str]) -> Any:
     config = read_config(data, folder / CONFIG)
     weights = read_safetensors(folder / WEIGHTS)
     model = with_weights(_KINDS[kind], config, weights, folder / WEIGHTS)
-    if isinstance(model, LanguageModel) and (folder / TOKENIZER).is_file():
+    if not isinstance(model, Learner) and (folder / TOKENIZER).is_file():
         model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
     return model
 

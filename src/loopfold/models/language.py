@@ -10,7 +10,7 @@ from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Loops
 from loopfold.errors import require
 from loopfold.inference.decoding import continue_rows
-from loopfold.models.inputs import TokenInput
+from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.cache import Cache
 from loopfold.nn.layers import Linear
 from loopfold.nn.stage import Trace
@@ -26,6 +26,7 @@ class LanguageModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         require(config.vocab_size, "a LanguageModel's config needs a vocab_size, not a prompt")
+        require(config.encoder is None, "this config is an encoder's; give it to Encoder")
         self.config = config
         self.tokenizer_json: str | None = None  # travels with the model through load and save
         self.input = TokenInput(config)
@@ -56,7 +57,7 @@ class LanguageModel(nn.Module):
         trace: Trace | None = None,
     ) -> TrunkOutput:
         """The forward pass short of the head."""
-        mask = _checked_mask(ids, mask, may_be_longer=cache is not None)
+        mask = checked_mask(ids, mask, may_be_longer=cache is not None)
         return self.trunk(self.input(ids, mask, cache), mask, loops, cache, trace)
 
     def new_cache(self) -> Cache:
@@ -82,23 +83,7 @@ class LanguageModel(nn.Module):
             top_p=top_p,
             seed=seed,
         )
-        mask = _checked_mask(input_ids, attention_mask)
+        mask = checked_mask(input_ids, attention_mask)
         if mask is None:
             mask = torch.ones_like(input_ids, dtype=torch.bool)
         return continue_rows(self, input_ids, mask, sampling, loops)
-
-
-def _checked_mask(ids: Tensor, mask: Tensor | None, may_be_longer: bool = False) -> Tensor | None:
-    require(
-        isinstance(ids, Tensor)
-        and ids.ndim == 2
-        and ids.numel() > 0
-        and ids.dtype in (torch.int32, torch.int64),
-        "input_ids must be an integer tensor of shape [rows, tokens], with at least one token",
-    )
-    if mask is None:
-        return None
-    mask = torch.as_tensor(mask, device=ids.device)
-    new = mask[..., -ids.shape[1] :] if may_be_longer else mask
-    require(new.shape == ids.shape, "attention_mask must have the shape of input_ids")
-    return new.bool()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import Attention, SwitchHead
+from loopfold.config.parts import Attention, Heads, Relative, SwitchHead
 from loopfold.kernels.attention import attention
 from loopfold.kernels.experts import expert_product
 from loopfold.nn.frame import Frame, Scope
@@ -13,14 +13,15 @@ from loopfold.nn.rotary import rotate
 from loopfold.nn.routing import Router, Routes
 
 
-class _Heads(nn.Module):
-    def __init__(self, width: int, config: Attention | SwitchHead, start: Start) -> None:
+class HeadedAttention(nn.Module):
+    """The queries and keys that all kinds have."""
+
+    def __init__(self, width: int, config: Heads, start: Start, biased: bool = False) -> None:
         super().__init__()
         self.config = config
         self.heads, self.size = config.shape
-        self.biased = isinstance(config, Attention) and config.bias
-        self.query = Linear(width, self.heads * self.size, self.biased, start.inner)
-        self.key = Linear(width, config.cached_heads * self.size, self.biased, start.inner)
+        self.query = Linear(width, self.heads * self.size, biased, start.inner)
+        self.key = Linear(width, config.cached_heads * self.size, biased, start.inner)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
         """Projects queries and keys, and mixes the values into [rows, states, heads, size]."""
@@ -29,7 +30,10 @@ class _Heads(nn.Module):
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
             k, v = scope.slot.extend(k, v, scope.keys.index, scope.keys.past + scope.keys.size)
-        return attention(q, k, v, _mask(scope)).transpose(1, 2)
+        return self.mix(q, k, v, scope).transpose(1, 2)
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
+        return attention(q, k, v, _mask(scope), self.config.dropout * self.training)
 
     def _place(self, x: Tensor, frame: Frame) -> Tensor:
         x = x.unflatten(-1, (-1, self.size))
@@ -41,29 +45,52 @@ class _Heads(nn.Module):
 def _mask(scope: Scope) -> Tensor | None:
     """[rows or 1, 1, queries or 1, keys], or None for the plain causal triangle."""
     queries, keys = scope.queries, scope.keys
-    if isinstance(scope.visible, Tensor):
-        return (keys.real & scope.visible)[:, None, None]
-    if scope.visible == "full":
-        return keys.real[:, None, None]
+    if isinstance(scope.visible, Tensor) or scope.visible == "full":
+        return scope.seen[:, None, None]
     if queries is keys and keys.past == 0:
         return None  # padding comes last, so no real state can see it
     positions = keys.stride * torch.arange(keys.past + keys.size, device=keys.start.device)
     return positions <= queries.positions[:, None, :, None]
 
 
-class DenseAttention(_Heads):
-    def __init__(self, width: int, config: Attention, start: Start) -> None:
-        super().__init__(width, config, start)
-        self.value = Linear(width, config.cached_heads * self.size, config.bias, start.inner)
-        self.output = Linear(self.heads * self.size, width, config.bias, start.output)
+class DenseAttention(HeadedAttention):
+    def __init__(self, width: int, config: Attention | Relative, start: Start) -> None:
+        biased = isinstance(config, Relative) or config.bias
+        super().__init__(width, config, start, biased)
+        self.value = Linear(width, config.cached_heads * self.size, biased, start.inner)
+        self.output = Linear(self.heads * self.size, width, biased, start.output)
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
     ) -> tuple[Tensor, dict[str, Routes]]:
+        if self._may_skip_keys(scope):
+            return self.output(self._for_one_query(queries, keys, values, scope)), {}
         return self.output(self.attend(queries, keys, self.value(values), scope).flatten(2)), {}
 
+    def _may_skip_keys(self, scope: Scope) -> bool:
+        config = self.config
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        linear_keys = isinstance(config, Attention) and not (config.rotary or config.query_key_norm)
+        alone = scope.queries.size == 1 and isinstance(scope.visible, Tensor)
+        return linear_keys and alone and config.cached_heads == self.heads
 
-class SwitchHeadAttention(_Heads):
+    def _for_one_query(self, query: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
+        """Carries the query back through the key map, and maps the values after mixing them.
+
+        So no state is projected but the one. The keys' bias would add the same to every score.
+        """
+        by_head = self.heads, self.size
+        q = self.query(query).unflatten(-1, by_head)
+        q = torch.einsum("rihs,hsw->rihw", q, self.key.weight.unflatten(0, by_head))
+        mixed = F.scaled_dot_product_attention(
+            q, keys[:, None], values[:, None], _mask(scope), scale=self.size**-0.5
+        )
+        v = torch.einsum("rihw,hsw->rihs", mixed, self.value.weight.unflatten(0, by_head))
+        return v.flatten(2) if self.value.bias is None else v.flatten(2) + self.value.bias
+
+
+class SwitchHeadAttention(HeadedAttention):
     """Each head has its own value experts and output experts, chosen independently."""
 
     def __init__(self, width: int, config: SwitchHead, start: Start) -> None:
@@ -93,15 +120,15 @@ class SwitchHeadAttention(_Heads):
         routes = {"output": self.output_router(queries, scope.queries)}
         flat = values.flatten(0, 1)
         if self.value_router is None:
-            chosen = torch.arange(self.heads, device=flat.device).expand(len(flat), -1)
+            chosen = torch.arange(self.heads, device=flat.device).expand(flat.shape[0], -1)
             gates = flat.new_ones(chosen.shape)
         else:
             routes["value"] = self.value_router(keys, scope.keys)
             chosen, gates = routes["value"][:2]
-        rows = len(flat) * self.heads
+        rows = flat.shape[0] * self.heads
         v = expert_product(flat, chosen, gates, self.value_experts, None, rows, scope.relay)
         mixed = self.attend(queries, keys, v.view(*values.shape[:2], -1), scope).flatten(0, 2)
         chosen, gates = routes["output"][:2]
-        rows = len(mixed) // self.heads
+        rows = mixed.shape[0] // self.heads
         y = expert_product(mixed, chosen, gates, self.output_experts, None, rows, scope.relay)
         return y.view_as(queries), routes

@@ -3,12 +3,19 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import MLP, Attention, StageConfig
+from loopfold.config.parts import MLP, StageConfig
 from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.relative import RelativeAttention
 from loopfold.nn.routing import Routes
+
+_ATTENTIONS: dict[str, type[nn.Module]] = {
+    "dense": DenseAttention,
+    "relative": RelativeAttention,
+    "switchhead": SwitchHeadAttention,
+}
 
 
 class Block(nn.Module):
@@ -18,11 +25,7 @@ class Block(nn.Module):
         assert attention and feed_forward
         self.placement, self.dropout = config.norm.placement, config.dropout
         self.attention_norm = build_norm(config.norm, width)
-        self.attention = (
-            DenseAttention(width, attention, start)
-            if isinstance(attention, Attention)
-            else SwitchHeadAttention(width, attention, start)
-        )
+        self.attention = _ATTENTIONS[attention.kind](width, attention, start)
         self.feed_forward_norm = build_norm(
             config.norm if config.normalises_feed_forward else None, width
         )

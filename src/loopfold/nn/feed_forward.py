@@ -12,12 +12,13 @@ from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Linear, Start
 from loopfold.nn.routing import Router, Routes
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "tanh": torch.tanh,
 }
 
 
@@ -31,7 +32,7 @@ class DenseFeedForward(nn.Module):
         self.down = Linear(config.hidden, width, config.bias, start.output)
 
     def forward(self, routing: Tensor, x: Tensor, scope: Scope) -> tuple[Tensor, dict[str, Routes]]:
-        activate = _ACTIVATIONS[self.activation]
+        activate = ACTIVATIONS[self.activation]
         hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
         return self.down(hidden), {}
 
@@ -55,6 +56,6 @@ class ExpertFeedForward(nn.Module):
         routes = self.router(routing, scope.queries)
         flat = x.flatten(0, 1)
         y = expert_product(
-            flat, routes.chosen, routes.gates, self.up, self.down, len(flat), scope.relay
+            flat, routes.chosen, routes.gates, self.up, self.down, flat.shape[0], scope.relay
         )
         return y.view_as(x), {"feed_forward": routes}

@@ -19,14 +19,16 @@ def _after(held: Tensor | None, x: Tensor, n: int, frame: Frame) -> tuple[Tensor
     return joined, take(joined, frame.count[:, None] + torch.arange(n, device=x.device))
 
 
-class CausalPool(nn.Module):
+class Pooler(nn.Module):
     def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
         super().__init__()
-        self.ratio = ratio
+        self.ratio, self.kind = ratio, kind
         self.weight = None
         if kind == "linear":  # starts as the mean
             self.weight = nn.Parameter(torch.eye(width).repeat(1, ratio) / ratio)
 
+
+class CausalPool(Pooler):
     def forward(
         self, x: Tensor, fine: Frame, coarse: Frame, held: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -35,12 +37,15 @@ class CausalPool(nn.Module):
         first = coarse.index * r - fine.start[:, None]  # of each window, in `joined`
         members = first[..., None] + torch.arange(r, device=x.device)
         windows = take(joined, members.flatten(1)).unflatten(1, (coarse.size, r))
+        if self.kind == "max":  # the very first window has only its last member
+            at_start = coarse.index[..., None] == 0
+            return torch.where(at_start, windows[:, :, -1], windows.amax(2)), held
         pooled = windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
         # The very first window has one member, and zeros for the rest.
         return torch.where(coarse.index[..., None] == 0, pooled * r, pooled).to(x.dtype), held
 
 
-class CausalUnpool(nn.Module):
+class Unpooler(nn.Module):
     def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
         super().__init__()
         self.ratio = ratio
@@ -48,6 +53,8 @@ class CausalUnpool(nn.Module):
         if kind == "linear":  # a map for each place in the window; starts as plain repetition
             self.weight = nn.Parameter(torch.eye(width).repeat(ratio, 1))
 
+
+class CausalUnpool(Unpooler):
     def forward(
         self, x: Tensor, coarse: Frame, fine: Frame, held: Tensor | None
     ) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Where a stream's states sit in their rows, and what a block is told about a visit."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -51,6 +51,29 @@ class Frame:
         return torch.arange(self.size, device=self.count.device) < self.count[:, None]
 
 
+@dataclass(kw_only=True)
+class EncoderFrame(Frame):
+    """An encoder's folds carry these along with the states."""
+
+    mask: Tensor  # [rows or 1, size]
+    readable: Tensor  # the same shape: the states that serve as keys
+    types: Tensor | None  # [rows, size]; None for a single segment
+    apart: bool  # the first state is CLS, and the windows begin after it
+
+    @property
+    def positions(self) -> Tensor:
+        """Of each window's first token."""
+        return (self.index * self.stride - self.apart * (self.stride - 1)).clamp_min(0)
+
+    @property
+    def real(self) -> Tensor:
+        return self.mask
+
+    def first(self) -> "EncoderFrame":
+        types = None if self.types is None else self.types[:, :1]
+        return replace(self, size=1, angles={}, mask=self.mask[:, :1], types=types)
+
+
 @dataclass(frozen=True)
 class Scope:
     """All that one visit of a block depends on, apart from its states and weights."""
@@ -61,6 +84,12 @@ class Scope:
     number: int = 0  # how often the stage has run this block before
     slot: Slot | None = None
     relay: GradientRelay | None = None
+
+    @property
+    def seen(self) -> Tensor:
+        """[rows or 1, keys], unless causal. A row of padding sees itself, and so stays finite."""
+        seen = self.keys.real & self.visible if isinstance(self.visible, Tensor) else self.keys.real
+        return seen | ~seen.any(1, keepdim=True)
 
 
 def take(states: Tensor, index: Tensor) -> Tensor:

@@ -49,6 +49,13 @@ def start_as_gpt2(blocks: nn.Module, count: int) -> None:
             module.reset_parameters()
 
 
+def start_as_bert(model: nn.Module) -> None:
+    """Draws dense matrices and tables again, from a normal of deviation 0.02 cut at twice that."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
+            nn.init.trunc_normal_(module.weight, std=0.02, a=-0.04, b=0.04)
+
+
 class Positions(nn.Embedding):
     """A learned vector for each position."""
 

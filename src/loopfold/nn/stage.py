@@ -1,6 +1,6 @@
 """A stage: its fold, its blocks and its passes. One forward call runs all its steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,8 +14,9 @@ from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
 from loopfold.kernels.experts import GradientRelay
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache
+from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
 from loopfold.nn.fold import CausalPool, CausalUnpool
-from loopfold.nn.frame import Frame, Scope
+from loopfold.nn.frame import EncoderFrame, Frame, Scope
 from loopfold.nn.inject import Injector
 from loopfold.nn.layers import Positions, Start, build_norm
 from loopfold.nn.routing import Routes
@@ -42,7 +43,7 @@ class Call:
     """What the stages of one forward call have in common."""
 
     config: ModelConfig
-    frames: dict[int, Frame]  # by stride
+    frames: Mapping[int, Frame]  # by stride
     latest: dict[int, Tensor]  # by stride, for the skips
     cache: Cache | None
     trace: Trace | None
@@ -59,8 +60,7 @@ class Stage(nn.Module):
         self.owner, self.damping = config.owner(index), stage.loop.damping
         self.fold: nn.Module | None = None
         if isinstance(first_step, Pool | Unpool):
-            fold = CausalPool if isinstance(first_step, Pool) else CausalUnpool
-            self.fold = fold(width, first_step.ratio, stage.pool)
+            self.fold = _build_fold(config, first_step)
         self.inject = Injector(width, stage.loop.inject)
         self.positions = Positions(stage.loop.positions, width) if stage.loop.positions else None
         owned = config.shapes[index].blocks if self.owner == index else 0
@@ -119,9 +119,8 @@ class Stage(nn.Module):
                 case Visit():
                     if self.positions is not None and step.block == 0:
                         state = state + self.positions.of(frame)
-                    slot = call.cache.slots[step.slot] if call.cache else None
-                    scope = Scope(frame, frame, "causal", step.number, slot, relay)
-                    state = self._visit(blocks[step.block], state, scope, step, call)
+                    state = self._visit(blocks[step.block], state, step, call, relay)
+                    before = before[:, :1] if step.first_only else before
                 case EndPass():
                     state = self.norm(state)
                     if self.damping:
@@ -130,12 +129,18 @@ class Stage(nn.Module):
                         call.trace.passes.append((step, state))
         return state
 
-    def _visit(self, block: nn.Module, x: Tensor, scope: Scope, step: Visit, call: Call) -> Tensor:
+    def _visit(
+        self, block: nn.Module, x: Tensor, step: Visit, call: Call, relay: GradientRelay
+    ) -> Tensor:
+        scope = _scope(step, call, relay)
+        context = None if step.key_stride == step.stride else call.latest[step.key_stride]
+        if step.first_only:
+            x, context = x[:, :1], x if context is None else context
         if call.recompute and torch.is_grad_enabled() and call.cache is None:
             # The random state is replayed too, so dropout picks the same routes again.
-            x, routes = checkpoint(block, x, scope, use_reentrant=False)
+            x, routes = checkpoint(block, x, scope, context, use_reentrant=False)
         else:
-            x, routes = block(x, scope)
+            x, routes = block(x, scope, context)
         for name, route in routes.items():
             if route.usage is not None:
                 key = self.owner, step.block, name
@@ -143,6 +148,22 @@ class Stage(nn.Module):
         if call.trace:
             call.trace.visits.append(VisitRecord(step, x, routes))
         return x
+
+
+def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
+    sizes = config.width, step.ratio, config.stages[step.stage].pool
+    if isinstance(step, Unpool):
+        return EncoderUnpool(*sizes) if config.encoder else CausalUnpool(*sizes)
+    return EncoderPool(*sizes, config.encoder) if config.encoder else CausalPool(*sizes)
+
+
+def _scope(step: Visit, call: Call, relay: GradientRelay) -> Scope:
+    queries, keys = call.frames[step.stride], call.frames[step.key_stride]
+    if isinstance(queries, EncoderFrame) and isinstance(keys, EncoderFrame):
+        queries = queries.first() if step.first_only else queries
+        return Scope(queries, keys, keys.readable, step.number, None, relay)
+    slot = call.cache.slots[step.slot] if call.cache else None
+    return Scope(queries, keys, "causal", step.number, slot, relay)
 
 
 def _passes(steps: Sequence[Step]) -> list[list[Step]]:

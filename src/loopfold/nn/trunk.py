@@ -10,6 +10,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops, Step, Visit, draw_loops, loop_counts, schedule
 from loopfold.errors import require
 from loopfold.nn.cache import Cache
+from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import Frame, take
 from loopfold.nn.layers import Start, build_norm, start_as_gpt2
 from loopfold.nn.routing import balancing_loss
@@ -17,16 +18,20 @@ from loopfold.nn.stage import Call, Stage, Trace, Watch
 
 
 class TrunkOutput(NamedTuple):
-    hidden: Tensor  # [rows, tokens, width]
+    hidden: Tensor  # [rows, tokens, width]; fewer states if an encoder ends folded
     aux_loss: Tensor  # weighted; zero without experts and in eval mode
 
 
 class Trunk(nn.Module):
-    """A causal trunk. Set `recompute` to keep only each visit's input for the backward pass."""
+    """Causal, unless the config has an `encoder`.
+
+    Set `recompute` to keep only each visit's input for the backward pass.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        config.require_full_length_output()
+        if config.encoder is None:
+            config.require_causal()
         self.config, self.recompute = config, False
         steps = schedule(config)
         start = Start.of(config.init, depth=sum(isinstance(step, Visit) for step in steps))
@@ -46,23 +51,32 @@ class Trunk(nn.Module):
         trace: Trace | None = None,
         initial: Mapping[int, Tensor] | None = None,
         watch: Watch | None = None,
+        types: Tensor | None = None,
+        readable: Tensor | None = None,
     ) -> TrunkOutput:
         """x is [rows, tokens, width], and the boolean `mask` [rows, tokens] marks real tokens.
 
         `initial` gives a stage, by its index, the state before its first pass. `watch` is shown
-        the state at the end of each pass, and ends that stage by returning True.
+        the state at the end of each pass, and ends that stage by returning True. An encoder
+        also takes token `types`, and which real tokens are `readable` as keys.
         """
         require(watch is None or cache is None, "a stage that stops early cannot fill a cache")
         counts = self._loop_counts(loops, cache)
         tokens = token_frame(x, mask, cache)
-        if mask is not None:
-            # With the real tokens moved to the front, folds and attention need only a count.
-            places = (
-                torch.where(mask, mask.cumsum(1), tokens.count[:, None] + (~mask).cumsum(1)) - 1
-            )
-            x = take(x.masked_fill(~mask[..., None], 0), places.argsort(1))
-        frames = {shape.stride: tokens.coarser(shape.stride) for shape in self.config.shapes}
-        call = Call(self.config, frames | {1: tokens}, {1: x}, cache, trace, watch, self.recompute)
+        encoder, places = self.config.encoder, None
+        if mask is not None and not (encoder and encoder.reads_padding):
+            # With the real tokens moved to the front, no window depends on the padding.
+            places, order = _to_front(mask)
+            x = take(x.masked_fill(~mask[..., None], 0), order)
+            mask = tokens.real
+            types, readable = (None if t is None else t.gather(1, order) for t in (types, readable))
+        frames: Mapping[int, Frame]
+        if encoder:
+            frames = encoder_frames(self.config, tokens, mask, types, readable)
+        else:
+            strides = (shape.stride for shape in self.config.shapes)
+            frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
+        call = Call(self.config, frames, {1: x}, cache, trace, watch, self.recompute)
         for index, steps in enumerate(_by_stage(schedule(self.config, counts))):
             blocks = self.stages[self.config.owner(index)].blocks
             x = self.stages[index](x, steps, blocks, call, (initial or {}).get(index))
@@ -73,7 +87,14 @@ class Trunk(nn.Module):
         aux_loss = x.new_zeros(())
         for weight, usages in call.usage.values():
             aux_loss = aux_loss + weight * balancing_loss(usages)
-        return TrunkOutput(self.norm(x if mask is None else take(x, places)), aux_loss)
+        if places is not None and self.gives_every_token:
+            x = take(x, places)
+        return TrunkOutput(self.norm(x), aux_loss)
+
+    @property
+    def gives_every_token(self) -> bool:
+        encoder = self.config.encoder
+        return self.config.shapes[-1].stride == 1 and not (encoder and encoder.reads_first_only)
 
     def _loop_counts(self, loops: Loops, cache: Cache | None) -> tuple[int, ...]:
         if cache is not None and cache.loops is not None:
@@ -94,6 +115,13 @@ def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
     start = zero if cache is None else cache.start(rows, x.device)
     count = zero + size if mask is None else mask.sum(1)
     return Frame(start, count, size, cached=cache is not None)
+
+
+def _to_front(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each token goes, and which token each slot gets."""
+    seen, slots = mask.long().cumsum(1), torch.arange(mask.shape[1], device=mask.device)
+    places = torch.where(mask, seen - 1, seen[:, -1:] + slots - seen)
+    return places, torch.zeros_like(places).scatter(1, places, slots.expand_as(places))
 
 
 def _by_stage(steps: tuple[Step, ...]) -> list[list[Step]]:

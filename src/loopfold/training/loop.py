@@ -124,7 +124,7 @@ class TrainingLoop:
         own = "".join(f"{name} {n}  " for name, n in self.updater.objective.status().items())
         return (
             f"step {at.step}  loss {result.loss:.3f}  {own}"
-            f"{result.count / self.pace:,.0f} tokens/s  {clock(left)} left"
+            f"{result.count / self.pace:,.0f} {self.updater.objective.unit}/s  {clock(left)} left"
         )
 
     def _log(self, results: list[StepResult]) -> None:

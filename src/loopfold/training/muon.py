@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # pushes every singular value towards 1
@@ -28,9 +29,7 @@ class Muon(torch.optim.Optimizer):
     Steps are scaled to the size of AdamW's (Liu et al., 2025), so the two share a learning rate.
     """
 
-    def __init__(
-        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, params: ParamsT, lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration, which needs little precision
 

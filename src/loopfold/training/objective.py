@@ -21,6 +21,11 @@ class Objective(nn.Module, ABC):
 
     model: Model  # the one that is saved
     metric: str  # the key in `validate`'s result that decides the best model; lower is better
+    unit = "tokens"  # what its losses count
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        """The share of the learning rate, for the weights that do not get all of it."""
+        return {}
 
     def prepare(self, step: int, progress: float) -> None:
         """Called before each step, with the share of the budget spent, to advance a curriculum."""

@@ -1,11 +1,12 @@
 """One step: accumulate gradients over micro-batches, clip them, and move the weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from loopfold.config.recipe import Recipe
 from loopfold.nn.block import Block
@@ -54,7 +55,7 @@ class Updater:
             torch._foreach_mul_(grads, 1 / (count * max(1, excess)))
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = learning_rate
+                    group["lr"] = learning_rate * group["share"]
                 optimizer.step()
         self.objective.zero_grad()
         return result
@@ -70,7 +71,7 @@ class Updater:
 
 
 def _optimizers(
-    module: nn.Module, recipe: Recipe, device: torch.device
+    module: Objective, recipe: Recipe, device: torch.device
 ) -> list[torch.optim.Optimizer]:
     """Muon takes the blocks' matrices. Embeddings, heads, norms and routers are always AdamW's."""
     matrices = [
@@ -83,6 +84,16 @@ def _optimizers(
     taken = set(matrices)
     rest = [w for w in module.parameters() if w.requires_grad and w not in taken]
     rate, decay, (first, second) = recipe.learning_rate, recipe.weight_decay, recipe.betas
-    adamw = torch.optim.AdamW(rest, rate, (first, second), weight_decay=decay, fused=True)
+    shares = module.rate_shares()
+    adamw = torch.optim.AdamW(
+        _groups(rest, shares), rate, (first, second), recipe.epsilon, decay, fused=True
+    )
     dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
-    return [adamw, Muon(matrices, rate, decay, dtype)] if matrices else [adamw]
+    return [adamw, Muon(_groups(matrices, shares), rate, decay, dtype)] if matrices else [adamw]
+
+
+def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict[str, Any]]:
+    by_share: dict[float, list[Tensor]] = {}
+    for weight in weights:
+        by_share.setdefault(shares.get(weight, 1.0), []).append(weight)
+    return [{"params": group, "share": share} for share, group in by_share.items()]

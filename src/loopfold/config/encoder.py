@@ -1,0 +1,88 @@
+"""What makes a model an encoder: its folds, its input map and its head."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from loopfold.config.parts import MAX_SIZE, Norm
+from loopfold.config.records import Record
+from loopfold.errors import require, require_range
+
+MAX_LABELS = 100_000
+CLS_TYPE = 2  # the token type that relative attention counts as the same as any other
+
+TaskKind = Literal["classify", "regress", "tag", "answer", "choose"]
+HeadKind = Literal[TaskKind, "masked", "replaced"]  # the last two are for pretraining
+HeadActivation = Literal["tanh", "relu", "gelu", "gelu_tanh", "silu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head(Record):
+    task: HeadKind
+    labels: tuple[str, ...] = ()  # of classes or tags
+    activation: HeadActivation | None = None  # of a hidden layer, if there is one
+    dropout: float = 0.0
+    texts: int | None = None  # 1, or 2 for a pair, if it is known
+    mean: float = 0.0  # a regression's output is mean + deviation × the last layer's
+    deviation: float = 1.0
+    abstains: bool = False  # a question may have no answer
+
+    def check(self) -> None:
+        labelled = self.task in ("classify", "tag")
+        require(labelled or not self.labels, f"the task {self.task} takes no labels")
+        require_range("the number of labels", len(self.labels), 2 * labelled, MAX_LABELS)
+        require_range("dropout", self.dropout, 0, 1)
+        require_range("texts", self.texts, 1, 2)
+        require_range("mean", self.mean, -1e30, 1e30)
+        require_range("deviation", self.deviation, 1e-30, 1e30)
+
+    @property
+    def per_token(self) -> bool:
+        return self.task not in ("classify", "regress", "choose")
+
+    @property
+    def pretrains(self) -> bool:
+        return self.task in ("masked", "replaced")
+
+    def outputs(self, vocab_size: int) -> int:
+        return {"masked": vocab_size, "answer": 2}.get(self.task, len(self.labels) or 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig(Record):
+    head: Head | None = None
+    separate_cls: bool = True  # no fold pools the first token
+    query_only: bool = True  # the block after a pool still reads the unpooled states
+    padding: Literal["ignore", "any", "all"] = "ignore"  # the last two pool padding states too
+    truncate: bool = False  # a pool drops the last slots, to make up for the separate first
+    embed_width: int | None = None  # if given, embeddings are projected from it to the width
+    token_types: int = 0  # rows of a learned table
+    embed_norm: Norm | None = None
+    embed_dropout: float = 0.0
+    summary: Literal["first", "mean"] = "first"  # which states make `pooled`
+    unit_summary: bool = False
+    max_length: int | None = None  # at which texts are cut; the context, unless given
+
+    def check(self) -> None:
+        require_range("embed_width", self.embed_width, 1, MAX_SIZE)
+        require_range("token_types", self.token_types, 0, MAX_SIZE)
+        require_range("embed_dropout", self.embed_dropout, 0, 1)
+        require_range("max_length", self.max_length, 1, MAX_SIZE)
+        require(self.separate_cls or not self.truncate, "truncate needs separate_cls")
+        require(
+            self.summary == "first" or not self.reads_first_only,
+            "a head for whole texts reads the first state, so summary must be 'first'",
+        )
+
+    @property
+    def reads_padding(self) -> bool:
+        return self.truncate or self.padding != "ignore"
+
+    @property
+    def reads_first_only(self) -> bool:
+        return self.head is not None and not self.head.per_token
+
+    def states(self, tokens: int, stride: int) -> int:
+        """How many states a row has at a stride."""
+        if self.truncate:
+            return max(-(-tokens // stride), min(tokens, 2))
+        return self.separate_cls - (self.separate_cls - tokens) // stride

@@ -1,0 +1,89 @@
+"""An encoder as an ONNX graph whose rows and tokens are free, checked against the model itself."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.errors import require
+from loopfold.models.encoder import Encoder
+
+TOLERANCE = 1e-3  # of the largest output
+CHECKED_SHAPES = ((1, 1), (3, 6), (2, 37))
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Encoder) -> None:
+        super().__init__()
+        self.model, head = model, model.settings.head
+        typed = model.settings.token_types > 1 or model.config.has_relative_attention
+        self.inputs = ["input_ids", "attention_mask", "token_type_ids"][: 2 + typed]
+        self.outputs = ["logits"] * bool(head) + ["hidden", "pooled"] * (not head or head.pretrains)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        out = self.model(*inputs)
+        return tuple(getattr(out, name) for name in self.outputs)
+
+    def sample(self, rows: int, tokens: int) -> tuple[Tensor, ...]:
+        """Made-up inputs, with a padded last row."""
+        config, generator = self.model.config, torch.Generator().manual_seed(0)
+        tokens = min(tokens, config.context) if config.learned_positions else tokens
+        ids = torch.randint(config.vocab_size, (rows, tokens), generator=generator)
+        mask, types = torch.ones_like(ids), torch.zeros_like(ids)
+        mask[-1, tokens // 2 + 1 :], types[:, tokens // 3 + 1 :] = 0, 1
+        return (ids, mask, types)[: len(self.inputs)]
+
+
+def require_onnx() -> None:
+    require(
+        all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))),
+        'exporting to ONNX needs more packages: pip install "loopfold[onnx]"',
+    )
+
+
+def write_onnx(model: Encoder, path: Path) -> tuple[list[str], list[str], float]:
+    """Returns the names of the inputs and outputs, and the largest difference from the model."""
+    graph = _Graph(model).eval()
+    coarsest = max(shape.stride for shape in model.config.shapes)
+    example = graph.sample(2, 4 * coarsest + 7)  # a size of 0 or 1 would be taken as fixed
+    for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            graph,
+            example,
+            input_names=graph.inputs,
+            output_names=graph.outputs,
+            dynamic_shapes={"inputs": tuple({0: "rows", 1: "tokens"} for _ in example)},
+            verbose=False,
+        )
+    assert program
+    if head := model.settings.head:
+        program.model.metadata_props.update(task=head.task, labels=json.dumps(head.labels))
+    program.save(path)  # past 2 GB the weights go to a second file beside it
+    return graph.inputs, graph.outputs, _difference(graph, path)
+
+
+@torch.no_grad()
+def _difference(graph: _Graph, path: Path) -> float:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    largest = 0.0
+    for shape in CHECKED_SHAPES:
+        inputs = graph.sample(*shape)
+        feed = {name: tensor.numpy() for name, tensor in zip(graph.inputs, inputs, strict=True)}
+        for theirs, ours in zip(session.run(None, feed), graph(*inputs), strict=True):
+            difference = float((torch.from_numpy(theirs) - ours).abs().max())
+            require(
+                difference <= TOLERANCE * max(1, float(ours.abs().max())),
+                f"the exported graph differs from the model by {difference:.2g}, so it is not kept",
+            )
+            largest = max(largest, difference)
+    return largest

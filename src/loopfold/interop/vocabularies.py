@@ -1,0 +1,71 @@
+"""A checkpoint's tokenizer as a tokenizer.json, also from the older files of its vocabulary."""
+
+from pathlib import Path
+from typing import Any
+
+from loopfold.config.encoder import CLS_TYPE
+from loopfold.errors import LoopfoldError, first_line
+from loopfold.files import read_json
+from loopfold.models.folder import TOKENIZER
+
+_BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
+_FUNNEL = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}
+
+
+def read_tokenizer(folder: Path, family: str) -> str | None:
+    if (folder / TOKENIZER).is_file():
+        return (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
+    is_wordpiece = (folder / "vocab.txt").is_file()
+    if not (is_wordpiece or (folder / "merges.txt").is_file()):
+        return None
+    settings, added = _json(folder / "tokenizer_config.json"), _json(folder / "added_tokens.json")
+    try:
+        backend = _wordpiece(folder, settings, family) if is_wordpiece else _bpe(folder, settings)
+        backend.add_tokens(
+            [t for t in sorted(added, key=added.get) if backend.token_to_id(t) is None]
+        )
+    except Exception as error:  # the library raises nothing narrower
+        raise LoopfoldError(
+            f"cannot read the vocabulary in {folder} ({first_line(error)}); put a {TOKENIZER} there"
+        ) from None
+    return backend.to_str()
+
+
+def _json(path: Path) -> Any:
+    return read_json(path) if path.is_file() else {}
+
+
+def _wordpiece(folder: Path, settings: dict[str, Any], family: str) -> Any:
+    from tokenizers.implementations import BertWordPieceTokenizer  # a model itself needs none
+
+    from loopfold.data.tokenizer import encoder_template
+
+    usual = _FUNNEL if family == "funnel" else _BERT
+    given = {role: settings.get(role) or name for role, name in usual.items()}
+    names: dict[str, Any] = {
+        role: name["content"] if isinstance(name, dict) else name for role, name in given.items()
+    }
+    backend = BertWordPieceTokenizer(
+        str(folder / "vocab.txt"),
+        lowercase=settings.get("do_lower_case", True),
+        strip_accents=settings.get("strip_accents"),
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        **names,
+    )
+    first, separator = (
+        (n, backend.get_vocab()[n]) for n in (names["cls_token"], names["sep_token"])
+    )
+    backend.post_processor = encoder_template(first, separator, CLS_TYPE * (family == "funnel"))
+    return backend
+
+
+def _bpe(folder: Path, settings: dict[str, Any]) -> Any:
+    from tokenizers.implementations import ByteLevelBPETokenizer
+    from tokenizers.processors import RobertaProcessing
+
+    spaced = settings.get("add_prefix_space", False)
+    backend = ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), spaced)
+    backend.add_special_tokens(["<s>", "</s>"])
+    separator, first = ((name, backend.get_vocab()[name]) for name in ("</s>", "<s>"))
+    backend.post_processor = RobertaProcessing(separator, first, add_prefix_space=spaced)
+    return backend

@@ -1,0 +1,128 @@
+"""The options of the commands for encoders."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from loopfold.config.encoder import TaskKind
+from loopfold.config.recipe import Optimizer
+from loopfold.config.records import Record
+from loopfold.errors import require, require_range
+from loopfold.jobs.options import ColumnOptions, RunOptions, ServingOptions, TrainLM
+
+STANDARD_OUTPUT = Path("-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainElectra(TrainLM):
+    """Pretrain an encoder to spot replaced tokens. The same command again resumes it."""
+
+    context: int | None = None
+    """Tokens in a row. Default: 128."""
+    batch_size: int | None = None
+    """Rows in a step. Default: 16."""
+    learning_rate: float | None = None
+    """The peak. Default: 0.004."""
+    masking: Literal["tokens", "spans"] | None = None
+    """Single tokens, or runs of one to five whole words. Default: tokens."""
+    positions: Literal["rotary", "relative", "learned"] | None = None
+    """Default: rotary."""
+    separate_cls: bool | None = None
+    """Keep the first token out of every pool. Default: on."""
+    query_only: bool | None = None
+    """Let the block after a pool read the unpooled states. Default: on."""
+
+    def check(self) -> None:
+        super().check()
+        require_range("context", self.context, 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainMLM(TrainElectra):
+    """Pretrain an encoder to fill in masked tokens. The same command again resumes it."""
+
+    hide_masks: bool | None = None
+    """Let no token attend to a mask. Default: only with a preset."""
+
+
+@dataclass(frozen=True)
+class _Source(Record):
+    model: Path
+    """The folder of an encoder, or a hub name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(RunOptions, ColumnOptions, _Source):
+    """Train an encoder on a labelled file. The same command again resumes it."""
+
+    data: Path
+    """A CSV, TSV, xlsx, JSON, Parquet, CoNLL or SQuAD file."""
+    out: Path
+    """The folder to write."""
+    valid: Path | None = None
+    """A file to validate on. Default: a tenth of the data is held out, at most 1,000 rows."""
+    task: TaskKind | None = None
+    """Default: inferred from the file."""
+    epochs: float | None = None
+    """Passes over the data, in place of steps or minutes. Default: 3."""
+    minutes: float | None = None
+    """Wall time to train for, counted across resumes."""
+    decoder: bool = False
+    """Keep the stages after the coarsest one, even for a task that reads only the first state."""
+    layer_decay: float = 1.0
+    """Each block's learning rate, as a share of the next one's."""
+    dropout: float | None = None
+    """In the blocks and the head. Default: the model's own, and 0.1 in the head."""
+    optimizer: Optimizer | None = None
+    """Default: adamw."""
+    learning_rate: float | None = None
+    """The peak. Default: by the model's kind and width; 3e-5 for BERT."""
+    weight_decay: float | None = None
+    """Default: 0.01."""
+    batch_size: int | None = None
+    """Rows in a step. Default: 32, or 16 for under 10,000 rows."""
+    warmup_steps: int | None = None
+    """Default: a tenth of the budget."""
+
+    def check(self) -> None:
+        super().check()
+        budgets = self.epochs, self.steps, self.minutes
+        require(budgets.count(None) >= 2, "give only one of --epochs, --steps and --minutes")
+        require(
+            self.epochs is None or self.epochs > 0, f"epochs must be above 0, not {self.epochs}"
+        )
+        require_range("epochs", self.epochs, 0, 1e6)
+        require_range("layer_decay", self.layer_decay, 0, 1)
+        require_range("dropout", self.dropout, 0, 1)
+
+
+@dataclass(frozen=True)
+class Predict(ServingOptions):
+    """Write a file's rows as CSV, each with an encoder's prediction or embedding."""
+
+    model: Path
+    """The folder of an encoder, or a hub name."""
+    file: Path
+    """A CSV, TSV, xlsx, JSON, Parquet, CoNLL, SQuAD or text file."""
+    out: Path | None = None
+    """The CSV file to write. Default: standard output."""
+    loops: tuple[int, ...] | None = None
+    """One count for all looped stages, or one for each. Default: as written."""
+
+    def check(self) -> None:
+        super().check()
+        require(
+            not self.out
+            or self.out.suffix.lower() not in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"),
+            f"predict writes CSV, so {self.out} would mislead; name a .csv file",
+        )
+
+
+@dataclass(frozen=True)
+class Export(_Source):
+    """Write an encoder in a form that runs without loopfold."""
+
+    out: Path
+    """The folder to write."""
+    format: Literal["onnx"] = "onnx"
+    """For ONNX Runtime, at any batch size and length."""

@@ -1,0 +1,181 @@
+"""`loopfold finetune`"""
+
+import hashlib
+import logging
+import math
+import random
+from dataclasses import replace
+
+import torch
+
+from loopfold.config.cost import cost
+from loopfold.config.encoder import Head
+from loopfold.config.funnels import with_decoder, without_decoder
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import to_plain
+from loopfold.data.sequences import Sequencer
+from loopfold.data.sources import fingerprint
+from loopfold.errors import require
+from loopfold.jobs import running
+from loopfold.jobs.configure import override
+from loopfold.jobs.encoder_options import Finetune
+from loopfold.jobs.opening import as_encoder, open_columns, open_model, sequencer_of
+from loopfold.jobs.options import Result, takes
+from loopfold.models.encoder import Encoder, refitted
+from loopfold.models.folder import TOKENIZER
+from loopfold.tasks.cells import Labels, label_key
+from loopfold.tasks.columns import Columns
+from loopfold.tasks.running import chunks, labelled_task, note_cuts
+from loopfold.training.fine_tuning import FineTuning, Part
+from loopfold.training.hardware import Hardware
+from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+DEFAULT_EPOCHS = 3
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+SMALL_DATA = 10_000  # rows
+# Times the width. BERT's matrices start at one small scale, and ours at a larger one.
+BERT_RATE, OWN_RATE = 3e-5 * 768, 5e-4 * 128
+
+
+@takes(Finetune)
+def finetune(options: Finetune) -> Result:
+    """Trains an encoder on a labelled file in the folder `out`, or resumes the run there."""
+    hardware = Hardware.choose(options.device, options.precision)
+    columns = open_columns(options.data, options, None, options.task)
+    source = as_encoder(open_model(options.model, "cpu", None), options.model)
+    sequencer = sequencer_of(source, options.model, options.max_length, columns.task)
+    head, keeps_head = _head(source, columns, sequencer, options)
+    config = _config(source, head, sequencer.limit, options)
+    train, valid = _parts(columns, head, sequencer, options)
+    recipe, budget = _recipe_and_budget(config, len(train.rows), options)
+    settings = {
+        "source": _fingerprint(source),
+        "data": fingerprint([options.data]),
+        "valid": options.valid and fingerprint([options.valid]),
+        "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
+        "seed": options.seed,
+        "layer_decay": options.layer_decay,
+        "recipe": to_plain(recipe),
+        "model": to_plain(config),
+    }
+    RunFolder(options.out).require_same(settings)
+    if result := running.earlier_result(RunFolder(options.out), budget, TOKENIZER):
+        return result
+    _check_rows([train, valid], sequencer)
+    rows = running.micro_batch(replace(config, context=_longest(train)), options, hardware)
+
+    with locked(options.out):
+        run = RunFolder(options.out)  # again, now that no one else can change it
+        run.require_same(settings)
+        torch.manual_seed(options.seed)
+        model = refitted(source, config, keeps_head).to(hardware.device)
+        model.trunk.recompute = options.recompute
+        log.info(
+            "Fine-tuning %s (%s parameters) on %s rows, with %s held out: %s.",
+            *(config.layout, f"{cost(config).parameters:,}", f"{len(train.rows):,}"),
+            *(f"{len(valid.rows):,}", running.describe(hardware)),
+        )
+        objective = FineTuning(
+            model, train, valid, recipe.batch_size, options.seed, options.layer_decay
+        )
+        run.update(settings=settings)
+        at = running.train(Updater(objective, recipe, hardware, rows), run, budget, options)
+        metrics = [name for name in at.valid if name != "step"]
+        return running.record_result(run, config, at, *metrics, task=head.task)
+
+
+def _head(
+    source: Encoder, columns: Columns, sequencer: Sequencer, options: Finetune
+) -> tuple[Head, bool]:
+    """A new head, or the model's own if it is for the same task and knows every label by name."""
+    learned = labelled_task(columns, None, sequencer).learn_head()
+    head, old = Head(task=columns.task, dropout=0.1, **learned), source.settings.head  # type: ignore[arg-type]
+    head = head if head.per_token else replace(head, activation="tanh")
+    known = Labels(old.labels if old else ()).by_name
+    if (
+        old
+        and old.task == head.task != "regress"
+        and all(label_key(n) in known for n in head.labels)
+    ):
+        log.info("The model's own head is trained further.")
+        kept = replace(old, texts=head.texts, abstains=head.abstains)
+        return override(kept, dropout=options.dropout), True
+    if head.labels:
+        log.info("Labels: %.300s", ", ".join(head.labels))
+    return override(head, dropout=options.dropout), False
+
+
+def _config(source: Encoder, head: Head, max_length: int, options: Finetune) -> ModelConfig:
+    bare = replace(source.settings, head=None, summary="first", unit_summary=False)
+    config = replace(source.config, encoder=bare)
+    if head.per_token or options.decoder:
+        config = with_decoder(config)
+        if config.layout != source.config.layout:
+            log.warning("%s has no decoder, so it gets a new, untrained one.", options.model)
+    else:
+        config = without_decoder(config)
+    return replace(
+        config,
+        encoder=replace(bare, head=head, max_length=max_length),
+        stages=tuple(override(stage, dropout=options.dropout) for stage in config.stages),
+    )
+
+
+def _parts(
+    columns: Columns, head: Head, sequencer: Sequencer, options: Finetune
+) -> tuple[Part, Part]:
+    task, rows = labelled_task(columns, head, sequencer), list(columns.file)
+    if options.valid:
+        others = open_columns(options.valid, options, head)
+        return Part(task, rows), Part(labelled_task(others, head, sequencer), list(others.file))
+    require(len(rows) > 1, f"{options.data} has one row, so none can be held out; give more")
+    random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
+    held = max(1, min(int(len(rows) * HELD_OUT_SHARE), MAX_HELD_OUT))
+    return Part(task, rows[held:]), Part(task, rows[:held])
+
+
+def _check_rows(parts: list[Part], sequencer: Sequencer) -> None:
+    cut = 0
+    for task, rows in parts:
+        for examples in chunks(task, rows):
+            for example in examples:
+                task.check(example)
+                cut += example.cut
+    note_cuts(cut, sum(len(part.rows) for part in parts), sequencer)
+
+
+def _longest(part: Part) -> int:
+    """Tokens in the pieces of a long row, to size a micro-batch by."""
+    examples = next(chunks(*part))
+    return max(1, *(sum(len(piece.ids) for piece in example.pieces) for example in examples))
+
+
+def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
+    default = Recipe(
+        optimizer="adamw",
+        learning_rate=(BERT_RATE if config.init == "bert" else OWN_RATE) / config.width,
+        weight_decay=0.01,
+        epsilon=1e-6,
+        batch_size=16 if rows < SMALL_DATA else 32,
+        warmup_steps=0,
+        warmup_share=0.1 * (options.warmup_steps is None),
+        decay_share=0.9,
+        final_share=0.0,
+    )
+    recipe = running.with_flags(default, options)
+    if options.steps is not None or options.minutes is not None:
+        return recipe, Budget(steps=options.steps, minutes=options.minutes)
+    return recipe, Budget(
+        steps=math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / recipe.batch_size)
+    )
+
+
+def _fingerprint(model: Encoder) -> str:
+    digest = hashlib.sha256()
+    for weight in model.state_dict().values():
+        digest.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,104 @@
+"""`loopfold train mlm` and `loopfold train electra`"""
+
+from dataclasses import replace
+
+from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head
+from loopfold.config.funnels import RELEASED, with_decoder
+from loopfold.config.model import ModelConfig
+from loopfold.config.parts import Attention, Relative, StageConfig, SwitchHead
+from loopfold.config.presets import preset
+from loopfold.config.recipe import Recipe
+from loopfold.data.masking import Masker
+from loopfold.data.store import Store
+from loopfold.data.tokenizer import EncoderTokens
+from loopfold.errors import require
+from loopfold.jobs.configure import override
+from loopfold.jobs.encoder_options import TrainElectra, TrainMLM
+from loopfold.jobs.options import Result, takes
+from loopfold.jobs.train import TextRun
+from loopfold.models.encoder import Encoder
+from loopfold.training.objective import Objective
+from loopfold.training.pretraining import MaskedTokens, ReplacedTokens
+
+DEFAULT_CONTEXT = 128
+
+
+@takes(TrainMLM)
+def train_mlm(options: TrainMLM) -> Result:
+    """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there."""
+    hides = bool(options.preset) if options.hide_masks is None else options.hide_masks
+    return _EncoderRun(options, MaskedTokens, hides).train()
+
+
+@takes(TrainElectra)
+def train_electra(options: TrainElectra) -> Result:
+    """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there."""
+    return _EncoderRun(options, ReplacedTokens, hides_masks=False).train()
+
+
+class _EncoderRun(TextRun):
+    options: TrainElectra
+    default_recipe = Recipe(learning_rate=0.004, batch_size=16)
+
+    def __init__(self, options: TrainElectra, kind: type[MaskedTokens], hides_masks: bool) -> None:
+        require(
+            options.preset is None or preset(options.preset).encoder,
+            f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
+        )
+        if options.preset is None and options.context is None:
+            options = replace(options, context=DEFAULT_CONTEXT)
+        super().__init__(options)
+        self.kind, self.metrics, self.hides_masks = kind, kind.reported, hides_masks
+        large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
+        self.spans = options.masking == "spans" if options.masking else large
+        self.settings |= {"spans": self.spans, "hide_masks": hides_masks}
+
+    def finish_config(self, config: ModelConfig) -> ModelConfig:
+        options = self.options
+        if options.preset is not None:
+            config = with_decoder(config)
+        positions = options.positions or ("relative" if config.has_relative_attention else "rotary")
+        encoder = override(
+            config.encoder or EncoderConfig(),
+            head=Head(
+                task="masked" if self.kind is MaskedTokens else "replaced", activation="gelu_tanh"
+            ),
+            separate_cls=options.separate_cls,
+            query_only=options.query_only,
+            token_types=0 if positions == "relative" else 2,
+        )
+        stages = tuple(_with_positions(stage, positions) for stage in config.stages)
+        return replace(
+            config, encoder=encoder, stages=stages, learned_positions=positions == "learned"
+        )
+
+    def vocabulary(self, store: Store) -> int:
+        return self._tokens(store).size
+
+    def objective(self, config: ModelConfig, store: Store) -> Objective:
+        tokens, model = self._tokens(store), Encoder(config)
+        self.place(model, tokens.json)
+        masker = Masker(tokens, self.spans)
+        objective = self.kind(model, store, masker, self.recipe.batch_size, self.options.seed)
+        objective.hides_masks = self.hides_masks
+        return objective
+
+    def _tokens(self, store: Store) -> EncoderTokens:
+        return store.tokenizer.for_encoder(CLS_TYPE * self.smallest.has_relative_attention)
+
+
+def _with_positions(stage: StageConfig, positions: str) -> StageConfig:
+    attention = stage.attention
+    assert attention
+    shared = {
+        name: getattr(attention, name)
+        for name in ("heads", "head_size", "dropout", "query_key_norm")
+    }
+    if positions == "relative":
+        if isinstance(attention, Relative):
+            return stage
+        # SwitchHead has no relative form, so an expert block keeps only its feed-forward experts.
+        return replace(stage, attention=Relative(**shared))
+    if not isinstance(attention, Attention | SwitchHead):
+        attention = Attention(bias=True, **shared)
+    return replace(stage, attention=replace(attention, rotary=float(positions == "rotary")))

@@ -1,0 +1,119 @@
+"""`loopfold predict`, and `loopfold eval` for an encoder."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from torch import Tensor
+
+from loopfold.config.encoder import Head
+from loopfold.errors import LoopfoldError, require
+from loopfold.files import atomic
+from loopfold.jobs.encoder_options import STANDARD_OUTPUT, Predict
+from loopfold.jobs.opening import as_encoder, open_columns, open_model, sequencer_of
+from loopfold.jobs.options import Evaluate, Result, ServingOptions, takes
+from loopfold.models.encoder import Encoder
+from loopfold.progress import progress
+from loopfold.report.sheet import Sheet
+from loopfold.tasks.running import Scorer, any_task, labelled_task, note_cuts, served
+from loopfold.tasks.task import Example, Task
+from loopfold.training.hardware import keep_freed_memory
+
+
+@takes(Predict)
+def predict(options: Predict) -> Result:
+    """Streams CSV to `out`. Without it, the result holds a list for each of the new columns."""
+    out = options.out
+    require(
+        not (out and out.exists() and options.file.exists() and out.samefile(options.file)),
+        f"{out} is the input file, which would be overwritten; use another --out",
+    )
+    require(not (out and out.is_dir()), f"{out} is a folder; name a CSV file in --out")
+    model = as_encoder(open_model(options.model, options.device, options.loops), options.model)
+    head = _task_head(model, options)
+    columns = open_columns(options.file, options, head, labelled=False)
+    task = any_task(
+        columns, head, sequencer_of(model, options.model, options.max_length, columns.task)
+    )
+    result: Result = {"rows": columns.file.count, "cut": 0}
+    keep_freed_memory()
+    if out is None:
+        for example, logits in _served(model, task, options, result):
+            for name, value in task.answer(example, logits).items():
+                result.setdefault(name.removesuffix("s") + "s", []).append(value)
+        return result
+    with _opened(out) as file:
+        sheet = Sheet(file)
+        shown = replace(options, quiet=options.quiet or file.isatty())  # a bar would mix with rows
+        for number, (example, logits) in enumerate(_served(model, task, shown, result)):
+            cells = task.cells(task.answer(example, logits))
+            if number == 0:
+                names = [f"input_{name}" if name in cells else name for name in columns.file.names]
+                sheet.write([*names, *cells])
+            sheet.write([*example.row.cells, *cells.values()])
+    return {"out": str(out), **result}
+
+
+def evaluate_encoder(model: Encoder, options: Evaluate) -> Result:
+    options.refuse(
+        "an encoder", "field", "task", "prompts", "baselines", "shifts", "max_loops", "out"
+    )
+    head = _task_head(model, options)
+    if head is None:
+        raise LoopfoldError(
+            f"{options.model} has no head for a task, so there is nothing to score; give it one "
+            "with finetune"
+        )
+    require(options.data, "name a labelled file in --data")
+    sequencer = sequencer_of(model, options.model, options.max_length, head.task)
+    tasks = [labelled_task(open_columns(p, options, head), head, sequencer) for p in options.data]
+    for task in tasks:  # a bad label is found before the long work
+        for row in task.columns.file:
+            task.gold(row)
+    scorer, counts = Scorer(), {"cut": 0}
+    for task in tasks:
+        for example, logits in _served(model, task, options, counts):
+            scorer.add(task, example, logits)
+    return {"task": head.task, **scorer.scores(tasks[0]), "rows": scorer.rows, **counts}
+
+
+def _task_head(model: Encoder, options: ServingOptions) -> Head | None:
+    head = model.settings.head
+    if options.abstain is not None:
+        if head is None or head.task != "answer":
+            raise LoopfoldError("--abstain is for models that answer questions")
+        head = replace(head, abstains=options.abstain)
+    return None if head is None or head.pretrains else head
+
+
+def _served(
+    model: Encoder, task: Task, options: Predict | Evaluate, counts: dict[str, Any]
+) -> Iterator[tuple[Example, list[Tensor]]]:
+    """Shows progress, and adds the rows that were cut to `counts`."""
+    if options.loops == "auto":
+        raise LoopfoldError("--loops auto is for in-context learners; give a count")
+    file, cut = task.columns.file, 0
+    with progress("predicting", options.quiet) as report:
+        for done, (example, logits) in enumerate(served(model, task, file, options.loops), 1):
+            report(done / file.count, f"{done:,} rows")
+            cut += example.cut
+            yield example, logits
+    counts["cut"] += cut
+    note_cuts(cut, file.count, task.sequencer)
+
+
+@contextmanager
+def _opened(out: Path) -> Iterator[TextIO]:
+    """As UTF-8, whatever the console's encoding."""
+    if out != STANDARD_OUTPUT:
+        with atomic(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    yield sys.stdout
+    sys.stdout.flush()

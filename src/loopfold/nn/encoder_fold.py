@@ -1,0 +1,106 @@
+"""Funnel's folds. With CLS apart, coarse state j reads and serves fine states jr−r+1 … jr.
+
+Otherwise it has jr … jr+r−1. No Python branch depends on a length, so that they export.
+"""
+
+import torch
+from torch import Tensor
+
+from loopfold.config.encoder import EncoderConfig
+from loopfold.config.model import ModelConfig
+from loopfold.config.parts import Pooling
+from loopfold.kernels.dense import linear
+from loopfold.nn.fold import Pooler, Unpooler
+from loopfold.nn.frame import EncoderFrame, Frame
+
+
+def encoder_frames(
+    config: ModelConfig,
+    tokens: Frame,
+    mask: Tensor | None,
+    types: Tensor | None,
+    readable: Tensor | None,
+) -> dict[int, EncoderFrame]:
+    """The frame at each stride of the layout."""
+    rule, mask = config.encoder, tokens.real if mask is None else mask
+    assert rule
+    frame = EncoderFrame(
+        *(tokens.start, tokens.count, tokens.size),
+        mask=mask,
+        readable=mask if readable is None else readable,
+        types=types,
+        apart=rule.separate_cls,
+    )
+    frames = {1: frame}
+    for shape in config.shapes:
+        if shape.stride not in frames:
+            fine = frame if shape.stride > frame.stride else frames[1]
+            frames[shape.stride] = _coarser(fine, shape.stride // fine.stride, rule)
+        frame = frames[shape.stride]
+    return frames
+
+
+def _windows(fine: EncoderFrame, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
+    """[coarse states, r]: the fine slots in each window, and whether they exist."""
+    kept, lead = fine.size, fine.apart * (r - 1)
+    if rule.truncate:  # never down to CLS alone
+        kept = torch.sym_max(kept - (r - 1), torch.sym_min(kept, 2))
+    device = fine.mask.device
+    windows = torch.arange((kept + lead + r - 1) // r, device=device)
+    members = r * windows[:, None] + torch.arange(r, device=device) - lead
+    return members.clamp(0, fine.size - 1), (members >= 0) & (members < kept)
+
+
+def _coarser(fine: EncoderFrame, r: int, rule: EncoderConfig) -> EncoderFrame:
+    members, exist = _windows(fine, r, rule)
+
+    def pooled(mask: Tensor) -> Tensor:
+        if rule.padding == "all":
+            return (mask[:, members] | ~exist).all(2)
+        return (mask[:, members] & exist).any(2)
+
+    mask = pooled(fine.mask)
+    return EncoderFrame(
+        *(fine.start, mask.sum(1), members.shape[0], fine.stride * r),
+        mask=mask,
+        readable=pooled(fine.readable),
+        types=None if fine.types is None else fine.types[:, members[:, 0]],
+        apart=fine.apart,
+    )
+
+
+class EncoderPool(Pooler):
+    def __init__(self, width: int, ratio: int, kind: Pooling, rule: EncoderConfig) -> None:
+        super().__init__(width, ratio, kind)
+        self.rule = rule
+
+    def forward(
+        self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
+    ) -> tuple[Tensor, None]:
+        members, counted = _windows(fine, self.ratio, self.rule)
+        counted = counted & fine.mask[:, members] if self.rule.padding == "ignore" else counted
+        counted = counted[..., None]
+        windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
+        if self.kind == "max":
+            return windows.where(counted, -torch.inf).amax(2).where(counted.any(-2), 0), None
+        windows = windows.where(counted, 0)
+        if self.weight is None:
+            sums = windows.sum(2)
+        else:
+            sums = self.ratio * linear(windows.flatten(2), self.weight).to(x.dtype)
+        return sums / counted.sum(-2).clamp_min(1), None
+
+
+class EncoderUnpool(Unpooler):
+    def forward(
+        self, x: Tensor, coarse: EncoderFrame, fine: EncoderFrame, held: None
+    ) -> tuple[Tensor, None]:
+        r, width = self.ratio, x.shape[2]
+        index = fine.index[0] + fine.apart * (r - 1)
+        if self.weight is None:
+            index = index // r
+        else:
+            x = linear(x, self.weight).to(x.dtype).view(x.shape[0], -1, width)
+        # A state that truncation removed serves zeros.
+        served = x.index_select(1, index.clamp(0, x.shape[1] - 1))
+        return served.where((index < x.shape[1])[:, None], 0), None

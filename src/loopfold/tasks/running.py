@@ -1,0 +1,115 @@
+"""Runs a task's rows through an encoder, a bounded number at a time."""
+
+import logging
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+from torch import Tensor
+
+from loopfold.config.encoder import Head
+from loopfold.config.schedule import Loops
+from loopfold.data.rows import Row
+from loopfold.data.sequences import Sequencer
+from loopfold.errors import require
+from loopfold.inference.batching import Limits, run_rows
+from loopfold.inference.causal import evaluating
+from loopfold.models.encoder import Encoder
+from loopfold.tasks.answering import AnswerQuestions
+from loopfold.tasks.choosing import Choose
+from loopfold.tasks.columns import Columns
+from loopfold.tasks.tagging import Tag
+from loopfold.tasks.task import Example, LabelledTask, Task
+from loopfold.tasks.texts import Classify, Embed, Regress
+
+log = logging.getLogger(__name__)
+
+ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19  # that are sorted by length together
+
+_LABELLED: dict[str, type[LabelledTask]] = {
+    "classify": Classify,
+    "regress": Regress,
+    "tag": Tag,
+    "answer": AnswerQuestions,
+    "choose": Choose,
+}
+
+
+def labelled_task(columns: Columns, head: Head | None, sequencer: Sequencer) -> LabelledTask:
+    return _LABELLED[columns.task](columns, head, sequencer)
+
+
+def any_task(columns: Columns, head: Head | None, sequencer: Sequencer) -> Task:
+    return _LABELLED.get(columns.task, Embed)(columns, head, sequencer)
+
+
+def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
+    chunk: list[Row] = []
+    characters = 0
+    for row in rows:
+        chunk.append(row)
+        characters += sum(map(len, row.cells))
+        if len(chunk) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
+            yield task.examples(chunk)
+            chunk, characters = [], 0
+    if chunk:
+        yield task.examples(chunk)
+
+
+def run_examples(
+    model: Encoder, examples: Sequence[Example], loops: Loops
+) -> tuple[list[list[Tensor]], Tensor]:
+    """Each example's logits, or embeddings if there is no task, and the balancing loss."""
+    head, device = model.settings.head, model.input.embedding.weight.device
+
+    def forward(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> tuple[Tensor, Tensor]:
+        types = None if model.settings.token_types == 1 else types  # RoBERTa knows no second
+        if head is None or head.pretrains:
+            out = model.encode(ids, mask, types, loops)
+            return out.pooled.clone(), out.aux_loss  # a view would keep all the states alive
+        out = model(ids, mask, types, loops)
+        return out.logits, out.aux_loss
+
+    rows = [(piece.ids, piece.types) for example in examples for piece in example.pieces]
+    results, aux_loss = run_rows(forward, rows, device, Limits.of(device, model.training))
+    left = iter(results)
+    return [list(islice(left, len(example.pieces))) for example in examples], aux_loss
+
+
+def served(
+    model: Encoder, task: Task, rows: Iterable[Row], loops: Loops = None
+) -> Iterator[tuple[Example, list[Tensor]]]:
+    """Every row in turn, with its logits."""
+    for examples in chunks(task, rows):
+        with evaluating(model):
+            logits, _ = run_examples(model, examples, loops)
+        for example, own in zip(examples, logits, strict=True):
+            require(
+                own[0].isfinite().all(),
+                f"the model's output for {task.columns.file.path}, {example.row.place} is not "
+                "finite; its weights have diverged",
+            )
+            yield example, own
+
+
+class Scorer:
+    """Keeps a few numbers for each row."""
+
+    def __init__(self) -> None:
+        self.tallies, self.rows = array("d"), 0
+
+    def add(self, task: LabelledTask, example: Example, logits: list[Tensor]) -> None:
+        self.tallies.extend(task.tally(example, task.answer(example, logits)))
+        self.rows += 1
+
+    def scores(self, task: LabelledTask) -> dict[str, float]:
+        return task.scores(np.array(self.tallies).reshape(self.rows, -1).T)
+
+
+def note_cuts(cut: int, rows: int, sequencer: Sequencer) -> None:
+    if cut:
+        log.warning(
+            "%s of %s rows were too long for %d tokens, and lost the end of their longer text.",
+            *(f"{cut:,}", f"{rows:,}", sequencer.limit),
+        )

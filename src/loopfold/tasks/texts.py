@@ -1,0 +1,109 @@
+"""Tasks with one output for a text or a pair: a class, a number or an embedding."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from loopfold.data.numbers import decimal_mark, number
+from loopfold.data.rows import Row
+from loopfold.errors import require
+from loopfold.tasks.cells import label_names
+from loopfold.tasks.task import Answer, Example, LabelledTask, Task
+
+
+class _OfTexts(Task):
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        texts = zip(*(self.tokens(rows, column) for column in self.columns.texts), strict=True)
+        fitted = (self.sequencer.fit(*ids) for ids in texts)
+        return [Example(row, [piece], cut) for row, (piece, cut) in zip(rows, fitted, strict=True)]
+
+
+class Embed(_OfTexts):
+    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+        return {"embedding": logits[0].tolist()}
+
+    def cells(self, answer: Answer) -> Answer:
+        return {f"embedding_{index}": value for index, value in enumerate(answer["embedding"])}
+
+
+class Classify(_OfTexts, LabelledTask):
+    def learn_head(self) -> dict[str, Any]:
+        file = self.columns.file
+        labels = label_names(map(self.single_label, file))
+        require(len(labels) > 1, f"{file.path} has only the label {labels[0]!r}; two are needed")
+        require(
+            file.count < 20 or len(labels) <= 0.9 * file.count,
+            f"{file.path}: nearly every row has a label of its own; name another column in --label",
+        )
+        return {"labels": labels, "texts": len(self.columns.texts)}
+
+    def gold(self, row: Row) -> int:
+        return self.label_index(row, self.single_label(row))
+
+    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
+        return -logits[0].float().log_softmax(0)[self.gold(example.row)], 1
+
+    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+        chance, index = logits[0].float().softmax(0).max(0)
+        return {"prediction": self.head.labels[int(index)], "confidence": float(chance)}
+
+    def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
+        return self.gold(example.row), self.label_index(example.row, answer["prediction"])
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        from sklearn import metrics  # slow to import, and not needed to predict
+
+        gold, predicted = tallies.astype(int)
+        average = "binary" if len(self.head.labels) == 2 else "macro"
+        with warnings.catch_warnings(action="ignore"):  # about classes that a sample lacks
+            return {
+                "accuracy": float((gold == predicted).mean()),
+                "f1": float(metrics.f1_score(gold, predicted, average=average)),
+                "matthews": float(metrics.matthews_corrcoef(gold, predicted)),
+            }
+
+
+class Regress(_OfTexts, LabelledTask):
+    @cached_property
+    def _mark(self) -> str:
+        mark = decimal_mark(map(self.single_label, self.columns.file))
+        require(
+            mark,
+            f"{self.columns.file.path}: the commas in its labels, as in 1,234, may mark decimals "
+            "or thousands; write them with decimal points",
+        )
+        return mark or "."
+
+    def learn_head(self) -> dict[str, Any]:
+        values = np.array([self.gold(row) for row in self.columns.file])
+        spread = {"mean": values.mean(), "deviation": values.std() if values.std() > 1e-20 else 1}
+        return spread | {"texts": len(self.columns.texts)}
+
+    def gold(self, row: Row) -> float:
+        value = number(label := self.single_label(row), self._mark)
+        if value is None or abs(value) > 1e30:
+            raise self.bad_label(row, f"{label!r:.40} is not a number; mend it, or remove the row")
+        return value
+
+    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
+        return ((logits[0][0] - self.gold(example.row)) / self.head.deviation).square(), 1
+
+    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+        return {"prediction": float(logits[0][0])}
+
+    def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
+        return self.gold(example.row), answer["prediction"]
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        from scipy import stats  # slow to import, and not needed to predict
+
+        varies = bool(np.ptp(tallies, axis=1).all())  # a constant correlates with nothing
+        return {
+            "pearson": float(np.corrcoef(tallies)[0, 1]) if varies else 0.0,
+            "spearman": float(stats.spearmanr(*tallies).statistic) if varies else 0.0,
+            "rmse": float(np.sqrt(np.mean((tallies[0] - tallies[1]) ** 2))),
+        }

@@ -1,0 +1,216 @@
+"""Against transformers' own models, with random weights, so that nothing is downloaded."""
+
+import json
+import os
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import loopfold
+from loopfold import LoopfoldError
+from loopfold.data.sequences import Sequencer
+from tests.support import python
+
+BERT = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+}
+SIZES = {
+    "Bert": BERT,
+    "Roberta": BERT | {"type_vocab_size": 1},
+    "XLMRoberta": BERT,
+    "Albert": BERT
+    | {"embedding_size": 8, "num_hidden_layers": 5, "num_hidden_groups": 2, "inner_group_num": 2},
+    "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24},
+    "Funnel": {"d_model": 16, "n_head": 2, "d_head": 6, "d_inner": 24, "block_sizes": [2, 1, 2]},
+}
+HEADS = [
+    "Model",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForQuestionAnswering",
+    "ForMultipleChoice",
+    "ForMaskedLM",
+]
+
+
+def saved(folder, family="Bert", head="ForSequenceClassification", **settings):
+    config = getattr(transformers, f"{family}Config")(vocab_size=40, **SIZES[family] | settings)
+    model = getattr(transformers, family + head)(config).eval()
+    for name, weight in model.named_parameters():
+        torch.nn.init.normal_(weight, float("norm.weight" in name.lower()), 0.3)
+    model.save_pretrained(folder)
+    return model
+
+
+def require_match(theirs, ours, tokens=13, types=True):
+    ids, mask = torch.randint(5, 40, (4, tokens)), torch.ones(4, tokens, dtype=torch.long)
+    for row in range(1, 4):
+        mask[row, max(5, tokens - 3 * row) :] = 0
+    given = {"input_ids": ids.masked_fill(mask == 0, 1), "attention_mask": mask}
+    if types:
+        given["token_type_ids"] = (torch.arange(tokens) > 3).long().repeat(4, 1)
+        given["token_type_ids"][:, 0] = 2 * (theirs.config.model_type == "funnel")
+    if "Choice" in type(theirs).__name__:
+        given = {name: tensor.view(2, 2, -1) for name, tensor in given.items()}
+    with torch.no_grad():
+        expected, found = theirs(**given), ours(**given)
+    names = {"last_hidden_state": "hidden", "prediction_logits": "logits"}
+    for name in set(expected) - {"pooler_output", "seq_relationship_logits", "sop_logits"}:
+        a, b = getattr(found, names.get(name, name)), expected[name]
+        real = (
+            mask.bool()
+            if a.shape[:2] == mask.shape and "Sequence" not in type(theirs).__name__
+            else ...
+        )
+        assert_close(a[real], b[real], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("family", SIZES)
+def test_every_family_and_head_matches(family, head, tmp_path):
+    theirs = saved(tmp_path / "theirs", family, head, num_labels=2 if "Question" in head else 3)
+    loopfold.save(loopfold.load(tmp_path / "theirs"), tmp_path / "ours")
+    ours = loopfold.load(tmp_path / "ours")
+    require_match(theirs, ours, types=family not in ("DistilBert", "Roberta"))
+    require_match(theirs, ours, types=False)
+
+
+@pytest.mark.parametrize("family", ["Bert", "Albert", "Funnel"])
+def test_pretraining_heads_match(family, tmp_path):
+    require_match(saved(tmp_path, family, "ForPreTraining"), loopfold.load(tmp_path))
+
+
+@pytest.mark.parametrize("head", ["Model", "BaseModel"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"block_repeats": [1, 2, 2], "num_decoder_layers": 1},
+        {"pooling_type": "max"},
+        {"attention_type": "factorized"},
+        {"truncate_seq": False},
+        {"separate_cls": False},
+        {"pool_q_only": False},
+        {"block_sizes": [1, 1], "hidden_act": "relu"},
+    ],
+    ids=str,
+)
+def test_every_form_of_funnel_matches(settings, head, tmp_path):
+    theirs = saved(tmp_path, "Funnel", head, **settings)
+    ours = loopfold.load(tmp_path)
+    for tokens in (9, 10, 11, 12, 300):
+        require_match(theirs, ours, tokens)
+
+
+def test_an_imported_funnel_takes_the_shortest_rows(tmp_path):
+    theirs = saved(tmp_path, "Funnel", attention_type="factorized")
+    for tokens in (1, 2, 3, 4):
+        require_match(theirs, loopfold.load(tmp_path), tokens)
+
+
+def test_label_names_and_regression_carry_over(tmp_path):
+    saved(tmp_path / "a", id2label={0: "no", 1: "yes"})
+    assert loopfold.load(tmp_path / "a").config.encoder.head.labels == ("no", "yes")
+    theirs, ours = saved(tmp_path / "b", num_labels=1), loopfold.load(tmp_path / "b")
+    assert ours.config.encoder.head.task == "regress"
+    require_match(theirs, ours)
+
+
+def test_shards_half_precision_and_old_pickles_load(tmp_path):
+    theirs = saved(tmp_path / "old", head="ForMaskedLM").half()
+    theirs.save_pretrained(tmp_path / "shards", max_shard_size="5KB")
+    old = {
+        k.replace("LayerNorm.weight", "LayerNorm.gamma"): v for k, v in theirs.state_dict().items()
+    }
+    torch.save(old, tmp_path / "old" / "pytorch_model.bin")
+    (tmp_path / "old" / "model.safetensors").unlink()
+    for name in ("shards", "old"):
+        require_match(theirs.float(), loopfold.load(tmp_path / name))
+
+
+def test_missing_and_extra_weights_are_never_silent(tmp_path, caplog):
+    saved(tmp_path, head="ForTokenClassification")
+    path = tmp_path / "model.safetensors"
+    weights = {name: value.clone() for name, value in load_file(path).items()}
+    save_file(weights | {"bert.pooler.dense.bias": torch.ones(16)}, path)
+    loopfold.load(tmp_path)
+    assert "left out pooler.dense" in caplog.text
+    for changed, message in [
+        (weights | {"crf.moves": torch.ones(2)}, "has no place for the weights crf.moves"),
+        ({k: v for k, v in weights.items() if k != "classifier.bias"}, "lacks .* classifier.bias"),
+        (weights | {"classifier.bias": torch.ones(7)}, "does not fit its config"),
+    ]:
+        save_file(changed, path)
+        with pytest.raises(LoopfoldError, match=message):
+            loopfold.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "deberta"}, "'deberta', which is not supported.*albert, bert, distilbert"),
+        ({"architectures": ["BertLMHeadModel"]}, "BertLMHeadModel is not supported"),
+        ({"position_embedding_type": "relative_key"}, "relative_key is not supported"),
+        ({"hidden_act": "mish"}, "the activation mish"),
+        ({"problem_type": "multi_label_classification"}, "multi_label"),
+        ({"hidden_size": None}, "lacks a setting.*hidden_size"),
+    ],
+    ids=range(6),
+)
+def test_what_is_not_supported_is_named(change, message, tmp_path):
+    saved(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(LoopfoldError, match=message):
+        loopfold.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["Bert", "Funnel"])
+def test_a_bare_vocabulary_tokenises_and_cuts_as_theirs_does(family, tmp_path):
+    saved(tmp_path, family)
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    special = special if family == "Bert" else [f"<{name[1:-1].lower()}>" for name in special]
+    words = [*special, "<s>", "</s>", "a", "cafe", "##s", "!", "the"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    theirs = getattr(transformers, f"{family}Tokenizer").from_pretrained(tmp_path)
+    ours = Sequencer(loopfold.load(tmp_path).tokenizer_json, "", limit=10)
+    for texts in [
+        ("The Cafés!", "a zoo"),
+        ("a " * 9, "the " * 9),
+        ("a " * 9, "!"),
+        ("a " * 5, "! " * 4),
+    ]:
+        piece, _ = ours.fit(*(encoding.ids for encoding in ours.encode(texts)))
+        expected = theirs(*texts, truncation=True, max_length=10, return_token_type_ids=True)
+        assert (piece.ids, piece.types) == (expected["input_ids"], expected["token_type_ids"])
+
+
+def test_a_sentence_transformer_keeps_its_pooling(tmp_path):
+    theirs, ids = saved(tmp_path, head="Model"), torch.randint(40, (1, 6))
+    steps = [{"type": f"models.{name}"} for name in ("Transformer", "Pooling", "Normalize")]
+    (tmp_path / "modules.json").write_text(json.dumps(steps))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling" / "config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    mean = theirs(ids).last_hidden_state.mean(1)
+    assert_close(loopfold.load(tmp_path)(ids).pooled, mean / mean.norm())
+
+
+def test_without_a_network_a_cached_name_loads_and_another_gets_one_line(tmp_path):
+    home, commit = tmp_path / "hub" / "models--someone--tiny", "a" * 40
+    saved(home / "snapshots" / commit)
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text(commit)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    script = (
+        "import loopfold.cli.main as cli, loopfold;"
+        "print(loopfold.load('someone/tiny').config.layout);"
+        "exit(cli.main(['eval', 'someone/else']))"
+    )
+    done = python("-c", script, env=offline, cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "2\n", 1)
+    assert "'someone/else' is not a folder, and the Hugging Face hub" in done.stderr

@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import loopfold
+from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
+from tests.support import VOCABULARY, random_ids, randomised
+
+FUNNEL = replace(loopfold.preset("B1-1-1H16D1"), vocab_size=VOCABULARY)
+CLASSES = Head(task="classify", labels=("a", "b", "c"), activation="tanh")
+CONFIGS = {
+    "imported funnel": replace(FUNNEL, encoder=EncoderConfig(truncate=True, padding="all")),
+    "experts": ModelConfig(
+        layout="1-1x2e/3",
+        width=16,
+        vocab_size=VOCABULARY,
+        learned_positions=True,
+        encoder=EncoderConfig(head=CLASSES, token_types=2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_an_export_runs_at_any_batch_size_and_length(name, tmp_path):
+    model = randomised(CONFIGS[name], torch.float32).eval()
+    loopfold.save(model, tmp_path / "model")
+    session = onnxruntime.InferenceSession(loopfold.export(tmp_path / "model", out=tmp_path)["out"])
+    for rows, tokens in [(1, 1), (2, 2), (1, 3), (3, 4), (5, 17), (2, 300)]:
+        ids, types = random_ids(rows, tokens), torch.randint(2, (rows, tokens))
+        mask = (torch.arange(tokens) < tokens - 2 * torch.arange(rows)[:, None]).long()
+        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+        found = session.run(None, {key: value.numpy() for key, value in feed.items()})
+        for output, value in zip(session.get_outputs(), found, strict=True):
+            expected = getattr(model(**feed), output.name)
+            assert_close(torch.from_numpy(value), expected, atol=1e-4, rtol=0)
+
+
+def test_only_encoders_export_and_nothing_is_overwritten(trained, classifier, tmp_path):
+    with pytest.raises(LoopfoldError, match="is a language model; give an encoder"):
+        loopfold.export(trained, out=tmp_path)
+    with pytest.raises(LoopfoldError, match="another model's tokenizer"):
+        loopfold.export(classifier, out=trained)
