@@ -51,12 +51,13 @@ BARE = "".join("\t".join(row) + "\n" for row in [NAMES, *ROWS])
         written([NAMES, *ROWS], delimiter=";").encode("cp1252"),
         written([NAMES, *ROWS], delimiter="\t", quoting=csv.QUOTE_ALL),
         "sep=|\n" + written([NAMES, *ROWS], delimiter="|"),
+        "Given,Found\n" + CLEAN,
         "Reviews of 2020\n\n" + CLEAN.replace("\r\n", "\r\n\r\n") + ",\n",
         written([NAMES, *ROWS[:2], NAMES, *ROWS[2:]]),
         "".join(json.dumps({"text": text, "label": int(label)}) + "\n" for text, label in ROWS),
         json.dumps([dict(zip(NAMES, row, strict=True)) for row in ROWS], indent=1),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_however_it_was_saved_it_reads_the_same(content, tmp_path):
     assert read(tmp_path / "rows.csv", content) == (NAMES, ROWS)

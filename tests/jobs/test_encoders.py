@@ -174,6 +174,16 @@ def test_a_bad_label_names_its_row(label, message, classifier, tmp_path):
         loopfold.predict(classifier, path, out=path)
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [("0 1 1 n/a", "line 5: 'n/a' is no label"), ("0.5 1 2 ?", "line 5, .* is not a number")],
+)
+def test_a_gap_among_numbers_does_not_become_a_class(labels, message, encoder, tmp_path):
+    rows = [("text", "label"), *(("Zoë ran.", label) for label in labels.split())]
+    with pytest.raises(LoopfoldError, match=message):
+        loopfold.finetune(encoder, data=write_csv(tmp_path / "t.csv", rows), out=tmp_path / "run")
+
+
 def test_a_command_refuses_the_wrong_kind_of_model(trained, classifier, book, tmp_path):
     for call, message in [
         (lambda: loopfold.predict(trained, book), "is a language model; give an encoder"),

@@ -91,6 +91,8 @@ def _titles(rows: list[list[str]], width: int) -> int:
     for index, (cells, below) in enumerate(pairwise(rows[: MAX_TITLE_ROWS + 1])):
         if has_known_name(cells) and (len(cells) > 1 or width == 1):
             return index
+        if index == 0 and sum(has_known_name([cell]) for cell in set(below)) > 1:
+            return 1  # the upper of two header rows
         short = 2 * len(cells) <= width > 2
         if not (short or (len(cells) < width and _heads_soon(rows[index + 1 :], width))):
             return index + (width == 1 and index == 0 and has_known_name(below))

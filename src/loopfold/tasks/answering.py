@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loopfold.data.rows import Row
 from loopfold.data.sequences import window_starts
-from loopfold.tasks.cells import structured, whole_number
+from loopfold.tasks.cells import structured, tidy, whole_number
 from loopfold.tasks.task import Answer, Example, LabelledTask
 
 WINDOW, OVERLAP = 384, 128  # tokens
@@ -46,7 +46,7 @@ class AnswerQuestions(LabelledTask):
             texts, starts = (
                 [a.get(name, "") for a in records] for name in ("text", "answer_start")
             )
-        texts = [str(text).strip() for text in texts]
+        texts = [tidy(str(text)) for text in texts]
         if "" in texts:
             raise self.bad_label(row, "an answer is empty; write [] for a question that has none")
         return _Gold(texts, whole_number(str(starts[0])) if starts else None)

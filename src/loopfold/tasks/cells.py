@@ -9,8 +9,13 @@ from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
-_WHOLE = re.compile(r"\+?(-?)0*([0-9]{1,18})([.,]0*)?")
+_WHOLE = re.compile(r"\+?(-?)0*([0-9]{1,18})([.,]0*)?(e\+0+)?")
 _TRUTH = {"false": 0, "true": 1}
+
+
+def tidy(text: str) -> str:
+    """Without the spaces that a spreadsheet or a web page may have added or changed."""
+    return text.strip().replace("\N{NO-BREAK SPACE}", " ")
 
 
 def structured(cell: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfold.data.rows import Row
 from loopfold.errors import require
-from loopfold.tasks.cells import label_key, structured, whole_number
+from loopfold.tasks.cells import label_key, structured, tidy, whole_number
 from loopfold.tasks.task import Answer, Example, LabelledTask
 
 
@@ -19,7 +19,7 @@ class Choose(LabelledTask):
         if len(columns) == 1:
             cell = structured(row.cells[columns[0]])
             cell = cell.get("text") if isinstance(cell, dict) else cell
-            found = [str(choice).strip() for choice in cell] if isinstance(cell, list) else []
+            found = [tidy(str(choice)) for choice in cell] if isinstance(cell, list) else []
         else:
             found = [self.text(row, column) for column in columns]
             while len(found) > 2 and not found[-1]:

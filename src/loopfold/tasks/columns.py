@@ -236,7 +236,7 @@ class _Search:
     def sentence_task(self, label: int) -> TaskKind:
         column = self.columns[label]
         numbers = [value for value in column.values if looks_numeric(value)]
-        if len(numbers) <= 0.8 * len(column.values):
+        if 2 * sum(map(looks_numeric, column.texts)) <= len(column.texts):
             return "classify"
         if any(whole_number(value) is None for value in numbers):
             return "regress"

@@ -12,7 +12,7 @@ from loopfold.config.encoder import Head
 from loopfold.data.rows import Row
 from loopfold.data.sequences import Piece, Sequencer
 from loopfold.errors import LoopfoldError, require
-from loopfold.tasks.cells import Labels
+from loopfold.tasks.cells import Labels, tidy
 from loopfold.tasks.columns import Columns
 
 Answer = dict[str, Any]  # by the name of its column in the output
@@ -53,7 +53,7 @@ class Task(ABC):
     def text(self, row: Row, column: int) -> str:
         cell = row.cells[column]
         require(isinstance(cell, str), f"{self.columns.file.place(row, column)} is not a text")
-        return cell.strip()
+        return tidy(cell)
 
     def tokens(self, rows: Sequence[Row], column: int) -> list[list[int]]:
         return [found.ids for found in self.sequencer.encode([self.text(r, column) for r in rows])]

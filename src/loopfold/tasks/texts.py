@@ -1,6 +1,9 @@
 """Tasks with one output for a text or a pair: a class, a number or an embedding."""
 
+import logging
+import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,11 +11,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from loopfold.data.numbers import decimal_mark, number
+from loopfold.data.numbers import GAPS, decimal_mark, looks_numeric, number
 from loopfold.data.rows import Row
 from loopfold.errors import require
-from loopfold.tasks.cells import label_names
+from loopfold.tasks.cells import label_key, label_names
 from loopfold.tasks.task import Answer, Example, LabelledTask, Task
+
+log = logging.getLogger(__name__)
+
+_ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # what pandas and spreadsheets leave in a gap
 
 
 class _OfTexts(Task):
@@ -33,12 +40,23 @@ class Embed(_OfTexts):
 class Classify(_OfTexts, LabelledTask):
     def learn_head(self) -> dict[str, Any]:
         file = self.columns.file
-        labels = label_names(map(self.single_label, file))
+        given = [(row.place, self.single_label(row)) for row in file]
+        labels = label_names(label for _, label in given)
         require(len(labels) > 1, f"{file.path} has only the label {labels[0]!r}; two are needed")
         require(
             file.count < 20 or len(labels) <= 0.9 * file.count,
             f"{file.path}: nearly every row has a label of its own; name another column in --label",
         )
+        counts = Counter(label_key(label) for _, label in given)
+        numbers = sum(count for key, count in counts.items() if looks_numeric(key))
+        for place, label in given:
+            key = label_key(label)
+            require(
+                not (_ERROR.fullmatch(key) or (2 * numbers > file.count and key in GAPS)),
+                f"{file.path}, {place}: {label!r} is no label; fill it in, or remove the row",
+            )
+        if lone := [(place, label) for place, label in given if counts[label_key(label)] == 1]:
+            log.warning("%s, %s: no other row has the label %.40r.", file.path, *lone[0])
         return {"labels": labels, "texts": len(self.columns.texts)}
 
     def gold(self, row: Row) -> int:
