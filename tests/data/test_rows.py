@@ -51,13 +51,16 @@ BARE = "".join("\t".join(row) + "\n" for row in [NAMES, *ROWS])
         written([NAMES, *ROWS], delimiter=";").encode("cp1252"),
         written([NAMES, *ROWS], delimiter="\t", quoting=csv.QUOTE_ALL),
         "sep=|\n" + written([NAMES, *ROWS], delimiter="|"),
+        written([NAMES, *ROWS], doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL),
+        BARE.replace('said"\t0', 'said"\t0\t'),
+        json.dumps({name: dict(enumerate(row[i] for row in ROWS)) for i, name in enumerate(NAMES)}),
         "Given,Found\n" + CLEAN,
         "Reviews of 2020\n\n" + CLEAN.replace("\r\n", "\r\n\r\n") + ",\n",
         written([NAMES, *ROWS[:2], NAMES, *ROWS[2:]]),
         "".join(json.dumps({"text": text, "label": int(label)}) + "\n" for text, label in ROWS),
         json.dumps([dict(zip(NAMES, row, strict=True)) for row in ROWS], indent=1),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_however_it_was_saved_it_reads_the_same(content, tmp_path):
     assert read(tmp_path / "rows.csv", content) == (NAMES, ROWS)
@@ -97,10 +100,12 @@ def test_a_bare_mark_far_down_merges_no_rows(tmp_path):
     [
         ("gj04\t1\t\tThe sailors rode.\ngj04\t0\t*\tRode the the.\n", None, 2),
         ("good,What a film it was\nbad,Never again for me\ngood,Go and see it\n", None, 3),
+        ("Quality,good\nNever again for me,bad\nGo and see it,good\n", None, 3),
+        ("0,1\nI liked it a lot,1\nNot for me,0\n", "0", 2),
         ("What did you think of it?,Out of five\nI liked it a lot,5\nNot for me,1\n", "What", 2),
         ("Meinung;Urteil\nSehr gut, wirklich gut;gut\nNie wieder so etwas;mies\n", "Meinung", 2),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_the_header_is_found(content, names, count, tmp_path):
     found, rows = read(tmp_path / "t.csv", content)
@@ -114,10 +119,12 @@ def test_the_header_is_found(content, names, count, tmp_path):
     "texts",
     [
         ["Great film, loved it"],
+        ["Great phone, I love it", "Bad, went back", "I paid $1,000 for it", "Slow, but it works"],
+        [*(f"Day {day} was fine" for day in range(30)), "Good,but slow"],
         ["Great film, loved it", "Slow, but worth it", "Well, no"],
         ["No commas in this one", "One, two, three", "", "Fine; just fine", "The end."],
     ],
-    ids=range(3),
+    ids=range(5),
 )
 def test_a_single_column_keeps_its_commas_and_its_empty_rows(texts, name, header, tmp_path):
     assert read(tmp_path / name, header + "\n".join(texts) + "\n\n")[1] == [[t] for t in texts]
@@ -129,6 +136,8 @@ def test_a_single_column_keeps_its_commas_and_its_empty_rows(texts, name, header
     "content",
     [
         "Zoë\tB-PER\nran\tO\n\t\n#\tO\n",
+        "word\ttag\nZoë\tB-PER\nran\tO\n\n#\tO\n",
+        "1 Zoë B-PER\n2 ran O\n\n1 # O\n",
         "-DOCSTART- -X- O\n\nZoë NNP B-PER\r\nran VBD O\n\n\n# SYM O",
     ],
 )
@@ -143,6 +152,13 @@ def test_squad_gives_a_row_for_each_question(tmp_path):
     names, rows = read(tmp_path / "dev.json", content)
     assert names == ["id", "context", "question", "answers"]
     assert rows == [["0", "Zoë ran.", "Who?", []], ["1", "Zoë ran.", "Who?", [{"text": "Zoë"}]]]
+
+
+def test_conllu_gives_its_words_and_parts_of_speech(tmp_path):
+    rows = [("1-2", "don't", "_"), ("1", "do", "AUX"), ("2", "n't", "PART")]
+    lines = ["\t".join([n, word, "_", tag, *"______"]) for n, word, tag in rows]
+    content = "\n".join(["# text = don't", *lines])
+    assert read(tmp_path / "t.conllu", content)[1] == [[["do", "n't"], ["AUX", "PART"]]]
 
 
 def test_a_key_that_comes_late_is_a_column(tmp_path):

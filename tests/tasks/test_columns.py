@@ -2,7 +2,7 @@ import pytest
 
 from loopfold import Head, LoopfoldError
 from loopfold.data.rows import RowFile
-from loopfold.tasks.cells import Labels, label_names
+from loopfold.tasks.cells import Labels, label_names, structured
 from loopfold.tasks.columns import Wishes, find_columns
 from tests.support import reviews, write_csv
 
@@ -16,7 +16,7 @@ CELLS = {
     "s": [f"src{day % 3}" for day in range(60)],
     "w": ["Zoë ran home"] * 60,
     "g": ["B-PER O O"] * 60,
-    "c": ["['yes', 'no']"] * 60,
+    "c": ["['yes' 'no']", '["yes", "no"]'] * 30,
 }
 
 
@@ -41,9 +41,11 @@ def found(tmp_path, header, kinds, head=None, labelled=True, **wishes):
         ("context,question,answer", "ttt", ("answer", [1, 0], 2)),
         ("passage,question,answer", "ttl", ("classify", [1, 0], 2)),
         ("question,choices,label", "tcb", ("choose", [0, 1], 2)),
+        ("question,A,B,answer,explanation", "tssbt", ("choose", [0, 1, 2], 3)),
+        ("comments,post,label", "btl", ("classify", [1], 2)),
         ("goal,sol1,sol2,label", "tttb", ("choose", [0, 1, 2], 3)),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_the_task_and_columns_are_inferred(header, kinds, expected, tmp_path):
     assert found(tmp_path, header, kinds) == expected
@@ -54,6 +56,8 @@ def test_flags_and_the_model_decide_what_the_file_cannot(tmp_path):
     assert given == ("regress", [1], 3)
     head = Head(task="classify", labels=("Bad", "Good"), texts=2)
     assert found(tmp_path, "a,b,c,d", "sttl", head) == ("classify", [1, 2], 3)
+    assert found(tmp_path, "a,b,category,mood", "ttbl", head)[2] == 3
+    assert structured("['a b' \"it's\"\n 'c']") == ["a b", "it's", "c"]
     assert found(tmp_path, "nr,words said", "it", labelled=False) == ("embed", [1], None)
 
 

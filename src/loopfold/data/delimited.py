@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from loopfold.data.grid import SNIFFED_ROWS, Line, has_known_name
 from loopfold.data.numbers import looks_numeric
@@ -30,7 +31,8 @@ class Delimited:
         hint = _HINT.fullmatch(sample[0]) if sample else None
         self.skipped = int(bool(hint))
         self.delimiter = hint[1] if hint else _delimiter(sample)
-        self.quoted = self._is_quoted(sample[self.skipped :])
+        self.escape = _escape(lines, self.delimiter)
+        self.quoted = bool(self.escape) or self._is_quoted(sample[self.skipped :])
 
     def __iter__(self) -> Iterator[Line]:
         """A blank line has no cells."""
@@ -53,9 +55,9 @@ class Delimited:
 
         index = 0
         try:
-            for cells in _reader(noted(), self.delimiter):
+            for cells in _reader(noted(), self.delimiter, escapechar=self.escape):
                 if len(record) > 1:  # only a well-formed cell may run on, or rows could be merged
-                    next(_reader(record, self.delimiter, strict=True))
+                    next(_reader(record, self.delimiter, strict=True, escapechar=self.escape))
                 yield index, cells if "".join(record).strip() else []
                 index += len(record)
                 record.clear()
@@ -66,7 +68,7 @@ class Delimited:
             ) from None
 
     def _is_quoted(self, sample: list[str]) -> bool:
-        """No if some mark cannot be quoting, and every line has its cells without them."""
+        """No if some marks cannot be quoting, and the lines have their cells without them."""
         single = self.delimiter == _NO_DELIMITER
         if single and ".txt" in map(str.lower, self.path.suffixes):
             return False
@@ -74,23 +76,32 @@ class Delimited:
         if self.delimiter != "\t" and _is_well_formed(self.lines(), self.delimiter):
             return True
         counts = Counter(line.count(self.delimiter) for line in sample)
-        usual, bare = max(counts, key=lambda count: counts[count] * bool(count), default=0), False
+        usual = max(counts, key=lambda count: counts[count] * bool(count), default=0)
+        bare = needed = 0  # lines whose marks cannot be quoting, and lines that need them to be
         for line in islice(self.lines(), self.skipped, None):
             if '"' in line:
                 cells = line.split(self.delimiter)
-                if len(cells) != usual + 1:
-                    return True
-                bare = bare or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
-        return not bare
+                if len(cells) <= usual or "".join(cells[usual + 1 :]).strip():
+                    needed += 1
+                else:
+                    bare += any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+        return needed >= bare or (needed > 0 and self.delimiter != "\t")
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+def _reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
 
 
-def _is_well_formed(lines: Iterable[str], delimiter: str) -> bool:
+def _escape(lines: Lines, delimiter: str) -> str | None:
+    """A backslash, if the file writes its quotation marks behind one, as databases do."""
+    if not any('\\"' in line for line in lines()) or _is_well_formed(lines(), delimiter):
+        return None
+    return "\\" if _is_well_formed(lines(), delimiter, escapechar="\\") else None
+
+
+def _is_well_formed(lines: Iterable[str], delimiter: str, **dialect: Any) -> bool:
     try:
-        deque(_reader(lines, delimiter, strict=True), maxlen=0)
+        deque(_reader(lines, delimiter, strict=True, **dialect), maxlen=0)
     except csv.Error:
         return False
     return True
@@ -118,10 +129,12 @@ def _is_prose(rows: list[list[str]], sample: list[str], delimiter: str) -> bool:
     if sum(has_known_name([cell]) for cell in rows[first]) > (delimiter + " " in sample[first]):
         return False
     cut = [cells for cells in rows[first:] if len(cells) > 1]
-    if has_known_name(list(chain(*rows[:first]))) or len(cut) < 0.8 * (len(rows) - first) - 2:
+    few = len(cut) < max(first, 0.8 * (len(rows) - first) - 1)  # beside a title and a footnote
+    if few or has_known_name(list(chain(*rows[:first]))):
         return True
-    spaced = all(line.count(delimiter) == line.count(delimiter + " ") for line in sample)
-    if delimiter == "\t" or not spaced:
+    unquoted = re.sub('"[^"]*"', '"', "".join(sample))
+    unquoted = re.sub(r"(?<=\d),(?=\d{3} )", "", unquoted)  # as in 1,000 times
+    if delimiter == "\t" or 2 * unquoted.count(delimiter + " ") < unquoted.count(delimiter):
         return False
     # Typed by hand, a table has numbers or repeated words at one end of its rows.
     ends = [[cells[end].strip() for cells in cut[1:]] for end in (0, -1)]

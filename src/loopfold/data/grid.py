@@ -1,14 +1,17 @@
 """Finds the table in a grid of cells: below any title, with or without a header."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
 
-from loopfold.data.names import KNOWN, plain
+from loopfold.data.names import KNOWN, TEXTS, plain
 from loopfold.data.numbers import GAPS, looks_numeric
 from loopfold.errors import require
+
+log = logging.getLogger(__name__)
 
 SNIFFED_ROWS = 200
 MAX_TITLE_ROWS = 20
@@ -29,6 +32,10 @@ class Grid:
         usual = max(counts, key=lambda width: (counts[width], width))
         first = 0 if header is False else _titles(rows, usual)
         headed = _is_header(rows[first], rows[first + 1 :]) if header is None else header
+        if header is None and usual == 1 and ".txt" in path.suffixes:  # a list of texts
+            headed = has_known_name(rows[first])
+        if first:
+            log.info("%s: the table begins at %s %d, below a title.", path, unit, sample[first][0])
         self.header = rows[first] if headed else []
         self.start = sample[first][0] + headed
         self.width = len(self.header) or self._untrimmed_width()
@@ -93,9 +100,9 @@ def _titles(rows: list[list[str]], width: int) -> int:
             return index
         if index == 0 and sum(has_known_name([cell]) for cell in set(below)) > 1:
             return 1  # the upper of two header rows
-        short = 2 * len(cells) <= width > 2
+        short = len(cells) == 1 and width > 2
         if not (short or (len(cells) < width and _heads_soon(rows[index + 1 :], width))):
-            return index + (width == 1 and index == 0 and has_known_name(below))
+            return index + (width == 1 and index == 0 and plain(below[0]) in TEXTS)
     return min(len(rows) - 1, MAX_TITLE_ROWS)
 
 
@@ -105,8 +112,9 @@ def _heads_soon(rows: list[list[str]], width: int) -> bool:
 
 
 def _is_header(first: list[str], rows: list[list[str]]) -> bool:
-    if len(first) > 2 and first == [str(index) for index in range(len(first))]:
-        return True  # as pandas names columns
+    numbers = first[not first[0] :]  # pandas numbers its columns, after one for its index
+    if len(numbers) > 1 and numbers == [str(index) for index in range(len(numbers))]:
+        return len(numbers) > 2 or not all(looks_numeric(cell) for row in rows for cell in row)
     rows = [cells for cells in rows if cells != first]
     columns = [
         (
@@ -119,7 +127,7 @@ def _is_header(first: list[str], rows: list[list[str]]) -> bool:
     if any(_is_numeric(below) and not looks_numeric(name) for name, below in columns):
         return True
     if any(name in below or looks_numeric(name) for name, below in columns):
-        return has_known_name([name for name, below in columns if name not in below])
+        return sum(has_known_name([name]) - (name in below) for name, below in columns) > 0
     if has_known_name(first):
         return True
     # Only words are left to go by. Names are short, and a single column's has no space at all.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,11 +102,21 @@ def _begins_as_json(path: Path) -> bool:
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
     with decoded(partial(open_bytes, path), path) as file:
-        for place, record in json_records(file, "", path):
-            inner = record.get("data") if isinstance(record, dict) else None
-            if isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
-                yield from _unwrapped(inner, path)
-            else:
+        records = json_records(file, "", path)
+        first = list(islice(records, 2))
+        whole = first[0][1] if len(first) == 1 and isinstance(first[0][1], dict) else {}
+        inner, columns = whole.get("data"), list(whole.values())
+        if isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
+            yield from _unwrapped(inner, path)
+        elif columns and all(isinstance(column, dict) for column in columns):  # as pandas saves
+            for key in columns[0]:
+                yield f"row {key}", {name: column.get(key) for name, column in whole.items()}
+        else:
+            for place, record in chain(first, records):
+                require(
+                    isinstance(record, dict | str),
+                    f"{path}, {place} holds {record!r:.40}; give records with named fields",
+                )
                 yield place, record if isinstance(record, dict) else {"text": record}
 
 

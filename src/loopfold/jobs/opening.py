@@ -51,8 +51,11 @@ def sequencer_of(model: Encoder, folder: Path, max_length: int | None, task: str
     config = model.config
     if config.learned_positions:
         require_range(f"for {folder}, max_length", max_length, 1, config.context)
-    usual = min(WINDOW, config.context) if task == "answer" else config.context
-    limit = max_length or model.settings.max_length or usual
+    head, stored = model.settings.head, model.settings.max_length
+    usual = stored or config.context
+    if task == "answer" and not (stored and head and head.task == task):
+        usual = min(WINDOW, config.context)
+    limit = max_length or usual
     sequencer = Sequencer(_tokenizer_json(model, folder), folder / TOKENIZER, limit)
     require_fit(sequencer, model, folder / TOKENIZER)
     return sequencer

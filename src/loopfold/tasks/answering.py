@@ -83,6 +83,9 @@ class AnswerQuestions(LabelledTask):
                 example.row,
                 f"the answer {gold.texts[0]!r:.40} is not in the context; copy it from there",
             )
+        if gold.start is None:  # then a whole word is likelier than a part of one
+            whole = re.search(rf"(?<!\w){re.escape(gold.texts[0])}(?!\w)", context.text)
+            places = [whole.start()] if whole else places
         start = min(places, key=lambda place: abs(place - (gold.start or 0)))
         first = np.searchsorted(context.offsets[:, 1], start, "right")
         last = np.searchsorted(context.offsets[:, 0], start + len(gold.texts[0])) - 1

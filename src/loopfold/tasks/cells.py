@@ -10,6 +10,8 @@ from typing import Any
 from unicodedata import normalize
 
 _WHOLE = re.compile(r"\+?(-?)0*([0-9]{1,18})([.,]0*)?(e\+0+)?")
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+"""
+_NUMPY_LIST = re.compile(rf"\[\s*(?:{_ITEM})(?:\s+(?:{_ITEM}))+\s*\]")
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -19,8 +21,10 @@ def tidy(text: str) -> str:
 
 
 def structured(cell: Any) -> Any:
-    """A list or dict, if the cell is one or spells one as JSON or Python do. Else the cell."""
+    """A list or dict, if the cell spells one as JSON, Python or numpy do. Else the cell."""
     if isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "{}") and len(cell) < 1 << 20:
+        if _NUMPY_LIST.fullmatch(cell):  # without commas, which Python would read as one string
+            cell = f"[{', '.join(re.findall(_ITEM, cell[1:-1]))}]"
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
                 if isinstance(value := parse(cell), list | dict):

@@ -24,7 +24,10 @@ class Choose(LabelledTask):
             found = [self.text(row, column) for column in columns]
             while len(found) > 2 and not found[-1]:
                 found.pop()
-        require(found, f"{self.columns.file.place(row, columns[0])} holds no list of choices")
+        require(
+            len(found) > 1,
+            f"{self.columns.file.place(row, columns[0])} holds no list of two or more choices",
+        )
         return found
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:

@@ -170,6 +170,11 @@ class _Search:
     def named_label(self, task: Job | None, taken: list[int]) -> int | None:
         if self.wishes.label:
             return self.given(self.wishes.label)
+        if task == "classify" and self.head:  # the model's own words say more than a column's name
+            own = {label_key(name) for name in self.head.labels if not looks_numeric(name)}
+            found = [i for i, c in enumerate(self.columns) if len(c.values) > 1 and c.values <= own]
+            if len(found) == 1 and self.named(["label"]) is None:
+                return found[0]
         usual = {"tag": names.TAGS, "answer": names.ANSWERS, "choose": names.CHOSEN}
         given = list(map(self.given, self.wishes.text))
         return self.named(usual.get(task or "", names.LABELS), [*taken, *given])
@@ -187,7 +192,11 @@ class _Search:
         free = [i for i, column in enumerate(self.columns) if i not in taken and not column.is_list]
         prose = [index for index in free if self.columns[index].is_prose]
         if task == "choose":
-            return [i for i in free if i in prose or self.columns[i].plain in ("question", "goal")]
+            parts = self.named(names.CONTEXTS, taken), self.named(names.PROMPTS, taken)
+            found = [index for index in parts if index is not None]
+            require(found or len(prose) < 2, self.missing("prompt", "--text"))
+            return found or prose
+        taken = taken + [index for index in free if prose and self.columns[index].is_numeric]
         if task == "answer":
             pair = [self.named(["question"]), self.named(names.CONTEXTS)]
             require(None not in pair, self.missing("question, and which its context", "--text"))

@@ -12,7 +12,7 @@ from loopfold.config.encoder import Head
 from loopfold.data.rows import Row
 from loopfold.data.sequences import Piece, Sequencer
 from loopfold.errors import LoopfoldError, require
-from loopfold.tasks.cells import Labels, tidy
+from loopfold.tasks.cells import Labels, structured, tidy
 from loopfold.tasks.columns import Columns
 
 Answer = dict[str, Any]  # by the name of its column in the output
@@ -89,7 +89,7 @@ class LabelledTask(Task):
         return cell
 
     def single_label(self, row: Row) -> str:
-        if not isinstance(label := self.label(row), str):
+        if not isinstance(label := structured(self.label(row)), str):
             raise self.bad_label(row, "it holds several values, and this task takes one label")
         return label
 

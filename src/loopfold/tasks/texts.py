@@ -55,6 +55,8 @@ class Classify(_OfTexts, LabelledTask):
                 not (_ERROR.fullmatch(key) or (2 * numbers > file.count and key in GAPS)),
                 f"{file.path}, {place}: {label!r} is no label; fill it in, or remove the row",
             )
+        if gaps := [(place, label) for place, label in given if label_key(label) in GAPS]:
+            log.warning("%s, %s: %r is taken for a class, and not for a gap.", file.path, *gaps[0])
         if lone := [(place, label) for place, label in given if counts[label_key(label)] == 1]:
             log.warning("%s, %s: no other row has the label %.40r.", file.path, *lone[0])
         return {"labels": labels, "texts": len(self.columns.texts)}
