@@ -1,4 +1,4 @@
-"""Softmax attention: native for short causal rows of small heads, and otherwise torch's.
+"""Softmax attention: native for short rows, and otherwise torch's.
 
 On such rows torch spends more on setting up each head's products than on the products.
 """
@@ -12,7 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from loopfold.kernels import native
 
-MAX_STATES, MAX_HEAD_SIZE = 255, 48
+MAX_STATES, MAX_HEAD_SIZE = 255, 48  # of causal rows
+MAX_KEYS = 256  # of an encoder's, which are native only in inference
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
@@ -21,6 +22,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
         kernel = native.kernel()
         if kernel and kernel.instructions != "plain":
             return _Causal.apply(kernel, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    if mask is not None and not dropout and (kernel := native.for_inference(q, k, v)):
+        by_key = mask.dtype == torch.bool and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
+        if by_key and k.shape[1] == q.shape[1] and k.shape[2] <= MAX_KEYS:
+            return kernel.full_attention(q, k, v, mask[:, 0, 0])
     grouped = k.shape[1] != q.shape[1]
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, enable_gqa=grouped)
 

@@ -24,8 +24,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Equals `F.linear`."""
     if not (native.may_take(x, weight) and x.numel() >= MIN_ROWS * x.shape[-1] and beats_blas()):
         return F.linear(x, weight, bias)
-    y = torch.ops.loopfold.matmul(x.reshape(-1, x.shape[-1]), weight.T)
+    flat = x.reshape(-1, x.shape[-1])
+    if flat.shape[1] == weight.shape[1] and (kernel := native.for_inference(x)):
+        return kernel.matmul(flat, weight.T, bias).unflatten(0, x.shape[:-1])
+    y = torch.ops.loopfold.matmul(flat, weight.T)
     return (y if bias is None else y.add_(bias)).unflatten(0, x.shape[:-1])
+
+
+def gelu_tanh_(x: Tensor) -> Tensor:
+    """May overwrite x. torch's own spends most of its time on an exact tanh."""
+    kernel = native.for_inference(x)
+    return kernel.gelu_tanh_(x) if kernel else F.gelu(x, approximate="tanh")
 
 
 @functools.cache
@@ -36,7 +45,7 @@ def beats_blas() -> bool:
     if "AuthenticAMD" not in processor or not torch.backends.mkl.is_available():
         return False
     kernel = native.kernel()
-    return kernel is not None and kernel.instructions == "avx512"
+    return kernel is not None and kernel.instructions != "plain"
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

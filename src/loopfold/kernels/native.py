@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,17 @@ class _Problem(ctypes.Structure):
     ]
 
 
+class RelativeTerms(NamedTuple):
+    """What Funnel adds to the scores, already scaled. `nn.relative` has their meaning."""
+
+    by_distance: Tensor  # [rows, heads, queries, size]
+    table: Tensor  # [heads, ratio × queries + keys, size]
+    by_type: Tensor  # [rows, heads, queries, 2]
+    differ: Tensor | None  # [rows, queries, keys]
+    ratio: int
+    apart: int
+
+
 def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
@@ -46,8 +58,10 @@ class Kernel:
         problem = ctypes.POINTER(_Problem)
         library.experts_forward.argtypes = [problem, _POINTER]
         library.experts_backward.argtypes = [problem, *[_POINTER] * 6, _BOOL]
-        library.dense_product.argtypes = [*[_INT] * 4, _POINTER, _BOOL, _POINTER, _BOOL, _POINTER]
+        library.dense_product.argtypes = [*[_INT] * 4, *[_POINTER, _BOOL] * 2, _POINTER, _POINTER]
         library.causal_attention.argtypes = [*[_INT] * 5, *[_POINTER] * 7]
+        library.full_attention.argtypes = [*[_INT] * 9, *[_POINTER] * 9]
+        library.gelu_tanh.argtypes = [_INT, _INT, _POINTER]
 
     def forward(self, given: Operands, y: Tensor) -> None:
         self._library.experts_forward(self._problem(given, y), y.data_ptr())
@@ -56,13 +70,14 @@ class Kernel:
         arrays = grad_y, *grads, torch.empty_like(given.hidden)
         self._library.experts_backward(self._problem(given, grad_y), *map(_address, arrays), add)
 
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        bias = None if bias is None else bias.to(a.dtype).expand(b.shape[1]).contiguous()
         a, b = (m if m.T.is_contiguous() else m.contiguous() for m in (a, b))
         c = a.new_empty(len(a), b.shape[1])
         self._library.dense_product(
             *(torch.get_num_threads(), *c.shape, len(b)),
             *(a.data_ptr(), not a.is_contiguous(), b.data_ptr(), not b.is_contiguous()),
-            c.data_ptr(),
+            *(c.data_ptr(), _address(bias)),
         )
         return c
 
@@ -73,6 +88,28 @@ class Kernel:
         arrays = [*given, *made, None, None, None][:7]
         self._library.causal_attention(torch.get_num_threads(), *q.shape, *map(_address, arrays))
         return made
+
+    def full_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, seen: Tensor, terms: RelativeTerms | None = None
+    ) -> Tensor:
+        """Of [rows, heads, states, size], over the keys that are `seen` [rows or 1, keys]."""
+        q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+        out, seen = torch.empty_like(q), seen.expand(k.shape[:2]).contiguous()
+        sizes, more = [0, 0, 0], [None] * 4
+        if terms is not None:
+            table = terms.table if terms.table[0].is_contiguous() else terms.table.contiguous()
+            by_distance, by_type = (x.transpose(1, 2).contiguous() for x in terms[:3:2])
+            differ = None if terms.differ is None else terms.differ.contiguous()
+            sizes = [terms.ratio, terms.apart, table.stride(0)]
+            more = [by_distance, table, by_type, differ]  # type: ignore[list-item]
+        arrays = map(_address, (q, k, v, out, seen, *more))
+        self._library.full_attention(torch.get_num_threads(), *q.shape, k.shape[1], *sizes, *arrays)
+        return out.transpose(1, 2)
+
+    def gelu_tanh_(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        self._library.gelu_tanh(torch.get_num_threads(), x.numel(), x.data_ptr())
+        return x
 
     @staticmethod
     def _problem(given: Operands, y: Tensor) -> _Problem:
@@ -94,6 +131,13 @@ def may_take(*tensors: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.is_autocast_enabled("cpu")
     ) and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+
+
+def for_inference(*tensors: Tensor) -> "Kernel | None":
+    """The kernel, if it has vector instructions and no gradient will be asked of it."""
+    watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()  # by a FLOP counter
+    found = kernel() if not watched and may_take(*tensors) else None
+    return found if found and found.instructions != "plain" else None
 
 
 def supported() -> tuple[str, ...]:
@@ -130,7 +174,7 @@ def kernel() -> Kernel | None:
 
 
 def _passes_self_check(candidate: Kernel) -> bool:
-    """Compares experts and attention with torch, on shapes that fill no vector evenly."""
+    """Compares its routines with torch, on shapes that fill no vector evenly."""
 
     def results(path: Kernel | ModuleType, layers: int) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
@@ -155,6 +199,8 @@ def _passes_self_check(candidate: Kernel) -> bool:
         found += candidate.attention(x, x, x, None)
         h = x.transpose(1, 2)
         expected += [F.scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)]
+        found += [candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), candidate.gelu_tanh_(3 * x)]
+        expected += [F.scaled_dot_product_attention(h, h, h), F.gelu(3 * x, approximate="tanh")]
         return all(
             bool((ours - theirs).abs().max() <= 1e-2 * theirs.abs().max())
             for ours, theirs in zip(found, expected, strict=True)

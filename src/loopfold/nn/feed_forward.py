@@ -7,16 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.parts import MLP, SigmaMoE
+from loopfold.kernels.dense import gelu_tanh_
 from loopfold.kernels.experts import expert_product
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Linear, Start
 from loopfold.nn.routing import Router, Routes
 
+# Each is given a fresh tensor, which it may overwrite.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
     "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_tanh": gelu_tanh_,
     "silu": F.silu,
     "tanh": torch.tanh,
 }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from loopfold.config.encoder import CLS_TYPE
 from loopfold.config.parts import Relative
+from loopfold.kernels import native
 from loopfold.kernels.attention import attention
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.frame import EncoderFrame, Scope
@@ -44,10 +45,14 @@ class RelativeAttention(DenseAttention):
         by_distance = (q + self._vector(self.distance_bias, q)) * factor
         types = torch.cat([self._vector(self.same_type, q), self._vector(self.other_type, q)], 1)
         by_type = (q + self._vector(self.type_bias, q)) @ types.mT * factor  # [.., queries, 2]
-        differ, seen = _differ(queries, keys), scope.seen[:, None, None]
-        gated, floor = seen & (keys.index >= apart), torch.where(seen, 0, -torch.inf).to(q.dtype)
+        differ, dropout = _differ(queries, keys), self.config.dropout * self.training
         q = q + self._vector(self.content_bias, q)
+        if not dropout and (kernel := native.for_inference(q, k, v, table)):
+            terms = native.RelativeTerms(by_distance, table, by_type, differ, ratio, apart)
+            return kernel.full_attention(q, k, v, scope.seen, terms)
 
+        seen = scope.seen[:, None, None]
+        gated, floor = seen & (keys.index >= apart), torch.where(seen, 0, -torch.inf).to(q.dtype)
         mixed = []
         for first, last in _blocks(queries.size, q):
             own = table.narrow(1, ratio * (queries.size - last), ratio * (last - first) + keys.size)
@@ -55,7 +60,6 @@ class RelativeAttention(DenseAttention):
             bias = _shifted(_by_head(by_distance[:, :, first:last], own, same), ratio, keys.size)
             if differ is not None:
                 bias = bias.addcmul(other - same, differ[:, None, first:last].to(q.dtype))
-            dropout = self.config.dropout * self.training
             mixed.append(attention(q[:, :, first:last], k, v, bias.where(gated, floor), dropout))
         return torch.cat([part.transpose(1, 2) for part in mixed], 1).transpose(1, 2)
 

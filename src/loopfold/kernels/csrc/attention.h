@@ -1,4 +1,4 @@
-// Causal softmax attention for short rows, one head at a time.
+// Softmax attention, one head at a time: causal for short rows, and an encoder's in inference.
 //
 // A block of queries lies across the vector lanes, so scores are stored [key][query] and the
 // softmax runs down whole vectors, with no sum across lanes.
@@ -59,7 +59,14 @@ inline void small_product(i64 m, i64 n, i64 depth, Strided a, Rows b, Rows out, 
   }
 }
 
-// The queries first .. first + count of one head, which see the keys 0 .. first + count.
+// Funnel's terms for one head of one row, already scaled. relative.py has their meaning.
+struct RelativeTerms {
+  Rows by_distance, table, by_type;
+  const bool* differ;  // [queries, keys], or null
+  i64 queries, ratio, apart;
+};
+
+// The queries first .. first + count of one head.
 class QueryBlock {
  public:
   QueryBlock(i64 states, i64 size)
@@ -70,31 +77,30 @@ class QueryBlock {
         slopes_{weights_[states], kQueries},
         turned_{slopes_[states], kQueries} {}
 
-  // Makes the softmax weights. The backward pass makes them again, so nothing is kept for it.
+  // Makes the causal softmax weights. The backward pass makes them again, so nothing is kept for it.
   void weigh(i64 first, i64 count, Rows q, Rows k) {
     first_ = first, count_ = count, keys_ = first + count;
-    against(k, q, weights_);
+    against(k, keys_, q, weights_);
     for (i64 key = first + 1; key < keys_; ++key) std::fill_n(weights_[key], key - first, -INFINITY);
-    for (i64 lane = 0; lane < count; lane += kLanes) {
-      Vec top = splat(-INFINITY), total = splat(0);
-      for (i64 key = 0; key < keys_; ++key) top = larger(top, load(weights_[key] + lane));
-      for (i64 key = 0; key < keys_; ++key) {
-        float* w = weights_[key] + lane;
-        const Vec weight = exp_negative(mul(minus(load(w), top), splat(scale_)));
-        total = plus(total, weight);
-        store(w, weight);
-      }
-      const Vec share = divide(splat(1), total);
-      for (i64 key = 0; key < keys_; ++key)
-        store(weights_[key] + lane, mul(load(weights_[key] + lane), share));
-    }
+    softmax();
+  }
+
+  // The same over all the keys that are `seen`. With terms it needs room for ratio * kQueries more.
+  void weigh(i64 first, i64 count, Rows q, Rows k, i64 keys, const bool* seen,
+             const RelativeTerms* terms) {
+    first_ = first, count_ = count, keys_ = keys;
+    against(k, keys, q, weights_);
+    if (terms) add(*terms);
+    for (i64 key = 0; key < keys; ++key)
+      if (!seen[key]) std::fill_n(weights_[key], kQueries, -INFINITY);
+    softmax();
   }
 
   void forward(Rows v, Rows out) const { mix(weights_, v, out); }
 
   // Sets these queries' rows of dq, and adds to dk and dv.
   void backward(Rows q, Rows k, Rows v, Rows dout, Rows dq, Rows dk, Rows dv) {
-    against(v, dout, slopes_);
+    against(v, keys_, dout, slopes_);
     for (i64 lane = 0; lane < count_; lane += kLanes) {
       Vec mean = splat(0);
       for (i64 key = 0; key < keys_; ++key)
@@ -111,8 +117,39 @@ class QueryBlock {
   }
 
  private:
+  void softmax() {
+    for (i64 lane = 0; lane < count_; lane += kLanes) {
+      Vec top = splat(-INFINITY), total = splat(0);
+      for (i64 key = 0; key < keys_; ++key) top = larger(top, load(weights_[key] + lane));
+      for (i64 key = 0; key < keys_; ++key) {
+        float* w = weights_[key] + lane;
+        const Vec weight = exp_negative(mul(minus(load(w), top), splat(scale_)));
+        total = plus(total, weight);
+        store(w, weight);
+      }
+      const Vec share = divide(splat(1), total);
+      for (i64 key = 0; key < keys_; ++key)
+        store(weights_[key] + lane, mul(load(weights_[key] + lane), share));
+    }
+  }
+
+  // Scores only this block's own distances, of which each query's begin `ratio` before the last's.
+  void add(const RelativeTerms& terms) {
+    const Rows distances = terms.table.from(terms.ratio * (terms.queries - first_ - count_));
+    against(distances, terms.ratio * (count_ - 1) + keys_, terms.by_distance, slopes_);
+    const float unscale = 1 / scale_;
+    for (i64 i = 0; i < count_; ++i) {
+      const float* own = slopes_[terms.ratio * (count_ - 1 - i)] + i;
+      const float* types = terms.by_type[first_ + i];
+      const bool* differ = terms.differ ? terms.differ + (first_ + i) * keys_ : nullptr;
+      float* scores = weights_.data + i;
+      for (i64 key = terms.apart; key < keys_; ++key)
+        scores[key * kQueries] += unscale * (own[key * kQueries] + types[differ && differ[key]]);
+    }
+  }
+
   // table[key][query] = by_key[key] . by_query[query]
-  void against(Rows by_key, Rows by_query, Rows table) {
+  void against(Rows by_key, i64 keys, Rows by_query, Rows table) {
     const Rows from = by_query.from(first_);
     const i64 whole_count = count_ / 8 * 8, whole_size = size_ / 8 * 8;
     const i64 lanes = ceil_div(count_, kLanes) * kLanes;
@@ -122,7 +159,7 @@ class QueryBlock {
     for (i64 i = 0; i < lanes; ++i)
       for (i64 c = i < whole_count ? whole_size : 0; c < size_; ++c)
         turned_[c][i] = i < count_ ? from[i][c] : 0;
-    small_product(keys_, lanes, size_, {by_key.data, by_key.stride, 1}, turned_, table);
+    small_product(keys, lanes, size_, {by_key.data, by_key.stride, 1}, turned_, table);
   }
 
   // out[query] = the sum over keys of table[key][query] by_key[key]

@@ -8,12 +8,18 @@
 
 #include "simd.h"
 
+#if defined(__GNUC__)
+#define NOT_INLINED __attribute__((noinline))  // inlined, a tile's pointers spill from the registers
+#else
+#define NOT_INLINED
+#endif
+
 namespace {
 
 constexpr int kTileRows = 6;
 constexpr i64 kPanel = kTileVectors * kLanes;
 constexpr i64 kDepth = 512;                // products summed in registers before a store
-constexpr i64 kPackedFloats = 1024 * kPanel;  // a block of the right operand, sized for L2
+constexpr i64 kPackedFloats = 65536;       // a block of the right operand, sized for L2
 constexpr i64 kStripDepth = 256;           // the same depth, for a transposed left operand
 constexpr i64 kStrip = 32 * kTileRows;     // its columns that are copied together
 constexpr i64 kStripStride = kStrip + 16;  // an odd number of cache lines, so rows share no set
@@ -51,10 +57,12 @@ struct Result {
   const float* scale = nullptr;  // a factor for each row
   float* dots = nullptr;         // if set, dots[i] += unscaled row i . partner[i]
   Rows partner = {};
+  const float* bias = nullptr;   // for each column, unless adding
 
   Result from(i64 row, i64 column) const {
     return {rows.from(row, column), add, scale ? scale + row : nullptr,
-            dots ? dots + row : nullptr, partner.from(row, column)};
+            dots ? dots + row : nullptr, partner.from(row, column),
+            bias ? bias + column : nullptr};
   }
 };
 
@@ -70,14 +78,14 @@ struct Tile {
   const float* next_left[kTileRows];  // the following tile's, to prefetch
   float* out[kTileRows];
   const float* partner[kTileRows];
-  const float* scale;
+  const float *scale, *bias;
   float* dots;
   bool add;
 };
 
 // One tile times one packed panel of `width` columns. Left elements are `Step` floats apart.
 template <int Vectors, int Step>
-void multiply_tile(const Tile& tile, const float* panel, i64 depth, i64 column, int width) {
+NOT_INLINED void multiply_tile(const Tile& tile, const float* panel, i64 depth, i64 column, int width) {
   Vec sums[kTileRows][Vectors];
   const float* left[kTileRows];
   for (int i = 0; i < kTileRows; ++i) {
@@ -89,18 +97,22 @@ void multiply_tile(const Tile& tile, const float* panel, i64 depth, i64 column, 
       if (tile.dots) prefetch(tile.partner[i] + column + j);
     }
   }
-  for (i64 start = 0; start < depth; start += 16) {
-    if (Step == 1)
-      for (int i = 0; i < kTileRows; ++i) prefetch(tile.next_left[i] + start);
-    for (i64 k = start, stop = std::min(start + 16, depth); k < stop; ++k) {
-      Vec right[Vectors];
-      for (int v = 0; v < Vectors; ++v) right[v] = load(panel + (k * Vectors + v) * kLanes);
-      for (int i = 0; i < kTileRows; ++i) {
-        Vec a = splat(left[i][k * Step]);
-        for (int v = 0; v < Vectors; ++v) sums[i][v] = mul_add(a, right[v], sums[i][v]);
-      }
+  const auto accumulate = [&](i64 k) {
+    Vec right[Vectors];
+    for (int v = 0; v < Vectors; ++v) right[v] = load(panel + (k * Vectors + v) * kLanes);
+    for (int i = 0; i < kTileRows; ++i) {
+      Vec a = splat(left[i][k * Step]);
+      for (int v = 0; v < Vectors; ++v) sums[i][v] = mul_add(a, right[v], sums[i][v]);
     }
-  }
+  };
+  i64 k = 0;
+  if (Step == 1 && column == 0)  // the next tile's rows need fetching only once
+    while (k + 16 <= depth) {
+      for (int i = 0; i < kTileRows; ++i) prefetch(tile.next_left[i] + k);
+      for (const i64 stop = k + 16; k < stop; ++k) accumulate(k);
+    }
+#pragma GCC unroll 4
+  for (; k < depth; ++k) accumulate(k);
   // Fixed indices above keep the sums in registers; the variable ones below read this copy.
   Vec done[kTileRows][Vectors];
   for (int i = 0; i < kTileRows; ++i)
@@ -113,7 +125,8 @@ void multiply_tile(const Tile& tile, const float* panel, i64 depth, i64 column, 
       const i64 at = column + v * kLanes;
       float* out = tile.out[i] + at;
       if (tile.dots) dot = mul_add(done[i][v], load(tile.partner[i] + at, count), dot);
-      store(out, tile.add ? mul_add(done[i][v], scale, load(out, count)) : mul(done[i][v], scale),
+      const float* base = tile.add ? out : tile.bias ? tile.bias + at : nullptr;
+      store(out, base ? mul_add(done[i][v], scale, load(base, count)) : mul(done[i][v], scale),
             count);
     }
     if (tile.dots) tile.dots[i] += sum(dot);
@@ -180,7 +193,7 @@ void multiply_packed(i64 m, i64 n, i64 depth, Rows a, const float* packed, const
     tile.height = static_cast<int>(std::min<i64>(kTileRows, m - row));
     tile.scale = c.scale ? c.scale + row : nullptr;
     tile.dots = c.dots ? c.dots + row : nullptr;
-    tile.add = c.add;
+    tile.add = c.add, tile.bias = c.bias;
     for (int i = 0; i < kTileRows; ++i) {
       const i64 at = std::min(row + i, m - 1);  // a short tile repeats its last row
       tile.left[i] = a[at];

@@ -1,5 +1,5 @@
-// The expert product, a dense product and attention, behind a C interface. See experts.py for
-// the maths of the first.
+// The expert product, a dense product, attention and GELU, behind a C interface. See experts.py
+// for the maths of the first.
 //
 // Work is cut so that no two tasks write the same number and every sum has a fixed order. So
 // there are no locks and no per-thread outputs, and the thread count does not change a bit.
@@ -181,9 +181,10 @@ EXPORT void experts_backward(const Problem* problem, float* grad_y, float* grad_
 
 // c (m x n) = a (m x k) times b (k x n). Either operand may be stored as its transpose.
 EXPORT void dense_product(i64 threads, i64 m, i64 n, i64 k, float* a, bool a_transposed, float* b,
-                          bool b_transposed, float* c) {
+                          bool b_transposed, float* c, const float* bias) {
   const Operand left{{a, a_transposed ? m : k}, a_transposed};
   const Operand right{{b, b_transposed ? k : n}, b_transposed};
+  const Result result{{c, n}, false, nullptr, nullptr, {}, bias};
   // Blocks as square as the thread count allows read the least of both operands.
   i64 column_parts = 1;
   for (i64 parts = 2; parts <= threads; ++parts)
@@ -194,7 +195,7 @@ EXPORT void dense_product(i64 threads, i64 m, i64 n, i64 k, float* a, bool a_tra
     const i64 row = cut(m, kTileRows, i, row_parts), column = cut(n, kLanes, j, column_parts);
     multiply(cut(m, kTileRows, i + 1, row_parts) - row,
              cut(n, kLanes, j + 1, column_parts) - column, k, left.from(row, 0),
-             right.from(0, column), {Rows{c, n}.from(row, column)});
+             right.from(0, column), result.from(row, column));
   });
 }
 
@@ -220,6 +221,56 @@ EXPORT void causal_attention(i64 threads, i64 rows, i64 states, i64 heads, i64 s
           block.forward(of(v), of(out));
         first += count, count = kQueries;
       }
+    }
+  });
+}
+
+// q, k, v, out and by_distance are [rows, states, heads, size], and `seen` is [rows, keys]. Without
+// by_distance there are no relative terms; by_type is [rows, queries, heads, 2].
+EXPORT void full_attention(i64 threads, i64 rows, i64 queries, i64 heads, i64 size, i64 keys,
+                           i64 ratio, i64 apart, i64 table_stride, float* q, float* k, float* v,
+                           float* out, const bool* seen, float* by_distance, float* table,
+                           float* by_type, const bool* differ) {
+  const i64 stride = heads * size;
+  in_parallel(threads, threads, [&](i64 t) {
+    QueryBlock block(keys + ratio * kQueries, size);
+    std::vector<float> close(2 * keys * size);  // a head's keys and values, which every block reads
+    const Rows own_k{close.data(), size}, own_v = own_k.from(keys);
+    const i64 end = cut(rows * heads, 1, t + 1, threads);
+    for (i64 task = cut(rows * heads, 1, t, threads); task < end; ++task) {
+      const i64 row = task / heads, head = task % heads;
+      const auto of = [&](float* array, i64 states) {
+        return Rows{array, stride}.from(row * states, head * size);
+      };
+      for (i64 key = 0; key < keys; ++key) {
+        std::copy_n(of(k, keys)[key], size, own_k[key]);
+        std::copy_n(of(v, keys)[key], size, own_v[key]);
+      }
+      const RelativeTerms terms{of(by_distance, queries),
+                                Rows{table, size}.from(0, head * table_stride),
+                                Rows{by_type, 2 * heads}.from(row * queries, 2 * head),
+                                differ ? differ + row * queries * keys : nullptr,
+                                queries, ratio, apart};
+      for (i64 first = 0; first < queries; first += kQueries) {
+        block.weigh(first, std::min(kQueries, queries - first), of(q, queries), own_k, keys,
+                    seen + row * keys, by_distance ? &terms : nullptr);
+        block.forward(own_v, of(out, queries));
+      }
+    }
+  });
+}
+
+// In place. x (1 + tanh u) / 2 is x sigmoid(2u), here with no exponential that could overflow.
+EXPORT void gelu_tanh(i64 threads, i64 size, float* data) {
+  in_parallel(threads, threads, [&](i64 t) {
+    const i64 end = cut(size, kLanes, t + 1, threads);
+    for (i64 i = cut(size, kLanes, t, threads); i < end; i += kLanes) {
+      const int count = static_cast<int>(std::min<i64>(kLanes, end - i));
+      const Vec x = load(data + i, count), above = larger(splat(0), x);
+      const Vec below = minus(x, above), magnitude = minus(above, below);
+      const Vec slope = mul_add(mul(x, x), splat(-0.0713548163f), splat(-1.59576912f));
+      const Vec small = exp_negative(mul(magnitude, slope));
+      store(data + i, divide(mul_add(below, small, above), plus(small, splat(1))), count);
     }
   });
 }
