@@ -14,11 +14,7 @@ ABLATIONS = {
     **{f"b = {loops}": {"loops": loops} for loops in (2, 4, 16)},
     **{f"inject {kind}": {"inject": kind} for kind in ("multiply", "none")},
     "free weights": {"symmetric": False},
-    "window loss": {"loss": "window"},
-    "no damping": {"damping": 0},
-    "no settling": {"settle": 0},
-    "no drawn loops": {"draw_loops": False},
-    "none of those three": {"damping": 0, "settle": 0, "draw_loops": False},
+    "no fixed point": {"damping": 0, "settle": 0, "draw_loops": False},
 }
 
 

@@ -9,8 +9,8 @@ from benchmarks.measure import side_by_side
 from loopfold.data.tables import find_tables
 from loopfold.report.text import table
 
-SIZE = {"width": 96, "batch_size": 40}
-MODELS = {"standard": {"layout": "12"}, "looped": {}, "looped, symmetric": {"symmetric": True}}
+SIZE = {"width": 64, "batch_size": 32}
+MODELS = {"standard": {"layout": "12"}, "looped": {}}
 
 
 def run(folder, held_out, out, options):

@@ -21,8 +21,6 @@ class TrainElectra(TrainLM):
     """Tokens in a row. Default: 128."""
     batch_size: int | None = None
     """Rows in a step. Default: 16."""
-    learning_rate: float | None = None
-    """The peak. Default: 0.004."""
     masking: Literal["tokens", "spans"] | None = None
     """Single tokens, or runs of one to five whole words. Default: tokens."""
     positions: Literal["rotary", "relative", "learned"] | None = None

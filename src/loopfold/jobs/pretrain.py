@@ -38,7 +38,7 @@ def train_electra(options: TrainElectra) -> Result:
 
 class _EncoderRun(TextRun):
     options: TrainElectra
-    default_recipe = Recipe(learning_rate=0.004, batch_size=16)
+    default_recipe = Recipe(batch_size=16)
 
     def __init__(self, options: TrainElectra, kind: type[MaskedTokens], hides_masks: bool) -> None:
         require(
