@@ -38,7 +38,7 @@ DEFAULT_EPOCHS = 3
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
 SMALL_DATA = 10_000  # rows
 # Times the width. BERT's matrices start at one small scale, and ours at a larger one.
-BERT_RATE, OWN_RATE = 3e-5 * 768, 5e-4 * 128
+BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 
 
 @takes(Finetune)
