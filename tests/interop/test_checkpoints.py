@@ -190,6 +190,18 @@ def test_a_bare_vocabulary_tokenises_and_cuts_as_theirs_does(family, tmp_path):
         assert (piece.ids, piece.types) == (expected["input_ids"], expected["token_type_ids"])
 
 
+@pytest.mark.parametrize("family", ["DistilBert", "Funnel"])
+def test_a_checkpoint_is_fine_tuned_for_another_task(family, tmp_path):
+    saved(tmp_path, family)
+    special = ["[UNK]", "[CLS]", "[SEP]", "<unk>", "<cls>", "<sep>"]
+    (tmp_path / "vocab.txt").write_text("\n".join([*special, "zoe", "ran", "home"]))
+    (tmp_path / "d.conll").write_text(
+        "Zoë B-PER\nran O\nhome O\n\nran O\nZoë B-PER\n\n" * 9, "utf-8"
+    )
+    options = {"data": tmp_path / "d.conll", "steps": 40, "learning_rate": 0.02, "dropout": 0}
+    assert loopfold.finetune(tmp_path, out=tmp_path / "run", **options)["f1"] == 1
+
+
 def test_a_sentence_transformer_keeps_its_pooling(tmp_path):
     theirs, ids = saved(tmp_path, head="Model"), torch.randint(40, (1, 6))
     steps = [{"type": f"models.{name}"} for name in ("Transformer", "Pooling", "Normalize")]

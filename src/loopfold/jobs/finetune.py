@@ -66,7 +66,7 @@ def finetune(options: Finetune) -> Result:
     if result := running.earlier_result(RunFolder(options.out), budget, TOKENIZER):
         return result
     _check_rows([train, valid], sequencer)
-    rows = running.micro_batch(replace(config, context=_longest(train)), options, hardware)
+    rows = running.micro_batch(_at_usual_length(config, train), options, hardware)
 
     with locked(options.out):
         run = RunFolder(options.out)  # again, now that no one else can change it
@@ -148,10 +148,11 @@ def _check_rows(parts: list[Part], sequencer: Sequencer) -> None:
     note_cuts(cut, sum(len(part.rows) for part in parts), sequencer)
 
 
-def _longest(part: Part) -> int:
-    """Tokens in the pieces of a long row, to size a micro-batch by."""
-    examples = next(chunks(*part))
-    return max(1, *(sum(len(piece.ids) for piece in example.pieces) for example in examples))
+def _at_usual_length(config: ModelConfig, part: Part) -> ModelConfig:
+    """To size a micro-batch by. A row counts with all its choices or windows."""
+    lengths = [sum(len(piece.ids) for piece in row.pieces) for row in next(chunks(*part))]
+    usual = sorted(lengths)[len(lengths) * 9 // 10]
+    return replace(config, context=max(1, usual), learned_positions=False)
 
 
 def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
