@@ -2,14 +2,13 @@
 
 import argparse
 from pathlib import Path
-from statistics import mean
 
 import loopfold
 from benchmarks.measure import set_up, side_by_side
 from loopfold.report.text import table
 
 LAYOUTS = {"flat": "6", "folded": "2-2/2-2/4-1", "deeper": "3-4/2-4/4-1"}
-WIDTH, SEEDS, TUNING_STEPS = 128, 2, 400
+WIDTH, TUNING_STEPS = 128, 400
 
 
 def score(model, folder, out, seed):
@@ -29,24 +28,17 @@ def main():
     set_up()
     out = arguments.out
     loopfold.prepare(data=arguments.text, out=out / "tokens")
-    plans = {
-        name: {"layout": layout, "minutes": arguments.minutes} for name, layout in LAYOUTS.items()
-    }
-    plans["flat, not pretrained"] = {"layout": LAYOUTS["flat"], "steps": 1}
+    shared = {"data": out / "tokens", "width": WIDTH, "minutes": arguments.minutes}
     runs = {
-        name: loopfold.train_mlm(data=out / "tokens", out=out / name, width=WIDTH, **plan)
-        for name, plan in plans.items()
+        name: loopfold.train_mlm(out=out / name, layout=layout, **shared)
+        for name, layout in LAYOUTS.items()
     }
-    jobs = [
-        (out / name, arguments.folder, out / f"{name} {seed}", seed)
-        for name in runs
-        for seed in range(SEEDS)
+    jobs = [(out / name, arguments.folder, out / f"{name} 0", 0) for name in runs]
+    rows = [
+        [name, run["parameters"], run["tokens"], run["loss"], accuracy]
+        for (name, run), accuracy in zip(runs.items(), side_by_side(score, jobs), strict=True)
     ]
-    scores, rows = iter(side_by_side(score, jobs)), []
-    for name, run in runs.items():
-        own = [next(scores) for _ in range(SEEDS)]
-        rows.append([name, run["parameters"], run["tokens"], run["loss"], mean(own), *own])
-    print(table([["", "parameters", "tokens", "masked loss", "SST-2", *range(SEEDS)], *rows]))
+    print(table([["", "parameters", "tokens", "masked loss", "SST-2"], *rows]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -12,6 +13,12 @@ from tests.support import TINY, TINY_ENCODER, prose, reviews, write_csv
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """A name that is no folder would be looked up on the hub."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(scope="session")

@@ -225,4 +225,4 @@ def test_without_a_network_a_cached_name_loads_and_another_gets_one_line(tmp_pat
     )
     done = python("-c", script, env=offline, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "2\n", 1)
-    assert "'someone/else' is not a folder, and the Hugging Face hub" in done.stderr
+    assert "someone/else is not a folder, and the Hugging Face hub" in done.stderr

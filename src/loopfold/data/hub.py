@@ -27,7 +27,7 @@ def download(name: str, patterns: list[str], otherwise: str) -> Path:
             folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
     except Exception:
         raise LoopfoldError(
-            f"{name!r} is not {otherwise}, and the Hugging Face hub did not give it; check the "
+            f"{name} is not {otherwise}, and the Hugging Face hub did not give it; check the "
             "name, the network and, for a gated model, your login"
         ) from None
     finally:
