@@ -63,8 +63,8 @@ def test_a_given_tokenizer_gets_an_end_token_and_may_be_large(tmp_path):
 def test_a_hub_name_is_fetched(monkeypatch, trained):
     asked = []
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download",
-        lambda *name: asked.append(name) or trained / "tokenizer.json",
+        "huggingface_hub.snapshot_download",
+        lambda name, allow_patterns, **_: asked.append((name, *allow_patterns)) or trained,
     )
     assert given_tokenizer("owner/model").size == 300
     assert asked == [("owner/model", "tokenizer.json")]
