@@ -58,7 +58,8 @@ class Kernel:
         problem = ctypes.POINTER(_Problem)
         library.experts_forward.argtypes = [problem, _POINTER]
         library.experts_backward.argtypes = [problem, *[_POINTER] * 6, _BOOL]
-        library.dense_product.argtypes = [*[_INT] * 4, *[_POINTER, _BOOL] * 2, _POINTER, _POINTER]
+        operand = _POINTER, _BOOL
+        library.dense_product.argtypes = [*[_INT] * 4, *operand, *operand, _POINTER, _POINTER]
         library.causal_attention.argtypes = [*[_INT] * 5, *[_POINTER] * 7]
         library.full_attention.argtypes = [*[_INT] * 9, *[_POINTER] * 9]
         library.gelu_tanh.argtypes = [_INT, _INT, _POINTER]
