@@ -186,7 +186,9 @@ def _standard_names(tensors: dict[str, Tensor], family: Family, name: object) ->
         key = re.sub(r"\.(gamma|beta)$", lambda end: _OLD_NAMES[end[0]], given)
         key = key.removeprefix(family.prefix).replace(".decoder.bias", ".bias")
         key = f"{family.inputs['embedding']}.weight" if _TIED_WEIGHT.fullmatch(key) else key
-        if key not in _BUFFERS:
+        # ALBERT's checkpoints have two output biases that differ. The decoder's is the one used.
+        superseded = given.removesuffix(".bias") + ".decoder.bias" in tensors
+        if key not in _BUFFERS and not superseded:
             first = standard.setdefault(key, tensor)
             require(
                 first is tensor or torch.equal(first, tensor),
