@@ -6,7 +6,7 @@ KERNEL := $(wildcard src/loopfold/kernels/csrc/*)
 .PHONY: test lint demo
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Our dense training step with Llama's parts, against transformers' Llama with equal weights."""
 
+import tempfile
 from unittest import mock
 
 import torch
@@ -8,17 +9,6 @@ import transformers
 import loopfold
 from benchmarks.measure import race, set_up, training_step
 from loopfold.kernels import dense
-
-NAMES = {
-    "input.embedding": "model.embed_tokens",
-    "trunk.stages.0.blocks": "model.layers",
-    "trunk.norm": "model.norm",
-    "head": "lm_head",
-    "attention_norm": "input_layernorm",
-    "feed_forward_norm": "post_attention_layernorm",
-    **{f"attention.{p}": f"self_attn.{p[0]}_proj" for p in ("query", "key", "value", "output")},
-    **{f"feed_forward.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-}
 
 
 def twins(layers, width, heads, key_heads, hidden, vocabulary):
@@ -34,24 +24,9 @@ def twins(layers, width, heads, key_heads, hidden, vocabulary):
             use_cache=False,
         )
     )
-    stage = loopfold.StageConfig(
-        attention=loopfold.Attention(heads=heads, key_heads=key_heads, query_key_norm=False),
-        feed_forward=loopfold.MLP(hidden=hidden, activation="silu", gated=True),
-    )
-    ours = loopfold.LanguageModel(
-        loopfold.ModelConfig(
-            layout=str(layers), width=width, vocab_size=vocabulary, stages=stage, embed_scale=1
-        )
-    )
-    weights = theirs.state_dict()
-    ours.load_state_dict({name: weights[their_name(name)] for name in ours.state_dict()})
-    return ours, theirs
-
-
-def their_name(name):
-    for ours, theirs in NAMES.items():
-        name = name.replace(ours, theirs)
-    return name
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        return loopfold.load(folder), theirs
 
 
 def main():

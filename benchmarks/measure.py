@@ -27,14 +27,20 @@ def set_up():
     )
 
 
-def race(contestants, rounds, warm_up=2):
-    """Median seconds of each function. They take turns, so that drift hits all alike."""
-    seconds = {name: [] for name in contestants}
+def race(contestants, rounds, warm_up=2, self_timed=None):
+    """Median seconds of each function. They take turns, so that drift hits all alike.
+
+    Those that are `self_timed` return their seconds.
+    """
+    self_timed = self_timed or {}
+    seconds = {name: [] for name in contestants | self_timed}
     for _ in range(warm_up + rounds):
         for name, function in contestants.items():
             began = time.perf_counter()
             function()
             seconds[name].append(time.perf_counter() - began)
+        for name, function in self_timed.items():
+            seconds[name].append(function())
     return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 

@@ -219,5 +219,5 @@ def test_7_the_plan_counts_the_real_parameters_and_products(seed, use_reference)
 
     cache = model.new_cache()
     model(random_ids(1, 24), loops=2, cache=cache)
-    numbers = sum(part.numel() for slot in cache.slots.values() for part in slot.stored)
+    numbers = sum(store.data.numel() for store in cache.stores.values())
     assert planned.cache_bytes_per_token == pytest.approx(4 * numbers / 24, abs=0.51)

@@ -28,7 +28,7 @@ _HOMES = {
     "load": "jobs.loading",
     "plan": "jobs.plan",
     "prepare": "jobs.prepare",
-    "train_lm": "jobs.train",
+    "train_lm": "jobs.train_lm",
     "train_mlm": "jobs.pretrain",
     "train_electra": "jobs.pretrain",
     "finetune": "jobs.finetune",
@@ -40,6 +40,11 @@ _HOMES = {
     "import_moeut": "jobs.imports",
 }
 __all__ = list(_HOMES)
+_HOMES |= {  # these need an extra, so `import *` leaves them out
+    "HarnessLM": "interop.harness_model",
+    "TransformersConfig": "interop.transformers_model",
+    "TransformersModel": "interop.transformers_model",
+}
 
 if TYPE_CHECKING:
     from loopfold.config.encoder import EncoderConfig as EncoderConfig
@@ -56,6 +61,9 @@ if TYPE_CHECKING:
     from loopfold.config.presets import preset as preset
     from loopfold.config.prompt import Prompt as Prompt
     from loopfold.errors import LoopfoldError as LoopfoldError
+    from loopfold.interop.harness_model import HarnessLM as HarnessLM
+    from loopfold.interop.transformers_model import TransformersConfig as TransformersConfig
+    from loopfold.interop.transformers_model import TransformersModel as TransformersModel
     from loopfold.jobs.evaluate import evaluate as evaluate
     from loopfold.jobs.export import export as export
     from loopfold.jobs.finetune import finetune as finetune
@@ -67,8 +75,8 @@ if TYPE_CHECKING:
     from loopfold.jobs.pretrain import train_electra as train_electra
     from loopfold.jobs.pretrain import train_mlm as train_mlm
     from loopfold.jobs.serving import predict as predict
-    from loopfold.jobs.train import train_lm as train_lm
     from loopfold.jobs.train_icl import train_icl as train_icl
+    from loopfold.jobs.train_lm import train_lm as train_lm
     from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class LoopfoldError(ValueError):
@@ -27,6 +28,13 @@ def require_range(name: str, value: float | None, low: float, high: float = math
     if value is not None and not (low <= value <= high and value < math.inf):
         allowed = f"at least {low:,}" if high == math.inf else f"between {low:,} and {high:,}"
         raise LoopfoldError(f"{name} must be {allowed}, not {value}")
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    require(
+        all(map(find_spec, modules)),
+        f'{what} needs more packages: in loopfold\'s folder, pip install ".[{extra}]"',
+    )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -66,11 +66,15 @@ def read_json(path: Path) -> Any:
 
 def read_record(path: Path) -> dict[str, Any]:
     """What `write_record` was given."""
-    data = read_json(path)
-    version = data.pop("format_version", None) if isinstance(data, dict) else None
+    return versioned(read_json(path), path)
+
+
+def versioned(data: Any, path: Path) -> dict[str, Any]:
+    """A record from the file `path`, less its version."""
+    version = data.get("format_version") if isinstance(data, dict) else None
     require(isinstance(version, int), f"{path} has no format_version, so it is not loopfold's")
     require(
         version == FORMAT_VERSION,
         f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade loopfold",
     )
-    return data
+    return {key: value for key, value in data.items() if key != "format_version"}

@@ -72,6 +72,11 @@ def test_a_flag_beats_the_config_file(encoding, command):
         ("eval ~nobody-at-all", "is not a folder"),
         ("eval none", "none is not a folder"),
         ("generate . --prompt=", "prompt is empty"),
+        ("generate . --prompt a --temperature -1", "temperature must be at least 0"),
+        ("generate . --prompt a --stop=", "stop string is empty"),
+        ("eval . --limit 3", "--limit is for --tasks"),
+        ("eval . --sweep --loops 2", "takes no"),
+        ("train lm --init . --data bad.toml --out run --width 8", "leave out --width"),
         ("import moeut bad.toml --depth 2 --ff-active 1 --attention-active 1 --out o", "damaged"),
     ],
 )

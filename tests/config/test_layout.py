@@ -48,7 +48,7 @@ def test_schedules():
 
 def test_every_visit_has_its_own_slot():
     steps = schedule(config("1-2x3/2-1x2"))
-    assert [step.slot for step in steps if isinstance(step, Visit)] == list(range(9))
+    assert len({(s.stage, s.block, s.number) for s in steps if isinstance(s, Visit)}) == 9
 
 
 def test_loop_counts():

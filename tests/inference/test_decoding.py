@@ -5,6 +5,7 @@ import torch
 
 from loopfold import LoopfoldError
 from loopfold.config.sampling import Sampling
+from loopfold.inference import decoding
 from loopfold.inference.decoding import choose
 from tests.support import random_config, random_ids, randomised
 
@@ -79,3 +80,38 @@ def test_the_distribution_that_is_sampled(options, expected):
 def test_bad_arguments(arguments):
     with pytest.raises(LoopfoldError):
         randomised(random_config(0)).generate(**{"input_ids": random_ids(1, 2)} | arguments)
+
+
+def test_a_prompt_is_read_in_chunks(monkeypatch):
+    model, ids = randomised(random_config(3)).eval(), random_ids(3, 17)
+    mask = torch.arange(17) >= torch.tensor([[0], [6], [16]])
+    whole, sizes = model.generate(ids, 5, attention_mask=mask), []
+    monkeypatch.setattr(decoding, "TOKENS_AT_ONCE", 12)
+    model.input.register_forward_hook(lambda module, given, x: sizes.append(x.shape[1]))
+    assert torch.equal(model.generate(ids, 5, attention_mask=mask), whole)
+    assert sizes == [4, 4, 4, 4, 1, 1, 1, 1, 1]
+
+
+def test_rows_end_one_by_one_at_stop_tokens_or_when_the_watcher_says_so():
+    model, ids = randomised(random_config(1)).eval(), random_ids(3, 4)
+    free, seen = model.generate(ids, 12)[:, 4:].tolist(), [[], [], []]
+
+    def on_token(row, token):
+        seen[row].append(token)
+        return row == 2 and len(seen[2]) == 2
+
+    stop = free[0][3]
+    output = model.generate(ids, 12, stop_tokens=[stop], on_token=on_token)[:, 4:].tolist()
+    expected = [row[: row.index(stop) + 1] if stop in row else row for row in free]
+    assert seen == [*expected[:2], expected[2][:2]]
+    assert output == [row + row[-1:] * (len(output[0]) - len(row)) for row in seen]
+
+
+def test_a_cache_with_room_is_never_moved():
+    model = randomised(random_config(2)).eval()
+    cache = model.new_cache(30)
+    model(random_ids(2, 1), cache=cache)
+    first = [store.data.data_ptr() for store in cache.stores.values()]
+    for _ in range(29):
+        model(random_ids(2, 1), cache=cache)
+    assert [store.data.data_ptr() for store in cache.stores.values()] == first

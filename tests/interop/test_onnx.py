@@ -40,6 +40,6 @@ def test_an_export_runs_at_any_batch_size_and_length(name, tmp_path):
 
 def test_only_encoders_export_and_nothing_is_overwritten(trained, classifier, tmp_path):
     with pytest.raises(LoopfoldError, match="is a language model; give an encoder"):
-        loopfold.export(trained, out=tmp_path)
+        loopfold.export(trained, out=tmp_path, format="onnx")
     with pytest.raises(LoopfoldError, match="another model's tokenizer"):
         loopfold.export(classifier, out=trained)

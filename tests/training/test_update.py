@@ -45,7 +45,7 @@ def test_accumulated_steps_equal_the_textbook_loop(micro_batch, trained):
     def objective():
         torch.manual_seed(0)
         model = randomised(loopfold.load(trained).config)
-        return NextToken(model, open_store(trained / "tokens"), batch_size=4, seed=0)
+        return NextToken(model, open_store(trained / "tokens"), batch_size=4, seed=0, context=32)
 
     ours, plain = objective(), objective()
     recipe = Recipe(optimizer="adamw", batch_size=4, clip=0.1, weight_decay=0.1)

@@ -17,13 +17,13 @@ from loopfold.errors import LoopfoldError, first_line, require, suggest
 from loopfold.jobs.options import TaskName
 
 MAX_CONFIG_BYTES = 1 << 20
-REPEATED = "prompt"  # given once for each value, since a value may well be several words
+REPEATED = "prompt", "stop"  # given once for each value, since a value may well be several words
 DISPLACES = {  # a flag, and the option in the file that must then give way
     "steps": "minutes",
     "minutes": "steps",
     "layout": "preset",
     "preset": "layout",
-    REPEATED: REPEATED,
+    **{name: name for name in REPEATED},
 }
 
 
@@ -56,7 +56,7 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
     fields: list[Any] = []
     first = next((field.name for field in dataclasses.fields(options) if not field.kw_only), None)
     for field in dataclasses.fields(options):
-        marks: list[Any] = [conf.UseAppendAction] * (field.name == REPEATED)
+        marks: list[Any] = [conf.UseAppendAction] * (field.name in REPEATED)
         default = defaults.get(field.name, field.default)
         if field.name in (first, "file"):
             marks += [conf.Positional, conf.arg(metavar=field.name.upper())]

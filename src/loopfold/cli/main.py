@@ -12,7 +12,7 @@ from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
 from loopfold.jobs import encoder_options, options
 from loopfold.jobs.icl_options import TrainICL
-from loopfold.report.text import figure
+from loopfold.report.text import BETWEEN_TEXTS, figure, show
 
 
 class Command(NamedTuple):
@@ -33,7 +33,7 @@ COMMANDS = {
     "eval": Command(options.Evaluate, "evaluate"),
     "generate": Command(options.Generate, "generate"),
     "import moeut": Command(options.ImportMoeut, "import_moeut"),
-    "export": Command(encoder_options.Export, "export"),
+    "export": Command(options.Export, "export"),
 }
 _DRAWN = ("diagram", "table")  # results that are text to be shown as it is, above the figures
 
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     try:
         if text := _run(list(sys.argv[1:] if arguments is None else arguments), log):
-            _print(text)
+            show(text)
     except LoopfoldError as error:
         print(f"loopfold: {error}", file=sys.stderr)
         return 2
@@ -77,8 +77,11 @@ def _run(arguments: list[str], log: logging.Logger) -> str:
             log.setLevel(logging.WARNING if keywords.get("quiet") else logging.INFO)
             if command.streams and not as_json:
                 keywords["out"] = keywords["out"] or encoder_options.STANDARD_OUTPUT
+            if "stream" in keywords:
+                keywords["stream"] = keywords["stream"] is not False and not as_json
             result = getattr(loopfold, command.job)(**keywords)
-            if command.streams and keywords["out"] == encoder_options.STANDARD_OUTPUT:
+            to_output = command.streams and keywords["out"] == encoder_options.STANDARD_OUTPUT
+            if to_output or keywords.get("stream"):
                 return ""
             return json.dumps(result) if as_json else _as_text(result)
     if not arguments or arguments[-1] in ("-h", "--help", "help"):
@@ -95,7 +98,7 @@ def _overview() -> str:
 
 def _as_text(result: dict[str, Any]) -> str:
     if "texts" in result:
-        return "\n\n---\n\n".join(result["texts"])
+        return BETWEEN_TEXTS.join(result["texts"])
     drawn = [result[name] for name in _DRAWN if name in result]
     rows = {
         name.replace("_", " "): figure(value)
@@ -104,9 +107,3 @@ def _as_text(result: dict[str, Any]) -> str:
     }
     table = "\n".join(f"{name:{max(map(len, rows))}}  {value}" for name, value in rows.items())
     return "\n\n".join([*drawn, table])
-
-
-def _print(text: str) -> None:
-    """A console that lacks a character gets a stand-in, not a traceback."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)

@@ -26,7 +26,10 @@ class _Part(NamedTuple):
     activations: int
 
 
-def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> Cost:
+def cost(
+    config: ModelConfig, loops: Loops = None, recompute: bool = False, length: int | None = None
+) -> Cost:
+    """`length` is that of the rows whose activations are counted, if it is not the context."""
     d, (input_map, head) = config.width, _ends(config)
     parameters = input_map.parameters + head.parameters + _norm(config.final_norm, d)
     parameters += config.learned_positions * config.context * config.embed_width
@@ -54,7 +57,9 @@ def cost(config: ModelConfig, loops: Loops = None, recompute: bool = False) -> C
                 macs += _visit_macs(config, step, block)
                 cached += 2 * stage.attention.cached_heads * size * share * (not config.encoder)
                 scored = stage.attention.dropout or isinstance(stage.attention, Relative)
-                scores = 3 * heads * config.context * share * bool(scored)  # no fused softmax
+                scores = (
+                    3 * heads * (length or config.context) * share * bool(scored)
+                )  # no fused softmax
                 this_pass += (d if recompute else block.activations + scores) * share
             case EndPass(remaining=remaining):
                 kept += this_pass * (remaining < (stage.loop.window or remaining + 1))
@@ -95,7 +100,7 @@ def _ends(config: ModelConfig) -> tuple[_Part, _Part]:
     outputs = config.vocab_size if prompt is None else prompt.outputs
     head = _Part((d + config.head_bias) * outputs, d * outputs, 3 * outputs)
     if prompt is None:
-        return _Part(d * config.vocab_size, 0, 0), head
+        return _Part(d * config.vocab_size * (not config.tied_head), 0, 0), head
     return _Part((prompt.inputs + 1) * d, prompt.inputs * d, 0), head
 
 

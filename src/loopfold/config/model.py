@@ -32,8 +32,11 @@ class ModelConfig(Record):
     embed_scale: float | None = None  # the square root of the embeddings' width
     learned_positions: bool = False
     head_bias: bool = False
+    tied_head: bool = False  # a language model's head is its embeddings
     init: Init = "zero-output"
+    start_token: int | None = None  # goes before a prompt that is given as text
     end_token: int | None = None
+    stop_tokens: tuple[int, ...] = ()  # others that end a generation
 
     def check(self) -> None:
         require_range("width", self.width, 2, MAX_WIDTH)
@@ -45,7 +48,10 @@ class ModelConfig(Record):
             object.__setattr__(self, "context", self.prompt.context)
         require_range("context", self.context, 1, MAX_SIZE)
         require_range("embed_scale", self.embed_scale, 0)
-        require_range("end_token", self.end_token, 0, self.vocab_size - 1)
+        for name in ("start_token", "end_token"):
+            require_range(name, getattr(self, name), 0, self.vocab_size - 1)
+        for token in self.stop_tokens:
+            require_range("stop_tokens", token, 0, self.vocab_size - 1)
         object.__setattr__(self, "_shapes", parse_layout(self.layout))
         object.__setattr__(self, "layout", "-".join(map(str, self.shapes)))
         object.__setattr__(self, "stages", self._resolved_stages())
@@ -80,6 +86,9 @@ class ModelConfig(Record):
         """The stage that holds the blocks which `stage` runs."""
         shared = self.stages[stage].shares
         return stage if shared is None else self.owner(shared)
+
+    def has_passes(self, stage: int) -> bool:
+        return self.shapes[stage].looped and self.stages[stage].loop.order == "abcabc"
 
     def require_causal(self) -> None:
         self.require_full_length_output("a causal model")

@@ -60,6 +60,10 @@ class Heads(Record):
     def cached_heads(self) -> int:
         return self.shape[0]
 
+    @property
+    def rotated_pairs(self) -> int:
+        return int(self.shape[1] * self.rotary) // 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Heads):

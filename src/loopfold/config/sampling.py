@@ -18,6 +18,8 @@ class Sampling(Record):
     """Draw from this many of the likeliest tokens only."""
     top_p: float = 1.0
     """Draw from the fewest tokens that hold this much probability."""
+    stop_tokens: tuple[int, ...] = ()
+    """Ids that end a text, besides the model's own."""
     seed: int | None = None
     """Makes the draw repeatable."""
 

@@ -6,15 +6,27 @@ The forward pass, the cache, the cost model and the diagram all read it, and non
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, product
-from typing import Any
+from itertools import product
+from typing import Any, Literal
 
 from loopfold.config.layout import MAX_LOOPS, MAX_VISITS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.errors import require, require_range
 
+DEFAULT_THRESHOLD = 0.2
+
+
+@dataclass(frozen=True)
+class Auto:
+    """Each state leaves a loop after a pass that turns it by less than this. See `nn.exits`."""
+
+    threshold: float = DEFAULT_THRESHOLD
+
+
 Loops = int | Sequence[int] | None
+LoopsOrAuto = Loops | Literal["auto"]
+Depth = Loops | Auto
 
 
 @dataclass(frozen=True)
@@ -41,8 +53,7 @@ class Inject(Step):
 @dataclass(frozen=True)
 class Visit(Step):
     block: int
-    number: int  # how often this stage has run the block before
-    slot: int  # in the cache
+    number: int  # how often this stage has run the block before. The two name its cache slot
     key_stride: int  # finer than the stride, if it reads the states from before the pool
     first_only: bool = False  # it updates the first state alone, since no other will be read
 
@@ -54,14 +65,14 @@ class EndPass(Step):
 
 def schedule(config: ModelConfig, loops: Loops = None) -> tuple[Step, ...]:
     steps: list[Step] = []
-    slots, previous = count(), 1
+    previous = 1
     for stage, passes in enumerate(_passes(config, loop_counts(config, loops))):
         stride = config.shapes[stage].stride
         if stride > previous:
             steps.append(Pool(stage, stride, stride // previous))
         elif stride < previous:
             steps.append(Unpool(stage, stride, previous // stride))
-        own = list(_stage_steps(config, stage, passes, slots))
+        own = list(_stage_steps(config, stage, passes))
         if config.encoder and config.encoder.query_only and stride > previous:
             _amend_visit(own, 0, key_stride=previous)
         steps.extend(own)
@@ -76,19 +87,17 @@ def _amend_visit(steps: list[Step], which: int, **changes: Any) -> None:
     steps[at] = replace(steps[at], **changes)
 
 
-def _stage_steps(
-    config: ModelConfig, stage: int, passes: int, slots: Iterator[int]
-) -> Iterator[Step]:
+def _stage_steps(config: ModelConfig, stage: int, passes: int) -> Iterator[Step]:
     shape, loop = config.shapes[stage], config.stages[stage].loop
     if loop.order == "aabbcc":
         for block, number in product(range(shape.blocks), range(passes)):
-            yield Visit(stage, shape.stride, block, number, next(slots), shape.stride)
+            yield Visit(stage, shape.stride, block, number, shape.stride)
         return
     for number in range(passes):
         for block in range(shape.blocks):
             if loop.inject != "none" and (block == 0 or not shape.looped):
                 yield Inject(stage, shape.stride)
-            yield Visit(stage, shape.stride, block, number, next(slots), shape.stride)
+            yield Visit(stage, shape.stride, block, number, shape.stride)
         yield EndPass(stage, shape.stride, remaining=passes - number - 1)
 
 
@@ -116,6 +125,21 @@ def loop_counts(config: ModelConfig, loops: Loops) -> tuple[int, ...]:
         "counts are given",
     )
     return counts
+
+
+def depth_of(config: ModelConfig, loops: LoopsOrAuto, threshold: float | None) -> Depth:
+    """From the two settings that a user gives a language model."""
+    if not (isinstance(loops, str) and loops == "auto"):
+        require(threshold is None, "a threshold is for loops auto; give both")
+        return loops
+    require(
+        any(map(config.has_passes, range(len(config.shapes)))),
+        f"loops auto needs a stage with x in the abcabc order, and {config.layout!r} has none",
+    )
+    if threshold is None:
+        return Auto()
+    require_range("threshold", convert(float, threshold, "threshold"), 0)
+    return Auto(threshold)
 
 
 def draw_loops(config: ModelConfig, seed: int) -> tuple[int, ...]:

@@ -35,9 +35,11 @@ class EncoderTokens(NamedTuple):
 class Tokenizer:
     """A tokenizer with an end token, which parts documents and which no text can spell."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, model_end: int | None = None) -> None:
+        """`model_end` serves if it has none of the usual end tokens."""
         self._backend = backend
-        self.end = self._special(KNOWN_ENDS)[1]
+        own = None if model_end is None else backend.id_to_token(model_end)
+        self.end = self._special((*KNOWN_ENDS, own) if own else KNOWN_ENDS)[1]
         self.size = self._measured()
 
     def _special(self, names: Sequence[str]) -> tuple[str, int]:
@@ -72,8 +74,8 @@ class Tokenizer:
         return [not (r[:1].isalnum() or r.startswith(("\ufffd", " ##"))) for r in rests]
 
     @classmethod
-    def from_json(cls, text: str, source: object) -> "Tokenizer":
-        return cls(read_backend(text, source))
+    def from_json(cls, text: str, source: object, model_end: int | None = None) -> "Tokenizer":
+        return cls(read_backend(text, source), model_end)
 
     def to_json(self) -> str:
         return self._backend.to_str()
@@ -82,6 +84,15 @@ class Tokenizer:
         with encoding_errors():
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+    def encode_prompt(self, text: str, start: int | None) -> list[int]:
+        """Here a special token may be written out, as the turns of a chat need."""
+        self._backend.encode_special_tokens = False
+        try:
+            ids = self.encode([text])[0]
+        finally:
+            self._backend.encode_special_tokens = True
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)

@@ -53,16 +53,16 @@ def run_rows(
         size = max(1, len(ids[0] or ()))
         mask = torch.arange(size, device=device) < lengths[:, None]
         output, loss = forward(
-            _padded(ids, size, device),
+            padded(ids, size, device),
             None if len(ids[-1] or ()) == size else mask,
-            _padded(types, size, device) if any(types) else None,
+            padded(types, size, device) if any(types) else None,
         )
         results.update(zip(batch, output.unbind(), strict=True))
         total = total + loss * len(batch)
     return [results[index] for index in range(len(rows))], total / max(1, len(rows))
 
 
-def _padded(rows: Sequence[list[int] | None], size: int, device: torch.device) -> Tensor:
+def padded(rows: Sequence[list[int] | None], size: int, device: torch.device) -> Tensor:
     padded = np.zeros((len(rows), size), np.int64)
     for into, row in zip(padded, rows, strict=True):
         into[: len(row or ())] = row or ()

@@ -1,6 +1,6 @@
 """What decoding and scoring ask of a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -8,20 +8,28 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.schedule import Loops
+from loopfold.config.schedule import Depth
 from loopfold.nn.cache import Cache
-from loopfold.nn.layers import Linear
+from loopfold.nn.layers import Linear, TiedLinear
+from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import TrunkOutput
 
 
 class CausalModel(Protocol):
     config: ModelConfig
-    head: Linear
+    head: Linear | TiedLinear
     training: bool
 
     def hidden(
-        self, ids: Tensor, mask: Tensor | None = ..., loops: Loops = ..., cache: Cache | None = ...
+        self,
+        ids: Tensor,
+        mask: Tensor | None = ...,
+        loops: Depth = ...,
+        cache: Cache | None = ...,
+        trace: Trace | None = ...,
     ) -> TrunkOutput: ...
+
+    def read(self, states: Tensor, cache: Cache | None = ...) -> Tensor: ...
 
     def train(self, mode: bool = ...) -> Any: ...
 
@@ -36,3 +44,16 @@ def evaluating(model: CausalModel | nn.Module) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
+
+
+def left_padded(
+    rows: Sequence[Sequence[int]], device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Ids, and their mask unless all rows are as long."""
+    size = max(map(len, rows))
+    gaps = [size - len(row) for row in rows]
+    padded = [[0] * gap + list(row) for gap, row in zip(gaps, rows, strict=True)]
+    ids = torch.tensor(padded, device=device)
+    if not any(gaps):
+        return ids, None
+    return ids, torch.arange(size, device=device) >= torch.tensor(gaps, device=device)[:, None]

@@ -1,67 +1,108 @@
 """Cached, batched generation."""
 
+import logging
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
 from loopfold.config.sampling import Sampling
-from loopfold.config.schedule import Loops
+from loopfold.config.schedule import Depth
 from loopfold.errors import require
-from loopfold.inference.causal import CausalModel, evaluating
+from loopfold.inference.causal import CausalModel, evaluating, left_padded
 from loopfold.nn.cache import Cache
+
+log = logging.getLogger(__name__)
+
+OnToken = Callable[[int, int], object]  # is given a row and its new token, and may end that row
+
+TOKENS_AT_ONCE = 1024  # of a prompt, over all rows, so that a long one takes little memory
+MAX_RESERVED = 4096  # new tokens, since most texts end long before a huge limit
 
 
 def continue_rows(
-    model: CausalModel, ids: Tensor, mask: Tensor, sampling: Sampling, loops: Loops
-) -> Tensor:
-    """`ids` [rows, tokens] and what follows them.
+    model: CausalModel,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    depth: Depth = None,
+    on_token: OnToken | None = None,
+) -> list[list[int]]:
+    """What follows each prompt, with the token that ended it.
 
     A model reads no more than its context: the end of a longer prompt, and, whenever a row's
     cache is full, that row starts afresh from its last half context of tokens.
     """
-    require(mask.any(1).all(), "a prompt is empty; give at least one token in every row")
-    context, end = model.config.context, model.config.end_token
+    require(all(prompts), "a prompt is empty; give at least one token in every row")
+    context, device = model.config.context, model.head.weight.device
+    if too_long := sum(len(prompt) > context for prompt in prompts):
+        log.warning(
+            "%d of the prompts passed the model's context, so it read only the last %d tokens.",
+            *(too_long, context),
+        )
+    ends = end_tokens(model, sampling)
     generator = None
     if sampling.seed is not None:
-        generator = torch.Generator(ids.device).manual_seed(sampling.seed)
-    cache = Cache()
-    unread = mask.sum(1).clamp(max=context)  # [rows] last tokens that are not in the cache
-    ended = torch.zeros_like(unread, dtype=torch.bool)
+        generator = torch.Generator(device).manual_seed(sampling.seed)
+    texts = [list(prompt) for prompt in prompts]
+    unread = {row: text[-context:] for row, text in enumerate(texts)}  # of the rows that go on
+    cached = dict.fromkeys(unread, 0)
+    longest = max(map(len, prompts)) + min(sampling.max_new_tokens, MAX_RESERVED)
+    cache = Cache(min(longest, context))
     with evaluating(model):
         for _ in range(sampling.max_new_tokens):
-            logits = _next_logits(model, ids, mask, unread, cache, loops)
-            new = choose(logits, sampling, generator)
-            if end is not None:
-                new = new.masked_fill(ended, end)
-                ended = new == end
-            ids = torch.cat([ids, new[:, None].to(ids.dtype)], dim=1)
-            mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
-            if ended.all():
+            logits = next_logits(model, list(unread.values()), cache, depth)
+            rows, going = list(unread), []
+            for place, token in enumerate(choose(logits, sampling, generator).tolist()):
+                row = rows[place]
+                texts[row].append(token)
+                cached[row] += len(unread.pop(row))
+                if not ((on_token and on_token(row, token)) or token in ends):
+                    going.append(place)
+                    unread[row] = [token]
+            if not going:
                 break
-            full = cache.start(len(ids), ids.device) >= context
-            unread = torch.where(full, max(1, context // 2), 1)
-            if full.any():
-                cache.forget(full)
-    return ids
+            if len(going) < len(rows):
+                cache = cache.selected(torch.tensor(going, device=device))
+            if full := [row for row in unread if cached[row] >= context]:
+                cache.forget(torch.tensor([row in full for row in unread], device=device))
+                for row in full:
+                    unread[row], cached[row] = texts[row][-max(1, context // 2) :], 0
+    return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
 
 
-def _next_logits(
-    model: CausalModel, ids: Tensor, mask: Tensor, unread: Tensor, cache: Cache, loops: Loops
+def end_tokens(model: CausalModel, sampling: Sampling) -> set[int | None]:
+    return {model.config.end_token, *model.config.stop_tokens, *sampling.stop_tokens}
+
+
+def next_logits(
+    model: CausalModel, rows: Sequence[Sequence[int]], cache: Cache, depth: Depth
 ) -> Tensor:
-    """Reads the last `unread` real tokens of each row, and gives the logits after them."""
-    wanted = mask & (mask.cumsum(1) > (mask.sum(1) - unread)[:, None])
-    columns = wanted.any(0)
-    ids, wanted = ids[:, columns], wanted[:, columns]
-    hidden = model.hidden(ids, None if wanted.all() else wanted, loops, cache).hidden
-    last = wanted.cumsum(1).argmax(1)
-    return model.head(hidden[torch.arange(len(ids)), last])
+    """Reads more tokens into each row of the cache, and gives the logits after them."""
+    return model.read(prefill(model, rows, cache, depth), cache)
+
+
+def prefill(
+    model: CausalModel, rows: Sequence[Sequence[int]], cache: Cache, depth: Depth
+) -> Tensor:
+    """The same short of the head: each row's last state."""
+    ids, mask = left_padded(rows, model.head.weight.device)
+    size = max(1, TOKENS_AT_ONCE // len(rows))
+    for first in range(0, ids.shape[1], size):
+        chunk = slice(first, first + size)
+        real = None if mask is None or mask[:, first].all() else mask[:, chunk]
+        hidden = model.hidden(ids[:, chunk], real, depth, cache).hidden
+    return hidden[:, -1]
 
 
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:
     """One token for each row of logits [rows, vocabulary]."""
-    require(not logits.isnan().any(), "the model's output is not a number; its weights diverged")
+    best, tokens = logits.max(-1)
+    require(not best.isnan().any(), "the model's output is not a number; its weights diverged")
     if sampling.temperature == 0:
-        return logits.argmax(-1)
-    logits = (logits - logits.amax(-1, keepdim=True)).float() / max(sampling.temperature, 1e-30)
+        return tokens
+    logits = (logits - best[:, None]).float() / max(sampling.temperature, 1e-30)
+    if sampling.top_k is None and sampling.top_p == 1:  # sorting a vocabulary is slow
+        return torch.multinomial(logits.softmax(-1), 1, generator=generator)[:, 0]
     top, tokens = logits.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1]))
     probabilities = top.softmax(-1)
     if sampling.top_p < 1:

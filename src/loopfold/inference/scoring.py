@@ -7,17 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.schedule import Loops
+from loopfold.config.schedule import Depth
 from loopfold.inference.causal import CausalModel, evaluating
 
 IGNORED = -100  # torch's mark for a target that does not count
 LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
 
+def states_at_once(model: CausalModel, states: Tensor) -> int:
+    """For the head."""
+    return max(512, LOGITS_AT_ONCE // model.config.vocab_size) if states.is_cpu else len(states)
+
+
 def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
     """The cross-entropy, in nats, of `targets` [rows, tokens] under the model's head."""
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
-    size = max(512, LOGITS_AT_ONCE // model.config.vocab_size) if hidden.is_cpu else len(hidden)
+    size = states_at_once(model, hidden)
     losses = [
         F.cross_entropy(model.head(states), wanted, reduction="sum")
         for states, wanted in zip(hidden.split(size), targets.split(size), strict=True)
@@ -26,7 +31,7 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def score(
-    model: CausalModel, batches: Iterable[Tensor], end: int, loops: Loops
+    model: CausalModel, batches: Iterable[Tensor], end: int, loops: Depth
 ) -> tuple[float, int]:
     """Nats and tokens over batches of windows. `end` pads and parts texts, and is not scored."""
     nats, tokens = 0.0, 0

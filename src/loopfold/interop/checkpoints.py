@@ -1,134 +1,61 @@
-"""Reads an encoder from the folder that transformers saves."""
+"""Reads a model from the folder that transformers saves."""
 
-import logging
-import re
-from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from loopfold.config.encoder import MAX_LABELS, HeadKind
 from loopfold.config.model import ModelConfig
-from loopfold.errors import LoopfoldError, first_line, require, require_range
+from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_json
-from loopfold.interop.families import FAMILIES, Family, Settings, head_of, position_offset
+from loopfold.interop import encoders, exported, llama
+from loopfold.interop.families import Settings
 from loopfold.interop.vocabularies import read_tokenizer
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG, with_weights
-
-log = logging.getLogger(__name__)
+from loopfold.models.language import LanguageModel
 
 SMALL_FILES = [
-    *(CONFIG, "tokenizer.json", "tokenizer_config.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt"),
+    *(CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
     *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
 ]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 
-_TASKS: dict[str, HeadKind | None] = {
-    "Model": None,
-    "ForSequenceClassification": "classify",
-    "ForTokenClassification": "tag",
-    "ForQuestionAnswering": "answer",
-    "ForMultipleChoice": "choose",
-    "ForMaskedLM": "masked",
-    "ForPreTraining": "masked",
+# Each has `read_config` and `read_weights`.
+_READERS: dict[str, ModuleType] = {
+    kind: reader for reader in (encoders, llama, exported) for kind in reader.TYPES
 }
-_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
-_SPARE = ("pooler.", "cls.seq_relationship.", "sop_classifier.")  # that a head may have no use for
-_OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
-_TIED_WEIGHT = re.compile(
-    r"((cls\.)?predictions\.decoder|lm_head(\.decoder)?|vocab_projector)\.weight"
-)
+_MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError
 
 
-def read_settings(folder: Path, name: object) -> tuple[Settings, ModelConfig]:
-    """Their config and ours. It needs no weights, so a refusal comes before any download."""
-    given = read_json(folder / CONFIG)
+def read_config(given: Settings, folder: Path, name: object) -> ModelConfig:
+    """Ours, from theirs. It needs no weights, so a refusal comes before their download."""
     kind = str(given.get("model_type"))
     require(
-        kind in FAMILIES,
+        kind in _READERS,
         f"{name} is a model of the type {kind!r:.40}, which is not supported; the supported types "
-        f"are {', '.join(FAMILIES)}",
+        f"are {', '.join(_READERS)}",
     )
-    theirs = {**FAMILIES[kind].defaults, "architectures": ["Model"]}
-    theirs |= {key: value for key, value in given.items() if value is not None}
-    synonyms = FAMILIES[kind].synonyms
-    theirs |= {usual: theirs[own] for usual, own in synonyms.items() if own in theirs}
     try:
-        return theirs, _with_summary(_config(theirs), folder)
+        return _READERS[kind].read_config(given, folder)
     except LoopfoldError as error:
         raise LoopfoldError(f"{name}: {error}") from None
-    except (
-        KeyError,
-        IndexError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ZeroDivisionError,
-    ) as error:
+    except _MALFORMED as error:
         raise LoopfoldError(
             f"{name}: its {CONFIG} lacks a setting, or has a wrong one ({first_line(error)})"
         ) from None
 
 
-def _config(theirs: Settings) -> ModelConfig:
-    family, architecture = FAMILIES[theirs["model_type"]], theirs["architectures"][0]
-    ending = next((end for end in _TASKS if architecture.endswith(end)), None)
-    if ending is None or architecture.endswith("LMHeadModel"):
-        raise LoopfoldError(
-            f"{architecture} is not supported; its name must end in {', '.join(_TASKS)}"
-        )
-    require(
-        theirs.get("problem_type") != "multi_label_classification",
-        "multi_label_classification is not supported",
-    )
-    task = "replaced" if architecture == "FunnelForPreTraining" else _TASKS[ending]
-    require(
-        task != "masked" or theirs.get("tie_word_embeddings", True),
-        "a masked-token head that is not tied to the embeddings is not supported",
-    )
-    named = theirs.get("id2label", {})
-    count = len(named) or theirs.get("num_labels", theirs.get("_num_labels", 2))
-    require_range("num_labels", count, 1, MAX_LABELS)
-    labels = tuple(str(named[str(i)]) if named else f"LABEL_{i}" for i in range(count))
-    if task == "classify" and (count == 1 or theirs.get("problem_type") == "regression"):
-        require(count == 1, "regression with several outputs is not supported")
-        task = "regress"
-    return family.config(theirs, task and head_of(family, task, theirs, labels))
-
-
-def _with_summary(config: ModelConfig, folder: Path) -> ModelConfig:
-    """A sentence-transformers model says how its states make an embedding."""
-    assert config.encoder
-    if config.encoder.head or not (folder / "modules.json").is_file():
-        return config
-    steps = [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")]
-    pooling = read_json(folder / "1_Pooling" / CONFIG)
-    modes = (
-        [pooling["pooling_mode"]]
-        if "pooling_mode" in pooling
-        else [
-            key.split("_")[2]
-            for key, on in pooling.items()
-            if key.startswith("pooling_mode_") and on
-        ]
-    )
-    if set(steps) - {"Transformer", "Pooling", "Normalize"} or modes not in (["mean"], ["cls"]):
-        log.warning("Its sentence-transformers modules are left out; it embeds by its first state.")
-        return config
-    more = folder / "sentence_bert_config.json"
-    length = read_json(more).get("max_seq_length") if more.is_file() else None
-    encoder = replace(
-        config.encoder,
-        summary="mean" if modes == ["mean"] else "first",
-        unit_summary="Normalize" in steps,
-        max_length=min(length or config.context, config.context),
-    )
-    return replace(config, encoder=encoder)
+def read_model(given: Settings, config: ModelConfig, folder: Path, name: object) -> Any:
+    kind, files = given["model_type"], weight_files(folder)
+    require(files, f"{name} has no {' or '.join(WEIGHT_FILES)}; give a folder with weights")
+    tensors = {key: tensor for file in files for key, tensor in read_tensors(file).items()}
+    weights = _READERS[kind].read_weights(tensors, given, config, name)
+    cls: Any = Encoder if config.encoder else LanguageModel
+    model = with_weights(cls, config, weights, Path(str(name)))
+    model.tokenizer_json = read_tokenizer(folder, kind)
+    return model
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -144,79 +71,3 @@ def weight_files(folder: Path) -> list[Path]:
                 for shard in sorted(set(map(str, (shards or {}).values())))
             ]
     return []
-
-
-def read_encoder(folder: Path, name: object) -> Encoder:
-    theirs, config = read_settings(folder, name)
-    family, files = FAMILIES[theirs["model_type"]], weight_files(folder)
-    require(files, f"{name} has no {' or '.join(WEIGHT_FILES)}; give a folder with weights")
-    tensors = _standard_names(
-        {k: v for f in files for k, v in read_tensors(f).items()}, family, name
-    )
-    with torch.device("meta"):
-        wanted = Encoder(config).state_dict()
-    names = {ours: _their_name(ours, family, config) for ours in wanted}
-    missing = sorted(set(names.values()) - set(tensors))
-    extra = sorted(set(tensors) - set(names.values()))
-    unknown = [key for key in extra if not key.startswith(_SPARE)]
-    for keys, problem in ((missing, "lacks"), (unknown, "has no place for")):
-        require(
-            not keys,
-            f"{name}, as a {theirs['architectures'][0]}, {problem} the weights "
-            f"{', '.join(keys[:3])}{f' and {len(keys) - 3} more' * (len(keys) > 3)}; check "
-            f"'architectures' and the sizes in its {CONFIG}",
-        )
-    if extra:
-        spare = dict.fromkeys(key.rpartition(".")[0] for key in extra)
-        log.warning("%s: left out %s, which its head does not use.", name, " and ".join(spare))
-    if config.has_relative_attention and config.shapes[0].loops > 1 == config.shapes[-1].stride:
-        log.warning(
-            "%s: the decoder's skip follows the paper; transformers takes it earlier.", name
-        )
-    weights = {ours: _reshaped(ours, tensors[key], theirs) for ours, key in names.items()}
-    model = with_weights(Encoder, config, weights, Path(str(name)))
-    model.tokenizer_json = read_tokenizer(folder, theirs["model_type"])
-    return model
-
-
-def _standard_names(tensors: dict[str, Tensor], family: Family, name: object) -> dict[str, Tensor]:
-    """One name for each weight, whichever version saved it. Copies of tied weights must agree."""
-    standard: dict[str, Tensor] = {}
-    for given, tensor in tensors.items():
-        key = re.sub(r"\.(gamma|beta)$", lambda end: _OLD_NAMES[end[0]], given)
-        key = key.removeprefix(family.prefix).replace(".decoder.bias", ".bias")
-        key = f"{family.inputs['embedding']}.weight" if _TIED_WEIGHT.fullmatch(key) else key
-        # ALBERT's checkpoints have two output biases that differ. The decoder's is the one used.
-        superseded = given.removesuffix(".bias") + ".decoder.bias" in tensors
-        if key not in _BUFFERS and not superseded:
-            first = standard.setdefault(key, tensor)
-            require(
-                first is tensor or torch.equal(first, tensor),
-                f"{name} has two different copies of the tied weight {key}",
-            )
-    return standard
-
-
-def _their_name(ours: str, family: Family, config: ModelConfig) -> str:
-    part, _, rest = ours.partition(".")
-    prefix, names = "", family.inputs
-    if part == "trunk":
-        _, stage, _, block, rest = rest.split(".", 4)
-        prefix, names = family.layer(config, int(stage), int(block)), family.block
-    elif part == "head":
-        assert config.encoder and config.encoder.head
-        task = config.encoder.head.task
-        names = family.heads["classify" if task == "regress" else task]
-        rest = rest if rest in names or rest != "bias" else "output.bias"
-    module, _, kind = rest.rpartition(".")
-    return prefix + (names.get(rest) or f"{names[module]}.{kind}")
-
-
-def _reshaped(ours: str, tensor: Any, theirs: Settings) -> Tensor:
-    if ours == "input.positions.weight":
-        return tensor[position_offset(theirs) :]
-    if ours.endswith("distance.weight"):
-        return tensor.reshape(len(tensor), -1).T
-    if ours.endswith(("other_type", "same_type")):
-        return tensor[-1 if ours.endswith("same_type") else 0].flatten()
-    return tensor.flatten() if ours.endswith("_bias") else tensor

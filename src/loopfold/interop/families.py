@@ -42,7 +42,7 @@ def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str,
     if task in ("classify", "regress", "choose"):
         rates.append(theirs.get("seq_classif_dropout"))
     dropout = next((rate for rate in rates if rate is not None), theirs["hidden_dropout_prob"])
-    activation: Any = _activation(theirs) if pretrains else family.activation
+    activation: Any = activation_of(theirs) if pretrains else family.activation
     return Head(
         task=task,
         labels=labels if task in ("classify", "tag") else (),
@@ -51,7 +51,7 @@ def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str,
     )
 
 
-def _activation(theirs: Settings) -> Any:
+def activation_of(theirs: Settings) -> Any:
     name = str(theirs["hidden_act"])
     require(name in _ACTIVATIONS, f"the activation {name} is not one of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
@@ -64,7 +64,7 @@ def _model(
     stage = StageConfig(
         attention=replace(attention, dropout=theirs["attention_probs_dropout_prob"]),
         feed_forward=MLP(
-            hidden=theirs["intermediate_size"], activation=_activation(theirs), bias=True
+            hidden=theirs["intermediate_size"], activation=activation_of(theirs), bias=True
         ),
         norm=norm,
         dropout=theirs["hidden_dropout_prob"],

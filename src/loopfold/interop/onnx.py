@@ -3,7 +3,6 @@
 import json
 import logging
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -36,13 +35,6 @@ class _Graph(nn.Module):
         mask, types = torch.ones_like(ids), torch.zeros_like(ids)
         mask[-1, tokens // 2 + 1 :], types[:, tokens // 3 + 1 :] = 0, 1
         return (ids, mask, types)[: len(self.inputs)]
-
-
-def require_onnx() -> None:
-    require(
-        all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))),
-        'exporting to ONNX needs more packages: pip install "loopfold[onnx]"',
-    )
 
 
 def write_onnx(model: Encoder, path: Path) -> tuple[list[str], list[str], float]:

@@ -1,14 +1,16 @@
 """The tensors of a foreign checkpoint."""
 
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
-from loopfold.models.folder import read_safetensors
+from loopfold.models.folder import CONFIG, read_safetensors
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
 
@@ -34,3 +36,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         for key, value in data.items()
         if isinstance(value, Tensor)
     }
+
+
+def names_of(cls: Callable[[ModelConfig], nn.Module], config: ModelConfig) -> list[str]:
+    with torch.device("meta"):
+        return list(cls(config).state_dict())
+
+
+def require_match(wanted: Iterable[str], found: Iterable[str], who: str) -> None:
+    wanted, found = set(wanted), set(found)
+    for keys, problem in ((wanted - found, "lacks"), (found - wanted, "has no place for")):
+        more = f" and {len(keys) - 3} more" * (len(keys) > 3)
+        require(
+            not keys,
+            f"{who} {problem} the weights {', '.join(sorted(keys)[:3])}{more}; check "
+            f"'architectures' and the sizes in its {CONFIG}",
+        )

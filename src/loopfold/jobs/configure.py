@@ -39,7 +39,7 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
         width=width,
         vocab_size=vocab_size,
         context=DEFAULT_CONTEXT if options.context is None else options.context,
-        stages=_override_stages(layout, stages, options),
+        stages=override_stages(layout, stages, options),
         final_norm=override(stages[0].norm, kind=options.norm),
     )
 
@@ -58,12 +58,12 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
         config,
         vocab_size=vocab_size,
         context=options.context,
-        stages=_override_stages(config.layout, config.stages, options),
+        stages=override_stages(config.layout, config.stages, options),
         final_norm=config.final_norm and override(config.final_norm, kind=options.norm),
     )
 
 
-def _override_stages(
+def override_stages(
     layout: str, stages: tuple[StageConfig, ...], options: ModelOptions
 ) -> tuple[StageConfig, ...]:
     shapes = parse_layout(layout)

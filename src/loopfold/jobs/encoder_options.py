@@ -8,13 +8,13 @@ from loopfold.config.encoder import TaskKind
 from loopfold.config.recipe import Optimizer
 from loopfold.config.records import Record
 from loopfold.errors import require, require_range
-from loopfold.jobs.options import ColumnOptions, RunOptions, ServingOptions, TrainLM
+from loopfold.jobs.options import ColumnOptions, RunOptions, ServingOptions, TextRunOptions
 
 STANDARD_OUTPUT = Path("-")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainElectra(TrainLM):
+class TrainElectra(TextRunOptions):
     """Pretrain an encoder to spot replaced tokens. The same command again resumes it."""
 
     context: int | None = None
@@ -114,13 +114,3 @@ class Predict(ServingOptions):
             or self.out.suffix.lower() not in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"),
             f"predict writes CSV, so {self.out} would mislead; name a .csv file",
         )
-
-
-@dataclass(frozen=True)
-class Export(_Source):
-    """Write an encoder in a form that runs without loopfold."""
-
-    out: Path
-    """The folder to write."""
-    format: Literal["onnx"] = "onnx"
-    """For ONNX Runtime, at any batch size and length."""

@@ -6,6 +6,7 @@ from loopfold.jobs.opening import open_model
 from loopfold.jobs.options import Evaluate, Result, takes
 from loopfold.jobs.serving import evaluate_encoder
 from loopfold.models.encoder import Encoder
+from loopfold.models.language import LanguageModel
 from loopfold.models.learner import Learner
 from loopfold.training.hardware import keep_freed_memory
 
@@ -15,6 +16,8 @@ def evaluate(options: Evaluate) -> Result:
     """Scores a model in the way that suits its kind."""
     model = open_model(options.model, options.device, options.loops)
     keep_freed_memory()
+    if not isinstance(model, LanguageModel):
+        options.refuse("not a language model", "threshold", "sweep", "tasks")
     if isinstance(model, Encoder):
         return evaluate_encoder(model, options)
     options.refuse("not an encoder", "text", "label", "choices", "header", "max_length", "abstain")

@@ -3,19 +3,25 @@
 import math
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
+from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.sources import find_files
 from loopfold.data.store import Split, is_store, open_store, whole_split, write_tokens
 from loopfold.data.tokenizer import Tokenizer
 from loopfold.data.windows import Windows
-from loopfold.errors import LoopfoldError, require
+from loopfold.errors import require
 from loopfold.files import writing
+from loopfold.inference.dial import mean_passes
 from loopfold.inference.scoring import score, text_metrics
+from loopfold.jobs.evaluate_tasks import evaluate_on_tasks
 from loopfold.jobs.opening import with_tokenizer
 from loopfold.jobs.options import Evaluate, Result
+from loopfold.jobs.prepare import require_tokenizer
 from loopfold.models.folder import Model
 from loopfold.models.language import LanguageModel
 from loopfold.progress import Report, progress
@@ -26,15 +32,34 @@ TOKENS_AT_ONCE = 4096
 
 def evaluate_on_text(opened: Model, options: Evaluate) -> Result:
     """Bits per byte and perplexity over every token, in windows of the model's context."""
-    options.refuse("a language model", "task", "prompts", "baselines", "shifts", "max_loops", "out")
+    options.refuse("a language model", "task", "prompts", "baselines", "shifts")
+    require(
+        options.sweep or not (options.max_loops or options.out),
+        "for a language model, --max-loops and --out are for --sweep; give that too",
+    )
     model, tokenizer = with_tokenizer(opened, options.model)
+    depth = depth_of(model.config, options.loops, options.threshold)
+    if options.tasks:
+        return evaluate_on_tasks(model, options)
+    with _text(options, tokenizer) as split:
+        windows = Windows(split, model.config.context)
+        if not options.sweep:
+            return _score(model, windows, options, depth)
+        from loopfold.jobs.evaluate_loops import sweep  # matplotlib is slow to import
+
+        return sweep(model, windows, options, partial(_score, model, windows, options))
+
+
+@contextmanager
+def _text(options: Evaluate, tokenizer: Tokenizer) -> Iterator[Split]:
     if not options.data or any(map(is_store, options.data)):
-        return _score(model, _held_out(options, tokenizer), options)
+        yield _held_out(options, tokenizer)
+        return
     files = find_files(options.data)
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         with progress("tokenising", options.quiet) as report:
             written = write_tokens(file, tokenizer, files, options.field, report)
-        return _score(model, whole_split(file, tokenizer, *written), options)
+        yield whole_split(file, tokenizer, *written)
 
 
 def _held_out(options: Evaluate, tokenizer: Tokenizer) -> Split:
@@ -47,17 +72,12 @@ def _held_out(options: Evaluate, tokenizer: Tokenizer) -> Split:
         not run or store.source.items() <= run["settings"].items(),
         f"{folder} no longer holds the text of this run; name some in --data",
     )
-    require(
-        store.tokenizer.to_json() == tokenizer.to_json(),
-        f"{folder} was prepared with another tokenizer than the model's; give the text itself",
-    )
+    require_tokenizer(store, tokenizer, folder)
     return store.valid
 
 
-def _score(model: LanguageModel, split: Split, options: Evaluate) -> Result:
-    if options.loops == "auto":
-        raise LoopfoldError("--loops auto is for in-context learners; give a count")
-    windows = Windows(split, model.config.context)
+def _score(model: LanguageModel, windows: Windows, options: Evaluate, depth: Depth) -> Result:
+    split = windows.split
     rows = max(1, TOKENS_AT_ONCE // windows.context)
 
     def batches(report: Report) -> Iterator[Tensor]:
@@ -66,7 +86,11 @@ def _score(model: LanguageModel, split: Split, options: Evaluate) -> Result:
             yield batch
 
     with progress("scoring", options.quiet) as report:
-        nats, tokens = score(model, batches(report), split.end, options.loops)
+        nats, tokens = score(model, batches(report), split.end, depth)
     require(math.isfinite(nats), f"the loss of {options.model} is not finite; its weights diverged")
     text_bytes = round(tokens * split.bytes_per_token)
-    return {**text_metrics(nats, tokens, text_bytes), "tokens": tokens, "bytes": text_bytes}
+    result = {**text_metrics(nats, tokens, text_bytes), "tokens": tokens, "bytes": text_bytes}
+    if isinstance(depth, Auto):
+        sample = next(windows.in_order(rows, most=rows))[:, :-1]
+        result["mean_passes"] = mean_passes(model, sample, depth)
+    return result

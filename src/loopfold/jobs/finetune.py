@@ -1,6 +1,5 @@
 """`loopfold finetune`"""
 
-import hashlib
 import logging
 import math
 import random
@@ -23,7 +22,7 @@ from loopfold.jobs.encoder_options import Finetune
 from loopfold.jobs.opening import as_encoder, open_columns, open_model, sequencer_of
 from loopfold.jobs.options import Result, takes
 from loopfold.models.encoder import Encoder, refitted
-from loopfold.models.folder import TOKENIZER
+from loopfold.models.folder import TOKENIZER, digest
 from loopfold.tasks.cells import Labels, label_key
 from loopfold.tasks.columns import Columns
 from loopfold.tasks.running import chunks, labelled_task, note_cuts
@@ -53,7 +52,7 @@ def finetune(options: Finetune) -> Result:
     train, valid = _parts(columns, head, sequencer, options)
     recipe, budget = _recipe_and_budget(config, len(train.rows), options)
     settings = {
-        "source": _fingerprint(source),
+        "source": digest(source),
         "data": fingerprint([options.data]),
         "valid": options.valid and fingerprint([options.valid]),
         "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
@@ -62,11 +61,11 @@ def finetune(options: Finetune) -> Result:
         "recipe": to_plain(recipe),
         "model": to_plain(config),
     }
-    RunFolder(options.out).require_same(settings)
-    if result := running.earlier_result(RunFolder(options.out), budget, TOKENIZER):
+    run = RunFolder(options.out)
+    run.require_same(settings)
+    if result := running.earlier_result(run, budget, TOKENIZER):
         return result
-    _check_rows([train, valid], sequencer)
-    rows = running.micro_batch(_at_usual_length(config, train), options, hardware)
+    rows = running.micro_batch(config, _check_rows([train, valid], sequencer), options, hardware)
 
     with locked(options.out):
         run = RunFolder(options.out)  # again, now that no one else can change it
@@ -138,21 +137,17 @@ def _parts(
     return Part(task, rows[held:]), Part(task, rows[:held])
 
 
-def _check_rows(parts: list[Part], sequencer: Sequencer) -> None:
-    cut = 0
+def _check_rows(parts: list[Part], sequencer: Sequencer) -> int:
+    """Also gives the usual length of a row, with all its choices or windows."""
+    cut, lengths = 0, []
     for task, rows in parts:
         for examples in chunks(task, rows):
             for example in examples:
                 task.check(example)
                 cut += example.cut
-    note_cuts(cut, sum(len(part.rows) for part in parts), sequencer)
-
-
-def _at_usual_length(config: ModelConfig, part: Part) -> ModelConfig:
-    """To size a micro-batch by. A row counts with all its choices or windows."""
-    lengths = [sum(len(piece.ids) for piece in row.pieces) for row in next(chunks(*part))]
-    usual = sorted(lengths)[len(lengths) * 9 // 10]
-    return replace(config, context=max(1, usual), learned_positions=False)
+                lengths.append(sum(len(piece.ids) for piece in example.pieces))
+    note_cuts(cut, len(lengths), sequencer)
+    return max(1, sorted(lengths)[len(lengths) * 9 // 10])
 
 
 def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
@@ -173,10 +168,3 @@ def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tup
     return recipe, Budget(
         steps=math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / recipe.batch_size)
     )
-
-
-def _fingerprint(model: Encoder) -> str:
-    digest = hashlib.sha256()
-    for weight in model.state_dict().values():
-        digest.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())
-    return digest.hexdigest()[:16]

@@ -19,12 +19,13 @@ def load(folder: str | os.PathLike[str]) -> Any:
     if from_hub:
         path = download(name.as_posix(), checkpoints.SMALL_FILES, "a folder")
     require(path.is_dir(), f"{name} is not a folder; give the folder of a model or a run")
-    config = read_json(path / CONFIG) if (path / CONFIG).is_file() else None
-    foreign = isinstance(config, dict) and "model_type" in config and "format_version" not in config
-    if foreign:
-        checkpoints.read_settings(path, name)
+    given = read_json(path / CONFIG) if (path / CONFIG).is_file() else None
+    foreign = isinstance(given, dict) and "model_type" in given and "format_version" not in given
+    config = checkpoints.read_config(given, path, name) if given and foreign else None
     for file in checkpoints.WEIGHT_FILES * from_hub:
         if not (files := checkpoints.weight_files(path)) or not all(map(Path.exists, files)):
             patterns = [file, f"{file}.index.json", file.replace(".", "-*-of-*.")]
             path = download(name.as_posix(), patterns, "a folder")
-    return checkpoints.read_encoder(path, name) if foreign else read_model(path)
+    return (
+        checkpoints.read_model(given, config, path, name) if given and config else read_model(path)
+    )

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from loopfold.config.encoder import Head, TaskKind
-from loopfold.config.schedule import loop_counts
+from loopfold.config.schedule import LoopsOrAuto, loop_counts
 from loopfold.data.rows import RowFile
 from loopfold.data.sequences import Sequencer
 from loopfold.data.tokenizer import Tokenizer
@@ -14,7 +14,6 @@ from loopfold.jobs.options import ColumnOptions
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, Model
 from loopfold.models.language import LanguageModel
-from loopfold.models.learner import LoopsOrAuto
 from loopfold.tasks.answering import WINDOW
 from loopfold.tasks.columns import Columns, Wishes, find_columns
 from loopfold.training.hardware import Hardware
@@ -31,11 +30,17 @@ def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
     return model
 
 
-def with_tokenizer(model: Model, folder: Path) -> tuple[LanguageModel, Tokenizer]:
+def as_language_model(model: Model, folder: Path) -> LanguageModel:
     if not isinstance(model, LanguageModel):
         kind = "is an encoder" if isinstance(model, Encoder) else "reads examples and not text"
         raise LoopfoldError(f"{folder} {kind}; give a language model")
-    tokenizer = Tokenizer.from_json(_tokenizer_json(model, folder), folder / TOKENIZER)
+    return model
+
+
+def with_tokenizer(opened: Model, folder: Path) -> tuple[LanguageModel, Tokenizer]:
+    model = as_language_model(opened, folder)
+    text, end = _tokenizer_json(model, folder), model.config.end_token
+    tokenizer = Tokenizer.from_json(text, folder / TOKENIZER, end)
     require_fit(tokenizer, model, folder / TOKENIZER)
     return model, tokenizer
 

@@ -172,8 +172,16 @@ class NewRunOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainLM(ModelOptions, NewRunOptions, Prepare):
+class TextRunOptions(ModelOptions, NewRunOptions, Prepare):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainLM(TextRunOptions):
     """Train a language model. The same command again resumes it."""
+
+    init: Path | None = None
+    """A language model to go on from, as a folder or a hub name, in place of a layout."""
 
 
 @dataclass(frozen=True)
@@ -231,7 +239,17 @@ class Evaluate(ServingOptions):
     field: str | None = None
     """The JSON field or Parquet column with the text. Default: text, or else content."""
     loops: Literal["auto"] | tuple[int, ...] | None = None
-    """One count for all looped stages, one for each, or for a learner auto. Default: as written."""
+    """One count for all looped stages, one for each, or auto. Default: as written."""
+    threshold: float | None = None
+    """Language models, with --loops auto: higher leaves the loop sooner. Default: 0.2."""
+    sweep: bool = False
+    """Language models: plot quality against decoding speed, over loop counts and thresholds."""
+    thresholds: tuple[float, ...] = ()
+    """Those of the sweep. Default: from 0.1 to 0.6."""
+    tasks: tuple[str, ...] = ()
+    """Language models: lambada, blimp, cbt, hellaswag, piqa, arc_easy, all, or any of lm-eval's."""
+    limit: int | None = None
+    """Score the first this many items of each task, or of each part of one. Default: all."""
     task: TaskName | None = None
     """Learners: the function class to score on. Default: the one that it was trained on."""
     prompts: int | None = None
@@ -241,12 +259,19 @@ class Evaluate(ServingOptions):
     shifts: bool = False
     """Learners: also score prompts that are unlike those of training."""
     max_loops: int | None = None
-    """Learners: the end of the sweep over loops. Default: 100, or five times those trained."""
+    """The end of the sweep. Default: as written; for learners 100, or five times that."""
     out: Path | None = None
-    """Learners: the folder for the plots. Default: plots, in the model's folder."""
+    """The folder for the plots. Default: plots, in the model's folder."""
 
     def check(self) -> None:
         super().check()
+        require_range("limit", self.limit, 1)
+        require(self.tasks or self.limit is None, "--limit is for --tasks; give both")
+        require(self.sweep or not self.thresholds, "--thresholds is for --sweep; give both")
+        require(
+            not self.sweep or not (self.tasks or self.loops or self.threshold),
+            "--sweep tries every count on text, so it takes no --tasks, --loops or --threshold",
+        )
         require_range("prompts", self.prompts, 2, 100_000)
         require_range("max_loops", self.max_loops, 1, MAX_LOOPS)
 
@@ -262,17 +287,36 @@ class Generate(Sampling):
     """Continue text with a language model."""
 
     model: Path
-    """The folder of a model or a run."""
+    """The folder of a model or a run, or a hub name."""
     prompt: tuple[str, ...]
     """The text to continue. Repeat the flag for a batch. Write --prompt=-x for -x."""
-    loops: tuple[int, ...] | None = None
-    """One count for all looped stages, or one for each. Default: as written."""
+    stop: tuple[str, ...] = ()
+    """End a text just before this one. Repeat the flag for several."""
+    loops: Literal["auto"] | tuple[int, ...] | None = None
+    """One count for all looped stages, one for each, or auto. Default: as written."""
+    threshold: float | None = None
+    """With --loops auto: higher leaves the loop sooner. Default: 0.2."""
+    stream: bool | None = None
+    """Print the text as it comes. Default: on, but not with --json or in Python."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps ..."""
 
     def check(self) -> None:
         super().check()
         require(self.prompt and all(self.prompt), "the prompt is empty; give some text in --prompt")
+        require(all(self.stop), "a stop string is empty; give some text in --stop")
+
+
+@dataclass(frozen=True)
+class Export(Record):
+    """Write a model for ONNX Runtime or for transformers."""
+
+    model: Path
+    """The folder of a model or a run, or a hub name."""
+    out: Path
+    """The folder to write."""
+    format: Literal["onnx", "transformers"] | None = None
+    """Default: onnx for an encoder, and transformers for a language model."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from loopfold.config.records import differences
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.data.store import Store, build_store, claim_folder, is_store, name_files, open_store
-from loopfold.data.tokenizer import given_tokenizer, train_bpe
+from loopfold.data.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.jobs.configure import DEFAULT_VOCABULARY
 from loopfold.jobs.options import Prepare, Result, takes
@@ -20,7 +20,13 @@ log = logging.getLogger(__name__)
 class Corpus:
     """The text that some options name: files to tokenise, or a store that is ready."""
 
-    def __init__(self, options: Prepare, default_vocabulary: int = DEFAULT_VOCABULARY) -> None:
+    def __init__(
+        self,
+        options: Prepare,
+        default_vocabulary: int = DEFAULT_VOCABULARY,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        """`tokenizer` is a model's, which leaves no choice."""
         self.options = options
         self.ready = next(filter(is_store, options.data), None)
         if self.ready:
@@ -30,7 +36,10 @@ class Corpus:
                 f"{self.ready} is tokenised already, so it takes no other --data, --valid, "
                 "--field, --tokenizer or --vocab-size; give those to prepare",
             )
-            self.source = open_store(self.ready).source
+            store = open_store(self.ready)
+            if tokenizer:
+                require_tokenizer(store, tokenizer, self.ready)
+            self.source = store.source
             return
         require(
             options.out.resolve() not in [path.resolve() for path in options.data if path.is_dir()],
@@ -39,7 +48,7 @@ class Corpus:
         self.valid = find_files(options.valid, skip=[options.out])
         self.train = _without(find_files(options.data, skip=[options.out]), self.valid)
         name = options.tokenizer or "bpe"
-        self.tokenizer = None if name == "bpe" else given_tokenizer(name)
+        self.tokenizer = tokenizer or (None if name == "bpe" else given_tokenizer(name))
         if self.tokenizer and name != "bytes":  # known by its content, like the data
             name = hashlib.sha256(self.tokenizer.to_json().encode()).hexdigest()[:16]
         self.source = {
@@ -68,6 +77,13 @@ class Corpus:
         with progress("tokenising", self.options.quiet) as report:
             tokenizer = self.tokenizer or train_bpe(train, field, self.source["vocab_size"])
             return build_store(folder, tokenizer, train, self.valid, field, self.source, report)
+
+
+def require_tokenizer(store: Store, tokenizer: Tokenizer, folder: Path) -> None:
+    require(
+        store.tokenizer.to_json() == tokenizer.to_json(),
+        f"{folder} was prepared with another tokenizer than the model's; give the text itself",
+    )
 
 
 def _without(train: list[Path], valid: list[Path]) -> list[Path]:

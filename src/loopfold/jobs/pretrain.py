@@ -15,7 +15,7 @@ from loopfold.errors import require
 from loopfold.jobs.configure import override
 from loopfold.jobs.encoder_options import TrainElectra, TrainMLM
 from loopfold.jobs.options import Result, takes
-from loopfold.jobs.train import TextRun
+from loopfold.jobs.text_run import TextRun
 from loopfold.models.encoder import Encoder
 from loopfold.training.objective import Objective
 from loopfold.training.pretraining import MaskedTokens, ReplacedTokens

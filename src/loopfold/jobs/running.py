@@ -35,11 +35,11 @@ def with_flags(recipe: Recipe, options: RecipeOptions) -> Recipe:
     return override(recipe, **given)
 
 
-def micro_batch(config: ModelConfig, options: RunOptions, hardware: Hardware) -> int:
-    """Refuses a model that cannot fit."""
-    counted = cost(config, recompute=options.recompute)
+def micro_batch(config: ModelConfig, length: int, options: RunOptions, hardware: Hardware) -> int:
+    """For rows of `length` tokens. Refuses a model that cannot fit."""
+    counted = cost(config, recompute=options.recompute, length=length)
     weights = 4 * FLOAT_BYTES * counted.parameters  # with a gradient and two moments
-    fitting = hardware.rows_at_once(config.context, weights, counted.activation_bytes_per_token)
+    fitting = hardware.rows_at_once(length, weights, counted.activation_bytes_per_token)
     return options.micro_batch or fitting
 
 

@@ -95,7 +95,7 @@ def _served(
 ) -> Iterator[tuple[Example, list[Tensor]]]:
     """Shows progress, and adds the rows that were cut to `counts`."""
     if options.loops == "auto":
-        raise LoopfoldError("--loops auto is for in-context learners; give a count")
+        raise LoopfoldError("--loops auto is not for encoders; give a count")
     file, cut = task.columns.file, 0
     with progress("predicting", options.quiet) as report:
         for done, (example, logits) in enumerate(served(model, task, file, options.loops), 1):

@@ -35,7 +35,7 @@ def train_icl(options: TrainICL) -> Result:
     precision = "float32" if options.precision == "auto" else options.precision
     hardware = Hardware.choose(options.device, precision)
     deepest = with_last_loop(config, *Curriculum(syllabus, prompt).deepest())
-    rows = running.micro_batch(deepest, options, hardware)
+    rows = running.micro_batch(deepest, deepest.context, options, hardware)
     files, held_out = _tables(options)
     settings = {
         "task": task.identity() if task else prompt.task,

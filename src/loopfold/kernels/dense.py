@@ -15,14 +15,20 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import require
-from loopfold.kernels import native
+from loopfold.kernels import few, native
 
 MIN_ROWS = 128  # below this, packing the weights costs more than it saves
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Equals `F.linear`."""
-    if not (native.may_take(x, weight) and x.numel() >= MIN_ROWS * x.shape[-1] and beats_blas()):
+    if not (native.may_take(x, weight) and beats_blas()):
+        return F.linear(x, weight, bias)
+    if x.numel() < MIN_ROWS * x.shape[-1]:
+        kernel = native.for_inference(*(t for t in (x, bias) if t is not None))
+        fits = bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
+        if kernel and fits and weight.is_contiguous():
+            return kernel.few_product(few.Dense.of(weight, bias), x)
         return F.linear(x, weight, bias)
     flat = x.reshape(-1, x.shape[-1])
     if flat.shape[1] == weight.shape[1] and (kernel := native.for_inference(x)):

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.errors import LoopfoldError, require
-from loopfold.kernels import portable
+from loopfold.kernels import few, portable
+from loopfold.kernels.few import address, fields
 from loopfold.kernels.portable import Gradients, Operands
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,7 @@ _ARRAYS = "chosen gates x first second hidden"
 
 
 class _Problem(ctypes.Structure):
-    _fields_ = [(name, _INT) for name in _SIZES.split()] + [
-        (name, _POINTER) for name in _ARRAYS.split()
-    ]
+    _fields_ = fields(_INT, _SIZES) + fields(_POINTER, _ARRAYS)
 
 
 class RelativeTerms(NamedTuple):
@@ -40,10 +39,6 @@ class RelativeTerms(NamedTuple):
     differ: Tensor | None  # [rows, queries, keys]
     ratio: int
     apart: int
-
-
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
 
 
 class Kernel:
@@ -63,13 +58,18 @@ class Kernel:
         library.causal_attention.argtypes = [*[_INT] * 5, *[_POINTER] * 7]
         library.full_attention.argtypes = [*[_INT] * 9, *[_POINTER] * 9]
         library.gelu_tanh.argtypes = [_INT, _INT, _POINTER]
+        library.few_product.argtypes = [_INT, _INT, ctypes.POINTER(few.Dense), _POINTER, _POINTER]
+        library.narrow.argtypes, library.narrow.restype = [_INT, _INT, _POINTER, _POINTER], _BOOL
+        library.turn.argtypes, library.turn.restype = [_INT, _POINTER, _POINTER], ctypes.c_float
+        records = map(ctypes.POINTER, (few.Block, few.Place))
+        library.visit_block.argtypes = [_INT, *records, _POINTER, _POINTER]
 
     def forward(self, given: Operands, y: Tensor) -> None:
         self._library.experts_forward(self._problem(given, y), y.data_ptr())
 
     def backward(self, given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
         arrays = grad_y, *grads, torch.empty_like(given.hidden)
-        self._library.experts_backward(self._problem(given, grad_y), *map(_address, arrays), add)
+        self._library.experts_backward(self._problem(given, grad_y), *map(address, arrays), add)
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.to(a.dtype).expand(b.shape[1]).contiguous()
@@ -78,7 +78,7 @@ class Kernel:
         self._library.dense_product(
             *(torch.get_num_threads(), *c.shape, len(b)),
             *(a.data_ptr(), not a.is_contiguous(), b.data_ptr(), not b.is_contiguous()),
-            *(c.data_ptr(), _address(bias)),
+            *(c.data_ptr(), address(bias)),
         )
         return c
 
@@ -87,7 +87,7 @@ class Kernel:
         given = [tensor.contiguous() for tensor in (q, k, v, grad) if tensor is not None]
         made = [torch.empty_like(given[0]) for _ in range(1 if grad is None else 3)]
         arrays = [*given, *made, None, None, None][:7]
-        self._library.causal_attention(torch.get_num_threads(), *q.shape, *map(_address, arrays))
+        self._library.causal_attention(torch.get_num_threads(), *q.shape, *map(address, arrays))
         return made
 
     def full_attention(
@@ -103,7 +103,7 @@ class Kernel:
             differ = None if terms.differ is None else terms.differ.contiguous()
             sizes = [terms.ratio, terms.apart, table.stride(0)]
             more = [by_distance, table, by_type, differ]  # type: ignore[list-item]
-        arrays = map(_address, (q, k, v, out, seen, *more))
+        arrays = map(address, (q, k, v, out, seen, *more))
         self._library.full_attention(torch.get_num_threads(), *q.shape, k.shape[1], *sizes, *arrays)
         return out.transpose(1, 2)
 
@@ -111,6 +111,31 @@ class Kernel:
         x = x.contiguous()
         self._library.gelu_tanh(torch.get_num_threads(), x.numel(), x.data_ptr())
         return x
+
+    def few_product(self, layer: few.Dense, x: Tensor) -> Tensor:
+        require(x.shape[-1] == layer.inputs, f"a layer of {layer.inputs} inputs got {x.shape[-1]}")
+        x, y = x.contiguous(), x.new_empty((*x.shape[:-1], layer.outputs))
+        rows = x.numel() // layer.inputs
+        self._library.few_product(torch.get_num_threads(), rows, layer, x.data_ptr(), y.data_ptr())
+        return y
+
+    def narrowed(self, weight: Tensor) -> Tensor | None:
+        """A contiguous float32 tensor as bfloat16, if that loses nothing."""
+        copy, threads = torch.empty_like(weight, dtype=torch.bfloat16), torch.get_num_threads()
+        exact = self._library.narrow(threads, weight.numel(), weight.data_ptr(), copy.data_ptr())
+        return copy if exact else None
+
+    def turn(self, a: Tensor, b: Tensor) -> float:
+        """`nn.exits.turn`, of one state."""
+        a, b = a.contiguous(), b.contiguous()
+        return self._library.turn(min(a.numel(), b.numel()), a.data_ptr(), b.data_ptr())
+
+    def visit_block(self, block: few.Block, place: few.Place, x: Tensor) -> Tensor:
+        require(x.shape[2] == block.width, f"a block of width {block.width} got {x.shape[2]}")
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        self._library.visit_block(torch.get_num_threads(), block, place, x.data_ptr(), y.data_ptr())
+        return y
 
     @staticmethod
     def _problem(given: Operands, y: Tensor) -> _Problem:
@@ -120,7 +145,7 @@ class Kernel:
         return _Problem(
             *(torch.get_num_threads(), len(chosen), len(first), len(x), len(y)),
             *(x.shape[1], hidden.shape[1], y.shape[1]),
-            *map(_address, (chosen, gates, x, first, second, hidden)),
+            *map(address, (chosen, gates, x, first, second, hidden)),
         )
 
 
@@ -202,6 +227,9 @@ def _passes_self_check(candidate: Kernel) -> bool:
         expected += [F.scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)]
         found += [candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), candidate.gelu_tanh_(3 * x)]
         expected += [F.scaled_dot_product_attention(h, h, h), F.gelu(3 * x, approximate="tanh")]
+        rows, weight = found[0][:5].sin(), found[0].cos().bfloat16()
+        found += [candidate.few_product(few.Dense.of(weight, None), rows)]
+        expected += [rows @ weight.float().T]
         return all(
             bool((ours - theirs).abs().max() <= 1e-2 * theirs.abs().max())
             for ours, theirs in zip(found, expected, strict=True)

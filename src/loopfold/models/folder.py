@@ -1,10 +1,10 @@
 """A model folder: config.json, model.safetensors and, for text, tokenizer.json."""
 
 import errno
+import hashlib
 import logging
 import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,22 +39,28 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     tokenizer_json = None if isinstance(model, Learner) else model.tokenizer_json
     if kind != "learner" and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
-    tensors, seen = {}, set()
-    for name, value in model.state_dict().items():  # safetensors refuses tied weights
-        tensors[name] = (value.clone() if value.data_ptr() in seen else value).contiguous().cpu()
-        seen.add(value.data_ptr())
     # The weights are written first and put in place last, so a full disk changes nothing.
     with atomic(folder / WEIGHTS) as partial:
-        try:
-            save_file(tensors, partial)
-        except SafetensorError as error:
-            code = re.search(r"os error (\d+)", str(error))
-            number = int(code[1]) if code else errno.EIO
-            raise OSError(number, os.strerror(number)) from None
+        write_weights(model.state_dict(), partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)
         write_record(folder / CONFIG, {"model": kind, **to_plain(model.config)})
-        shutil.copymode(folder / CONFIG, partial)  # safetensors would let only its owner read it
+
+
+def write_weights(weights: dict[str, Tensor], path: Path) -> None:
+    tensors, seen = {}, set()
+    for name, value in weights.items():  # safetensors refuses tied weights
+        tensors[name] = (value.clone() if value.data_ptr() in seen else value).contiguous().cpu()
+        seen.add(value.data_ptr())
+    path.write_bytes(b"")
+    usual_mode = path.stat().st_mode  # safetensors would let only its owner read it
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        number = int(code[1]) if code else errno.EIO
+        raise OSError(number, os.strerror(number)) from None
+    path.chmod(usual_mode)
 
 
 def _unwrapped(model: nn.Module) -> Model:
@@ -123,3 +129,11 @@ def with_weights(
     model.load_state_dict(copies, assign=True)
     model.eval()
     return model
+
+
+def digest(model: nn.Module) -> str:
+    """Tells one model from another, by a sample of every weight."""
+    sha = hashlib.sha256()
+    for weight in model.state_dict().values():
+        sha.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())
+    return sha.hexdigest()[:16]

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
+from loopfold.config.parts import MAX_SIZE
 from loopfold.config.sampling import Sampling
-from loopfold.config.schedule import Loops
-from loopfold.errors import require
-from loopfold.inference.decoding import continue_rows
+from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of
+from loopfold.errors import require, require_range
+from loopfold.inference.decoding import OnToken, continue_rows
 from loopfold.models.inputs import TokenInput, checked_mask
+from loopfold.nn import fused
 from loopfold.nn.cache import Cache
-from loopfold.nn.layers import Linear
+from loopfold.nn.layers import Linear, TiedLinear, start_as_bert
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
@@ -31,28 +33,36 @@ class LanguageModel(nn.Module):
         self.tokenizer_json: str | None = None  # travels with the model through load and save
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
-        self.head = Linear(config.width, config.vocab_size, config.head_bias)
+        self.head: Linear | TiedLinear
+        if config.tied_head:
+            self.head = TiedLinear(self.input.embedding, config.head_bias)
+        else:
+            self.head = Linear(config.width, config.vocab_size, config.head_bias)
         for weight in self.head.parameters():
             nn.init.uniform_(weight, -(config.width**-0.5), config.width**-0.5)
+        if config.init == "bert":
+            start_as_bert(self)
 
     def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        loops: Loops = None,
+        loops: LoopsOrAuto = None,
         cache: Cache | None = None,
         *,
+        threshold: float | None = None,
         trace: Trace | None = None,
     ) -> LanguageOutput:
         """The mask marks the real tokens. With a cache it may also cover the earlier calls."""
-        hidden, aux_loss = self.hidden(input_ids, attention_mask, loops, cache, trace)
-        return LanguageOutput(self.head(hidden), aux_loss)
+        depth = depth_of(self.config, loops, threshold)
+        hidden, aux_loss = self.hidden(input_ids, attention_mask, depth, cache, trace)
+        return LanguageOutput(self.read(hidden, cache), aux_loss)
 
     def hidden(
         self,
         ids: Tensor,
         mask: Tensor | None = None,
-        loops: Loops = None,
+        loops: Depth = None,
         cache: Cache | None = None,
         trace: Trace | None = None,
     ) -> TrunkOutput:
@@ -60,8 +70,14 @@ class LanguageModel(nn.Module):
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
         return self.trunk(self.input(ids, mask, cache), mask, loops, cache, trace)
 
-    def new_cache(self) -> Cache:
-        return Cache()
+    def read(self, states: Tensor, cache: Cache | None = None) -> Tensor:
+        """The head's logits for any states."""
+        return fused.linear(self.head, states, cache)
+
+    def new_cache(self, tokens: int = 0) -> Cache:
+        """With room for this many tokens in each row, and for more when they come."""
+        require_range("tokens", tokens, 0, MAX_SIZE)
+        return Cache(tokens)
 
     def generate(
         self,
@@ -73,17 +89,29 @@ class LanguageModel(nn.Module):
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-        loops: Loops = None,
+        stop_tokens: tuple[int, ...] = (),
+        loops: LoopsOrAuto = None,
+        threshold: float | None = None,
+        on_token: OnToken | None = None,
     ) -> Tensor:
-        """The prompts and their continuations. A row that ends early repeats the end token."""
+        """The prompts and their continuations. A row that ends early repeats its last token.
+
+        `on_token(row, token)` sees each token as it is made, and ends that row by returning True.
+        """
         sampling = Sampling(
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             seed=seed,
+            stop_tokens=stop_tokens,
         )
         mask = checked_mask(input_ids, attention_mask)
-        if mask is None:
-            mask = torch.ones_like(input_ids, dtype=torch.bool)
-        return continue_rows(self, input_ids, mask, sampling, loops)
+        prompts = [
+            (ids if mask is None else ids[mask[row]]).tolist() for row, ids in enumerate(input_ids)
+        ]
+        depth = depth_of(self.config, loops, threshold)
+        rows = continue_rows(self, prompts, sampling, depth, on_token)
+        longest = max(map(len, rows))
+        new = input_ids.new_tensor([row + row[-1:] * (longest - len(row)) for row in rows])
+        return torch.cat([input_ids, new], 1)

@@ -1,7 +1,7 @@
 """The in-context learner: reads examples of a function, and predicts it at the next input."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from loopfold.config.learners import ends_in_loop, with_last_loop
 from loopfold.config.model import ModelConfig
 from loopfold.config.prompt import Prompt
-from loopfold.config.schedule import EndPass, Loops, loop_counts
+from loopfold.config.schedule import EndPass, Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.inference.causal import evaluating
 from loopfold.inference.settling import MOST_PASSES, Settling
 from loopfold.nn.trunk import Trunk
 
 TOKENS_AT_ONCE = 4096
-
-LoopsOrAuto = Loops | Literal["auto"]
 
 
 class LearnerOutput(NamedTuple):

@@ -1,51 +1,88 @@
 """What a causal trunk remembers between calls. The caller owns it; modules never do."""
 
-from collections import defaultdict
+import copy
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from loopfold.config.schedule import Step
 from loopfold.errors import require
 
 
-class Slot:
+class Store:
+    """The keys and values of all visits of one stage."""
+
+    def __init__(self, passes: int, blocks: int, reserved: int) -> None:
+        self.visits, self.reserved = (passes, blocks), reserved
+        self.data: Tensor | None = None  # [passes, blocks, 2, rows, heads, capacity, size]
+
+    def with_room(self, like: Tensor, heads: int, end: int, size: int) -> Tensor:
+        """The data, for the rows of `like` and at least `end` states in each."""
+        if self.data is None:
+            shape = *self.visits, 2, len(like), heads, max(end, self.reserved), size
+            self.data = like.new_zeros(shape)
+        *_, rows, held_heads, capacity, held_size = self.data.shape
+        require(
+            (rows, held_heads, held_size, self.data.dtype) == (len(like), heads, size, like.dtype),
+            "this cache was filled by another model, or in another precision; make a new one",
+        )
+        if capacity < end:
+            self.data = F.pad(self.data, (0, 0, 0, max(end - capacity, capacity)))
+        return self.data
+
+    def repeat(self, number: int, rows: Tensor | int, index: Tensor | int) -> None:
+        """Gives some states the keys and values of pass `number` in all later passes."""
+        assert self.data is not None
+        by_state = self.data.permute(3, 5, 0, 1, 2, 4, 6)
+        by_state[rows, index, number + 1 :] = by_state[rows, index, number : number + 1]
+
+
+class Slot(NamedTuple):
     """The keys and values of one visit."""
 
-    def __init__(self) -> None:
-        self.stored: list[Tensor] = []  # two of [rows, heads, capacity, size]
+    store: Store
+    number: int
+    block: int
 
     def extend(self, keys: Tensor, values: Tensor, index: Tensor, end: int) -> list[Tensor]:
         """Writes at `index` [rows, states] and returns the first `end` of each row.
 
         Padding lands past its row's length, where nothing looks and later calls overwrite it.
         """
-        stored = self.stored or [keys[:, :, :0], values[:, :, :0]]
-        capacity = stored[0].shape[2]
-        if capacity < end:
-            stored = [F.pad(old, (0, 0, 0, max(end - capacity, capacity))) for old in stored]
+        data = self.store.with_room(keys, keys.shape[1], end, keys.shape[3])
+        stored = data[self.number, self.block].unbind()
         for old, new in zip(stored, (keys, values), strict=True):
-            old.scatter_(2, index[:, None, :, None].expand_as(new), new)
-        self.stored = stored
+            old.scatter_(2, index[:, None, :, None].expand_as(new), new.detach())
         return [old[:, :, :end] for old in stored]
 
 
 class Cache:
-    """Advanced in place by each call that is given it. The first call fixes rows and loops."""
+    """Advanced in place by each call that is given it. The first call fixes rows and loops.
 
-    def __init__(self) -> None:
+    Room for `tokens` in each row is made at once. Past that it doubles.
+    """
+
+    def __init__(self, tokens: int = 0) -> None:
+        self.reserved = tokens
         self.lengths: Tensor | None = None  # [rows] real tokens so far
         self.loops: tuple[int, ...] | None = None
-        self.slots: defaultdict[int, Slot] = defaultdict(Slot)
+        self.steps: list[list[Step]] = []  # the schedule for those loops, by stage
+        self.stores: dict[int, Store] = {}  # by stage
         self.held: dict[int, Tensor] = {}  # by stage: the last states that its fold was given
+        self.bound: dict[nn.Module, Any] = {}  # what `nn.fused` has derived from each module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"bound": {}}  # addresses cannot be copied
 
     def start(self, rows: int, device: torch.device) -> Tensor:
         """Where each row's next token goes."""
         if self.lengths is None:
             return torch.zeros(rows, dtype=torch.long, device=device)
         require(
-            len(self.lengths) == rows,
-            f"this cache holds {len(self.lengths)} rows, not {rows}; make a new one",
+            self.lengths.shape[0] == rows,
+            f"this cache holds {self.lengths.shape[0]} rows, not {rows}; make a new one",
         )
         return self.lengths
 
@@ -55,3 +92,14 @@ class Cache:
             self.lengths = self.lengths.masked_fill(rows, 0)
         for stage, states in self.held.items():
             self.held[stage] = states.masked_fill(rows[:, None, None], 0)
+
+    def selected(self, rows: Tensor) -> Self:
+        """A copy of the rows with these numbers, which may repeat."""
+        cache = copy.copy(self)
+        cache.lengths = None if self.lengths is None else self.lengths[rows]
+        cache.held = {stage: states[rows] for stage, states in self.held.items()}
+        cache.stores = {stage: copy.copy(store) for stage, store in self.stores.items()}
+        for store in cache.stores.values():
+            store.data = None if store.data is None else store.data.index_select(3, rows)
+        cache.bound = self.bound
+        return cache

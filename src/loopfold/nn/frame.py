@@ -11,7 +11,7 @@ from loopfold.nn.cache import Slot
 
 
 def ceil_div(values: Tensor, by: int) -> Tensor:
-    return (values + by - 1) // by
+    return (values + (by - 1)) // by
 
 
 @dataclass
@@ -26,19 +26,34 @@ class Frame:
     angles: dict[tuple[int, float], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.past = int(self.start.max()) if self.cached else 0  # the longest row in the cache
+        self.past = max(self.start.tolist()) if self.cached else 0  # the longest row in the cache
+        self._index: Tensor | None = None
+        self._is_part = False
 
     def coarser(self, stride: int) -> "Frame":
         """From the frame of the tokens. State j exists as soon as token j × stride does."""
         start = ceil_div(self.start, stride)
         count = ceil_div(self.start + self.count, stride) - start
-        size = int(count.max()) if self.cached else (self.size + stride - 1) // stride
+        size = max(count.tolist()) if self.cached else (self.size + stride - 1) // stride
         return Frame(start, count, size, stride, self.cached)
+
+    def only(self, slots: Tensor, count: Tensor) -> "Frame":
+        """Of a cached frame, the first `count` [rows] of `slots` [rows, size], which rise."""
+        frame = Frame(self.start, count, slots.shape[1], self.stride, cached=True)
+        spare = self.past + self.size - self._is_part  # where padding is cached, past all states
+        frame.past, frame._is_part = spare + 1 - frame.size, True
+        frame._index = self.index.gather(1, slots).where(frame.real, spare)
+        return frame
 
     @property
     def index(self) -> Tensor:
         """[rows or 1, size]: each slot's number among the states of its row."""
-        return self.start[:, None] + torch.arange(self.size, device=self.start.device)
+        if self._index is not None:
+            return self._index
+        index = self.start[:, None] + torch.arange(self.size, device=self.start.device)
+        if self.cached:  # every visit asks for it
+            self._index = index
+        return index
 
     @property
     def positions(self) -> Tensor:
@@ -98,3 +113,10 @@ def take(states: Tensor, index: Tensor) -> Tensor:
     offsets = n * torch.arange(rows, device=states.device)[:, None]
     flat = (index.clamp(0, n - 1) + offsets).flatten()
     return states.reshape(-1, width).index_select(0, flat).view(rows, index.shape[1], width)
+
+
+def to_front(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """To put each row's true slots first: where each slot goes, and which one each place gets."""
+    seen, slots = mask.long().cumsum(1), torch.arange(mask.shape[1], device=mask.device)
+    places = torch.where(mask, seen - 1, seen[:, -1:] + slots - seen)
+    return places, torch.zeros_like(places).scatter(1, places, slots.expand_as(places))

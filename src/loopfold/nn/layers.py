@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import Init
@@ -35,6 +36,22 @@ class Linear(nn.Linear):
         nn.init.normal_(self.weight, std=self.std)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class TiedLinear(nn.Module):
+    """A head whose weight is the embeddings'. It does not own that, so it is stored once."""
+
+    def __init__(self, embedding: nn.Embedding, bias: bool) -> None:
+        super().__init__()
+        self._tied = (embedding,)
+        self.bias = nn.Parameter(torch.zeros(embedding.num_embeddings)) if bias else None
+
+    @property
+    def weight(self) -> Tensor:
+        return self._tied[0].weight
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)

@@ -9,7 +9,7 @@ from loopfold.nn.frame import Frame
 
 def rotate(x: Tensor, frame: Frame, config: Heads) -> Tensor:
     """Turns channels j and j + r/2 of x [rows, states, heads, size] as a pair, for j < r/2."""
-    half = int(x.shape[-1] * config.rotary) // 2
+    half = config.rotated_pairs
     if half == 0:
         return x
     cos, sin = (table.to(x.dtype) for table in _angles(frame, half, config.rotary_base))

@@ -1,6 +1,6 @@
 """A stage: its fold, its blocks and its passes. One forward call runs all its steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
+from loopfold.config.schedule import Auto, EndPass, Inject, Pool, Step, Unpool, Visit
 from loopfold.kernels.experts import GradientRelay
+from loopfold.kernels.native import Kernel
+from loopfold.nn import fused
 from loopfold.nn.block import Block
-from loopfold.nn.cache import Cache
+from loopfold.nn.cache import Cache, Slot, Store
 from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
+from loopfold.nn.exits import Exits
 from loopfold.nn.fold import CausalPool, CausalUnpool
 from loopfold.nn.frame import EncoderFrame, Frame, Scope
 from loopfold.nn.inject import Injector
@@ -36,6 +39,7 @@ class Trace:
 
     visits: list[VisitRecord] = field(default_factory=list)
     passes: list[tuple[EndPass, Tensor]] = field(default_factory=list)
+    exits: dict[int, Tensor] = field(default_factory=dict)  # by stage: each state's passes, in auto
 
 
 @dataclass
@@ -49,6 +53,8 @@ class Call:
     trace: Trace | None
     watch: Watch | None
     recompute: bool
+    auto: Auto | None
+    kernel: Kernel | None  # for the visits that `nn.fused` takes
     # By stage that owns the block, block and router: its loss weight and each visit's usage.
     usage: dict[tuple[int, int, str], tuple[float, list[Tensor]]] = field(default_factory=dict)
 
@@ -81,15 +87,41 @@ class Stage(nn.Module):
         if x.shape[1] == 0:
             return x  # decoding, between two states of this stride
         state = self.inject.initial(x) if initial is None else initial
-        window = call.config.stages[steps[0].stage].loop.window
+        index, frame = steps[0].stage, call.frames[steps[0].stride]
+        if call.cache and index not in call.cache.stores:
+            passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
+            reserved = -(-call.cache.reserved // frame.stride)
+            call.cache.stores[index] = Store(passes, len(blocks), reserved)
+        if call.auto and call.config.has_passes(index):
+            return self._until_settled(state, x, steps, blocks, call)
+        window = call.config.stages[index].loop.window
         with GradientRelay() as relay:
             for one_pass in _passes(steps):
                 end = one_pass[-1]
                 early = isinstance(end, EndPass) and window and end.remaining >= window
                 with torch.no_grad() if early else nullcontext():
-                    state = self._pass(state, x, one_pass, blocks, call, relay)
+                    state = self._pass(state, x, frame, one_pass, blocks, call, relay)
                     if isinstance(end, EndPass) and call.watch and call.watch(end, state):
                         break
+        return state
+
+    def _until_settled(
+        self, state: Tensor, entry: Tensor, steps: Sequence[Step], blocks: nn.ModuleList, call: Call
+    ) -> Tensor:
+        assert call.cache and call.auto
+        index, frame = steps[0].stage, call.frames[steps[0].stride]
+        exits = Exits(frame, entry, call.cache.stores[index], call.auto.threshold, call.kernel)
+        for number, one_pass in enumerate(_passes(steps)):
+            before = state if number else entry
+            state = self._pass(state, exits.entry, exits.frame, one_pass, blocks, call, None)
+            if one_pass[-1] is steps[-1]:
+                break
+            state, done = exits.after_pass(number, before, state)
+            if done:
+                break
+        state, passes = exits.finish(state, number + 1)
+        if call.trace:
+            call.trace.exits[index] = passes
         return state
 
     def _fold(self, x: Tensor, step: Pool | Unpool, call: Call) -> Tensor:
@@ -106,12 +138,13 @@ class Stage(nn.Module):
         self,
         state: Tensor,
         entry: Tensor,
+        frame: Frame,
         steps: Sequence[Step],
         blocks: nn.ModuleList,
         call: Call,
-        relay: GradientRelay,
+        relay: GradientRelay | None,
     ) -> Tensor:
-        frame, before = call.frames[steps[0].stride], state
+        before = state
         for step in steps:
             match step:
                 case Inject():
@@ -119,7 +152,7 @@ class Stage(nn.Module):
                 case Visit():
                     if self.positions is not None and step.block == 0:
                         state = state + self.positions.of(frame)
-                    state = self._visit(blocks[step.block], state, step, call, relay)
+                    state = self._visit(blocks[step.block], state, frame, step, call, relay)
                     before = before[:, :1] if step.first_only else before
                 case EndPass():
                     state = self.norm(state)
@@ -130,9 +163,21 @@ class Stage(nn.Module):
         return state
 
     def _visit(
-        self, block: nn.Module, x: Tensor, step: Visit, call: Call, relay: GradientRelay
+        self,
+        block: nn.Module,
+        x: Tensor,
+        frame: Frame,
+        step: Visit,
+        call: Call,
+        relay: GradientRelay | None,
     ) -> Tensor:
-        scope = _scope(step, call, relay)
+        slot = None
+        if cache := call.cache:
+            slot = Slot(cache.stores[step.stage], step.number, step.block)
+            y = fused.visit(call.kernel, block, x, frame, slot, cache) if call.kernel else None
+            if y is not None:
+                return y
+        scope = _scope(step, frame, call, slot, relay)
         context = None if step.key_stride == step.stride else call.latest[step.key_stride]
         if step.first_only:
             x, context = x[:, :1], x if context is None else context
@@ -157,19 +202,19 @@ def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
     return EncoderPool(*sizes, config.encoder) if config.encoder else CausalPool(*sizes)
 
 
-def _scope(step: Visit, call: Call, relay: GradientRelay) -> Scope:
-    queries, keys = call.frames[step.stride], call.frames[step.key_stride]
+def _scope(
+    step: Visit, queries: Frame, call: Call, slot: Slot | None, relay: GradientRelay | None
+) -> Scope:
+    keys = call.frames[step.key_stride]
     if isinstance(queries, EncoderFrame) and isinstance(keys, EncoderFrame):
         queries = queries.first() if step.first_only else queries
         return Scope(queries, keys, keys.readable, step.number, None, relay)
-    slot = call.cache.slots[step.slot] if call.cache else None
-    return Scope(queries, keys, "causal", step.number, slot, relay)
+    return Scope(queries, queries, "causal", step.number, slot, relay)
 
 
-def _passes(steps: Sequence[Step]) -> list[list[Step]]:
-    passes: list[list[Step]] = [[]]
-    for step in steps:
-        passes[-1].append(step)
-        if isinstance(step, EndPass):
-            passes.append([])
-    return [steps for steps in passes if steps]
+def _passes(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
+    first = 0
+    for end, step in enumerate(steps, 1):
+        if isinstance(step, EndPass) or end == len(steps):
+            yield steps[first:end]
+            first = end

@@ -7,11 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.schedule import Loops, Step, Visit, draw_loops, loop_counts, schedule
+from loopfold.config.schedule import (
+    Auto,
+    Depth,
+    Loops,
+    Step,
+    Visit,
+    draw_loops,
+    loop_counts,
+    schedule,
+)
 from loopfold.errors import require
+from loopfold.nn import fused
 from loopfold.nn.cache import Cache
 from loopfold.nn.encoder_fold import encoder_frames
-from loopfold.nn.frame import Frame, take
+from loopfold.nn.frame import Frame, take, to_front
 from loopfold.nn.layers import Start, build_norm, start_as_gpt2
 from loopfold.nn.routing import balancing_loss
 from loopfold.nn.stage import Call, Stage, Trace, Watch
@@ -46,7 +56,7 @@ class Trunk(nn.Module):
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        loops: Loops = None,
+        loops: Depth = None,
         cache: Cache | None = None,
         trace: Trace | None = None,
         initial: Mapping[int, Tensor] | None = None,
@@ -61,12 +71,18 @@ class Trunk(nn.Module):
         also takes token `types`, and which real tokens are `readable` as keys.
         """
         require(watch is None or cache is None, "a stage that stops early cannot fill a cache")
+        auto = None
+        if isinstance(loops, Auto):
+            require(not self.training, "loops auto is for inference; call eval() first")
+            # The states that go on read the keys of those that have left, from a cache.
+            auto, loops, cache = loops, None, cache or Cache(x.shape[1] + 1)
         counts = self._loop_counts(loops, cache)
+        by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
         tokens = token_frame(x, mask, cache)
         encoder, places = self.config.encoder, None
         if mask is not None and not (encoder and encoder.reads_padding):
             # With the real tokens moved to the front, no window depends on the padding.
-            places, order = _to_front(mask)
+            places, order = to_front(mask)
             x = take(x.masked_fill(~mask[..., None], 0), order)
             mask = tokens.real
             types, readable = (None if t is None else t.gather(1, order) for t in (types, readable))
@@ -74,15 +90,16 @@ class Trunk(nn.Module):
         if encoder:
             frames = encoder_frames(self.config, tokens, mask, types, readable)
         else:
-            strides = (shape.stride for shape in self.config.shapes)
+            strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
-        call = Call(self.config, frames, {1: x}, cache, trace, watch, self.recompute)
-        for index, steps in enumerate(_by_stage(schedule(self.config, counts))):
+        kernel = fused.kernel_for(x) if cache and not (trace or self.training) else None
+        call = Call(self.config, frames, {1: x}, cache, trace, watch, self.recompute, auto, kernel)
+        for index, steps in enumerate(by_stage):
             blocks = self.stages[self.config.owner(index)].blocks
             x = self.stages[index](x, steps, blocks, call, (initial or {}).get(index))
             call.latest[steps[-1].stride] = x
         if cache is not None:
-            cache.lengths, cache.loops = tokens.start + tokens.count, counts
+            cache.lengths, cache.loops, cache.steps = tokens.start + tokens.count, counts, by_stage
 
         aux_loss = x.new_zeros(())
         for weight, usages in call.usage.values():
@@ -111,17 +128,9 @@ class Trunk(nn.Module):
 
 def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
     rows, size = x.shape[:2]
-    zero = torch.zeros(1, dtype=torch.long, device=x.device)
-    start = zero if cache is None else cache.start(rows, x.device)
-    count = zero + size if mask is None else mask.sum(1)
+    start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(rows, x.device)
+    count = torch.zeros_like(start) + size if mask is None else mask.sum(1)
     return Frame(start, count, size, cached=cache is not None)
-
-
-def _to_front(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each token goes, and which token each slot gets."""
-    seen, slots = mask.long().cumsum(1), torch.arange(mask.shape[1], device=mask.device)
-    places = torch.where(mask, seen - 1, seen[:, -1:] + slots - seen)
-    return places, torch.zeros_like(places).scatter(1, places, slots.expand_as(places))
 
 
 def _by_stage(steps: tuple[Step, ...]) -> list[list[Step]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -35,6 +35,36 @@ def save_plot(path: Path, panels: Sequence[Panel], x_label: str, y_label: str) -
         _draw(figure.add_subplot(rows, columns, number), panel, legend=number == 1)
     figure.supxlabel(x_label, fontsize="medium")
     figure.supylabel(y_label, fontsize="medium")
+    _save(figure, path)
+
+
+def save_frontier(
+    path: Path,
+    series: Mapping[str, Sequence[tuple[float, float, str]]],
+    title: str,
+    x_label: str,
+    y_label: str,
+    joined: bool = True,
+) -> None:
+    """Named points of quality against speed, each an x, a y and a label."""
+    figure = Figure((7.5, 5), dpi=110, layout="constrained")
+    axes = figure.add_subplot()
+    for number, (name, points) in enumerate(series.items()):
+        xs, ys, _ = zip(*points, strict=True)
+        style = "osD^"[number % 4] + "-" * joined
+        (line,) = axes.plot(xs, ys, style, label=name, ms=4, lw=1.2)
+        offset, side = ((5, -9), "left") if number % 2 else ((-4, 4), "right")
+        look: Any = {"color": line.get_color(), "fontsize": "x-small", "ha": side}
+        for x, y, label in points:
+            axes.annotate(label, (x, y), offset, textcoords="offset points", **look)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.margins(0.1)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    _finish(axes, title, legend=True)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     make_folder(path.parent)
     with atomic(path) as partial:
         figure.savefig(partial, format="png")
@@ -66,7 +96,11 @@ def _draw(axes: Axes, panel: Panel, legend: bool) -> None:
         axes.set_ylim(max(min(subject), 1e-9) / 4, 2 * max(*subject, 1))
     else:
         axes.set_ylim(0, 1.3 * max(*subject, 1))
-    axes.set_title(panel.title, fontsize="medium", parse_math=False)
+    _finish(axes, panel.title, legend)
+
+
+def _finish(axes: Axes, title: str, legend: bool) -> None:
+    axes.set_title(title, fontsize="medium", parse_math=False)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if legend:

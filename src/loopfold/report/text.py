@@ -1,6 +1,15 @@
 """Figures and tables for a terminal."""
 
+import sys
 from collections.abc import Sequence
+
+BETWEEN_TEXTS = "\n\n---\n\n"
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Prints at once. A console that lacks a character gets a stand-in, not a traceback."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end=end, flush=True)
 
 
 def figure(value: object) -> str:

@@ -21,11 +21,13 @@ class NextToken(Objective):
     model: LanguageModel
     metric = "bits_per_byte"
 
-    def __init__(self, model: LanguageModel, store: Store, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, model: LanguageModel, store: Store, batch_size: int, seed: int, context: int
+    ) -> None:
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
-        self.train_windows = Windows(store.train, model.config.context)
-        self.valid_windows = Windows(store.valid, model.config.context)
+        self.train_windows = Windows(store.train, context)
+        self.valid_windows = Windows(store.valid, context)
 
     def batch(self, step: int, rows: range) -> _Batch:
         first = step * self.batch_size

@@ -1,12 +1,13 @@
-// The expert product, a dense product, attention and GELU, behind a C interface. See experts.py
-// for the maths of the first.
+// The kernel's C interface: experts, dense products, attention, GELU, and a block for decoding.
 //
 // Work is cut so that no two tasks write the same number and every sum has a fixed order. So
 // there are no locks and no per-thread outputs, and the thread count does not change a bit.
-#include <numeric>
 #include <vector>
 
 #include "attention.h"
+#include "block.h"
+#include "experts.h"
+#include "few.h"
 #include "gemm.h"
 #include "threads.h"
 
@@ -16,138 +17,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 
-// Mirrored by _Problem in native.py. All arrays are contiguous.
-struct Problem {
-  i64 threads, routes, experts, in_rows, out_rows, in_width, hidden_width, out_width;
-  const i64* chosen;  // [routes]
-  float* gates;       // [routes]
-  float* x;           // [in_rows, in_width]
-  float* first;       // [experts, in_width, hidden_width or out_width]
-  float* second;      // [experts, hidden_width, out_width], or null
-  float* hidden;      // [routes, hidden_width] in sorted order, if there is a second
-};
-
-namespace {
-
-// The routes, sorted by expert and then by row.
-struct Sorted {
-  std::vector<i64> start;  // expert e has the routes start[e] .. start[e + 1]
-  std::vector<i64> route, in_row, out_row;
-  std::vector<float> gate;
-
-  explicit Sorted(const Problem& p)
-      : start(p.experts + 1), route(p.routes), in_row(p.routes), out_row(p.routes), gate(p.routes) {
-    for (i64 r = 0; r < p.routes; ++r) ++start[p.chosen[r] + 1];
-    std::partial_sum(start.begin(), start.end(), start.begin());
-    std::vector<i64> next(start);
-    const i64 per_in_row = p.routes / p.in_rows, per_out_row = p.routes / p.out_rows;
-    for (i64 r = 0; r < p.routes; ++r) {
-      const i64 at = next[p.chosen[r]]++;
-      route[at] = r;
-      in_row[at] = r / per_in_row;
-      out_row[at] = r / per_out_row;
-      gate[at] = p.gates[r];
-    }
-  }
-};
-
-// One depth x width matrix for each expert, which may be stored as its transpose.
-struct Weights {
-  float* data;
-  i64 depth, width;
-  bool transposed = false;
-
-  Operand operator[](i64 e) const {
-    return {{data + e * depth * width, transposed ? depth : width}, transposed};
-  }
-  Weights transpose() const { return {data, width, depth, !transposed}; }
-};
-
-// Where part i of n begins when `size` is cut at multiples of `unit`.
-inline i64 cut(i64 size, i64 unit, i64 i, i64 n) {
-  return std::min(size, ceil_div(size, unit) * i / n * unit);
-}
-
-// out[r] = in[r] W for every sorted route r, and then finish(r) while the row is in cache.
-template <class Finish>
-void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, const Finish& finish) {
-  constexpr i64 kChunk = 128 * kTileRows;  // so that one busy expert does not idle other threads
-  struct Task { i64 expert, begin, end; };
-  std::vector<Task> tasks;
-  for (i64 e = 0; e < p.experts; ++e)
-    for (i64 r = s.start[e]; r < s.start[e + 1]; r += kChunk)
-      tasks.push_back({e, r, std::min(r + kChunk, s.start[e + 1])});
-  in_parallel(tasks.size(), p.threads, [&](i64 t) {
-    const auto [expert, begin, end] = tasks[t];
-    multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
-    for (i64 r = begin; r < end; ++r) finish(r);
-  });
-}
-
-// Each of out's `rows` rows becomes the sum of in[r] W over the routes r that name it.
-void combine(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
-  // Cutting by rows makes each thread read all the weights, and cutting by columns all of `in`.
-  // The first is cheaper when experts are busy, and a dot product needs its whole row.
-  i64 column_parts = std::clamp<i64>(p.threads * 256 * p.experts / p.routes, 1, p.threads);
-  column_parts = out.dots ? 1 : std::min(column_parts, ceil_div(w.width, kPanel));
-  while (p.threads % column_parts) --column_parts;
-  const i64 row_parts = p.threads / column_parts;
-  const i64* row_of = out.rows.index;
-  out.add = true;
-  in_parallel(p.threads, p.threads, [&](i64 t) {
-    const i64 i = t / column_parts, j = t % column_parts;
-    const i64 top = cut(rows, 1, i, row_parts), bottom = cut(rows, 1, i + 1, row_parts);
-    const i64 left = cut(w.width, kLanes, j, column_parts);
-    const i64 width = cut(w.width, kLanes, j + 1, column_parts) - left;
-    for (i64 row = top; row < bottom; ++row)
-      std::fill_n(out.rows.data + row * w.width + left, width, 0.0f);
-    for (i64 e = 0; e < p.experts; ++e) {
-      const i64 *from = row_of + s.start[e], *to = row_of + s.start[e + 1];
-      const i64 begin = std::lower_bound(from, to, top) - row_of;
-      const i64 end = std::lower_bound(from, to, bottom) - row_of;
-      multiply(end - begin, width, w.depth, {in.from(begin)}, w[e].from(0, left),
-               out.from(begin, left));
-    }
-  });
-}
-
-// grad[e] = the sum of in[r]^T out[r] over the routes r of expert e; zero if it has none.
-void weight_gradient(const Problem& p, const Sorted& s, Rows in, Operand out, Weights grad,
-                     bool add) {
-  const i64 parts = ceil_div(2 * p.threads, p.experts);
-  in_parallel(p.experts * parts, p.threads, [&](i64 t) {
-    const i64 e = t / parts, begin = s.start[e];
-    const i64 top = cut(grad.depth, kTileRows, t % parts, parts);
-    const i64 bottom = cut(grad.depth, kTileRows, t % parts + 1, parts);
-    multiply(bottom - top, grad.width, s.start[e + 1] - begin, {in.from(begin, top), true},
-             out.from(begin, 0), {grad[e].rows.from(top), add});
-  });
-}
-
-inline float dot(const float* a, const float* b, i64 n) {
-  Vec total = splat(0);
-  for (i64 j = 0; j < n; j += kLanes) {
-    const int count = static_cast<int>(std::min<i64>(kLanes, n - j));
-    total = mul_add(load(a + j, count), load(b + j, count), total);
-  }
-  return sum(total);
-}
-
-}  // namespace
-
-EXPORT void experts_forward(const Problem* problem, float* y) {
-  const Problem& p = *problem;
-  const Sorted s(p);
-  const i64 f = p.hidden_width;
-  const Rows x{p.x, p.in_width, s.in_row.data()}, hidden{p.hidden, f};
-  const Result out{{y, p.out_width, s.out_row.data()}, true, s.gate.data()};
-  if (!p.second) return combine(p, s, x, {p.first, p.in_width, p.out_width}, out, p.out_rows);
-  expand(p, s, x, {p.first, p.in_width, f}, hidden, [&](i64 r) {
-    float* h = hidden[r];
-    for (i64 j = 0; j < f; ++j) h[j] = h[j] < 0 ? 0 : h[j];  // this way round, NaN survives
-  });
-  combine(p, s, hidden, {p.second, f, p.out_width}, out, p.out_rows);
-}
+EXPORT void experts_forward(const Problem* problem, float* y) { expert_product(*problem, y); }
 
 // `add` adds the weights' gradients to what is there. grad_hidden is working space.
 EXPORT void experts_backward(const Problem* problem, float* grad_y, float* grad_x,
@@ -260,17 +130,47 @@ EXPORT void full_attention(i64 threads, i64 rows, i64 queries, i64 heads, i64 si
   });
 }
 
-// In place. x (1 + tanh u) / 2 is x sigmoid(2u), here with no exponential that could overflow.
+// In place.
 EXPORT void gelu_tanh(i64 threads, i64 size, float* data) {
   in_parallel(threads, threads, [&](i64 t) {
     const i64 end = cut(size, kLanes, t + 1, threads);
     for (i64 i = cut(size, kLanes, t, threads); i < end; i += kLanes) {
       const int count = static_cast<int>(std::min<i64>(kLanes, end - i));
-      const Vec x = load(data + i, count), above = larger(splat(0), x);
-      const Vec below = minus(x, above), magnitude = minus(above, below);
-      const Vec slope = mul_add(mul(x, x), splat(-0.0713548163f), splat(-1.59576912f));
-      const Vec small = exp_negative(mul(magnitude, slope));
-      store(data + i, divide(mul_add(below, small, above), plus(small, splat(1))), count);
+      store(data + i, gelu_tanh(load(data + i, count)), count);
     }
   });
+}
+
+// y (rows x outputs) = x (rows x inputs) times the layer's weights, which are not packed first.
+EXPORT void few_product(i64 threads, i64 rows, const Dense* layer, const float* x, float* y) {
+  apply(threads, rows, {{*layer, x, y}});
+}
+
+// Copies floats as bfloat16. Returns false, perhaps early, if that would lose a bit.
+EXPORT bool narrow(i64 threads, i64 size, const std::uint32_t* from, Narrow* to) {
+  constexpr i64 kChunk = 1 << 15;
+  std::atomic<bool> exact{true};
+  in_parallel(ceil_div(size, kChunk), threads, [&](i64 t) {
+    if (!exact) return;
+    std::uint32_t bits = 0;
+    for (i64 i = t * kChunk, end = std::min(size, i + kChunk); i < end; ++i)
+      to[i] = static_cast<Narrow>(from[i] >> 16), bits |= from[i];
+    if (bits & 0xffff) exact = false;
+  });
+  return exact;
+}
+
+// x and y are [rows, size, width].
+EXPORT void visit_block(i64 threads, const Block* block, const Place* place, const float* x,
+                        float* y) {
+  Visit(threads, *block, *place).run(x, y);
+}
+
+// The distance between two vectors, each at unit length.
+EXPORT float turn(i64 size, const float* a, const float* b) {
+  const auto to_unit = [&](const float* x) { return 1 / std::max(std::sqrt(dot(x, x, size)), 1e-12f); };
+  const float for_a = to_unit(a), for_b = to_unit(b);
+  Floats gap(size);
+  for (i64 j = 0; j < size; ++j) gap[j] = a[j] * for_a - b[j] * for_b;
+  return std::sqrt(dot(gap.data(), gap.data(), size));
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 
 #if defined(__AVX2__)
@@ -12,6 +13,17 @@
 namespace {
 
 using i64 = std::int64_t;
+using Narrow = std::uint16_t;  // bfloat16: the upper half of a float
+
+inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+inline float widen(float x) { return x; }
+inline float widen(Narrow x) {
+  const std::uint32_t bits = std::uint32_t{x} << 16;
+  float wide;
+  std::memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
 
 #if defined(__AVX512F__)
 
@@ -23,6 +35,10 @@ inline __mmask16 first(int count) { return static_cast<__mmask16>((1u << count) 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec load(const float* p) { return _mm512_loadu_ps(p); }
 inline Vec load(const float* p, int count) { return _mm512_maskz_loadu_ps(first(count), p); }
+inline Vec load(const Narrow* p) {
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+}
 inline void store(float* p, Vec v) { _mm512_storeu_ps(p, v); }
 inline void store(float* p, Vec v, int count) { _mm512_mask_storeu_ps(p, first(count), v); }
 inline Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
@@ -48,6 +64,10 @@ inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec load(const float* p) { return _mm256_loadu_ps(p); }
 inline Vec load(const float* p, int count) {
   return count == kLanes ? load(p) : _mm256_maskload_ps(p, first(count));
+}
+inline Vec load(const Narrow* p) {
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(p));
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
 }
 inline void store(float* p, Vec v) { _mm256_storeu_ps(p, v); }
 inline void store(float* p, Vec v, int count) {
@@ -95,6 +115,7 @@ inline Vec load(const float* p, int count = kLanes) {
   for (int i = 0; i < count; ++i) v[i] = p[i];
   return v;
 }
+inline Vec load(const Narrow* p) { return Vec{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])}; }
 inline void store(float* p, Vec v, int count = kLanes) {
   for (int i = 0; i < count; ++i) p[i] = v[i];
 }
@@ -132,7 +153,19 @@ inline Vec exp_negative(Vec x) {
   return mul(series, exp2_or_zero(n, kFloor));
 }
 
-inline void prefetch(const float* p) {
+// x sigmoid(x slope) for a slope above zero, with no exponential that could overflow.
+inline Vec self_gated(Vec x, Vec slope) {
+  const Vec above = larger(splat(0), x), below = minus(x, above);
+  const Vec small = exp_negative(mul(minus(below, above), slope));
+  return divide(mul_add(below, small, above), plus(small, splat(1)));
+}
+
+// x (1 + tanh u) / 2 is x sigmoid(2u).
+inline Vec gelu_tanh(Vec x) {
+  return self_gated(x, mul_add(mul(x, x), splat(0.0713548163f), splat(1.59576912f)));
+}
+
+inline void prefetch(const void* p) {
 #if defined(__GNUC__)
   __builtin_prefetch(p);
 #endif

@@ -9,6 +9,11 @@
 
 namespace {
 
+// Where part i of n begins when `size` is cut at multiples of `unit`.
+inline i64 cut(i64 size, i64 unit, i64 i, i64 n) {
+  return std::min(size, ceil_div(size, unit) * i / n * unit);
+}
+
 template <class Task>
 void in_parallel(i64 tasks, i64 threads, const Task& task) {
   std::atomic<i64> next{0};

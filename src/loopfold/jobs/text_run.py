@@ -1,4 +1,4 @@
-"""`loopfold train lm`, and what it has in common with the pretraining of encoders."""
+"""A run on text: a new language model's, and the base of the other kinds."""
 
 import logging
 from dataclasses import replace
@@ -15,7 +15,7 @@ from loopfold.config.sizing import WIDTHS, derive_width
 from loopfold.data.store import Store
 from loopfold.errors import require
 from loopfold.jobs import configure
-from loopfold.jobs.options import Result, TrainLM, takes
+from loopfold.jobs.options import Result, TextRunOptions
 from loopfold.jobs.prepare import Corpus
 from loopfold.jobs.running import (
     describe,
@@ -37,19 +37,13 @@ from loopfold.training.update import Updater
 log = logging.getLogger(__name__)
 
 
-@takes(TrainLM)
-def train_lm(options: TrainLM) -> Result:
-    """Trains a language model in the folder `out`, or resumes the run that is there."""
-    return TextRun(options).train()
-
-
 class TextRun:
     """A run on a token store. Another kind of model overrides the methods that follow `train`."""
 
     default_recipe = Recipe()
     metrics: tuple[str, ...] = ("bits_per_byte", "perplexity")  # the first picks the best model
 
-    def __init__(self, options: TrainLM) -> None:
+    def __init__(self, options: TextRunOptions) -> None:
         self.options = options
         self.recipe, self.budget = recipe_and_budget(options, self.default_recipe)
         self.hardware = Hardware.choose(options.device, options.precision)
@@ -58,9 +52,8 @@ class TextRun:
     def train(self) -> Result:
         options = self.options
         # What can be refused is refused now, before the text is tokenised or anything is written.
-        micro_batch(self.smallest, options, self.hardware)
-        vocabulary = preset(options.preset).vocab_size if options.preset else None
-        corpus = Corpus(options, vocabulary or configure.DEFAULT_VOCABULARY)
+        self._micro_batch(self.smallest)
+        corpus = self.corpus()
         self.settings = corpus.source | self.settings
         if result := earlier_result(self._open_run(), self.budget, TOKENIZER):
             return result
@@ -70,7 +63,7 @@ class TextRun:
             store = corpus.store(run.tokens)
             stored, size = run.record.get("settings", {}).get("model", {}), self.vocabulary(store)
             width = stored.get("width") or self._derive_width(store, size)
-            config = self._config(width, size, store.tokenizer.end)
+            config = self.config(width, size, store.tokenizer.end)
             updater = self._updater(config, store)
             run.update(
                 settings={**self.settings, "model": to_plain(config)},
@@ -88,6 +81,16 @@ class TextRun:
             )
         return result
 
+    def corpus(self) -> Corpus:
+        vocabulary = preset(self.options.preset).vocab_size if self.options.preset else None
+        return Corpus(self.options, vocabulary or configure.DEFAULT_VOCABULARY)
+
+    def row_length(self, config: ModelConfig) -> int:
+        return config.context
+
+    def new_model(self, config: ModelConfig) -> LanguageModel:
+        return LanguageModel(config)
+
     def finish_config(self, config: ModelConfig) -> ModelConfig:
         require(
             config.encoder is None,
@@ -100,9 +103,9 @@ class TextRun:
         return store.tokenizer.size
 
     def objective(self, config: ModelConfig, store: Store) -> Objective:
-        model = LanguageModel(config)
+        model, length = self.new_model(config), self.row_length(config)
         self.place(model, store.tokenizer.to_json())
-        return NextToken(model, store, self.recipe.batch_size, self.options.seed)
+        return NextToken(model, store, self.recipe.batch_size, self.options.seed, length)
 
     def place(self, model: LanguageModel | Encoder, tokenizer_json: str) -> None:
         model.to(self.hardware.device)
@@ -110,9 +113,9 @@ class TextRun:
 
     @cached_property
     def smallest(self) -> ModelConfig:
-        return self._config(WIDTHS[0], vocab_size=1)
+        return self.config(WIDTHS[0], vocab_size=1)
 
-    def _config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
+    def config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
         """`width` stands in for one that the options leave open."""
         options = self.options
         if options.preset is not None:
@@ -127,22 +130,25 @@ class TextRun:
         run, settings = RunFolder(self.options.out), self.settings
         if stored := run.record.get("settings", {}).get("model"):
             old = read_config(stored, run.path / RECORD)
-            config = self._config(old.width, max(1, old.vocab_size), old.end_token)
+            config = self.config(old.width, max(1, old.vocab_size), old.end_token)
             settings = {**settings, "model": to_plain(config)}
         run.require_same(settings)
         return run
 
     def _derive_width(self, store: Store, vocab_size: int) -> int:
         return derive_width(
-            lambda width: self._config(width, vocab_size),
+            lambda width: self.config(width, vocab_size),
             self.budget,
             self.recipe.batch_size,
             len(store.train),
             torch.get_num_threads() if self.hardware.device.type == "cpu" else None,
         )
 
+    def _micro_batch(self, config: ModelConfig) -> int:
+        return micro_batch(config, self.row_length(config), self.options, self.hardware)
+
     def _updater(self, config: ModelConfig, store: Store) -> Updater:
-        rows = micro_batch(config, self.options, self.hardware)
+        rows = self._micro_batch(config)
         torch.manual_seed(self.options.seed)
         objective = self.objective(config, store)
         log.info(

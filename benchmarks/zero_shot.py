@@ -1,0 +1,37 @@
+"""SmolLM2-135M through our adapter and through the harness's own, on the same items."""
+
+import argparse
+import time
+from pathlib import Path
+
+from lm_eval.models.huggingface import HFLM
+
+import loopfold
+from benchmarks.decoding import LLAMA
+from benchmarks.measure import set_up
+from loopfold.interop.harness_tasks import load_tasks, score_tasks
+
+LIMITS = {"lambada": 100, "blimp": 3, "hellaswag": 50, "piqa": 100, "arc_easy": 100}
+BATCH_SIZES = (8, 32)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="with a folder for each task")
+    folder = parser.parse_args().folder
+    set_up()
+    models = {"loopfold": loopfold.HarnessLM(loopfold.load(LLAMA), quiet=True)}
+    for size in BATCH_SIZES:
+        models[f"harness, batch {size}"] = HFLM(
+            LLAMA, device="cpu", dtype="float32", batch_size=size
+        )
+    for task, parts in load_tasks(list(LIMITS), folder).items():
+        for name, model in models.items():
+            began = time.perf_counter()
+            items, metrics = score_tasks(model, parts, LIMITS[task])
+            took, scores = time.perf_counter() - began, {k: round(v, 4) for k, v in metrics.items()}
+            print(f"{task}, {items} items, {name}: {scores}, {took:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""What transformers' families of encoders have in common: heads, summaries and old key names."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfold.config.encoder import MAX_LABELS, HeadKind
+from loopfold.config.model import ModelConfig
+from loopfold.errors import LoopfoldError, require, require_range
+from loopfold.files import read_json
+from loopfold.interop.families import FAMILIES, Family, Settings, head_of, position_offset
+from loopfold.interop.weights import names_of, require_match
+from loopfold.models.encoder import Encoder
+from loopfold.models.folder import CONFIG
+
+log = logging.getLogger(__name__)
+
+TYPES = tuple(FAMILIES)
+
+_TASKS: dict[str, HeadKind | None] = {
+    "Model": None,
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "tag",
+    "ForQuestionAnswering": "answer",
+    "ForMultipleChoice": "choose",
+    "ForMaskedLM": "masked",
+    "ForPreTraining": "masked",
+}
+_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
+_SPARE = ("pooler.", "cls.seq_relationship.", "sop_classifier.")  # that a head may have no use for
+_OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
+_TIED_WEIGHT = re.compile(
+    r"((cls\.)?predictions\.decoder|lm_head(\.decoder)?|vocab_projector)\.weight"
+)
+
+
+def read_config(given: Settings, folder: Path) -> ModelConfig:
+    return _with_summary(_config(_settings(given)), folder)
+
+
+def _settings(given: Settings) -> Settings:
+    family = FAMILIES[given["model_type"]]
+    theirs = {**family.defaults, "architectures": ["Model"]}
+    theirs |= {key: value for key, value in given.items() if value is not None}
+    return theirs | {usual: theirs[own] for usual, own in family.synonyms.items() if own in theirs}
+
+
+def _config(theirs: Settings) -> ModelConfig:
+    family, architecture = FAMILIES[theirs["model_type"]], theirs["architectures"][0]
+    ending = next((end for end in _TASKS if architecture.endswith(end)), None)
+    if ending is None or architecture.endswith("LMHeadModel"):
+        raise LoopfoldError(
+            f"{architecture} is not supported; its name must end in {', '.join(_TASKS)}"
+        )
+    require(
+        theirs.get("problem_type") != "multi_label_classification",
+        "multi_label_classification is not supported",
+    )
+    task = "replaced" if architecture == "FunnelForPreTraining" else _TASKS[ending]
+    require(
+        task != "masked" or theirs.get("tie_word_embeddings", True),
+        "a masked-token head that is not tied to the embeddings is not supported",
+    )
+    named = theirs.get("id2label", {})
+    count = len(named) or theirs.get("num_labels", theirs.get("_num_labels", 2))
+    require_range("num_labels", count, 1, MAX_LABELS)
+    labels = tuple(str(named[str(i)]) if named else f"LABEL_{i}" for i in range(count))
+    if task == "classify" and (count == 1 or theirs.get("problem_type") == "regression"):
+        require(count == 1, "regression with several outputs is not supported")
+        task = "regress"
+    return family.config(theirs, task and head_of(family, task, theirs, labels))
+
+
+def _with_summary(config: ModelConfig, folder: Path) -> ModelConfig:
+    """A sentence-transformers model says how its states make an embedding."""
+    assert config.encoder
+    if config.encoder.head or not (folder / "modules.json").is_file():
+        return config
+    steps = [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")]
+    pooling = read_json(folder / "1_Pooling" / CONFIG)
+    modes = (
+        [pooling["pooling_mode"]]
+        if "pooling_mode" in pooling
+        else [
+            key.split("_")[2]
+            for key, on in pooling.items()
+            if key.startswith("pooling_mode_") and on
+        ]
+    )
+    if set(steps) - {"Transformer", "Pooling", "Normalize"} or modes not in (["mean"], ["cls"]):
+        log.warning("Its sentence-transformers modules are left out; it embeds by its first state.")
+        return config
+    more = folder / "sentence_bert_config.json"
+    length = read_json(more).get("max_seq_length") if more.is_file() else None
+    encoder = replace(
+        config.encoder,
+        summary="mean" if modes == ["mean"] else "first",
+        unit_summary="Normalize" in steps,
+        max_length=min(length or config.context, config.context),
+    )
+    return replace(config, encoder=encoder)
+
+
+def read_weights(
+    tensors: dict[str, Tensor], given: Settings, config: ModelConfig, name: object
+) -> dict[str, Tensor]:
+    theirs, family = _settings(given), FAMILIES[given["model_type"]]
+    tensors = _standard_names(tensors, family, name)
+    names = {ours: _their_name(ours, family, config) for ours in names_of(Encoder, config)}
+    extra = sorted(key for key in set(tensors) - set(names.values()) if key.startswith(_SPARE))
+    found = set(tensors) - set(extra)
+    require_match(names.values(), found, f"{name}, as a {theirs['architectures'][0]},")
+    if extra:
+        spare = dict.fromkeys(key.rpartition(".")[0] for key in extra)
+        log.warning("%s: left out %s, which its head does not use.", name, " and ".join(spare))
+    if config.has_relative_attention and config.shapes[0].loops > 1 == config.shapes[-1].stride:
+        log.warning(
+            "%s: the decoder's skip follows the paper; transformers takes it earlier.", name
+        )
+    return {ours: _reshaped(ours, tensors[key], theirs) for ours, key in names.items()}
+
+
+def _standard_names(tensors: dict[str, Tensor], family: Family, name: object) -> dict[str, Tensor]:
+    """One name for each weight, whichever version saved it. Copies of tied weights must agree."""
+    standard: dict[str, Tensor] = {}
+    for given, tensor in tensors.items():
+        key = re.sub(r"\.(gamma|beta)$", lambda end: _OLD_NAMES[end[0]], given)
+        key = key.removeprefix(family.prefix).replace(".decoder.bias", ".bias")
+        key = f"{family.inputs['embedding']}.weight" if _TIED_WEIGHT.fullmatch(key) else key
+        # ALBERT's checkpoints have two output biases that differ. The decoder's is the one used.
+        superseded = given.removesuffix(".bias") + ".decoder.bias" in tensors
+        if key not in _BUFFERS and not superseded:
+            first = standard.setdefault(key, tensor)
+            require(
+                first is tensor or torch.equal(first, tensor),
+                f"{name} has two different copies of the tied weight {key}",
+            )
+    return standard
+
+
+def _their_name(ours: str, family: Family, config: ModelConfig) -> str:
+    part, _, rest = ours.partition(".")
+    prefix, names = "", family.inputs
+    if part == "trunk":
+        _, stage, _, block, rest = rest.split(".", 4)
+        prefix, names = family.layer(config, int(stage), int(block)), family.block
+    elif part == "head":
+        assert config.encoder and config.encoder.head
+        task = config.encoder.head.task
+        names = family.heads["classify" if task == "regress" else task]
+        rest = rest if rest in names or rest != "bias" else "output.bias"
+    module, _, kind = rest.rpartition(".")
+    return prefix + (names.get(rest) or f"{names[module]}.{kind}")
+
+
+def _reshaped(ours: str, tensor: Any, theirs: Settings) -> Tensor:
+    if ours == "input.positions.weight":
+        return tensor[position_offset(theirs) :]
+    if ours.endswith("distance.weight"):
+        return tensor.reshape(len(tensor), -1).T
+    if ours.endswith(("other_type", "same_type")):
+        return tensor[-1 if ours.endswith("same_type") else 0].flatten()
+    return tensor.flatten() if ours.endswith("_bias") else tensor

@@ -1,0 +1,88 @@
+"""A language model as a folder for transformers, and back. Neither way needs transformers."""
+
+import json
+from pathlib import Path
+
+from torch import Tensor
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.records import from_plain, to_plain
+from loopfold.files import FORMAT_VERSION, versioned, write_text
+from loopfold.interop.families import Settings
+from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
+from loopfold.models.language import LanguageModel
+
+TYPES = ("loopfold",)
+CODE = "modeling_loopfold"
+PREFIX = "model."
+
+_CODE = '''"""Lets transformers find this model's classes. It needs loopfold to be installed."""
+
+import loopfold
+
+
+class LoopfoldConfig(loopfold.TransformersConfig):
+    pass
+
+
+class LoopfoldForCausalLM(loopfold.TransformersModel):
+    config_class = LoopfoldConfig
+'''
+
+
+def write_folder(model: LanguageModel, folder: Path) -> None:
+    config = model.config
+    ends = [token for token in (config.end_token, *config.stop_tokens) if token is not None]
+    tokens = {
+        "bos_token_id": config.start_token,
+        "eos_token_id": ends or None,
+        "pad_token_id": config.end_token,
+    }
+    files: dict[str, object] = {
+        CONFIG: {
+            "model_type": TYPES[0],
+            "architectures": ["LoopfoldForCausalLM"],
+            "auto_map": {
+                "AutoConfig": f"{CODE}.LoopfoldConfig",
+                "AutoModelForCausalLM": f"{CODE}.LoopfoldForCausalLM",
+            },
+            "dtype": "float32",
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.width,
+            "max_position_embeddings": config.context,
+            **tokens,
+            "loopfold": {"format_version": FORMAT_VERSION, **to_plain(config)},
+        },
+        "generation_config.json": tokens,
+    }
+    if model.tokenizer_json is not None:
+        files |= _tokenizer_files(json.loads(model.tokenizer_json), config)
+    write_weights(model.state_dict(prefix=PREFIX), folder / WEIGHTS)
+    write_text(folder / f"{CODE}.py", _CODE)
+    for name, content in files.items():
+        write_text(folder / name, json.dumps(content, indent=2) + "\n")
+
+
+def _tokenizer_files(tokenizer: dict, config: ModelConfig) -> dict[str, object]:
+    if config.start_token is None:  # a borrowed tokenizer may add tokens that the model never saw
+        tokenizer["post_processor"] = None
+    added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
+    roles = {"bos": config.start_token, "eos": config.end_token, "pad": config.end_token}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": config.context,
+        "padding_side": "left",
+        **{f"{role}_token": added[id_] for role, id_ in roles.items() if id_ in added},
+    }
+    return {TOKENIZER: tokenizer, "tokenizer_config.json": settings}
+
+
+def read_config(given: Settings, folder: Path) -> ModelConfig:
+    return from_plain(ModelConfig, versioned(given.get("loopfold"), folder / CONFIG))
+
+
+def read_weights(
+    tensors: dict[str, Tensor], given: Settings, config: ModelConfig, name: object
+) -> dict[str, Tensor]:
+    return {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}

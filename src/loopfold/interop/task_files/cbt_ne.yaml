@@ -1,0 +1,3 @@
+include: _cbt_yaml
+task: cbt_ne
+dataset_name: NE

@@ -1,0 +1,3 @@
+include: _cbt_yaml
+task: cbt_p
+dataset_name: P

@@ -1,0 +1,3 @@
+include: _cbt_yaml
+task: cbt_v
+dataset_name: V

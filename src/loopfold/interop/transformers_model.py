@@ -1,0 +1,92 @@
+"""The classes behind an exported folder: a thin shell of transformers around our model."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from loopfold.config.schedule import LoopsOrAuto, depth_of
+from loopfold.errors import require, require_extra
+from loopfold.interop import exported
+from loopfold.models.language import LanguageModel
+from loopfold.nn.cache import Cache
+
+require_extra("transformers", "this class", "transformers")
+
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel  # noqa: E402
+from transformers.modeling_outputs import CausalLMOutputWithPast  # noqa: E402
+
+# transformers has renamed it.
+_CACHE = (
+    "cache" if "cache" in {f.name for f in fields(CausalLMOutputWithPast)} else "past_key_values"
+)
+
+
+class _Cache(Cache):
+    """Ours, with what `generate` asks of a cache."""
+
+    is_compileable = False
+    columns = 0  # so far, padding included
+
+    def get_seq_length(self, layer: int = 0) -> int:
+        return self.columns
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        vars(self).update(vars(self.selected(rows)))
+
+
+class TransformersConfig(PreTrainedConfig):
+    model_type = exported.TYPES[0]
+
+
+class TransformersModel(PreTrainedModel, GenerationMixin):
+    config_class = TransformersConfig
+    base_model_prefix = "model"
+    _is_stateful = True  # a fold's cache cannot be wound back, as assisted generation would
+
+    def __init__(self, config: TransformersConfig) -> None:
+        super().__init__(config)
+        self.model = LanguageModel(exported.read_config(vars(config), Path(config.name_or_path)))
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Our modules have drawn their own."""
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.input.embedding
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        loops: LoopsOrAuto = None,
+        threshold: float | None = None,
+        **unused: Any,
+    ) -> CausalLMOutputWithPast:
+        cache = past_key_values if cache is None else cache
+        require(
+            cache is None or isinstance(cache, _Cache),
+            "this model has a cache of its own kind; pass the one that it returned, or none",
+        )
+        if cache is None and use_cache and not self.training:
+            cache = _Cache()
+        model, depth = self.model, depth_of(self.model.config, loops, threshold)
+        hidden, aux_loss = model.hidden(input_ids, attention_mask, depth, cache)
+        if cache is not None:
+            cache.columns += input_ids.shape[1]
+        outputs: dict[str, Any] = {"logits": model.read(hidden[:, -logits_to_keep:], cache)}
+        if labels is not None:
+            logits, targets = outputs["logits"][:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+            outputs["loss"] = F.cross_entropy(logits.float(), targets) + aux_loss
+        return CausalLMOutputWithPast(**outputs, **{_CACHE: cache})

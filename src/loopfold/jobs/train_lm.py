@@ -1,0 +1,78 @@
+"""`loopfold train lm`"""
+
+from dataclasses import fields, replace
+from pathlib import Path
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Recipe
+from loopfold.errors import require, require_range
+from loopfold.jobs import configure
+from loopfold.jobs.loading import load
+from loopfold.jobs.opening import with_tokenizer
+from loopfold.jobs.options import ModelOptions, Result, TrainLM, takes
+from loopfold.jobs.prepare import Corpus
+from loopfold.jobs.text_run import TextRun
+from loopfold.models.folder import digest, with_weights
+from loopfold.models.language import LanguageModel
+
+# Of the model's flags, those that suit weights which exist already.
+_FREE = ("context", "dropout", "expert_dropout", "window", "min_loops")
+_FIXED = ("layout", "preset", "tokenizer", "vocab_size")
+RATE_TIMES_WIDTH = 0.1
+
+
+@takes(TrainLM)
+def train_lm(options: TrainLM) -> Result:
+    """Trains a language model in the folder `out`, or resumes the run that is there."""
+    return (TextRun(options) if options.init is None else _FromModel(options, options.init)).train()
+
+
+class _FromModel(TextRun):
+    """The shape, the tokenizer and the first weights are another model's."""
+
+    def __init__(self, options: TrainLM, init: Path) -> None:
+        for name in (*_FIXED, *(field.name for field in fields(ModelOptions))):
+            require(
+                name in _FREE or getattr(options, name) is None,
+                f"--init brings its own model and tokenizer; leave out --{name.replace('_', '-')}",
+            )
+        self.first, self.tokenizer = with_tokenizer(load(init), init)
+        config = self.first.config
+        if config.learned_positions:
+            require_range(f"for {init}, context", options.context, 1, config.context)
+        self.length = options.context
+        if self.length is None:
+            self.length = min(config.context, configure.DEFAULT_CONTEXT)
+        require_range("context", self.length, 1)
+        # A new model's rate would undo what this one knows.
+        rate = RATE_TIMES_WIDTH / config.width
+        self.default_recipe = Recipe(optimizer="adamw", learning_rate=rate, weight_decay=0.01)
+        super().__init__(options)
+        self.settings |= {"init": digest(self.first), "context": self.length}
+        self.init = init
+
+    def corpus(self) -> Corpus:
+        return Corpus(self.options, tokenizer=self.tokenizer)
+
+    def row_length(self, config: ModelConfig) -> int:
+        assert self.length
+        return self.length
+
+    def config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
+        old = self.first.config
+        changed = configure.override_stages(old.layout, old.stages, self.options)
+        stages = tuple(  # a draw of loops would otherwise bring an injection with it
+            replace(new, loop=replace(new.loop, inject=stage.loop.inject))
+            for new, stage in zip(changed, old.stages, strict=True)
+        )
+        return replace(
+            old,
+            stages=stages,
+            context=max(old.context, self.row_length(old)),
+            end_token=end_token if old.end_token is None else old.end_token,
+        )
+
+    def new_model(self, config: ModelConfig) -> LanguageModel:
+        model = with_weights(LanguageModel, config, self.first.state_dict(), self.init)
+        self.first.to("meta")  # only its config is needed from here on
+        return model

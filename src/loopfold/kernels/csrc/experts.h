@@ -1,0 +1,136 @@
+// The expert product. experts.py has its maths.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "gemm.h"
+#include "threads.h"
+
+// Mirrored by _Problem in native.py. All arrays are contiguous.
+struct Problem {
+  i64 threads, routes, experts, in_rows, out_rows, in_width, hidden_width, out_width;
+  const i64* chosen;  // [routes]
+  float* gates;       // [routes]
+  float* x;           // [in_rows, in_width]
+  float* first;       // [experts, in_width, hidden_width or out_width]
+  float* second;      // [experts, hidden_width, out_width], or null
+  float* hidden;      // [routes, hidden_width] in sorted order, if there is a second
+};
+
+namespace {
+
+// The routes, sorted by expert and then by row.
+struct Sorted {
+  std::vector<i64> start;  // expert e has the routes start[e] .. start[e + 1]
+  std::vector<i64> route, in_row, out_row;
+  std::vector<float> gate;
+
+  explicit Sorted(const Problem& p)
+      : start(p.experts + 1), route(p.routes), in_row(p.routes), out_row(p.routes), gate(p.routes) {
+    for (i64 r = 0; r < p.routes; ++r) ++start[p.chosen[r] + 1];
+    std::partial_sum(start.begin(), start.end(), start.begin());
+    std::vector<i64> next(start);
+    const i64 per_in_row = p.routes / p.in_rows, per_out_row = p.routes / p.out_rows;
+    for (i64 r = 0; r < p.routes; ++r) {
+      const i64 at = next[p.chosen[r]]++;
+      route[at] = r;
+      in_row[at] = r / per_in_row;
+      out_row[at] = r / per_out_row;
+      gate[at] = p.gates[r];
+    }
+  }
+};
+
+// One depth x width matrix for each expert, which may be stored as its transpose.
+struct Weights {
+  float* data;
+  i64 depth, width;
+  bool transposed = false;
+
+  Operand operator[](i64 e) const {
+    return {{data + e * depth * width, transposed ? depth : width}, transposed};
+  }
+  Weights transpose() const { return {data, width, depth, !transposed}; }
+};
+
+// out[r] = in[r] W for every sorted route r, and then finish(r) while the row is in cache.
+template <class Finish>
+void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, const Finish& finish) {
+  constexpr i64 kChunk = 128 * kTileRows;  // so that one busy expert does not idle other threads
+  struct Task { i64 expert, begin, end; };
+  std::vector<Task> tasks;
+  for (i64 e = 0; e < p.experts; ++e)
+    for (i64 r = s.start[e]; r < s.start[e + 1]; r += kChunk)
+      tasks.push_back({e, r, std::min(r + kChunk, s.start[e + 1])});
+  in_parallel(tasks.size(), p.threads, [&](i64 t) {
+    const auto [expert, begin, end] = tasks[t];
+    multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
+    for (i64 r = begin; r < end; ++r) finish(r);
+  });
+}
+
+// Each of out's `rows` rows becomes the sum of in[r] W over the routes r that name it.
+void combine(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
+  // Cutting by rows makes each thread read all the weights, and cutting by columns all of `in`.
+  // The first is cheaper when experts are busy, and a dot product needs its whole row.
+  i64 column_parts = std::clamp<i64>(p.threads * 256 * p.experts / p.routes, 1, p.threads);
+  column_parts = out.dots ? 1 : std::min(column_parts, ceil_div(w.width, kPanel));
+  if (p.routes <= p.experts && rows % p.threads == 0) column_parts = 1;  // rows share few experts
+  while (p.threads % column_parts) --column_parts;
+  const i64 row_parts = p.threads / column_parts;
+  const i64* row_of = out.rows.index;
+  out.add = true;
+  in_parallel(p.threads, p.threads, [&](i64 t) {
+    const i64 i = t / column_parts, j = t % column_parts;
+    const i64 top = cut(rows, 1, i, row_parts), bottom = cut(rows, 1, i + 1, row_parts);
+    const i64 left = cut(w.width, kLanes, j, column_parts);
+    const i64 width = cut(w.width, kLanes, j + 1, column_parts) - left;
+    for (i64 row = top; row < bottom; ++row)
+      std::fill_n(out.rows.data + row * w.width + left, width, 0.0f);
+    for (i64 e = 0; e < p.experts; ++e) {
+      const i64 *from = row_of + s.start[e], *to = row_of + s.start[e + 1];
+      const i64 begin = std::lower_bound(from, to, top) - row_of;
+      const i64 end = std::lower_bound(from, to, bottom) - row_of;
+      multiply(end - begin, width, w.depth, {in.from(begin)}, w[e].from(0, left),
+               out.from(begin, left));
+    }
+  });
+}
+
+// grad[e] = the sum of in[r]^T out[r] over the routes r of expert e; zero if it has none.
+void weight_gradient(const Problem& p, const Sorted& s, Rows in, Operand out, Weights grad,
+                     bool add) {
+  const i64 parts = ceil_div(2 * p.threads, p.experts);
+  in_parallel(p.experts * parts, p.threads, [&](i64 t) {
+    const i64 e = t / parts, begin = s.start[e];
+    const i64 top = cut(grad.depth, kTileRows, t % parts, parts);
+    const i64 bottom = cut(grad.depth, kTileRows, t % parts + 1, parts);
+    multiply(bottom - top, grad.width, s.start[e + 1] - begin, {in.from(begin, top), true},
+             out.from(begin, 0), {grad[e].rows.from(top), add});
+  });
+}
+
+inline float dot(const float* a, const float* b, i64 n) {
+  Vec total = splat(0);
+  for (i64 j = 0; j < n; j += kLanes) {
+    const int count = static_cast<int>(std::min<i64>(kLanes, n - j));
+    total = mul_add(load(a + j, count), load(b + j, count), total);
+  }
+  return sum(total);
+}
+
+void expert_product(const Problem& p, float* y) {
+  const Sorted s(p);
+  const i64 f = p.hidden_width;
+  const Rows x{p.x, p.in_width, s.in_row.data()}, hidden{p.hidden, f};
+  const Result out{{y, p.out_width, s.out_row.data()}, true, s.gate.data()};
+  if (!p.second) return combine(p, s, x, {p.first, p.in_width, p.out_width}, out, p.out_rows);
+  expand(p, s, x, {p.first, p.in_width, f}, hidden, [&](i64 r) {
+    float* h = hidden[r];
+    for (i64 j = 0; j < f; ++j) h[j] = h[j] < 0 ? 0 : h[j];  // this way round, NaN survives
+  });
+  combine(p, s, hidden, {p.second, f, p.out_width}, out, p.out_rows);
+}
+
+}  // namespace
