@@ -46,7 +46,7 @@ def llama(arguments):
     print(f"{LLAMA}: the same text: {same}; largest difference in logits {difference:.1e}")
     with tempfile.TemporaryDirectory() as folder:
         peers = {}
-        for kind in ("F32", "BF16", "F16") if arguments.llama_bench else ():
+        for kind in ("F32", "BF16", "Q8_0") if arguments.llama_bench else ():
             path = llama_cpp.write_gguf(theirs, LLAMA, Path(folder) / f"{kind}.gguf", kind)
             peers[f"llama.cpp {kind}"] = llama_cpp.timer(arguments.llama_bench, path, TOKENS)
         report(race(runs, arguments.rounds, warm_up=0, self_timed=peers), "transformers")

@@ -45,7 +45,7 @@ def write_gguf(model, name, path, kind):
 
 def timer(program, path, tokens):
     """A function that gives the seconds of a prompt and its continuation, loading left out."""
-    flags = f"-t {THREADS} -p 0 -n 0 -pg {tokens},{tokens} -r 1 -o json".split()
+    flags = f"-t {THREADS} -p 0 -n 0 -pg {tokens},{tokens} -fa 1 -r 1 -o json".split()
 
     def seconds():
         done = subprocess.run([program, "-m", path, *flags], capture_output=True, check=True)

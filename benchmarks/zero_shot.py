@@ -11,7 +11,7 @@ from benchmarks.decoding import LLAMA
 from benchmarks.measure import set_up
 from loopfold.interop.harness_tasks import load_tasks, score_tasks
 
-LIMITS = {"lambada": 100, "blimp": 3, "hellaswag": 50, "piqa": 100, "arc_easy": 100}
+LIMITS = {"lambada": 60, "blimp": 2, "hellaswag": 30, "piqa": 60, "arc_easy": 60}
 BATCH_SIZES = (8, 32)
 
 

@@ -32,6 +32,7 @@ _HOMES = {
     "train_mlm": "jobs.pretrain",
     "train_electra": "jobs.pretrain",
     "finetune": "jobs.finetune",
+    "shrink": "jobs.shrink",
     "predict": "jobs.serving",
     "export": "jobs.export",
     "train_icl": "jobs.train_icl",
@@ -75,6 +76,7 @@ if TYPE_CHECKING:
     from loopfold.jobs.pretrain import train_electra as train_electra
     from loopfold.jobs.pretrain import train_mlm as train_mlm
     from loopfold.jobs.serving import predict as predict
+    from loopfold.jobs.shrink import shrink as shrink
     from loopfold.jobs.train_icl import train_icl as train_icl
     from loopfold.jobs.train_lm import train_lm as train_lm
     from loopfold.models.encoder import Encoder as Encoder

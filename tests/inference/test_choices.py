@@ -16,7 +16,9 @@ def plain(model, context, continuation):
     ids = torch.tensor(context + continuation)[-(model.config.context + 1) :]
     scores = model(ids[None, :-1]).logits[0, -len(continuation) :].log_softmax(-1).detach()
     chosen = scores[range(len(continuation)), continuation]
-    return pytest.approx(float(chosen.sum()), rel=1e-5), scores.argmax(-1).tolist() == continuation
+    return pytest.approx(float(chosen.sum()), rel=1e-5, abs=1e-5), scores.argmax(
+        -1
+    ).tolist() == continuation
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -29,6 +29,7 @@ COMMANDS = {
     "train electra": Command(encoder_options.TrainElectra, "train_electra"),
     "train icl": Command(TrainICL, "train_icl"),
     "finetune": Command(encoder_options.Finetune, "finetune"),
+    "shrink": Command(encoder_options.Shrink, "shrink"),
     "predict": Command(encoder_options.Predict, "predict", streams=True),
     "eval": Command(options.Evaluate, "evaluate"),
     "generate": Command(options.Generate, "generate"),
@@ -49,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("loopfold"), _ToStderr()
     log.addHandler(handler)
     try:
-        if text := _run(list(sys.argv[1:] if arguments is None else arguments), log):
+        text, status = _run(list(sys.argv[1:] if arguments is None else arguments), log)
+        if text:
             show(text)
     except LoopfoldError as error:
         print(f"loopfold: {error}", file=sys.stderr)
@@ -64,12 +66,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     finally:
         log.removeHandler(handler)
-    return 0
+    return status
 
 
-def _run(arguments: list[str], log: logging.Logger) -> str:
+def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
+    """What to print, and the exit status: 1 for a goal that was missed."""
     if arguments == ["--version"]:
-        return f"loopfold {loopfold.__version__}"
+        return f"loopfold {loopfold.__version__}", 0
     for name, command in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:
@@ -82,10 +85,11 @@ def _run(arguments: list[str], log: logging.Logger) -> str:
             result = getattr(loopfold, command.job)(**keywords)
             to_output = command.streams and keywords["out"] == encoder_options.STANDARD_OUTPUT
             if to_output or keywords.get("stream"):
-                return ""
-            return json.dumps(result) if as_json else _as_text(result)
+                return "", 0
+            status = int(result.get("met") is False)
+            return json.dumps(result) if as_json else _as_text(result), status
     if not arguments or arguments[-1] in ("-h", "--help", "help"):
-        return _overview()
+        return _overview(), 0
     typed = " ".join(word for word in arguments[:2] if not word.startswith("-")) or arguments[0]
     raise LoopfoldError(f"unknown command {typed!r}; {suggest(typed, COMMANDS)}")
 
@@ -97,6 +101,8 @@ def _overview() -> str:
 
 
 def _as_text(result: dict[str, Any]) -> str:
+    if "summary" in result:
+        return result["summary"]
     if "texts" in result:
         return BETWEEN_TEXTS.join(result["texts"])
     drawn = [result[name] for name in _DRAWN if name in result]

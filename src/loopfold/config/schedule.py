@@ -14,7 +14,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.errors import require, require_range
 
-DEFAULT_THRESHOLD = 0.2
+DEFAULT_THRESHOLD = 0.15
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """Runs an encoder on rows of any lengths, in batches of rows that are about as long."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# From ids, mask and types: a result for each row, and a loss for each.
-Forward = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+T = TypeVar("T")
+Row = tuple[list[int], list[int] | None]  # ids and types
+Inputs = tuple[Tensor, Tensor | None, Tensor | None]  # ids, mask and types
 
 
 class Limits(NamedTuple):
@@ -38,26 +39,26 @@ def by_length(lengths: Sequence[int], limits: Limits) -> Iterator[list[int]]:
         yield batch
 
 
+def batch_inputs(rows: Sequence[Row], device: torch.device) -> Inputs:
+    """The longest row comes first."""
+    ids, types = zip(*rows, strict=True)
+    lengths, size = torch.tensor(list(map(len, ids)), device=device), max(1, len(ids[0]))
+    mask = None if len(ids[-1]) == size else torch.arange(size, device=device) < lengths[:, None]
+    return padded(ids, size, device), mask, padded(types, size, device) if any(types) else None
+
+
 def run_rows(
-    forward: Forward,
-    rows: Sequence[tuple[list[int], list[int] | None]],
+    forward: Callable[[Tensor, Tensor | None, Tensor | None], tuple[Iterable[T], Tensor]],
+    rows: Sequence[Row],
     device: torch.device,
     limits: Limits,
-) -> tuple[list[Tensor], Tensor]:
-    """The results of rows of ids and types, in the order given, and the mean of their losses."""
-    results: dict[int, Tensor] = {}
+) -> tuple[list[T], Tensor]:
+    """`forward` gives a result for each row, and their mean loss. So does this, in their order."""
+    results: dict[int, T] = {}
     total = torch.zeros((), device=device)
     for batch in by_length([len(ids) for ids, _ in rows], limits):
-        ids, types = ([rows[index][part] for index in batch] for part in (0, 1))
-        lengths = torch.tensor([len(row or ()) for row in ids], device=device)
-        size = max(1, len(ids[0] or ()))
-        mask = torch.arange(size, device=device) < lengths[:, None]
-        output, loss = forward(
-            padded(ids, size, device),
-            None if len(ids[-1] or ()) == size else mask,
-            padded(types, size, device) if any(types) else None,
-        )
-        results.update(zip(batch, output.unbind(), strict=True))
+        output, loss = forward(*batch_inputs([rows[index] for index in batch], device))
+        results.update(zip(batch, output, strict=True))
         total = total + loss * len(batch)
     return [results[index] for index in range(len(rows))], total / max(1, len(rows))
 

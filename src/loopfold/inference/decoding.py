@@ -1,6 +1,7 @@
 """Cached, batched generation."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -97,7 +98,10 @@ def prefill(
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:
     """One token for each row of logits [rows, vocabulary]."""
     best, tokens = logits.max(-1)
-    require(not best.isnan().any(), "the model's output is not a number; its weights diverged")
+    require(
+        not any(map(math.isnan, best.tolist())),
+        "the model's output is not a number; its weights diverged",
+    )
     if sampling.temperature == 0:
         return tokens
     logits = (logits - best[:, None]).float() / max(sampling.temperature, 1e-30)

@@ -1,6 +1,6 @@
 """What a depth costs: the passes that states take, and the speed of decoding."""
 
-import statistics
+import random
 import time
 from collections.abc import Callable, Sequence
 
@@ -28,20 +28,26 @@ def decoding_speeds(
     depths: Sequence[Depth],
     report: Callable[[float], None],
 ) -> list[float]:
-    """New tokens a second at each depth, as a median over the texts.
+    """New tokens a second at each depth.
 
     Half of a text is the prompt. Its other half is fed token by token in place of the model's
-    own choices, so that every depth decodes the same real text. The depths take turns.
+    own choices, so that every depth decodes the same real text. The depths take turns on each
+    token, in a changing order, and a text that a pause of the machine has spoilt is outvoted.
     """
-    speeds: list[list[float]] = [[] for _ in depths]
+    seconds, tokens = torch.zeros(len(texts), len(depths)), 0
+    order, shuffle = list(range(len(depths))), random.Random(0).shuffle
     with evaluating(model):
-        for done, text in enumerate([texts[0], *texts]):  # the first turn warms up
-            half = max(1, len(text) // 2)
-            steps = [text[:half], *([token] for token in text[half:-1])]
-            for own, depth in zip(speeds, depths, strict=True):
-                began, cache = time.perf_counter(), Cache(len(text))
-                for tokens in steps:
-                    next_logits(model, [tokens], cache, depth).max(-1).indices.tolist()
-                own.append(len(steps) / (time.perf_counter() - began))
-            report((done + 1) / (len(texts) + 1))
-    return [statistics.median(own[1:]) for own in speeds]
+        for number, text in enumerate(texts):
+            half, caches = max(1, len(text) // 2), [Cache(len(text)) for _ in depths]
+            spent = [0.0] * len(depths)
+            for step in [text[:half], *([token] for token in text[half:-1])]:
+                shuffle(order)
+                for at in order:
+                    began = time.perf_counter()
+                    next_logits(model, [step], caches[at], depths[at]).max(-1).indices.tolist()
+                    spent[at] += time.perf_counter() - began
+                tokens += 1
+            seconds[number] = torch.tensor(spent)
+            report((number + 1) / len(texts))
+    shares = (seconds / seconds.sum(1, keepdim=True)).median(0).values
+    return (tokens / (shares * seconds.sum())).tolist()

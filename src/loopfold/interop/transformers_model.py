@@ -48,7 +48,9 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: TransformersConfig) -> None:
         super().__init__(config)
-        self.model = LanguageModel(exported.read_config(vars(config), Path(config.name_or_path)))
+        self.model = LanguageModel(
+            exported.read_config(vars(config), Path(config.name_or_path or ""))
+        )
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:

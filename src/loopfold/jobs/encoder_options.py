@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from loopfold.config.encoder import TaskKind
-from loopfold.config.recipe import Optimizer
+from loopfold.config.recipe import Budget, Optimizer
 from loopfold.config.records import Record
 from loopfold.errors import require, require_range
 from loopfold.jobs.options import ColumnOptions, RunOptions, ServingOptions, TextRunOptions
 
 STANDARD_OUTPUT = Path("-")
+DEFAULT_SPEEDUP = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,21 @@ class _Source(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finetune(RunOptions, ColumnOptions, _Source):
+class _Tuning(RunOptions, ColumnOptions, _Source):
+    optimizer: Optimizer | None = None
+    """Default: adamw."""
+    learning_rate: float | None = None
+    """The peak. Default: by the model's kind and width; 3e-5 for BERT, or 9e-5 in shrink."""
+    weight_decay: float | None = None
+    """Default: 0.01."""
+    batch_size: int | None = None
+    """Rows in a step. Default: 32, or 16 for under 10,000 rows; in shrink, about 768 tokens."""
+    warmup_steps: int | None = None
+    """Default: a tenth of the budget."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(_Tuning):
     """Train an encoder on a labelled file. The same command again resumes it."""
 
     data: Path
@@ -65,22 +80,14 @@ class Finetune(RunOptions, ColumnOptions, _Source):
     """Passes over the data, in place of steps or minutes. Default: 3."""
     minutes: float | None = None
     """Wall time to train for, counted across resumes."""
+    layout: str | None = None
+    """Fold the model's blocks first, as in 2-2/2-2/4. Too few blocks leave out the top ones."""
     decoder: bool = False
     """Keep the stages after the coarsest one, even for a task that reads only the first state."""
     layer_decay: float = 1.0
     """Each block's learning rate, as a share of the next one's."""
     dropout: float | None = None
     """In the blocks and the head. Default: the model's own, and 0.1 in the head."""
-    optimizer: Optimizer | None = None
-    """Default: adamw."""
-    learning_rate: float | None = None
-    """The peak. Default: by the model's kind and width; 3e-5 for BERT."""
-    weight_decay: float | None = None
-    """Default: 0.01."""
-    batch_size: int | None = None
-    """Rows in a step. Default: 32, or 16 for under 10,000 rows."""
-    warmup_steps: int | None = None
-    """Default: a tenth of the budget."""
 
     def check(self) -> None:
         super().check()
@@ -92,6 +99,48 @@ class Finetune(RunOptions, ColumnOptions, _Source):
         require_range("epochs", self.epochs, 0, 1e6)
         require_range("layer_decay", self.layer_decay, 0, 1)
         require_range("dropout", self.dropout, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrink(_Tuning):
+    """Make an encoder faster, and keep its answers. The same command again resumes it."""
+
+    data: Path
+    """Texts like those it will be given, with or without labels, in any file that predict reads."""
+    out: Path
+    """The folder to write."""
+    test: Path | None = None
+    """A file to judge the result on. Default: a fifth of the data, at most 1,000 rows."""
+    speedup: float | None = None
+    """Over transformers, or else over the original. Default: 2."""
+    max_drop: float | None = None
+    """In place of a speed: the points of its score, or without labels of agreement, it may lose."""
+    layout: str | None = None
+    """In place of a search: one such as 2-2/2-2/4."""
+    folds: bool = True
+    """Let the search put in folds."""
+    drops: bool = True
+    """Let the search leave out blocks."""
+    minutes: float | None = None
+    """Wall time for search and recovery together, counted across resumes. Default: 10."""
+    steps: int | None = None
+    """Steps of recovery. The minutes then bound only the search."""
+
+    @property
+    def goal_speedup(self) -> float | None:
+        unsaid = (self.speedup, self.max_drop, self.layout) == (None, None, None)
+        return DEFAULT_SPEEDUP if unsaid else self.speedup
+
+    def check(self) -> None:
+        super().check()
+        goals = self.speedup, self.max_drop, self.layout
+        require(goals.count(None) >= 2, "give only one of --speedup, --max-drop and --layout")
+        require(self.folds or self.drops, "with neither folds nor drops there is nothing to try")
+        require_range("speedup", self.speedup, 1)
+        require_range("max_drop", self.max_drop, 0, 100)
+        for budget in ({"minutes": self.minutes}, {"steps": self.steps}):
+            if None not in budget.values():
+                Budget(**budget)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

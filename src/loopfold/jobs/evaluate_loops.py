@@ -14,9 +14,9 @@ from loopfold.progress import progress
 from loopfold.report.plots import save_frontier
 from loopfold.report.text import table
 
-THRESHOLDS = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6)
+THRESHOLDS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.65, 0.8)
 MAX_COUNTS = 12
-TIMED_TEXTS, TIMED_TOKENS = 15, 256
+TIMED_TEXTS, TIMED_TOKENS = 21, 256
 PLOT = "loops.png"
 
 

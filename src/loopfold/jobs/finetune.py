@@ -13,6 +13,7 @@ from loopfold.config.funnels import with_decoder, without_decoder
 from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
+from loopfold.config.relayout import plans_for, relayout
 from loopfold.data.sequences import Sequencer
 from loopfold.data.sources import fingerprint
 from loopfold.errors import require
@@ -20,9 +21,10 @@ from loopfold.jobs import running
 from loopfold.jobs.configure import override
 from loopfold.jobs.encoder_options import Finetune
 from loopfold.jobs.opening import as_encoder, open_columns, open_model, sequencer_of
-from loopfold.jobs.options import Result, takes
-from loopfold.models.encoder import Encoder, refitted
+from loopfold.jobs.options import RecipeOptions, Result, takes
+from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, digest
+from loopfold.models.refit import refitted, relaid
 from loopfold.tasks.cells import Labels, label_key
 from loopfold.tasks.columns import Columns
 from loopfold.tasks.running import chunks, labelled_task, note_cuts
@@ -48,7 +50,9 @@ def finetune(options: Finetune) -> Result:
     source = as_encoder(open_model(options.model, "cpu", None), options.model)
     sequencer = sequencer_of(source, options.model, options.max_length, columns.task)
     head, keeps_head = _head(source, columns, sequencer, options)
-    config = _config(source, head, sequencer.limit, options)
+    unfolded = _config(source, head, sequencer.limit, options)
+    plan = None if options.layout is None else plans_for(unfolded, options.layout)[0]
+    config = unfolded if plan is None else relayout(unfolded, plan).config
     train, valid = _parts(columns, head, sequencer, options)
     recipe, budget = _recipe_and_budget(config, len(train.rows), options)
     settings = {
@@ -71,7 +75,12 @@ def finetune(options: Finetune) -> Result:
         run = RunFolder(options.out)  # again, now that no one else can change it
         run.require_same(settings)
         torch.manual_seed(options.seed)
-        model = refitted(source, config, keeps_head).to(hardware.device)
+        model = refitted(source, unfolded, keeps_head)
+        if plan is not None:
+            model = relaid(model, plan)
+            for weight in model.parameters():  # blocks that were shared may be so no longer
+                weight.data = weight.data.clone()
+        model.to(hardware.device).requires_grad_(True)
         model.trunk.recompute = options.recompute
         log.info(
             "Fine-tuning %s (%s parameters) on %s rows, with %s held out: %s.",
@@ -150,18 +159,26 @@ def _check_rows(parts: list[Part], sequencer: Sequencer) -> int:
     return max(1, sorted(lengths)[len(lengths) * 9 // 10])
 
 
-def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
-    default = Recipe(
+def default_recipe(
+    config: ModelConfig, options: RecipeOptions, batch_size: int, bert_factor: float = 1
+) -> Recipe:
+    """For an encoder that has been trained before."""
+    rate = bert_factor * BERT_RATE if config.init == "bert" else OWN_RATE
+    return Recipe(
         optimizer="adamw",
-        learning_rate=(BERT_RATE if config.init == "bert" else OWN_RATE) / config.width,
+        learning_rate=rate / config.width,
         weight_decay=0.01,
         epsilon=1e-6,
-        batch_size=16 if rows < SMALL_DATA else 32,
+        batch_size=batch_size,
         warmup_steps=0,
         warmup_share=0.1 * (options.warmup_steps is None),
         decay_share=0.9,
         final_share=0.0,
     )
+
+
+def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
+    default = default_recipe(config, options, 16 if rows < SMALL_DATA else 32)
     recipe = running.with_flags(default, options)
     if options.steps is not None or options.minutes is not None:
         return recipe, Budget(steps=options.steps, minutes=options.minutes)

@@ -241,11 +241,11 @@ class Evaluate(ServingOptions):
     loops: Literal["auto"] | tuple[int, ...] | None = None
     """One count for all looped stages, one for each, or auto. Default: as written."""
     threshold: float | None = None
-    """Language models, with --loops auto: higher leaves the loop sooner. Default: 0.2."""
+    """Language models, with --loops auto: higher leaves the loop sooner. Default: 0.15."""
     sweep: bool = False
     """Language models: plot quality against decoding speed, over loop counts and thresholds."""
     thresholds: tuple[float, ...] = ()
-    """Those of the sweep. Default: from 0.1 to 0.6."""
+    """Those of the sweep. Default: from 0.05 to 0.8."""
     tasks: tuple[str, ...] = ()
     """Language models: lambada, blimp, cbt, hellaswag, piqa, arc_easy, all, or any of lm-eval's."""
     limit: int | None = None
@@ -295,7 +295,7 @@ class Generate(Sampling):
     loops: Literal["auto"] | tuple[int, ...] | None = None
     """One count for all looped stages, one for each, or auto. Default: as written."""
     threshold: float | None = None
-    """With --loops auto: higher leaves the loop sooner. Default: 0.2."""
+    """With --loops auto: higher leaves the loop sooner. Default: 0.15."""
     stream: bool | None = None
     """Print the text as it comes. Default: on, but not with --json or in Python."""
     device: str = "auto"

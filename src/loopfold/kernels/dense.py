@@ -17,22 +17,23 @@ from torch.utils.flop_counter import register_flop_formula
 from loopfold.errors import require
 from loopfold.kernels import few, native
 
-MIN_ROWS = 128  # below this, packing the weights costs more than it saves
+FEW_ROWS = 32  # up to this, packing the weights costs more than it saves
+MIN_ROWS = 128  # in training, where fewer go to torch
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Equals `F.linear`."""
-    if not (native.may_take(x, weight) and beats_blas()):
-        return F.linear(x, weight, bias)
-    if x.numel() < MIN_ROWS * x.shape[-1]:
-        kernel = native.for_inference(*(t for t in (x, bias) if t is not None))
-        fits = bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
-        if kernel and fits and weight.is_contiguous():
-            return kernel.few_product(few.Dense.of(weight, bias), x)
+    if not (x.ndim > 1 and weight.ndim == 2 and native.may_take(x, weight) and beats_blas()):
         return F.linear(x, weight, bias)
     flat = x.reshape(-1, x.shape[-1])
     if flat.shape[1] == weight.shape[1] and (kernel := native.for_inference(x)):
-        return kernel.matmul(flat, weight.T, bias).unflatten(0, x.shape[:-1])
+        if len(flat) > FEW_ROWS:
+            return kernel.matmul(flat, weight.T, bias).unflatten(0, x.shape[:-1])
+        weight = weight.contiguous()
+        bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
+        return kernel.few_product(few.Dense.of(weight, bias), x)
+    if len(flat) < MIN_ROWS:
+        return F.linear(x, weight, bias)
     y = torch.ops.loopfold.matmul(flat, weight.T)
     return (y if bias is None else y.add_(bias)).unflatten(0, x.shape[:-1])
 

@@ -134,16 +134,3 @@ class _Head(nn.Module):
         if config.task == "regress":
             return config.mean + config.deviation * logits.to(self.bias.dtype)
         return logits[..., 0] if config.task == "replaced" else logits
-
-
-def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
-    """A model of `config` around `model`'s own weights, as far as it has a place for them."""
-    fresh = Encoder(config)
-    kept = {
-        name: weight
-        for name, weight in model.state_dict().items()
-        if keep_head or not name.startswith("head.")
-    }
-    fresh.load_state_dict(kept, strict=False, assign=True)
-    fresh.tokenizer_json = model.tokenizer_json
-    return fresh

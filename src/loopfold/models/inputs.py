@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
-from loopfold.errors import require
+from loopfold.errors import LoopfoldError, require
 from loopfold.nn.cache import Cache
 from loopfold.nn.frame import take
 from loopfold.nn.layers import Linear, Positions, build_norm
@@ -43,10 +43,10 @@ class TokenInput(nn.Module):
 
 
 def _look_up(table: nn.Embedding, ids: Tensor, name: str) -> Tensor:
-    if ids.is_cpu and not torch.compiler.is_compiling():  # a GPU would have to be waited for
-        (low, high), size = ids.aminmax(), table.num_embeddings
-        require(low >= 0 and high < size, f"{name} must lie between 0 and {size - 1}")
-    return table(ids)
+    try:
+        return table(ids)
+    except IndexError:  # on a CPU; a GPU would have to be waited for
+        raise LoopfoldError(f"{name} must lie between 0 and {table.num_embeddings - 1}") from None
 
 
 def checked_mask(ids: Tensor, mask: Tensor | None, may_be_longer: bool = False) -> Tensor | None:

@@ -32,11 +32,17 @@ class Store:
             self.data = F.pad(self.data, (0, 0, 0, max(end - capacity, capacity)))
         return self.data
 
-    def repeat(self, number: int, rows: Tensor | int, index: Tensor | int) -> None:
+    def repeat(self, number: int, rows: Tensor, index: Tensor) -> None:
         """Gives some states the keys and values of pass `number` in all later passes."""
         assert self.data is not None
         by_state = self.data.permute(3, 5, 0, 1, 2, 4, 6)
         by_state[rows, index, number + 1 :] = by_state[rows, index, number : number + 1]
+
+    def repeat_one(self, number: int, index: int) -> None:
+        """The same for a lone row on a CPU, where numpy starts much sooner than torch."""
+        assert self.data is not None
+        state = self.data.numpy()[..., index, :]
+        state[number + 1 :] = state[number]
 
 
 class Slot(NamedTuple):

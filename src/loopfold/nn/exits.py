@@ -4,7 +4,6 @@ Its keys and values of that pass then stand in all the passes that it skips. So 
 depends on earlier states alone, and one call gives the same as one call for each token.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -28,7 +27,8 @@ class Exits:
         self._start = frame.start
         self._kernel = kernel if entry.shape[:2] == (1, 1) else None
         self._states: Tensor | None = None  # all of them, once some have left
-        self._passes: Tensor | None = None
+        self._first_passes = 0
+        self._later_passes: list[tuple[tuple[Tensor, Tensor], int]] = []
 
     def after_pass(self, number: int, before: Tensor, state: Tensor) -> tuple[Tensor, bool]:
         """The states that go on, or all of them as they are and True, if none does."""
@@ -36,7 +36,7 @@ class Exits:
         if self._kernel:  # for one token, the operators below would cost as much as a pass
             leaves = self._kernel.turn(before, state) < self.threshold
             if leaves:
-                self.store.repeat(number, 0, frame.past)
+                self.store.repeat_one(number, frame.past)
             return state, leaves
         leaving = (turn(before, state) < self.threshold) & frame.real
         if not leaving.any():
@@ -50,14 +50,21 @@ class Exits:
         self.frame, self.entry = frame.only(order, staying.sum(1)), take(self.entry, order)
         return take(state, order), False
 
-    def finish(self, state: Tensor, passes: int) -> tuple[Tensor, Tensor]:
-        """Puts the looping states among those that have left. Also gives the passes of each."""
-        if self._states is None or self._passes is None:
-            self._states = state
-            self._passes = torch.full(state.shape[:2], passes, device=state.device)
-        else:
-            real = self.frame.real
-            places = real.nonzero()[:, 0], (self.frame.index - self._start[:, None])[real]
-            self._states = self._states.index_put(places, state[real])
-            self._passes[places] = passes
-        return self._states, self._passes
+    def finish(self, state: Tensor, passes: int) -> Tensor:
+        """Puts the looping states, which have had so many passes, among those that have left."""
+        if self._states is None:
+            self._states, self._first_passes = state, passes
+            return state
+        real = self.frame.real
+        places = real.nonzero()[:, 0], (self.frame.index - self._start[:, None])[real]
+        self._states = self._states.index_put(places, state[real])
+        self._later_passes.append((places, passes))
+        return self._states
+
+    def passes(self) -> Tensor:
+        """[rows, states], once the stage has finished."""
+        assert self._states is not None
+        counts = self._start.new_full(self._states.shape[:2], self._first_passes)
+        for places, passes in self._later_passes:
+            counts[places] = passes
+        return counts

@@ -16,6 +16,8 @@ from loopfold.nn.frame import Frame, take
 def _after(held: Tensor | None, x: Tensor, n: int, frame: Frame) -> tuple[Tensor, Tensor]:
     """x behind the n states before it, and the last n real states of that."""
     joined = F.pad(x, (0, 0, n, 0)) if held is None else torch.cat([held, x], dim=1)
+    if frame.unpadded:
+        return joined, joined[:, -n:]
     return joined, take(joined, frame.count[:, None] + torch.arange(n, device=x.device))
 
 
@@ -34,6 +36,8 @@ class CausalPool(Pooler):
     ) -> tuple[Tensor, Tensor]:
         r = self.ratio
         joined, held = _after(held, x, r - 1, fine)
+        if coarse.size == 0:
+            return x[:, :0], held
         first = coarse.index * r - fine.start[:, None]  # of each window, in `joined`
         members = first[..., None] + torch.arange(r, device=x.device)
         windows = take(joined, members.flatten(1)).unflatten(1, (coarse.size, r))
@@ -60,6 +64,8 @@ class CausalUnpool(Unpooler):
     ) -> tuple[Tensor, Tensor]:
         r = self.ratio
         rows, _, width = x.shape
+        if held is not None and coarse.size == 0 and self.weight is None:
+            return held.expand(rows, fine.size, width), held
         served = x[:, :, None] if self.weight is None else linear(x, self.weight).to(x.dtype)
         joined, held = _after(held, served.flatten(2), 1, coarse)
         index = fine.index - (coarse.start[:, None] - 1) * r  # from the held state's window

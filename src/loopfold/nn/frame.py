@@ -1,7 +1,7 @@
 """Where a stream's states sit in their rows, and what a block is told about a visit."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from loopfold.kernels.experts import GradientRelay
 from loopfold.nn.cache import Slot
 
+Number = TypeVar("Number", int, Tensor)
 
-def ceil_div(values: Tensor, by: int) -> Tensor:
+
+def ceil_div(values: Number, by: int) -> Number:
     return (values + (by - 1)) // by
 
 
@@ -26,16 +28,27 @@ class Frame:
     angles: dict[tuple[int, float], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.past = max(self.start.tolist()) if self.cached else 0  # the longest row in the cache
+        # In decoding each small operator counts, so a cached frame is also known to Python.
+        self._starts: list[int] = self.start.tolist() if self.cached else [0]
+        self._counts: list[int] = self.count.tolist() if self.cached else [0]
+        self.past = max(self._starts)  # the longest row in the cache
+        self.unpadded = self.cached and min(self._counts) == self.size
         self._index: Tensor | None = None
         self._is_part = False
 
     def coarser(self, stride: int) -> "Frame":
         """From the frame of the tokens. State j exists as soon as token j × stride does."""
+        if self.cached:
+            ends = map(sum, zip(self._starts, self._counts, strict=True))
+            starts = [ceil_div(first, stride) for first in self._starts]
+            counts = [
+                ceil_div(end, stride) - first for end, first in zip(ends, starts, strict=True)
+            ]
+            start, count = self.start.new_tensor([starts, counts]).unbind()
+            return Frame(start, count, max(counts), stride, cached=True)
         start = ceil_div(self.start, stride)
         count = ceil_div(self.start + self.count, stride) - start
-        size = max(count.tolist()) if self.cached else (self.size + stride - 1) // stride
-        return Frame(start, count, size, stride, self.cached)
+        return Frame(start, count, ceil_div(self.size, stride), stride)
 
     def only(self, slots: Tensor, count: Tensor) -> "Frame":
         """Of a cached frame, the first `count` [rows] of `slots` [rows, size], which rise."""
@@ -50,7 +63,9 @@ class Frame:
         """[rows or 1, size]: each slot's number among the states of its row."""
         if self._index is not None:
             return self._index
-        index = self.start[:, None] + torch.arange(self.size, device=self.start.device)
+        index = self.start[:, None]
+        if not (self.cached and self.size == 1):
+            index = index + torch.arange(self.size, device=index.device)
         if self.cached:  # every visit asks for it
             self._index = index
         return index

@@ -22,7 +22,7 @@ from loopfold.nn.routing import Router
 
 log = logging.getLogger(__name__)
 
-MAX_STATES = 48  # in a call; for more, packed products and torch's attention are faster
+MAX_STATES = 64  # in a call; for more, packed products and torch's attention are faster
 NARROW_AFTER = 3  # uses, so that a cache that soon ends does not pay for the copy
 
 _KNOWN = (

@@ -119,9 +119,9 @@ class Stage(nn.Module):
             state, done = exits.after_pass(number, before, state)
             if done:
                 break
-        state, passes = exits.finish(state, number + 1)
+        state = exits.finish(state, number + 1)
         if call.trace:
-            call.trace.exits[index] = passes
+            call.trace.exits[index] = exits.passes()
         return state
 
     def _fold(self, x: Tensor, step: Pool | Unpool, call: Call) -> Tensor:

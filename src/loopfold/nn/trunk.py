@@ -129,7 +129,7 @@ class Trunk(nn.Module):
 def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
     rows, size = x.shape[:2]
     start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(rows, x.device)
-    count = torch.zeros_like(start) + size if mask is None else mask.sum(1)
+    count = start.new_full(start.shape, size) if mask is None else mask.sum(1)
     return Frame(start, count, size, cached=cache is not None)
 
 

@@ -67,6 +67,13 @@ def find_columns(file: RowFile, wishes: Wishes, head: Head | None, labelled: boo
     return Columns(file, task, texts, choices, label if labelled else None)
 
 
+def has_labels(file: RowFile, wishes: Wishes, head: Head) -> bool:
+    """Whether a column is named as one of labels, by the user or by the file."""
+    search = _Search(file, wishes, head)
+    task: Job = head.task  # type: ignore[assignment]
+    return search.named_label(task, search.choices() if task == "choose" else []) is not None
+
+
 def _listed(columns: Iterable[str]) -> str:
     return f"{', '.join(map(repr, columns)):.300}"
 

@@ -2,10 +2,13 @@
 
 import logging
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from loopfold.config.encoder import Head
@@ -16,6 +19,7 @@ from loopfold.errors import require
 from loopfold.inference.batching import Limits, run_rows
 from loopfold.inference.causal import evaluating
 from loopfold.models.encoder import Encoder
+from loopfold.nn.stage import Trace
 from loopfold.tasks.answering import AnswerQuestions
 from loopfold.tasks.choosing import Choose
 from loopfold.tasks.columns import Columns
@@ -57,23 +61,61 @@ def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
         yield task.examples(chunk)
 
 
+class Reading(NamedTuple):
+    """What a model made of one piece."""
+
+    logits: Tensor
+    states: list[Tensor]  # the real ones, after each of the last visits
+
+
+def outputs(
+    model: Encoder,
+    ids: Tensor,
+    mask: Tensor | None,
+    types: Tensor | None,
+    loops: Loops = None,
+    trace: Trace | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A batch's logits, or embeddings if there is no task, and its balancing loss."""
+    head = model.settings.head
+    types = None if model.settings.token_types == 1 else types  # RoBERTa knows no second
+    if head is None or head.pretrains:
+        out = model.encode(ids, mask, types, loops, trace=trace)
+        return out.pooled.clone(), out.aux_loss  # a view would keep all the states alive
+    out = model(ids, mask, types, loops, trace=trace)
+    return out.logits, out.aux_loss
+
+
 def run_examples(
     model: Encoder, examples: Sequence[Example], loops: Loops
 ) -> tuple[list[list[Tensor]], Tensor]:
-    """Each example's logits, or embeddings if there is no task, and the balancing loss."""
-    head, device = model.settings.head, model.input.embedding.weight.device
+    """The `outputs` for each piece of each example, and the balancing loss."""
+    return _by_example(model, examples, partial(outputs, model, loops=loops))
 
-    def forward(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> tuple[Tensor, Tensor]:
-        types = None if model.settings.token_types == 1 else types  # RoBERTa knows no second
-        if head is None or head.pretrains:
-            out = model.encode(ids, mask, types, loops)
-            return out.pooled.clone(), out.aux_loss  # a view would keep all the states alive
-        out = model(ids, mask, types, loops)
-        return out.logits, out.aux_loss
 
+def read_examples(model: Encoder, examples: Sequence[Example], visits: int) -> list[list[Reading]]:
+    """The same with the states after so many last visits."""
+
+    def forward(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> tuple[Any, Tensor]:
+        logits, aux_loss = outputs(model, ids, mask, types, trace=(trace := Trace()))
+        lengths = [ids.shape[1]] * len(ids) if mask is None else mask.sum(1).tolist()
+        last = [(v.state.unbind(), v.step.stride) for v in trace.visits[::-1][:visits][::-1]]
+        states = (
+            [own[row][: max(1, model.settings.states(length, stride))] for own, stride in last]
+            for row, length in enumerate(lengths)
+        )
+        return map(Reading, logits, states), aux_loss
+
+    return _by_example(model, examples, forward)[0]
+
+
+def _by_example(
+    model: Encoder, examples: Sequence[Example], forward: Callable[..., tuple[Any, Tensor]]
+) -> tuple[list[list[Any]], Tensor]:
+    device = model.input.embedding.weight.device
     rows = [(piece.ids, piece.types) for example in examples for piece in example.pieces]
-    results, aux_loss = run_rows(forward, rows, device, Limits.of(device, model.training))
-    left = iter(results)
+    results, aux_loss = run_rows(forward, rows, device, Limits.of(device, torch.is_grad_enabled()))
+    left: Iterator[Any] = iter(results)
     return [list(islice(left, len(example.pieces))) for example in examples], aux_loss
 
 

@@ -63,7 +63,7 @@ class RunFolder:
         stored = {name: self.record["settings"].get(name) for name in settings}
         changes = [
             f"{name} (its content differs)"
-            if name in ("data", "valid")
+            if name in ("data", "valid", "test", "source", "init")
             else f"{name} ({old!r:.40} then, {new!r:.40} now)"
             for name, old, new in differences(stored, settings)
         ]
@@ -80,7 +80,8 @@ class RunFolder:
     def finished(self, budget: Budget, *files: str) -> dict[str, Any] | None:
         """The result, if the run has spent this budget, and has its model and these `files`."""
         result = self.record.get("result")
-        done = result and budget.progress(result["steps"], result["seconds"]) >= 1
+        spent = result and result.get("budget", result)  # shrink may need less than it is given
+        done = spent and budget.progress(spent["steps"], spent["seconds"]) >= 1
         whole = all((self.path / name).exists() for name in (CONFIG, WEIGHTS, *files))
         return result if done and whole else None
 

@@ -184,8 +184,8 @@ class Visit {
     const Vec scale = splat(1 / std::sqrt(static_cast<float>(b_.size)));
     transform(weights.data(), keys, [&](Vec v) { return exp_negative(mul(minus(v, top), scale)); });
     const float share = 1 / std::accumulate(weights.begin(), weights.end(), 0.0f);
-    multiply(1, b_.size, keys, {{weights.data(), keys}}, {{cached(1, i, own), b_.size}},
-             {{q, b_.size}, false, &share});
+    multiply_few(1, b_.size, keys, {weights.data(), keys}, {cached(1, i, own), b_.size},
+                 {{q, b_.size}, false, &share});
   }
 
   // Chooses experts for each state and head, and reads only those.

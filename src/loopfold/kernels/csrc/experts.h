@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "few.h"
 #include "gemm.h"
 #include "threads.h"
 
@@ -54,6 +55,10 @@ struct Weights {
   Weights transpose() const { return {data, width, depth, !transposed}; }
 };
 
+// With few routes for each expert, packing its weights would cost more than it saves. The choice
+// is made for the whole problem, since the two ways sum in different orders.
+inline bool are_few(const Problem& p, Weights w) { return p.routes <= 6 * p.experts && !w.transposed; }
+
 // out[r] = in[r] W for every sorted route r, and then finish(r) while the row is in cache.
 template <class Finish>
 void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, const Finish& finish) {
@@ -65,18 +70,40 @@ void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, con
       tasks.push_back({e, r, std::min(r + kChunk, s.start[e + 1])});
   in_parallel(tasks.size(), p.threads, [&](i64 t) {
     const auto [expert, begin, end] = tasks[t];
-    multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
+    if (are_few(p, w))
+      multiply_few(end - begin, w.width, w.depth, in.from(begin), w[expert].rows, {out.from(begin)});
+    else
+      multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
     for (i64 r = begin; r < end; ++r) finish(r);
   });
 }
 
+// `combine` for few routes, where a thread must read whole experts to read them fast. They are
+// summed in a fixed number of groups, whatever the threads.
+void combine_few(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
+  const i64 groups = std::min<i64>(8, p.routes), size = rows * w.width;
+  std::vector<float> sums(groups * size);
+  in_parallel(groups, p.threads, [&](i64 g) {
+    const Result own{{&sums[g * size], w.width, out.rows.index}, true, out.scale};
+    const i64 last = cut(p.routes, 1, g + 1, groups);
+    for (i64 begin = cut(p.routes, 1, g, groups), end; begin < last; begin = end) {
+      const i64 e = p.chosen[s.route[begin]];
+      end = std::min(last, s.start[e + 1]);
+      multiply_few(end - begin, w.width, w.depth, in.from(begin), w[e].rows, own.from(begin, 0));
+    }
+  });
+  std::copy_n(sums.data(), size, out.rows.data);
+  for (i64 g = 1; g < groups; ++g)
+    for (i64 j = 0; j < size; ++j) out.rows.data[j] += sums[g * size + j];
+}
+
 // Each of out's `rows` rows becomes the sum of in[r] W over the routes r that name it.
 void combine(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
+  if (are_few(p, w)) return combine_few(p, s, in, w, out, rows);
   // Cutting by rows makes each thread read all the weights, and cutting by columns all of `in`.
   // The first is cheaper when experts are busy, and a dot product needs its whole row.
   i64 column_parts = std::clamp<i64>(p.threads * 256 * p.experts / p.routes, 1, p.threads);
   column_parts = out.dots ? 1 : std::min(column_parts, ceil_div(w.width, kPanel));
-  if (p.routes <= p.experts && rows % p.threads == 0) column_parts = 1;  // rows share few experts
   while (p.threads % column_parts) --column_parts;
   const i64 row_parts = p.threads / column_parts;
   const i64* row_of = out.rows.index;

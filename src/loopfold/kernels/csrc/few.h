@@ -1,11 +1,15 @@
-// Dense layers for a handful of rows. Their time goes on reading the weights, so those are read
-// once, in order, and as bfloat16 where that holds them exactly. The arithmetic is float32's.
+// Products for a handful of rows. Their time goes on reading the weights, so those are read once and
+// where they lie, and a dense layer's as bfloat16 if that is exact. The arithmetic is float32's.
+//
+// A matrix is read as four long streams side by side, which the processor fetches ahead by itself.
+// That is half as fast again as one stream, and prefetching by hand only slows it.
 #pragma once
 
 #include <algorithm>
 #include <initializer_list>
+#include <vector>
 
-#include "simd.h"
+#include "gemm.h"
 #include "threads.h"
 
 // Mirrored by Dense in few.py.
@@ -17,60 +21,106 @@ struct Dense {
 
 namespace {
 
-constexpr int kDotOutputs = 4, kDotRows = 3;  // 12 sums, 3 rows and a weight in 16 registers
-constexpr i64 kThreadMacs = 1 << 15;          // less work is done sooner than a thread is woken
+constexpr int kStreams = 4, kDotRows = 3;  // 12 sums, 3 rows and a weight in 16 registers
+constexpr i64 kThreadMacs = 1 << 15;       // less work is done sooner than a thread is woken
 
 inline i64 threads_for(i64 macs, i64 threads) {
   return std::clamp<i64>(macs / kThreadMacs, 1, threads);
 }
 
-// y[i][o] = x[i] . w[o] + bias[o] for `Height` rows and up to kDotOutputs outputs.
+// y[i][o] = x[i] . weight[o] + bias[o] for `Height` rows and the given outputs.
 template <int Height, class Weight>
-void dot_tile(i64 depth, const float* x, const Weight* w, int outputs, const float* bias, float* y,
-              i64 y_stride) {
-  Vec sums[kDotOutputs][Height];
-  const Weight* from[kDotOutputs];
-  for (int o = 0; o < kDotOutputs; ++o) {
-    from[o] = w + std::min(o, outputs - 1) * depth;  // a short tile repeats its last output
-    for (int i = 0; i < Height; ++i) sums[o][i] = splat(0);
+void dot_tile(const Dense& layer, const i64 (&outputs)[kStreams], const float* x, float* y) {
+  const i64 depth = layer.inputs;
+  Vec sums[kStreams][Height];
+  const Weight* from[kStreams];
+  for (int s = 0; s < kStreams; ++s) {
+    from[s] = static_cast<const Weight*>(layer.weight) + outputs[s] * depth;
+    for (int i = 0; i < Height; ++i) sums[s][i] = splat(0);
   }
-  const Weight* next = w + 2 * kDotOutputs * depth;
   i64 k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
-    for (std::size_t at = 0; at < kDotOutputs * kLanes; at += 64 / sizeof(Weight))
-      prefetch(next + kDotOutputs * k + at);
     Vec left[Height];
     for (int i = 0; i < Height; ++i) left[i] = load(x + i * depth + k);
-    for (int o = 0; o < kDotOutputs; ++o) {
-      const Vec right = load(from[o] + k);
-      for (int i = 0; i < Height; ++i) sums[o][i] = mul_add(left[i], right, sums[o][i]);
+    for (int s = 0; s < kStreams; ++s) {
+      const Vec right = load(from[s] + k);
+      for (int i = 0; i < Height; ++i) sums[s][i] = mul_add(left[i], right, sums[s][i]);
     }
   }
-  float totals[kDotOutputs][Height];  // fixed indices keep the sums in registers
-  for (int o = 0; o < kDotOutputs; ++o)
-    for (int i = 0; i < Height; ++i) totals[o][i] = sum(sums[o][i]);
-  for (int o = 0; o < outputs; ++o)
+  float totals[kStreams][Height];  // fixed indices keep the sums in registers
+  for (int s = 0; s < kStreams; ++s)
+    for (int i = 0; i < Height; ++i) totals[s][i] = sum(sums[s][i]);
+  for (int s = 0; s < kStreams; ++s)
     for (int i = 0; i < Height; ++i) {
-      float total = totals[o][i];
+      float total = totals[s][i];
       for (i64 rest = k; rest < depth; ++rest)
-        total = std::fma(x[i * depth + rest], widen(w[o * depth + rest]), total);
-      y[i * y_stride + o] = bias ? total + bias[o] : total;
+        total = std::fma(x[i * depth + rest], widen(from[s][rest]), total);
+      y[i * layer.outputs + outputs[s]] = layer.bias ? total + layer.bias[outputs[s]] : total;
     }
 }
 
 // The outputs first .. last of every row.
 template <class Weight>
 void dots(i64 rows, const Dense& layer, i64 first, i64 last, const float* x, float* y) {
-  const i64 depth = layer.inputs;
-  for (i64 o = first; o < last; o += kDotOutputs)
+  const i64 each = ceil_div(last - first, kStreams);
+  for (i64 o = first; o < first + each; ++o) {
+    i64 outputs[kStreams];
+    for (int s = 0; s < kStreams; ++s) outputs[s] = std::min(o + s * each, last - 1);  // may repeat
     for (i64 i = 0; i < rows; i += kDotRows) {
       const auto tile = rows - i == 1   ? dot_tile<1, Weight>
                         : rows - i == 2 ? dot_tile<2, Weight>
                                         : dot_tile<kDotRows, Weight>;
-      tile(depth, x + i * depth, static_cast<const Weight*>(layer.weight) + o * depth,
-           static_cast<int>(std::min<i64>(kDotOutputs, last - o)),
-           layer.bias ? layer.bias + o : nullptr, y + i * layer.outputs + o, layer.outputs);
+      tile(layer, outputs, x + i * layer.inputs, y + i * layer.outputs);
     }
+  }
+}
+
+// sums[i] += a[i][k] b[k] over `Vectors` of columns, for `Count` values of k. Of the last vector
+// only `last` columns exist. `left` has those elements of a, row after row.
+template <int Count, int Vectors>
+void add_columns(i64 m, i64 j, int last, const float* left, const float* const* from, Rows sums) {
+  Vec right[Count][Vectors];
+  for (int s = 0; s < Count; ++s)
+    for (int v = 0; v < Vectors; ++v)
+      right[s][v] = load(from[s] + j + v * kLanes, v == Vectors - 1 ? last : kLanes);
+  for (float* at = sums.data + j; m--; at += sums.stride, left += Count) {
+    Vec total[Vectors];
+    for (int v = 0; v < Vectors; ++v) total[v] = load(at + v * kLanes);
+    for (int s = 0; s < Count; ++s)
+      for (int v = 0; v < Vectors; ++v) total[v] = mul_add(splat(left[s]), right[s][v], total[v]);
+    for (int v = 0; v < Vectors; ++v) store(at + v * kLanes, total[v]);
+  }
+}
+
+// The same over all n columns, for values of k that lie `apart`.
+template <int Count>
+void add_rows(i64 m, i64 n, i64 k, i64 apart, Rows a, Rows b, float* left, Rows sums) {
+  const float* from[Count];
+  for (int s = 0; s < Count; ++s) {
+    from[s] = b[k + s * apart];
+    for (i64 i = 0; i < m; ++i) left[i * Count + s] = a[i][k + s * apart];
+  }
+  i64 j = 0;
+  for (; j + 2 * kLanes <= n; j += 2 * kLanes) add_columns<Count, 2>(m, j, kLanes, left, from, sums);
+  for (; j < n; j += kLanes)
+    add_columns<Count, 1>(m, j, static_cast<int>(std::min<i64>(kLanes, n - j)), left, from, sums);
+}
+
+// What `multiply` gives for plain operands, with b not packed.
+inline void multiply_few(i64 m, i64 n, i64 depth, Rows a, Rows b, const Result& c) {
+  const i64 stride = ceil_div(n, kLanes) * kLanes, each = depth / kStreams;
+  std::vector<float> space(m * (stride + kStreams));
+  const Rows sums{space.data(), stride};
+  for (i64 k = 0; k < each; ++k) add_rows<kStreams>(m, n, k, each, a, b, sums[m], sums);
+  for (i64 k = kStreams * each; k < depth; ++k) add_rows<1>(m, n, k, 0, a, b, sums[m], sums);
+  for (i64 i = 0; i < m; ++i) {
+    const Vec scale = splat(c.scale ? c.scale[i] : 1);
+    for (i64 j = 0; j < n; j += kLanes) {
+      const int count = static_cast<int>(std::min<i64>(kLanes, n - j));
+      float* out = c.rows[i] + j;
+      store(out, mul_add(load(sums[i] + j), scale, c.add ? load(out, count) : splat(0)), count);
+    }
+  }
 }
 
 struct Application {

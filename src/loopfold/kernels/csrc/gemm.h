@@ -222,51 +222,6 @@ inline void multiply_strips(i64 m, i64 n, i64 depth, Rows a, Scratch& scratch, c
   }
 }
 
-// sums (m x n, padded to whole vectors) += columns k .. k + Steps of a times those rows of b.
-template <int Steps>
-void add_rows(i64 m, i64 n, i64 k, Rows a, Rows b, Rows sums) {
-  Vec left[kTileRows][Steps];
-  const float* from[Steps];
-  for (int s = 0; s < Steps; ++s) {
-    from[s] = b[k + s];
-    for (i64 i = 0; i < m; ++i) left[i][s] = splat(a[i][k + s]);
-  }
-  const i64 ahead = b.index ? 0 : 2 * Steps * b.stride;
-  for (i64 j = 0; j < n; j += kLanes) {
-    Vec right[Steps];
-    for (int s = 0; s < Steps; ++s) {
-      prefetch(from[s] + j + ahead);
-      right[s] = j + kLanes <= n ? load(from[s] + j) : load(from[s] + j, static_cast<int>(n - j));
-    }
-    for (i64 i = 0; i < m; ++i) {
-      float* at = sums.data + i * sums.stride + j;
-      Vec total = load(at);
-      for (int s = 0; s < Steps; ++s) total = mul_add(left[i][s], right[s], total);
-      store(at, total);
-    }
-  }
-}
-
-// For up to a tile of rows, which would not repay packing: b is read once, where it lies. The sums
-// have the order of multiply_tile's, so the choice between the two changes no bit.
-inline void multiply_few(i64 m, i64 n, i64 depth, Rows a, Rows b, float* space, const Result& c) {
-  const Rows sums{space, ceil_div(n, kLanes) * kLanes};
-  std::fill_n(space, m * sums.stride, 0.0f);
-  i64 k = 0;
-  for (; k + 4 <= depth; k += 4) add_rows<4>(m, n, k, a, b, sums);
-  for (; k < depth; ++k) add_rows<1>(m, n, k, a, b, sums);
-  for (i64 i = 0; i < m; ++i) {
-    const Vec scale = splat(c.scale ? c.scale[i] : 1);
-    const float* base = c.add ? c.rows[i] : c.bias;
-    for (i64 j = 0; j < n; j += kLanes) {
-      const int count = static_cast<int>(std::min<i64>(kLanes, n - j));
-      const Vec done = load(sums[i] + j);
-      store(c.rows[i] + j, base ? mul_add(done, scale, load(base + j, count)) : mul(done, scale),
-            count);
-    }
-  }
-}
-
 // c (m x n) = a (m x k) times b (k x n).
 inline void multiply(i64 m, i64 n, i64 k, const Operand& a, const Operand& b, Result c) {
   if (m == 0 || n == 0) return;
@@ -277,20 +232,14 @@ inline void multiply(i64 m, i64 n, i64 k, const Operand& a, const Operand& b, Re
   thread_local const auto scratch = std::make_unique<Scratch>();
   const i64 depth_limit = a.transposed ? kStripDepth : kDepth;
   const i64 depth_step = ceil_div(ceil_div(k, ceil_div(k, depth_limit)), 8) * 8;
-  const bool few = m <= kTileRows && !a.transposed && !b.transposed && !b.scale && !c.dots;
-  const i64 width_limit = kPackedFloats / (few ? kTileRows : depth_step) / kPanel * kPanel;
+  const i64 width_limit = kPackedFloats / depth_step / kPanel * kPanel;
   const i64 width_step = ceil_div(ceil_div(n, ceil_div(n, width_limit)), kPanel) * kPanel;
   for (i64 inner = 0; inner < k; inner += depth_step, c.add = true) {
     const i64 depth = std::min(depth_step, k - inner);
     for (i64 column = 0; column < n; column += width_step) {
       const i64 width = std::min(width_step, n - column);
       const Rows left = a.from(0, inner).rows;
-      const Operand right = b.from(inner, column);
-      if (few) {
-        multiply_few(m, width, depth, left, right.rows, scratch->packed, c.from(0, column));
-        continue;
-      }
-      pack(right, depth, width, scratch->packed);
+      pack(b.from(inner, column), depth, width, scratch->packed);
       if (a.transposed)
         multiply_strips(m, width, depth, left, *scratch, c.from(0, column));
       else

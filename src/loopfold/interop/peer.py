@@ -1,0 +1,69 @@
+"""The model of transformers that an encoder's speed is measured against."""
+
+import logging
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.parts import MLP, Attention
+from loopfold.files import read_json
+from loopfold.models.folder import CONFIG
+
+log = logging.getLogger(__name__)
+
+
+class Peer(NamedTuple):
+    name: str
+    run: Callable[[Tensor, Tensor | None, Tensor | None], object]
+
+
+def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -> Peer | None:
+    """The checkpoint itself, or for a BERT that we saved, a BERT of its sizes. Else None."""
+    ours = source.is_dir() and "format_version" in read_json(source / CONFIG)
+    if not find_spec("transformers") or (ours and not _is_bert(config)):
+        return None
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model: Any
+    if ours:
+        model = transformers.BertModel(_bert_config(config), add_pooling_layer=False)
+    else:
+        theirs = transformers.AutoConfig.from_pretrained(source.as_posix())
+        head = config.encoder and config.encoder.head
+        # Without a task an embedding is asked for, so a pretraining head would be unfair to it.
+        cls = getattr(transformers, (theirs.architectures or [""])[0], transformers.AutoModel)
+        cls = transformers.AutoModel if head and (head.pretrains or head.task == "choose") else cls
+        model = cls.from_pretrained(source.as_posix(), dtype=torch.float32)
+    model.to(device).eval()
+    name = f"transformers' {type(model).__name__}" + " of the same sizes" * ours
+    return Peer(name, lambda ids, mask, types: model(input_ids=ids, attention_mask=mask))
+
+
+def _is_bert(config: ModelConfig) -> bool:
+    stage = config.stages[0]
+    dense = isinstance(stage.attention, Attention) and isinstance(stage.feed_forward, MLP)
+    flat = len(config.shapes) == 1 and config.shapes[0].stride == 1
+    return dense and flat and config.init == "bert" and config.learned_positions
+
+
+def _bert_config(config: ModelConfig) -> Any:
+    import transformers
+
+    shape, stage = config.shapes[0], config.stages[0]
+    assert stage.attention and stage.feed_forward
+    sizes: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "num_hidden_layers": shape.blocks * shape.loops,
+        "num_attention_heads": stage.attention.heads,
+        "intermediate_size": stage.feed_forward.hidden,
+        "max_position_embeddings": config.context,
+    }
+    return transformers.BertConfig(**sizes)

@@ -1,0 +1,210 @@
+"""`loopfold shrink`"""
+
+import logging
+import statistics
+import time
+from functools import cached_property
+
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import to_plain
+from loopfold.config.relayout import DROPPED, Plan, all_plans, own_plan, plans_for
+from loopfold.data.sources import fingerprint
+from loopfold.errors import require
+from loopfold.interop.peer import Peer, transformers_peer
+from loopfold.jobs import running
+from loopfold.jobs.encoder_options import Shrink
+from loopfold.jobs.finetune import default_recipe
+from loopfold.jobs.opening import as_encoder, open_model, sequencer_of
+from loopfold.jobs.options import Result, takes
+from loopfold.jobs.shrink_report import PLOT, gains, plot, summary
+from loopfold.jobs.shrink_texts import split_texts
+from loopfold.models.encoder import Encoder
+from loopfold.models.folder import TOKENIZER, digest, read_model, save
+from loopfold.models.refit import relaid, unfreeze_changed
+from loopfold.progress import progress
+from loopfold.shrinking.search import Search
+from loopfold.shrinking.timing import Stopwatch
+from loopfold.shrinking.verdict import judge
+from loopfold.tasks.agreement import Agreement
+from loopfold.tasks.running import ROWS_AT_ONCE, note_cuts, served
+from loopfold.training.distillation import Distillation
+from loopfold.training.hardware import Hardware, keep_freed_memory
+from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+SEARCH_SHARE, MAX_SEARCH_SECONDS = 0.15, 300
+LAST_SHARE = 0.03  # of the minutes, for the last validation and save
+TOKENS_A_STEP, VALID_TOKENS = 768, 4096
+RATE_FACTOR = (
+    3  # over a BERT's in fine-tuning, since a teacher's outputs are less noisy than labels
+)
+# A drop before recovery that is worth trying, as a multiple of the one allowed after it. A changed
+# answer is as often a gain as a loss, so with labels more may change.
+RECOVERABLE, RECOVERABLE_WITH_LABELS = 2, 5
+
+
+@takes(Shrink)
+def shrink(options: Shrink) -> Result:
+    """Writes a faster model to `out`, or resumes the run there. `met` says if it met the goal."""
+    return _Shrinking(options).run()
+
+
+class _Shrinking:
+    def __init__(self, options: Shrink) -> None:
+        self.options = options
+        self.hardware = Hardware.choose(options.device, options.precision)
+        self.teacher = as_encoder(open_model(options.model, "cpu", None), options.model)
+        config, head = self.teacher.config, self.teacher.settings.head
+        if options.layout is None:
+            self.plans = all_plans(config, options.folds, options.drops)
+        else:
+            self.plans = plans_for(config, options.layout)
+        head = None if head is None or head.pretrains else head
+        kind = head.task if head else "embed"
+        self.sequencer = sequencer_of(self.teacher, options.model, options.max_length, kind)
+        self.texts = texts = split_texts(options, head, self.sequencer)
+        self.probe = texts.task.examples(texts.probe)
+        self.row_tokens = statistics.fmean(
+            sum(len(piece.ids) for piece in example.pieces) for example in self.probe
+        )
+        self.minutes = options.minutes or running.DEFAULT_MINUTES
+        self.recipe = self._recipe()
+        self.settings = {
+            "source": digest(self.teacher),
+            "data": fingerprint([options.data]),
+            "test": options.test and fingerprint([options.test]),
+            "columns": [texts.task.columns.texts, texts.judged_task.columns.label],
+            "max_length": self.sequencer.limit,
+            **{name: getattr(options, name) for name in ("max_drop", "layout", "folds", "drops")},
+            "speedup": options.goal_speedup,
+            "seed": options.seed,
+            "recipe": to_plain(self.recipe),
+        }
+        self.teacher.to(self.hardware.device)
+
+    def run(self) -> Result:
+        options = self.options
+        run = RunFolder(options.out)
+        run.require_same(self.settings)
+        require(
+            run.record or not any(options.out.glob("[!.]*")),
+            f"{options.out} holds other files; use an empty or a new --out",
+        )
+        budget = Budget(steps=options.steps) if options.steps else Budget(minutes=self.minutes)
+        if result := running.earlier_result(run, budget, TOKENIZER):
+            return result
+        keep_freed_memory()
+        running.micro_batch(self.teacher.config, round(self.row_tokens), options, self.hardware)
+        found = run.record.get("search") or self._search()
+        with locked(options.out):
+            run = RunFolder(options.out)  # again, now that no one else can change it
+            run.require_same(self.settings)
+            run.update(settings=self.settings, search=run.record.get("search", found))
+            found = run.record["search"]
+            plan = tuple(found["plan"])
+            student, spent = self._recover(run, plan, found["seconds"])
+            result = self._judge(student, plan, found) | spent
+            run.update(result=result)
+        return {"out": str(options.out), **result}
+
+    @cached_property
+    def peer(self) -> Peer | None:
+        return transformers_peer(self.options.model, self.teacher.config, self.hardware.device)
+
+    @cached_property
+    def spread(self) -> float:
+        if self.texts.task.columns.task != "regress":
+            return 1.0
+        outputs = served(self.teacher, self.texts.task, self.texts.probe[:100])
+        return statistics.pstdev(float(logits[0][0]) for _, logits in outputs) or 1.0
+
+    def _recipe(self) -> Recipe:
+        rows = min(max(4, round(TOKENS_A_STEP / self.row_tokens)), 64)
+        recipe = default_recipe(self.teacher.config, self.options, rows, RATE_FACTOR)
+        return running.with_flags(recipe, self.options)
+
+    def _search(self) -> Result:
+        options, texts, baseline = self.options, self.texts, self.peer and self.peer.run
+        began, seconds = time.monotonic(), min(60 * self.minutes * SEARCH_SHARE, MAX_SEARCH_SECONDS)
+        timed = texts.task.examples([*texts.probe, *texts.recovery][:ROWS_AT_ONCE])
+        note_cuts(sum(example.cut for example in timed), len(timed), self.sequencer)
+        with progress("searching", options.quiet) as report:
+            search = Search(
+                *(self.teacher, Agreement(texts.task, self.spread), self.probe),
+                *(Stopwatch(timed, self.hardware.device), baseline, self.plans, seconds, report),
+            )
+            if options.goal_speedup is not None:
+                chosen = search.for_speed(options.goal_speedup)
+            elif options.max_drop is not None:
+                labelled = texts.judged_task.columns.label is not None
+                allowed = options.max_drop * (RECOVERABLE_WITH_LABELS if labelled else RECOVERABLE)
+                chosen = search.for_agreement(1 - allowed / 100)
+            else:
+                chosen = search.best_of(self.plans, 0.2 * seconds)
+        candidates = [
+            {
+                "layout": one.model.config.layout,
+                "dropped": [at + 1 for at, stride in enumerate(one.plan) if stride == DROPPED],
+                "speedup": search.speedup_of(one),
+                "agreement": one.agreement,
+                "rows": one.rows,
+                "chosen": one is chosen,
+            }
+            for one in search.candidates.values()
+            if one.rows or one is search.original
+        ]
+        log.info("Of %d layouts, %s is chosen.", len(candidates), chosen.model.config.layout)
+        return {"plan": chosen.plan, "candidates": candidates, "seconds": time.monotonic() - began}
+
+    def _recover(self, run: RunFolder, plan: Plan, searched: float) -> tuple[Encoder, Result]:
+        """The best of the models that were validated, the untrained one among them."""
+        options, texts, began = self.options, self.texts, time.monotonic()
+        student = relaid(self.teacher, plan, self.sequencer.limit)
+        steps, seconds = 0, searched
+        if plan != own_plan(self.teacher.config):
+            unfreeze_changed(student, self.teacher, plan)
+            student.trunk.recompute = options.recompute
+            valid = texts.probe[: max(16, round(VALID_TOKENS / self.row_tokens))]
+            objective = Distillation(
+                *(student, self.teacher, Agreement(texts.task, self.spread), texts.recovery, valid),
+                *(self.recipe.batch_size, options.seed),
+            )
+            untrained = objective.validate(len(valid))["loss"]
+            seconds += time.monotonic() - began
+            left = max(self.minutes * (1 - LAST_SHARE) - seconds / 60, 1e-6)
+            budget = Budget(steps=options.steps) if options.steps else Budget(minutes=left)
+            rows = running.micro_batch(
+                student.config, round(self.row_tokens), options, self.hardware
+            )
+            log.info(
+                "Recovering on %s rows: %s.",
+                f"{len(texts.recovery):,}",
+                running.describe(self.hardware),
+            )
+            at = running.train(
+                Updater(objective, self.recipe, self.hardware, rows), run, budget, options
+            )
+            steps, seconds = at.step, seconds + at.seconds
+            if untrained <= at.best["loss"]:
+                student = relaid(self.teacher, plan, self.sequencer.limit)
+            elif at.best["step"] != at.step:
+                student = as_encoder(read_model(run.best), run.best).to(self.hardware.device)
+        save(student, run.path)
+        budget_given = {"steps": options.steps or 0, "seconds": 60 * self.minutes}
+        return student, {"steps": steps, "seconds": seconds, "budget": budget_given}
+
+    def _judge(self, student: Encoder, plan: Plan, found: Result) -> Result:
+        options, texts = self.options, self.texts
+        with progress("judging", options.quiet) as report:
+            agreement = Agreement(texts.judged_task, self.spread)
+            verdict = judge(student, self.teacher, agreement, texts.judged, report)
+        log.info("Timing the result.")
+        timed = texts.judged_task.examples(texts.judged[:ROWS_AT_ONCE])
+        stopwatch = Stopwatch(timed, self.hardware.device)
+        speeds = gains(student, self.teacher, plan, self.peer, stopwatch, 6 * self.minutes)
+        result = {"layout": student.config.layout, **speeds, **verdict}
+        result |= {"candidates": found["candidates"], "plot": str(options.out / PLOT)}
+        plot(options.out / PLOT, result)
+        return summary(result, options) | result

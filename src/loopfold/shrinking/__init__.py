@@ -1,0 +1,1 @@
+"""Finds a faster layout for a trained encoder, and measures what it gained and lost."""
