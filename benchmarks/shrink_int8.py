@@ -26,9 +26,8 @@ CPU = torch.device("cpu")
 def session_run(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # the others need the cores
+    # Its idle threads would take the cores from the other runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options)
 
     def run(ids, mask, types):

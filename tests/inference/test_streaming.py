@@ -36,3 +36,14 @@ def test_a_tokenizer_that_drops_the_first_space_keeps_those_between_words():
     backend = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
     backend.decoder = decoders.Metaspace()
     assert pieces([1, 2, 0], decode=backend.decode, prompt=[0]) == [" b", "c", " a"]
+
+
+def test_a_prompt_that_ends_in_characters_spelt_as_bytes():
+    backend = Tokenizer(
+        models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)}, "<0x00>")
+    )
+    backend.decoder = decoders.ByteFallback()
+    assert pieces("語だ".encode(), decode=backend.decode, prompt=list("これは日本".encode())) == [
+        "語",
+        "だ",
+    ]

@@ -55,6 +55,8 @@ def test_transformers_loads_any_layout_and_generates_from_it_in_a_new_process(tr
     greedy = {"temperature": 0, "max_new_tokens": 7}
     assert results["text"] == loopfold.generate(trained, "The captain", **greedy)["text"]
     assert_close(loopfold.load(tmp_path / "again").state_dict(), ours.state_dict())
+    with pytest.raises(LoopfoldError, match="would be overwritten"):
+        loopfold.export(trained, out=tmp_path / "again")
 
 
 def test_an_export_replaces_only_an_export(trained, classifier, tmp_path):

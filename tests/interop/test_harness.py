@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from lm_eval.api.instance import Instance
+from lm_eval.config.group import AggMetricConfig
 from lm_eval.models.huggingface import HFLM
 
 import loopfold
@@ -73,14 +74,14 @@ def requests(kind, *arguments):
 
 def test_every_task_scores_as_through_the_harnesss_own_adapter(adapters, folder):
     tasks = load_tasks(list(TASKS), folder)
-    assert list(tasks["blimp"]) == ["blimp_adjunct_island", "blimp_causative"]
+    assert list(tasks["blimp"]["tasks"]) == ["blimp_adjunct_island", "blimp_causative"]
     for name, items in zip(TASKS, (12, 6, 3, 12, 12, 12), strict=True):
         ours, theirs = (score_tasks(adapter, tasks[name], None) for adapter in adapters)
         assert ours.items == items and ours.metrics == pytest.approx(theirs.metrics, rel=1e-3)
 
 
 def test_cbt_scores_each_word_with_the_rest_of_its_sentence(folder):
-    task = load_tasks(["cbt"], folder)["cbt"]["cbt_ne"]
+    task = load_tasks(["cbt"], folder)["cbt"]["tasks"]["cbt_ne"]
     item = task.eval_docs[1]
     assert task.doc_to_text(item) == f'{TEXTS[0]} {TEXTS[1]} Zoë\'s "a"'
     assert task.doc_to_choice(item) == [f"{word} , 'so'" for word in WORDS]
@@ -139,3 +140,14 @@ def test_a_missing_folder_or_extra_is_named(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(errors, "find_spec", lambda name: None)
     with pytest.raises(LoopfoldError, match=r"pip install .*\[lm-eval\]"):
         loopfold.evaluate(trained, tasks="piqa")
+
+
+def test_a_group_of_the_harness_keeps_its_own_aggregate(adapters, folder):
+    loaded = load_tasks(["blimp"], folder)["blimp"]
+    parts = [
+        score_tasks(adapters[0], {"tasks": {name: task}, "groups": {}, "group_map": {}}, None)
+        for name, task in loaded["tasks"].items()
+    ]
+    loaded["groups"]["local_blimp"].aggregate_metric_list = [AggMetricConfig(metric="acc")]
+    by_size = sum(part.items * part.metrics["acc"] for part in parts) / 6
+    assert score_tasks(adapters[0], loaded, None).metrics == {"acc": pytest.approx(by_size)}

@@ -10,8 +10,12 @@ import transformers
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
 from loopfold.cli.main import main
+from loopfold.config.relayout import plans_for
+from loopfold.data.sequences import Piece
 from loopfold.interop.peer import transformers_peer
+from loopfold.models.refit import relaid
 from loopfold.shrinking.timing import Stopwatch
+from loopfold.tasks.task import Example
 from loopfold.training import distillation
 from tests.support import contents, prose, randomised, write_csv, write_jsonl
 
@@ -193,6 +197,7 @@ def test_what_is_refused_before_any_work(source, trained, texts, tmp_path):
         "no layout of this model is 500": {"speedup": 500},
         "would be overwritten": {"out": model},
         "holds other files": {"out": tmp_path},
+        "is a file": {"out": few},
         "only one of": {"speedup": 2, "layout": "2"},
     }
     before = contents(tmp_path)
@@ -224,3 +229,15 @@ def test_the_peer_is_the_checkpoint_or_a_bert_of_its_sizes(tmp_path):
     twin = transformers_peer(tmp_path / "ours", model.config, cpu)
     assert "same sizes" in twin.name and twin.run(ids, None, None)[0].shape == (2, 5, 8)
     assert transformers_peer(tmp_path / "ours", replace(model.config, layout="3/2-1"), cpu) is None
+
+
+@pytest.mark.parametrize(("layout", "sizes"), [("2-2/2", [5, 1]), ("3-1/2", [1]), ("1-2/2-1", [1])])
+def test_states_are_matched_only_where_they_stand_for_the_same_tokens(layout, sizes, source):
+    teacher = loopfold.load(source())
+    student = relaid(teacher, plans_for(teacher.config, layout)[0])
+    examples = [Example(None, [Piece(list(range(9)), None, 1)])]
+    (theirs,), (ours,) = (
+        (guide := distillation.Teacher(teacher, student)).read([0], examples)[0],
+        distillation.read_examples(student, examples, guide.visits)[0],
+    )
+    assert [len(one) for one in theirs.states] == [len(one) for one in ours.states] == sizes

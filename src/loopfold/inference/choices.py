@@ -68,7 +68,7 @@ def _batches(
         rows = [contexts[index] for index in batch]
         requests = [(row, request) for row, shared in enumerate(rows) for request in groups[shared]]
         lengths = [len(request.inputs) for _, request in requests]
-        cache = Cache(len(rows[0]) + max(lengths))
+        cache = Cache(len(rows[0]))
         prefill(model, rows, cache, depth)
         for some in by_length(lengths, limits):
             most = max(1, 2 * limits.tokens // len(rows[0]))  # each row copies its context's keys

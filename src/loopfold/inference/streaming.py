@@ -18,7 +18,10 @@ class TextStream:
 
     def __init__(self, decode: Decode, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         self.decode, self.stops, self.stopped = decode, stops, False
-        self._ids = list(prompt[-LOOK_BACK:])
+        # Begun inside a character, some decoders would spoil the whole run of bytes after it.
+        tails = (prompt[-size:] for size in range(LOOK_BACK, 2 * LOOK_BACK))
+        whole = (tail for tail in tails if not decode(tail).startswith(UNFINISHED))
+        self._ids = list(next(whole, prompt[-LOOK_BACK:]))
         self._known = len(self._ids)  # how many of them are text already
         self._held = ""  # text that may turn out to begin a stop string
 

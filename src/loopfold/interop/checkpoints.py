@@ -54,7 +54,7 @@ def read_model(given: Settings, config: ModelConfig, folder: Path, name: object)
     weights = _READERS[kind].read_weights(tensors, given, config, name)
     cls: Any = Encoder if config.encoder else LanguageModel
     model = with_weights(cls, config, weights, Path(str(name)))
-    model.tokenizer_json = read_tokenizer(folder, kind)
+    model.tokenizer_json = read_tokenizer(folder, kind if config.encoder else None)
     return model
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import from_plain, to_plain
-from loopfold.files import FORMAT_VERSION, versioned, write_text
+from loopfold.files import FORMAT_VERSION, read_json, versioned, write_text
 from loopfold.interop.families import Settings
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
 from loopfold.models.language import LanguageModel
@@ -28,6 +28,12 @@ class LoopfoldConfig(loopfold.TransformersConfig):
 class LoopfoldForCausalLM(loopfold.TransformersModel):
     config_class = LoopfoldConfig
 '''
+
+
+def is_export(folder: Path) -> bool:
+    """One of ours, and not one that transformers has saved again, perhaps with new weights."""
+    whole = all((folder / name).is_file() for name in (CONFIG, f"{CODE}.py"))
+    return whole and "transformers_version" not in read_json(folder / CONFIG)
 
 
 def write_folder(model: LanguageModel, folder: Path) -> None:

@@ -21,11 +21,11 @@ _FOLDERS = [OURS, *(THEIRS / name for name in ("lambada", "blimp", "hellaswag", 
 
 class Scores(NamedTuple):
     items: int
-    metrics: dict[str, float]  # of a task with parts, the mean of theirs
+    metrics: dict[str, float]  # of a task with parts, the harness's aggregate, or their mean
 
 
 def load_tasks(names: Sequence[str], folder: Path | None) -> dict[str, dict[str, Any]]:
-    """For each name, the harness's tasks that it stands for."""
+    """For each name, the harness's `tasks` and `groups` that it stands for."""
     others = [name for name in names if name not in TASKS]
     for name in others * bool(folder):
         raise LoopfoldError(f"unknown task {name!r} for a local folder; {suggest(name, TASKS)}")
@@ -47,7 +47,7 @@ def _load(manager: Any, name: str, parts: dict[str, list[Item]] | None) -> dict[
     if parts is None:
         wanted = [task for task in manager.all_subtasks if task.startswith("cbt_")]
         try:
-            return manager.load(wanted if name == "cbt" else [own])["tasks"]
+            return manager.load(wanted if name == "cbt" else [own])
         except Exception as error:  # from the hub, the network or the task's own code
             remedy = "; check the network, or give a local folder in --data" * (name in TASKS)
             raise LoopfoldError(f"cannot load {name} ({first_line(error)}){remedy}") from None
@@ -56,7 +56,7 @@ def _load(manager: Any, name: str, parts: dict[str, list[Item]] | None) -> dict[
         task = f"{own}_{part}" if part else own
         require(task in manager.all_subtasks, f"{name} has no part called {part!r:.60}")
         members.append({"task": task, **_from_items(items)})
-    return manager.load([{"group": f"local_{name}", "task": members}])["tasks"]
+    return manager.load([{"group": f"local_{name}", "task": members}])
 
 
 def _from_items(items: list[Item]) -> dict[str, Any]:
@@ -68,13 +68,18 @@ def _from_items(items: list[Item]) -> dict[str, Any]:
     return changes | ({"process_docs": None} if "query" in items[0] else {})
 
 
-def score_tasks(model: Any, tasks: dict[str, Any], limit: int | None) -> Scores:
+def score_tasks(model: Any, loaded: Any, limit: int | None) -> Scores:
     """`model` is any of the harness's. It scores the first `limit` items of each task."""
     with _hushed():
-        loaded: Any = {"tasks": tasks, "groups": {}}
         done: Any = evaluate(model, loaded, limit, bootstrap_iters=0, log_samples=False)
+    tasks, inner = loaded["tasks"], {one for own in loaded["group_map"].values() for one in own}
+    summed = [
+        name
+        for name, group in loaded["groups"].items()
+        if name not in inner and group.aggregate_metric_list
+    ]
     values: dict[str, list[float]] = {}
-    for task in tasks:
+    for task in summed or tasks:
         for key, value in done["results"][task].items():
             if "," in key and "_stderr" not in key and isinstance(value, int | float):
                 values.setdefault(key.removesuffix(",none"), []).append(value)

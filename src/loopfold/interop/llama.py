@@ -111,7 +111,7 @@ def _end_tokens(theirs: Settings, folder: Path) -> tuple[int, ...]:
 
 def _start_token(folder: Path) -> int | None:
     """What the tokenizer puts before a text."""
-    last = json.loads(read_tokenizer(folder, "llama") or "{}").get("post_processor") or {}
+    last = json.loads(read_tokenizer(folder) or "{}").get("post_processor") or {}
     for step in last.get("processors", [last]):
         if first := step.get("single", [{}])[0].get("SpecialToken"):
             return step["special_tokens"][first["id"]]["ids"][0]

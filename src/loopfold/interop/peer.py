@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import MLP, Attention
+from loopfold.errors import first_line
 from loopfold.files import read_json
 from loopfold.models.folder import CONFIG
 
@@ -31,19 +33,33 @@ def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model: Any
-    if ours:
-        model = transformers.BertModel(_bert_config(config), add_pooling_layer=False)
-    else:
-        theirs = transformers.AutoConfig.from_pretrained(source.as_posix())
-        head = config.encoder and config.encoder.head
-        # Without a task an embedding is asked for, so a pretraining head would be unfair to it.
-        cls = getattr(transformers, (theirs.architectures or [""])[0], transformers.AutoModel)
-        cls = transformers.AutoModel if head and (head.pretrains or head.task == "choose") else cls
-        model = cls.from_pretrained(source.as_posix(), dtype=torch.float32)
+    try:
+        model = _bert_like(config) if ours else _checkpoint(source, config)
+    except Exception as error:  # it has many ways to refuse
+        log.warning(
+            "transformers cannot load %s (%s), so it is no baseline.", source, first_line(error)
+        )
+        return None
     model.to(device).eval()
-    name = f"transformers' {type(model).__name__}" + " of the same sizes" * ours
-    return Peer(name, lambda ids, mask, types: model(input_ids=ids, attention_mask=mask))
+    shortest = 2 * max(shape.stride for shape in config.shapes) + 1  # its Funnel fails below that
+
+    def run(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> object:
+        if config.has_relative_attention and ids.shape[1] < shortest:
+            ids, mask = F.pad(ids, (0, shortest - ids.shape[1])), None
+        return model(input_ids=ids, attention_mask=mask)
+
+    return Peer(f"transformers' {type(model).__name__}" + " of the same sizes" * ours, run)
+
+
+def _checkpoint(source: Path, config: ModelConfig) -> Any:
+    import transformers
+
+    theirs = transformers.AutoConfig.from_pretrained(source.as_posix())
+    cls = getattr(transformers, (theirs.architectures or [""])[0], transformers.AutoModel)
+    head = config.encoder and config.encoder.head
+    if head and (head.pretrains or head.task == "choose"):  # we run neither head on plain rows
+        cls = transformers.AutoModel
+    return cls.from_pretrained(source.as_posix(), dtype=torch.float32)
 
 
 def _is_bert(config: ModelConfig) -> bool:
@@ -53,7 +69,7 @@ def _is_bert(config: ModelConfig) -> bool:
     return dense and flat and config.init == "bert" and config.learned_positions
 
 
-def _bert_config(config: ModelConfig) -> Any:
+def _bert_like(config: ModelConfig) -> Any:
     import transformers
 
     shape, stage = config.shapes[0], config.stages[0]
@@ -66,4 +82,4 @@ def _bert_config(config: ModelConfig) -> Any:
         "intermediate_size": stage.feed_forward.hidden,
         "max_position_embeddings": config.context,
     }
-    return transformers.BertConfig(**sizes)
+    return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)

@@ -44,6 +44,7 @@ class TransformersConfig(PreTrainedConfig):
 class TransformersModel(PreTrainedModel, GenerationMixin):
     config_class = TransformersConfig
     base_model_prefix = "model"
+    accepts_loss_kwargs = False  # or Trainer would not divide by its accumulation steps
     _is_stateful = True  # a fold's cache cannot be wound back, as assisted generation would
 
     def __init__(self, config: TransformersConfig) -> None:

@@ -12,11 +12,12 @@ _BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
 _FUNNEL = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}
 
 
-def read_tokenizer(folder: Path, family: str) -> str | None:
+def read_tokenizer(folder: Path, family: str | None = None) -> str | None:
+    """The older files are read only for a `family` of encoders, whose rules for them we know."""
     if (folder / TOKENIZER).is_file():
         return (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
     is_wordpiece = (folder / "vocab.txt").is_file()
-    if not (is_wordpiece or (folder / "merges.txt").is_file()):
+    if family is None or not (is_wordpiece or (folder / "merges.txt").is_file()):
         return None
     settings, added = _json(folder / "tokenizer_config.json"), _json(folder / "added_tokens.json")
     try:

@@ -55,7 +55,7 @@ class _Tuning(RunOptions, ColumnOptions, _Source):
     optimizer: Optimizer | None = None
     """Default: adamw."""
     learning_rate: float | None = None
-    """The peak. Default: by the model's kind and width; 3e-5 for BERT, or 9e-5 in shrink."""
+    """The peak. Default: by the model's kind and width; 3e-5 for BERT, or 6e-5 in shrink."""
     weight_decay: float | None = None
     """Default: 0.01."""
     batch_size: int | None = None

@@ -29,7 +29,7 @@ def export(options: Export) -> Result:
 
 
 def _for_transformers(model: LanguageModel, out: Path) -> Result:
-    if not (out / f"{exported.CODE}.py").is_file():  # an earlier export may be replaced
+    if not exported.is_export(out):
         require_no_model(out)
     require(
         model.tokenizer_json is not None or not (out / TOKENIZER).exists(),

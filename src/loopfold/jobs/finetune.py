@@ -27,7 +27,7 @@ from loopfold.models.folder import TOKENIZER, digest
 from loopfold.models.refit import refitted, relaid
 from loopfold.tasks.cells import Labels, label_key
 from loopfold.tasks.columns import Columns
-from loopfold.tasks.running import chunks, labelled_task, note_cuts
+from loopfold.tasks.running import check_rows, labelled_task
 from loopfold.training.fine_tuning import FineTuning, Part
 from loopfold.training.hardware import Hardware
 from loopfold.training.run_folder import RunFolder, locked
@@ -69,7 +69,7 @@ def finetune(options: Finetune) -> Result:
     run.require_same(settings)
     if result := running.earlier_result(run, budget, TOKENIZER):
         return result
-    rows = running.micro_batch(config, _check_rows([train, valid], sequencer), options, hardware)
+    rows = running.micro_batch(config, check_rows([train, valid]), options, hardware)
 
     with locked(options.out):
         run = RunFolder(options.out)  # again, now that no one else can change it
@@ -144,19 +144,6 @@ def _parts(
     random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
     held = max(1, min(int(len(rows) * HELD_OUT_SHARE), MAX_HELD_OUT))
     return Part(task, rows[held:]), Part(task, rows[:held])
-
-
-def _check_rows(parts: list[Part], sequencer: Sequencer) -> int:
-    """Also gives the usual length of a row, with all its choices or windows."""
-    cut, lengths = 0, []
-    for task, rows in parts:
-        for examples in chunks(task, rows):
-            for example in examples:
-                task.check(example)
-                cut += example.cut
-                lengths.append(sum(len(piece.ids) for piece in example.pieces))
-    note_cuts(cut, len(lengths), sequencer)
-    return max(1, sorted(lengths)[len(lengths) * 9 // 10])
 
 
 def default_recipe(

@@ -3,13 +3,16 @@
 import logging
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
 from loopfold.config.relayout import DROPPED, Plan, all_plans, own_plan, plans_for
 from loopfold.data.sources import fingerprint
-from loopfold.errors import require
+from loopfold.errors import LoopfoldError, require
 from loopfold.interop.peer import Peer, transformers_peer
 from loopfold.jobs import running
 from loopfold.jobs.encoder_options import Shrink
@@ -26,10 +29,10 @@ from loopfold.shrinking.search import Search
 from loopfold.shrinking.timing import Stopwatch
 from loopfold.shrinking.verdict import judge
 from loopfold.tasks.agreement import Agreement
-from loopfold.tasks.running import ROWS_AT_ONCE, note_cuts, served
+from loopfold.tasks.running import ROWS_AT_ONCE, check_rows, served
 from loopfold.training.distillation import Distillation
 from loopfold.training.hardware import Hardware, keep_freed_memory
-from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.run_folder import LOCK, RunFolder, locked
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -37,9 +40,8 @@ log = logging.getLogger(__name__)
 SEARCH_SHARE, MAX_SEARCH_SECONDS = 0.15, 300
 LAST_SHARE = 0.03  # of the minutes, for the last validation and save
 TOKENS_A_STEP, VALID_TOKENS = 768, 4096
-RATE_FACTOR = (
-    3  # over a BERT's in fine-tuning, since a teacher's outputs are less noisy than labels
-)
+# Over a BERT's rate in fine-tuning, since a teacher's outputs are less noisy than labels.
+RATE_FACTOR = 2
 # A drop before recovery that is worth trying, as a multiple of the one allowed after it. A changed
 # answer is as often a gain as a loss, so with labels more may change.
 RECOVERABLE, RECOVERABLE_WITH_LABELS = 2, 5
@@ -49,6 +51,20 @@ RECOVERABLE, RECOVERABLE_WITH_LABELS = 2, 5
 def shrink(options: Shrink) -> Result:
     """Writes a faster model to `out`, or resumes the run there. `met` says if it met the goal."""
     return _Shrinking(options).run()
+
+
+@contextmanager
+def _unless_refused(folder: Path) -> Iterator[None]:
+    """A refusal leaves no new folder behind that holds only its lock."""
+    is_new = not folder.exists()
+    try:
+        yield
+    except LoopfoldError:
+        if is_new and not RunFolder(folder).record:
+            with suppress(OSError):
+                (folder / LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+        raise
 
 
 class _Shrinking:
@@ -66,9 +82,7 @@ class _Shrinking:
         self.sequencer = sequencer_of(self.teacher, options.model, options.max_length, kind)
         self.texts = texts = split_texts(options, head, self.sequencer)
         self.probe = texts.task.examples(texts.probe)
-        self.row_tokens = statistics.fmean(
-            sum(len(piece.ids) for piece in example.pieces) for example in self.probe
-        )
+        self.row_tokens = statistics.fmean(example.tokens for example in self.probe)
         self.minutes = options.minutes or running.DEFAULT_MINUTES
         self.recipe = self._recipe()
         self.settings = {
@@ -96,15 +110,17 @@ class _Shrinking:
         if result := running.earlier_result(run, budget, TOKENIZER):
             return result
         keep_freed_memory()
-        running.micro_batch(self.teacher.config, round(self.row_tokens), options, self.hardware)
-        found = run.record.get("search") or self._search()
-        with locked(options.out):
+        texts = self.texts
+        parts = (texts.task, texts.probe + texts.recovery), (texts.judged_task, texts.judged)
+        length = check_rows(parts, to_train=False)
+        micro_batch = running.micro_batch(self.teacher.config, length, options, self.hardware)
+        with _unless_refused(options.out), locked(options.out):
             run = RunFolder(options.out)  # again, now that no one else can change it
             run.require_same(self.settings)
-            run.update(settings=self.settings, search=run.record.get("search", found))
-            found = run.record["search"]
+            found = run.record.get("search") or self._search()
+            run.update(settings=self.settings, search=found)
             plan = tuple(found["plan"])
-            student, spent = self._recover(run, plan, found["seconds"])
+            student, spent = self._recover(run, plan, found["seconds"], micro_batch)
             result = self._judge(student, plan, found) | spent
             run.update(result=result)
         return {"out": str(options.out), **result}
@@ -129,7 +145,6 @@ class _Shrinking:
         options, texts, baseline = self.options, self.texts, self.peer and self.peer.run
         began, seconds = time.monotonic(), min(60 * self.minutes * SEARCH_SHARE, MAX_SEARCH_SECONDS)
         timed = texts.task.examples([*texts.probe, *texts.recovery][:ROWS_AT_ONCE])
-        note_cuts(sum(example.cut for example in timed), len(timed), self.sequencer)
         with progress("searching", options.quiet) as report:
             search = Search(
                 *(self.teacher, Agreement(texts.task, self.spread), self.probe),
@@ -158,7 +173,9 @@ class _Shrinking:
         log.info("Of %d layouts, %s is chosen.", len(candidates), chosen.model.config.layout)
         return {"plan": chosen.plan, "candidates": candidates, "seconds": time.monotonic() - began}
 
-    def _recover(self, run: RunFolder, plan: Plan, searched: float) -> tuple[Encoder, Result]:
+    def _recover(
+        self, run: RunFolder, plan: Plan, searched: float, rows: int
+    ) -> tuple[Encoder, Result]:
         """The best of the models that were validated, the untrained one among them."""
         options, texts, began = self.options, self.texts, time.monotonic()
         student = relaid(self.teacher, plan, self.sequencer.limit)
@@ -175,9 +192,6 @@ class _Shrinking:
             seconds += time.monotonic() - began
             left = max(self.minutes * (1 - LAST_SHARE) - seconds / 60, 1e-6)
             budget = Budget(steps=options.steps) if options.steps else Budget(minutes=left)
-            rows = running.micro_batch(
-                student.config, round(self.row_tokens), options, self.hardware
-            )
             log.info(
                 "Recovering on %s rows: %s.",
                 f"{len(texts.recovery):,}",

@@ -65,11 +65,14 @@ class _FromModel(TextRun):
             replace(new, loop=replace(new.loop, inject=stage.loop.inject))
             for new, stage in zip(changed, old.stages, strict=True)
         )
+        known = old.end_token, *old.stop_tokens
+        ends = [end for end in dict.fromkeys([*known, self.tokenizer.end]) if end is not None]
         return replace(
             old,
             stages=stages,
             context=max(old.context, self.row_length(old)),
-            end_token=end_token if old.end_token is None else old.end_token,
+            end_token=ends[0],
+            stop_tokens=tuple(ends[1:]),  # it learns to end a text with the one that parts them
         )
 
     def new_model(self, config: ModelConfig) -> LanguageModel:

@@ -19,7 +19,7 @@ from loopfold.nn.cache import Cache, Slot, Store
 from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
 from loopfold.nn.exits import Exits
 from loopfold.nn.fold import CausalPool, CausalUnpool
-from loopfold.nn.frame import EncoderFrame, Frame, Scope
+from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
 from loopfold.nn.inject import Injector
 from loopfold.nn.layers import Positions, Start, build_norm
 from loopfold.nn.routing import Routes
@@ -90,7 +90,7 @@ class Stage(nn.Module):
         index, frame = steps[0].stage, call.frames[steps[0].stride]
         if call.cache and index not in call.cache.stores:
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
-            reserved = -(-call.cache.reserved // frame.stride)
+            reserved = ceil_div(call.cache.reserved, frame.stride)
             call.cache.stores[index] = Store(passes, len(blocks), reserved)
         if call.auto and call.config.has_passes(index):
             return self._until_settled(state, x, steps, blocks, call)

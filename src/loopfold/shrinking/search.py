@@ -117,8 +117,11 @@ class Search:
         """From its own timing, or else roughly, from the time that scoring it took."""
         if candidate.speedup:
             return candidate.speedup
-        tokens = sum(len(p.ids) for one in self.probe[: candidate.rows] for p in one.pieces)
-        return self._speed_at(self.original.work) * self._teacher_pace * tokens / candidate.seconds
+        ours, theirs = (
+            one.seconds / sum(example.tokens for example in self.probe[: one.rows])
+            for one in (candidate, self.original)
+        )
+        return self._speed_at(self.original.work) * theirs / ours
 
     def _left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
@@ -187,7 +190,7 @@ class Search:
         return rivals
 
     def _row_seconds(self, work: float) -> float:
-        tokens = sum(len(piece.ids) for example in self.probe for piece in example.pieces)
+        tokens = sum(example.tokens for example in self.probe)
         return 1.3 * self._time_at(work) * tokens / len(self.probe)  # small batches are slower
 
     def _affordable(self, rivals: Sequence[Candidate], seconds: float) -> int:
@@ -219,8 +222,3 @@ class Search:
         candidate.seconds += time.perf_counter() - began
         candidate.rows = rows
         return logits
-
-    @property
-    def _teacher_pace(self) -> float:
-        tokens = sum(len(p.ids) for one in self.probe[: self.original.rows] for p in one.pieces)
-        return self.original.seconds / tokens

@@ -149,6 +149,20 @@ class Scorer:
         return task.scores(np.array(self.tallies).reshape(self.rows, -1).T)
 
 
+def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = True) -> int:
+    """Refuses a bad row before any long work. Gives the length that nine in ten keep to."""
+    cut, lengths = 0, []
+    for task, rows in parts:
+        for examples in chunks(task, rows):
+            for example in examples:
+                if to_train and isinstance(task, LabelledTask):
+                    task.check(example)
+                cut += example.cut
+                lengths.append(example.tokens)
+    note_cuts(cut, len(lengths), parts[0][0].sequencer)
+    return max(1, sorted(lengths)[len(lengths) * 9 // 10])
+
+
 def note_cuts(cut: int, rows: int, sequencer: Sequencer) -> None:
     if cut:
         log.warning(

@@ -27,6 +27,10 @@ class Example:
     cut: bool = False
     notes: Any = None  # what the task needs to find its way from logits back to the row
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(piece.ids) for piece in self.pieces)
+
 
 class Task(ABC):
     """Serves one file. Wherever it takes `logits`, there is a tensor for each piece."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loopfold.config.schedule import Visit, schedule
 from loopfold.data.rows import Row
 from loopfold.data.windows import mix, permute
 from loopfold.models.encoder import Encoder
@@ -15,7 +16,7 @@ from loopfold.tasks.running import Reading, read_examples
 from loopfold.tasks.task import Example
 from loopfold.training.objective import Loss, Objective
 
-STATE_WEIGHT = 1.0
+STATE_WEIGHT = 10.0  # against the logits: it gave 0.6 of the held-out divergence that 1 gave
 MAX_KEPT_BYTES = 2 << 30  # of the teacher's outputs
 
 
@@ -30,9 +31,11 @@ class Teacher:
     def __init__(self, model: Encoder, student: Encoder) -> None:
         self.model, self._bytes = model, 0
         self._kept: dict[int, list[Reading]] = {}
-        # Before an unfold, a state is only a part of what the next block reads.
-        self.visits = 2 if student.settings.reads_first_only else 1
-        self._ratio = max(1, student.config.shapes[-1].stride // model.config.shapes[-1].stride)
+        ours, theirs = map(_last_strides, (student, model))
+        self._ratio = max(1, ours[-1] // theirs[-1])
+        # Before a fold or an unfold, a state is not what the last block reads.
+        aligned = [self._ratio * stride for stride in theirs] == ours == [ours[-1]] * 2
+        self.visits = 2 if aligned and student.settings.reads_first_only else 1
 
     @torch.no_grad()
     def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[Reading]]:
@@ -112,6 +115,10 @@ class Distillation(Objective):
         parts, wholes = zip(*(self.agreement.tally(*pair) for pair in pairs), strict=True)
         loss = sum(float(self.agreement.loss(*pair)) for pair in pairs) / len(pairs)
         return {"loss": loss, "agreement": ratio(sum(parts), sum(wholes))}
+
+
+def _last_strides(model: Encoder) -> list[int]:
+    return [step.stride for step in schedule(model.config) if isinstance(step, Visit)][-2:]
 
 
 def _logits(pieces: list[Reading]) -> list[Tensor]:

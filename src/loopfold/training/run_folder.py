@@ -16,13 +16,14 @@ from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
+LOCK = ".lock"
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, so none is ever stale."""
     make_folder(folder)
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / LOCK, timeout=0)
     with writing(folder):
         try:
             lock.acquire()
