@@ -64,15 +64,16 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--no-folds", action="store_true", help="the baseline that only drops")
     parser.add_argument("--minutes", type=float, help="in place of each case's own")
+    parser.add_argument("--speedup", type=float, help="likewise")
     arguments = parser.parse_args()
     set_up()
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
         options = CASES[name](arguments.folder, arguments.out) | {"folds": not arguments.no_folds}
         options["minutes"] = arguments.minutes or options["minutes"]
-        result = loopfold.shrink(
-            out=arguments.out / (name + "-drops" * arguments.no_folds), **options
-        )
+        options["speedup"] = arguments.speedup or options["speedup"]
+        name += f"-{options['speedup']:g}" + "-drops" * arguments.no_folds
+        result = loopfold.shrink(out=arguments.out / name, **options)
         print(f"{name}, {result['seconds'] / 60:.1f} minutes:\n{result['summary']}\n", flush=True)
 
 

@@ -36,6 +36,10 @@ _HOMES = {
     "predict": "jobs.serving",
     "export": "jobs.export",
     "train_icl": "jobs.train_icl",
+    "train_table": "jobs.train_table",
+    "table": "jobs.table",
+    "LoopedClassifier": "jobs.estimators",
+    "LoopedRegressor": "jobs.estimators",
     "evaluate": "jobs.evaluate",
     "generate": "jobs.generate",
     "import_moeut": "jobs.imports",
@@ -65,6 +69,8 @@ if TYPE_CHECKING:
     from loopfold.interop.harness_model import HarnessLM as HarnessLM
     from loopfold.interop.transformers_model import TransformersConfig as TransformersConfig
     from loopfold.interop.transformers_model import TransformersModel as TransformersModel
+    from loopfold.jobs.estimators import LoopedClassifier as LoopedClassifier
+    from loopfold.jobs.estimators import LoopedRegressor as LoopedRegressor
     from loopfold.jobs.evaluate import evaluate as evaluate
     from loopfold.jobs.export import export as export
     from loopfold.jobs.finetune import finetune as finetune
@@ -77,8 +83,10 @@ if TYPE_CHECKING:
     from loopfold.jobs.pretrain import train_mlm as train_mlm
     from loopfold.jobs.serving import predict as predict
     from loopfold.jobs.shrink import shrink as shrink
+    from loopfold.jobs.table import table as table
     from loopfold.jobs.train_icl import train_icl as train_icl
     from loopfold.jobs.train_lm import train_lm as train_lm
+    from loopfold.jobs.train_table import train_table as train_table
     from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel

@@ -58,7 +58,7 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
     for field in dataclasses.fields(options):
         marks: list[Any] = [conf.UseAppendAction] * (field.name in REPEATED)
         default = defaults.get(field.name, field.default)
-        if field.name in (first, "file"):
+        if field.name in (first, "file", "new"):
             marks += [conf.Positional, conf.arg(metavar=field.name.upper())]
         elif default in (None, ()):  # the help itself says what is derived
             marks += [conf.arg(help_behavior_hint="")]

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import loopfold
 from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
-from loopfold.jobs import encoder_options, options
+from loopfold.jobs import encoder_options, options, table_options
 from loopfold.jobs.icl_options import TrainICL
+from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.report.text import BETWEEN_TEXTS, figure, show
 
 
@@ -28,9 +29,11 @@ COMMANDS = {
     "train mlm": Command(encoder_options.TrainMLM, "train_mlm"),
     "train electra": Command(encoder_options.TrainElectra, "train_electra"),
     "train icl": Command(TrainICL, "train_icl"),
+    "train table": Command(table_options.TrainTable, "train_table"),
     "finetune": Command(encoder_options.Finetune, "finetune"),
     "shrink": Command(encoder_options.Shrink, "shrink"),
     "predict": Command(encoder_options.Predict, "predict", streams=True),
+    "table": Command(table_options.Table, "table", streams=True),
     "eval": Command(options.Evaluate, "evaluate"),
     "generate": Command(options.Generate, "generate"),
     "import moeut": Command(options.ImportMoeut, "import_moeut"),
@@ -79,11 +82,11 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
             keywords, as_json = parse(command.options, name, arguments[len(words) :])
             log.setLevel(logging.WARNING if keywords.get("quiet") else logging.INFO)
             if command.streams and not as_json:
-                keywords["out"] = keywords["out"] or encoder_options.STANDARD_OUTPUT
+                keywords["out"] = keywords["out"] or STANDARD_OUTPUT
             if "stream" in keywords:
                 keywords["stream"] = keywords["stream"] is not False and not as_json
             result = getattr(loopfold, command.job)(**keywords)
-            to_output = command.streams and keywords["out"] == encoder_options.STANDARD_OUTPUT
+            to_output = command.streams and result.get("out") == str(STANDARD_OUTPUT)
             if to_output or keywords.get("stream"):
                 return "", 0
             status = int(result.get("met") is False)

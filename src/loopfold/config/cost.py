@@ -4,9 +4,20 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from loopfold.config import tables
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, Norm, Relative, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.parts import (
+    MLP,
+    Attention,
+    Heads,
+    Neighbours,
+    Norm,
+    Relative,
+    SigmaMoE,
+    StageConfig,
+    SwitchHead,
+)
 from loopfold.config.schedule import EndPass, Inject, Loops, Pool, Unpool, Visit, schedule
 
 FLOAT_BYTES = 4
@@ -96,6 +107,8 @@ def _ends(config: ModelConfig) -> tuple[_Part, _Part]:
     """The input map and the head."""
     if config.encoder:
         return _encoder_ends(config, config.encoder)
+    if isinstance(attention := config.stages[0].attention, Neighbours):
+        return _table_ends(config.width, config.column_width, attention)
     d, prompt = config.width, config.prompt
     outputs = config.vocab_size if prompt is None else prompt.outputs
     head = _Part((d + config.head_bias) * outputs, d * outputs, 3 * outputs)
@@ -104,11 +117,19 @@ def _ends(config: ModelConfig) -> tuple[_Part, _Part]:
     return _Part((prompt.inputs + 1) * d, prompt.inputs * d, 0), head
 
 
+def _table_ends(d: int, c: int, attention: Neighbours) -> tuple[_Part, _Part]:
+    """The arithmetic that grows with the number of columns is not counted."""
+    gates = (attention.shape[0] + attention.linear_heads) * (2 * tables.BASES + 1)
+    columns = (tables.DESCRIPTORS + tables.FACTS + 3 * c + 2 + d) * c + (c + 1) * gates
+    rows, head = (tables.ROW_INPUTS + tables.FACTS) * d, tables.OUTPUTS * d
+    return _Part(columns + rows + d, rows, 0), _Part(head, head, 3 * tables.OUTPUTS)
+
+
 def _encoder_ends(config: ModelConfig, encoder: EncoderConfig) -> tuple[_Part, _Part]:
     d, e, head = config.width, config.embed_width, encoder.head
     projection = bool(encoder.embed_width) * d
-    tables = (config.vocab_size + encoder.token_types) * e + _norm(encoder.embed_norm, e)
-    input_map = _Part(tables + (e + 1) * projection, e * projection, 0)
+    rows = (config.vocab_size + encoder.token_types) * e + _norm(encoder.embed_norm, e)
+    input_map = _Part(rows + (e + 1) * projection, e * projection, 0)
     if head is None:
         return input_map, _Part(0, 0, 0)
     outputs, tied = head.outputs(config.vocab_size), head.task == "masked"
@@ -129,7 +150,7 @@ def _norm(norm: Norm | None, d: int) -> int:
     return 0 if norm is None else d * (2 if norm.kind == "layer" else 1)
 
 
-def _attention(config: Attention | Relative | SwitchHead, d: int) -> _Part:
+def _attention(config: Heads, d: int) -> _Part:
     heads, size = config.shape
     inner, keys = heads * size, config.cached_heads * size
     if isinstance(config, Attention):
@@ -137,6 +158,11 @@ def _attention(config: Attention | Relative | SwitchHead, d: int) -> _Part:
         return _Part(weights + config.bias * (inner + 2 * keys + d), weights, 8 * inner)
     if isinstance(config, Relative):  # with two products for the token types
         return _Part((5 * d + 7) * inner + d, (4 * d + 2) * inner, 10 * inner)
+    if isinstance(config, Neighbours):
+        values = inner + (config.linear_heads + 1) * size
+        weights = d * (2 * inner + heads + 2 * values)
+        return _Part(weights, weights, 8 * values)
+    assert isinstance(config, SwitchHead)
     always = 2 * d * inner + (1 + config.value_router) * heads * config.experts * d
     each = 2 * d * inner  # one value expert and one output expert for every head
     return _Part(always + config.experts * each, always + config.active * each, 8 * inner)

@@ -5,7 +5,16 @@ from typing import Literal, TypeVar
 
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.layout import StageShape, parse_layout
-from loopfold.config.parts import MAX_SIZE, Loop, Norm, Relative, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.parts import (
+    MAX_SIZE,
+    Loop,
+    Neighbours,
+    Norm,
+    Relative,
+    SigmaMoE,
+    StageConfig,
+    SwitchHead,
+)
 from loopfold.config.prompt import Prompt
 from loopfold.config.records import Record
 from loopfold.errors import require, require_range
@@ -26,6 +35,7 @@ class ModelConfig(Record):
     vocab_size: int = 0  # of a language model or an encoder
     encoder: EncoderConfig | None = None  # without it the model is causal
     prompt: Prompt | None = None  # of an in-context learner, whose context it also sets
+    column_width: int = 0  # of the network with which a table learner reads its columns
     context: int = 1024  # the length that it is trained, scored and decoded at
     stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
     final_norm: Norm | None = field(default_factory=Norm)
@@ -40,7 +50,11 @@ class ModelConfig(Record):
 
     def check(self) -> None:
         require_range("width", self.width, 2, MAX_WIDTH)
-        if self.prompt is None:
+        require_range("column_width", self.column_width, 0, MAX_WIDTH)
+        if self.column_width:
+            others = self.vocab_size, self.encoder, self.prompt
+            require(not any(others), "a table learner takes no vocab_size, encoder or prompt")
+        elif self.prompt is None:
             require_range("vocab_size", self.vocab_size, 1, MAX_VOCABULARY)
         else:
             require(not self.vocab_size, "give a vocab_size or a prompt, not both")
@@ -59,6 +73,17 @@ class ModelConfig(Record):
             object.__setattr__(self, "embed_scale", self.embed_width**0.5)
         if self.encoder:
             self._check_encoder(self.encoder)
+        self._check_table()
+
+    def _check_table(self) -> None:
+        kinds = {stage.attention for stage in self.stages}
+        if self.column_width or any(isinstance(kind, Neighbours) for kind in kinds):
+            alike = len(kinds) == 1 and isinstance(kinds.pop(), Neighbours)
+            require(
+                self.column_width and alike and all(shape.stride == 1 for shape in self.shapes),
+                "a table learner has a column_width, no folds, and the same neighbours attention "
+                "in every stage",
+            )
 
     def _check_encoder(self, encoder: EncoderConfig) -> None:
         if encoder.head and encoder.head.per_token:

@@ -104,6 +104,26 @@ class Relative(Heads):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Neighbours(Heads):
+    """The table learner's attention, in which a row's cells take the part of its position."""
+
+    kind: Literal["neighbours"] = "neighbours"
+    heads: int | None = 3  # those with a softmax
+    linear_heads: int = 6
+    head_size: int | None = 8
+    rotary: float = 0.0
+    query_key_norm: bool = False
+
+    def check(self) -> None:
+        super().check()
+        _require_sizes(self, "linear_heads")
+        require(
+            not (self.rotary or self.query_key_norm or self.dropout),
+            "attention between a table's rows takes no rotary, query_key_norm or dropout",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SwitchHead(Heads):
     kind: Literal["switchhead"] = "switchhead"
     experts: int = 4  # for each head
@@ -197,7 +217,7 @@ class Loop(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig(Record):
-    attention: Attention | Relative | SwitchHead | None = None  # by the stage's `e` mark
+    attention: Attention | Relative | SwitchHead | Neighbours | None = None  # by the `e` mark
     feed_forward: MLP | SigmaMoE | None = None
     norm: Norm = Norm()
     loop: Loop = Loop()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Loop
+from loopfold.config.parts import Loop, StageConfig
 from loopfold.errors import require
 
 Plan = tuple[int, ...]  # the stride of each unit, or DROPPED
@@ -53,7 +53,8 @@ def own_plan(config: ModelConfig) -> Plan:
 
 def relayout(config: ModelConfig, plan: Plan) -> Relayout:
     kept = [(unit, stride) for unit, stride in zip(units(config), plan, strict=True) if stride]
-    shapes, stages, sources = [], [], []
+    stages: list[StageConfig] = []
+    shapes, sources = [], []
     owners: dict[tuple[int, tuple[int, ...]], int] = {}
     old_strides, before = [1, *(shape.stride for shape in config.shapes)], 1
     for (index, stride), group in groupby(kept, lambda pair: (pair[0].stage, pair[1])):

@@ -33,7 +33,7 @@ class _Fields:
         return value
 
     def among(self, name: str, choices: Sequence[str]) -> int:
-        value = self.get(name).strip()
+        value = self.get(name).strip().removesuffix(".0" * (name == "label"))
         require(
             value in choices, f"{self.where}: {name} is {value!r:.40}, and not one of {choices}"
         )

@@ -10,7 +10,6 @@ from loopfold.config.records import Record
 from loopfold.errors import require, require_range
 from loopfold.jobs.options import ColumnOptions, RunOptions, ServingOptions, TextRunOptions
 
-STANDARD_OUTPUT = Path("-")
 DEFAULT_SPEEDUP = 2.0
 
 
@@ -138,9 +137,10 @@ class Shrink(_Tuning):
         require(self.folds or self.drops, "with neither folds nor drops there is nothing to try")
         require_range("speedup", self.speedup, 1)
         require_range("max_drop", self.max_drop, 0, 100)
-        for budget in ({"minutes": self.minutes}, {"steps": self.steps}):
-            if None not in budget.values():
-                Budget(**budget)  # type: ignore[arg-type]
+        if self.minutes is not None:  # both may be given here, so each is checked alone
+            Budget(minutes=self.minutes)
+        if self.steps is not None:
+            Budget(steps=self.steps)
 
 
 @dataclass(frozen=True)
@@ -155,11 +155,3 @@ class Predict(ServingOptions):
     """The CSV file to write. Default: standard output."""
     loops: tuple[int, ...] | None = None
     """One count for all looped stages, or one for each. Default: as written."""
-
-    def check(self) -> None:
-        super().check()
-        require(
-            not self.out
-            or self.out.suffix.lower() not in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"),
-            f"predict writes CSV, so {self.out} would mislead; name a .csv file",
-        )

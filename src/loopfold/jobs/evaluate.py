@@ -1,5 +1,6 @@
 """`loopfold eval`"""
 
+from loopfold.errors import LoopfoldError
 from loopfold.jobs.evaluate_tables import evaluate_on_tables
 from loopfold.jobs.evaluate_text import evaluate_on_text
 from loopfold.jobs.opening import open_model
@@ -8,6 +9,7 @@ from loopfold.jobs.serving import evaluate_encoder
 from loopfold.models.encoder import Encoder
 from loopfold.models.language import LanguageModel
 from loopfold.models.learner import Learner
+from loopfold.models.table import TableLearner
 from loopfold.training.hardware import keep_freed_memory
 
 
@@ -15,6 +17,8 @@ from loopfold.training.hardware import keep_freed_memory
 def evaluate(options: Evaluate) -> Result:
     """Scores a model in the way that suits its kind."""
     model = open_model(options.model, options.device, options.loops)
+    if isinstance(model, TableLearner):
+        raise LoopfoldError(f"{options.model} is a table learner; score it with table --model")
     keep_freed_memory()
     if not isinstance(model, LanguageModel):
         options.refuse("not a language model", "threshold", "sweep", "tasks")

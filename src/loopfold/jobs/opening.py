@@ -1,6 +1,7 @@
 """Opens a model, its tokenizer and its labelled files for the jobs that run it."""
 
 import logging
+import os
 from pathlib import Path
 
 from loopfold.config.encoder import Head, TaskKind
@@ -14,11 +15,21 @@ from loopfold.jobs.options import ColumnOptions
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, Model
 from loopfold.models.language import LanguageModel
+from loopfold.models.learner import Learner
+from loopfold.models.table import TableLearner
 from loopfold.tasks.answering import WINDOW
 from loopfold.tasks.columns import Columns, Wishes, find_columns
 from loopfold.training.hardware import Hardware
 
 log = logging.getLogger(__name__)
+
+SHIPPED_LEARNER = Path(__file__).parents[1] / "table_learner"
+_KINDS = {
+    LanguageModel: "a language model",
+    Encoder: "an encoder",
+    Learner: "an in-context learner",
+    TableLearner: "a table learner",
+}
 
 
 def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
@@ -30,10 +41,16 @@ def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
     return model
 
 
+def open_table_learner(folder: str | os.PathLike[str] | None, loops: int | None) -> TableLearner:
+    model = open_model(Path(folder or SHIPPED_LEARNER), "cpu", loops and int(loops))
+    if not isinstance(model, TableLearner):
+        raise LoopfoldError(f"{folder} is {_KINDS[type(model)]}; give a folder from train table")
+    return model
+
+
 def as_language_model(model: Model, folder: Path) -> LanguageModel:
     if not isinstance(model, LanguageModel):
-        kind = "is an encoder" if isinstance(model, Encoder) else "reads examples and not text"
-        raise LoopfoldError(f"{folder} {kind}; give a language model")
+        raise LoopfoldError(f"{folder} is {_KINDS[type(model)]}; give a language model")
     return model
 
 
@@ -47,7 +64,7 @@ def with_tokenizer(opened: Model, folder: Path) -> tuple[LanguageModel, Tokenize
 
 def as_encoder(model: Model, folder: Path) -> Encoder:
     if not isinstance(model, Encoder):
-        kind = "a language model" if isinstance(model, LanguageModel) else "an in-context learner"
+        kind = _KINDS[type(model)]
         raise LoopfoldError(f"{folder} is {kind}; give an encoder, as from train mlm or the hub")
     return model
 

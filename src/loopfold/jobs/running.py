@@ -25,9 +25,18 @@ def recipe_and_budget(options: NewRunOptions, default: Recipe) -> tuple[Recipe, 
     recipe, budget = default, Budget(minutes=DEFAULT_MINUTES)
     if options.preset is not None:
         recipe, budget = preset_training(options.preset)
-    if options.steps is not None or options.minutes is not None:
-        budget = Budget(steps=options.steps, minutes=options.minutes)
-    return with_flags(recipe, options), budget
+    return with_flags(recipe, options), budget_of(options, budget)
+
+
+def budget_of(options: RunOptions, default: Budget) -> Budget:
+    if options.steps is None and options.minutes is None:
+        return default
+    return Budget(steps=options.steps, minutes=options.minutes)
+
+
+def exact_precision(options: RunOptions) -> str:
+    """bfloat16 has too few digits for errors of a thousandth, so it is only for those who ask."""
+    return "float32" if options.precision == "auto" else options.precision
 
 
 def with_flags(recipe: Recipe, options: RecipeOptions) -> Recipe:

@@ -1,24 +1,19 @@
 """`loopfold predict`, and `loopfold eval` for an encoder."""
 
-import io
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from torch import Tensor
 
 from loopfold.config.encoder import Head
 from loopfold.errors import LoopfoldError, require
-from loopfold.files import atomic
-from loopfold.jobs.encoder_options import STANDARD_OUTPUT, Predict
+from loopfold.jobs.encoder_options import Predict
 from loopfold.jobs.opening import as_encoder, open_columns, open_model, sequencer_of
 from loopfold.jobs.options import Evaluate, Result, ServingOptions, takes
 from loopfold.models.encoder import Encoder
 from loopfold.progress import progress
-from loopfold.report.sheet import Sheet
+from loopfold.report.sheet import opened_sheet, require_writable
 from loopfold.tasks.running import Scorer, any_task, labelled_task, note_cuts, served
 from loopfold.tasks.task import Example, Task
 from loopfold.training.hardware import keep_freed_memory
@@ -28,11 +23,7 @@ from loopfold.training.hardware import keep_freed_memory
 def predict(options: Predict) -> Result:
     """Streams CSV to `out`. Without it, the result holds a list for each of the new columns."""
     out = options.out
-    require(
-        not (out and out.exists() and options.file.exists() and out.samefile(options.file)),
-        f"{out} is the input file, which would be overwritten; use another --out",
-    )
-    require(not (out and out.is_dir()), f"{out} is a folder; name a CSV file in --out")
+    require_writable(out, options.file)
     model = as_encoder(open_model(options.model, options.device, options.loops), options.model)
     head = _task_head(model, options)
     columns = open_columns(options.file, options, head, labelled=False)
@@ -46,14 +37,13 @@ def predict(options: Predict) -> Result:
             for name, value in task.answer(example, logits).items():
                 result.setdefault(name.removesuffix("s") + "s", []).append(value)
         return result
-    with _opened(out) as file:
-        sheet = Sheet(file)
-        shown = replace(options, quiet=options.quiet or file.isatty())  # a bar would mix with rows
+    with opened_sheet(out) as sheet:
+        # A bar would mix with the rows.
+        shown = replace(options, quiet=options.quiet or sheet.is_terminal)
         for number, (example, logits) in enumerate(_served(model, task, shown, result)):
             cells = task.cells(task.answer(example, logits))
             if number == 0:
-                names = [f"input_{name}" if name in cells else name for name in columns.file.names]
-                sheet.write([*names, *cells])
+                sheet.write_header(columns.file.names, list(cells))
             sheet.write([*example.row.cells, *cells.values()])
     return {"out": str(out), **result}
 
@@ -104,16 +94,3 @@ def _served(
             yield example, logits
     counts["cut"] += cut
     note_cuts(cut, file.count, task.sequencer)
-
-
-@contextmanager
-def _opened(out: Path) -> Iterator[TextIO]:
-    """As UTF-8, whatever the console's encoding."""
-    if out != STANDARD_OUTPUT:
-        with atomic(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="")
-    yield sys.stdout
-    sys.stdout.flush()

@@ -146,9 +146,10 @@ class _Shrinking:
         began, seconds = time.monotonic(), min(60 * self.minutes * SEARCH_SHARE, MAX_SEARCH_SECONDS)
         timed = texts.task.examples([*texts.probe, *texts.recovery][:ROWS_AT_ONCE])
         with progress("searching", options.quiet) as report:
+            agreement = Agreement(texts.task, self.spread)
+            watch = Stopwatch(timed, self.hardware.device)
             search = Search(
-                *(self.teacher, Agreement(texts.task, self.spread), self.probe),
-                *(Stopwatch(timed, self.hardware.device), baseline, self.plans, seconds, report),
+                self.teacher, agreement, self.probe, watch, baseline, self.plans, seconds, report
             )
             if options.goal_speedup is not None:
                 chosen = search.for_speed(options.goal_speedup)

@@ -31,9 +31,7 @@ def train_icl(options: TrainICL) -> Result:
     task, prompt = task_and_prompt(options)
     config, syllabus = model_and_syllabus(options, prompt)
     recipe, budget = running.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
-    # bfloat16 has too few digits for errors of a thousandth, so it is only for those who ask.
-    precision = "float32" if options.precision == "auto" else options.precision
-    hardware = Hardware.choose(options.device, precision)
+    hardware = Hardware.choose(options.device, running.exact_precision(options))
     deepest = with_last_loop(config, *Curriculum(syllabus, prompt).deepest())
     rows = running.micro_batch(deepest, deepest.context, options, hardware)
     files, held_out = _tables(options)

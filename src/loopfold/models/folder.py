@@ -21,14 +21,21 @@ from loopfold.files import atomic, make_folder, read_record, write_record, write
 from loopfold.models.encoder import Encoder
 from loopfold.models.language import LanguageModel
 from loopfold.models.learner import Learner
+from loopfold.models.table import TableLearner
 
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
-Model = LanguageModel | Encoder | Learner
+_OfText = LanguageModel | Encoder
+Model = _OfText | Learner | TableLearner
 M = TypeVar("M", bound=Model)
-_KINDS: dict[str, type[Model]] = {"language": LanguageModel, "encoder": Encoder, "learner": Learner}
+_KINDS: dict[str, type[Model]] = {
+    "language": LanguageModel,
+    "encoder": Encoder,
+    "learner": Learner,
+    "table": TableLearner,
+}
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -36,8 +43,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     model, folder = _unwrapped(model), Path(convert(Path, folder, "folder"))
     make_folder(folder)
     kind = next(name for name, cls in _KINDS.items() if isinstance(model, cls))
-    tokenizer_json = None if isinstance(model, Learner) else model.tokenizer_json
-    if kind != "learner" and tokenizer_json is None and (folder / TOKENIZER).exists():
+    tokenizer_json = model.tokenizer_json if isinstance(model, _OfText) else None
+    if isinstance(model, _OfText) and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     # The weights are written first and put in place last, so a full disk changes nothing.
     with atomic(folder / WEIGHTS) as partial:
@@ -85,7 +92,7 @@ def read_model(folder: Path) -> Model:
     config = read_config(data, folder / CONFIG)
     weights = read_safetensors(folder / WEIGHTS)
     model = with_weights(_KINDS[kind], config, weights, folder / WEIGHTS)
-    if not isinstance(model, Learner) and (folder / TOKENIZER).is_file():
+    if isinstance(model, _OfText) and (folder / TOKENIZER).is_file():
         model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
     return model
 

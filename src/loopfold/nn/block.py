@@ -8,11 +8,13 @@ from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.neighbours import NeighbourAttention
 from loopfold.nn.relative import RelativeAttention
 from loopfold.nn.routing import Routes
 
 _ATTENTIONS: dict[str, type[nn.Module]] = {
     "dense": DenseAttention,
+    "neighbours": NeighbourAttention,
     "relative": RelativeAttention,
     "switchhead": SwitchHeadAttention,
 }

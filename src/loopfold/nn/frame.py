@@ -104,6 +104,24 @@ class EncoderFrame(Frame):
         return replace(self, size=1, angles={}, mask=self.mask[:, :1], types=types)
 
 
+@dataclass(kw_only=True)
+class TableFrame(Frame):
+    """The rows of tables, which have coordinates and no order. The examples come first."""
+
+    points: Tensor  # [tables, heads, size, columns]
+    others: Tensor  # [examples, examples]: added to scores, it hides each example from itself
+
+    @classmethod
+    def of(cls, points: Tensor, examples: int) -> "TableFrame":
+        start, size = points.new_zeros(1, dtype=torch.long), points.shape[2]
+        others = points.new_zeros(examples, examples).fill_diagonal_(-torch.inf)
+        return cls(start, start + size, size, points=points, others=others)
+
+    @property
+    def examples(self) -> int:
+        return len(self.others)
+
+
 @dataclass(frozen=True)
 class Scope:
     """All that one visit of a block depends on, apart from its states and weights."""

@@ -21,7 +21,7 @@ from loopfold.errors import require
 from loopfold.nn import fused
 from loopfold.nn.cache import Cache
 from loopfold.nn.encoder_fold import encoder_frames
-from loopfold.nn.frame import Frame, take, to_front
+from loopfold.nn.frame import Frame, TableFrame, take, to_front
 from loopfold.nn.layers import Start, build_norm, start_as_gpt2
 from loopfold.nn.routing import balancing_loss
 from loopfold.nn.stage import Call, Stage, Trace, Watch
@@ -33,7 +33,7 @@ class TrunkOutput(NamedTuple):
 
 
 class Trunk(nn.Module):
-    """Causal, unless the config has an `encoder`.
+    """Causal, unless the config is an encoder's or a table learner's.
 
     Set `recompute` to keep only each visit's input for the backward pass.
     """
@@ -63,12 +63,14 @@ class Trunk(nn.Module):
         watch: Watch | None = None,
         types: Tensor | None = None,
         readable: Tensor | None = None,
+        table: TableFrame | None = None,
     ) -> TrunkOutput:
         """x is [rows, tokens, width], and the boolean `mask` [rows, tokens] marks real tokens.
 
         `initial` gives a stage, by its index, the state before its first pass. `watch` is shown
         the state at the end of each pass, and ends that stage by returning True. An encoder
-        also takes token `types`, and which real tokens are `readable` as keys.
+        also takes token `types`, and which real tokens are `readable` as keys. A table learner
+        takes its rows' frame as `table`.
         """
         require(watch is None or cache is None, "a stage that stops early cannot fill a cache")
         auto = None
@@ -78,7 +80,7 @@ class Trunk(nn.Module):
             auto, loops, cache = loops, None, cache or Cache(x.shape[1] + 1)
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
-        tokens = token_frame(x, mask, cache)
+        tokens = table or token_frame(x, mask, cache)
         encoder, places = self.config.encoder, None
         if mask is not None and not (encoder and encoder.reads_padding):
             # With the real tokens moved to the front, no window depends on the padding.

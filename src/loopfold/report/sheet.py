@@ -1,20 +1,59 @@
 """CSV output that a spreadsheet opens as it is, and never runs."""
 
 import csv
+import io
 import json
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TextIO
+
+from loopfold.errors import require
+from loopfold.files import atomic
+
+STANDARD_OUTPUT = Path("-")
 
 _NUMBER = re.compile(r"[-+]?([0-9][0-9.,]*|[.,][0-9]+)([eE][-+]?[0-9]+)?%?|-")
 
 
 class Sheet:
     def __init__(self, file: TextIO) -> None:
-        self._writer = csv.writer(_UnixLines(file))
+        self._writer, self.is_terminal = csv.writer(_UnixLines(file)), file.isatty()
+
+    def write_header(self, given: Sequence[str], added: Sequence[str]) -> None:
+        self.write([*(f"input_{name}" if name in added else name for name in given), *added])
 
     def write(self, cells: Sequence[object]) -> None:
         self._writer.writerow(map(_cell, cells))
+
+
+def require_writable(out: Path | None, *inputs: Path | None) -> None:
+    if out is None:
+        return
+    require(
+        out.suffix.lower() not in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"),
+        f"the output is CSV, so {out} would mislead; name a .csv file",
+    )
+    require(
+        not any(path and out.exists() and path.exists() and out.samefile(path) for path in inputs),
+        f"{out} is the input file, which would be overwritten; use another --out",
+    )
+    require(not out.is_dir(), f"{out} is a folder; name a CSV file in --out")
+
+
+@contextmanager
+def opened_sheet(out: Path) -> Iterator[Sheet]:
+    """As UTF-8, whatever the console's encoding."""
+    if out != STANDARD_OUTPUT:
+        with atomic(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            yield Sheet(file)
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    yield Sheet(sys.stdout)
+    sys.stdout.flush()
 
 
 class _UnixLines:

@@ -41,7 +41,7 @@ class Stopwatch:
         sizes = torch.tensor([batch[0].numel() for batch in self.batches])
         ends = sizes.cumsum(0) / sizes.sum()
         for run in runs.values():  # a first call sets things up
-            run(*(None if part is None else part[:1, :16] for part in self.batches[0]))
+            run(self.batches[0][0][:1, :16], None, None)
         times: dict[int, dict[K, list[float]]] = {}
         for turn in range(MAX_TURNS):
             place = (0.5 + turn % MAX_BATCHES * 0.618034) % 1  # the golden ratio spreads any few

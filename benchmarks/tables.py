@@ -1,0 +1,161 @@
+"""The table learner beside classical models: scores on real and synthetic tables, time, memory."""
+
+import argparse
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn import datasets
+from sklearn.base import clone
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.metrics import log_loss, r2_score
+
+from benchmarks.measure import in_new_process, peak_and_seconds, race, set_up, side_by_side
+from loopfold import LoopedClassifier, LoopedRegressor
+from loopfold.data.prior import draw_table
+from loopfold.jobs.cross_validation import baselines
+from loopfold.report.text import table
+
+CONTEXTS = {40: (100, 300), 1000: (3, 2000)}  # by its rows: how many, and the rows scored for each
+REGRESSION_ROWS, REGRESSION_DRAWS, SYNTHETIC_TABLES = 200, 10, 100
+
+
+def learners(kind, arguments):
+    """Each of `--models` at the default settings, and the first at each of `--settings`."""
+    named = {Path(m).name if m else "looped": kind(model=m) for m in arguments.models}
+    for setting in arguments.settings:
+        name, value = setting.split("=")
+        named[setting] = kind(model=arguments.models[0], **{name: int(value)})
+    return named
+
+
+def split(x, y, rows, scored, seed):
+    order = np.random.default_rng(seed).permutation(len(y))
+    known, new = order[:rows], order[rows : rows + scored]
+    return x[known], y[known], x[new], y[new]
+
+
+def class_scores(models, x, y, rows, contexts, scored):
+    """Accuracy, log loss and the mean confidence, by model."""
+    warnings.simplefilter("ignore")
+    scores = defaultdict(list)
+    for seed in range(contexts):
+        known, labels, new, truth = split(x, y, rows, scored, seed)
+        for name, model in (models | baselines(True, rows)).items():
+            chances = np.zeros((len(new), y.max() + 1))
+            chances[:, np.unique(labels)] = clone(model).fit(known, labels).predict_proba(new)
+            loss = log_loss(truth, chances, labels=range(y.max() + 1))
+            scores[name].append([(chances.argmax(1) == truth).mean(), loss, chances.max(1).mean()])
+    return {name: np.mean(values, 0) for name, values in scores.items()}
+
+
+def show(title, by_table, measures):
+    models = list(next(iter(by_table.values())))
+    by_table["mean"] = {m: np.mean([row[m] for row in by_table.values()], 0) for m in models}
+    for index, measure in enumerate(measures):
+        rows = [[name, *(row[m][index] for m in models)] for name, row in by_table.items()]
+        print(table([[f"{title}, {measure}", *models], *rows]), end="\n\n", flush=True)
+
+
+def ten(arguments):
+    frames = {path.stem: pd.read_csv(path) for path in sorted(arguments.folder.glob("*.csv"))}
+    sets = [
+        (frame.drop(columns="label").to_numpy(float), pd.factorize(frame["label"], sort=True)[0])
+        for frame in frames.values()
+    ]
+    models = learners(LoopedClassifier, arguments)
+    for rows, (contexts, scored) in CONTEXTS.items():
+        jobs = [(models, x, y, rows, arguments.contexts or contexts, scored) for x, y in sets]
+        scores = dict(zip(frames, side_by_side(class_scores, jobs), strict=True))
+        show(f"{rows:,} rows", scores, ["accuracy", "log loss", "confidence"])
+
+
+def bundled(arguments):
+    """The sets that the design was chosen on."""
+    cases = ("iris", 40), ("wine", 40), ("breast_cancer", 300), ("digits", 1000)
+    models = learners(LoopedClassifier, arguments)
+    jobs = [
+        (models, *getattr(datasets, f"load_{name}")(return_X_y=True), rows, 1000 // rows, 800)
+        for name, rows in cases
+    ]
+    names = [f"{name}, {rows:,} rows" for name, rows in cases]
+    scores = dict(zip(names, side_by_side(class_scores, jobs), strict=True))
+    show("bundled", scores, ["accuracy", "log loss"])
+
+
+def regression_scores(models, sets):
+    """R² and the share inside the 80% interval, by model."""
+    warnings.simplefilter("ignore")
+    scores = defaultdict(list)
+    for seed, (x, y) in enumerate(sets):
+        known, targets, new, truth = split(x, y, REGRESSION_ROWS, 500, seed)
+        for name, model in (models | baselines(False, REGRESSION_ROWS)).items():
+            fitted, inside = clone(model).fit(known, targets), np.nan
+            if name in models:
+                low, high = fitted.predict_quantiles(new, [0.1, 0.9]).T
+                inside = ((low <= truth) & (truth <= high)).mean()
+            # The floor keeps one wild extrapolation from deciding a mean.
+            scores[name].append([max(r2_score(truth, fitted.predict(new)), -1), inside])
+    return {name: np.mean(values, 0) for name, values in scores.items()}
+
+
+def regression(arguments):
+    draws, rng = range(REGRESSION_DRAWS), np.random.default_rng(2024)
+    sets = {
+        "diabetes": [datasets.load_diabetes(return_X_y=True) for _ in draws],
+        "linear": [datasets.make_regression(700, 20, noise=50, random_state=n) for n in draws],
+        "sparse": [datasets.make_sparse_uncorrelated(700, random_state=n) for n in draws],
+        "friedman 1": [datasets.make_friedman1(700, noise=1, random_state=n) for n in draws],
+        "friedman 2": [datasets.make_friedman2(700, noise=125, random_state=n) for n in draws],
+        "friedman 3": [datasets.make_friedman3(700, noise=0.1, random_state=n) for n in draws],
+        "our prior": [draw_table(rng, 700, 2 + n % 19, False) for n in range(SYNTHETIC_TABLES)],
+    }
+    jobs = [(learners(LoopedRegressor, arguments), tables) for tables in sets.values()]
+    scores = dict(zip(sets, side_by_side(regression_scores, jobs), strict=True))
+    show(f"{REGRESSION_ROWS} rows", scores, ["R²", "coverage"])
+
+
+def speed(arguments):
+    set_up()
+    x, y = datasets.make_classification(2000, 20, random_state=0)
+    models = {"random forest": RandomForestClassifier()} | learners(LoopedClassifier, arguments)
+    runs = {
+        name: lambda model=model: clone(model).fit(x[:1000], y[:1000]).predict(x[1000:])
+        for name, model in models.items()
+    }
+    seconds = race(runs, rounds=7)
+    for name, took in seconds.items():
+        print(f"{name}: {took:.3f} s, {took / seconds['random forest']:.2f}× the forest's time")
+
+
+def predict_many(model, rows):
+    x, y = datasets.make_classification(1000 + rows, 20, random_state=0)
+    fitted = LoopedClassifier(model=model).fit(x[:1000], y[:1000])
+    return peak_and_seconds(lambda: fitted.predict(x[1000:]))
+
+
+def memory(arguments):
+    for rows in (10_000, 100_000):
+        megabytes, seconds = in_new_process(predict_many, arguments.models[0], rows)
+        print(f"{rows:,} rows: {seconds:.1f} s, and {megabytes:,.0f} MB more at the peak")
+
+
+PARTS = {part.__name__: part for part in (ten, bundled, regression, speed, memory)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="with the ten tables, each with a column 'label'")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", default=[None], help="folders from train table")
+    parser.add_argument("--settings", nargs="+", default=[], help="such as loops=4 permutations=1")
+    parser.add_argument("--contexts", type=int, help="for each table and size")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        PARTS[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""A file as columns, and which of them are the target, identifiers and features."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from loopfold.data.columns import Column, Dialect
+from loopfold.data.features import Reading
+from loopfold.data.names import IDENTIFIER, plain
+from loopfold.data.numbers import GAPS, looks_numeric, number
+from loopfold.data.rows import Table, read_table
+from loopfold.errors import LoopfoldError, require
+
+log = logging.getLogger(__name__)
+
+DISTINCT_SHARE = 0.9  # of an identifier's cells
+_IDENTIFYING_END = re.compile(r"(id|key|number|no|nr)(?<!paid)(?<!bid)(?<!acid)$")
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|average|mean):?", re.I)
+_TIME = re.compile(r"year|month|week|day|hour|time|period|step")
+
+
+class TableFile:
+    def __init__(self, path: Path, given: Dialect) -> None:
+        table = _without_margins(read_table(path))
+        self.path, self.names, self.rows = path, table.names, len(table.places)
+        self.columns = [
+            Column(name, pd.Series(cells, dtype=object), partial(table.place, index))
+            for index, (name, cells) in enumerate(zip(table.names, table.columns, strict=True))
+        ]
+        self.dialect = given.or_that_of(self.columns)
+
+    def find(self, name: str) -> Column | None:
+        """By its exact name, or else whatever the letter case and punctuation."""
+        for key in (str, str.casefold, plain):
+            found = [column for column in self.columns if key(column.name) == key(name) != ""]
+            require(len(found) < 2, f"{self.path} has {len(found)} columns {name!r}; rename one")
+            if found:
+                return found[0]
+        return None
+
+    def chosen(self, name: str) -> Column:
+        """As a user names it, which may be by its number."""
+        if column := self.find(name):
+            return column
+        if name.isdecimal() and 1 <= int(name) <= len(self.columns):
+            return self.columns[int(name) - 1]
+        raise self._lacks(name, f"choose from {', '.join(self.names)}")
+
+    def matching(self, others: Sequence[Column]) -> list[Column]:
+        """Its columns that have the names of another file's."""
+        found = [self.find(other.name) for other in others]
+        if None in found:
+            raise self._lacks(others[found.index(None)].name, "add it, or name it in --ignore")
+        return [column for column in found if column]
+
+    def _lacks(self, name: str, otherwise: str) -> LoopfoldError:
+        spellings = {plain(known): known for known in self.names}
+        close = get_close_matches(plain(name), spellings, n=1, cutoff=0.6)
+        remedy = f"did you mean {spellings[close[0]]!r}?" if close else otherwise
+        return LoopfoldError(f"{self.path} has no column {name!r}; {remedy:.400}")
+
+    def with_points(self, column: Column) -> list[str]:
+        """Its cells as they were written, but that numbers lose their decimal commas."""
+        cells = list(column.cells)
+        if self.dialect.mark != "," or column.kind() != "numbers":
+            return cells
+        if not all(np.isfinite(value) for cell in cells if (value := number(cell, ","))):
+            return cells
+        values = column.numbers(self.dialect)
+        return [
+            f"{value:.15g}" if value == value and not cell.lstrip("-").isdecimal() else cell
+            for cell, value in zip(cells, values, strict=True)
+        ]
+
+
+def _without_margins(table: Table) -> Table:
+    """A row of units below the header, and one of totals at the end, are no data."""
+    if len(table.places) < 3:
+        return table
+    units, totals = _begins_with_units(table), _ends_in_totals(table)
+    for found, row, what in (units, 0, "units"), (totals, -1, "totals"):
+        if found:
+            log.warning("%s, %s holds %s, and is left out.", table.path, table.places[row], what)
+    kept = slice(int(units), len(table.places) - totals)
+    return replace(table, places=table.places[kept], columns=[c[kept] for c in table.columns])
+
+
+def _begins_with_units(table: Table) -> bool:
+    """It has words above the numbers, and nothing above the rest."""
+    heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in table.columns]
+    above_numbers = [cell for cell, numeric in heads if numeric]
+    return (
+        not any(map(looks_numeric, above_numbers))
+        and any(cell == "-" or cell.lower() not in GAPS for cell in above_numbers)
+        and all(numeric or cell in ("", "-") or cell[0] in "([" for cell, numeric in heads)
+        and sum(map(bool, above_numbers)) > 1
+    )
+
+
+def _ends_in_totals(table: Table) -> bool:
+    cells = next((cells for cells in table.columns if cells[-1]), ("",))
+    return bool(_TOTAL.fullmatch(cells[-1])) and cells.count(cells[-1]) == 1
+
+
+def is_identifier(column: Column, reading: Reading, dialect: Dialect) -> bool:
+    """Texts that hardly repeat, or such whole numbers if they count the rows or are named so."""
+    rows, name = len(column.cells), column.name
+    distinct = sum(map(bool, column.texts))
+    if reading["kind"] not in ("numbers", "categories") or distinct < max(5, DISTINCT_SHARE * rows):
+        return False
+    if reading["kind"] == "categories":
+        return True
+    values = column.numbers(dialect)
+    if (values % 1 > 0).any():
+        return False
+    counts_rows = values[0] in (0, 1) and (np.diff(values) == 1).all()
+    named = IDENTIFIER.search(name) or _IDENTIFYING_END.search(plain(name))
+    return bool(named or (counts_rows and not _TIME.search(plain(name))))
+
+
+def class_names(column: Column, dialect: Dialect) -> np.ndarray:
+    """Each cell in the commonest spelling of its class, or "" for a gap."""
+    keys = column.categories(dialect)
+    spelled = [cell.strip() for cell in column.cells]
+    if column.kind() == "categories":
+        for word in ("none", "-") if "+" in spelled else ("none",):  # here these are no gaps
+            keys = np.where([cell.lower() == word for cell in spelled], word, keys)
+    names: dict[str, str] = {"": ""}
+    counts = Counter(zip(keys, spelled, strict=True))
+    for key, cell in sorted(counts, key=lambda pair: (-counts[pair], pair)):
+        is_comma = dialect.mark == "," and "," in cell and number(cell, ",") is not None
+        names.setdefault(key, key.removesuffix(".0") if is_comma else cell)
+    return np.array([names[key] for key in keys], object)

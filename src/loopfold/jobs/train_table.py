@@ -1,0 +1,48 @@
+"""`loopfold train table`"""
+
+import logging
+
+import torch
+
+from loopfold.config.cost import cost
+from loopfold.config.recipe import Budget
+from loopfold.config.records import to_plain
+from loopfold.config.tables import RECIPE, table_config
+from loopfold.jobs import running
+from loopfold.jobs.options import Result, takes
+from loopfold.jobs.table_options import TrainTable
+from loopfold.models.table import TableLearner
+from loopfold.training.hardware import Hardware
+from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.table_prior import TablePrior
+from loopfold.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+
+@takes(TrainTable)
+def train_table(options: TrainTable) -> Result:
+    """Pretrains a table learner in the folder `out`, or resumes the run that is there."""
+    config = table_config(options.layout, options.width, options.examples)
+    recipe = running.with_flags(RECIPE, options)
+    budget = running.budget_of(options, Budget(minutes=running.DEFAULT_MINUTES))
+    hardware = Hardware.choose(options.device, running.exact_precision(options))
+    rows = running.micro_batch(config, 2 * config.context, options, hardware)
+    settings = {"seed": options.seed, "model": to_plain(config), "recipe": to_plain(recipe)}
+    RunFolder(options.out).require_same(settings)
+    if result := running.earlier_result(RunFolder(options.out), budget):
+        return result
+    with locked(options.out):
+        run = RunFolder(options.out)  # again, now that no one else can change it
+        run.require_same(settings)
+        torch.manual_seed(options.seed)
+        model = TableLearner(config)
+        model.trunk.recompute = options.recompute
+        objective = TablePrior(model, recipe.batch_size, options.seed).to(hardware.device)
+        log.info(
+            "Training %s (%s parameters) on synthetic tables: %s.",
+            *(config.layout, f"{cost(config).parameters:,}", running.describe(hardware)),
+        )
+        run.update(settings=settings)
+        at = running.train(Updater(objective, recipe, hardware, rows), run, budget, options)
+        return running.record_result(run, config, at, "loss")

@@ -1,0 +1,76 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from loopfold import LoopfoldError
+from loopfold.data.columns import Dialect, frame_columns
+from loopfold.data.features import encode, reading_of
+
+
+def read(cells, **given):
+    columns = frame_columns(pd.DataFrame({"a": cells}))
+    dialect = Dialect(**given).or_that_of(columns)
+    reading = reading_of(columns[0], dialect)
+    return reading["kind"], encode(columns, [reading], dialect)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1234.5", "", "-2"],
+        ["1.234,5", "N/A", "−2"],
+        ["$1,234.50", " null ", "(2)"],
+        [1234.5, pd.NA, "-2"],
+        ["1 234,5 €", "unknown", "-2,0"],
+        pd.array([1234.5, None, -2], "Float64"),
+    ],
+)
+def test_numbers_however_they_are_written(cells):
+    kind, x = read(cells)
+    assert kind == "numbers"
+    np.testing.assert_array_equal(x[:, 0], [1234.5, np.nan, -2])
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["2024-01-31", "2024-02-03", ""],
+        ["31.01.2024", "3.2.2024", "-"],
+        ["1/31/24", "2/3/24", None],
+        ["31/01/2024 00:00", "03/02/2024 12:00 AM", "NaT"],
+        ["31-Jan-24", "February 3rd, 2024", ""],
+        ["Wed, 31 Jan 2024", "2024-02-03T01:00:00+01:00", ""],
+        ["20240131", "20240203", ""],
+        pd.to_datetime(["2024-01-31", "2024-02-03", None]),
+    ],
+)
+def test_dates_however_they_are_written(cells):
+    kind, x = read(cells)
+    assert kind == "dates"
+    np.testing.assert_array_equal(x[:, 0], [19753, 19756, np.nan])
+
+
+def test_categories_ignore_case_and_get_a_column_each():
+    kind, x = read(["Red", "red ", "1", "1.0", "RED", "", "?", "rare"])
+    assert kind == "categories"
+    assert x.sum(0).tolist() == [3, 2, 2] and not x[-1].any()
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["01/02/2024", "03/04/2024"], "row 0, column 'a': '01/02/2024' may begin with the day"),
+        (["7", "1,234"], "row 1, column 'a': '1,234' has a comma"),
+        ([*map(str, range(30)), "3O"], "row 30, column 'a': '3O' is not a number"),
+        ([1, np.inf], "row 1, column 'a' is infinite"),
+        (["1", "1e999"], "row 1, column 'a' is infinite"),
+    ],
+)
+def test_what_is_doubtful_is_refused_with_its_place(cells, message):
+    with pytest.raises(LoopfoldError, match=message):
+        read(cells)
+
+
+def test_a_given_dialect_settles_the_doubt():
+    assert read(["01/02/1970", "03/01/1970"], day_first=True)[1][:, 0].tolist() == [31, 2]
+    assert read(["7", "1,234"], mark=",")[1][:, 0].tolist() == [7, 1.234]

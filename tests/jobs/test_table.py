@@ -1,0 +1,113 @@
+import csv
+import datetime
+import io
+import random
+
+import pytest
+import torch
+from openpyxl import Workbook
+
+import loopfold
+from loopfold.cli.main import main
+from tests.support import write_csv
+
+HEADER = ["CustomerID", "name", "plan", "joined", "spend", "churned"]
+
+
+def customers(count, seed):
+    draw, rows = random.Random(seed), []
+    for number in range(count):
+        plan, spend = draw.choice(["Basic", "Café", "Pro"]), round(draw.uniform(0, 2000), 2)
+        joined = datetime.date(2020, 1, 1) + datetime.timedelta(draw.randrange(999))
+        churned = "yes" if plan == "Café" or spend > 1500 else "no"
+        spend = None if number % 11 == 5 else spend
+        rows.append([7 * number + seed, f"=A{seed}{number}", plan, joined, spend, churned])
+    return rows
+
+
+@pytest.fixture
+def files(tmp_path):
+    new = [row[:-1] for row in [HEADER, *customers(30, 2)]]
+    known = write_csv(tmp_path / "known.csv", [HEADER, *customers(120, 1)])
+    return known, write_csv(tmp_path / "new.csv", new)
+
+
+def printed(capsys, *arguments):
+    assert main(["table", *map(str, arguments)]) == 0
+    out, notes = capsys.readouterr()
+    return list(csv.DictReader(io.StringIO(out))), notes
+
+
+def test_it_predicts_and_says_how_it_read_each_column(files, capsys):
+    rows, notes = printed(capsys, *files, "--target", "Churned")
+    assert list(rows[0]) == [*HEADER[:-1], "prediction", "confidence"]
+    assert sum(r["prediction"] == c[-1] for r, c in zip(rows, customers(30, 2), strict=True)) > 26
+    assert rows[0]["name"] == "'=A20" and 0.5 <= float(rows[0]["confidence"]) <= 1
+    assert notes.count("identifier") == 2
+    assert all(note in notes for note in ("3 categories", "dates from 2020-", "11 missing"))
+
+
+def test_a_german_file_and_a_workbook_give_the_clean_files_answers(files, tmp_path, capsys):
+    clean, _ = printed(capsys, *files, "--target", "churned")
+    lines = ["Kunden 2024", "", ";".join(name.upper() for name in HEADER[-2::-1])]
+    lines.append("EUR;;;;Nr.")
+    for number, name, plan, joined, spend, _ in customers(30, 2):
+        spend = "n/a" if spend is None else str(spend).replace(".", ",")
+        lines += [f"{spend};{joined:%d.%m.%Y};{plan.upper()};{name};{number}", ";;;;"]
+    lines.append("Summe;;;;3045")
+    (tmp_path / "german.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
+    book = Workbook()
+    for row in [["Customers"], [], HEADER, *customers(120, 1)[::-1]]:
+        book.active.append([f"x{cell}" if str(cell).startswith("=") else cell for cell in row])
+    book.save(tmp_path / "known.xlsx")
+    rows, _ = printed(capsys, tmp_path / "known.xlsx", tmp_path / "german.csv", "--target=churned")
+    assert [row["confidence"] for row in rows] == [row["confidence"] for row in clean]
+    assert float(rows[0]["SPEND"]) == float(clean[0]["spend"])
+
+
+def test_rows_with_an_empty_target_are_predicted_with_an_interval(files):
+    result = loopfold.table(files[0], target="spend")
+    assert (result["task"], result["rows"]) == ("regress", 11)
+    bounds = zip(result["lows"], result["predictions"], result["highs"], strict=True)
+    assert all(low < middle < high for low, middle, high in bounds)
+
+
+def test_without_new_rows_it_cross_validates_beside_two_others(files, capsys):
+    result = loopfold.table(files[0], target="churned", permutations=1)
+    assert list(result["scores"]) == ["looped learner", "logistic regression", "gradient boosting"]
+    assert 0.85 < result["accuracy"] < 1 and "By log loss" in result["summary"]
+    assert main(["table", str(files[0]), "--target=1", "--ignore", "name", "--loops=2"]) == 0
+    assert "R²" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "chrun"}, "did you mean 'churned'"),
+        ({"target": ""}, "name the column to predict"),
+        ({"target": "name"}, "too many to be classes"),
+        ({"target": "joined"}, "holds dates"),
+        ({"target": "plan", "task": "regress"}, "line 2, column 'plan'.* is not a number"),
+        ({"target": "plan"}, "new.csv has no column 'churned'"),
+        ({"ignore": ["plan", "joined", "spend"]}, "no column to predict"),
+        ({"new": None, "out": "out.csv"}, "nothing to write"),
+        ({"out": "out.xlsx"}, "is CSV"),
+    ],
+)
+def test_bad_input(files, options, message):
+    with pytest.raises(loopfold.LoopfoldError, match=message):
+        loopfold.table(files[0], **{"new": files[1], "target": "churned"} | options)
+
+
+def test_training_resumes_to_the_same_bits_and_its_model_predicts(files, tmp_path, fail_at_step):
+    options = {"layout": "1x2", "width": 16, "examples": 16, "steps": 4, "batch_size": 2}
+    options |= {"save_every": 3, "device": "cpu"}
+    loopfold.train_table(out=tmp_path / "whole", **options)
+    with fail_at_step(3):
+        loopfold.train_table(out=tmp_path / "cut", **options)
+    loopfold.train_table(out=tmp_path / "cut", **options)
+    whole, cut = (loopfold.load(tmp_path / name).state_dict() for name in ("whole", "cut"))
+    assert all(torch.equal(whole[name], cut[name]) for name in whole)
+    assert loopfold.table(*files, target="churned", model=tmp_path / "cut")["rows"] == 30
+    with pytest.raises(loopfold.LoopfoldError, match="no experts and no folds"):
+        loopfold.train_table(out=tmp_path / "folded", layout="1-1/2-1")
