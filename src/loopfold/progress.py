@@ -1,24 +1,31 @@
 """Progress on standard error: a bar on a terminal, and an occasional line in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
 Report = Callable[[float | None, str], None]  # takes the share that is done, if known, and a status
 
 SECONDS_BETWEEN_LINES = 10
 
 
+def launched_rank() -> int | None:
+    """This process's number, if torchrun or the like started it. Only number 0 speaks."""
+    launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    return int(os.environ["RANK"]) if launched else None
+
+
 @contextmanager
 def progress(title: str, quiet: bool = False) -> Iterator[Report]:
-    if quiet:
+    if quiet or launched_rank():
         yield lambda share, status: None
     elif sys.stderr.isatty():
+        from rich.console import Console  # here, so that the command starts quickly
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
         columns = TextColumn(title), BarColumn(16), TaskProgressColumn()
         status_column = TextColumn("{task.description}", markup=False)
         with Progress(

@@ -1,4 +1,5 @@
 from dataclasses import astuple
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from loopfold.training.hardware import Hardware
 from loopfold.training.muon import Muon
 from loopfold.training.next_token import NextToken
 from loopfold.training.update import Updater
-from tests.support import randomised
+from tests.support import TINY, randomised
 
 
 def stepped(make_optimizer, weights, grads):
@@ -63,3 +64,20 @@ def test_accumulated_steps_equal_the_textbook_loop(micro_batch, trained):
             (loss.item(), 128, norm.item(), 0.01), rel=1e-4
         )
     assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+def test_compiled_blocks_have_no_graph_break_in_mixed_precision(book, tmp_path, monkeypatch):
+    whole_graph = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(torch, "compile", whole_graph)
+    options = TINY | {"data": book, "steps": 2, "precision": "bfloat16"}
+    compiled, plain = (
+        loopfold.train_lm(out=tmp_path / str(wanted), compile=wanted, **options)
+        for wanted in (True, False)
+    )
+    assert compiled["bits_per_byte"] == pytest.approx(plain["bits_per_byte"], rel=0.01)
+
+
+def test_running_out_of_memory_names_the_remedy(book, tmp_path, monkeypatch):
+    monkeypatch.setattr(Updater, "gradients", lambda *_: torch.empty(1 << 58))
+    with pytest.raises(loopfold.LoopfoldError, match="command with --micro-batch 2, --recompute"):
+        loopfold.train_lm(data=book, out=tmp_path, steps=1, **TINY)

@@ -12,6 +12,7 @@ from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
 from loopfold.jobs import encoder_options, options, table_options
 from loopfold.jobs.icl_options import TrainICL
+from loopfold.progress import launched_rank
 from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.report.text import BETWEEN_TEXTS, figure, show
 
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     try:
         text, status = _run(list(sys.argv[1:] if arguments is None else arguments), log)
-        if text:
+        if text and not launched_rank():
             show(text)
     except LoopfoldError as error:
         print(f"loopfold: {error}", file=sys.stderr)
@@ -81,6 +82,7 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
         if arguments[: len(words)] == words:
             keywords, as_json = parse(command.options, name, arguments[len(words) :])
             log.setLevel(logging.WARNING if keywords.get("quiet") else logging.INFO)
+            log.setLevel(logging.ERROR if launched_rank() else log.level)
             if command.streams and not as_json:
                 keywords["out"] = keywords["out"] or STANDARD_OUTPUT
             if "stream" in keywords:

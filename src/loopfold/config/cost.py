@@ -31,6 +31,12 @@ class Cost:
     activation_bytes_per_token: int  # a rough guess at what training keeps for the backward pass
 
 
+class BlockWeights(NamedTuple):
+    all: int
+    dense: int  # all but the experts
+    largest: int  # tensor
+
+
 class _Part(NamedTuple):
     parameters: int
     macs: int  # for one state
@@ -137,6 +143,18 @@ def _encoder_ends(config: ModelConfig, encoder: EncoderConfig) -> tuple[_Part, _
     hidden = bool(head.activation) * read
     parameters = (d + 1 + 2 * tied) * hidden + (1 + read * (not tied)) * outputs
     return input_map, _Part(parameters, d * hidden + read * outputs, outputs // 2 + 3 * hidden)
+
+
+def block_weights(stage: StageConfig, d: int) -> BlockWeights:
+    """Norms, routers and biases, which are few, count among the dense matrices."""
+    attention, feed_forward = stage.attention, stage.feed_forward
+    assert attention and feed_forward and feed_forward.hidden
+    total, routed = _block(stage, d).parameters, [0]
+    if isinstance(attention, SwitchHead):
+        routed.append(attention.experts * d * math.prod(attention.shape))
+    if isinstance(feed_forward, SigmaMoE) and feed_forward.experts:
+        routed.append(feed_forward.experts * d * feed_forward.hidden)
+    return BlockWeights(total, total - 2 * sum(routed), max(*routed, d * feed_forward.hidden))
 
 
 def _block(stage: StageConfig, d: int) -> _Part:

@@ -35,6 +35,16 @@ class Recipe(Record):
             require_range(name, getattr(self, name), 0, 1e30)  # beyond that, float32 overflows
         require_range("batch_size", self.batch_size, 1, MAX_SIZE)
 
+    def rows_for_each(self, processes: int) -> int:
+        rows, spare = divmod(self.batch_size, processes)
+        nearest = " or ".join(str(n * processes) for n in (rows, rows + 1) if n)
+        require(
+            not spare,
+            f"{processes} processes cannot share a batch of {self.batch_size} rows evenly; use "
+            f"--batch-size {nearest}, or another number of processes",
+        )
+        return rows
+
     def rate_at(self, step: int, progress: float) -> float:
         """The learning rate of a step that begins `progress` into the budget."""
         if progress < self.warmup_share:

@@ -21,9 +21,11 @@ def derive_width(
     batch_size: int,
     data_tokens: int,
     threads: int | None,
+    processes: int = 1,
 ) -> int:
     """The widest model that the budget can train well. `threads` is None on an accelerator."""
     rate = CPU_MACS_PER_THREAD_SECOND * threads if threads else ACCELERATOR_MACS_PER_SECOND
+    rate *= processes
 
     def affordable(width: int) -> bool:
         config = build(width)

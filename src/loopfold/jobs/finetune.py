@@ -29,7 +29,6 @@ from loopfold.tasks.cells import Labels, label_key
 from loopfold.tasks.columns import Columns
 from loopfold.tasks.running import check_rows, labelled_task
 from loopfold.training.fine_tuning import FineTuning, Part
-from loopfold.training.hardware import Hardware
 from loopfold.training.run_folder import RunFolder, locked
 from loopfold.training.update import Updater
 
@@ -45,7 +44,7 @@ BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 @takes(Finetune)
 def finetune(options: Finetune) -> Result:
     """Trains an encoder on a labelled file in the folder `out`, or resumes the run there."""
-    hardware = Hardware.choose(options.device, options.precision)
+    hardware = running.hardware_of(options)
     columns = open_columns(options.data, options, None, options.task)
     source = as_encoder(open_model(options.model, "cpu", None), options.model)
     sequencer = sequencer_of(source, options.model, options.max_length, columns.task)

@@ -92,7 +92,7 @@ class RecipeOptions(Record):
     weight_decay: float | None = None
     """Default: 0.1."""
     batch_size: int | None = None
-    """Rows in a step. Default: 8."""
+    """Rows in a step, over all processes. Default: 8."""
     clip: float | None = None
     """The largest gradient norm; 0 is no limit. Default: 1."""
     warmup_steps: int | None = None
@@ -145,6 +145,10 @@ class RunOptions(RecipeOptions):
     """Rows in one forward pass; gradients are accumulated. Default: what fits."""
     recompute: bool = False
     """Save memory by running each block again in the backward pass."""
+    shard: bool = False
+    """Under torchrun: part the weights and the optimiser's state among the processes."""
+    compile: bool = False
+    """Run each block through torch.compile. It is meant for GPUs."""
     save_every: int | None = None
     """Steps between validations and checkpoints. Default: a tenth of the budget."""
     log_every: int = 10
@@ -196,6 +200,23 @@ class Plan(ModelOptions):
     """One count for all looped stages, or one for each. Default: as written."""
     encoder: bool = False
     """Count a layout as an encoder with no head, and not as a language model."""
+    batch_size: int | None = None
+    """Rows in a training step, over all processes. Default: the preset's, or 8."""
+    micro_batch: int | None = None
+    """Rows in one forward pass. Default: all of a process's."""
+    processes: int = 1
+    """That train together."""
+    shard: bool = False
+    """As in train."""
+    recompute: bool = False
+    """As in train."""
+    optimizer: Optimizer | None = None
+    """Default: the preset's, or muon."""
+
+    def check(self) -> None:
+        super().check()
+        for name in ("batch_size", "micro_batch", "processes"):
+            require_range(name, getattr(self, name), 1, MAX_SIZE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from loopfold.jobs.configure import DEFAULT_VOCABULARY
 from loopfold.jobs.options import Prepare, Result, takes
 from loopfold.progress import progress
 from loopfold.training.run_folder import locked
+from loopfold.training.team import team
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Corpus:
         """The ready store, or the one in `folder`, which is built if there is none."""
         if self.ready:
             return open_store(self.ready)
-        if is_store(folder):
+        if team().by_lead(lambda: is_store(folder)):
             existing = open_store(folder)
             changed = ", ".join(name for name, *_ in differences(existing.source, self.source))
             require(
@@ -71,12 +72,16 @@ class Corpus:
                 f"{folder} was prepared with another {changed}; delete it, or use another --out",
             )
             return existing
+        team().by_lead(lambda: self._build(folder))
+        return open_store(folder)
+
+    def _build(self, folder: Path) -> None:
         claim_folder(folder)
         train, field = self.train, self.options.field
         log.info("Tokenising %s.", name_files(train))
         with progress("tokenising", self.options.quiet) as report:
             tokenizer = self.tokenizer or train_bpe(train, field, self.source["vocab_size"])
-            return build_store(folder, tokenizer, train, self.valid, field, self.source, report)
+            build_store(folder, tokenizer, train, self.valid, field, self.source, report)
 
 
 def require_tokenizer(store: Store, tokenizer: Tokenizer, folder: Path) -> None:

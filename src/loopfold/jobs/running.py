@@ -1,19 +1,24 @@
 """What every `train` command does around its objective."""
 
 import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 
-from loopfold.config.cost import FLOAT_BYTES, cost
+import torch
+
+from loopfold.config.cost import cost
+from loopfold.config.footprint import Footprint
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Budget, Recipe
+from loopfold.errors import require
 from loopfold.jobs.configure import override
 from loopfold.jobs.options import NewRunOptions, RecipeOptions, Result, RunOptions
 from loopfold.kernels.expert_operator import path_name
 from loopfold.progress import progress
-from loopfold.training.hardware import Hardware, keep_freed_memory
+from loopfold.training.hardware import Hardware, keep_freed_memory, out_of_memory
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.run_folder import RunFolder
+from loopfold.training.team import lost_members, team
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -34,27 +39,38 @@ def budget_of(options: RunOptions, default: Budget) -> Budget:
     return Budget(steps=options.steps, minutes=options.minutes)
 
 
-def exact_precision(options: RunOptions) -> str:
-    """bfloat16 has too few digits for errors of a thousandth, so it is only for those who ask."""
-    return "float32" if options.precision == "auto" else options.precision
+def hardware_of(options: RunOptions, exact: bool = False) -> Hardware:
+    """bfloat16 has too few digits for errors of a thousandth, so an `exact` run must ask."""
+    precision = "float32" if exact and options.precision == "auto" else options.precision
+    chosen = Hardware.choose(options.device, precision)
+    require(
+        team().launched or not options.shard,
+        "--shard needs several processes; start it as torchrun --nproc-per-node N -m loopfold ...",
+    )
+    return replace(chosen, shard=options.shard, compile=options.compile)
 
 
 def with_flags(recipe: Recipe, options: RecipeOptions) -> Recipe:
     given = {field.name: getattr(options, field.name) for field in fields(RecipeOptions)}
-    return override(recipe, **given)
+    recipe = override(recipe, **given)
+    recipe.rows_for_each(team().size)  # refused now, before any long work
+    return recipe
 
 
 def micro_batch(config: ModelConfig, length: int, options: RunOptions, hardware: Hardware) -> int:
     """For rows of `length` tokens. Refuses a model that cannot fit."""
     counted = cost(config, recompute=options.recompute, length=length)
-    weights = 4 * FLOAT_BYTES * counted.parameters  # with a gradient and two moments
+    weights = Footprint(config, "adamw", team().size, hardware.shard).peak_bytes(0, 1)
     fitting = hardware.rows_at_once(length, weights, counted.activation_bytes_per_token)
     return options.micro_batch or fitting
 
 
 def describe(hardware: Hardware) -> str:
     precision = str(hardware.dtype).removeprefix("torch.")
-    return f"{hardware.device}, {precision}, {path_name(hardware.device)} kernel"
+    of_experts = torch.float32 if hardware.device.type == "cpu" else hardware.dtype
+    spread = f", {team().size} processes with {'FSDP2' if hardware.shard else 'DDP'}"
+    kernel = path_name(hardware.device, of_experts)
+    return f"{hardware.device}, {precision}, {kernel} kernel{spread * team().launched}"
 
 
 def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None:
@@ -65,10 +81,14 @@ def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None
 
 def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions) -> Position:
     keep_freed_memory()
-    loop = TrainingLoop(updater, run, budget, options.seed, options.save_every, options.log_every)
-    run.update(result=None)
-    with progress("training", options.quiet) as report:
-        return loop.train(report)
+    rows = min(updater.micro_batch, len(updater.rows))
+    with lost_members(), out_of_memory(updater.hardware.device, rows):
+        loop = TrainingLoop(
+            updater, run, budget, options.seed, options.save_every, options.log_every
+        )
+        run.update(result=None)
+        with progress("training", options.quiet) as report:
+            return loop.train(report)
 
 
 def record_result(

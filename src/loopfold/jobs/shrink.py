@@ -31,8 +31,9 @@ from loopfold.shrinking.verdict import judge
 from loopfold.tasks.agreement import Agreement
 from loopfold.tasks.running import ROWS_AT_ONCE, check_rows, served
 from loopfold.training.distillation import Distillation
-from loopfold.training.hardware import Hardware, keep_freed_memory
-from loopfold.training.run_folder import LOCK, RunFolder, locked
+from loopfold.training.hardware import keep_freed_memory
+from loopfold.training.run_folder import LOCK, RECORD, RunFolder, locked
+from loopfold.training.team import team
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def _unless_refused(folder: Path) -> Iterator[None]:
     try:
         yield
     except LoopfoldError:
-        if is_new and not RunFolder(folder).record:
+        if is_new and not (folder / RECORD).exists():
             with suppress(OSError):
                 (folder / LOCK).unlink(missing_ok=True)
                 folder.rmdir()
@@ -70,7 +71,7 @@ def _unless_refused(folder: Path) -> Iterator[None]:
 class _Shrinking:
     def __init__(self, options: Shrink) -> None:
         self.options = options
-        self.hardware = Hardware.choose(options.device, options.precision)
+        self.hardware = running.hardware_of(options)
         self.teacher = as_encoder(open_model(options.model, "cpu", None), options.model)
         config, head = self.teacher.config, self.teacher.settings.head
         if options.layout is None:
@@ -117,11 +118,11 @@ class _Shrinking:
         with _unless_refused(options.out), locked(options.out):
             run = RunFolder(options.out)  # again, now that no one else can change it
             run.require_same(self.settings)
-            found = run.record.get("search") or self._search()
+            found = run.record.get("search") or team().by_lead(self._search)
             run.update(settings=self.settings, search=found)
             plan = tuple(found["plan"])
             student, spent = self._recover(run, plan, found["seconds"], micro_batch)
-            result = self._judge(student, plan, found) | spent
+            result = team().by_lead(lambda: self._judge(student, plan, found)) | spent
             run.update(result=result)
         return {"out": str(options.out), **result}
 
@@ -190,7 +191,7 @@ class _Shrinking:
                 *(self.recipe.batch_size, options.seed),
             )
             untrained = objective.validate(len(valid))["loss"]
-            seconds += time.monotonic() - began
+            untrained, seconds = team().leads_own((untrained, seconds + time.monotonic() - began))
             left = max(self.minutes * (1 - LAST_SHARE) - seconds / 60, 1e-6)
             budget = Budget(steps=options.steps) if options.steps else Budget(minutes=left)
             log.info(
@@ -204,9 +205,9 @@ class _Shrinking:
             steps, seconds = at.step, seconds + at.seconds
             if untrained <= at.best["loss"]:
                 student = relaid(self.teacher, plan, self.sequencer.limit)
-            elif at.best["step"] != at.step:
+            else:
                 student = as_encoder(read_model(run.best), run.best).to(self.hardware.device)
-        save(student, run.path)
+        team().by_lead(lambda: save(student, run.path))
         budget_given = {"steps": options.steps or 0, "seconds": 60 * self.minutes}
         return student, {"steps": steps, "seconds": seconds, "budget": budget_given}
 

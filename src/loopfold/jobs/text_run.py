@@ -1,6 +1,7 @@
 """A run on text: a new language model's, and the base of the other kinds."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from loopfold.jobs.prepare import Corpus
 from loopfold.jobs.running import (
     describe,
     earlier_result,
+    hardware_of,
     micro_batch,
     recipe_and_budget,
     record_result,
@@ -28,10 +30,12 @@ from loopfold.jobs.running import (
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, read_config
 from loopfold.models.language import LanguageModel
-from loopfold.training.hardware import Hardware
+from loopfold.training.hardware import out_of_memory
 from loopfold.training.next_token import NextToken
 from loopfold.training.objective import Objective
 from loopfold.training.run_folder import RECORD, RunFolder, locked
+from loopfold.training.shards import keeping_own_parts
+from loopfold.training.team import team
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -46,7 +50,7 @@ class TextRun:
     def __init__(self, options: TextRunOptions) -> None:
         self.options = options
         self.recipe, self.budget = recipe_and_budget(options, self.default_recipe)
-        self.hardware = Hardware.choose(options.device, options.precision)
+        self.hardware = hardware_of(options)
         self.settings: Result = {"seed": options.seed, "recipe": to_plain(self.recipe)}
 
     def train(self) -> Result:
@@ -62,7 +66,7 @@ class TextRun:
             run = self._open_run()  # again, now that no one else can change it
             store = corpus.store(run.tokens)
             stored, size = run.record.get("settings", {}).get("model", {}), self.vocabulary(store)
-            width = stored.get("width") or self._derive_width(store, size)
+            width = team().leads_own(stored.get("width") or self._derive_width(store, size))
             config = self.config(width, size, store.tokenizer.end)
             updater = self._updater(config, store)
             run.update(
@@ -142,6 +146,7 @@ class TextRun:
             self.recipe.batch_size,
             len(store.train),
             torch.get_num_threads() if self.hardware.device.type == "cpu" else None,
+            team().size,
         )
 
     def _micro_batch(self, config: ModelConfig) -> int:
@@ -150,7 +155,9 @@ class TextRun:
     def _updater(self, config: ModelConfig, store: Store) -> Updater:
         rows = self._micro_batch(config)
         torch.manual_seed(self.options.seed)
-        objective = self.objective(config, store)
+        building = keeping_own_parts() if self.hardware.shard else nullcontext()
+        with out_of_memory(self.hardware.device, rows=1), building:
+            objective = self.objective(config, store)
         log.info(
             "Training %s at width %d (%s parameters) on %s tokens: %s.",
             *(config.layout, config.width, f"{cost(config).parameters:,}", f"{len(store.train):,}"),

@@ -17,7 +17,6 @@ from loopfold.jobs.icl_options import TrainICL
 from loopfold.jobs.options import Result, takes
 from loopfold.models.learner import Learner
 from loopfold.training.curriculum import Curriculum
-from loopfold.training.hardware import Hardware
 from loopfold.training.in_context import InContext
 from loopfold.training.run_folder import RunFolder, locked
 from loopfold.training.update import Updater
@@ -31,7 +30,7 @@ def train_icl(options: TrainICL) -> Result:
     task, prompt = task_and_prompt(options)
     config, syllabus = model_and_syllabus(options, prompt)
     recipe, budget = running.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
-    hardware = Hardware.choose(options.device, running.exact_precision(options))
+    hardware = running.hardware_of(options, exact=True)
     deepest = with_last_loop(config, *Curriculum(syllabus, prompt).deepest())
     rows = running.micro_batch(deepest, deepest.context, options, hardware)
     files, held_out = _tables(options)

@@ -12,7 +12,6 @@ from loopfold.jobs import running
 from loopfold.jobs.options import Result, takes
 from loopfold.jobs.table_options import TrainTable
 from loopfold.models.table import TableLearner
-from loopfold.training.hardware import Hardware
 from loopfold.training.run_folder import RunFolder, locked
 from loopfold.training.table_prior import TablePrior
 from loopfold.training.update import Updater
@@ -26,7 +25,7 @@ def train_table(options: TrainTable) -> Result:
     config = table_config(options.layout, options.width, options.examples)
     recipe = running.with_flags(RECIPE, options)
     budget = running.budget_of(options, Budget(minutes=running.DEFAULT_MINUTES))
-    hardware = Hardware.choose(options.device, running.exact_precision(options))
+    hardware = running.hardware_of(options, exact=True)
     rows = running.micro_batch(config, 2 * config.context, options, hardware)
     settings = {"seed": options.seed, "model": to_plain(config), "recipe": to_plain(recipe)}
     RunFolder(options.out).require_same(settings)

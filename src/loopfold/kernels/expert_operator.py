@@ -1,5 +1,6 @@
 """`loopfold::experts`: the torch operator, which checks its operands and picks a path."""
 
+import os
 from types import ModuleType
 from typing import Any
 
@@ -8,18 +9,23 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import require
-from loopfold.kernels import native, portable
+from loopfold.kernels import gpu, native, portable
 from loopfold.kernels.portable import Gradients, Operands
 
 
-def path_name(device: torch.device) -> str:
-    path = _path(device, torch.float32)
+def path_name(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+    path = _path(device, dtype)
+    if isinstance(path, gpu.GPUKernel):
+        return "Triton"
     return f"native {path.instructions}" if isinstance(path, native.Kernel) else "portable"
 
 
-def _path(device: torch.device, dtype: torch.dtype) -> native.Kernel | ModuleType:
-    fits = device.type == "cpu" and dtype == torch.float32
-    return (native.kernel() if fits else None) or portable
+def _path(device: torch.device, dtype: torch.dtype) -> native.Kernel | gpu.GPUKernel | ModuleType:
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        return (native.kernel() if dtype == torch.float32 else None) or portable
+    fits = device.type in ("cuda", "cpu") and dtype in gpu.DTYPES
+    wanted = fits and os.environ.get("LOOPFOLD_KERNEL") != "portable"
+    return (gpu.kernel(device, dtype) if wanted else None) or portable
 
 
 def _operands(*tensors: Any) -> Operands:

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import logging
 import os
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -13,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.errors import LoopfoldError, require
-from loopfold.kernels import few, portable
+from loopfold.kernels import few
 from loopfold.kernels.few import address, fields
 from loopfold.kernels.portable import Gradients, Operands
+from loopfold.kernels.self_check import agree, experts_agree
 
 log = logging.getLogger(__name__)
 
@@ -201,36 +201,15 @@ def kernel() -> Kernel | None:
 
 def _passes_self_check(candidate: Kernel) -> bool:
     """Compares its routines with torch, on shapes that fill no vector evenly."""
-
-    def results(path: Kernel | ModuleType, layers: int) -> list[Tensor]:
-        generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
-
-        def random(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-        x, gates, y, grad_y = random(23, 70), random(46), random(23, 83), random(23, 83)
-        first = random(5, 70, 19 if layers == 2 else 83)
-        second = random(5, 19, 83) if layers == 2 else None
-        hidden = random(46, 19 if layers == 2 else 0)
-        given = Operands(x, random(46, 4).argmax(1), gates, first, second, hidden)
-        grads = Gradients(x.clone(), gates.clone(), first.clone(), None)
-        grads = grads._replace(second=None if second is None else second.clone())
-        path.forward(given, y)
-        path.backward(given, grad_y, grads, add=False)
-        return [y, *(grad for grad in grads if grad is not None)]
-
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        found, expected = ([*results(p, 1), *results(p, 2)] for p in (candidate, portable))
-        x = found[0][:, :42].reshape(1, 23, 2, 21).sin()
-        found += candidate.attention(x, x, x, None)
+        drawn = torch.arange(23 * 83, dtype=torch.float32, device="cpu").square().sin().view(23, 83)
+        x = drawn[:, :42].reshape(1, 23, 2, 21)
         h = x.transpose(1, 2)
-        expected += [F.scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)]
+        found = [*candidate.attention(x, x, x, None)]
+        expected = [F.scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)]
         found += [candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), candidate.gelu_tanh_(3 * x)]
         expected += [F.scaled_dot_product_attention(h, h, h), F.gelu(3 * x, approximate="tanh")]
-        rows, weight = found[0][:5].sin(), found[0].cos().bfloat16()
+        rows, weight = drawn[:5], drawn.cos().bfloat16()
         found += [candidate.few_product(few.Dense.of(weight, None), rows)]
         expected += [rows @ weight.float().T]
-        return all(
-            bool((ours - theirs).abs().max() <= 1e-2 * theirs.abs().max())
-            for ours, theirs in zip(found, expected, strict=True)
-        )
+        return agree(found, expected) and experts_agree(candidate)

@@ -40,7 +40,11 @@ _KINDS: dict[str, type[Model]] = {
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the model, with its tokenizer if it has one, over any model that is there."""
-    model, folder = _unwrapped(model), Path(convert(Path, folder, "folder"))
+    model = _unwrapped(model)
+    write_model(model, model.state_dict(), Path(convert(Path, folder, "folder")))
+
+
+def write_model(model: Model, weights: dict[str, Tensor], folder: Path) -> None:
     make_folder(folder)
     kind = next(name for name, cls in _KINDS.items() if isinstance(model, cls))
     tokenizer_json = model.tokenizer_json if isinstance(model, _OfText) else None
@@ -48,7 +52,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     # The weights are written first and put in place last, so a full disk changes nothing.
     with atomic(folder / WEIGHTS) as partial:
-        write_weights(model.state_dict(), partial)
+        write_weights(weights, partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)
         write_record(folder / CONFIG, {"model": kind, **to_plain(model.config)})

@@ -36,6 +36,8 @@ class Block(nn.Module):
             if isinstance(feed_forward, MLP)
             else ExpertFeedForward(width, feed_forward, start)
         )
+        if start.redraw:
+            start.redraw(self)
 
     def forward(
         self, x: Tensor, scope: Scope, context: Tensor | None = None

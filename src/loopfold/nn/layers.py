@@ -1,5 +1,7 @@
 """Linear maps, norms and position tables, and how they start out."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,13 +20,16 @@ class Start(NamedTuple):
     inner: float
     output: float  # of the matrices that write to the residual stream
     unit_experts: bool = False
+    redraw: Callable[[nn.Module], None] | None = None  # a block's last step in being made
 
     @classmethod
-    def of(cls, init: Init, depth: int) -> "Start":
+    def of(cls, init: Init, depth: int, blocks: int) -> "Start":
         if init == "zero-output":
             return cls(1.0, 0.0)
         scale = (2 / depth) ** 0.5
-        return cls(scale, scale, unit_experts=init == "moeut-unit-experts")
+        redraw = partial(start_as_gpt2, count=blocks) if init == "gpt2" else None
+        unit_experts = init == "moeut-unit-experts"
+        return cls(scale, scale, unit_experts, start_as_bert if init == "bert" else redraw)
 
 
 class Linear(nn.Linear):
@@ -57,9 +62,9 @@ class TiedLinear(nn.Module):
         return linear(x, self.weight, self.bias)
 
 
-def start_as_gpt2(blocks: nn.Module, count: int) -> None:
-    """Draws the dense matrices of `count` blocks again, with GPT-2's fixed deviations."""
-    for name, module in blocks.named_modules():
+def start_as_gpt2(block: nn.Module, count: int) -> None:
+    """Draws the dense matrices of one of `count` blocks again, with GPT-2's fixed deviations."""
+    for name, module in block.named_modules():
         if isinstance(module, Linear):
             writes = name.endswith((".output", ".down"))
             module.std = 0.02 / (2 * count) ** 0.5 if writes else 0.02
@@ -67,9 +72,14 @@ def start_as_gpt2(blocks: nn.Module, count: int) -> None:
 
 
 def start_as_bert(model: nn.Module) -> None:
-    """Draws dense matrices and tables again, from a normal of deviation 0.02 cut at twice that."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
+    """Draws dense matrices and tables again, from a normal of deviation 0.02 cut at twice that.
+
+    It leaves out the blocks within `model`, which have had this already.
+    """
+    for name, module in model.named_modules():
+        if ".blocks." in name or not isinstance(module, nn.Linear | nn.Embedding):
+            continue
+        if not module.weight.is_meta:
             nn.init.trunc_normal_(module.weight, std=0.02, a=-0.04, b=0.04)
 
 

@@ -22,7 +22,7 @@ from loopfold.nn import fused
 from loopfold.nn.cache import Cache
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import Frame, TableFrame, take, to_front
-from loopfold.nn.layers import Start, build_norm, start_as_gpt2
+from loopfold.nn.layers import Start, build_norm
 from loopfold.nn.routing import balancing_loss
 from loopfold.nn.stage import Call, Stage, Trace, Watch
 
@@ -44,12 +44,11 @@ class Trunk(nn.Module):
             config.require_causal()
         self.config, self.recompute = config, False
         steps = schedule(config)
-        start = Start.of(config.init, depth=sum(isinstance(step, Visit) for step in steps))
+        depth = sum(isinstance(step, Visit) for step in steps)
+        start = Start.of(config.init, depth, sum(shape.blocks for shape in config.shapes))
         self.stages = nn.ModuleList(
             Stage(config, index, own[0], start) for index, own in enumerate(_by_stage(steps))
         )
-        if config.init == "gpt2":
-            start_as_gpt2(self.stages, sum(shape.blocks for shape in config.shapes))
         self.norm = build_norm(config.final_norm, config.width)
 
     def forward(

@@ -1,19 +1,28 @@
-"""The files that a run resumes from."""
+"""The files that a run resumes from. Under torchrun each is a folder."""
 
 import logging
 import re
+import shutil
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import FORMAT_VERSION, atomic, make_folder, writing
+from loopfold.training import team_checkpoint
+from loopfold.training.team import team
 
 log = logging.getLogger(__name__)
 
 KEPT = 2
+
+Placed = Callable[[Tensor], Tensor]  # gives what this process holds of a tensor
 
 
 class Checkpoints:
@@ -21,34 +30,31 @@ class Checkpoints:
         self.folder = folder
 
     def save(self, step: int, state: dict[str, Any]) -> None:
-        make_folder(self.folder)
-        with atomic(self.folder / f"step-{step:09d}.pt") as partial, partial.open("wb") as file:
-            try:
-                torch.save({"format_version": FORMAT_VERSION, **state}, file)
-            except RuntimeError as error:  # torch hides a failed write behind its own error
-                raise (
-                    error.__context__ if isinstance(error.__context__, OSError) else error
-                ) from None
-        with writing(self.folder):
-            for old in [*self._newest_first()[KEPT:], *self.folder.glob(".*.partial")]:
-                old.unlink()
+        team().by_lead(partial(make_folder, self.folder))
+        path, state = self.folder / f"step-{step:09d}", {"format_version": FORMAT_VERSION, **state}
+        if not team().launched:
+            _write(path.with_suffix(".pt"), state)
+        else:
+            team_checkpoint.write(path, state, _write)
+        team().by_lead(self._remove_old)
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self, placed: Placed) -> dict[str, Any] | None:
         """The newest one that is whole. Damaged ones are set aside, never deleted."""
         damaged: list[Path] = []
-        for path in self._newest_first():
-            state = _read(path)
-            if state is None:
-                damaged.append(path)
-                continue
+        for path in team().by_lead(self._newest_first):
+            is_folder = path.suffix != ".pt"
+            state = _read(path / team_checkpoint.OUTLINE if is_folder else path)
             require(
-                state["format_version"] == FORMAT_VERSION,
+                state is None or state["format_version"] == FORMAT_VERSION,
                 f"{path} was written by a newer loopfold; upgrade to resume from it",
             )
-            for bad in damaged:
-                log.warning("%s is damaged, so the run resumes from %s.", bad, path.name)
-                with writing(bad):
-                    bad.replace(bad.with_suffix(".damaged"))
+            if state is None or (is_folder and not team_checkpoint.is_whole(path, state)):
+                damaged.append(path)
+                continue
+            team().by_lead(partial(_set_aside, damaged, path))
+            state = tree_map_only(Tensor, placed, state)
+            if is_folder:
+                team_checkpoint.fill(path, state)
             return state
         if damaged:
             raise LoopfoldError(
@@ -57,8 +63,35 @@ class Checkpoints:
         return None
 
     def _newest_first(self) -> list[Path]:
-        paths = self.folder.glob("step-*.pt")
-        return sorted((p for p in paths if re.fullmatch(r"step-\d+", p.stem)), reverse=True)
+        paths = self.folder.glob("step-*")
+        return sorted((p for p in paths if re.fullmatch(r"step-\d+(\.pt)?", p.name)), reverse=True)
+
+    def _remove_old(self) -> None:
+        with writing(self.folder):
+            for old in [*self._newest_first()[KEPT:], *self.folder.glob(".*.partial")]:
+                _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _set_aside(damaged: list[Path], whole: Path) -> None:
+    for bad in damaged:
+        log.warning("%s is damaged, so the run resumes from %s.", bad, whole.name)
+        with writing(bad):
+            _remove(bad.with_suffix(".damaged"))
+            bad.replace(bad.with_suffix(".damaged"))
+
+
+def _write(path: Path, state: dict[str, Any]) -> None:
+    with atomic(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:  # torch hides a failed write behind its own error
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -67,6 +67,7 @@ class Distillation(Objective):
     model: Encoder
     metric = "loss"
     unit = "rows"
+    is_regular = False  # rows are batched by their length
 
     def __init__(
         self,
@@ -82,7 +83,7 @@ class Distillation(Objective):
         self.model, self.agreement = model, agreement
         self.teacher = Teacher(teacher, model)  # no module of ours, so that it is not checkpointed
         self.rows, self.batch_size, self.seed = rows, batch_size, seed
-        self.valid = agreement.task.examples(valid)
+        self.valid, self.distinct_rows = agreement.task.examples(valid), len(rows)
 
     def train(self, mode: bool = True) -> Self:
         """Dropout would only blur what there is to imitate."""

@@ -29,6 +29,7 @@ class FineTuning(Objective):
     model: Encoder
     metric = "loss"
     unit = "labels"
+    is_regular = False  # rows are batched by their length
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class FineTuning(Objective):
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
         self.train_part, self.valid_part, self.layer_decay = train, valid, layer_decay
+        self.distinct_rows = len(train.rows)
 
     def rate_shares(self) -> dict[Tensor, float]:
         """Each block learns more slowly than the next, and the input map more than the first."""

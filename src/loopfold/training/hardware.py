@@ -3,25 +3,32 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.progress import launched_rank
+from loopfold.training.team import on_this_host
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     dtype: torch.dtype  # of matrix products; weights are always float32
+    shard: bool = False
+    compile: bool = False
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
         if device == "auto":
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = accelerator.type if accelerator else "cpu"
+        if device == "cuda" and launched_rank() is not None:
+            device = _own_gpu()
         try:
             chosen = torch.zeros(1, device=device).cpu().new_empty(0, device=device).device
         except Exception as error:  # torch raises a different kind for each missing backend
@@ -38,14 +45,14 @@ class Hardware:
 
     @property
     def memory(self) -> int | None:
-        """Bytes in all, where that can be told."""
+        """Bytes for this process, where that can be told."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         limits = []
         with suppress(AttributeError, OSError, ValueError):
             limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's
-        return min(limits, default=None)
+        return min(limits) // on_this_host()[1] if limits else None
 
     def rows_at_once(self, context: int, fixed_bytes: int, bytes_per_token: int) -> int:
         """A micro-batch that keeps the device busy and fits in its memory."""
@@ -57,9 +64,34 @@ class Hardware:
             fixed_bytes + row < self.memory,
             f"training needs about {fixed_bytes / 1e9:,.1f} GB for the weights and "
             f"{row / 1e9:,.1f} GB for one row, and {self.device} has {self.memory / 1e9:,.1f} GB; "
-            "use a smaller layout, --width or --context, or --recompute",
+            "use a smaller layout, --width or --context, or --recompute, or --shard under torchrun",
         )
         return max(1, min(rows, (self.memory - fixed_bytes) // (2 * row)))
+
+
+def _own_gpu() -> str:
+    (index, processes), gpus = on_this_host(), torch.cuda.device_count()
+    require(
+        processes <= gpus,
+        f"this host has {gpus} GPUs for {processes} processes; lower --nproc-per-node, or use "
+        "--device cpu",
+    )
+    torch.cuda.set_device(index)
+    return f"cuda:{index}"
+
+
+@contextmanager
+def out_of_memory(device: torch.device, rows: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
+        fewer = f"--micro-batch {rows // 2}, " * (rows > 1)
+        raise LoopfoldError(
+            f"{device} ran out of memory; repeat the command with {fewer}--recompute, or --shard "
+            "under torchrun. What was saved is kept"
+        ) from None
 
 
 def has_bfloat16(device: torch.device) -> bool:

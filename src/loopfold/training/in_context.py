@@ -52,8 +52,12 @@ class InContext(Objective):
     def prepare(self, step: int, progress: float) -> None:
         if self.symmetry and step % RESTORE_EVERY == 0:
             self.symmetry.restore()
-        self.curriculum.advance(step, progress, lambda: self._probe(step))
+        self.curriculum.advance(step, progress, lambda: self.consult(lambda: self._probe(step)))
         self._set_loop()
+
+    def adjust_gradients(self) -> None:
+        if self.symmetry:
+            self.symmetry.tie_gradients()
 
     def status(self) -> dict[str, int]:
         level = self.curriculum.level
@@ -68,7 +72,8 @@ class InContext(Objective):
         if self.model.ends_in_loop:
             loops = (*loops[:-1], self.curriculum.draw_loops(mix(self.seed, step)))
         weight, part = self.model.head.weight, slice(rows.start, rows.stop)
-        return _Batch(xs[part].to(weight), ys[part].to(weight), loops)
+        xs, ys = (values[part].to(weight.device, weight.dtype) for values in (xs, ys))
+        return _Batch(xs, ys, loops)
 
     def forward(self, batch: _Batch) -> Loss:
         model, syllabus, (xs, ys, loops) = self.model, self.syllabus, batch

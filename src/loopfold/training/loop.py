@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ import torch
 from loopfold.config.recipe import Budget
 from loopfold.data.windows import mix
 from loopfold.errors import Interrupted, LoopfoldError
-from loopfold.models.folder import save
+from loopfold.models.folder import write_model
 from loopfold.progress import Report, clock
 from loopfold.training.run_folder import RunFolder
+from loopfold.training.shards import local, whole
 from loopfold.training.signals import deferred_signals
+from loopfold.training.team import team
 from loopfold.training.update import StepResult, Updater
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,7 @@ class TrainingLoop:
         self.updater, self.run, self.budget, self.seed = updater, run, budget, seed
         self.save_every, self.log_every = save_every, log_every
         self.at = Position()
-        if state := run.resume():
+        if state := run.resume(updater.parallel.placed):
             try:
                 updater.load_state_dict(state)
             except (RuntimeError, ValueError, KeyError):
@@ -59,7 +62,7 @@ class TrainingLoop:
                     f"the newest checkpoint in {run.checkpoints.folder} is another run's; remove it"
                 ) from None
             self.at = Position(**state["position"])
-            save(updater.objective.model, run.path)  # a kill may have come between the two
+            self._save_model(run.path)  # a kill may have come between the two
             log.info("Resuming from step %d.", self.at.step)
         run.rewind_log(self.at.log_size)
         self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
@@ -70,26 +73,35 @@ class TrainingLoop:
     def train(self, report: Report) -> Position:
         at, unlogged = self.at, []
         self.updater.objective.train()
-        with deferred_signals() as signals:
-            while self._progress() < 1 and not signals:
+        signal = 0
+        with deferred_signals() as received:
+            while self._progress() < 1 and not signal:
                 unlogged.append(self._step())
+                signal = self._agree(received)
                 report(self._progress(), self._status(unlogged[-1]))
                 due = self._is_save_due()
-                if due or signals or at.step % self.log_every == 0:
+                if due or signal or at.step % self.log_every == 0:
                     self._log(unlogged)
                     unlogged = []
-                if due and not signals and self._progress() < 1:
+                if due and not signal and self._progress() < 1:
                     if self._can_afford_validation():
                         self._validate()
                     self._save()
-            if not signals and at.valid.get("step") != at.step:
+            if not signal and at.valid.get("step") != at.step:
                 self._validate()
             self._save()
-        if signals:
+            signal = int(team().most(max(received, default=0))[0])
+        if signal:
             raise Interrupted(
-                signals[0], f"Stopped and saved at step {at.step}. The same command resumes."
+                signal, f"Stopped and saved at step {at.step}. The same command resumes."
             )
         return at
+
+    def _agree(self, signals: list[int]) -> int:
+        """Every choice of the loop follows from these, so that a team makes them as one."""
+        own = time.monotonic() - self.began, self.validating, max(signals, default=0)
+        self.at.seconds, self.validating, signal = team().most(*own)
+        return int(signal)
 
     def _progress(self) -> float:
         return self.budget.progress(self.at.step, self.at.seconds)
@@ -108,13 +120,13 @@ class TrainingLoop:
 
     def _step(self) -> StepResult:
         at, began = self.at, time.monotonic()
-        torch.manual_seed(mix(self.seed, at.step))  # so no random state needs saving
+        torch.manual_seed(mix(self.seed, at.step) + team().rank)  # so no random state is saved
         self.updater.objective.prepare(at.step, self._progress())
         result = self.updater.step(at.step, self.updater.recipe.rate_at(at.step, self._progress()))
         if not result.finite:
             raise self._diverged()
         at.step, at.tokens = at.step + 1, at.tokens + result.count
-        at.seconds, took = time.monotonic() - self.began, time.monotonic() - began
+        took = time.monotonic() - began
         self.pace = 0.9 * self.pace + 0.1 * took if self.pace else took
         return result
 
@@ -144,7 +156,7 @@ class TrainingLoop:
     def _validate(self) -> None:
         at, objective, began = self.at, self.updater.objective, time.monotonic()
         with self.updater.hardware.autocast():
-            metrics = objective.validate(self.updater.micro_batch)
+            metrics = objective.consult(lambda: objective.validate(self.updater.micro_batch))
         self.validating += time.monotonic() - began
         value = metrics[objective.metric]
         if not math.isfinite(value):
@@ -154,17 +166,27 @@ class TrainingLoop:
         log.info("step %d: held-out %s %.4g", at.step, objective.metric.replace("_", " "), value)
         if value < at.best.get(objective.metric, math.inf):
             at.best = at.valid
-            save(objective.model, self.run.best)
+            self._save_model(self.run.best)
 
     def _save(self) -> None:
         at = self.at
-        if not all(weight.isfinite().all() for weight in self.updater.weights):
+        finite = all(local(weight.detach()).isfinite().all() for weight in self.updater.weights)
+        if team().most(not finite)[0]:
             raise self._diverged()
-        at.log_size = self.run.log_size()
+        at.log_size = team().by_lead(self.run.log_size)
         # The checkpoint goes first: a model with none behind it could not be resumed.
         self.run.checkpoints.save(at.step, {"position": asdict(at), **self.updater.state_dict()})
-        save(self.updater.objective.model, self.run.path)
+        self._save_model(self.run.path)
         self.saved_step, self.saved_seconds = at.step, at.seconds
+
+    def _save_model(self, folder: Path) -> None:
+        """Shards are gathered one tensor at a time, and only the lead's host keeps them."""
+        model, weights = self.updater.objective.model, {}
+        for name, weight in model.state_dict().items():
+            gathered = whole(weight)
+            if team().leads:
+                weights[name] = gathered.cpu()
+        team().by_lead(lambda: write_model(model, weights, folder))
 
     def _diverged(self) -> LoopfoldError:
         kept = f"; the checkpoint of step {self.saved_step} is kept" * bool(self.saved_step)

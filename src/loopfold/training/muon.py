@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from loopfold.training.shards import is_sharded, local, own_part, whole
+
 MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # pushes every singular value towards 1
 _ITERATIONS = 5
@@ -40,9 +42,7 @@ class Muon(torch.optim.Optimizer):
                 directions = [_wide(self._direction(weight)) for weight in weights]
                 updates = orthogonalise(torch.cat(directions)).split([len(d) for d in directions])
                 for weight, update in zip(weights, updates, strict=True):
-                    if group["weight_decay"]:
-                        weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    _wide(weight).add_(update, alpha=-group["lr"] * 0.2 * update.shape[-1] ** 0.5)
+                    _move(weight, update, group["lr"], group["weight_decay"])
 
     def _direction(self, weight: Tensor) -> Tensor:
         state, grad = self.state[weight], weight.grad
@@ -50,12 +50,25 @@ class Muon(torch.optim.Optimizer):
         if not state:
             state["momentum"] = torch.zeros_like(weight)
         state["momentum"].lerp_(grad, 1 - MOMENTUM)
-        return grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)  # Nesterov's look ahead
+        ahead = grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)  # Nesterov's
+        # A shard of experts holds whole matrices, and a shard of one matrix only some rows.
+        return whole(ahead) if weight.ndim == 2 else local(ahead)
+
+
+def _move(weight: Tensor, update: Tensor, rate: float, decay: float) -> None:
+    """`update` is wide, as `_direction` gave its matrices."""
+    size = 0.2 * update.shape[-1] ** 0.5
+    update = update.mT if weight.shape[-2] > weight.shape[-1] else update
+    if weight.ndim == 2:
+        update = own_part(update[0]) if is_sharded(weight) else update[0]
+    if decay:
+        local(weight).mul_(1 - rate * decay)
+    local(weight).add_(update, alpha=-rate * size)
 
 
 def _wide(x: Tensor) -> Tensor:
     """A view as [matrices, rows, columns] with rows ≤ columns."""
-    x = x.view(-1, *x.shape[-2:])
+    x = x[None] if x.ndim == 2 else x
     return x.mT if x.shape[1] > x.shape[2] else x
 
 
@@ -63,7 +76,7 @@ def _stacks(weights: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     """Groups small weights of one shape, to iterate on them together."""
     open_stacks: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
     for weight in weights:
-        shape = _wide(weight).shape[1:]
+        shape = torch.Size(sorted(weight.shape[-2:]))
         open_stacks[shape].append(weight)
         if sum(w.numel() for w in open_stacks[shape]) >= _STACK_ELEMENTS:
             yield open_stacks.pop(shape)

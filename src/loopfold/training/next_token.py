@@ -28,6 +28,7 @@ class NextToken(Objective):
         self.model, self.batch_size, self.seed = model, batch_size, seed
         self.train_windows = Windows(store.train, context)
         self.valid_windows = Windows(store.valid, context)
+        self.distinct_rows = len(self.train_windows)
 
     def batch(self, step: int, rows: range) -> _Batch:
         first = step * self.batch_size

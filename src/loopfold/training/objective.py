@@ -1,12 +1,15 @@
 """What the loop asks of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from loopfold.models.folder import Model
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,17 @@ class Objective(nn.Module, ABC):
     model: Model  # the one that is saved
     metric: str  # the key in `validate`'s result that decides the best model; lower is better
     unit = "tokens"  # what its losses count
+    # Whether any rows take the same calls of the model. If not, its blocks cannot be gathered one
+    # by one, since the processes would not ask for them in step.
+    is_regular = True
+    distinct_rows: int | None = None  # that it can train on, unless they never run out
+
+    def consult(self, work: Callable[[], T]) -> T:
+        """Runs whatever reads the model outside `forward`. Sharding puts its own in this place."""
+        return work()
+
+    def adjust_gradients(self) -> None:
+        """Called once a step, when they are complete. They may be sharded."""
 
     def rate_shares(self) -> dict[Tensor, float]:
         """The share of the learning rate, for the weights that do not get all of it."""

@@ -43,10 +43,9 @@ class MaskedTokens(Objective):
         self.model, self.masker, self.batch_size, self.seed = model, masker, batch_size, seed
         self.hides_masks = False  # from attention, as keys
         size = model.config.context - 3  # a window has one more, and a row two special tokens
-        self.train_windows, self.valid_windows = (
-            Windows(store.train, size),
-            Windows(store.valid, size),
-        )
+        self.train_windows = Windows(store.train, size)
+        self.valid_windows = Windows(store.valid, size)
+        self.distinct_rows = len(self.train_windows)
 
     def batch(self, step: int, rows: range) -> _Batch:
         numbers = range(step * self.batch_size + rows.start, step * self.batch_size + rows.stop)

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from loopfold.config.recipe import Budget
 from loopfold.config.records import differences
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import make_folder, read_record, write_record, writing
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
-from loopfold.training.checkpoints import Checkpoints
+from loopfold.training.checkpoints import Checkpoints, Placed
+from loopfold.training.team import team
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 LOCK = ".lock"
@@ -22,8 +23,18 @@ LOCK = ".lock"
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, so none is ever stale."""
-    make_folder(folder)
     lock = FileLock(folder / LOCK, timeout=0)
+    team().by_lead(lambda: _acquire(lock, folder))
+    try:
+        unseen = f"not every host sees {folder}; put --out on a file system that they share"
+        team().by_each(lambda: require((folder / LOCK).exists(), unseen))
+        yield
+    finally:
+        lock.release()
+
+
+def _acquire(lock: BaseFileLock, folder: Path) -> None:
+    make_folder(folder)
     with writing(folder):
         try:
             lock.acquire()
@@ -31,10 +42,6 @@ def locked(folder: Path) -> Iterator[None]:
             raise LoopfoldError(
                 f"{folder} is in use by another loopfold process; wait for it, or use another --out"
             ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def require_no_model(folder: Path) -> None:
@@ -46,6 +53,8 @@ def require_no_model(folder: Path) -> None:
 
 
 class RunFolder:
+    """All of a team read it, and the lead alone writes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
@@ -76,7 +85,7 @@ class RunFolder:
 
     def update(self, **entries: Any) -> None:
         self.record |= entries
-        write_record(self.path / RECORD, self.record)
+        team().by_lead(lambda: write_record(self.path / RECORD, self.record))
 
     def finished(self, budget: Budget, *files: str) -> dict[str, Any] | None:
         """The result, if the run has spent this budget, and has its model and these `files`."""
@@ -86,8 +95,8 @@ class RunFolder:
         whole = all((self.path / name).exists() for name in (CONFIG, WEIGHTS, *files))
         return result if done and whole else None
 
-    def resume(self) -> dict[str, Any] | None:
-        state = self.checkpoints.load()
+    def resume(self, placed: Placed) -> dict[str, Any] | None:
+        state = self.checkpoints.load(placed)
         require(
             state or not (self.path / WEIGHTS).exists(),
             f"{self.path} has a model but no checkpoint to go on from; use another --out",
@@ -95,13 +104,15 @@ class RunFolder:
         return state
 
     def log(self, entry: dict[str, Any]) -> None:
-        with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
-            file.write(json.dumps(entry).encode() + b"\n")
+        if team().leads:
+            with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
+                file.write(json.dumps(entry).encode() + b"\n")
 
     def log_size(self) -> int:
         return (self.path / METRICS).stat().st_size if (self.path / METRICS).exists() else 0
 
     def rewind_log(self, size: int) -> None:
         """Drops the entries of steps that are about to be taken again."""
-        with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
-            file.truncate(min(size, self.log_size()))
+        if team().leads:
+            with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
+                file.truncate(min(size, self.log_size()))

@@ -10,11 +10,12 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loopfold.config.learners import SPARE_IN_HEAD, SPARE_IN_STREAM
 from loopfold.models.learner import Learner
 from loopfold.nn.attention import DenseAttention
+from loopfold.training.shards import assign, whole
 
 
 class _Axis(NamedTuple):
@@ -42,10 +43,11 @@ class _Orbits(NamedTuple):
 
 
 class Symmetry:
-    """Draws the weights again with their ties, and from then on averages gradients over orbits."""
+    """Draws the weights again with their ties, which tied gradients then keep."""
 
     def __init__(self, model: Learner) -> None:
-        self.tied: list[tuple[nn.Parameter, _Orbits]] = []
+        self.model = model
+        self.orbits: dict[str, _Orbits] = {}  # by name, since sharding replaces the parameters
         for name, weight in model.named_parameters():
             rows, columns = _axes(model, name, weight)
             across = columns.coordinate >= 0
@@ -57,15 +59,19 @@ class Symmetry:
                 deviation = torch.where(across & ~same, 1 / model.prompt.dims, 1)
                 drawn = torch.randn(len(orbits.sizes))[orbits.of_entry].view(weight.shape)
                 weight.data.copy_(drawn * deviation / len(columns.channel.unique()) ** 0.5)
-            weight.register_hook(orbits.mean)
-            self.tied.append((weight, orbits))
+            self.orbits[name] = orbits
         self.restore()
+
+    def tie_gradients(self) -> None:
+        for name, weight in self.model.named_parameters():
+            if weight.grad is not None:
+                assign(weight.grad, self.orbits[name].mean(whole(weight.grad)))
 
     @torch.no_grad()
     def restore(self) -> None:
         """The optimisers keep the ties, but for rounding, which no tied gradient would undo."""
-        for weight, orbits in self.tied:
-            weight.copy_(orbits.mean(weight))
+        for name, weight in self.model.named_parameters():
+            assign(weight, self.orbits[name].mean(whole(weight)))
 
 
 def _axes(model: Learner, name: str, weight: Tensor) -> tuple[_Axis, _Axis]:

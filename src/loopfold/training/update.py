@@ -3,16 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loopfold.config.recipe import Recipe
+from loopfold.errors import require
 from loopfold.nn.block import Block
 from loopfold.training.hardware import Hardware, has_bfloat16
 from loopfold.training.muon import Muon
 from loopfold.training.objective import Objective
+from loopfold.training.parallel import parallel
+from loopfold.training.shards import local
+from loopfold.training.team import team
 
 
 @dataclass(frozen=True)
@@ -31,28 +36,51 @@ class Updater:
     def __init__(
         self, objective: Objective, recipe: Recipe, hardware: Hardware, micro_batch: int
     ) -> None:
+        supply, processes = objective.distinct_rows, team().size
+        require(
+            processes == 1 or supply is None or supply >= recipe.batch_size,
+            f"the data makes only {supply} rows, and {processes} processes need "
+            f"{recipe.batch_size} different ones for a step; give more data, or use fewer "
+            "processes and a smaller --batch-size",
+        )
         self.objective, self.recipe, self.hardware = objective, recipe, hardware
-        self.micro_batch = micro_batch
+        self.rows = team().share(recipe.batch_size)
+        self.micro_batch = team().leads_own(micro_batch)
+        self.parallel = parallel(objective, hardware)
         self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
         self.optimizers = _optimizers(objective, recipe, hardware.device)
 
+    def gradients(self, step: int) -> tuple[float, int]:
+        """Leaves the team's mean in `.grad`, and returns this process's loss and count."""
+        total, count = torch.zeros((), device=self.hardware.device), 0
+        for first in range(0, len(self.rows), self.micro_batch):
+            rows = self.rows[first : first + self.micro_batch]
+            with self.parallel.micro_batch(is_last=rows.stop == self.rows.stop):
+                with self.hardware.autocast():
+                    batch = self.objective.batch(step, rows)
+                    trained, loss, over = self.parallel.root(partial(self._losses, batch))
+                trained.backward()
+            total, count = total + loss, count + over
+        self.objective.adjust_gradients()
+        return float(total), count
+
+    def _losses(self, batch: Any) -> tuple[Tensor, Tensor, int]:
+        loss = self.objective(batch)
+        return loss.total + loss.penalty, loss.total.detach(), loss.count
+
     def step(self, step: int, learning_rate: float) -> StepResult:
         """Leaves the weights as they were if the result is not finite."""
-        rows, size = range(self.recipe.batch_size), self.micro_batch
-        total, count = torch.zeros((), device=self.hardware.device), 0
-        for first in rows[::size]:
-            with self.hardware.autocast():
-                loss = self.objective(self.objective.batch(step, rows[first : first + size]))
-            (loss.total + loss.penalty).backward()
-            total, count = total + loss.total.detach(), count + loss.count
-
+        own = self.gradients(step)
+        grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
+        is_counted = self.hardware.shard or team().leads  # copies are counted once
+        squares = float(nn.utils.get_total_norm(grads)) ** 2 if is_counted else 0.0
+        total, count, squares = team().sums(*own, squares)
         # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
-        grads = [weight.grad for weight in self.weights if weight.grad is not None]
-        norm = float(nn.utils.get_total_norm(grads))
-        result = StepResult(float(total) / count, count, norm / count, learning_rate)
+        scale = team().size / count
+        result = StepResult(total / count, int(count), squares**0.5 * scale, learning_rate)
         if result.finite:
             excess = result.grad_norm / self.recipe.clip if self.recipe.clip else 1
-            torch._foreach_mul_(grads, 1 / (count * max(1, excess)))
+            torch._foreach_mul_(grads, scale / max(1, excess))
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = learning_rate * group["share"]
