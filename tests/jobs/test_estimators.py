@@ -129,6 +129,7 @@ def test_a_sample_of_many_rows_keeps_the_odds_and_ignores_their_order():
         ({"permutations": 1.5}, [0, 1], "whole number"),
         ({"model": "/nowhere"}, [0, 1], "not a folder"),
         ({}, ["a", None], "first in row 1"),
+        ({}, ["a", np.nan], "first in row 1"),
         ({}, [0.5, 1.7], "continuous"),
         ({}, [0], "inconsistent numbers"),
     ],
@@ -136,3 +137,16 @@ def test_a_sample_of_many_rows_keeps_the_odds_and_ignores_their_order():
 def test_bad_input(settings, y, message):
     with pytest.raises(LoopfoldError, match=message):
         LoopedClassifier(**settings).fit([[1], [2]], y)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        pd.Series([True, False] * 4, dtype="boolean"),
+        pd.Series([2**60, 2**60 + 1] * 4, dtype="Int64"),
+        pd.cut(pd.Series([0, 9] * 4), 2),
+    ],
+)
+def test_labels_come_back_as_they_were_given(y):
+    x = np.array([[0], [9]] * 4)
+    assert list(map(str, LoopedClassifier().fit(x, y).predict(x))) == list(map(str, y))

@@ -111,3 +111,20 @@ def test_training_resumes_to_the_same_bits_and_its_model_predicts(files, tmp_pat
     assert loopfold.table(*files, target="churned", model=tmp_path / "cut")["rows"] == 30
     with pytest.raises(loopfold.LoopfoldError, match="no experts and no folds"):
         loopfold.train_table(out=tmp_path / "folded", layout="1-1/2-1")
+
+
+def test_one_new_row_takes_the_examples_decimal_mark(tmp_path):
+    rows = [f"{n}.200;{n},5;{1000 * n}" for n in range(1, 30)]
+    (tmp_path / "known.csv").write_text("\n".join(["amount;weight;y", *rows]))
+    (tmp_path / "new.csv").write_text("amount;weight\n15.200;15")
+    result = loopfold.table(tmp_path / "known.csv", tmp_path / "new.csv", target="y")
+    assert result["predictions"] == [pytest.approx(15_000, rel=0.1)]
+
+
+def test_a_target_that_is_respelled_says_so_and_can_be_taken_literally(tmp_path, caplog):
+    rows = [("x", "region"), *((n, ["EU", "NA", "eu"][n % 3]) for n in range(30)), (31, "")]
+    path = write_csv(tmp_path / "regions.csv", rows)
+    assert loopfold.table(path, target="region")["rows"] == 11
+    assert "'NA' as empty, 'eu' as 'EU'" in caplog.text
+    literal = loopfold.table(path, target="region", categories=["region"])
+    assert literal["rows"] == 1 and "3 classes" in literal["columns"]["region"]

@@ -44,4 +44,4 @@ if __name__ == "__main__":
         weight_gradient=Compiling(triton_kernels.weight_gradient, architecture),
     )
     for layers in map(int, sys.argv[3:]):
-        self_check._results(path, layers, torch.device("cpu"), dtype)
+        self_check._results(path, layers, layers == 2, torch.device("cpu"), dtype)

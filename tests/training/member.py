@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -49,15 +50,15 @@ def watching(seen):
 
 
 def dying(where, call):
-    """The second process ends without a word, in a step or between writing and naming a save."""
-    owner, name = (
-        (update.Updater, "_losses") if where == "step" else (team_checkpoint, "_checksums")
-    )
+    """The second process gets a signal, or ends in a step or before a save has its name."""
+    owner, name = update.Updater, "_losses"
+    if where == "save":
+        owner, name = team_checkpoint, "_checksums"
     original, calls = getattr(owner, name), iter(range(1, call))
 
     def fatal(*arguments):
         if team().rank == 1 and next(calls, None) is None:
-            os._exit(9)
+            os.kill(os.getpid(), signal.SIGTERM if where == "signal" else signal.SIGKILL)
         return original(*arguments)
 
     return mock.patch.object(owner, name, fatal)
@@ -68,7 +69,7 @@ def run(job, dies=None, **options):
     with watching(seen), dying(*dies) if dies else ExitStack():
         try:
             seen["result"] = getattr(loopfold, job)(**options)
-        except loopfold.LoopfoldError as error:
+        except (loopfold.LoopfoldError, KeyboardInterrupt) as error:
             seen["error"] = str(error)
     return seen
 

@@ -20,7 +20,7 @@ pytestmark = [
 ]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
 # Its experts, and some of its matrices, do not divide by two.
-MIXED = TINY | {"layout": "2-1x3e/2-1", "experts": 5, "min_loops": 2, "vocab_size": 301}
+MIXED = TINY | {"layout": "1e-1x3e/2-2", "experts": 5, "min_loops": 2, "vocab_size": 301}
 RESUMED = MIXED | {"job": "train_lm", "steps": 6, "save_every": 2}
 
 
@@ -90,8 +90,7 @@ def test_every_objective_gets_one_processs_gradients(tmp_path, book, encoder, cl
         )
         assert not any("error" in one for one in (alone, copied, sharded)), name
         assert distance(sharded["gradients"], copied["gradients"]) < 1e-5, name
-        if name != "electra":  # each process draws its generator's samples for itself
-            assert distance(copied["gradients"], alone["gradients"]) < 1e-5, name
+        assert distance(copied["gradients"], alone["gradients"]) < 1e-5, name
     assert seen["lm", True]["held"] < 0.65 * seen["lm", False]["held"]
 
 
@@ -108,6 +107,7 @@ def test_traffic_resumes_refusals_and_a_death_in_a_step(tmp_path, book):
         "8 loops": looped | {"layout": "2x8e", "micro_batch": 1},
         "uneven": job | {"batch_size": 5},
         "short": job | {"data": tmp_path / "short.txt", "batch_size": 64},
+        "stopped": job | {"dies": ("signal", 3)},
         "cut": job | {"shard": True, "dies": ("step", 4)},
     }
     seen = together(tmp_path, {name: one | {"out": tmp_path / name} for name, one in jobs.items()})
@@ -115,6 +115,7 @@ def test_traffic_resumes_refusals_and_a_death_in_a_step(tmp_path, book):
     assert "--batch-size 4 or 6" in seen["uneven"]["error"]
     assert "give more data" in seen["short"]["error"]
     assert "The same command resumes" in seen["cut"]["error"]
+    assert seen["stopped"]["error"].startswith("Stopped and saved at step 3")
     assert seen["from one"]["result"]["steps"] == 6
 
     shutil.copytree(tmp_path / "cut", tmp_path / "to one")

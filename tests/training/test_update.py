@@ -69,7 +69,7 @@ def test_accumulated_steps_equal_the_textbook_loop(micro_batch, trained):
 def test_compiled_blocks_have_no_graph_break_in_mixed_precision(book, tmp_path, monkeypatch):
     whole_graph = partial(torch.compile, fullgraph=True, backend="aot_eager")
     monkeypatch.setattr(torch, "compile", whole_graph)
-    options = TINY | {"data": book, "steps": 2, "precision": "bfloat16"}
+    options = TINY | {"data": book, "steps": 2, "precision": "bfloat16", "recompute": True}
     compiled, plain = (
         loopfold.train_lm(out=tmp_path / str(wanted), compile=wanted, **options)
         for wanted in (True, False)

@@ -40,8 +40,8 @@ class Recipe(Record):
         nearest = " or ".join(str(n * processes) for n in (rows, rows + 1) if n)
         require(
             not spare,
-            f"{processes} processes cannot share a batch of {self.batch_size} rows evenly; use "
-            f"--batch-size {nearest}, or another number of processes",
+            f"{processes} processes cannot share a batch of {self.batch_size} rows evenly; use a "
+            f"number of processes that divides it or, in a new run, --batch-size {nearest}",
         )
         return rows
 

@@ -14,6 +14,9 @@ _YEAR_FIRST = re.compile(rf"(\d{{4}})([-/.])(\d\d?)\2(\d\d?){_TIME}", re.I)
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d){_TIME}", re.I)
 _COMPACT = re.compile(r"((?:19|20)\d\d)()(\d\d)(\d\d)()")
 _MONTH = re.compile(r"((?:19|20)\d\d)(-)(\d\d)()()")
+_NAME = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NAMED_MONTH = re.compile(rf"({_NAME})\.?[ -](\d{{4}}|(?<=-)\d\d)", re.I)
+_YEAR_AND_NAME = re.compile(rf"\d{{4}}[ /-]{_NAME}[ /-]\d\d?", re.I)
 _NAMED = re.compile(
     r"(?:[a-z]{3,9},? )?(?:\d\d?(?:st|nd|rd|th|\.)?[ /-]?[a-z]{3,9}\.?|[a-z]{3,9}\.?[ /-]"
     rf"\d\d?(?:st|nd|rd|th)?),?[ /-]?(\d{{4}}|(?<!\d)\d\d){_TIME}",
@@ -25,11 +28,10 @@ def days(cell: str, day_first: bool) -> float | None:
     """Since 1970, or None if the cell is no date. A time without a zone counts as UTC."""
     try:
         moment = _moment(cell, day_first)
+        since = moment and moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH
     except (ValueError, OverflowError):
         return None
-    if moment is None:
-        return None
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH).total_seconds() / 86_400
+    return None if since is None else since.total_seconds() / 86_400
 
 
 def _moment(cell: str, day_first: bool) -> datetime | None:
@@ -38,6 +40,10 @@ def _moment(cell: str, day_first: bool) -> datetime | None:
     elif found := _YEAR_LAST.fullmatch(cell):
         day, _, month, year, time = found.groups()
         day, month = (day, month) if day_first else (month, day)
+    elif found := _NAMED_MONTH.fullmatch(cell):
+        return parser.parse(f"1 {found[1]} {_year(found[2])}")
+    elif _YEAR_AND_NAME.fullmatch(cell):
+        return parser.parse(cell)
     elif found := _NAMED.fullmatch(cell):
         return parser.parse(cell).replace(year=_year(found[1]))
     else:
@@ -51,17 +57,20 @@ def _year(digits: str) -> int:
     return year - 100 * (len(digits) == 2 and year > LAST_SHORT_YEAR)
 
 
+def is_date(cell: str) -> bool:
+    return days(cell, True) is not None or days(cell, False) is not None
+
+
 def needs_order(cell: str) -> bool:
-    return days(cell, True) != days(cell, False)
+    """With dots the day comes first, unless something says otherwise."""
+    found = _YEAR_LAST.fullmatch(cell)
+    return bool(found and found[2] != "." and days(cell, True) != days(cell, False))
 
 
 def is_day_first(cells: Iterable[str]) -> bool | None:
-    """By the first date that only one order can read, or else by dots. None if nothing tells."""
-    dotted = None
-    for cell in cells:
-        if found := _YEAR_LAST.fullmatch(cell):
-            by_day, by_month = days(cell, True), days(cell, False)
-            if (by_day is None) != (by_month is None):
-                return by_month is None
-            dotted = dotted or found[2] == "." or None
-    return dotted
+    """By the first date that only one order can read."""
+    for cell in filter(_YEAR_LAST.fullmatch, cells):
+        by_day, by_month = days(cell, True), days(cell, False)
+        if (by_day is None) != (by_month is None):
+            return by_month is None
+    return None

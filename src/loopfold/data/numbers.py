@@ -29,13 +29,19 @@ def looks_numeric(cell: str) -> bool:
     return any(number(cell, mark) is not None for mark in _FORMS)
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """By the first cell that only one mark can read. None if only cells like 1,234 would tell."""
-    doubtful = False
+def telling_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark, by the first cell that only one can read."""
     for cell in cells:
         if "," in cell or "." in cell:
             by_point, by_comma = number(cell, "."), number(cell, ",")
             if (by_point is None) != (by_comma is None):
                 return "," if by_point is None else "."
-            doubtful |= by_point is not None and "," in cell
-    return None if doubtful else "."
+    return None
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """A point if nothing tells, but None if that is in doubt, as with 1,234."""
+    marked = [cell for cell in cells if "," in cell or "." in cell]
+    if mark := telling_mark(marked):
+        return mark
+    return None if any("," in cell and looks_numeric(cell) for cell in marked) else "."

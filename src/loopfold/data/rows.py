@@ -38,6 +38,7 @@ class RowFile:
         self.names: list[str] = self._source.names
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
         self.count = self._source.count
+        self.typed = not isinstance(getattr(self._source, "lines", None), Delimited)
         require(self.count, f"{path} has a header but no rows")
 
     def __iter__(self) -> Iterator[Row]:
@@ -53,6 +54,7 @@ class Table:
     names: list[str]
     places: list[str]
     columns: list[tuple[str, ...]]
+    typed: bool  # its format holds numbers as such, and not only as text
 
     def place(self, column: int, row: int) -> str:
         return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
@@ -67,7 +69,7 @@ def read_table(path: Path) -> Table:
     )
     places, rows = zip(*file, strict=True)
     columns = [tuple(map(str, column)) for column in zip(*rows, strict=True)]
-    return Table(path, file.names, list(places), columns)
+    return Table(path, file.names, list(places), columns, file.typed)
 
 
 def _source(path: Path, header: bool | None) -> "Grid | _Fields":

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -12,18 +12,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from loopfold.data.columns import Column, Dialect
-from loopfold.data.features import Reading
+from loopfold.data.columns import ALL_GAPS, Column, Dialect
+from loopfold.data.features import Reading, encode
 from loopfold.data.names import IDENTIFIER, plain
-from loopfold.data.numbers import GAPS, looks_numeric, number
+from loopfold.data.numbers import looks_numeric, number
 from loopfold.data.rows import Table, read_table
 from loopfold.errors import LoopfoldError, require
 
 log = logging.getLogger(__name__)
 
 DISTINCT_SHARE = 0.9  # of an identifier's cells
-_IDENTIFYING_END = re.compile(r"(id|key|number|no|nr)(?<!paid)(?<!bid)(?<!acid)$")
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|average|mean):?", re.I)
+_KEYS = str, str.casefold, plain  # of a name, from the strictest on
+_IDENTIFYING_END = re.compile(
+    r"[a-z](I[dD]|No)$|(?i:(er|nt|ee|ct|on|em)id|number|[\W_](key|no|nr))$"
+)
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale):?", re.I)
 _TIME = re.compile(r"year|month|week|day|hour|time|period|step")
 
 
@@ -32,17 +35,23 @@ class TableFile:
         table = _without_margins(read_table(path))
         self.path, self.names, self.rows = path, table.names, len(table.places)
         self.columns = [
-            Column(name, pd.Series(cells, dtype=object), partial(table.place, index))
+            Column(name, pd.Series(cells, dtype=object), partial(table.place, index), table.typed)
             for index, (name, cells) in enumerate(zip(table.names, table.columns, strict=True))
         ]
-        self.dialect = given.or_that_of(self.columns)
+        self.dialect = given.otherwise(Dialect.common_to(self.columns))
+        self._named = defaultdict(list)
+        for column in self.columns:
+            for key in _KEYS:
+                self._named[key, key(column.name)].append(column)
+
+    def dialect_of(self, column: Column) -> Dialect:
+        return column.dialect.otherwise(self.dialect)
 
     def find(self, name: str) -> Column | None:
         """By its exact name, or else whatever the letter case and punctuation."""
-        for key in (str, str.casefold, plain):
-            found = [column for column in self.columns if key(column.name) == key(name) != ""]
-            require(len(found) < 2, f"{self.path} has {len(found)} columns {name!r}; rename one")
-            if found:
+        for key in _KEYS:
+            if key(name) and (found := self._named[key, key(name)]):
+                require(len(found) == 1, f"{self.path} has several columns {name!r}; rename one")
                 return found[0]
         return None
 
@@ -69,16 +78,15 @@ class TableFile:
 
     def with_points(self, column: Column) -> list[str]:
         """Its cells as they were written, but that numbers lose their decimal commas."""
-        cells = list(column.cells)
-        if self.dialect.mark != "," or column.kind() != "numbers":
-            return cells
-        if not all(np.isfinite(value) for cell in cells if (value := number(cell, ","))):
-            return cells
-        values = column.numbers(self.dialect)
-        return [
-            f"{value:.15g}" if value == value and not cell.lstrip("-").isdecimal() else cell
-            for cell, value in zip(cells, values, strict=True)
-        ]
+        if self.dialect_of(column).mark != "," or column.kind != "numbers":
+            return list(column.cells)
+
+        def rewritten(cell: str) -> str:
+            is_marked = "," in cell or ("." in cell and not column.typed)
+            value = number(cell, ",") if is_marked else None
+            return cell if value is None else f"{value:.15g}"
+
+        return list(map(rewritten, column.cells))
 
 
 def _without_margins(table: Table) -> Table:
@@ -94,14 +102,16 @@ def _without_margins(table: Table) -> Table:
 
 
 def _begins_with_units(table: Table) -> bool:
-    """It has words above the numbers, and nothing above the rest."""
+    """It has words or dashes above the numbers, and nothing above the rest."""
     heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in table.columns]
-    above_numbers = [cell for cell, numeric in heads if numeric]
+    units = [cell for cell, numeric in heads if numeric]
+    others = [cell for cell, numeric in heads if not numeric]
+    worded = any(cell.lower() not in ALL_GAPS for cell in units)
     return (
-        not any(map(looks_numeric, above_numbers))
-        and any(cell == "-" or cell.lower() not in GAPS for cell in above_numbers)
-        and all(numeric or cell in ("", "-") or cell[0] in "([" for cell, numeric in heads)
-        and sum(map(bool, above_numbers)) > 1
+        sum(map(bool, units)) > 1
+        and not any(map(looks_numeric, units))
+        and (worded or (set(units) == {"-"} and set(others) == {""}))
+        and all(cell in ("", "-") or cell[0] in "([" for cell in others)
     )
 
 
@@ -110,32 +120,36 @@ def _ends_in_totals(table: Table) -> bool:
     return bool(_TOTAL.fullmatch(cells[-1])) and cells.count(cells[-1]) == 1
 
 
-def is_identifier(column: Column, reading: Reading, dialect: Dialect) -> bool:
+def is_identifier(column: Column, reading: Reading) -> bool:
     """Texts that hardly repeat, or such whole numbers if they count the rows or are named so."""
-    rows, name = len(column.cells), column.name
-    distinct = sum(map(bool, column.texts))
-    if reading["kind"] not in ("numbers", "categories") or distinct < max(5, DISTINCT_SHARE * rows):
+    filled = column.categories(Dialect()) != ""
+    if sum(map(bool, column.texts)) < max(5, DISTINCT_SHARE * filled.sum()):
         return False
-    if reading["kind"] == "categories":
-        return True
-    values = column.numbers(dialect)
+    if reading["kind"] != "numbers":
+        return reading["kind"] == "categories"
+    values, name = encode([column], [reading])[:, 0], column.name
     if (values % 1 > 0).any():
         return False
     counts_rows = values[0] in (0, 1) and (np.diff(values) == 1).all()
-    named = IDENTIFIER.search(name) or _IDENTIFYING_END.search(plain(name))
+    named = IDENTIFIER.search(name) or _IDENTIFYING_END.search(name)
     return bool(named or (counts_rows and not _TIME.search(plain(name))))
 
 
 def class_names(column: Column, dialect: Dialect) -> np.ndarray:
     """Each cell in the commonest spelling of its class, or "" for a gap."""
-    keys = column.categories(dialect)
-    spelled = [cell.strip() for cell in column.cells]
-    if column.kind() == "categories":
+    keys, spelled = column.categories(dialect), [cell.strip() for cell in column.cells]
+    if column.kind == "numbers":
+        keys = np.where(np.isnan(column.numbers(dialect)), "", keys)
+    else:
         for word in ("none", "-") if "+" in spelled else ("none",):  # here these are no gaps
             keys = np.where([cell.lower() == word for cell in spelled], word, keys)
     names: dict[str, str] = {"": ""}
     counts = Counter(zip(keys, spelled, strict=True))
     for key, cell in sorted(counts, key=lambda pair: (-counts[pair], pair)):
-        is_comma = dialect.mark == "," and "," in cell and number(cell, ",") is not None
-        names.setdefault(key, key.removesuffix(".0") if is_comma else cell)
+        names.setdefault(key, key if "," in cell and column.kind == "numbers" else cell)
+    if changed := [f"{cell!r} as {names[key]!r}" for key, cell in counts if cell != names[key]]:
+        log.warning(
+            "The target %r is read with %.200s. Name it in --categories to take it as spelled.",
+            *(column.name, ", ".join(changed).replace("as ''", "as empty")),
+        )
     return np.array([names[key] for key in keys], object)

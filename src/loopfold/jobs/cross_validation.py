@@ -52,6 +52,9 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
     if classifies:
         y = np.unique(y, return_inverse=True)[1]
     require(np.ptp(y) > 0, "the target is the same in every row, so there is nothing to score")
+    require(
+        np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
+    )
     x, y = in_own_order(x.clip(-1e150, 1e150), y.astype(float))
     y = y.astype(int) if classifies else y
     # Dealt in the order of the target, each fold gets its share of every class or size.
@@ -94,7 +97,7 @@ def _held_out(
     for number in range(FOLDS):
         report(number / FOLDS)
         known, asked = fold != number, scored[fold[scored] == number]
-        filled = x[:, ~np.isnan(x[known]).all(0)]
+        filled = np.where(np.isnan(x[known]).all(0), 0, x)  # boosting refuses an empty column
         if not classifies:
             predicted[asked] = clone(model).fit(filled[known], y[known]).predict(filled[asked])
         elif len(classes := np.unique(y[known])) == 1:

@@ -1,5 +1,6 @@
 """`LoopedClassifier` and `LoopedRegressor`"""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +28,13 @@ from loopfold.models.folder import read_config, with_weights
 from loopfold.models.table import TableLearner
 from loopfold.tasks.ensemble import Ensemble, in_own_order
 
+log = logging.getLogger(__name__)
+
 MAX_CLASSES = 500
+
+
+class _WrongType(LoopfoldError, TypeError):
+    """Ours, and still what scikit-learn's users catch."""
 
 
 @contextmanager
@@ -36,6 +43,8 @@ def _as_our_errors() -> Iterator[None]:
         yield
     except ValueError as error:
         raise LoopfoldError(str(error)) from None
+    except TypeError as error:
+        raise _WrongType(str(error)) from None
 
 
 class _Looped(BaseEstimator):
@@ -68,19 +77,24 @@ class _Looped(BaseEstimator):
         columns = self._columns(X, reset=True)
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
         with _as_our_errors():
-            y = column_or_1d(y, warn=True)
+            y = column_or_1d(_as_given(y), warn=True)
             check_consistent_length(columns[0].cells, y)
             seed = int(check_random_state(self.random_state).randint(1 << 31))
+        require(y.dtype.kind not in "mM", "y holds dates or durations; give them as numbers")
         gaps = pd.isna(y)
         require(not gaps.any(), f"y contains NaN or None, first in row {gaps.argmax()}; drop it")
-        dialect = Dialect().or_that_of(columns)
+        dialect = Dialect.common_to(columns)
         readings = [reading_of(column, dialect) for column in columns]
+        for column, reading in zip(columns, readings, strict=True):
+            if len(reading["counts"]) == len(y) > 2:
+                log.warning(
+                    "The column %r is not used: it is text that never repeats.", column.name
+                )
         return {
             "config": to_plain(learner.config),
             "weights": {name: value.numpy() for name, value in learner.state_dict().items()},
-            "dialect": tuple(dialect),
             "readings": readings,
-            "x": encode(columns, readings, dialect),
+            "x": encode(columns, readings),
             "seed": seed,
         }, y
 
@@ -94,7 +108,7 @@ class _Looped(BaseEstimator):
         self._check_settings()
         state, source = self._state, Path("this estimator")
         columns = self._columns(X, reset=False)
-        new = encode(columns, state["readings"], Dialect(*state["dialect"]).or_that_of(columns))
+        new = encode(columns, state["readings"])
         weights = {name: torch.tensor(value) for name, value in state["weights"].items()}
         learner = with_weights(TableLearner, read_config(state["config"], source), weights, source)
         loops = None if self.loops is None else int(self.loops)
@@ -118,10 +132,16 @@ def _require_count(name: str, value: Any, most: int) -> None:
     require_range(name, value, 1, most)
 
 
+def _as_given(values: Any) -> Any:
+    """numpy would turn numbers beside a text into texts, and pandas' integers into floats."""
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+    is_extended = isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype)
+    return np.array(values, object) if is_extended or isinstance(values, list | tuple) else values
+
+
 def _as_array(X: Any) -> np.ndarray:
-    if isinstance(X, list | tuple):  # or numpy would turn numbers beside a text into texts
-        X = np.array(X, object)
-    return check_array(X, dtype=None, ensure_all_finite=False)
+    return check_array(_as_given(X), dtype=None, ensure_all_finite=False)
 
 
 class LoopedClassifier(ClassifierMixin, _Looped):
@@ -135,10 +155,12 @@ class LoopedClassifier(ClassifierMixin, _Looped):
     def fit(self, X: Any, y: Any) -> Self:
         """Keeps the examples."""
         state, labels = self._read_examples(X, y)
-        labels = pd.Series(labels).infer_objects().to_numpy() if labels.dtype == object else labels
+        if labels.dtype == object and not isinstance(labels[0], str):
+            labels = pd.Series(labels).infer_objects().to_numpy()
         with _as_our_errors():
-            check_classification_targets(labels)
-        self.classes_, codes = np.unique(labels, return_inverse=True)
+            if not isinstance(getattr(y, "dtype", None), pd.CategoricalDtype):
+                check_classification_targets(labels)
+            self.classes_, codes = np.unique(labels, return_inverse=True)
         require_range("the number of classes", len(self.classes_), 1, MAX_CLASSES)
         return self._keep(state, codes.astype(float))
 

@@ -79,7 +79,7 @@ def finetune(options: Finetune) -> Result:
             model = relaid(model, plan)
             for weight in model.parameters():  # blocks that were shared may be so no longer
                 weight.data = weight.data.clone()
-        model.to(hardware.device).requires_grad_(True)
+        model.requires_grad_(True)
         model.trunk.recompute = options.recompute
         log.info(
             "Fine-tuning %s (%s parameters) on %s rows, with %s held out: %s.",

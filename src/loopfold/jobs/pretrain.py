@@ -77,7 +77,7 @@ class _EncoderRun(TextRun):
 
     def objective(self, config: ModelConfig, store: Store) -> Objective:
         tokens, model = self._tokens(store), Encoder(config)
-        self.place(model, tokens.json)
+        self.equip(model, tokens.json)
         masker = Masker(tokens, self.spans)
         objective = self.kind(model, store, masker, self.recipe.batch_size, self.options.seed)
         objective.hides_masks = self.hides_masks

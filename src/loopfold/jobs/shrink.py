@@ -139,6 +139,7 @@ class _Shrinking:
 
     def _recipe(self) -> Recipe:
         rows = min(max(4, round(TOKENS_A_STEP / self.row_tokens)), 64)
+        rows += -rows % team().size
         recipe = default_recipe(self.teacher.config, self.options, rows, RATE_FACTOR)
         return running.with_flags(recipe, self.options)
 

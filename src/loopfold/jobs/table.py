@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopfold.data.columns import Column, Dialect
-from loopfold.data.features import Reading, encode, reading_of
+from loopfold.data.features import Reading, dialect_for, encode, reading_of
 from loopfold.data.table_file import TableFile, class_names, is_identifier
 from loopfold.errors import require
 from loopfold.jobs.cross_validation import cross_validate
@@ -49,7 +49,7 @@ def table(options: Table) -> Result:
     log.info("\n".join(f"{one.name:{width}}  {notes[one]}" for one in file.columns) + "\n")
     result: Result = {"task": task, "columns": {one.name: notes[one] for one in file.columns}}
 
-    x = encode(list(readings), list(readings.values()), file.dialect)
+    x = encode(list(readings), list(readings.values()))
     kind = LoopedClassifier if target.classifies else LoopedRegressor
     estimator = kind(
         loops=options.loops,
@@ -62,7 +62,7 @@ def table(options: Table) -> Result:
     if options.new is not None:
         asked = TableFile(options.new, given)
         rows = np.arange(asked.rows)
-        x = _new_rows(asked, readings, file.dialect)
+        x = _new_rows(asked, readings)
     elif target.known.all():
         require(
             not options.writes_file,
@@ -76,34 +76,39 @@ def table(options: Table) -> Result:
     return result | {"rows": len(rows)} | _deliver(answers, asked, rows, options)
 
 
-def _new_rows(file: TableFile, readings: dict[Column, Reading], known: Dialect) -> np.ndarray:
+def _new_rows(file: TableFile, readings: dict[Column, Reading]) -> np.ndarray:
     """What a few new rows leave open about their dialect, the file of examples settles."""
-    mark, day_first = file.dialect
-    dialect = Dialect(mark or known.mark, known.day_first if day_first is None else day_first)
     columns = file.matching(list(readings))
     for column, reading in zip(columns, readings.values(), strict=True):
+        dialect = dialect_for(column, reading, file.dialect)
         cells = column.categories(dialect) if reading["kind"] == "categories" else ()
         if unseen := sorted(set(cells) - {"", *reading["counts"]}):
             where = f"{file.path}, column {column.name!r}"
-            log.warning("%s: no example has %s, so that counts as a gap.", where, _some(unseen))
-    return encode(columns, list(readings.values()), dialect)
+            log.warning("%s: no example has %s, so that counts as unknown.", where, _some(unseen))
+    return encode(columns, list(readings.values()), file.dialect)
 
 
 def _target(column: Column, file: TableFile, options: Table) -> _Target:
-    where, kind = f"{file.path}, column {column.name!r}", column.kind()
+    where, kind = f"{file.path}, column {column.name!r}", column.kind
+    if column in map(file.chosen, options.categories):
+        names = column.categories(file.dialect, literal=True)
+        return _classes(names, where)
     require(kind != "empty", f"{where} is empty; give some rows with a known target")
     require(
         kind != "dates" or options.task,
         f"{where} holds dates; predict a number such as the days until then, or give --task",
     )
     if options.task == "regress" or (kind == "numbers" and options.task is None):
-        values = column.numbers(file.dialect)
+        values = column.numbers(file.dialect_of(column))
         known = ~np.isnan(values)
         distinct = np.unique(values[known])
         few = len(distinct) <= min(MOST_NUMBERED_CLASSES, known.sum() / 2)
         if options.task or not (len(distinct) <= 2 or (few and not (distinct % 1).any())):
             return _Target(values, known, classifies=False)
-    names = class_names(column, file.dialect)
+    return _classes(class_names(column, file.dialect_of(column)), where)
+
+
+def _classes(names: np.ndarray, where: str) -> _Target:
     known = names != ""
     classes = len(set(names[known]))
     require(
@@ -136,22 +141,22 @@ def _readings(
             continue
         reading = reading_of(column, file.dialect, "categories" if column in categories else None)
         counts = [count for name, count in reading["counts"].items() if name]
-        if reading["kind"] == "empty" or counts in ([1], [file.rows]):
+        if reading["kind"] == "empty" or len(column.texts) == 1 or counts in ([1], [file.rows]):
             notes[column] = "left out: it is empty, or the same throughout"
-        elif column not in kept | categories and is_identifier(column, reading, file.dialect):
+        elif column not in kept | categories and is_identifier(column, reading):
             notes[column] = "left out: an identifier or free text (--keep uses it)"
         else:
-            readings[column], notes[column] = reading, _note(column, reading, file.dialect)
+            readings[column], notes[column] = reading, _note(column, reading)
     require(readings, f"{file.path} has no column to predict {target.name!r} from")
     return readings, notes
 
 
-def _note(column: Column, reading: Reading, dialect: Dialect) -> str:
+def _note(column: Column, reading: Reading) -> str:
     if reading["kind"] == "categories":
         levels, gaps = [name for name in reading["counts"] if name], reading["counts"].get("", 0)
         note = f"{len(levels):,} categories ({_some(levels)})"
     else:
-        values = encode([column], [reading], dialect)[:, 0]
+        values = encode([column], [reading])[:, 0]
         ends, gaps = (np.nanmin(values), np.nanmax(values)), int(np.isnan(values).sum())
         is_date = reading["kind"] == "dates"
         low, high = (np.datetime64(int(end // 1), "D") if is_date else f"{end:g}" for end in ends)

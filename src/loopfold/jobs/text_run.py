@@ -30,7 +30,6 @@ from loopfold.jobs.running import (
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, read_config
 from loopfold.models.language import LanguageModel
-from loopfold.training.hardware import out_of_memory
 from loopfold.training.next_token import NextToken
 from loopfold.training.objective import Objective
 from loopfold.training.run_folder import RECORD, RunFolder, locked
@@ -108,11 +107,10 @@ class TextRun:
 
     def objective(self, config: ModelConfig, store: Store) -> Objective:
         model, length = self.new_model(config), self.row_length(config)
-        self.place(model, store.tokenizer.to_json())
+        self.equip(model, store.tokenizer.to_json())
         return NextToken(model, store, self.recipe.batch_size, self.options.seed, length)
 
-    def place(self, model: LanguageModel | Encoder, tokenizer_json: str) -> None:
-        model.to(self.hardware.device)
+    def equip(self, model: LanguageModel | Encoder, tokenizer_json: str) -> None:
         model.tokenizer_json, model.trunk.recompute = tokenizer_json, self.options.recompute
 
     @cached_property
@@ -156,7 +154,7 @@ class TextRun:
         rows = self._micro_batch(config)
         torch.manual_seed(self.options.seed)
         building = keeping_own_parts() if self.hardware.shard else nullcontext()
-        with out_of_memory(self.hardware.device, rows=1), building:
+        with building:
             objective = self.objective(config, store)
         log.info(
             "Training %s at width %d (%s parameters) on %s tokens: %s.",

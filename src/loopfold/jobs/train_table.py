@@ -37,7 +37,7 @@ def train_table(options: TrainTable) -> Result:
         torch.manual_seed(options.seed)
         model = TableLearner(config)
         model.trunk.recompute = options.recompute
-        objective = TablePrior(model, recipe.batch_size, options.seed).to(hardware.device)
+        objective = TablePrior(model, recipe.batch_size, options.seed)
         log.info(
             "Training %s (%s parameters) on synthetic tables: %s.",
             *(config.layout, f"{cost(config).parameters:,}", running.describe(hardware)),

@@ -10,7 +10,8 @@ from loopfold.kernels import portable
 from loopfold.kernels.portable import Gradients, Operands
 
 CPU = torch.device("cpu")
-ROWS, WIDTH, HIDDEN, OUT, EXPERTS = 150, 70, 19, 131, 5  # none fills a vector or a tile evenly
+ROWS, EXPERTS = 70, 3  # the last gets no route
+RAGGED, ALIGNED = (70, 19, 131), (64, 32, 64)  # widths that fill no vector evenly, and that do
 
 
 def agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float = 1e-2) -> bool:
@@ -27,29 +28,31 @@ def experts_agree(
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return all(
             agree(
-                _results(path, layers, device, dtype),
-                _results(portable, layers, CPU, torch.float32),
+                _results(path, layers, aligned, device, dtype),
+                _results(portable, layers, aligned, CPU, torch.float32),
                 3e-2 if dtype == torch.bfloat16 else 1e-2,
             )
-            for layers in (1, 2)
+            for layers, aligned in ((1, False), (2, False), (2, True))
         )
 
 
-def _results(path: Any, layers: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _results(
+    path: Any, layers: int, aligned: bool, device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
 
     def drawn(*shape: int) -> Tensor:
         """In quarters, which every precision holds exactly, so that no ReLU turns on rounding."""
         return (torch.randint(-4, 5, shape, generator=generator, device=CPU) / 4).to(device, dtype)
 
-    routes = 2 * ROWS
+    routes, (width, hidden, out) = 2 * ROWS, ALIGNED if aligned else RAGGED
     chosen = torch.randint(EXPERTS - 1, (routes,), generator=generator, device=CPU).to(device)
-    x, gates, y, grad_y = drawn(ROWS, WIDTH), drawn(routes), drawn(ROWS, OUT), drawn(ROWS, OUT)
-    first = drawn(EXPERTS, WIDTH, HIDDEN if layers == 2 else OUT)
-    second = drawn(EXPERTS, HIDDEN, OUT) if layers == 2 else None
-    given = Operands(x, chosen, gates, first, second, drawn(routes, HIDDEN * (layers == 2)))
+    x, gates, y, grad_y = drawn(ROWS, width), drawn(routes), drawn(ROWS, out), drawn(ROWS, out)
+    first = drawn(EXPERTS, width, hidden if layers == 2 else out)
+    second = drawn(EXPERTS, hidden, out) if layers == 2 else None
+    given = Operands(x, chosen, gates, first, second, drawn(routes, hidden * (layers == 2)))
     grads = Gradients(x.clone(), gates.clone(), first.clone(), None)
     grads = grads._replace(second=None if second is None else second.clone())
     path.forward(given, y)
-    path.backward(given, grad_y, grads, add=False)
+    path.backward(given, grad_y, grads, add=aligned)
     return [y, *(grad for grad in grads if grad is not None)]

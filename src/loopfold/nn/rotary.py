@@ -19,10 +19,11 @@ def rotate(x: Tensor, frame: Frame, config: Heads) -> Tensor:
 
 def _angles(frame: Frame, half: int, base: float) -> tuple[Tensor, Tensor]:
     """Cosines and sines, [rows or 1, states, 1, half], made once for all visits of a call."""
-    if (half, base) not in frame.angles:
+    known = {} if torch.compiler.is_compiling() else frame.angles  # so all visits are one graph
+    if (half, base) not in known:
         positions = frame.positions
         precise = torch.float32 if positions.is_mps else torch.float64
         steps = torch.arange(half, device=positions.device, dtype=precise)
         angles = positions[..., None, None] * base ** (-steps / half)
-        frame.angles[half, base] = angles.cos(), angles.sin()
-    return frame.angles[half, base]
+        known[half, base] = angles.cos(), angles.sin()
+    return known[half, base]

@@ -1,6 +1,6 @@
 """Choosing experts, and the loss that keeps all of them in use."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -49,6 +49,24 @@ class Router(nn.Module):
         best, chosen = scores.topk(self.active, sorted=False)
         first_of_head = self.experts * torch.arange(self.heads, device=x.device)
         return Routes(chosen + first_of_head[:, None], best.sigmoid(), usage, config.balance)
+
+
+class Balance:
+    """Collects every router's usage over one forward call.
+
+    It is no dict and no dataclass, because FSDP hands a module copies of those.
+    """
+
+    def __init__(self) -> None:
+        self.by_router: dict[Hashable, tuple[float, list[Tensor]]] = {}
+
+    def add(self, router: Hashable, routes: Routes) -> None:
+        if routes.usage is not None:
+            self.by_router.setdefault(router, (routes.balance, []))[1].append(routes.usage)
+
+    def loss(self, zero: Tensor) -> Tensor:
+        routers = self.by_router.values()
+        return sum((weight * balancing_loss(usages) for weight, usages in routers), zero)
 
 
 def balancing_loss(usages: Iterable[Tensor]) -> Tensor:

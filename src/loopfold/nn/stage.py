@@ -22,7 +22,7 @@ from loopfold.nn.fold import CausalPool, CausalUnpool
 from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
 from loopfold.nn.inject import Injector
 from loopfold.nn.layers import Positions, Start, build_norm
-from loopfold.nn.routing import Routes
+from loopfold.nn.routing import Balance, Routes
 
 Watch = Callable[[EndPass, Tensor], bool]
 
@@ -55,8 +55,7 @@ class Call:
     recompute: bool
     auto: Auto | None
     kernel: Kernel | None  # for the visits that `nn.fused` takes
-    # By stage that owns the block, block and router: its loss weight and each visit's usage.
-    usage: dict[tuple[int, int, str], tuple[float, list[Tensor]]] = field(default_factory=dict)
+    balance: Balance = field(default_factory=Balance)
 
 
 class Stage(nn.Module):
@@ -187,9 +186,7 @@ class Stage(nn.Module):
         else:
             x, routes = block(x, scope, context)
         for name, route in routes.items():
-            if route.usage is not None:
-                key = self.owner, step.block, name
-                call.usage.setdefault(key, (route.balance, []))[1].append(route.usage)
+            call.balance.add((self.owner, step.block, name), route)
         if call.trace:
             call.trace.visits.append(VisitRecord(step, x, routes))
         return x

@@ -23,7 +23,6 @@ from loopfold.nn.cache import Cache
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import Frame, TableFrame, take, to_front
 from loopfold.nn.layers import Start, build_norm
-from loopfold.nn.routing import balancing_loss
 from loopfold.nn.stage import Call, Stage, Trace, Watch
 
 
@@ -102,12 +101,9 @@ class Trunk(nn.Module):
         if cache is not None:
             cache.lengths, cache.loops, cache.steps = tokens.start + tokens.count, counts, by_stage
 
-        aux_loss = x.new_zeros(())
-        for weight, usages in call.usage.values():
-            aux_loss = aux_loss + weight * balancing_loss(usages)
         if places is not None and self.gives_every_token:
             x = take(x, places)
-        return TrunkOutput(self.norm(x), aux_loss)
+        return TrunkOutput(self.norm(x), call.balance.loss(x.new_zeros(())))
 
     @property
     def gives_every_token(self) -> bool:

@@ -32,11 +32,11 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any]) -> None:
         team().by_lead(partial(make_folder, self.folder))
         path, state = self.folder / f"step-{step:09d}", {"format_version": FORMAT_VERSION, **state}
-        if not team().launched:
-            _write(path.with_suffix(".pt"), state)
-        else:
+        if team().launched:
             team_checkpoint.write(path, state, _write)
-        team().by_lead(self._remove_old)
+        else:
+            _write(path.with_suffix(".pt"), state)
+        team().by_lead(lambda: self._remove_old(path.with_suffix(".pt" * team().launched)))
 
     def load(self, placed: Placed) -> dict[str, Any] | None:
         """The newest one that is whole. Damaged ones are set aside, never deleted."""
@@ -48,7 +48,10 @@ class Checkpoints:
                 state is None or state["format_version"] == FORMAT_VERSION,
                 f"{path} was written by a newer loopfold; upgrade to resume from it",
             )
-            if state is None or (is_folder and not team_checkpoint.is_whole(path, state)):
+            is_whole = not team().most(state is None)[0]
+            if state and is_whole and is_folder:
+                is_whole = team_checkpoint.is_whole(path, state)
+            if not (state and is_whole):
                 damaged.append(path)
                 continue
             team().by_lead(partial(_set_aside, damaged, path))
@@ -66,8 +69,10 @@ class Checkpoints:
         paths = self.folder.glob("step-*")
         return sorted((p for p in paths if re.fullmatch(r"step-\d+(\.pt)?", p.name)), reverse=True)
 
-    def _remove_old(self) -> None:
+    def _remove_old(self, twin: Path) -> None:
+        """`twin` is the new one's step in the other form."""
         with writing(self.folder):
+            _remove(twin)
             for old in [*self._newest_first()[KEPT:], *self.folder.glob(".*.partial")]:
                 _remove(old)
 

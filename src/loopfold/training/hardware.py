@@ -27,6 +27,10 @@ class Hardware:
         if device == "auto":
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = accelerator.type if accelerator else "cpu"
+        require(
+            not device.startswith("cuda:") or on_this_host()[1] == 1,
+            f"every process would take {device}; use --device cuda, and CUDA_VISIBLE_DEVICES",
+        )
         if device == "cuda" and launched_rank() is not None:
             device = _own_gpu()
         try:

@@ -25,8 +25,8 @@ class Objective(nn.Module, ABC):
     model: Model  # the one that is saved
     metric: str  # the key in `validate`'s result that decides the best model; lower is better
     unit = "tokens"  # what its losses count
-    # Whether any rows take the same calls of the model. If not, its blocks cannot be gathered one
-    # by one, since the processes would not ask for them in step.
+    # Whether every micro-batch is one call of the model. If not, its blocks cannot be gathered one
+    # by one, since the processes might not ask for them in step.
     is_regular = True
     distinct_rows: int | None = None  # that it can train on, unless they never run out
 

@@ -17,6 +17,8 @@ from loopfold.training.team import team
 
 T = TypeVar("T")
 
+MOST_GRAPHS = 64
+
 
 class _Root(nn.Module):
     """Whatever reads the weights runs as this module's forward, where the wrappers' hooks are."""
@@ -132,16 +134,24 @@ def _set_parts_aside(objective: Objective) -> dict[Block, list[Tensor]]:
     return parts
 
 
+def _compile_blocks(objective: Objective) -> None:
+    """Shapes are fixed or free from the start, so a recomputed visit meets its first graph."""
+    settings = torch._dynamo.config  # all kinds of block, at all strides, count as one function
+    settings.recompile_limit = max(settings.recompile_limit, MOST_GRAPHS)
+    for block in objective.modules():
+        if isinstance(block, Block):  # its forward alone, so that FSDP's hooks stay outside
+            compiled = torch.compile(block.forward, dynamic=not objective.is_regular)
+            block.forward = compiled  # type: ignore[method-assign]
+
+
 def parallel(objective: Objective, hardware: Hardware) -> Alone:
     """Sharding replaces the objective's parameters, so optimisers are made after this."""
     if hardware.shard:
         spread: Alone = _Sharded(objective, hardware.device)
     else:
         spread = _Replicated(objective) if team().launched else Alone(objective)
-    spread.compiled = hardware.compile
-    for block in objective.modules():
-        if isinstance(block, Block) and hardware.compile:
-            # Its forward alone, so that FSDP's hooks stay outside the graph.
-            block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+    if hardware.compile:
+        spread.compiled = True
+        _compile_blocks(objective)
     objective.consult = spread.consult  # type: ignore[method-assign]
     return spread

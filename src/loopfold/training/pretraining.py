@@ -1,15 +1,15 @@
 """An encoder's objectives on plain text: masked tokens, and ELECTRA's replaced tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.funnels import generator_of
 from loopfold.config.schedule import Loops, draw_loops
-from loopfold.data.functions import seeded
 from loopfold.data.masking import Masked, Masker
 from loopfold.data.store import MAX_HELD_OUT, Store
 from loopfold.data.windows import Windows, mix
@@ -23,6 +23,7 @@ DISCRIMINATOR_WEIGHT = 50
 class _Batch(NamedTuple):
     rows: Masked
     loops: Loops
+    seeds: Sequence[int]  # one for each row
 
 
 class _Guesses(NamedTuple):
@@ -50,15 +51,16 @@ class MaskedTokens(Objective):
     def batch(self, step: int, rows: range) -> _Batch:
         numbers = range(step * self.batch_size + rows.start, step * self.batch_size + rows.stop)
         windows = self.train_windows.shuffled(self.seed, numbers)
-        masked = self.masker(windows, (mix(self.seed, number, 1) for number in numbers))
-        return _Batch(masked.to(self._device), draw_loops(self.model.config, mix(self.seed, step)))
+        seeds = [mix(self.seed, number, 1) for number in numbers]
+        loops = draw_loops(self.model.config, mix(self.seed, step))
+        return _Batch(self.masker(windows, seeds).to(self._device), loops, seeds)
 
     def forward(self, batch: _Batch) -> Loss:
         return self._judge(batch)[0]
 
     def validate(self, rows: int) -> dict[str, float]:
         sums: dict[str, Tensor] = {}
-        with evaluating(self), seeded(0):
+        with evaluating(self):
             for batch in self._held_out(rows):
                 loss, shares = self._judge(batch)
                 for name, (part, whole) in ({"loss": (loss.total, loss.count)} | shares).items():
@@ -73,7 +75,7 @@ class MaskedTokens(Objective):
         windows = self.valid_windows
         for number, some in enumerate(windows.in_order(rows, MAX_HELD_OUT // windows.context + 1)):
             seeds = range(number * rows, number * rows + len(some))
-            yield _Batch(self.masker(some, seeds).to(self._device), None)
+            yield _Batch(self.masker(some, seeds).to(self._device), None, seeds)
 
     def _judge(self, batch: _Batch) -> tuple[Loss, dict[str, tuple[Tensor, int]]]:
         """The loss, and for each other metric a count and what it is a share of."""
@@ -105,14 +107,18 @@ class ReplacedTokens(MaskedTokens):
         self, model: Encoder, store: Store, masker: Masker, batch_size: int, seed: int
     ) -> None:
         super().__init__(model, store, masker, batch_size, seed)
-        self.generator = Encoder(generator_of(model.config)).to(self._device)
+        self.generator = Encoder(generator_of(model.config))
         self.generator.trunk.recompute = model.trunk.recompute
         for name in ("embedding", "positions", "types"):
             setattr(self.generator.input, name, getattr(model.input, name))
 
     def _judge(self, batch: _Batch) -> tuple[Loss, dict[str, tuple[Tensor, int]]]:
         rows, guesses = batch.rows, self._guess(self.generator, batch)
-        filled = rows.original.masked_scatter(rows.targets, _sample(guesses.logits.detach()))
+        length = rows.shown.shape[1]
+        draws = [np.random.default_rng([seed, 1]).random(length) for seed in batch.seeds]
+        uniform = torch.from_numpy(np.stack(draws)).to(guesses.logits)[rows.targets]
+        samples = _sample(guesses.logits.detach(), uniform)
+        filled = rows.original.masked_scatter(rows.targets, samples)
         out = self.model(filled, None, rows.types, batch.loops)
         replaced, count = (filled != rows.original).float(), filled.numel()
         detection = F.binary_cross_entropy_with_logits(
@@ -123,8 +129,8 @@ class ReplacedTokens(MaskedTokens):
         return loss, self._hits(guesses, rows) | {"detection_loss": (detection, count)}
 
 
-def _sample(logits: Tensor) -> Tensor:
-    """One random number a row, where torch's multinomial would draw one for every token."""
+def _sample(logits: Tensor, uniform: Tensor) -> Tensor:
+    """From numbers that each row's own seed gave, so that the cut of a batch does not matter."""
     below = logits.softmax(1).cumsum(1)
-    drawn = torch.rand(len(logits), 1, device=logits.device) * below[:, -1:]
+    drawn = uniform[:, None] * below[:, -1:]
     return torch.searchsorted(below, drawn)[:, 0].clamp_max(logits.shape[1] - 1)

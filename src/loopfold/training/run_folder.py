@@ -1,6 +1,7 @@
 """A run folder: a model folder plus run.json, metrics.jsonl and checkpoints/."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from loopfold.training.team import team
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 LOCK = ".lock"
+SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 
 
 @contextmanager
@@ -26,11 +28,25 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / LOCK, timeout=0)
     team().by_lead(lambda: _acquire(lock, folder))
     try:
-        unseen = f"not every host sees {folder}; put --out on a file system that they share"
-        team().by_each(lambda: require((folder / LOCK).exists(), unseen))
+        require_seen(folder / LOCK)
         yield
     finally:
         lock.release()
+
+
+def require_seen(path: Path) -> None:
+    """What the lead has written may take a while to show on another host."""
+
+    def wait() -> None:
+        deadline = time.monotonic() + SEEN_WITHIN
+        while not path.exists():
+            require(
+                time.monotonic() < deadline,
+                f"not every host sees {path.parent}; put --out on a file system that they share",
+            )
+            time.sleep(1)
+
+    team().by_each(wait)
 
 
 def _acquire(lock: BaseFileLock, folder: Path) -> None:

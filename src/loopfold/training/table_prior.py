@@ -32,6 +32,7 @@ class Bundle(NamedTuple):
 class TablePrior(Objective):
     model: TableLearner
     metric, unit = "loss", "rows"
+    is_regular = False  # each bundle has a shape of its own
 
     def __init__(self, model: TableLearner, batch_size: int, seed: int) -> None:
         super().__init__()

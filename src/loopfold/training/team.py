@@ -18,9 +18,9 @@ from loopfold.progress import launched_rank
 
 T = TypeVar("T")
 
-STEP_TIMEOUT = timedelta(minutes=10)  # for a process that hangs; one that dies is missed at once
+STEP_TIMEOUT = timedelta(minutes=10)  # for a process that hangs
 WAIT_TIMEOUT = timedelta(days=7)  # while the lead tokenises, searches or writes
-_LOST = re.compile(r"gloo|nccl|by peer|Broken pipe|Timed out", re.IGNORECASE)
+_LOST = re.compile(r"by peer|Broken pipe|Timed out|remote process|Connection closed", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,11 @@ def on_this_host() -> tuple[int, int]:
 def lost_members() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if launched_rank() is None or not _LOST.search(str(error)):
+    except Exception as error:
+        if launched_rank() is None:
+            raise
+        atexit.unregister(dist.destroy_process_group)  # it would wait for the others
+        if not (isinstance(error, RuntimeError) and _LOST.search(str(error))):
             raise
         cause = re.sub(r"^\[.*?\] *", "", first_line(error)).partition(". ")[0]
         raise LoopfoldError(

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from loopfold.config.recipe import Recipe
 from loopfold.errors import require
 from loopfold.nn.block import Block
-from loopfold.training.hardware import Hardware, has_bfloat16
+from loopfold.training.hardware import Hardware, has_bfloat16, out_of_memory
 from loopfold.training.muon import Muon
 from loopfold.training.objective import Objective
 from loopfold.training.parallel import parallel
 from loopfold.training.shards import local
-from loopfold.training.team import team
+from loopfold.training.team import lost_members, team
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Updater:
         self.objective, self.recipe, self.hardware = objective, recipe, hardware
         self.rows = team().share(recipe.batch_size)
         self.micro_batch = team().leads_own(micro_batch)
-        self.parallel = parallel(objective, hardware)
+        with lost_members(), out_of_memory(hardware.device, rows=1):
+            self.parallel = parallel(objective.to(hardware.device), hardware)
         self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
         self.optimizers = _optimizers(objective, recipe, hardware.device)
 
