@@ -13,10 +13,3 @@ def device():
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs a GPU")
     return torch.device("cpu")
-
-
-@pytest.fixture
-def cuda(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    return device

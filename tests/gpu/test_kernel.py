@@ -8,6 +8,7 @@ from loopfold.kernels.experts import GradientRelay, expert_product
 from tests.kernels.test_experts import KINDS, SHAPES, problem, results
 from tests.support import TINY
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 FEW_SHAPES = [(1, 1, 1, 1, 1), (40, 131, 17, 2, 1)]  # the interpreter is slow
 
@@ -61,8 +62,9 @@ def test_a_wrong_kernel_gives_way_with_one_message(device, monkeypatch, caplog):
     assert caplog.text.count("self-check") == 1
 
 
-def test_the_host_never_waits(cuda):
-    arguments = on(cuda, torch.bfloat16, problem("feed-forward", 500, 128, 64, 16, 2))
+@needs_gpu
+def test_the_host_never_waits():
+    arguments = on("cuda", torch.bfloat16, problem("feed-forward", 500, 128, 64, 16, 2))
     first = expert_product(*arguments)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -73,20 +75,22 @@ def test_the_host_never_waits(cuda):
     assert_close([second], [first.float()], torch.bfloat16)
 
 
-def test_offsets_beyond_32_bits(cuda):
+@needs_gpu
+def test_offsets_beyond_32_bits():
     tokens, width = (1 << 21) + 64, 1024
-    if torch.cuda.mem_get_info(cuda)[0] < 16 * tokens * width:
+    if torch.cuda.mem_get_info()[0] < 16 * tokens * width:
         pytest.skip("needs 35 GB")
-    x = torch.randn(tokens, width, device=cuda, dtype=torch.float16)
-    chosen = torch.randint(4, (tokens, 1), device=cuda)
+    x = torch.randn(tokens, width, device="cuda", dtype=torch.float16)
+    chosen = torch.randint(4, (tokens, 1), device="cuda")
     rest = torch.randn(4, width, 16).to(x) / 32, torch.randn(4, 16, width).to(x)
     found = expert_product(x, chosen, torch.ones_like(x[:, :1]), *rest, tokens)[-8:]
     expected = reference.expert_product(x[-8:], chosen[-8:], torch.ones_like(x[:8, :1]), *rest, 8)
     assert_close([found], [expected.float()], torch.float16)
 
 
+@needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_mixed_layout_learns_in_mixed_precision(cuda, book, trained, tmp_path, compiled):
+def test_a_mixed_layout_learns_in_mixed_precision(book, trained, tmp_path, compiled):
     options = TINY | {"device": "cuda", "compile": compiled}
     result = loopfold.train_lm(data=book, out=tmp_path / "run", steps=60, **options)
     assert result["bits_per_byte"] < 1.2 * loopfold.evaluate(trained, device="cpu")["bits_per_byte"]

@@ -28,7 +28,7 @@ class Cost:
     parameters: int
     macs_per_token: int  # matrix products at the full context, head included, no causal saving
     cache_bytes_per_token: int
-    activation_bytes_per_token: int  # a rough guess at what training keeps for the backward pass
+    activation_bytes_per_token: int  # about what training keeps for the backward pass
 
 
 class BlockWeights(NamedTuple):
@@ -117,7 +117,7 @@ def _ends(config: ModelConfig) -> tuple[_Part, _Part]:
         return _table_ends(config.width, config.column_width, attention)
     d, prompt = config.width, config.prompt
     outputs = config.vocab_size if prompt is None else prompt.outputs
-    head = _Part((d + config.head_bias) * outputs, d * outputs, 3 * outputs)
+    head = _Part((d + config.head_bias) * outputs, d * outputs, outputs + outputs // 4)
     if prompt is None:
         return _Part(d * config.vocab_size * (not config.tied_head), 0, 0), head
     return _Part((prompt.inputs + 1) * d, prompt.inputs * d, 0), head
@@ -159,7 +159,8 @@ def block_weights(stage: StageConfig, d: int) -> BlockWeights:
 
 def _block(stage: StageConfig, d: int) -> _Part:
     assert stage.attention and stage.feed_forward
-    norms = _Part((1 + stage.normalises_feed_forward) * _norm(stage.norm, d), 0, 6 * d)
+    kept = (6 if stage.norm.kind == "rms" else 4) * d  # torch's RMS norm is several operators
+    norms = _Part((1 + stage.normalises_feed_forward) * _norm(stage.norm, d), 0, kept)
     parts = norms, _attention(stage.attention, d), _feed_forward(stage.feed_forward, d)
     return _Part._make(map(sum, zip(*parts, strict=True)))
 
@@ -171,9 +172,10 @@ def _norm(norm: Norm | None, d: int) -> int:
 def _attention(config: Heads, d: int) -> _Part:
     heads, size = config.shape
     inner, keys = heads * size, config.cached_heads * size
+    kept = (4 + 2 * config.query_key_norm) * inner
     if isinstance(config, Attention):
         weights = 2 * d * (inner + keys)
-        return _Part(weights + config.bias * (inner + 2 * keys + d), weights, 8 * inner)
+        return _Part(weights + config.bias * (inner + 2 * keys + d), weights, kept)
     if isinstance(config, Relative):  # with two products for the token types
         return _Part((5 * d + 7) * inner + d, (4 * d + 2) * inner, 10 * inner)
     if isinstance(config, Neighbours):
@@ -183,7 +185,7 @@ def _attention(config: Heads, d: int) -> _Part:
     assert isinstance(config, SwitchHead)
     always = 2 * d * inner + (1 + config.value_router) * heads * config.experts * d
     each = 2 * d * inner  # one value expert and one output expert for every head
-    return _Part(always + config.experts * each, always + config.active * each, 8 * inner)
+    return _Part(always + config.experts * each, always + config.active * each, kept)
 
 
 def _feed_forward(config: MLP | SigmaMoE, d: int) -> _Part:
@@ -192,7 +194,8 @@ def _feed_forward(config: MLP | SigmaMoE, d: int) -> _Part:
     if isinstance(config, MLP):
         weights = (2 + config.gated) * d * hidden
         biases = config.bias * ((1 + config.gated) * hidden + d)
-        return _Part(weights + biases, weights, (2 + 2 * config.gated) * hidden)
+        kept = 1 + (config.activation != "relu") + 2 * config.gated
+        return _Part(weights + biases, weights, kept * hidden)
     assert config.experts and config.active
     router, each = d * config.experts, 2 * d * hidden
     kept = config.active * hidden + 2 * config.experts

@@ -27,11 +27,11 @@ _NAMED = re.compile(
 def days(cell: str, day_first: bool) -> float | None:
     """Since 1970, or None if the cell is no date. A time without a zone counts as UTC."""
     try:
-        moment = _moment(cell, day_first)
-        since = moment and moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH
+        if (moment := _moment(cell, day_first)) is None:
+            return None
+        return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH).total_seconds() / 86_400
     except (ValueError, OverflowError):
         return None
-    return None if since is None else since.total_seconds() / 86_400
 
 
 def _moment(cell: str, day_first: bool) -> datetime | None:

@@ -16,7 +16,9 @@ LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
 def states_at_once(model: CausalModel, states: Tensor) -> int:
     """For the head."""
-    return max(512, LOGITS_AT_ONCE // model.config.vocab_size) if states.is_cpu else len(states)
+    if states.is_cpu:
+        return max(512, LOGITS_AT_ONCE // model.config.vocab_size)
+    return max(2048, len(states) // 8)
 
 
 def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ def _require_count(name: str, value: Any, most: int) -> None:
 def _as_given(values: Any) -> Any:
     """numpy would turn numbers beside a text into texts, and pandas' integers into floats."""
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+        return np.array(values.tolist(), object)  # with None for what is masked
     is_extended = isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype)
     return np.array(values, object) if is_extended or isinstance(values, list | tuple) else values
 

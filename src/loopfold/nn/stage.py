@@ -55,7 +55,7 @@ class Call:
     recompute: bool
     auto: Auto | None
     kernel: Kernel | None  # for the visits that `nn.fused` takes
-    balance: Balance = field(default_factory=Balance)
+    balance: Balance
 
 
 class Stage(nn.Module):

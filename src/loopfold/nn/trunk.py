@@ -23,6 +23,7 @@ from loopfold.nn.cache import Cache
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import Frame, TableFrame, take, to_front
 from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.routing import Balance
 from loopfold.nn.stage import Call, Stage, Trace, Watch
 
 
@@ -79,7 +80,7 @@ class Trunk(nn.Module):
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
         tokens = table or token_frame(x, mask, cache)
-        encoder, places = self.config.encoder, None
+        config, encoder, places = self.config, self.config.encoder, None
         if mask is not None and not (encoder and encoder.reads_padding):
             # With the real tokens moved to the front, no window depends on the padding.
             places, order = to_front(mask)
@@ -93,7 +94,9 @@ class Trunk(nn.Module):
             strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
         kernel = fused.kernel_for(x) if cache and not (trace or self.training) else None
-        call = Call(self.config, frames, {1: x}, cache, trace, watch, self.recompute, auto, kernel)
+        call = Call(
+            config, frames, {1: x}, cache, trace, watch, self.recompute, auto, kernel, Balance()
+        )
         for index, steps in enumerate(by_stage):
             blocks = self.stages[self.config.owner(index)].blocks
             x = self.stages[index](x, steps, blocks, call, (initial or {}).get(index))

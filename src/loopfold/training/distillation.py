@@ -81,6 +81,8 @@ class Distillation(Objective):
     ) -> None:
         super().__init__()
         self.model, self.agreement = model, agreement
+        if model.head is not None and model.head.config.pretrains:
+            model.head.requires_grad_(False)  # it is not read, and DDP would wait for its gradient
         self.teacher = Teacher(teacher, model)  # no module of ours, so that it is not checkpointed
         self.rows, self.batch_size, self.seed = rows, batch_size, seed
         self.valid, self.distinct_rows = agreement.task.examples(valid), len(rows)

@@ -59,9 +59,8 @@ class Alone:
 
 class _Replicated(Alone):
     def __init__(self, objective: Objective) -> None:
-        # A head that the objective does not read would otherwise be waited for.
         self.root = self.ddp = nn.parallel.DistributedDataParallel(
-            _Root(objective), find_unused_parameters=True, gradient_as_bucket_view=True
+            _Root(objective), gradient_as_bucket_view=True
         )
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
