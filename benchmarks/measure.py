@@ -1,10 +1,12 @@
 """What the benchmarks share: two threads, fair timing, and peak memory."""
 
 import multiprocessing
+import os
 import re
 import statistics
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -74,7 +76,8 @@ def peak_and_seconds(work):
 
 def side_by_side(function, jobs):
     """For work that is counted in steps and not timed: one thread each, and one job to a core."""
-    with multiprocessing.get_context("spawn").Pool(THREADS, torch.set_num_threads, [1]) as pool:
+    one_thread = mock.patch.dict(os.environ, OMP_NUM_THREADS="1")  # for every library
+    with one_thread, multiprocessing.get_context("spawn").Pool(THREADS) as pool:
         return pool.starmap(function, jobs, chunksize=1)
 
 

@@ -18,7 +18,7 @@ from loopfold.data.prior import draw_table
 from loopfold.jobs.cross_validation import baselines
 from loopfold.report.text import table
 
-CONTEXTS = {40: (100, 300), 1000: (3, 2000)}  # by its rows: how many, and the rows scored for each
+CONTEXTS = {40: (50, 400), 1000: (3, 2000)}  # by its rows: how many, and the rows scored for each
 REGRESSION_ROWS, REGRESSION_DRAWS, SYNTHETIC_TABLES = 200, 10, 100
 
 
