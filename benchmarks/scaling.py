@@ -4,23 +4,24 @@ import argparse
 import os
 import re
 import socket
-import statistics
-import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.multiprocessing
 
 import loopfold
-from benchmarks.measure import peak_and_seconds
+from benchmarks.measure import peak_and_seconds, race
 from loopfold.config.recipe import Recipe
 from loopfold.jobs.configure import from_layout
 from loopfold.jobs.options import ModelOptions
+from loopfold.training import parallel, update
 from loopfold.training.hardware import Hardware, keep_freed_memory
 from loopfold.training.next_token import NextToken
 from loopfold.training.objective import Objective
 from loopfold.training.shards import keeping_own_parts
+from loopfold.training.team import Team, team
 from loopfold.training.update import Updater
 
 VOCABULARY, CONTEXT = 4096, 256
@@ -46,14 +47,33 @@ def updater(layout, width, batch_size, shard=False, recompute=False):
     return Updater(RandomTokens(model), Recipe(batch_size=batch_size), hardware, batch_size)
 
 
-def tokens_a_second(case):
+def seconds_a_step(case):
+    """The contestants take turns. While the lead steps alone, the other process waits."""
     keep_freed_memory()
-    made, seconds = updater(**case), []
-    for step in range(10):
-        began = time.perf_counter()
-        made.step(step, 1e-3)
-        seconds.append(time.perf_counter() - began)
-    return case["batch_size"] * CONTEXT / statistics.median(seconds[2:])
+    members, half = team(), case | {"batch_size": case["batch_size"] // 2}
+    ddp, fsdp = updater(**case), updater(**case, shard=True)
+    with outside_the_team():
+        alone, unconnected = updater(**case), updater(**half)
+
+    def step_outside(made, is_idle=False):
+        if not is_idle:
+            with outside_the_team():
+                made.step(0, 1e-3)
+        members.sums(0)
+
+    runs = {
+        "one process": lambda: step_outside(alone, is_idle=not members.leads),
+        "DDP": lambda: ddp.step(0, 1e-3),
+        "FSDP2": lambda: fsdp.step(0, 1e-3),
+        "two halves that exchange nothing": lambda: step_outside(unconnected),
+    }
+    return race(runs, rounds=5, warm_up=1)
+
+
+@contextmanager
+def outside_the_team():
+    with mock.patch.object(update, "team", Team), mock.patch.object(parallel, "team", Team):
+        yield
 
 
 def sent_bytes(case):
@@ -73,7 +93,7 @@ def peak_bytes(case):
 
     def work():
         made = updater(**case)
-        for step in range(2):
+        for step in range(3):  # DDP lays its buckets out anew for the second
             made.step(step, 1e-3)
 
     return peak_and_seconds(work)[0] * 2**20
@@ -103,11 +123,11 @@ def planned(case, processes):
 
 def speed():
     cases = [{"layout": one, "width": 256, "batch_size": 32} for one in ("4", "1-2x4e/2-1")]
-    alone = on(1, tokens_a_second, *cases)
-    both = on(2, tokens_a_second, *cases, *(case | {"shard": True} for case in cases))
-    for case, one, ddp, fsdp in zip(cases, alone, both[:2], both[2:], strict=True):
-        print(f"{case['layout']}: {one:,.0f} tokens a second alone;", end=" ")
-        print(f"two processes: {ddp / one:.2f}× with DDP, {fsdp / one:.2f}× with FSDP2")
+    for case, seconds in zip(cases, on(2, seconds_a_step, *cases), strict=True):
+        alone = seconds.pop("one process")
+        print(f"{case['layout']}: {alone:.2f} s a step in one process")
+        for name, took in seconds.items():
+            print(f"  {name}: {alone / took:.2f}×")
 
 
 def traffic():
