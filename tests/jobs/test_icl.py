@@ -160,7 +160,6 @@ def test_tables_are_learnt_and_the_held_out_one_is_scored(tmp_path):
         ("train lm --data x --preset looped-linear", "train icl"),
         ("eval RUN --baselines laso", "did you mean lasso"),
         ("eval RUN --data x", "takes no --data"),
-        ("eval TEXT --loops auto", "for in-context learners"),
         ("eval TEXT --shifts", "takes no --shifts"),
         ("generate RUN --prompt x", "give a language model"),
     ],

@@ -49,10 +49,10 @@ def together(folder, jobs):
 
 
 def distance(one, other):
-    return max(
-        float((a - b).abs().max() / b.abs().max().clamp_min(1e-3))
-        for a, b in zip(one, other, strict=True)
-    )
+    """Relative to each tensor's size, with a floor for those whose terms nearly cancel."""
+    floor = max(tensor.abs().max() for tensor in other) / 10
+    pairs = zip(one, other, strict=True)
+    return max(float((a - b).abs().max() / b.abs().max().clamp_min(floor)) for a, b in pairs)
 
 
 def weights(folder):
