@@ -13,6 +13,7 @@ import torch
 from loopfold import (
     MLP,
     Attention,
+    Convolution,
     Encoder,
     EncoderConfig,
     Head,
@@ -87,7 +88,7 @@ def write_jsonl(path, records):
     return path
 
 
-def random_config(seed):
+def random_config(seed, causal=True):
     """Any layout, with any parts."""
     rng = random.Random(seed)
     draw = rng.choice
@@ -104,6 +105,10 @@ def random_config(seed):
         shapes.append(shape)
         texts.append(f"{shape[0]}{f'x{loops}' if loops else ''}{'e' * shape[1]}/{stride}")
         stages.append(_random_stage(rng, shape[1], loops, shares))
+    for index, stage in enumerate(stages):
+        span = random.Random(100 * seed + index).choice([1, 2, 4, *[None] * 6])
+        if causal and span and isinstance(stage.attention, Attention):
+            stages[index] = replace(stage, attention=Convolution(span=span))
     return ModelConfig(
         layout="-".join(texts),
         width=draw([7, 12]),
@@ -150,7 +155,7 @@ def _random_stage(rng, experts, loops, shares):
 
 def random_encoder_config(seed):
     """Any layout and parts, under any rule that leaves padding out, with any head."""
-    config, draw = random_config(seed), random.Random(-seed).choice
+    config, draw = random_config(seed, causal=False), random.Random(-seed).choice
     stages = []
     for stage in config.stages:
         if isinstance(stage.attention, Attention) and draw([False, True]):

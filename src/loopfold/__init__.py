@@ -12,6 +12,7 @@ _HOMES = {
     "StageConfig": "config.parts",
     "Attention": "config.parts",
     "Relative": "config.parts",
+    "Convolution": "config.parts",
     "SwitchHead": "config.parts",
     "MLP": "config.parts",
     "SigmaMoE": "config.parts",
@@ -40,6 +41,8 @@ _HOMES = {
     "table": "jobs.table",
     "LoopedClassifier": "jobs.estimators",
     "LoopedRegressor": "jobs.estimators",
+    "compare": "jobs.study.compare",
+    "write_report": "jobs.reporting",
     "evaluate": "jobs.evaluate",
     "generate": "jobs.generate",
     "import_moeut": "jobs.imports",
@@ -57,6 +60,7 @@ if TYPE_CHECKING:
     from loopfold.config.model import ModelConfig as ModelConfig
     from loopfold.config.parts import MLP as MLP
     from loopfold.config.parts import Attention as Attention
+    from loopfold.config.parts import Convolution as Convolution
     from loopfold.config.parts import Loop as Loop
     from loopfold.config.parts import Norm as Norm
     from loopfold.config.parts import Relative as Relative
@@ -81,8 +85,10 @@ if TYPE_CHECKING:
     from loopfold.jobs.prepare import prepare as prepare
     from loopfold.jobs.pretrain import train_electra as train_electra
     from loopfold.jobs.pretrain import train_mlm as train_mlm
+    from loopfold.jobs.reporting import write_report as write_report
     from loopfold.jobs.serving import predict as predict
     from loopfold.jobs.shrink import shrink as shrink
+    from loopfold.jobs.study.compare import compare as compare
     from loopfold.jobs.table import table as table
     from loopfold.jobs.train_icl import train_icl as train_icl
     from loopfold.jobs.train_lm import train_lm as train_lm

@@ -10,6 +10,10 @@ class LoopfoldError(ValueError):
     """Bad input. The message names the file or setting, the place and the remedy."""
 
 
+class Diverged(LoopfoldError):
+    """A run's loss stopped being finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal ended a run. The message says what was saved."""
 

@@ -184,7 +184,7 @@ def test_labels_that_are_not_the_models_are_left_out_with_a_note(source, tmp_pat
     )
     options = QUICK | {"model": source(), "data": data, "layout": "4", "out": tmp_path / "out"}
     with pytest.raises(LoopfoldError, match="not one of the model's"):
-        loopfold.shrink(**options, label="label")
+        loopfold.shrink(**options, target="label")
     assert "accuracy" not in loopfold.shrink(**options) and "left out" in caplog.text
 
 

@@ -65,7 +65,7 @@ def test_flags_and_the_model_decide_what_the_file_cannot(tmp_path):
     ("header", "kinds", "more", "message"),
     [
         ("a,b,c,label", "tttl", {}, "holds the text; name it in --text"),
-        ("text,a,b", "tls", {}, "holds the label; name it in --label"),
+        ("text,a,b", "tls", {}, "holds the label; name it in --target"),
         ("id,text", "it", {}, "holds the label"),
         ("text,label", "ti", {}, "classes or amounts"),
         ("text,label", "tl", {"label": "lable"}, "no column 'lable'; did you mean label"),

@@ -27,8 +27,8 @@ DISPLACES = {  # a flag, and the option in the file that must then give way
 }
 
 
-def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, Any], bool]:
-    """The keywords, and whether --json was given. A flag beats the file, and that the default."""
+def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, Any], Any]:
+    """The keywords, and all flags as attributes. A flag beats the file, and that the default."""
     defaults = _read_config(_value_of("--config", arguments), options)
     for flag, displaced in DISPLACES.items():
         if _value_of(f"--{flag}", arguments) is not None:
@@ -48,7 +48,7 @@ def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, 
             raise
         problem = _one_line(complaint.getvalue())
         raise LoopfoldError(f"{problem}; see loopfold {command} --help") from None
-    return {name: getattr(flags, name) for name in field_types(options)}, flags.json
+    return {name: getattr(flags, name) for name in field_types(options)}, flags
 
 
 def _flags(options: type, defaults: dict[str, Any]) -> type:
@@ -72,6 +72,9 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
         ("json", Annotated[bool, as_json], defaults.get("json", False)),
         ("config", Annotated[str | None, from_file], None),
     ]
+    if "quiet" not in field_types(options):  # so that every command takes it
+        silent = conf.arg(help="Show no progress.")
+        fields.append(("quiet", Annotated[bool, silent], defaults.get("quiet", False)))
     unchecked = {"__post_init__": lambda self: None}  # the job checks, in its own words
     return dataclasses.make_dataclass(
         "Flags", fields, bases=(options,), namespace=unchecked, frozen=True, kw_only=True
@@ -88,7 +91,7 @@ def _value_of(flag: str, arguments: list[str]) -> str | None:
 def _read_config(name: str | None, options: type) -> dict[str, Any]:
     if not name:
         return {}
-    path, kinds, values = Path(name), {**field_types(options), "json": bool}, {}
+    path, kinds, values = Path(name), {**field_types(options), "json": bool, "quiet": bool}, {}
     try:
         require(path.stat().st_size <= MAX_CONFIG_BYTES, "it is over 1 MiB")
         with decoded(lambda: path.open("rb"), path) as file:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import loopfold
 from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
-from loopfold.jobs import encoder_options, options, table_options
+from loopfold.jobs import encoder_options, options, study_options, table_options
 from loopfold.jobs.icl_options import TrainICL
 from loopfold.progress import launched_rank
 from loopfold.report.sheet import STANDARD_OUTPUT
@@ -35,6 +35,8 @@ COMMANDS = {
     "shrink": Command(encoder_options.Shrink, "shrink"),
     "predict": Command(encoder_options.Predict, "predict", streams=True),
     "table": Command(table_options.Table, "table", streams=True),
+    "compare": Command(study_options.Compare, "compare"),
+    "report": Command(study_options.Report, "write_report"),
     "eval": Command(options.Evaluate, "evaluate"),
     "generate": Command(options.Generate, "generate"),
     "import moeut": Command(options.ImportMoeut, "import_moeut"),
@@ -80,8 +82,9 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
     for name, command in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:
-            keywords, as_json = parse(command.options, name, arguments[len(words) :])
-            log.setLevel(logging.WARNING if keywords.get("quiet") else logging.INFO)
+            keywords, flags = parse(command.options, name, arguments[len(words) :])
+            as_json = flags.json
+            log.setLevel(logging.WARNING if flags.quiet else logging.INFO)
             log.setLevel(logging.ERROR if launched_rank() else log.level)
             if command.streams and not as_json:
                 keywords["out"] = keywords["out"] or STANDARD_OUTPUT

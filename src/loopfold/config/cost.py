@@ -10,6 +10,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.parts import (
     MLP,
     Attention,
+    Convolution,
     Heads,
     Neighbours,
     Norm,
@@ -69,14 +70,13 @@ def cost(
             case Inject() if stage.loop.inject == "linear":
                 macs += 2 * d * d * share
             case Visit():
-                assert stage.attention
-                (heads, size), block = stage.attention.shape, blocks[step.stage]
+                block, attention, remembered, scores = blocks[step.stage], stage.attention, d, 0.0
                 macs += _visit_macs(config, step, block)
-                cached += 2 * stage.attention.cached_heads * size * share * (not config.encoder)
-                scored = stage.attention.dropout or isinstance(stage.attention, Relative)
-                scores = (
-                    3 * heads * (length or config.context) * share * bool(scored)
-                )  # no fused softmax
+                if isinstance(attention, Heads):
+                    remembered = 2 * attention.cached_heads * attention.shape[1]
+                    if attention.dropout or isinstance(attention, Relative):  # no fused softmax
+                        scores = 3 * attention.shape[0] * (length or config.context) * share
+                cached += remembered * share * (not config.encoder)
                 this_pass += (d if recompute else block.activations + scores) * share
             case EndPass(remaining=remaining):
                 kept += this_pass * (remaining < (stage.loop.window or remaining + 1))
@@ -94,8 +94,9 @@ def _share(config: ModelConfig, stride: int, first_only: bool = False) -> float:
 
 def _visit_macs(config: ModelConfig, step: Visit, block: _Part) -> float:
     attention, d = config.stages[step.stage].attention, config.width
-    assert attention
     queries = _share(config, step.stride, step.first_only)
+    if not isinstance(attention, Heads):
+        return block.macs * queries
     keys, inner = _share(config, step.key_stride), attention.cached_heads * attention.shape[1]
     for_key = 2 * d * inner
     if isinstance(attention, SwitchHead):
@@ -169,7 +170,9 @@ def _norm(norm: Norm | None, d: int) -> int:
     return 0 if norm is None else d * (2 if norm.kind == "layer" else 1)
 
 
-def _attention(config: Heads, d: int) -> _Part:
+def _attention(config: Heads | Convolution, d: int) -> _Part:
+    if isinstance(config, Convolution):
+        return _Part((2 * d + config.span) * d, 2 * d * d, 3 * d)
     heads, size = config.shape
     inner, keys = heads * size, config.cached_heads * size
     kept = (4 + 2 * config.query_key_norm) * inner

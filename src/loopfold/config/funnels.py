@@ -6,7 +6,7 @@ from typing import Any
 
 from loopfold.config.encoder import EncoderConfig, Head
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, Loop, Norm, Relative, StageConfig
+from loopfold.config.parts import MLP, Attention, Heads, Loop, Norm, Relative, StageConfig
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import require
 
@@ -88,7 +88,7 @@ def generator_of(config: ModelConfig) -> ModelConfig:
 
     def quarter(stage: StageConfig) -> StageConfig:
         attention, feed_forward = stage.attention, stage.feed_forward
-        assert attention and feed_forward and feed_forward.hidden
+        assert isinstance(attention, Heads) and feed_forward and feed_forward.hidden
         heads, size = attention.shape
         fewer = max(1, heads // 4)
         sizes: dict[str, Any] = {"heads": fewer, "head_size": max(2, heads * size // (4 * fewer))}

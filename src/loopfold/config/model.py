@@ -7,6 +7,7 @@ from loopfold.config.encoder import EncoderConfig
 from loopfold.config.layout import StageShape, parse_layout
 from loopfold.config.parts import (
     MAX_SIZE,
+    Convolution,
     Loop,
     Neighbours,
     Norm,
@@ -86,6 +87,10 @@ class ModelConfig(Record):
             )
 
     def _check_encoder(self, encoder: EncoderConfig) -> None:
+        require(
+            not any(isinstance(stage.attention, Convolution) for stage in self.stages),
+            "a convolution reads only earlier tokens, so it is not for encoders",
+        )
         if encoder.head and encoder.head.per_token:
             self.require_full_length_output("a head for each token")
         if encoder.summary == "mean":

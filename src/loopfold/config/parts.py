@@ -8,6 +8,7 @@ from loopfold.config.records import Record
 from loopfold.errors import require, require_range
 
 MAX_SIZE = 1 << 20  # of any one dimension
+MAX_SPAN = 256
 
 Injection = Literal["none", "add", "multiply", "linear"]
 Placement = Literal["pre", "post", "peri"]
@@ -139,6 +140,20 @@ class SwitchHead(Heads):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Convolution(Record):
+    """In a causal model, a short gated convolution in place of attention."""
+
+    kind: Literal["convolution"] = "convolution"
+    span: int = 4  # states that it reads, its own among them
+
+    def check(self) -> None:
+        require_range("span", self.span, 1, MAX_SPAN)
+
+    def resolve(self, width: int) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
 class MLP(Record):
     kind: Literal["mlp"] = "mlp"
     hidden: int | None = None
@@ -217,7 +232,7 @@ class Loop(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig(Record):
-    attention: Attention | Relative | SwitchHead | Neighbours | None = None  # by the `e` mark
+    attention: Attention | Relative | SwitchHead | Neighbours | Convolution | None = None
     feed_forward: MLP | SigmaMoE | None = None
     norm: Norm = Norm()
     loop: Loop = Loop()

@@ -1,5 +1,6 @@
 """The papers' models and recipes, as their authors had them."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -155,6 +156,11 @@ def _find(name: str) -> tuple[_Family, str]:
     if name.lower() not in PRESETS:
         raise LoopfoldError(f"unknown preset {name!r}; {suggest(name, PRESETS)}")
     return PRESETS[name.lower()]
+
+
+def names_preset(text: str) -> bool:
+    """Whether it is meant for a preset's name, and not for a layout."""
+    return bool(re.match("[a-z]{2}|[bl][0-9]", text, re.IGNORECASE))
 
 
 def preset(name: str) -> ModelConfig:

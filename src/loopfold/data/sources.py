@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _OUR_OUTPUTS = (
     ("run.json", "metrics.jsonl"),
+    ("study.json", "runs"),
     ("store.json", "tokens.bin"),
     ("config.json", "model.safetensors"),
 )

@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.schedule import Depth
 from loopfold.inference.causal import CausalModel, evaluating
+from loopfold.kernels.rowwise import IGNORED, cross_entropy
 
-IGNORED = -100  # torch's mark for a target that does not count
 LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
 
@@ -26,7 +25,7 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
     size = states_at_once(model, hidden)
     losses = [
-        F.cross_entropy(model.head(states), wanted, reduction="sum")
+        cross_entropy(model.head(states), wanted)
         for states, wanted in zip(hidden.split(size), targets.split(size), strict=True)
     ]
     return torch.stack(losses).sum()

@@ -73,7 +73,7 @@ def _bert_like(config: ModelConfig) -> Any:
     import transformers
 
     shape, stage = config.shapes[0], config.stages[0]
-    assert stage.attention and stage.feed_forward
+    assert isinstance(stage.attention, Attention) and stage.feed_forward
     sizes: dict[str, Any] = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,

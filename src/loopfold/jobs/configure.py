@@ -5,7 +5,15 @@ from typing import Any, TypeVar
 
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, SigmaMoE, StageConfig, SwitchHead
+from loopfold.config.parts import (
+    MLP,
+    Attention,
+    Convolution,
+    Heads,
+    SigmaMoE,
+    StageConfig,
+    SwitchHead,
+)
 from loopfold.config.presets import preset
 from loopfold.errors import require
 from loopfold.jobs.options import ModelOptions
@@ -27,6 +35,11 @@ def override(config: T, **values: Any) -> T:
     return replace(config, **given)  # type: ignore[type-var]
 
 
+def mark_needed_by(option: str) -> str:
+    """In a layout, for the option to mean anything. Most need none."""
+    return next((mark for mark, names in _NEEDS.items() if option in names.split()), "")
+
+
 def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int) -> ModelConfig:
     stages = tuple(
         StageConfig(attention=SwitchHead(), feed_forward=SigmaMoE())
@@ -34,6 +47,12 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
         else StageConfig(attention=Attention(), feed_forward=MLP())
         for shape in parse_layout(layout)
     )
+    if options.outer == "convolution":
+        outer = {0, len(stages) - 1} if len(stages) > 2 else {0}
+        stages = tuple(
+            replace(stage, attention=Convolution()) if index in outer else stage
+            for index, stage in enumerate(stages)
+        )
     return ModelConfig(
         layout=layout,
         width=width,
@@ -54,6 +73,7 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
         config.prompt is None or (vocab_size, options.context) == (None, None),
         f"the preset {name} reads examples and not text; train it with train icl",
     )
+    require(options.outer is None, f"--outer is for a layout; the preset's is {config.layout}")
     return override(
         config,
         vocab_size=vocab_size,
@@ -92,7 +112,7 @@ def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool)
         )
     elif isinstance(attention, Attention):
         attention = override(attention, heads=options.heads, key_heads=options.heads)
-    else:
+    elif isinstance(attention, Heads):
         attention = override(attention, heads=options.heads)
     if isinstance(feed_forward, SigmaMoE):
         feed_forward = override(

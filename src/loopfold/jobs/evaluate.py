@@ -24,7 +24,7 @@ def evaluate(options: Evaluate) -> Result:
         options.refuse("not a language model", "threshold", "sweep", "tasks")
     if isinstance(model, Encoder):
         return evaluate_encoder(model, options)
-    options.refuse("not an encoder", "text", "label", "choices", "header", "max_length", "abstain")
+    options.refuse("not an encoder", "text", "target", "choices", "header", "max_length", "abstain")
     if not isinstance(model, Learner):
         return evaluate_on_text(model, options)
     if model.prompt.binary:

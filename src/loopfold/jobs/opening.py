@@ -108,7 +108,7 @@ def open_columns(
     task: TaskKind | None = None,
     labelled: bool = True,
 ) -> Columns:
-    wishes = Wishes(task, options.text, options.label, options.choices)
+    wishes = Wishes(task, options.text, options.target, options.choices)
     columns = find_columns(RowFile(path, options.header), wishes, head, labelled)
     log.info("%s.", columns)
     return columns

@@ -14,7 +14,7 @@ from loopfold.config.parts import MAX_SIZE, Injection, LoopOrder, NormKind, Plac
 from loopfold.config.recipe import Decay, Optimizer
 from loopfold.config.records import Record
 from loopfold.config.sampling import MAX_SEED, Sampling
-from loopfold.errors import LoopfoldError, first_line, require, require_range
+from loopfold.errors import LoopfoldError, first_line, require, require_extra, require_range
 
 Result = dict[str, Any]
 TaskName = str | Callable[..., Any]  # in Python, a function class may be given as it is
@@ -71,6 +71,8 @@ class ModelOptions(Record):
     """Default: rms."""
     norm_placement: Placement | None = None
     """Default: peri in expert stages, otherwise pre."""
+    outer: Literal["attention", "convolution"] | None = None
+    """Language models: what the first stage mixes by, and the last of three or more."""
     pool: Pooling | None = None
     """How folds pool and unpool. Default: mean."""
     inject: Injection | None = None
@@ -102,13 +104,7 @@ class RecipeOptions(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepare(Record):
-    """Tokenise text ahead of time, into a folder that `train --data` takes."""
-
-    data: tuple[Path, ...]
-    """Text, JSON Lines or Parquet files, or folders of them."""
-    out: Path
-    """The folder to write."""
+class TextOptions(Record):
     valid: tuple[Path, ...] = ()
     """Text to validate on. Default: some of the data is held out."""
     field: str | None = None
@@ -117,16 +113,33 @@ class Prepare(Record):
     """bpe (trained on the data), bytes, a tokenizer.json or a hub name. Default: bpe."""
     vocab_size: int | None = None
     """Of a BPE. Default: 4096."""
-    quiet: bool = False
-    """Show no progress."""
 
     def check(self) -> None:
-        require(self.data, "no data is given; name at least one file or folder in --data")
+        super().check()
         require_range("vocab_size", self.vocab_size, 257, 1 << 20)
         require(
             self.vocab_size is None or self.tokenizer in (None, "bpe"),
             f"the tokenizer {self.tokenizer} has a size of its own; leave out --vocab-size",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Text(Record):
+    data: tuple[Path, ...]
+    """Text, JSON Lines or Parquet files, or folders of them."""
+    out: Path
+    """The folder to write."""
+
+    def check(self) -> None:
+        require(self.data, "no data is given; name at least one file or folder in --data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(TextOptions, _Text):
+    """Tokenise text ahead of time, into a folder that `train --data` takes."""
+
+    quiet: bool = False
+    """Show no progress."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +166,8 @@ class RunOptions(RecipeOptions):
     """Steps between validations and checkpoints. Default: a tenth of the budget."""
     log_every: int = 10
     """Steps between lines of metrics.jsonl."""
+    tensorboard: bool = False
+    """Also log to the folder tensorboard, in --out."""
     quiet: bool = False
     """Show no progress."""
 
@@ -161,6 +176,8 @@ class RunOptions(RecipeOptions):
         require_range("seed", self.seed, 0, MAX_SEED)
         for name in ("micro_batch", "save_every", "log_every"):
             require_range(name, getattr(self, name), 1)
+        if self.tensorboard:
+            require_extra("tensorboard", "--tensorboard", "tensorboard")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,8 +242,8 @@ class ColumnOptions(Record):
 
     text: tuple[str, ...] = ()
     """The column of the text, or the two of a pair. Default: inferred."""
-    label: str | None = None
-    """The column of the label. Default: inferred."""
+    target: str | None = None
+    """The column to predict: the label. Default: inferred."""
     choices: tuple[str, ...] = ()
     """For multiple choice, a column of lists, or a column for each choice. Default: inferred."""
     header: bool | None = None

@@ -1,13 +1,12 @@
 """`loopfold plan`"""
 
 import logging
-import re
 from dataclasses import replace
 
 from loopfold.config.cost import cost
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.footprint import Footprint
-from loopfold.config.presets import preset_training
+from loopfold.config.presets import names_preset, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.config.schedule import Visit, schedule
 from loopfold.jobs.configure import DEFAULT_VOCABULARY, from_layout, from_preset, override
@@ -23,7 +22,7 @@ DEFAULT_WIDTH = 256
 def plan(options: Plan) -> Result:
     """A layout's or preset's diagram, parameters, MACs and cache size, and what training needs."""
     recipe = Recipe()
-    if re.match("[a-z]{2}|[bl][0-9]", options.layout, re.IGNORECASE):
+    if names_preset(options.layout):
         config = from_preset(options.layout, options, options.vocab_size)
         recipe, _ = preset_training(options.layout)
     else:

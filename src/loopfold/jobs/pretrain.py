@@ -1,16 +1,17 @@
 """`loopfold train mlm` and `loopfold train electra`"""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head
 from loopfold.config.funnels import RELEASED, with_decoder
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Attention, Relative, StageConfig, SwitchHead
+from loopfold.config.parts import Attention, Heads, Relative, StageConfig, SwitchHead
 from loopfold.config.presets import preset
 from loopfold.config.recipe import Recipe
 from loopfold.data.masking import Masker
 from loopfold.data.store import Store
-from loopfold.data.tokenizer import EncoderTokens
+from loopfold.data.tokenizer import EncoderTokens, Tokenizer
 from loopfold.errors import require
 from loopfold.jobs.configure import override
 from loopfold.jobs.encoder_options import TrainElectra, TrainMLM
@@ -22,25 +23,26 @@ from loopfold.training.pretraining import MaskedTokens, ReplacedTokens
 
 DEFAULT_CONTEXT = 128
 
+_encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every token
+
 
 @takes(TrainMLM)
 def train_mlm(options: TrainMLM) -> Result:
     """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there."""
-    hides = bool(options.preset) if options.hide_masks is None else options.hide_masks
-    return _EncoderRun(options, MaskedTokens, hides).train()
+    return EncoderRun(options).train()
 
 
 @takes(TrainElectra)
 def train_electra(options: TrainElectra) -> Result:
     """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there."""
-    return _EncoderRun(options, ReplacedTokens, hides_masks=False).train()
+    return EncoderRun(options).train()
 
 
-class _EncoderRun(TextRun):
+class EncoderRun(TextRun):
     options: TrainElectra
     default_recipe = Recipe(batch_size=16)
 
-    def __init__(self, options: TrainElectra, kind: type[MaskedTokens], hides_masks: bool) -> None:
+    def __init__(self, options: TrainElectra) -> None:
         require(
             options.preset is None or preset(options.preset).encoder,
             f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
@@ -48,10 +50,15 @@ class _EncoderRun(TextRun):
         if options.preset is None and options.context is None:
             options = replace(options, context=DEFAULT_CONTEXT)
         super().__init__(options)
-        self.kind, self.metrics, self.hides_masks = kind, kind.reported, hides_masks
+        self.kind: type[MaskedTokens] = ReplacedTokens
+        self.hides_masks = False
+        if isinstance(options, TrainMLM):
+            self.kind, given = MaskedTokens, options.hide_masks
+            self.hides_masks = bool(options.preset) if given is None else given
+        self.metrics = self.kind.reported
         large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
         self.spans = options.masking == "spans" if options.masking else large
-        self.settings |= {"spans": self.spans, "hide_masks": hides_masks}
+        self.settings |= {"spans": self.spans, "hide_masks": self.hides_masks}
 
     def finish_config(self, config: ModelConfig) -> ModelConfig:
         options = self.options
@@ -79,17 +86,16 @@ class _EncoderRun(TextRun):
         tokens, model = self._tokens(store), Encoder(config)
         self.equip(model, tokens.json)
         masker = Masker(tokens, self.spans)
-        objective = self.kind(model, store, masker, self.recipe.batch_size, self.options.seed)
-        objective.hides_masks = self.hides_masks
-        return objective
+        rows, seed = self.recipe.batch_size, self.options.seed
+        return self.kind(model, store, masker, rows, seed, self.hides_masks)
 
     def _tokens(self, store: Store) -> EncoderTokens:
-        return store.tokenizer.for_encoder(CLS_TYPE * self.smallest.has_relative_attention)
+        return _encoder_tokens(store.tokenizer, CLS_TYPE * self.smallest.has_relative_attention)
 
 
 def _with_positions(stage: StageConfig, positions: str) -> StageConfig:
     attention = stage.attention
-    assert attention
+    assert isinstance(attention, Heads)
     shared = {
         name: getattr(attention, name)
         for name in ("heads", "head_size", "dropout", "query_key_norm")

@@ -1,6 +1,7 @@
 """What every `train` command does around its objective."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import fields, replace
 
 import torch
@@ -11,19 +12,25 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import require
+from loopfold.files import write_record
+from loopfold.jobs.command import command_line
 from loopfold.jobs.configure import override
 from loopfold.jobs.options import NewRunOptions, RecipeOptions, Result, RunOptions
+from loopfold.jobs.reporting import write_run_report
 from loopfold.kernels.expert_operator import path_name
 from loopfold.progress import progress
+from loopfold.training.board import tensorboard
 from loopfold.training.hardware import Hardware, keep_freed_memory, out_of_memory
 from loopfold.training.loop import Position, TrainingLoop
-from loopfold.training.run_folder import RunFolder
+from loopfold.training.probe import probe
+from loopfold.training.run_folder import BOARD, PROBE, REPORT, RunFolder
 from loopfold.training.team import lost_members, team
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MINUTES = 10
+PROBE_SECONDS, PROBE_SHARE = 10, 0.05  # the more of these, after the budget, for other loop counts
 
 
 def recipe_and_budget(options: NewRunOptions, default: Recipe) -> tuple[Recipe, Budget]:
@@ -76,7 +83,7 @@ def describe(hardware: Hardware) -> str:
 def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None:
     if result := run.finished(budget, *files):
         log.info("%s has finished already. A longer budget would continue it.", run.path)
-    return result and {"out": str(run.path), **result}
+    return result and _with_paths(run, result)
 
 
 def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions) -> Position:
@@ -86,9 +93,32 @@ def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions)
         loop = TrainingLoop(
             updater, run, budget, options.seed, options.save_every, options.log_every
         )
-        run.update(result=None)
-        with progress("training", options.quiet) as report:
-            return loop.train(report)
+        run.update(command=command_line(options), result=None)
+        logs = options.tensorboard and team().leads
+        board = tensorboard(run.path / BOARD, loop.at.step + 1) if logs else nullcontext()
+        with progress("training", options.quiet) as report, board as listener:
+            at = loop.train(report, listener)
+        if not updater.hardware.shard:  # the lead alone could not run the model
+            team().by_lead(lambda: _probe(updater, run, at))
+    return at
+
+
+def _probe(updater: Updater, run: RunFolder, at: Position) -> None:
+    objective, seconds = updater.objective, max(PROBE_SECONDS, PROBE_SHARE * at.seconds)
+    with updater.hardware.autocast():
+        found = probe(objective, updater.micro_batch, at.valid[objective.metric], seconds)
+    write_record(run.path / PROBE, found)
+
+
+def finish(run: RunFolder, result: Result) -> Result:
+    """The report goes first, since a run with a result is not touched again."""
+    team().by_lead(lambda: write_run_report(run.path, run.record | {"result": result}))
+    run.update(result=result)
+    return _with_paths(run, result)
+
+
+def _with_paths(run: RunFolder, result: Result) -> Result:
+    return {"out": str(run.path), "report": str(run.path / REPORT), **result}
 
 
 def record_result(
@@ -104,5 +134,4 @@ def record_result(
         "seconds": at.seconds,
         **{name: at.valid[name] for name in metrics},
     }
-    run.update(result=result)
-    return {"out": str(run.path), **result}
+    return finish(run, result)

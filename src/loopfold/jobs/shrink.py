@@ -15,6 +15,7 @@ from loopfold.data.sources import fingerprint
 from loopfold.errors import LoopfoldError, require
 from loopfold.interop.peer import Peer, transformers_peer
 from loopfold.jobs import running
+from loopfold.jobs.command import command_line
 from loopfold.jobs.encoder_options import Shrink
 from loopfold.jobs.finetune import default_recipe
 from loopfold.jobs.opening import as_encoder, open_model, sequencer_of
@@ -119,12 +120,11 @@ class _Shrinking:
             run = RunFolder(options.out)  # again, now that no one else can change it
             run.require_same(self.settings)
             found = run.record.get("search") or team().by_lead(self._search)
-            run.update(settings=self.settings, search=found)
+            run.update(settings=self.settings, search=found, command=command_line(options))
             plan = tuple(found["plan"])
             student, spent = self._recover(run, plan, found["seconds"], micro_batch)
             result = team().by_lead(lambda: self._judge(student, plan, found)) | spent
-            run.update(result=result)
-        return {"out": str(options.out), **result}
+            return running.finish(run, result)
 
     @cached_property
     def peer(self) -> Peer | None:

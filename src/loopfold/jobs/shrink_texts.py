@@ -63,8 +63,8 @@ def _columns(
     """With the labels, if they are wanted, and the file has some that are all the model's."""
     file, wishes = RowFile(path, options.header), Wishes(None, options.text, None, options.choices)
     columns = find_columns(file, wishes, head, labelled=False)
-    require(head or not options.label, f"{options.model} has no task, so it takes no --label")
-    wishes = wishes._replace(label=options.label)
+    require(head or not options.target, f"{options.model} has no task, so it takes no --target")
+    wishes = wishes._replace(label=options.target)
     if labels and head and has_labels(file, wishes, head):
         try:
             task = labelled_task(find_columns(file, wishes, head, labelled=True), head, sequencer)
@@ -72,7 +72,7 @@ def _columns(
                 task.gold(row)
             columns = task.columns
         except LoopfoldError as error:
-            if options.label:
+            if options.target:
                 raise
             log.warning("The labels are left out: %s.", error)
     log.info("%s.", columns)

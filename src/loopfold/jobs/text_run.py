@@ -65,14 +65,15 @@ class TextRun:
             run = self._open_run()  # again, now that no one else can change it
             store = corpus.store(run.tokens)
             stored, size = run.record.get("settings", {}).get("model", {}), self.vocabulary(store)
-            width = team().leads_own(stored.get("width") or self._derive_width(store, size))
+            threads = torch.get_num_threads()
+            width = team().leads_own(stored.get("width") or self._derive_width(store, threads))
             config = self.config(width, size, store.tokenizer.end)
             updater = self._updater(config, store)
             run.update(
                 settings={**self.settings, "model": to_plain(config)},
                 store=str(corpus.ready.resolve()) if corpus.ready else run.tokens.name,
             )
-            at = train(updater, run, self.budget, options)
+            at = train(updater, run, self.budget, self.settled(config))
             result = record_result(run, config, at, *self.metrics)
         if at.best[self.metrics[0]] < 0.98 * at.valid[self.metrics[0]] and at.tokens > len(
             store.train
@@ -83,6 +84,17 @@ class TextRun:
                 *(at.best["step"], run.best, at.tokens / len(store.train)),
             )
         return result
+
+    def plan(self, store: Store | None, threads: int) -> tuple[ModelConfig, Recipe]:
+        """What `train` would build, if it had these tokens."""
+        if store is None:
+            return self.smallest, self.recipe
+        width = self.options.width or self._derive_width(store, threads)
+        return self.config(width, self.vocabulary(store), store.tokenizer.end), self.recipe
+
+    def settled(self, config: ModelConfig) -> TextRunOptions:
+        """The options that give this model on any machine."""
+        return replace(self.options, width=config.width)
 
     def corpus(self) -> Corpus:
         vocabulary = preset(self.options.preset).vocab_size if self.options.preset else None
@@ -137,13 +149,14 @@ class TextRun:
         run.require_same(settings)
         return run
 
-    def _derive_width(self, store: Store, vocab_size: int) -> int:
+    def _derive_width(self, store: Store, threads: int) -> int:
+        vocab_size = self.vocabulary(store)
         return derive_width(
             lambda width: self.config(width, vocab_size),
             self.budget,
             self.recipe.batch_size,
             len(store.train),
-            torch.get_num_threads() if self.hardware.device.type == "cpu" else None,
+            threads if self.hardware.device.type == "cpu" else None,
             team().size,
         )
 

@@ -9,7 +9,7 @@ from loopfold.errors import require, require_range
 from loopfold.jobs import configure
 from loopfold.jobs.loading import load
 from loopfold.jobs.opening import with_tokenizer
-from loopfold.jobs.options import ModelOptions, Result, TrainLM, takes
+from loopfold.jobs.options import ModelOptions, Result, TextRunOptions, TrainLM, takes
 from loopfold.jobs.prepare import Corpus
 from loopfold.jobs.text_run import TextRun
 from loopfold.models.folder import digest, with_weights
@@ -50,6 +50,9 @@ class _FromModel(TextRun):
         super().__init__(options)
         self.settings |= {"init": digest(self.first), "context": self.length}
         self.init = init
+
+    def settled(self, config: ModelConfig) -> TextRunOptions:
+        return self.options
 
     def corpus(self) -> Corpus:
         return Corpus(self.options, tokenizer=self.tokenizer)

@@ -5,7 +5,8 @@ import logging
 import torch
 
 from loopfold.config.cost import cost
-from loopfold.config.recipe import Budget
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
 from loopfold.config.tables import RECIPE, table_config
 from loopfold.jobs import running
@@ -22,8 +23,7 @@ log = logging.getLogger(__name__)
 @takes(TrainTable)
 def train_table(options: TrainTable) -> Result:
     """Pretrains a table learner in the folder `out`, or resumes the run that is there."""
-    config = table_config(options.layout, options.width, options.examples)
-    recipe = running.with_flags(RECIPE, options)
+    config, recipe = plan(options)
     budget = running.budget_of(options, Budget(minutes=running.DEFAULT_MINUTES))
     hardware = running.hardware_of(options, exact=True)
     rows = running.micro_batch(config, 2 * config.context, options, hardware)
@@ -45,3 +45,8 @@ def train_table(options: TrainTable) -> Result:
         run.update(settings=settings)
         at = running.train(Updater(objective, recipe, hardware, rows), run, budget, options)
         return running.record_result(run, config, at, "loss")
+
+
+def plan(options: TrainTable) -> tuple[ModelConfig, Recipe]:
+    config = table_config(options.layout, options.width, options.examples)
+    return config, running.with_flags(RECIPE, options)

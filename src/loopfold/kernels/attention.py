@@ -1,6 +1,7 @@
 """Softmax attention: native for short rows, and otherwise torch's.
 
-On such rows torch spends more on setting up each head's products than on the products.
+On such rows torch spends more on setting up each head's products than on the products. Where
+its BLAS is slow, the kernel takes long causal rows too.
 """
 
 from typing import Any
@@ -11,17 +12,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from loopfold.kernels import native
+from loopfold.kernels.dense import beats_blas
 
-MAX_STATES, MAX_HEAD_SIZE = 255, 48  # of causal rows
+SHORT, LONG = (255, 48), (4096, 128)  # the most states in a causal row, and channels in a head
 MAX_KEYS = 256  # of an encoder's, which are native only in inference
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
     """All are [rows, heads, states, size]. Without a mask it is causal."""
-    if mask is None and not dropout and native.may_take(q, k, v) and _is_small(q, k, v):
-        kernel = native.kernel()
-        if kernel and kernel.instructions != "plain":
-            return _Causal.apply(kernel, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    kernel = native.vectorised(q, k, v) if mask is None and not dropout else None
+    if kernel and _is_small(q, k, v):
+        return _Causal.apply(kernel, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     if mask is not None and not dropout and (kernel := native.for_inference(q, k, v)):
         by_key = mask.dtype == torch.bool and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
         if by_key and k.shape[1] == q.shape[1] and k.shape[2] <= MAX_KEYS:
@@ -31,8 +32,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
 
 
 def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    *_, states, size = q.shape
-    return q.shape == k.shape == v.shape and 0 < states <= MAX_STATES and size <= MAX_HEAD_SIZE
+    (*_, states, size), most = q.shape, LONG if beats_blas() else SHORT
+    return q.shape == k.shape == v.shape and 0 < states <= most[0] and size <= most[1]
 
 
 class _Causal(torch.autograd.Function):

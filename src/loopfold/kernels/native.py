@@ -5,16 +5,16 @@ import functools
 import importlib.util
 import logging
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.errors import LoopfoldError, require
-from loopfold.kernels import few
-from loopfold.kernels.few import address, fields
+from loopfold.kernels import records
 from loopfold.kernels.portable import Gradients, Operands
+from loopfold.kernels.records import address, fields
 from loopfold.kernels.self_check import agree, experts_agree
 
 log = logging.getLogger(__name__)
@@ -57,12 +57,23 @@ class Kernel:
         library.dense_product.argtypes = [*[_INT] * 4, *operand, *operand, _POINTER, _POINTER]
         library.causal_attention.argtypes = [*[_INT] * 5, *[_POINTER] * 7]
         library.full_attention.argtypes = [*[_INT] * 9, *[_POINTER] * 9]
+        library.row_norm.argtypes = [_INT, ctypes.POINTER(records.RowNorm), *[_POINTER] * 4]
+        library.convolve.argtypes = [*[_INT] * 5, *[_POINTER] * 5]
+        library.squared_relu.argtypes = [_INT, _INT, *[_POINTER] * 3]
+        library.row_log_sum_exp.argtypes = [*[_INT] * 3, _POINTER, _POINTER]
+        library.entropy_gradient.argtypes = [*[_INT] * 3, *[_POINTER] * 4, ctypes.c_float]
         library.gelu_tanh.argtypes = [_INT, _INT, _POINTER]
-        library.few_product.argtypes = [_INT, _INT, ctypes.POINTER(few.Dense), _POINTER, _POINTER]
+        library.few_product.argtypes = [
+            _INT,
+            _INT,
+            ctypes.POINTER(records.Dense),
+            _POINTER,
+            _POINTER,
+        ]
         library.narrow.argtypes, library.narrow.restype = [_INT, _INT, _POINTER, _POINTER], _BOOL
         library.turn.argtypes, library.turn.restype = [_INT, _POINTER, _POINTER], ctypes.c_float
-        records = map(ctypes.POINTER, (few.Block, few.Place))
-        library.visit_block.argtypes = [_INT, *records, _POINTER, _POINTER]
+        visit = map(ctypes.POINTER, (records.Block, records.Place))
+        library.visit_block.argtypes = [_INT, *visit, _POINTER, _POINTER]
 
     def forward(self, given: Operands, y: Tensor) -> None:
         self._library.experts_forward(self._problem(given, y), y.data_ptr())
@@ -107,12 +118,47 @@ class Kernel:
         self._library.full_attention(torch.get_num_threads(), *q.shape, k.shape[1], *sizes, *arrays)
         return out.transpose(1, 2)
 
+    def norm(
+        self, norm: records.RowNorm, x: Any, grad: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output or, given its gradient, the gradients of the contiguous x and the weight."""
+        grad = None if grad is None else grad.contiguous()
+        made = torch.empty_like(x), x.new_empty(norm.width) if norm.weight else None
+        self._library.row_norm(torch.get_num_threads(), norm, *map(address, (x, grad, *made)))
+        return made
+
+    def convolve(self, x: Tensor, taps: Tensor, grad: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The same two ways, with the taps for the weight."""
+        given = [None if tensor is None else tensor.contiguous() for tensor in (x, taps, grad)]
+        made, sizes = (x.new_empty(x.shape), taps.new_empty(taps.shape)), (*x.shape, len(taps))
+        self._library.convolve(torch.get_num_threads(), *sizes, *map(address, (*given, *made)))
+        return made
+
+    def squared_relu(self, x: Tensor, grad: Tensor | None) -> Tensor:
+        x, grad = x.contiguous(), None if grad is None else grad.contiguous()
+        out = torch.empty_like(x)
+        self._library.squared_relu(
+            torch.get_num_threads(), x.numel(), *map(address, (x, grad, out))
+        )
+        return out
+
+    def log_sum_exp(self, x: Tensor) -> Tensor:
+        x, totals = x.contiguous(), x.new_empty(len(x))
+        self._library.row_log_sum_exp(torch.get_num_threads(), *x.shape, *map(address, (x, totals)))
+        return totals
+
+    def entropy_gradient(self, x: Tensor, totals: Tensor, targets: Tensor, scale: float) -> Tensor:
+        arrays = x.contiguous(), totals, targets.contiguous(), x.new_empty(x.shape)
+        threads = torch.get_num_threads()
+        self._library.entropy_gradient(threads, *x.shape, *map(address, arrays), scale)
+        return arrays[-1]
+
     def gelu_tanh_(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         self._library.gelu_tanh(torch.get_num_threads(), x.numel(), x.data_ptr())
         return x
 
-    def few_product(self, layer: few.Dense, x: Tensor) -> Tensor:
+    def few_product(self, layer: records.Dense, x: Tensor) -> Tensor:
         require(x.shape[-1] == layer.inputs, f"a layer of {layer.inputs} inputs got {x.shape[-1]}")
         x, y = x.contiguous(), x.new_empty((*x.shape[:-1], layer.outputs))
         rows = x.numel() // layer.inputs
@@ -130,7 +176,7 @@ class Kernel:
         a, b = a.contiguous(), b.contiguous()
         return self._library.turn(min(a.numel(), b.numel()), a.data_ptr(), b.data_ptr())
 
-    def visit_block(self, block: few.Block, place: few.Place, x: Tensor) -> Tensor:
+    def visit_block(self, block: records.Block, place: records.Place, x: Tensor) -> Tensor:
         require(x.shape[2] == block.width, f"a block of width {block.width} got {x.shape[2]}")
         x = x.contiguous()
         y = torch.empty_like(x)
@@ -159,11 +205,16 @@ def may_take(*tensors: Tensor) -> bool:
     ) and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
 
 
-def for_inference(*tensors: Tensor) -> "Kernel | None":
-    """The kernel, if it has vector instructions and no gradient will be asked of it."""
-    watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()  # by a FLOP counter
-    found = kernel() if not watched and may_take(*tensors) else None
+def vectorised(*tensors: Tensor) -> "Kernel | None":
+    """The kernel, if it may take these tensors and has the vector instructions to beat torch."""
+    found = kernel() if may_take(*tensors) else None
     return found if found and found.instructions != "plain" else None
+
+
+def for_inference(*tensors: Tensor) -> "Kernel | None":
+    """The same, if no gradient will be asked of it."""
+    watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()  # by a FLOP counter
+    return None if watched else vectorised(*tensors)
 
 
 def supported() -> tuple[str, ...]:
@@ -210,6 +261,12 @@ def _passes_self_check(candidate: Kernel) -> bool:
         found += [candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), candidate.gelu_tanh_(3 * x)]
         expected += [F.scaled_dot_product_attention(h, h, h), F.gelu(3 * x, approximate="tanh")]
         rows, weight = drawn[:5], drawn.cos().bfloat16()
-        found += [candidate.few_product(few.Dense.of(weight, None), rows)]
+        found += [candidate.few_product(records.Dense.of(weight, None), rows)]
         expected += [rows @ weight.float().T]
+        found += [
+            candidate.norm(records.RowNorm.of(1e-6, drawn, drawn[0], None, None), drawn, None)[0]
+        ]
+        found += [candidate.squared_relu(drawn, None), candidate.log_sum_exp(drawn)]
+        expected += [F.rms_norm(drawn, (83,), drawn[0], 1e-6)]
+        expected += [drawn.relu().square(), drawn.logsumexp(1)]
         return agree(found, expected) and experts_agree(candidate)

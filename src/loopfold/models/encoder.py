@@ -89,7 +89,9 @@ class Encoder(nn.Module):
             "token_type_ids must be integers in the shape of input_ids",
         )
         x = self.input(ids, None if self.settings.reads_padding else mask, None, types)
-        hidden, aux_loss = self.trunk(x, mask, loops, trace=trace, types=types, readable=readable)
+        hidden, aux_loss = self.trunk(
+            x, mask, loops=loops, trace=trace, types=types, readable=readable
+        )
         return EncoderOutput(hidden, self._summarise(hidden, mask), None, aux_loss)
 
     def read(self, states: Tensor) -> Tensor:

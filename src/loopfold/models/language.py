@@ -68,7 +68,7 @@ class LanguageModel(nn.Module):
     ) -> TrunkOutput:
         """The forward pass short of the head."""
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
-        return self.trunk(self.input(ids, mask, cache), mask, loops, cache, trace)
+        return self.trunk(self.input(ids, mask, cache), mask, loops=loops, cache=cache, trace=trace)
 
     def read(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""

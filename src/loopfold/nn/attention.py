@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from loopfold.config.parts import Attention, Heads, Relative, SwitchHead
 from loopfold.kernels.attention import attention
 from loopfold.kernels.experts import expert_product
+from loopfold.kernels.rowwise import place_heads
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import Linear, Start
-from loopfold.nn.rotary import rotate
+from loopfold.nn.rotary import angles_of
 from loopfold.nn.routing import Router, Routes
 
 
@@ -29,17 +30,15 @@ class HeadedAttention(nn.Module):
         k = self._place(self.key(keys), scope.keys)
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
-            k, v = scope.slot.extend(k, v, scope.keys.index, scope.keys.past + scope.keys.size)
+            k, v = scope.slot.extend([k, v], scope.keys.index, scope.keys.past + scope.keys.size)
         return self.mix(q, k, v, scope).transpose(1, 2)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
         return attention(q, k, v, _mask(scope), self.config.dropout * self.training)
 
     def _place(self, x: Tensor, frame: Frame) -> Tensor:
-        x = x.unflatten(-1, (-1, self.size))
-        if self.config.query_key_norm:
-            x = F.rms_norm(x, (self.size,), eps=1e-6)
-        return rotate(x, frame, self.config).transpose(1, 2)
+        x, eps = x.unflatten(-1, (-1, self.size)), 1e-6 if self.config.query_key_norm else None
+        return place_heads(x, eps, angles_of(frame, self.config, x.dtype)).transpose(1, 2)
 
 
 def _mask(scope: Scope) -> Tensor | None:

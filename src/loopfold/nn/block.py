@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from loopfold.config.parts import MLP, StageConfig
 from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
+from loopfold.nn.convolution import GatedConvolution
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Start, build_norm
@@ -13,6 +14,7 @@ from loopfold.nn.relative import RelativeAttention
 from loopfold.nn.routing import Routes
 
 _ATTENTIONS: dict[str, type[nn.Module]] = {
+    "convolution": GatedConvolution,
     "dense": DenseAttention,
     "neighbours": NeighbourAttention,
     "relative": RelativeAttention,

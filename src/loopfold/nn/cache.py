@@ -16,16 +16,16 @@ class Store:
 
     def __init__(self, passes: int, blocks: int, reserved: int) -> None:
         self.visits, self.reserved = (passes, blocks), reserved
-        self.data: Tensor | None = None  # [passes, blocks, 2, rows, heads, capacity, size]
+        self.data: Tensor | None = None  # [passes, blocks, parts, rows, heads, capacity, size]
 
-    def with_room(self, like: Tensor, heads: int, end: int, size: int) -> Tensor:
+    def with_room(self, like: Tensor, heads: int, end: int, size: int, parts: int) -> Tensor:
         """The data, for the rows of `like` and at least `end` states in each."""
         if self.data is None:
-            shape = *self.visits, 2, len(like), heads, max(end, self.reserved), size
+            shape = *self.visits, parts, len(like), heads, max(end, self.reserved), size
             self.data = like.new_zeros(shape)
-        *_, rows, held_heads, capacity, held_size = self.data.shape
+        *held, capacity, held_size = self.data.shape[2:]
         require(
-            (rows, held_heads, held_size, self.data.dtype) == (len(like), heads, size, like.dtype),
+            (*held, held_size, self.data.dtype) == (parts, len(like), heads, size, like.dtype),
             "this cache was filled by another model, or in another precision; make a new one",
         )
         if capacity < end:
@@ -46,20 +46,21 @@ class Store:
 
 
 class Slot(NamedTuple):
-    """The keys and values of one visit."""
+    """The parts that one visit keeps: keys and values, or a convolution's values alone."""
 
     store: Store
     number: int
     block: int
 
-    def extend(self, keys: Tensor, values: Tensor, index: Tensor, end: int) -> list[Tensor]:
+    def extend(self, parts: list[Tensor], index: Tensor, end: int) -> list[Tensor]:
         """Writes at `index` [rows, states] and returns the first `end` of each row.
 
         Padding lands past its row's length, where nothing looks and later calls overwrite it.
         """
-        data = self.store.with_room(keys, keys.shape[1], end, keys.shape[3])
+        like = parts[0]  # [rows, heads, states, size]
+        data = self.store.with_room(like, like.shape[1], end, like.shape[3], len(parts))
         stored = data[self.number, self.block].unbind()
-        for old, new in zip(stored, (keys, values), strict=True):
+        for old, new in zip(stored, parts, strict=True):
             old.scatter_(2, index[:, None, :, None].expand_as(new), new.detach())
         return [old[:, :, :end] for old in stored]
 

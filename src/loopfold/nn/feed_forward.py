@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from loopfold.config.parts import MLP, SigmaMoE
 from loopfold.kernels.dense import gelu_tanh_
 from loopfold.kernels.experts import expert_product
+from loopfold.kernels.rowwise import squared_relu
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Linear, Start
 from loopfold.nn.routing import Router, Routes
@@ -16,7 +17,7 @@ from loopfold.nn.routing import Router, Routes
 # Each is given a fresh tensor, which it may overwrite.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
+    "relu2": squared_relu,
     "gelu": F.gelu,
     "gelu_tanh": gelu_tanh_,
     "silu": F.silu,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loopfold.kernels.experts import GradientRelay
+from loopfold.kernels.rowwise import Angles
 from loopfold.nn.cache import Slot
 
 Number = TypeVar("Number", int, Tensor)
@@ -25,7 +26,7 @@ class Frame:
     size: int  # slots in this call, real or padding
     stride: int = 1
     cached: bool = False
-    angles: dict[tuple[int, float], tuple[Tensor, Tensor]] = field(default_factory=dict)
+    angles: dict[tuple[int, float, torch.dtype], Angles] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # In decoding each small operator counts, so a cached frame is also known to Python.

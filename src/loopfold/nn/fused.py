@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.parts import MLP, SigmaMoE, StageConfig
-from loopfold.kernels import few, native
+from loopfold.kernels import native, records
 from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, Store
+from loopfold.nn.convolution import GatedConvolution
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Frame, Scope
-from loopfold.nn.layers import Linear, Start, TiedLinear
+from loopfold.nn.layers import Linear, RMSNorm, Start, TiedLinear
 from loopfold.nn.routing import Router
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ NARROW_AFTER = 3  # uses, so that a cache that soon ends does not pay for the co
 
 _KNOWN = (
     *(Block, DenseAttention, SwitchHeadAttention, DenseFeedForward, ExpertFeedForward, Router),
-    *(Linear, TiedLinear, nn.RMSNorm, nn.LayerNorm, nn.Identity),
+    *(GatedConvolution, Linear, TiedLinear, RMSNorm, nn.LayerNorm, nn.Identity),
 )
 
 
@@ -44,12 +45,12 @@ def visit(
     record = _record(kernel, block, cache) if rows * size <= MAX_STATES else None
     if record is None:
         return None
-    heads = record.key.outputs // record.size
-    data = slot.store.with_room(x, heads, frame.past + size, record.size)
+    heads, parts = (1, 1) if record.span else (record.key.outputs // record.size, 2)
+    data = slot.store.with_room(x, heads, frame.past + size, record.size, parts)
     strides = data.stride()
     start = data.data_ptr() + 4 * (slot.number * strides[0] + slot.block * strides[1])
     count, index = frame.count, frame.index
-    place = few.Place(
+    place = records.Place(
         rows, size, frame.stride, data.shape[5], count.data_ptr(), index.data_ptr(), start
     )
     return kernel.visit_block(record, place, x)
@@ -98,14 +99,14 @@ class _Binding:
     def __init__(self, module: Any) -> None:
         self.uses = 0
         self._tensors: list[Tensor] = []
-        self._layers: list[tuple[few.Dense, Tensor]] = []
+        self._layers: list[tuple[records.Dense, Tensor]] = []
         if isinstance(module, Block):
-            self.record: Any = few.Block()
+            self.record: Any = records.Block()
             self._bind_attention(module.attention)
             self._bind_feed_forward(module.feed_forward)
             self._bind_norms(module)
         else:
-            self.record = few.Dense()
+            self.record = records.Dense()
             self._bind(self.record, module)
 
     def narrow(self, kernel: native.Kernel) -> None:
@@ -120,7 +121,7 @@ class _Binding:
         self._tensors.append(tensor.detach().contiguous())
         return self._tensors[-1].data_ptr()
 
-    def _bind(self, record: few.Dense, layer: Any) -> None:
+    def _bind(self, record: records.Dense, layer: Any) -> None:
         if layer is not None:
             record.outputs, record.inputs = layer.weight.shape
             record.bias = self._hold(getattr(layer, "bias", None))
@@ -128,14 +129,21 @@ class _Binding:
             self._layers.append((record, self._tensors[-1]))
 
     def _bind_experts(
-        self, record: few.Experts, router: Any, first: Tensor, second: Tensor | None = None
+        self, record: records.Experts, router: Any, first: Tensor, second: Tensor | None = None
     ) -> None:
         record.count, record.active = (1, 1) if router is None else (router.experts, router.active)
         record.first, record.second = self._hold(first), self._hold(second)
         self._bind(record.router, router)
 
     def _bind_attention(self, part: Any) -> None:
-        record, config = self.record, part.config
+        record = self.record
+        if isinstance(part, GatedConvolution):
+            record.span, record.width = part.taps.shape
+            record.taps, record.size = self._hold(part.taps), record.width
+            self._bind(record.query, part.gate)
+            self._bind(record.output, part.output)
+            return
+        config = part.config
         record.heads, record.size = config.shape
         record.width, record.unit_heads = part.query.in_features, config.query_key_norm
         record.rotated_pairs, record.rotary_base = config.rotated_pairs, config.rotary_base
@@ -152,16 +160,16 @@ class _Binding:
             self._bind_experts(record.feed_forward_experts, part.router, part.up, part.down)
             return
         record.hidden = part.up.out_features
-        record.activation = few.ACTIVATIONS.index(part.activation)
+        record.activation = records.ACTIVATIONS.index(part.activation)
         for name in ("gate", "up", "down"):
             self._bind(getattr(record, name), getattr(part, name))
 
     def _bind_norms(self, block: Block) -> None:
-        self.record.placement = few.PLACEMENTS.index(str(block.placement))
+        self.record.placement = records.PLACEMENTS.index(str(block.placement))
         self.record.eps = block.attention_norm.eps
         for name in ("attention_norm", "feed_forward_norm"):
             weights = (getattr(getattr(block, name), part, None) for part in ("weight", "bias"))
-            setattr(self.record, name, few.Norm(*map(self._hold, weights)))
+            setattr(self.record, name, records.Norm(*map(self._hold, weights)))
 
 
 @functools.cache

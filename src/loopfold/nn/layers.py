@@ -11,6 +11,7 @@ from loopfold.config.model import Init
 from loopfold.config.parts import Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import linear
+from loopfold.kernels.rowwise import rms_norm
 from loopfold.nn.frame import Frame
 
 
@@ -99,7 +100,14 @@ class Positions(nn.Embedding):
         return self(positions)
 
 
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+
 def build_norm(config: Norm | None, width: int) -> nn.Module:
     if config is None:
         return nn.Identity()
-    return (nn.LayerNorm if config.kind == "layer" else nn.RMSNorm)(width, eps=config.eps)
+    return (nn.LayerNorm if config.kind == "layer" else RMSNorm)(width, eps=config.eps)

@@ -31,6 +31,7 @@ class VisitRecord(NamedTuple):
     step: Visit
     state: Tensor
     routes: dict[str, Routes]
+    real: Tensor  # [rows or 1, states]
 
 
 @dataclass
@@ -188,7 +189,7 @@ class Stage(nn.Module):
         for name, route in routes.items():
             call.balance.add((self.owner, step.block, name), route)
         if call.trace:
-            call.trace.visits.append(VisitRecord(step, x, routes))
+            call.trace.visits.append(VisitRecord(step, x, routes, scope.queries.real))
         return x
 
 

@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from loopfold.config.model import ModelConfig
+from loopfold.config.parts import Convolution
 from loopfold.config.schedule import Inject, Loops, Pool, Unpool, Visit, schedule
 
 BAR = 24
@@ -24,6 +25,7 @@ def diagram(config: ModelConfig, loops: Loops = None) -> str:
         kind = "expert" if shape.experts else "dense"
         notes = [f"{shape.blocks} {kind} block{'s' * (shape.blocks > 1)}"]
         notes[0] += f" × {passes} loop{'s' * (passes > 1)}" * shape.looped
+        notes += ["convolution"] * isinstance(config.stages[stage].attention, Convolution)
         notes += ["each repeated in turn"] * (config.stages[stage].loop.order == "aabbcc")
         notes += ["input injected"] * any(isinstance(step, Inject) for step in steps)
         notes += [f"shared with stage {config.owner(stage)}"] * (config.owner(stage) != stage)

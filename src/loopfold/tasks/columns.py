@@ -246,7 +246,7 @@ class _Search:
         ]
         found = list(columns) if len(columns) == 1 else fitting
         if len(found) != 1 or names.IDENTIFIER.search(self.file.names[found[0]]):
-            raise LoopfoldError(self.missing("label", "--label"))
+            raise LoopfoldError(self.missing("label", "--target"))
         return found[0]
 
     def sentence_task(self, label: int) -> TaskKind:

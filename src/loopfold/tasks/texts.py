@@ -45,7 +45,7 @@ class Classify(_OfTexts, LabelledTask):
         require(len(labels) > 1, f"{file.path} has only the label {labels[0]!r}; two are needed")
         require(
             file.count < 20 or len(labels) <= 0.9 * file.count,
-            f"{file.path}: nearly every row has a label of its own; name another column in --label",
+            f"{file.path}: nearly every row has a label of its own; name the right one in --target",
         )
         counts = Counter(label_key(label) for _, label in given)
         numbers = sum(count for key, count in counts.items() if looks_numeric(key))

@@ -11,9 +11,11 @@ import torch
 
 from loopfold.config.recipe import Budget
 from loopfold.data.windows import mix
-from loopfold.errors import Interrupted, LoopfoldError
+from loopfold.errors import Diverged, Interrupted, LoopfoldError
 from loopfold.models.folder import write_model
 from loopfold.progress import Report, clock
+from loopfold.training.board import Listener
+from loopfold.training.meter import metered
 from loopfold.training.run_folder import RunFolder
 from loopfold.training.shards import local, whole
 from loopfold.training.signals import deferred_signals
@@ -34,6 +36,7 @@ class Position:
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    macs: int = 0
     log_size: int = 0
     valid: dict[str, Any] = field(default_factory=dict)  # the latest validation, with its step
     best: dict[str, Any] = field(default_factory=dict)
@@ -70,8 +73,9 @@ class TrainingLoop:
         self.validating = 0.0  # seconds spent on it
         self.pace = 0.0  # seconds a step, smoothed
 
-    def train(self, report: Report) -> Position:
-        at, unlogged = self.at, []
+    def train(self, report: Report, listener: Listener | None = None) -> Position:
+        """`listener` is given each entry of the log."""
+        at, unlogged, self.listener = self.at, [], listener
         self.updater.objective.train()
         signal = 0
         with deferred_signals() as received:
@@ -122,10 +126,13 @@ class TrainingLoop:
         at, began = self.at, time.monotonic()
         torch.manual_seed(mix(self.seed, at.step) + team().rank)  # so no random state is saved
         self.updater.objective.prepare(at.step, self._progress())
-        result = self.updater.step(at.step, self.updater.recipe.rate_at(at.step, self._progress()))
+        rate, macs = self.updater.recipe.rate_at(at.step, self._progress()), list[int]()
+        with metered(self.updater.objective.model.trunk, macs.append):
+            result = self.updater.step(at.step, rate)
         if not result.finite:
             raise self._diverged()
         at.step, at.tokens = at.step + 1, at.tokens + result.count
+        at.macs += round(team().sums(sum(macs))[0])
         took = time.monotonic() - began
         self.pace = 0.9 * self.pace + 0.1 * took if self.pace else took
         return result
@@ -151,7 +158,10 @@ class TrainingLoop:
     def _write(self, **values: float) -> None:
         at = self.at
         where = {"step": at.step, "tokens": at.tokens, "seconds": round(at.seconds, 2)}
-        self.run.log(where | values)
+        entry = where | {"macs": at.macs} | values
+        self.run.log(entry)
+        if self.listener:
+            self.listener(entry)
 
     def _validate(self) -> None:
         at, objective, began = self.at, self.updater.objective, time.monotonic()
@@ -188,9 +198,9 @@ class TrainingLoop:
                 weights[name] = gathered.cpu()
         team().by_lead(lambda: write_model(model, weights, folder))
 
-    def _diverged(self) -> LoopfoldError:
+    def _diverged(self) -> Diverged:
         kept = f"; the checkpoint of step {self.saved_step} is kept" * bool(self.saved_step)
-        return LoopfoldError(
+        return Diverged(
             f"the loss stopped being finite after step {self.at.step}{kept}. Train with a lower "
             "--learning-rate and a new --out"
         )

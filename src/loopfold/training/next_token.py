@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import draw_loops
 from loopfold.data.store import MAX_HELD_OUT, Store
 from loopfold.data.windows import Windows, mix
 from loopfold.inference.scoring import score, summed_loss, text_metrics
+from loopfold.inference.streaming import continue_texts
 from loopfold.models.language import LanguageModel
 from loopfold.training.objective import Loss, Objective
+
+SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
 
 
 class _Batch(NamedTuple):
@@ -28,6 +32,7 @@ class NextToken(Objective):
         self.model, self.batch_size, self.seed = model, batch_size, seed
         self.train_windows = Windows(store.train, context)
         self.valid_windows = Windows(store.valid, context)
+        self.decode = store.tokenizer.decode
         self.distinct_rows = len(self.train_windows)
 
     def batch(self, step: int, rows: range) -> _Batch:
@@ -49,3 +54,11 @@ class NextToken(Objective):
         batches = windows.in_order(rows, most=MAX_HELD_OUT // windows.context + len(split.spans))
         nats, tokens = score(self.model, batches, split.end, None)
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
+
+    def samples(self) -> list[tuple[str, str]]:
+        room = self.model.config.context
+        size = min(PROMPT_TOKENS, (room + 1) // 2)
+        prompts = next(self.valid_windows.in_order(SAMPLES, most=SAMPLES))[:, :size].tolist()
+        sampling = Sampling(max_new_tokens=min(NEW_TOKENS, room - size), seed=0)
+        texts = continue_texts(self.model, self.decode, prompts, sampling, None, ())
+        return list(zip(map(self.decode, prompts), texts, strict=True))

@@ -48,6 +48,10 @@ class Objective(nn.Module, ABC):
         """Where a curriculum stands, for the progress bar and the log."""
         return {}
 
+    def samples(self) -> list[tuple[str, str]]:
+        """For the report: held-out inputs, each with what the model makes of it."""
+        return []
+
     @abstractmethod
     def batch(self, step: int, rows: range) -> Any:
         """Some rows of a step's batch, on the model's device. How it is cut must not matter."""

@@ -38,11 +38,17 @@ class MaskedTokens(Objective):
     reported: tuple[str, ...] = ("loss", "masked_accuracy")
 
     def __init__(
-        self, model: Encoder, store: Store, masker: Masker, batch_size: int, seed: int
+        self,
+        model: Encoder,
+        store: Store,
+        masker: Masker,
+        batch_size: int,
+        seed: int,
+        hides_masks: bool = False,
     ) -> None:
         super().__init__()
         self.model, self.masker, self.batch_size, self.seed = model, masker, batch_size, seed
-        self.hides_masks = False  # from attention, as keys
+        self.hides_masks = hides_masks  # from attention, as keys
         size = model.config.context - 3  # a window has one more, and a row two special tokens
         self.train_windows = Windows(store.train, size)
         self.valid_windows = Windows(store.valid, size)
@@ -104,9 +110,15 @@ class ReplacedTokens(MaskedTokens):
     reported = (*MaskedTokens.reported, "detection_loss")
 
     def __init__(
-        self, model: Encoder, store: Store, masker: Masker, batch_size: int, seed: int
+        self,
+        model: Encoder,
+        store: Store,
+        masker: Masker,
+        batch_size: int,
+        seed: int,
+        hides_masks: bool = False,
     ) -> None:
-        super().__init__(model, store, masker, batch_size, seed)
+        super().__init__(model, store, masker, batch_size, seed, hides_masks)
         self.generator = Encoder(generator_of(model.config))
         self.generator.trunk.recompute = model.trunk.recompute
         for name in ("embedding", "positions", "types"):

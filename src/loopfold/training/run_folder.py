@@ -1,4 +1,4 @@
-"""A run folder: a model folder plus run.json, metrics.jsonl and checkpoints/."""
+"""A run folder: a model folder plus run.json, metrics.jsonl, checkpoints/ and its report."""
 
 import json
 import time
@@ -18,6 +18,7 @@ from loopfold.training.checkpoints import Checkpoints, Placed
 from loopfold.training.team import team
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
+PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study.json"
 LOCK = ".lock"
 SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 
@@ -61,11 +62,25 @@ def _acquire(lock: BaseFileLock, folder: Path) -> None:
 
 
 def require_no_model(folder: Path) -> None:
-    for name in (CONFIG, WEIGHTS, TOKENIZER, METRICS, CHECKPOINTS):
+    for name in (CONFIG, WEIGHTS, TOKENIZER, METRICS, CHECKPOINTS, REPORT, STUDY):
         require(
             not (folder / name).exists(),
             f"{folder} already has a {name}, which would be overwritten; use another --out",
         )
+
+
+def require_unchanged(stored: dict[str, Any], settings: dict[str, Any], holder: str) -> None:
+    changes = [
+        f"{name} (its content differs)"
+        if name in ("data", "valid", "test", "source", "init")
+        else f"{name} ({old!r:.40} then, {new!r:.40} now)"
+        for name, old, new in differences({name: stored.get(name) for name in settings}, settings)
+    ]
+    require(
+        not changes,
+        f"{holder} with another {', '.join(changes[:3])}; repeat its settings to resume it, or "
+        "use another --out",
+    )
 
 
 class RunFolder:
@@ -86,18 +101,7 @@ class RunFolder:
         """Refuses, by name, whatever would make this another run than the one stored."""
         if not self.record:
             return require_no_model(self.path)
-        stored = {name: self.record["settings"].get(name) for name in settings}
-        changes = [
-            f"{name} (its content differs)"
-            if name in ("data", "valid", "test", "source", "init")
-            else f"{name} ({old!r:.40} then, {new!r:.40} now)"
-            for name, old, new in differences(stored, settings)
-        ]
-        require(
-            not changes,
-            f"{self.path} holds a run with another {', '.join(changes[:3])}; repeat its settings "
-            "to resume it, or use another --out",
-        )
+        require_unchanged(self.record["settings"], settings, f"{self.path} holds a run")
 
     def update(self, **entries: Any) -> None:
         self.record |= entries

@@ -1,6 +1,7 @@
 """One step: accumulate gradients over micro-batches, clip them, and move the weights."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -102,13 +103,13 @@ class Updater:
 def _optimizers(
     module: Objective, recipe: Recipe, device: torch.device
 ) -> list[torch.optim.Optimizer]:
-    """Muon takes the blocks' matrices. Embeddings, heads, norms and routers are always AdamW's."""
+    """Muon takes the blocks' matrices. Embeddings, heads, norms, routers and taps are AdamW's."""
     matrices = [
         weight
         for block in module.modules()
         if isinstance(block, Block) and recipe.optimizer == "muon"
         for name, weight in block.named_parameters()
-        if weight.ndim >= 2 and weight.requires_grad and "router" not in name
+        if weight.ndim >= 2 and weight.requires_grad and not re.search("router|taps", name)
     ]
     taken = set(matrices)
     rest = [w for w in module.parameters() if w.requires_grad and w not in taken]

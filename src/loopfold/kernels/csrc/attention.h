@@ -59,6 +59,10 @@ inline void small_product(i64 m, i64 n, i64 depth, Strided a, Rows b, Rows out, 
   }
 }
 
+inline void copy_rows(Rows from, Rows to, i64 rows, i64 width) {
+  for (i64 i = 0; i < rows; ++i) std::copy_n(from[i], width, to[i]);
+}
+
 // Funnel's terms for one head of one row, already scaled. relative.py has their meaning.
 struct RelativeTerms {
   Rows by_distance, table, by_type;

@@ -9,8 +9,9 @@
 
 #include "experts.h"
 #include "few.h"
+#include "rowwise.h"
 
-// These are mirrored in few.py.
+// These are mirrored in records.py.
 struct Norm {
   const float* weight;  // null for no norm
   const float* bias;    // null for an RMS norm
@@ -30,6 +31,8 @@ struct Block {
   Placement placement;
   Activation activation;
   double rotary_base, eps;
+  i64 span;           // of a convolution in place of attention, whose gate is `query`; or 0
+  const float* taps;  // [span, width]
   Norm attention_norm, feed_forward_norm;
   Dense query, key, value, output, gate, up, down;
   Experts value_experts, output_experts, feed_forward_experts;
@@ -48,16 +51,13 @@ namespace {
 using Floats = std::vector<float>;
 
 inline void scale_to_unit(float* x, i64 n, float eps) {
-  const float factor = 1 / std::sqrt(dot(x, x, n) / n + eps);
+  const float factor = unit_factor(x, n, eps);
   for (i64 j = 0; j < n; ++j) x[j] *= factor;
 }
 
 template <class Function>
 void transform(float* x, i64 n, const Function& f) {
-  for (i64 j = 0; j < n; j += kLanes) {
-    const int count = static_cast<int>(std::min<i64>(kLanes, n - j));
-    store(x + j, f(load(x + j, count)), count);
-  }
+  for_lanes(n, [&](i64 j, int count) { store(x + j, f(load(x + j, count)), count); });
 }
 
 inline void activate(Activation kind, Floats& x) {
@@ -89,7 +89,7 @@ class Visit {
     if (n_ == 0) return;
     Floats x(n_ * width);
     for (i64 i = 0; i < n_; ++i) std::copy_n(in + real_[i] * width, width, &x[i * width]);
-    sublayer(x, b_.attention_norm, &Visit::attention);
+    sublayer(x, b_.attention_norm, b_.span ? &Visit::convolution : &Visit::attention);
     sublayer(x, b_.feed_forward_norm, &Visit::feed_forward);
     for (i64 i = 0; i < n_; ++i) std::copy_n(&x[i * width], width, out + real_[i] * width);
   }
@@ -124,6 +124,20 @@ class Visit {
     activate(b_.activation, gate.empty() ? up : gate);
     for (std::size_t j = 0; j < gate.size(); ++j) up[j] *= gate[j];
     apply(threads_, n_, {{b_.down, up.data(), y.data()}});
+    return y;
+  }
+
+  Floats convolution(Floats& routing, Floats& x) const {
+    const i64 width = b_.width;
+    Floats gate(x.size()), mixed(width), y(x.size());
+    apply(threads_, n_, {{b_.query, routing.data(), gate.data()}});
+    for (i64 i = 0; i < n_; ++i) {  // in order, so a state's earlier ones are in the cache
+      float* own = place_.slot + (real_[i] / place_.size * place_.capacity + index(i)) * width;
+      std::copy_n(&x[i * width], width, own);
+      convolve_row(own, -width, b_.taps, std::min(b_.span, index(i) + 1), width, mixed.data());
+      for (i64 j = 0; j < width; ++j) gate[i * width + j] *= mixed[j];
+    }
+    apply(threads_, n_, {{b_.output, gate.data(), y.data()}});
     return y;
   }
 
@@ -168,10 +182,7 @@ class Visit {
     for (i64 head = 0; head < b_.heads + key_heads(); ++head) {
       float* x = head < b_.heads ? q + head * b_.size : k + (head - b_.heads) * b_.size;
       if (b_.unit_heads) scale_to_unit(x, b_.size, 1e-6f);
-      for (i64 j = 0; j < pairs; ++j) {
-        const float a = x[j], b = x[j + pairs];
-        x[j] = a * cos[j] - b * sin[j], x[j + pairs] = b * cos[j] + a * sin[j];
-      }
+      turn_pairs(x, pairs, cos.data(), sin.data());
     }
   }
 

@@ -138,15 +138,6 @@ void weight_gradient(const Problem& p, const Sorted& s, Rows in, Operand out, We
   });
 }
 
-inline float dot(const float* a, const float* b, i64 n) {
-  Vec total = splat(0);
-  for (i64 j = 0; j < n; j += kLanes) {
-    const int count = static_cast<int>(std::min<i64>(kLanes, n - j));
-    total = mul_add(load(a + j, count), load(b + j, count), total);
-  }
-  return sum(total);
-}
-
 void expert_product(const Problem& p, float* y) {
   const Sorted s(p);
   const i64 f = p.hidden_width;

@@ -12,7 +12,7 @@
 #include "gemm.h"
 #include "threads.h"
 
-// Mirrored by Dense in few.py.
+// Mirrored by Dense in records.py.
 struct Dense {
   i64 inputs, outputs, narrow;  // no outputs, if the block has no such layer
   const void* weight;           // [outputs, inputs]

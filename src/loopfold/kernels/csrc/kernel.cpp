@@ -1,4 +1,4 @@
-// The kernel's C interface: experts, dense products, attention, GELU, and a block for decoding.
+// The kernel's C interface: experts, dense products, attention, row-wise maps, a decoding block.
 //
 // Work is cut so that no two tasks write the same number and every sum has a fixed order. So
 // there are no locks and no per-thread outputs, and the thread count does not change a bit.
@@ -9,6 +9,7 @@
 #include "experts.h"
 #include "few.h"
 #include "gemm.h"
+#include "rowwise.h"
 #include "threads.h"
 
 #if defined(_WIN32)
@@ -76,21 +77,25 @@ EXPORT void causal_attention(i64 threads, i64 rows, i64 states, i64 heads, i64 s
   const i64 stride = heads * size;
   in_parallel(threads, threads, [&](i64 t) {
     QueryBlock block(states, size);
+    std::vector<float> close(4 * states * size);  // a head's k, v, dk and dv, for all its blocks
+    const Rows own_k{close.data(), size}, own_v = own_k.from(states);
+    const Rows own_dk = own_v.from(states), own_dv = own_dk.from(states);
     const i64 end = cut(rows * heads, 1, t + 1, threads);
     for (i64 head = cut(rows * heads, 1, t, threads); head < end; ++head) {
       const i64 offset = head / heads * states * stride + head % heads * size;
       const auto of = [&](float* array) { return Rows{array + offset, stride}; };
-      for (i64 i = 0; dq && i < states; ++i)
-        for (float* array : {dk, dv}) std::fill_n(of(array)[i], size, 0.0f);
+      copy_rows(of(k), own_k, states, size), copy_rows(of(v), own_v, states, size);
+      if (dq) std::fill_n(own_dk.data, 2 * states * size, 0.0f);
       // The short block comes first, where there are few keys to waste its empty lanes on.
       for (i64 first = 0, count = (states - 1) % kQueries + 1; first < states;) {
-        block.weigh(first, count, of(q), of(k));
+        block.weigh(first, count, of(q), own_k);
         if (dq)
-          block.backward(of(q), of(k), of(v), of(out), of(dq), of(dk), of(dv));
+          block.backward(of(q), own_k, own_v, of(out), of(dq), own_dk, own_dv);
         else
-          block.forward(of(v), of(out));
+          block.forward(own_v, of(out));
         first += count, count = kQueries;
       }
+      if (dq) copy_rows(own_dk, of(dk), states, size), copy_rows(own_dv, of(dv), states, size);
     }
   });
 }
@@ -112,10 +117,7 @@ EXPORT void full_attention(i64 threads, i64 rows, i64 queries, i64 heads, i64 si
       const auto of = [&](float* array, i64 states) {
         return Rows{array, stride}.from(row * states, head * size);
       };
-      for (i64 key = 0; key < keys; ++key) {
-        std::copy_n(of(k, keys)[key], size, own_k[key]);
-        std::copy_n(of(v, keys)[key], size, own_v[key]);
-      }
+      copy_rows(of(k, keys), own_k, keys, size), copy_rows(of(v, keys), own_v, keys, size);
       const RelativeTerms terms{of(by_distance, queries),
                                 Rows{table, size}.from(0, head * table_stride),
                                 Rows{by_type, 2 * heads}.from(row * queries, 2 * head),
@@ -130,14 +132,64 @@ EXPORT void full_attention(i64 threads, i64 rows, i64 queries, i64 heads, i64 si
   });
 }
 
+// With a null dy it sets `out` to the result; otherwise to x's gradient, and dweight too.
+EXPORT void row_norm(i64 threads, const RowNorm* norm, const float* x, const float* dy, float* out,
+                     float* dweight) {
+  dy ? norm_backward(threads, *norm, x, dy, out, dweight) : norm_forward(threads, *norm, x, out);
+}
+
+// The same two ways, for x [rows, states, width] and taps [span, width].
+EXPORT void convolve(i64 threads, i64 rows, i64 states, i64 width, i64 span, const float* x,
+                     const float* taps, const float* dy, float* out, float* dtaps) {
+  std::vector<float> sums(dy ? kGroups * span * width : 0);
+  for_rows(threads, rows * states, width, [&](i64 group, i64 row) {
+    const i64 at = row * width, before = std::min(span, row % states + 1);
+    if (!dy) return convolve_row(x + at, -width, taps, before, width, out + at);
+    convolve_row(dy + at, width, taps, std::min(span, states - row % states), width, out + at);
+    for (i64 k = 0; k < before; ++k)
+      for_lanes(width, [&](i64 j, int count) {
+        float* sum = &sums[(group * span + k) * width + j];
+        const Vec slope = load(dy + at + j, count), value = load(x + at - k * width + j, count);
+        store(sum, mul_add(slope, value, load(sum, count)), count);
+      });
+  });
+  sum_groups(sums, dtaps);
+}
+
+// The same two ways.
+EXPORT void squared_relu(i64 threads, i64 size, const float* x, const float* dy, float* out) {
+  constexpr i64 kRow = 1024;
+  for_rows(threads, ceil_div(size, kRow), kRow, [&](i64, i64 row) {
+    for_lanes(std::min(kRow, size - row * kRow), [&](i64 j, int count) {
+      const i64 at = row * kRow + j;
+      const Vec relu = larger(splat(0), load(x + at, count));
+      store(out + at, mul(relu, dy ? mul(load(dy + at, count), splat(2)) : relu), count);
+    });
+  });
+}
+
+EXPORT void row_log_sum_exp(i64 threads, i64 rows, i64 width, const float* x, float* totals) {
+  for_rows(threads, rows, width, [&](i64, i64 r) { totals[r] = log_sum_exp(x + r * width, width); });
+}
+
+// `scale` times the softmax less the target. A row whose target is negative gets zeros.
+EXPORT void entropy_gradient(i64 threads, i64 rows, i64 width, const float* x, const float* totals,
+                             const i64* targets, float* dx, float scale) {
+  for_rows(threads, rows, width, [&](i64, i64 row) {
+    const Vec total = splat(totals[row]), factor = splat(targets[row] < 0 ? 0 : scale);
+    for_lanes(width, [&](i64 j, int count) {
+      const i64 at = row * width + j;
+      store(dx + at, mul(exp_negative(minus(load(x + at, count), total)), factor), count);
+    });
+    if (targets[row] >= 0) dx[row * width + targets[row]] -= scale;
+  });
+}
+
 // In place.
 EXPORT void gelu_tanh(i64 threads, i64 size, float* data) {
   in_parallel(threads, threads, [&](i64 t) {
-    const i64 end = cut(size, kLanes, t + 1, threads);
-    for (i64 i = cut(size, kLanes, t, threads); i < end; i += kLanes) {
-      const int count = static_cast<int>(std::min<i64>(kLanes, end - i));
-      store(data + i, gelu_tanh(load(data + i, count)), count);
-    }
+    const i64 begin = cut(size, kLanes, t, threads), end = cut(size, kLanes, t + 1, threads);
+    transform(data + begin, end - begin, [](Vec v) { return gelu_tanh(v); });
   });
 }
 

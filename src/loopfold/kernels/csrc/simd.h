@@ -142,6 +142,20 @@ inline Vec exp2_or_zero(Vec n, float floor) {
 inline Vec plus(Vec a, Vec b) { return mul_add(a, splat(1), b); }
 inline Vec minus(Vec a, Vec b) { return mul_add(b, splat(-1), a); }
 
+// Calls each(j, count) for the vectors of n floats, of which the last may be short.
+template <class Each>
+inline void for_lanes(i64 n, const Each& each) {
+  i64 j = 0;
+  for (; j + kLanes <= n; j += kLanes) each(j, kLanes);
+  if (j < n) each(j, static_cast<int>(n - j));
+}
+
+inline float dot(const float* a, const float* b, i64 n) {
+  Vec total = splat(0);
+  for_lanes(n, [&](i64 j, int count) { total = mul_add(load(a + j, count), load(b + j, count), total); });
+  return sum(total);
+}
+
 // e^x for x <= 0, and NaN for NaN. What is too small to count becomes 0, not a slow denormal.
 inline Vec exp_negative(Vec x) {
   constexpr float kFloor = -64, kLog2e = 1.44269504f, kLn2 = 0.693147181f;

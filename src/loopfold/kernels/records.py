@@ -1,9 +1,10 @@
-"""The native kernel's records for a handful of tokens, as csrc/few.h and csrc/block.h have them.
+"""The native kernel's records, as csrc/few.h, csrc/block.h and csrc/rowwise.h have them.
 
 They hold bare addresses, so whoever makes one keeps its tensors alive.
 """
 
 from ctypes import Structure, c_double, c_int64, c_void_p
+from typing import Any
 
 from torch import Tensor
 
@@ -44,6 +45,8 @@ class Block(Structure):
     _fields_ = [
         *fields(c_int64, "width heads size rotated_pairs unit_heads hidden placement activation"),
         *fields(c_double, "rotary_base eps"),
+        *fields(c_int64, "span"),
+        *fields(c_void_p, "taps"),
         *fields(Norm, "attention_norm feed_forward_norm"),
         *fields(Dense, "query key value output gate up down"),
         *fields(Experts, "value_experts output_experts feed_forward_experts"),
@@ -52,3 +55,18 @@ class Block(Structure):
 
 class Place(Structure):
     _fields_ = fields(c_int64, "rows size stride capacity") + fields(c_void_p, "count index slot")
+
+
+class RowNorm(Structure):
+    _fields_ = [
+        *fields(c_int64, "rows width unit pairs heads places"),
+        *fields(c_double, "eps"),
+        *fields(c_void_p, "weight cos sin"),
+    ]
+
+    @classmethod
+    def of(cls, eps: float | None, x: Any, weight: Any, cos: Any, sin: Any) -> "RowNorm":
+        width, pairs = x.shape[-1], 0 if cos is None else cos.shape[-1]
+        turning = (pairs, x.shape[-2], cos.numel() // pairs) if pairs else (0, 1, 1)
+        arrays = map(address, (weight, cos, sin))
+        return cls(x.numel() // width, width, eps is not None, *turning, eps or 0, *arrays)

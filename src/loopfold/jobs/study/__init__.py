@@ -1,0 +1,1 @@
+"""`loopfold compare`: entries, their sizes, their learning rates, their runs and their ranking."""

@@ -1,0 +1,271 @@
+"""`loopfold compare`"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from loopfold.config.cost import cost
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Budget
+from loopfold.config.records import field_types, to_plain
+from loopfold.data.documents import read_pieces
+from loopfold.data.sources import find_files, fingerprint
+from loopfold.data.store import Store
+from loopfold.data.tables import find_tables
+from loopfold.errors import require
+from loopfold.files import read_record, write_record
+from loopfold.jobs.command import command_line
+from loopfold.jobs.options import Prepare, Result, TextOptions, takes
+from loopfold.jobs.prepare import Corpus
+from loopfold.jobs.reporting import write_study_report
+from loopfold.jobs.running import DEFAULT_MINUTES, budget_of, hardware_of, micro_batch
+from loopfold.jobs.study import ranking
+from loopfold.jobs.study.entries import Entry, entries_of
+from loopfold.jobs.study.matching import UNITS, Goal, experts_of, matched, size_of
+from loopfold.jobs.study.objectives import KINDS, Planned
+from loopfold.jobs.study.workers import Order, carry_out
+from loopfold.jobs.study_options import Compare
+from loopfold.progress import clock, launched_rank
+from loopfold.report.standings import summary
+from loopfold.report.text import figure
+from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 1000
+
+
+@takes(Compare)
+def compare(options: Compare) -> Result:
+    """Trains and ranks the layouts in the folder `out`, or resumes the study that is there."""
+    require(launched_rank() is None, "compare does not run under torchrun; give it --workers")
+    return _Study(options).run()
+
+
+class _Study:
+    def __init__(self, options: Compare) -> None:
+        """Refuses what it can before the text is tokenised or anything is written."""
+        self.options, self.kind = options, KINDS[options.objective]
+        is_timed = options.matched == "time"
+        default = Budget(minutes=DEFAULT_MINUTES) if is_timed else Budget(steps=DEFAULT_STEPS)
+        self.budget = budget_of(options, default)
+        require(
+            options.workers <= torch.get_num_threads(),
+            f"{options.workers} workers cannot share {torch.get_num_threads()} threads; give fewer",
+        )
+        self.threads = torch.get_num_threads() // options.workers
+        self.entries = entries_of(options, self.kind.options)
+        self.store: Store | None = None
+        self.planned: dict[str, Planned] = {}
+        self.corpus = self._corpus() if self.kind.text_run else None
+        for entry in self.entries:
+            with entry.named():
+                self._plan(entry)
+        self.test = self._test_files()
+        data = (
+            self.corpus.source if self.corpus else {"data": fingerprint(find_tables(options.data))}
+        )
+        self.settings = data | {
+            "test": fingerprint(self.test) if self.test else None,
+            **{name: getattr(options, name) for name in ("objective", "tune", "tune_share")},
+            "match": options.matched,
+            **to_plain(self.budget),
+            "workers": options.workers if self.budget.minutes else None,  # they set the speed
+        }
+        self.record = self._read()
+
+    def run(self) -> Result:
+        options = self.options
+        with locked(options.out):
+            self.record = self._read()  # again, now that no one else can change it
+            if self.corpus:
+                self._tokenise(self.corpus)
+            self._size()
+            self._enrol()
+            self._announce()
+            for number in range(options.tune):
+                due = [entry for entry in self._tuned() if len(self._trials(entry)) == number]
+                self._carry_out([self._trial(entry, self._next_rate(entry)) for entry in due])
+            # Seed by seed, so that a machine whose speed drifts treats all layouts alike.
+            self._carry_out([self._final(e, seed) for seed in self._seeds() for e in self.entries])
+            self._write()
+            write_study_report(options.out, self.record)
+        result = {"out": str(options.out), "report": str(options.out / REPORT)}
+        result |= self.record["result"]
+        return result | {"summary": summary(result)}
+
+    def _corpus(self) -> Corpus:
+        return Corpus(
+            Prepare(**{name: getattr(self.options, name) for name in field_types(Prepare)})
+        )
+
+    def _test_files(self) -> list[Path]:
+        files = find_files(self.options.test, skip=[self.options.out])
+        corpus = self.corpus
+        used = [*corpus.train, *corpus.valid] if corpus and not corpus.ready else []
+        seen = {path.resolve() for path in used}
+        for path in files:
+            require(
+                path.resolve() not in seen,
+                f"{path} is in --test, so keep it out of --data and --valid",
+            )
+        for _ in read_pieces(files, self.options.field):  # to refuse now, and not after a run
+            pass
+        return files
+
+    def _read(self) -> dict[str, Any]:
+        path = self.options.out / STUDY
+        if not path.exists():
+            require_no_model(self.options.out)
+            return {"settings": self.settings, "entries": {}, "outcomes": {}}
+        record = read_record(path)
+        require(
+            all(isinstance(record.get(name), dict) for name in ("settings", "entries", "outcomes")),
+            f"{path} is damaged; restore it, or use another --out",
+        )
+        require_unchanged(record["settings"], self.settings, f"{self.options.out} holds a study")
+        return record
+
+    def _tokenise(self, corpus: Corpus) -> None:
+        folder = corpus.ready or self.options.out / "tokens"
+        self.store = corpus.store(folder)
+        done: dict[str, Any] = dict.fromkeys(field_types(TextOptions))
+        done |= {"data": folder, "valid": ()}
+        self.entries = [entry.given(**done) for entry in self.entries]
+
+    def _plan(self, entry: Entry) -> Planned:
+        return self.kind.plan(self._train_options(entry), self.store, self.threads)
+
+    def _train_options(self, entry: Entry) -> Any:
+        return self.kind.options(out=self.options.out, **entry.keywords, **to_plain(self.budget))
+
+    def _size(self) -> None:
+        """All take the first layout's width, and then its parameters or MACs if they are to."""
+        options, first = self.options, self.entries[0]
+        width = options.width or self.record.get("width") or self._config(first).width
+        self.record["width"] = width
+        self.entries = [
+            entry if {"width", "preset"} & entry.keywords.keys() else entry.given(width=width)
+            for entry in self.entries
+        ]
+        if options.matched in UNITS:
+            goal = Goal(
+                options.matched,
+                size_of(self._config(self.entries[0]), options.matched),
+                options.tolerance,
+            )
+            for number, entry in enumerate(self.entries):
+                with entry.named():
+                    self.entries[number] = matched(entry, self._config, goal)
+
+    def _config(self, entry: Entry) -> ModelConfig:
+        return self._plan(entry)[0]
+
+    def _enrol(self) -> None:
+        """Layouts and seeds may be added to a study, but none that it has may change."""
+        for entry in self.entries:
+            with entry.named():
+                config, recipe = self.planned[entry.name] = self._plan(entry)
+                own = self._train_options(entry)
+                micro_batch(config, config.context, own, hardware_of(own))  # it must fit in memory
+            terms = {"model": to_plain(config), "recipe": to_plain(recipe)}
+            stored = self.record["entries"].setdefault(entry.name, terms)
+            require_unchanged(stored, terms, f"{self.options.out} holds {entry.name}")
+        self._write()
+
+    def _announce(self) -> None:
+        runs, trials = (
+            len(self.entries) * self.options.seeds,
+            len(self._tuned()) * self.options.tune,
+        )
+        work = f"{runs} runs" + f" and {trials} trials" * bool(trials)
+        if self.budget.minutes:
+            total = 60 * self.budget.minutes * (runs + trials * self.options.tune_share)
+            work += f", which train for {clock(total / self.options.workers)} in all"
+        log.info("The study has %s.", work)
+
+    def _seeds(self) -> range:
+        return range(self.options.seed, self.options.seed + self.options.seeds)
+
+    def _tuned(self) -> list[Entry]:
+        return [entry for entry in self.entries if "learning_rate" not in entry.own]
+
+    def _trials(self, entry: Entry) -> ranking.Trials:
+        start = f"tuning/{entry.folder}/rate-"
+        return {
+            float(folder.removeprefix(start)): outcome["score"]
+            for folder, outcome in self.record["outcomes"].items()
+            if folder.startswith(start)
+        }
+
+    def _next_rate(self, entry: Entry) -> float:
+        return ranking.next_rate(self._trials(entry), self.planned[entry.name][1].learning_rate)
+
+    def _rate(self, entry: Entry) -> float:
+        trials = self._trials(entry)
+        return ranking.best_rate(trials) if trials else self.planned[entry.name][1].learning_rate
+
+    def _trial(self, entry: Entry, rate: float) -> Order:
+        steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
+        budget = Budget(
+            steps=steps and math.ceil(steps * share), minutes=minutes and minutes * share
+        )
+        return self._order(f"tuning/{entry.folder}/rate-{rate}", entry, rate, 0, budget)
+
+    def _final(self, entry: Entry, seed: int) -> Order:
+        folder, options = f"runs/{entry.folder}/seed-{seed}", self.options
+        order = self._order(folder, entry, self._rate(entry), seed, self.budget)
+        test = {name: getattr(options, name) for name in ("field", "device")}
+        return order._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
+
+    def _order(self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget) -> Order:
+        own = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
+        return Order(folder, self.options.objective, entry.keywords | to_plain(budget) | own, {})
+
+    def _carry_out(self, orders: Sequence[Order]) -> None:
+        options, outcomes = self.options, self.record["outcomes"]
+        due = [order for order in orders if order.folder not in outcomes]
+        for folder, outcome in carry_out(due, options.out, options.workers, self.threads):
+            outcomes[folder] = outcome
+            self._write()
+            score = f"{self.kind.metric.replace('_', ' ')} {figure(outcome['score'])}"
+            log.info("%s: %s", folder, "diverged" if outcome["score"] is None else score)
+
+    def _write(self) -> None:
+        options, rows = self.options, [self._row(entry) for entry in self.entries]
+        self.record["command"] = command_line(replace(options, width=self.record["width"]))
+        self.record["result"] = {
+            "objective": options.objective,
+            "match": options.matched,
+            "metric": self.kind.metric,
+            "tested": bool(self.test),
+            "finished": all(len(row["scores"]) == options.seeds for row in rows),
+            "ranking": ranking.ranked(rows),
+        }
+        write_record(options.out / STUDY, self.record)
+
+    def _row(self, entry: Entry) -> dict[str, Any]:
+        config = self.planned[entry.name][0]
+        runs = [self._final(entry, seed).folder for seed in self._seeds()]
+        ended = [self.record["outcomes"][run] for run in runs if run in self.record["outcomes"]]
+        whole = [outcome for outcome in ended if outcome["score"] is not None]
+        return {
+            "layout": entry.name,
+            "width": config.width,
+            "experts": next((part.experts for part in experts_of(config)), None),
+            "parameters": cost(config).parameters,
+            "macs_per_token": cost(config).macs_per_token,
+            "learning_rate": self._rate(entry),
+            "trials": [list(trial) for trial in self._trials(entry).items()],
+            "runs": runs,
+            "scores": [outcome["score"] for outcome in ended],
+            "diverged": len(ended) - len(whole),
+            "tokens": round(fmean(o["tokens"] for o in whole)) if whole else None,
+            "seconds": fmean(o["seconds"] for o in whole) if whole else None,
+        }

@@ -1,0 +1,40 @@
+"""What a study needs to know of each `train` command."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Recipe
+from loopfold.data.store import Store
+from loopfold.jobs import pretrain, train_icl, train_lm, train_table
+from loopfold.jobs.encoder_options import TrainElectra, TrainMLM
+from loopfold.jobs.icl_options import TrainICL
+from loopfold.jobs.options import Result, TrainLM
+from loopfold.jobs.table_options import TrainTable
+from loopfold.jobs.text_run import TextRun
+
+Planned = tuple[ModelConfig, Recipe]
+
+
+class Kind(NamedTuple):
+    options: type
+    train: Callable[..., Result]
+    metric: str  # lower is better
+    text_run: Callable[[Any], TextRun] | None = None
+    without_text: Callable[[Any], Planned] | None = None
+
+    def plan(self, options: Any, store: Store | None, threads: int) -> Planned:
+        """What these options would train. It refuses what `train` would."""
+        if self.text_run:
+            return self.text_run(options).plan(store, threads)
+        assert self.without_text
+        return self.without_text(options)
+
+
+KINDS = {
+    "lm": Kind(TrainLM, train_lm.train_lm, "bits_per_byte", TextRun),
+    "mlm": Kind(TrainMLM, pretrain.train_mlm, "loss", pretrain.EncoderRun),
+    "electra": Kind(TrainElectra, pretrain.train_electra, "loss", pretrain.EncoderRun),
+    "icl": Kind(TrainICL, train_icl.train_icl, "error", without_text=train_icl.plan),
+    "table": Kind(TrainTable, train_table.train_table, "loss", without_text=train_table.plan),
+}

@@ -1,0 +1,129 @@
+"""What a training step does between its matrix products, from the norms to the loss.
+
+torch spends several passes over memory on each, and the native kernel one. Each function ends with
+its definition, which runs wherever the kernel does not.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from loopfold.kernels import native, records
+
+IGNORED = -100  # torch's mark for a target that does not count
+
+Angles = tuple[Tensor, Tensor]  # cosines and sines, [rows or 1, states, 1, pairs]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.shape[-1:] == weight.shape and (kernel := native.vectorised(x, weight)):
+        return _Norm.apply(kernel, x, weight, eps, None)
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def place_heads(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
+    """x is [rows, states, heads, size]. With an `eps`, each head is scaled to unit size.
+
+    Then its channels j and j + pairs turn together, for j < pairs.
+    """
+    if eps is None and angles is None:
+        return x
+    in_step = angles is None or angles[0].shape[1] == x.shape[1]
+    if in_step and (kernel := native.vectorised(x, *angles or ())):
+        return _Norm.apply(kernel, x, None, eps, angles)
+    if eps is not None:
+        x = F.rms_norm(x, x.shape[-1:], eps=eps)
+    if angles is None:
+        return x
+    (cos, sin), pairs = angles, angles[0].shape[-1]
+    a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def convolve(x: Tensor, taps: Tensor) -> Tensor:
+    """State i of x [rows, states, width] becomes the sum of taps[k] times state i − k."""
+    if x.shape[2:] == taps.shape[1:] and (kernel := native.vectorised(x, taps)):
+        return _Convolve.apply(kernel, x, taps)
+    windows = F.pad(x, (0, 0, len(taps) - 1, 0)).unfold(1, len(taps), 1)
+    return (windows * taps.flip(0).T).sum(-1)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    kernel = native.vectorised(x)
+    return _SquaredReLU.apply(kernel, x) if kernel else F.relu(x).square()
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Summed over logits [rows, classes]."""
+    if kernel := native.vectorised(logits):
+        known = (targets >= 0) & (targets < logits.shape[1]) | (targets == IGNORED)
+        if targets.shape == logits.shape[:1] and known.all():  # or torch says what is wrong
+            return _CrossEntropy.apply(kernel, logits, targets.long())
+    return F.cross_entropy(logits, targets, reduction="sum")
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernel: native.Kernel,
+        x: Tensor,
+        weight: Tensor | None,
+        eps: float | None,
+        angles: Angles | None,
+    ) -> Tensor:
+        given = (x, weight, *(angles or (None, None)))
+        tensors = [None if tensor is None else tensor.contiguous() for tensor in given]
+        ctx.kernel, ctx.eps = kernel, eps
+        ctx.save_for_backward(*tensors)
+        return kernel.norm(records.RowNorm.of(eps, *tensors), tensors[0], None)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        grads = ctx.kernel.norm(records.RowNorm.of(ctx.eps, *tensors), tensors[0], grad)
+        return None, *grads, None, None
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: native.Kernel, x: Tensor, taps: Tensor) -> Tensor:
+        ctx.kernel = kernel
+        ctx.save_for_backward(x, taps)
+        return kernel.convolve(x, taps, None)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.kernel.convolve(*ctx.saved_tensors, grad)
+
+
+class _SquaredReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: native.Kernel, x: Tensor) -> Tensor:
+        ctx.kernel = kernel
+        ctx.save_for_backward(x)
+        return kernel.squared_relu(x, None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.kernel.squared_relu(*ctx.saved_tensors, grad)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: native.Kernel, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.kernel, totals = kernel, kernel.log_sum_exp(logits)
+        ctx.save_for_backward(logits, totals, targets)
+        right = logits.gather(1, targets.clamp_min(0)[:, None])[:, 0]
+        return (totals - right).masked_fill(targets == IGNORED, 0).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.kernel.entropy_gradient(*ctx.saved_tensors, float(grad)), None

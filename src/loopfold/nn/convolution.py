@@ -1,0 +1,36 @@
+"""A short gated convolution, which takes attention's place where only neighbours matter."""
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.config.parts import Convolution
+from loopfold.kernels.rowwise import convolve
+from loopfold.nn.frame import Scope, take
+from loopfold.nn.layers import Linear, Start
+from loopfold.nn.routing import Routes
+
+
+class GatedConvolution(nn.Module):
+    """Each channel mixes its last few values by weights of its own, and the state gates that."""
+
+    def __init__(self, width: int, config: Convolution, start: Start) -> None:
+        super().__init__()
+        self.taps = nn.Parameter(
+            torch.randn(config.span, width) * config.span**-0.5
+        )  # newest first
+        self.gate = Linear(width, width, False, start.inner)
+        self.output = Linear(width, width, False, start.output)
+
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
+    ) -> tuple[Tensor, dict[str, Routes]]:
+        if scope.slot is None:
+            mixed = convolve(values, self.taps)
+        else:
+            # All values are kept, as attention's are, so that a state may leave a loop early.
+            frame = scope.keys
+            (kept,) = scope.slot.extend([values[:, None]], frame.index, frame.past + frame.size)
+            earlier = frame.index[..., None] - torch.arange(len(self.taps), device=values.device)
+            windows = take(kept[:, 0], earlier.flatten(1)).unflatten(1, earlier.shape[1:])
+            mixed = (windows.masked_fill(earlier[..., None] < 0, 0) * self.taps).sum(2)
+        return self.output(self.gate(queries) * mixed), {}

@@ -1,0 +1,176 @@
+"""What report.html says of a run, and of a study."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from loopfold.config.cost import cost
+from loopfold.config.model import ModelConfig
+from loopfold.report import charts
+from loopfold.report.charts import Line
+from loopfold.report.diagram import diagram
+from loopfold.report.html import Node, chart, document, note, table, tag
+from loopfold.report.standings import remarks, standings, title_of
+from loopfold.report.text import figure
+
+MAX_POINTS = 100  # of a curve; more are averaged
+MAX_EXPERT_CHARTS = 12
+_AXES = {"seconds": "time", "tokens": "tokens", "macs": "MACs"}
+_ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
+
+
+class Run(NamedTuple):
+    config: ModelConfig
+    log: Sequence[Mapping[str, float]]
+    result: Mapping[str, Any]  # empty until it has finished
+    probe: Mapping[str, Any]  # likewise, and if it was sharded
+    command: str
+
+
+def run_page(run: Run) -> str:
+    counted = cost(run.config)
+    facts = {"width": run.config.width, "parameters": counted.parameters}
+    facts |= {"MACs per token": counted.macs_per_token, **run.result}
+    listed = (
+        tag("div", tag("dt", name.replace("_", " ")), tag("dd", figure(value)))
+        for name, value in facts.items()
+        if type(value) in (int, float)
+    )
+    return document(
+        f"A run of {run.config.layout}",
+        None if run.result else note("This run has not finished."),
+        tag("dl", *listed),
+        tag("pre", run.result["summary"]) if "summary" in run.result else None,
+        tag("pre", diagram(run.config)),
+        *_section("Training", _grid(*_training([[run]]))),
+        *_section("Depth", _grid(*_depth([[run]]))),
+        *_section("Experts", *_experts(run)),
+        *_section("Samples", *_samples(run)),
+        None if run.probe else note("The model's inside is measured as an unsharded run ends."),
+        *_command(run.command),
+    )
+
+
+def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], command: str) -> str:
+    """`runs` has each layout's seeds, in the order of the ranking."""
+    ranking, metric = result["ranking"], result["metric"].replace("_", " ")
+    groups, (head, *rows) = list(runs.values()), standings(result)
+    key = [tag("span", _swatch(series), name) for series, name in enumerate(runs)]
+    scores = [[score for score in row["scores"] if score is not None] for row in ranking]
+    trials = [Line(series, _finite(sorted(row["trials"]))) for series, row in enumerate(ranking)]
+    each = [
+        node
+        for series, (name, seeds) in enumerate(runs.items())
+        for run in seeds[:1]
+        for node in (
+            tag("h3", _swatch(series), name),
+            tag("pre", diagram(run.config)),
+            *_experts(run),
+            *_samples(run),
+        )
+    ]
+    return document(
+        title_of(result),
+        table(head, ([tag("span", _swatch(n), row[0]), *row[1:]] for n, row in enumerate(rows))),
+        *(tag("p", remark) for remark in remarks(result)),
+        _grid(
+            chart("Each seed's score", charts.scores(scores, metric)) if any(scores) else None,
+            _lines("The shorter tuning runs", trials, "learning rate", metric, "rate"),
+        ),
+        *_section("Training", _grid(*_training(groups)), key=key),
+        *_section("Depth", _grid(*_depth(groups)), key=key),
+        *_section("Each layout's first seed", *each),
+        *_command(command),
+    )
+
+
+def _training(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
+    def curves(x: str, y: str) -> list[Line]:
+        return [
+            Line(series, _averaged(_finite([(e[x], e[y]) for e in run.log if x in e and y in e])))
+            for series, runs in enumerate(groups)
+            for run in runs
+        ]
+
+    for x, name in _AXES.items():
+        label = x if x == "seconds" else name
+        yield _lines(f"Loss against {name}", curves(x, "loss"), label, "training loss", zoom=True)
+    names = {name for runs in groups for run in runs for entry in run.log for name in entry}
+    for metric in ("bits_per_byte", "error", "loss"):
+        if f"valid_{metric}" in names:
+            found = curves("seconds", f"valid_{metric}")
+            yield _lines("Held-out score", found, "seconds", metric.replace("_", " "), zoom=True)
+            break
+
+
+def _depth(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
+    probes = [
+        (series, run.probe) for series, runs in enumerate(groups) for run in runs if run.probe
+    ]
+    if probes:
+        metric = probes[0][1]["metric"].replace("_", " ")
+        by_loops = [Line(series, probe["by_loops"]) for series, probe in probes]
+        yield _lines("Quality against loops", by_loops, "loops", f"held-out {metric}", "count")
+        norms = [Line(n, _finite(list(enumerate(probe["state_norms"], 1)))) for n, probe in probes]
+        yield _lines("State norm by visit", norms, "block visit", "root mean square", "count")
+
+
+def _experts(run: Run) -> Iterator[Node]:
+    maps: dict[tuple[int, str], dict[str, list[float]]] = defaultdict(dict)
+    for use in sorted(run.probe.get("expert_use", ()), key=lambda use: use["block"]):
+        maps[use["stage"], use["router"]][f"{use['block'] + 1} · {use['visit'] + 1}"] = use["load"]
+    if maps:
+        yield note("Expert use by block and visit, on held-out rows. An even share is 1×.")
+        yield _grid(
+            *(
+                chart(
+                    f"{_ROUTERS[router]} experts of {run.config.shapes[stage]}", charts.loads(rows)
+                )
+                for (stage, router), rows in sorted(maps.items())[:MAX_EXPERT_CHARTS]
+            )
+        )
+
+
+def _samples(run: Run) -> Iterator[Node]:
+    if samples := run.probe.get("samples"):
+        yield note("Held-out text in bold, and how the model goes on.")
+        for prompt, continuation in samples:
+            yield tag("blockquote", tag("b", prompt), continuation)
+
+
+def _command(command: str) -> Iterator[Node]:
+    if command:
+        again = note("With the same --out it resumes; with another it starts afresh.")
+        yield from _section("To reproduce", tag("pre", command, class_="command"), again)
+
+
+def _section(title: str, *content: Node, key: Sequence[Node] = ()) -> list[Node]:
+    legend = tag("p", *key, class_="key") if key else None
+    return [tag("h2", title), legend, *content] if any(n is not None for n in content) else []
+
+
+def _grid(*figures: Node) -> Node:
+    return tag("div", *figures, class_="charts") if any(f is not None for f in figures) else None
+
+
+def _lines(
+    caption: str, lines: Sequence[Line], x: str, y: str, x_kind: str = "amount", zoom: bool = False
+) -> Node:
+    drawn = [line for line in lines if line.points]
+    return chart(caption, charts.lines(drawn, x, y, x_kind, zoom)) if drawn else None
+
+
+def _swatch(series: int) -> Node:
+    return tag("span", class_="swatch", style=f"background: {charts.colour(series)}")
+
+
+def _finite(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:
+    return [point for point in points if point[1] is not None and math.isfinite(point[1])]
+
+
+def _averaged(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:
+    size = max(1, math.ceil(len(points) / MAX_POINTS))
+    parts = (points[first : first + size] for first in range(0, len(points), size))
+    return [[fmean(values) for values in zip(*part, strict=True)] for part in parts]

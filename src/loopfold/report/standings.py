@@ -1,0 +1,68 @@
+"""A study's result in words and figures, for the terminal and the page alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loopfold.report.text import figure, table
+
+_EQUAL = {"time": "time", "steps": "steps", "macs": "MACs a token", "parameters": "parameters"}
+
+
+def title_of(result: Mapping[str, Any]) -> str:
+    return f"{len(result['ranking'])} layouts at equal {_EQUAL[result['match']]}"
+
+
+def standings(result: Mapping[str, Any]) -> list[list[str]]:
+    """A head, and a row for each layout. A column that would be empty is left out."""
+    ranks = {row["layout"]: rank for rank, row in enumerate(result["ranking"], 1)}
+    rows = [
+        {
+            "layout": f"{rank}. {row['layout']}",
+            result["metric"].replace("_", " "): row["score"],
+            "spread": row["spread"],
+            "within noise of": ", ".join(str(ranks[n]) for n in row["within_noise_of"]) or None,
+            "diverged": f"{row['diverged']} of {len(row['scores'])}" if row["diverged"] else None,
+            "width": row["width"],
+            "experts": row["experts"],
+            "parameters": row["parameters"],
+            "MACs a token": row["macs_per_token"],
+            "rate": f"{row['learning_rate']:.2g}",
+            "tokens": row["tokens"],
+            "seconds": row["seconds"],
+        }
+        for rank, row in enumerate(result["ranking"], 1)
+    ]
+    names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return [names, *([figure(row[name]) for name in names] for row in rows)]
+
+
+def remarks(result: Mapping[str, Any]) -> list[str]:
+    if not result["finished"]:
+        return ["The study has not finished. Its command resumes it."]
+    ranking, seeds = result["ranking"], len(result["ranking"][0]["scores"])
+    best, *rest = ranking
+    said = ["Every run diverged. Give a lower --learning-rate, or --tune."]
+    if best["score"] is not None:
+        said = [f"{best['layout']} has the lowest {result['metric'].replace('_', ' ')}."]
+        if best["diverged"]:
+            said = ["Every layout diverged at least once. Give a lower --learning-rate, or --tune."]
+        elif seeds == 1:
+            said += ["One seed cannot tell a difference from noise; give --seeds 3."]
+        elif best["within_noise_of"]:
+            said += [f"Its lead over {' and '.join(best['within_noise_of'])} is within noise."]
+        elif any(row["spread"] is not None for row in rest):
+            said += ["Its lead is larger than the noise."]
+    said = [" ".join(said)]
+    if seeds > 1:
+        said += [
+            f"A score is the mean of {seeds} seeds, and its spread their standard deviation. Two "
+            "are within noise if Student's t-test at 5% cannot tell them apart."
+        ]
+    if any(row["trials"] for row in ranking) and not result["tested"]:
+        said += ["The rates were tuned on the held-out data of these scores, which flatters all."]
+    return said
+
+
+def summary(result: Mapping[str, Any]) -> str:
+    parts = title_of(result), table(standings(result)), "\n".join(remarks(result))
+    return "\n\n".join([*parts, f"The report is {result['report']}"])
