@@ -20,7 +20,7 @@ KINDS = {  # an operator belongs to the first whose pattern it matches
     "matrix products": r"::(b?mm|addmm|baddbmm)$|loopfold.*(matmul|experts)|_Relayed",
     "attention": r"_Causal|scaled_dot_product",
     "loss": r"_CrossEntropy|log_softmax|nll_loss",
-    "routing": r"_Route|topk|softmax|sigmoid",
+    "routing": r"topk|softmax|sigmoid",
     "norms and positions": r"_Norm|layer_norm",
     "all else": "",
 }
@@ -72,6 +72,7 @@ def main():
     parser.add_argument("--operators", type=int, default=0, help="list this many of the slowest")
     arguments = parser.parse_args()
     set_up()
+    torch.ones(1 << 28)  # or the profiler's records would push tensors onto untouched pages
     for layout in arguments.layouts:
         config = loopfold.ModelConfig(
             layout=layout, width=arguments.width, vocab_size=4096, context=256

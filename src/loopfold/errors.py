@@ -21,6 +21,9 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(message)
         self.signal = signal
 
+    def __reduce__(self) -> tuple[type, tuple[int, str]]:
+        return type(self), (self.signal, str(self))  # a worker sends it to its parent
+
 
 def require(condition: object, message: str) -> None:
     if not condition:

@@ -105,6 +105,7 @@ def test_a_run_that_diverges_is_ranked_last_and_the_rest_go_on(compare):
     result = compare("1,learning-rate=1e30", "1", steps=6)
     sound, diverged = result["ranking"]
     assert (sound["layout"], diverged["diverged"], diverged["score"]) == ("1", 1, None)
+    assert "lowest bits per byte of those that never diverged" in result["summary"]
     assert "1 of 1" in result["summary"] and "One seed cannot tell" in result["summary"]
 
 
@@ -157,6 +158,7 @@ def test_any_objective(objective, layouts, options, compare):
         options |= {"data": (), "vocab_size": None, "context": None}
     result = compare(*layouts, objective=objective, **options)
     assert all(math.isfinite(row["score"]) for row in result["ranking"])
+    assert result["unequal"] == ["spans"] * (objective == "mlm")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,10 @@ def test_any_objective(objective, layouts, options, compare):
         (["1", "1,width=x"], {}, "width must be a whole number"),
         (["1", "1,seed=3"], {}, "share their seed"),
         (["1", "1,experts=4"], {}, "needs a stage with e"),
-        (["1", "2"], {"experts": 4}, "no layout has one"),
+        (["1", "2"], {"experts": 4}, "there is none"),
+        (["1", "2"], {"outer": "convolution"}, "several stages"),
+        (["1", "1-1"], {"outer": "convolution", "objective": "mlm"}, "for language models"),
+        (["1", "2"], {"compile": True, "steps": None}, "leave it out"),
         (["1", "2"], {"match": "time"}, "takes --minutes"),
         (["1", "2"], {"dims": 4}, "takes no --dims"),
         (["1", "2"], {"data": ()}, "no data"),

@@ -83,3 +83,11 @@ def test_the_thread_count_changes_no_bit():
         found.append(results(both, torch.float32, x, weight, taps))
     torch.set_num_threads(before)
     assert_close(*found, rtol=0, atol=0)
+
+
+def test_an_empty_batch_gives_zero_gradients(monkeypatch):
+    monkeypatch.undo()
+    _, _, of_weight = results(
+        rowwise.convolve, torch.float32, torch.ones(0, 5, 8), torch.ones(4, 8)
+    )
+    assert not of_weight.any()

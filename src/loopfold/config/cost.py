@@ -47,7 +47,7 @@ class _Part(NamedTuple):
 def cost(
     config: ModelConfig, loops: Loops = None, recompute: bool = False, length: int | None = None
 ) -> Cost:
-    """`length` is that of the rows whose activations are counted, if it is not the context."""
+    """`length` is that of the rows, if it is not the context."""
     d, (input_map, head) = config.width, _ends(config)
     parameters = input_map.parameters + head.parameters + _norm(config.final_norm, d)
     parameters += config.learned_positions * config.context * config.embed_width
@@ -71,7 +71,7 @@ def cost(
                 macs += 2 * d * d * share
             case Visit():
                 block, attention, remembered, scores = blocks[step.stage], stage.attention, d, 0.0
-                macs += _visit_macs(config, step, block)
+                macs += _visit_macs(config, step, block, length or config.context)
                 if isinstance(attention, Heads):
                     remembered = 2 * attention.cached_heads * attention.shape[1]
                     if attention.dropout or isinstance(attention, Relative):  # no fused softmax
@@ -92,7 +92,7 @@ def _share(config: ModelConfig, stride: int, first_only: bool = False) -> float:
     return (1 if first_only else config.encoder.states(config.context, stride)) / config.context
 
 
-def _visit_macs(config: ModelConfig, step: Visit, block: _Part) -> float:
+def _visit_macs(config: ModelConfig, step: Visit, block: _Part, length: int) -> float:
     attention, d = config.stages[step.stage].attention, config.width
     queries = _share(config, step.stride, step.first_only)
     if not isinstance(attention, Heads):
@@ -103,10 +103,10 @@ def _visit_macs(config: ModelConfig, step: Visit, block: _Part) -> float:
         routed = attention.value_router * attention.shape[0] * attention.experts
         for_key = d * ((1 + attention.active) * inner + routed)
     macs = (block.macs - for_key) * queries + for_key * keys
-    macs += 2 * math.prod(attention.shape) * config.context * queries * keys
+    macs += 2 * math.prod(attention.shape) * length * queries * keys
     if isinstance(attention, Relative):
         distances = step.stride // step.key_stride * queries + keys
-        macs += inner * distances * (d + config.context * queries)
+        macs += inner * distances * (d + length * queries)
     return macs
 
 

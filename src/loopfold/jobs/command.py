@@ -1,13 +1,22 @@
 """The command line that stands for some options."""
 
+import os
 import re
 import shlex
+import subprocess
 from dataclasses import fields
 from typing import Any
 
+from loopfold.training.team import team
+
 
 def command_line(options: Any) -> str:
-    words = ["loopfold", *re.sub("^Train", "train ", type(options).__name__).lower().split()]
+    launcher = f"torchrun --nproc-per-node {team().size} -m".split() * team().launched
+    words = [
+        *launcher,
+        "loopfold",
+        *re.sub("^Train", "train ", type(options).__name__).lower().split(),
+    ]
     for field in sorted(fields(options), key=lambda field: field.kw_only is True):
         value = getattr(options, field.name)
         if value == field.default or field.name == "quiet":
@@ -21,4 +30,4 @@ def command_line(options: Any) -> str:
             words.append(
                 f"FILE.py:{getattr(item, '__name__', 'F')}" if callable(item) else str(item)
             )
-    return shlex.join(words)
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

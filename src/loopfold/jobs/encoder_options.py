@@ -33,6 +33,9 @@ class TrainElectra(TextRunOptions):
     def check(self) -> None:
         super().check()
         require_range("context", self.context, 8)
+        require(
+            self.outer is None, "--outer is for language models, which read earlier tokens only"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import fields, replace
+from typing import NamedTuple
 
 import torch
 
@@ -31,6 +32,14 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MINUTES = 10
 PROBE_SECONDS, PROBE_SHARE = 10, 0.05  # the more of these, after the budget, for other loop counts
+
+
+class Planned(NamedTuple):
+    """What a `train` command would do, apart from its data and budget."""
+
+    config: ModelConfig
+    recipe: Recipe
+    others: Result  # further choices that move its score
 
 
 def recipe_and_budget(options: NewRunOptions, default: Recipe) -> tuple[Recipe, Budget]:
@@ -94,6 +103,7 @@ def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions)
             updater, run, budget, options.seed, options.save_every, options.log_every
         )
         run.update(command=command_line(options), result=None)
+        forget_probe(run)
         logs = options.tensorboard and team().leads
         board = tensorboard(run.path / BOARD, loop.at.step + 1) if logs else nullcontext()
         with progress("training", options.quiet) as report, board as listener:
@@ -105,9 +115,14 @@ def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions)
 
 def _probe(updater: Updater, run: RunFolder, at: Position) -> None:
     objective, seconds = updater.objective, max(PROBE_SECONDS, PROBE_SHARE * at.seconds)
-    with updater.hardware.autocast():
+    with updater.hardware.autocast(), updater.parallel.eager():
         found = probe(objective, updater.micro_batch, at.valid[objective.metric], seconds)
     write_record(run.path / PROBE, found)
+
+
+def forget_probe(run: RunFolder) -> None:
+    """For when it is no longer of the folder's model."""
+    team().by_lead(lambda: (run.path / PROBE).unlink(missing_ok=True))
 
 
 def finish(run: RunFolder, result: Result) -> Result:

@@ -204,6 +204,8 @@ class _Shrinking:
                 Updater(objective, self.recipe, self.hardware, rows), run, budget, options
             )
             steps, seconds = at.step, seconds + at.seconds
+            if untrained <= at.best["loss"] or at.best["step"] != at.step:
+                running.forget_probe(run)
             if untrained <= at.best["loss"]:
                 student = relaid(self.teacher, plan, self.sequencer.limit)
             else:

@@ -19,6 +19,7 @@ from loopfold.jobs import configure
 from loopfold.jobs.options import Result, TextRunOptions
 from loopfold.jobs.prepare import Corpus
 from loopfold.jobs.running import (
+    Planned,
     describe,
     earlier_result,
     hardware_of,
@@ -85,12 +86,14 @@ class TextRun:
             )
         return result
 
-    def plan(self, store: Store | None, threads: int) -> tuple[ModelConfig, Recipe]:
+    def plan(self, store: Store | None, threads: int) -> Planned:
         """What `train` would build, if it had these tokens."""
-        if store is None:
-            return self.smallest, self.recipe
-        width = self.options.width or self._derive_width(store, threads)
-        return self.config(width, self.vocabulary(store), store.tokenizer.end), self.recipe
+        config = self.smallest
+        if store is not None:
+            width = self.options.width or self._derive_width(store, threads)
+            config = self.config(width, self.vocabulary(store), store.tokenizer.end)
+        others = {name: self.settings[name] for name in self.settings.keys() - {"seed", "recipe"}}
+        return Planned(config, self.recipe, others)
 
     def settled(self, config: ModelConfig) -> TextRunOptions:
         """The options that give this model on any machine."""

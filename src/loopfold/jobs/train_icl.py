@@ -7,8 +7,6 @@ import torch
 
 from loopfold.config.cost import cost
 from loopfold.config.learners import tuned_recipe, with_last_loop
-from loopfold.config.model import ModelConfig
-from loopfold.config.recipe import Recipe
 from loopfold.config.records import to_plain
 from loopfold.data.sources import fingerprint
 from loopfold.data.tables import Tables, find_tables, read_split, table_name
@@ -78,11 +76,13 @@ def train_icl(options: TrainICL) -> Result:
         return running.record_result(run, model.config, at, "error")
 
 
-def plan(options: TrainICL) -> tuple[ModelConfig, Recipe]:
+def plan(options: TrainICL) -> running.Planned:
     """What `train_icl` would build."""
     _, prompt = task_and_prompt(options)
     config, syllabus = model_and_syllabus(options, prompt)
-    return config, running.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))[0]
+    recipe, _ = running.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
+    others = {"symmetric": syllabus.symmetric, "curriculum": syllabus.curriculum}
+    return running.Planned(config, recipe, others)
 
 
 def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:

@@ -5,8 +5,7 @@ import logging
 import torch
 
 from loopfold.config.cost import cost
-from loopfold.config.model import ModelConfig
-from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
 from loopfold.config.tables import RECIPE, table_config
 from loopfold.jobs import running
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 @takes(TrainTable)
 def train_table(options: TrainTable) -> Result:
     """Pretrains a table learner in the folder `out`, or resumes the run that is there."""
-    config, recipe = plan(options)
+    config, recipe, _ = plan(options)
     budget = running.budget_of(options, Budget(minutes=running.DEFAULT_MINUTES))
     hardware = running.hardware_of(options, exact=True)
     rows = running.micro_batch(config, 2 * config.context, options, hardware)
@@ -47,6 +46,6 @@ def train_table(options: TrainTable) -> Result:
         return running.record_result(run, config, at, "loss")
 
 
-def plan(options: TrainTable) -> tuple[ModelConfig, Recipe]:
+def plan(options: TrainTable) -> running.Planned:
     config = table_config(options.layout, options.width, options.examples)
-    return config, running.with_flags(RECIPE, options)
+    return running.Planned(config, running.with_flags(RECIPE, options), {})

@@ -207,7 +207,7 @@ def may_take(*tensors: Tensor) -> bool:
 
 def vectorised(*tensors: Tensor) -> "Kernel | None":
     """The kernel, if it may take these tensors and has the vector instructions to beat torch."""
-    found = kernel() if may_take(*tensors) else None
+    found = kernel() if may_take(*tensors) and tensors[0].numel() else None
     return found if found and found.instructions != "plain" else None
 
 

@@ -48,7 +48,9 @@ def run_page(run: Run) -> str:
         *_section("Depth", _grid(*_depth([[run]]))),
         *_section("Experts", *_experts(run)),
         *_section("Samples", *_samples(run)),
-        None if run.probe else note("The model's inside is measured as an unsharded run ends."),
+        None
+        if run.probe
+        else note("Depth, experts and samples are shown of a finished, unsharded run's last step."),
         *_command(run.command),
     )
 

@@ -1,6 +1,6 @@
 """A study's result in words and figures, for the terminal and the page alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loopfold.report.text import figure, table
@@ -40,27 +40,32 @@ def remarks(result: Mapping[str, Any]) -> list[str]:
     if not result["finished"]:
         return ["The study has not finished. Its command resumes it."]
     ranking, seeds = result["ranking"], len(result["ranking"][0]["scores"])
-    best, *rest = ranking
-    said = ["Every run diverged. Give a lower --learning-rate, or --tune."]
-    if best["score"] is not None:
-        said = [f"{best['layout']} has the lowest {result['metric'].replace('_', ' ')}."]
-        if best["diverged"]:
-            said = ["Every layout diverged at least once. Give a lower --learning-rate, or --tune."]
-        elif seeds == 1:
-            said += ["One seed cannot tell a difference from noise; give --seeds 3."]
-        elif best["within_noise_of"]:
-            said += [f"Its lead over {' and '.join(best['within_noise_of'])} is within noise."]
-        elif any(row["spread"] is not None for row in rest):
-            said += ["Its lead is larger than the noise."]
-    said = [" ".join(said)]
+    said = [_verdict(ranking, result["metric"].replace("_", " "))]
     if seeds > 1:
         said += [
             f"A score is the mean of {seeds} seeds, and its spread their standard deviation. Two "
             "are within noise if Student's t-test at 5% cannot tell them apart."
         ]
+    if unequal := ", ".join(name.replace("_", " ") for name in result["unequal"]):
+        said += [f"The layouts also differ in these, which may count for more: {unequal}."]
+    if result["objective"] == "electra":
+        said += ["Each layout has a generator of its own, so a weaker one faces easier fakes."]
     if any(row["trials"] for row in ranking) and not result["tested"]:
         said += ["The rates were tuned on the held-out data of these scores, which flatters all."]
     return said
+
+
+def _verdict(ranking: Sequence[Mapping[str, Any]], metric: str) -> str:
+    sound = [row["layout"] for row in ranking if not row["diverged"]]
+    if not sound:
+        return "Every layout diverged. Give a lower --learning-rate, or --tune, and a new --out."
+    best, among = ranking[0], " of those that never diverged" * (len(sound) < len(ranking))
+    said = f"{best['layout']} has the lowest {metric}{among}."
+    if len(best["scores"]) == 1:
+        return f"{said} One seed cannot tell a difference from noise; give --seeds 3."
+    if close := [name for name in best["within_noise_of"] if name in sound]:
+        return f"{said} Its lead over {' and '.join(close)} is within noise."
+    return said + " Its lead is larger than the noise." * (len(sound) > 1)
 
 
 def summary(result: Mapping[str, Any]) -> str:

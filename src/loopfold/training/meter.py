@@ -20,7 +20,12 @@ def metered(trunk: Trunk, add: Callable[[int], None]) -> Iterator[None]:
     def count(_: Trunk, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if torch.is_grad_enabled():
             rows, tokens, _width = arguments[0].shape
-            add(3 * rows * tokens * _planned(trunk.config, keywords["loops"]).macs_per_token)
+            add(
+                3
+                * rows
+                * tokens
+                * _planned(trunk.config, keywords["loops"], length=tokens).macs_per_token
+            )
 
     with trunk.register_forward_pre_hook(count, with_kwargs=True):
         yield

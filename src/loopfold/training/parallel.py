@@ -45,9 +45,12 @@ class Alone:
 
     def consult(self, work: Callable[[], T]) -> T:
         """Runs the model outside a step. All members get the lead's result, and so stay agreed."""
-        eager = torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
-        with torch.no_grad(), eager:
+        with torch.no_grad(), self.eager():
             return team().leads_own(self._with_weights(work))
+
+    def eager(self) -> AbstractContextManager[Any]:
+        """Outside a step shapes vary, and each would be compiled anew."""
+        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
 
     def placed(self, tensor: Tensor) -> Tensor:
         """A checkpoint's tensor as this process holds it. For a meta tensor, room for one."""

@@ -24,11 +24,11 @@ from loopfold.jobs.command import command_line
 from loopfold.jobs.options import Prepare, Result, TextOptions, takes
 from loopfold.jobs.prepare import Corpus
 from loopfold.jobs.reporting import write_study_report
-from loopfold.jobs.running import DEFAULT_MINUTES, budget_of, hardware_of, micro_batch
+from loopfold.jobs.running import DEFAULT_MINUTES, Planned, budget_of, hardware_of, micro_batch
 from loopfold.jobs.study import ranking
 from loopfold.jobs.study.entries import Entry, entries_of
 from loopfold.jobs.study.matching import UNITS, Goal, experts_of, matched, size_of
-from loopfold.jobs.study.objectives import KINDS, Planned
+from loopfold.jobs.study.objectives import KINDS
 from loopfold.jobs.study.workers import Order, carry_out
 from loopfold.jobs.study_options import Compare
 from loopfold.progress import clock, launched_rank
@@ -59,6 +59,11 @@ class _Study:
             options.workers <= torch.get_num_threads(),
             f"{options.workers} workers cannot share {torch.get_num_threads()} threads; give fewer",
         )
+        hardware = hardware_of(options, exact=not self.kind.text_run)
+        require(
+            options.workers == 1 or hardware.device.type == "cpu" or not self.budget.minutes,
+            f"workers would take time from each other on {hardware.device}; give --steps, or one",
+        )
         self.threads = torch.get_num_threads() // options.workers
         self.entries = entries_of(options, self.kind.options)
         self.store: Store | None = None
@@ -76,7 +81,9 @@ class _Study:
             **{name: getattr(options, name) for name in ("objective", "tune", "tune_share")},
             "match": options.matched,
             **to_plain(self.budget),
-            "workers": options.workers if self.budget.minutes else None,  # they set the speed
+            "device": hardware.device.type,
+            "precision": str(hardware.dtype).removeprefix("torch."),
+            "threads": self.threads if self.budget.minutes else None,  # of a run
         }
         self.record = self._read()
 
@@ -165,13 +172,13 @@ class _Study:
                     self.entries[number] = matched(entry, self._config, goal)
 
     def _config(self, entry: Entry) -> ModelConfig:
-        return self._plan(entry)[0]
+        return self._plan(entry).config
 
     def _enrol(self) -> None:
         """Layouts and seeds may be added to a study, but none that it has may change."""
         for entry in self.entries:
             with entry.named():
-                config, recipe = self.planned[entry.name] = self._plan(entry)
+                config, recipe, _ = self.planned[entry.name] = self._plan(entry)
                 own = self._train_options(entry)
                 micro_batch(config, config.context, own, hardware_of(own))  # it must fit in memory
             terms = {"model": to_plain(config), "recipe": to_plain(recipe)}
@@ -205,11 +212,13 @@ class _Study:
         }
 
     def _next_rate(self, entry: Entry) -> float:
-        return ranking.next_rate(self._trials(entry), self.planned[entry.name][1].learning_rate)
+        return ranking.next_rate(self._trials(entry), self.planned[entry.name].recipe.learning_rate)
 
     def _rate(self, entry: Entry) -> float:
         trials = self._trials(entry)
-        return ranking.best_rate(trials) if trials else self.planned[entry.name][1].learning_rate
+        return (
+            ranking.best_rate(trials) if trials else self.planned[entry.name].recipe.learning_rate
+        )
 
     def _trial(self, entry: Entry, rate: float) -> Order:
         steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
@@ -244,14 +253,24 @@ class _Study:
             "objective": options.objective,
             "match": options.matched,
             "metric": self.kind.metric,
+            "unequal": self._unequal(),
             "tested": bool(self.test),
             "finished": all(len(row["scores"]) == options.seeds for row in rows),
             "ranking": ranking.ranked(rows),
         }
         write_record(options.out / STUDY, self.record)
 
+    def _unequal(self) -> list[str]:
+        """What differs among the runs besides their models and rates."""
+        terms = [
+            {"batch_size": recipe.batch_size, "context": config.context}
+            | {"optimizer": recipe.optimizer, **others}
+            for config, recipe, others in (self.planned[entry.name] for entry in self.entries)
+        ]
+        return sorted(name for name in terms[0] if len({own[name] for own in terms}) > 1)
+
     def _row(self, entry: Entry) -> dict[str, Any]:
-        config = self.planned[entry.name][0]
+        config = self.planned[entry.name].config
         runs = [self._final(entry, seed).folder for seed in self._seeds()]
         ended = [self.record["outcomes"][run] for run in runs if run in self.record["outcomes"]]
         whole = [outcome for outcome in ended if outcome["score"] is not None]

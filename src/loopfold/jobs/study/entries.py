@@ -71,8 +71,9 @@ def entries_of(options: Compare, train_options: type) -> list[Entry]:
         )
     for name in shared:
         require(
-            any(name in entry.keywords for entry in entries),
-            f"{_flag(name)} needs a stage with {mark_needed_by(name)}, and no layout has one",
+            name == "width" or any(name in entry.keywords for entry in entries),
+            f"{_flag(name)} needs a layout with {mark_needed_by(name) or 'several stages'}, and "
+            "there is none",
         )
     return entries
 
@@ -99,7 +100,12 @@ def _entry(text: str, shared: dict[str, Any], allowed: Sequence[str]) -> Entry:
         require(name not in own, f"{text!r:.80}: {name} is given twice")
         own[name] = _value(value)
     head = head if is_preset else layout
-    fitting = {name: value for name, value in shared.items() if mark_needed_by(name) in layout}
+    passed_over = {"width", "outer"} if is_preset else set() if "-" in layout else {"outer"}
+    fitting = {
+        name: value
+        for name, value in shared.items()
+        if mark_needed_by(name) in layout and name not in passed_over
+    }
     return Entry(
         ",".join([head, *(f"{_flag(name)[2:]}={value}".lower() for name, value in own.items())]),
         {"preset" if is_preset else "layout": head, **fitting, **own},

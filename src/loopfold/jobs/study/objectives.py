@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from loopfold.config.model import ModelConfig
-from loopfold.config.recipe import Recipe
 from loopfold.data.store import Store
 from loopfold.jobs import pretrain, train_icl, train_lm, train_table
 from loopfold.jobs.encoder_options import TrainElectra, TrainMLM
 from loopfold.jobs.icl_options import TrainICL
 from loopfold.jobs.options import Result, TrainLM
+from loopfold.jobs.running import Planned
 from loopfold.jobs.table_options import TrainTable
 from loopfold.jobs.text_run import TextRun
-
-Planned = tuple[ModelConfig, Recipe]
 
 
 class Kind(NamedTuple):

@@ -1,6 +1,7 @@
 """Carries out a study's runs, one after another or several at a time."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from contextlib import chdir
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import joblib
 import torch
 
-from loopfold.errors import Diverged, Interrupted
+from loopfold.errors import Diverged, Interrupted, LoopfoldError
 from loopfold.jobs.evaluate import evaluate
 from loopfold.jobs.study.objectives import KINDS
 from loopfold.training.signals import handled_by
@@ -34,7 +35,13 @@ def carry_out(
     quiet = (order._replace(keywords=order.keywords | {"quiet": True}) for order in orders)
     with handled_by(_stop), joblib.parallel_config("loky", inner_max_num_threads=threads):
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
-        yield from pool(joblib.delayed(_run_apart)(o, out, Path.cwd(), threads) for o in quiet)
+        try:
+            yield from pool(joblib.delayed(_run_apart)(o, out, Path.cwd(), threads) for o in quiet)
+        except BrokenExecutor:
+            raise LoopfoldError(
+                "a worker was killed, perhaps for memory, which each plans to have to itself. The "
+                "same command resumes; a smaller --micro-batch needs less"
+            ) from None
 
 
 def _run(order: Order, out: Path) -> tuple[str, Outcome]:
