@@ -44,7 +44,8 @@ def train(store, out, kind, seed):
                     block.set_submodule(name, PerVisit(part, block))
         return model
 
-    options = ABLATED | {"layout": f"2x{LOOPS}e", "experts": 7, "width": WIDTH, "seed": seed}
+    options = ABLATED | {"layout": f"2x{LOOPS}e", "width": WIDTH, "seed": seed}
+    options |= {"experts": 7, "expert_width": WIDTH}
     with mock.patch.object(TextRun, "new_model", new_model):
         result = loopfold.train_lm(data=store, out=out / f"{kind}-{seed}", quiet=True, **options)
     return result["bits_per_byte"]

@@ -12,11 +12,11 @@ from pathlib import Path
 import loopfold
 
 WIDTH, TUNING_BOOKS = 96, 8
-ABLATED = {"steps": 300}
-TUNED = {"tune": 3, "tune_share": 0.2}
-WIDE = "expert-width=96"
+ABLATED = {"steps": 300, "save_every": 300}
+WIDE, LOCAL, LONG = "expert-width=96", "outer=convolution", "context=1024,batch-size=2"
+FEW = "attention-experts=1,experts=4"
+NARROW = "expert-width=32,ff-active=12,attention-experts=2,attention-active=2"
 PARTS = {
-    # Scored on the tuning books, since these chose the settings of the rest.
     "ablations": ABLATED
     | {
         "match": "parameters",
@@ -28,10 +28,42 @@ PARTS = {
             f"1x4e,{WIDE}",
             f"4e,{WIDE},attention-experts=1",
             "2x2e,expert-width=32",
-            "2x2e,expert-width=32,ff-active=12,attention-experts=2,attention-active=2",
+            f"2x2e,{NARROW}",
         ],
     },
+    # In timed parts all runs go at once, so that the drift of a shared machine meets them alike.
+    "time": {
+        "minutes": 26,
+        "workers": 28,
+        "tune": 3,
+        "tune_share": 0.09,
+        "layouts": [
+            *("2", "1x2", "4", "2x2", f"2e,{FEW}", "1x2e"),
+            *(f"1-1,{LOCAL}", f"1-1,{LOCAL},width=128", f"1-1/4-1,{LOCAL}"),
+            *(f"1e-1e,{LOCAL},{FEW}", f"1e-1e,{LOCAL},attention-experts=1,experts=2"),
+            f"1e-1x2e/4-1e,{LOCAL},{FEW}",
+            *(f"1-1,{LOCAL},{LONG}", f"1-1/4-1,{LOCAL},{LONG}"),
+        ],
+    },
+    "parameters": {
+        "match": "parameters",
+        "steps": 400,
+        "save_every": 400,
+        "layouts": [
+            *("4", "2x2", "4e,attention-experts=1", f"2x2e,{NARROW}"),
+            *("1-2/2-1", f"1-1x2e/2-1,{NARROW}"),
+        ],
+    },
+    # One seed at a longer budget, to choose the default of `train lm`.
+    "default": {
+        "minutes": 13,
+        "width": 128,
+        "seeds": 1,
+        "workers": 3,
+        "layouts": ["4", f"1-2,{LOCAL}", f"1e-2e,{LOCAL},{FEW}"],
+    },
 }
+ON_TUNING_BOOKS = "ablations", "default"  # since these choose settings
 
 
 def tokens(gutenberg, out):
@@ -59,7 +91,7 @@ def main():
     common = {"data": tokens(arguments.gutenberg, arguments.out), "width": WIDTH}
     common |= {"seeds": 2, "workers": 2}
     for name in arguments.parts:
-        test = () if name == "ablations" else arguments.gutenberg / "valid.jsonl.gz"
+        test = () if name in ON_TUNING_BOOKS else arguments.gutenberg / "valid.jsonl.gz"
         result = loopfold.compare(out=arguments.out / name, test=test, **common | PARTS[name])
         print(result["summary"], flush=True)
 

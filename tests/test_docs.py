@@ -20,7 +20,9 @@ from tests.support import prose, reviews, write_csv, write_jsonl
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need several processes, a download, a foreign file or long, so only their flags are checked.
-NOT_RUN = re.compile(r"torchrun|--format onnx|--tasks|--workers|import moeut|simple_evaluate|AutoModel")
+NOT_RUN = re.compile(
+    r"torchrun|--format onnx|--tasks|--workers|import moeut|simple_evaluate|AutoModel"
+)
 
 
 def examples(page):
@@ -59,7 +61,7 @@ def placeholders():
     ids, xs, ys = torch.randint(100, (2, 9)), torch.randn(16, 3), torch.arange(16.0) % 2
     names = {"input_ids": ids, "targets": ids, "xs": xs, "ys": ys, "queries": xs[:2]}
     names |= {"X": xs.numpy(), "y": ys.numpy(), "X_new": xs[:2].numpy()}
-    return names | {"loopfold": loopfold, "torch": torch}
+    return names | {"loopfold": loopfold, "torch": torch, "F": torch.nn.functional}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.stem)
@@ -67,7 +69,7 @@ def test_the_examples_run(page, trained, classifier, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Budget, "progress", lambda self, step, seconds: float(step > 0))
     monkeypatch.setattr(shrink_report, "MAX_SECONDS", 0.1)
-    monkeypatch.setattr(evaluate_icl, "DEFAULT_PROMPTS", 8)
+    monkeypatch.setattr(evaluate_icl, "PROMPTS", 8)
     monkeypatch.setattr(table_prior, "VALIDATED", 1)
     text, names = page.read_text("utf-8"), placeholders()
     write_files(text)

@@ -181,7 +181,7 @@ def test_any_objective(objective, layouts, options, compare):
         (["1", "2"], {"dims": 4}, "takes no --dims"),
         (["1", "2"], {"data": ()}, "no data"),
         (["1", "2"], {"test": "absent.txt"}, "does not exist"),
-        (["1", "2"], {"workers": 256}, "cannot share"),
+        (["1", "2"], {"workers": 256, "steps": None}, "give --workers 2"),
         (["1", "2"], {"seeds": 0}, "seeds must be"),
     ],
 )

@@ -55,17 +55,21 @@ class _Study:
         is_timed = options.matched == "time"
         default = Budget(minutes=DEFAULT_MINUTES) if is_timed else Budget(steps=DEFAULT_STEPS)
         self.budget = budget_of(options, default)
-        require(
-            options.workers <= torch.get_num_threads(),
-            f"{options.workers} workers cannot share {torch.get_num_threads()} threads; give fewer",
-        )
         hardware = hardware_of(options, exact=not self.kind.text_run)
         require(
             options.workers == 1 or hardware.device.type == "cpu" or not self.budget.minutes,
             f"workers would take time from each other on {hardware.device}; give --steps, or one",
         )
-        self.threads = torch.get_num_threads() // options.workers
+        self.threads = max(1, torch.get_num_threads() // options.workers)
         self.entries = entries_of(options, self.kind.options)
+        runs = len(self.entries) * options.seeds
+        require(
+            options.workers <= torch.get_num_threads()
+            or not self.budget.minutes
+            or runs == options.workers,
+            f"with more workers than threads, the last runs would have more of the machine; give "
+            f"--workers {runs}, or at most {torch.get_num_threads()}",
+        )
         self.store: Store | None = None
         self.planned: dict[str, Planned] = {}
         self.corpus = self._corpus() if self.kind.text_run else None
@@ -83,7 +87,8 @@ class _Study:
             **to_plain(self.budget),
             "device": hardware.device.type,
             "precision": str(hardware.dtype).removeprefix("torch."),
-            "threads": self.threads if self.budget.minutes else None,  # of a run
+            "workers": options.workers if self.budget.minutes else None,  # these set the speed
+            "threads": self.threads if self.budget.minutes else None,
         }
         self.record = self._read()
 
@@ -187,14 +192,13 @@ class _Study:
         self._write()
 
     def _announce(self) -> None:
-        runs, trials = (
-            len(self.entries) * self.options.seeds,
-            len(self._tuned()) * self.options.tune,
-        )
+        options, tuned = self.options, len(self._tuned())
+        runs, trials = len(self.entries) * options.seeds, tuned * options.tune
         work = f"{runs} runs" + f" and {trials} trials" * bool(trials)
         if self.budget.minutes:
-            total = 60 * self.budget.minutes * (runs + trials * self.options.tune_share)
-            work += f", which train for {clock(total / self.options.workers)} in all"
+            turns = math.ceil(runs / options.workers)
+            turns += math.ceil(tuned / options.workers) * options.tune * options.tune_share
+            work += f", which train for {clock(60 * self.budget.minutes * turns)} in all"
         log.info("The study has %s.", work)
 
     def _seeds(self) -> range:
