@@ -48,6 +48,7 @@ PARTS = {
     "parameters": {
         "match": "parameters",
         "steps": 400,
+        "learning_rate": 0.016,  # which the trials of the timed part chose for every layout
         "save_every": 400,
         "layouts": [
             *("4", "2x2", "4e,attention-experts=1", f"2x2e,{NARROW}"),
@@ -59,8 +60,8 @@ PARTS = {
         "minutes": 13,
         "width": 128,
         "seeds": 1,
-        "workers": 3,
-        "layouts": ["4", f"1-2,{LOCAL}", f"1e-2e,{LOCAL},{FEW}"],
+        "workers": 4,
+        "layouts": ["4", f"1-2,{LOCAL}", f"1-2,{LOCAL},learning-rate=0.016", f"1e-2e,{LOCAL},{FEW}"],
     },
 }
 ON_TUNING_BOOKS = "ablations", "default"  # since these choose settings

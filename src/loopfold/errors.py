@@ -44,6 +44,10 @@ def require_extra(extra: str, what: str, *modules: str) -> None:
     )
 
 
+def flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for an unknown name."""
     known = list(known)

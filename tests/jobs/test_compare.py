@@ -169,7 +169,7 @@ def test_any_objective(objective, layouts, options, compare):
         (["1", "2y"], {}, "not a stage"),
         (["1", "1-1/2"], {}, "1-1/2: .* must end at stride 1"),
         (["1", "1,2"], {}, "put spaces between layouts"),
-        (["1", "1,widht=8"], {}, "did you mean width"),
+        (["1", "1,widht=8"], {}, "did you mean --width"),
         (["1", "1,width=x"], {}, "width must be a whole number"),
         (["1", "1,seed=3"], {}, "share their seed"),
         (["1", "1,experts=4"], {}, "needs a stage with e"),

@@ -58,7 +58,7 @@ def hostile(tmp_path, monkeypatch):
 
 def test_a_run_writes_a_whole_page_that_needs_no_other_file(trained):
     page = Page(trained)
-    experts = {f"{kind} experts of 1x2e/2" for kind in ("Feed-forward", "Value", "Output")}
+    experts = {f"{kind} experts, stage 2" for kind in ("Feed-forward", "Value", "Output")}
     assert page.images.keys() == CAPTIONS | experts | {"Held-out score", "Quality against loops"}
     assert all(source.startswith("data:image/svg+xml") for source in page.images.values())
     assert not any("href" in tag or name == "script" for name, tag in page.tags)

@@ -13,26 +13,24 @@ from tyro import conf
 
 from loopfold.config.records import convert, field_types
 from loopfold.encoding import decoded
-from loopfold.errors import LoopfoldError, first_line, require, suggest
+from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
 from loopfold.jobs.options import TaskName
 
 MAX_CONFIG_BYTES = 1 << 20
 REPEATED = "prompt", "stop"  # given once for each value, since a value may well be several words
-DISPLACES = {  # a flag, and the option in the file that must then give way
-    "steps": "minutes",
-    "minutes": "steps",
-    "layout": "preset",
-    "preset": "layout",
-    **{name: name for name in REPEATED},
-}
+RIVALS = (  # a flag for one of a group makes the whole group in the file give way
+    ("steps", "minutes", "epochs"),
+    ("layout", "preset", "speedup", "max_drop"),
+    *((name,) for name in REPEATED),
+)
 
 
 def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, Any], Any]:
     """The keywords, and all flags as attributes. A flag beats the file, and that the default."""
     defaults = _read_config(_value_of("--config", arguments), options)
-    for flag, displaced in DISPLACES.items():
-        if _value_of(f"--{flag}", arguments) is not None:
-            defaults.pop(displaced, None)
+    for group in RIVALS:
+        if any(_value_of(flag(name), arguments) is not None for name in group):
+            defaults = {name: value for name, value in defaults.items() if name not in group}
     complaint = io.StringIO()
     try:
         with redirect_stderr(complaint):
@@ -73,7 +71,7 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
         ("config", Annotated[str | None, from_file], None),
     ]
     if "quiet" not in field_types(options):  # so that every command takes it
-        silent = conf.arg(help="Show no progress.")
+        silent = conf.arg(help="Show only warnings and the result.")
         fields.append(("quiet", Annotated[bool, silent], defaults.get("quiet", False)))
     unchecked = {"__post_init__": lambda self: None}  # the job checks, in its own words
     return dataclasses.make_dataclass(
@@ -81,9 +79,9 @@ def _flags(options: type, defaults: dict[str, Any]) -> type:
     )
 
 
-def _value_of(flag: str, arguments: list[str]) -> str | None:
+def _value_of(name: str, arguments: list[str]) -> str | None:
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if word.partition("=")[0] == flag:
+        if word.partition("=")[0] == name:
             return word.partition("=")[2] or following
     return None
 

@@ -160,8 +160,7 @@ def block_weights(stage: StageConfig, d: int) -> BlockWeights:
 
 def _block(stage: StageConfig, d: int) -> _Part:
     assert stage.attention and stage.feed_forward
-    kept = (6 if stage.norm.kind == "rms" else 4) * d  # torch's RMS norm is several operators
-    norms = _Part((1 + stage.normalises_feed_forward) * _norm(stage.norm, d), 0, kept)
+    norms = _Part((1 + stage.normalises_feed_forward) * _norm(stage.norm, d), 0, 4 * d)
     parts = norms, _attention(stage.attention, d), _feed_forward(stage.feed_forward, d)
     return _Part._make(map(sum, zip(*parts, strict=True)))
 

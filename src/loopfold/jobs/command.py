@@ -7,6 +7,7 @@ import subprocess
 from dataclasses import fields
 from typing import Any
 
+from loopfold.errors import flag
 from loopfold.training.team import team
 
 
@@ -21,11 +22,10 @@ def command_line(options: Any) -> str:
         value = getattr(options, field.name)
         if value == field.default or field.name == "quiet":
             continue
-        flag = field.name.replace("_", "-")
         if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            words.append(flag(field.name if value else f"no_{field.name}"))
             continue
-        words += [f"--{flag}"] * bool(field.kw_only)
+        words += [flag(field.name)] * bool(field.kw_only)
         for item in value if isinstance(value, tuple) else [value]:
             words.append(
                 f"FILE.py:{getattr(item, '__name__', 'F')}" if callable(item) else str(item)

@@ -15,7 +15,7 @@ from loopfold.config.parts import (
     SwitchHead,
 )
 from loopfold.config.presets import preset
-from loopfold.errors import require
+from loopfold.errors import flag, require
 from loopfold.jobs.options import ModelOptions
 
 DEFAULT_LAYOUT, DEFAULT_CONTEXT, DEFAULT_VOCABULARY = "4", 256, 4096
@@ -48,6 +48,7 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
         for shape in parse_layout(layout)
     )
     if options.outer == "convolution":
+        require(len(stages) > 1, f"--outer would leave {layout!r} no attention; write more stages")
         outer = {0, len(stages) - 1} if len(stages) > 2 else {0}
         stages = tuple(
             replace(stage, attention=Convolution()) if index in outer else stage
@@ -91,7 +92,7 @@ def override_stages(
         for name in names.split():
             require(
                 getattr(options, name) is None or any(mark in str(shape) for shape in shapes),
-                f"--{name.replace('_', '-')} needs a stage with {mark}, and {layout!r} has none",
+                f"{flag(name)} needs a stage with {mark}, and {layout!r} has none",
             )
     has_loop = any(shape.looped for shape in shapes)
     return tuple(

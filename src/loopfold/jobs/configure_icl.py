@@ -9,7 +9,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.presets import preset
 from loopfold.config.prompt import TABLES, Prompt, paper_task
 from loopfold.data.functions import Task, find_task, is_built_in
-from loopfold.errors import LoopfoldError, require, require_range
+from loopfold.errors import LoopfoldError, flag, require, require_range
 from loopfold.jobs.configure import override
 from loopfold.jobs.icl_options import TrainICL
 
@@ -66,7 +66,7 @@ def model_and_syllabus(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, 
 def _refuse_idle_options(options: TrainICL, config: ModelConfig, syllabus: Syllabus) -> None:
     def refuse(names: str, unless: bool, needs: str) -> None:
         for name in names.split():
-            require(unless or getattr(options, name) is None, f"--{name.replace('_', '-')} {needs}")
+            require(unless or getattr(options, name) is None, f"{flag(name)} {needs}")
 
     refuse(
         "loss settle draw_loops loop_curriculum",

@@ -112,7 +112,10 @@ def _scores(predicted: Array, y: np.ndarray) -> tuple[dict[str, float], Array]:
     """And each row's loss."""
     if predicted.ndim == 1:
         errors = np.abs(predicted - y)
-        return {"r2": metrics.r2_score(y, predicted), "mean_error": errors.mean()}, errors**2
+        return {
+            "r2": metrics.r2_score(y, predicted),
+            "mean_absolute_error": errors.mean(),
+        }, errors**2
     losses = -np.log(predicted[np.arange(len(y)), y].clip(1e-15))
     return {"accuracy": (predicted.argmax(1) == y).mean(), "log_loss": losses.mean()}, losses
 

@@ -83,7 +83,7 @@ class Finetune(_Tuning):
     minutes: float | None = None
     """Wall time to train for, counted across resumes."""
     layout: str | None = None
-    """Fold the model's blocks first, as in 2-2/2-2/4. Too few blocks leave out the top ones."""
+    """Fold the model's blocks first, as in 2-2/2-2/4. Fewer leave out some below the last."""
     decoder: bool = False
     """Keep the stages after the coarsest one, even for a task that reads only the first state."""
     layer_decay: float = 1.0

@@ -37,7 +37,7 @@ def evaluate_learner(model: Learner, options: Evaluate) -> Result:
         rows * (examples + 1) * task.dims <= MAX_NUMBERS,
         f"{rows:,} prompts of this size would not fit in memory; give fewer --prompts",
     )
-    folder = options.out or options.model / "plots"
+    folder = options.plots
     make_folder(folder)
     xs, ys = task.prompts(rows, examples + 1, SEED)
     with progress("scoring", options.quiet) as report:

@@ -26,7 +26,7 @@ def sweep(
     config = model.config
     written = loop_counts(config, None)
     require(written, f"--sweep needs a stage with x, and the layout {config.layout!r} has none")
-    out = options.out or (options.model if options.model.is_dir() else Path()) / "plots"
+    out = options.plots
     make_folder(out)
     depths: list[Depth] = [*_counts(options.max_loops or max(written))]
     if options.thresholds or any(map(config.has_passes, range(len(config.shapes)))):

@@ -29,7 +29,7 @@ from loopfold.tasks.cells import Labels, label_key
 from loopfold.tasks.columns import Columns
 from loopfold.tasks.running import check_rows, labelled_task
 from loopfold.training.fine_tuning import FineTuning, Part
-from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.run_folder import RunFolder
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -64,15 +64,11 @@ def finetune(options: Finetune) -> Result:
         "recipe": to_plain(recipe),
         "model": to_plain(config),
     }
-    run = RunFolder(options.out)
-    run.require_same(settings)
-    if result := running.earlier_result(run, budget, TOKENIZER):
+    if result := running.earlier_result(RunFolder.open(options.out, settings), budget, TOKENIZER):
         return result
     rows = running.micro_batch(config, check_rows([train, valid]), options, hardware)
 
-    with locked(options.out):
-        run = RunFolder(options.out)  # again, now that no one else can change it
-        run.require_same(settings)
+    with RunFolder.claim(options.out, settings) as run:
         torch.manual_seed(options.seed)
         model = refitted(source, unfolded, keeps_head)
         if plan is not None:
@@ -166,8 +162,5 @@ def default_recipe(
 def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
     default = default_recipe(config, options, 16 if rows < SMALL_DATA else 32)
     recipe = running.with_flags(default, options)
-    if options.steps is not None or options.minutes is not None:
-        return recipe, Budget(steps=options.steps, minutes=options.minutes)
-    return recipe, Budget(
-        steps=math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / recipe.batch_size)
-    )
+    steps = math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / recipe.batch_size)
+    return recipe, running.budget_of(options, Budget(steps=steps))

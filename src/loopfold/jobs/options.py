@@ -11,10 +11,11 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from loopfold.config.layout import MAX_LOOPS
 from loopfold.config.parts import MAX_SIZE, Injection, LoopOrder, NormKind, Placement, Pooling
+from loopfold.config.presets import PRESETS
 from loopfold.config.recipe import Decay, Optimizer
 from loopfold.config.records import Record
 from loopfold.config.sampling import MAX_SEED, Sampling
-from loopfold.errors import LoopfoldError, first_line, require, require_extra, require_range
+from loopfold.errors import LoopfoldError, first_line, flag, require, require_extra, require_range
 
 Result = dict[str, Any]
 TaskName = str | Callable[..., Any]  # in Python, a function class may be given as it is
@@ -139,7 +140,7 @@ class Prepare(TextOptions, _Text):
     """Tokenise text ahead of time, into a folder that `train --data` takes."""
 
     quiet: bool = False
-    """Show no progress."""
+    """Show only warnings and the result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +170,7 @@ class RunOptions(RecipeOptions):
     tensorboard: bool = False
     """Also log to the folder tensorboard, in --out."""
     quiet: bool = False
-    """Show no progress."""
+    """Show only warnings and the result."""
 
     def check(self) -> None:
         super().check()
@@ -190,6 +191,7 @@ class NewRunOptions(RunOptions):
     def check(self) -> None:
         super().check()
         require(None in (self.layout, self.preset), "give --layout or --preset, not both")
+        require((self.layout or "").lower() not in PRESETS, f"give {self.layout} as --preset")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,7 +265,7 @@ class ServingOptions(ColumnOptions):
     device: str = "auto"
     """cpu, cuda, cuda:1, mps ..."""
     quiet: bool = False
-    """Show no progress."""
+    """Show only warnings and the result."""
 
 
 @dataclass(frozen=True)
@@ -313,11 +315,15 @@ class Evaluate(ServingOptions):
         require_range("prompts", self.prompts, 2, 100_000)
         require_range("max_loops", self.max_loops, 1, MAX_LOOPS)
 
+    @property
+    def plots(self) -> Path:
+        """A folder with a hub model's name would hide that model from then on."""
+        return self.out or (self.model if self.model.is_dir() else Path()) / "plots"
+
     def refuse(self, kind: str, *names: str) -> None:
         """The options that mean nothing to this kind of model."""
         for name in names:
-            flag = name.replace("_", "-")
-            require(not getattr(self, name), f"{self.model} is {kind}, so it takes no --{flag}")
+            require(not getattr(self, name), f"{self.model} is {kind}, so it takes no {flag(name)}")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from loopfold.tasks.agreement import Agreement
 from loopfold.tasks.running import ROWS_AT_ONCE, check_rows, served
 from loopfold.training.distillation import Distillation
 from loopfold.training.hardware import keep_freed_memory
-from loopfold.training.run_folder import LOCK, RECORD, RunFolder, locked
+from loopfold.training.run_folder import LOCK, RECORD, RunFolder
 from loopfold.training.team import team
 from loopfold.training.update import Updater
 
@@ -102,8 +102,7 @@ class _Shrinking:
 
     def run(self) -> Result:
         options = self.options
-        run = RunFolder(options.out)
-        run.require_same(self.settings)
+        run = RunFolder.open(options.out, self.settings)
         require(
             run.record or not any(options.out.glob("[!.]*")),
             f"{options.out} holds other files; use an empty or a new --out",
@@ -116,9 +115,7 @@ class _Shrinking:
         parts = (texts.task, texts.probe + texts.recovery), (texts.judged_task, texts.judged)
         length = check_rows(parts, to_train=False)
         micro_batch = running.micro_batch(self.teacher.config, length, options, self.hardware)
-        with _unless_refused(options.out), locked(options.out):
-            run = RunFolder(options.out)  # again, now that no one else can change it
-            run.require_same(self.settings)
+        with _unless_refused(options.out), RunFolder.claim(options.out, self.settings) as run:
             found = run.record.get("search") or team().by_lead(self._search)
             run.update(settings=self.settings, search=found, command=command_line(options))
             plan = tuple(found["plan"])

@@ -71,9 +71,9 @@ class Table(Record):
     permutations: int = PERMUTATIONS
     """Runs to average. Fewer are faster."""
     seed: int = 0
-    """Of the permutations and the folds."""
+    """Of the permutations and the cross-validation."""
     quiet: bool = False
-    """Show no progress, and not how the columns were read."""
+    """Show only warnings and the result."""
 
     def check(self) -> None:
         require_range("loops", self.loops, 1, MAX_LOOPS)

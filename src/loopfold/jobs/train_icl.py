@@ -18,7 +18,7 @@ from loopfold.jobs.options import Result, takes
 from loopfold.models.learner import Learner
 from loopfold.training.curriculum import Curriculum
 from loopfold.training.in_context import InContext
-from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.run_folder import RunFolder
 from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
@@ -42,17 +42,10 @@ def train_icl(options: TrainICL) -> Result:
         "recipe": to_plain(recipe),
         "syllabus": to_plain(syllabus),
     }
-
-    def open_run() -> RunFolder:
-        run = RunFolder(options.out)
-        run.require_same(settings)
-        return run
-
-    if result := running.earlier_result(open_run(), budget):
+    if result := running.earlier_result(RunFolder.open(options.out, settings), budget):
         return result
     splits = {path: read_split(path, prompt.dims, prompt.examples) for path in [*files, *held_out]}
-    with locked(options.out):
-        run = open_run()  # again, now that no one else can change it
+    with RunFolder.claim(options.out, settings) as run:
         torch.manual_seed(options.seed)
         model = Learner(config)
         model.trunk.recompute = options.recompute

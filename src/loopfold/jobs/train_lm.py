@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Recipe
-from loopfold.errors import require, require_range
+from loopfold.errors import flag, require, require_range
 from loopfold.jobs import configure
 from loopfold.jobs.loading import load
 from loopfold.jobs.opening import with_tokenizer
@@ -34,7 +34,7 @@ class _FromModel(TextRun):
         for name in (*_FIXED, *(field.name for field in fields(ModelOptions))):
             require(
                 name in _FREE or getattr(options, name) is None,
-                f"--init brings its own model and tokenizer; leave out --{name.replace('_', '-')}",
+                f"--init brings its own model and tokenizer; leave out {flag(name)}",
             )
         self.first, self.tokenizer = with_tokenizer(load(init), init)
         config = self.first.config

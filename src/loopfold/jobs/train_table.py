@@ -12,7 +12,7 @@ from loopfold.jobs import running
 from loopfold.jobs.options import Result, takes
 from loopfold.jobs.table_options import TrainTable
 from loopfold.models.table import TableLearner
-from loopfold.training.run_folder import RunFolder, locked
+from loopfold.training.run_folder import RunFolder
 from loopfold.training.table_prior import TablePrior
 from loopfold.training.update import Updater
 
@@ -27,12 +27,9 @@ def train_table(options: TrainTable) -> Result:
     hardware = running.hardware_of(options, exact=True)
     rows = running.micro_batch(config, 2 * config.context, options, hardware)
     settings = {"seed": options.seed, "model": to_plain(config), "recipe": to_plain(recipe)}
-    RunFolder(options.out).require_same(settings)
-    if result := running.earlier_result(RunFolder(options.out), budget):
+    if result := running.earlier_result(RunFolder.open(options.out, settings), budget):
         return result
-    with locked(options.out):
-        run = RunFolder(options.out)  # again, now that no one else can change it
-        run.require_same(settings)
+    with RunFolder.claim(options.out, settings) as run:
         torch.manual_seed(options.seed)
         model = TableLearner(config)
         model.trunk.recompute = options.recompute

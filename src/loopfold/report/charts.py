@@ -10,7 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #222222 #8c6d31 #7b52ab #999999"
+COLOURS = (
+    "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #222222 #8c6d31 "
+    "#7b52ab #999999 #b2182b #a6c83c #17406b #f4a582 #00cfc1 #e7298a"
+)
 WIDTH, HEIGHT = 4.2, 2.9  # inches, so that the type can be read on a telephone
 _STYLE = {
     "svg.hashsalt": "loopfold",  # the same records give the same bytes
@@ -42,7 +45,7 @@ def lines(
             marker = "o" if len(points) < 25 else None
             axes.plot(*zip(*points, strict=True), color=colour(series), lw=1.3, marker=marker, ms=3)
         if zoom:
-            late = [y for _, points in drawn for _, y in points[len(points) // 8 :]]
+            late = [y for _, points in drawn for _, y in points[len(points) // 12 :]]
             low, high = min(y for _, points in drawn for _, y in points), max(late)
             if high > low:
                 axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)

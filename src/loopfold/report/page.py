@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from loopfold.config.cost import cost
@@ -15,7 +16,7 @@ from loopfold.report.html import Node, chart, document, note, table, tag
 from loopfold.report.standings import remarks, standings, title_of
 from loopfold.report.text import figure
 
-MAX_POINTS = 100  # of a curve; more are averaged
+MAX_POINTS = 60  # of a curve; more are averaged
 MAX_EXPERT_CHARTS = 12
 _AXES = {"seconds": "time", "tokens": "tokens", "macs": "MACs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
@@ -32,7 +33,7 @@ class Run(NamedTuple):
 def run_page(run: Run) -> str:
     counted = cost(run.config)
     facts = {"width": run.config.width, "parameters": counted.parameters}
-    facts |= {"MACs per token": counted.macs_per_token, **run.result}
+    facts |= {"MACs a token": counted.macs_per_token, **run.result}
     listed = (
         tag("div", tag("dt", name.replace("_", " ")), tag("dd", figure(value)))
         for name, value in facts.items()
@@ -91,7 +92,7 @@ def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], com
 def _training(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
     def curves(x: str, y: str) -> list[Line]:
         return [
-            Line(series, _averaged(_finite([(e[x], e[y]) for e in run.log if x in e and y in e])))
+            Line(series, _averaged(_finite([(e[x], e[y]) for e in _even(run.log, y) if x in e])))
             for series, runs in enumerate(groups)
             for run in runs
         ]
@@ -127,9 +128,7 @@ def _experts(run: Run) -> Iterator[Node]:
         yield note("Expert use by block and visit, on held-out rows. An even share is 1×.")
         yield _grid(
             *(
-                chart(
-                    f"{_ROUTERS[router]} experts of {run.config.shapes[stage]}", charts.loads(rows)
-                )
+                chart(f"{_ROUTERS[router]} experts, stage {stage + 1}", charts.loads(rows))
                 for (stage, router), rows in sorted(maps.items())[:MAX_EXPERT_CHARTS]
             )
         )
@@ -166,6 +165,16 @@ def _lines(
 
 def _swatch(series: int) -> Node:
     return tag("span", class_="swatch", style=f"background: {charts.colour(series)}")
+
+
+def _even(log: Sequence[Mapping[str, float]], name: str) -> list[Mapping[str, float]]:
+    """The entries with this value. A loss that a save cut short is of few steps, and so noisy."""
+    entries = [entry for entry in log if name in entry]
+    if name != "loss" or not entries:
+        return entries
+    gaps = [b - a for a, b in pairwise([0, *(entry["step"] for entry in entries)])]
+    usual = median(gaps)
+    return [entry for entry, gap in zip(entries, gaps, strict=True) if gap >= usual / 2]
 
 
 def _finite(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:

@@ -17,10 +17,10 @@ def standings(result: Mapping[str, Any]) -> list[list[str]]:
     ranks = {row["layout"]: rank for rank, row in enumerate(result["ranking"], 1)}
     rows = [
         {
-            "layout": f"{rank}. {row['layout']}",
+            "layout": f"#{rank} {row['layout']}",
             result["metric"].replace("_", " "): row["score"],
             "spread": row["spread"],
-            "within noise of": ", ".join(str(ranks[n]) for n in row["within_noise_of"]) or None,
+            "within noise of": " ".join(f"#{ranks[n]}" for n in row["within_noise_of"]) or None,
             "diverged": f"{row['diverged']} of {len(row['scores'])}" if row["diverged"] else None,
             "width": row["width"],
             "experts": row["experts"],

@@ -39,7 +39,7 @@ class Columns:
 
     def __str__(self) -> str:
         parts = {"text": self.texts, "choices": self.choices}
-        parts["label"] = [] if self.label is None else [self.label]
+        parts["target"] = [] if self.label is None else [self.label]
         shown = (
             f"{part} {_listed(self.file.names[index] for index in columns)}"
             for part, columns in parts.items()

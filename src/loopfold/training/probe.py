@@ -88,6 +88,8 @@ class _Visits(list[VisitRecord]):
         stage: Any = self.config.stages[step.stage]
         for router, route in routes.items() if self.routed <= MAX_ROUTED_VISITS else ():
             part = stage.feed_forward if router == "feed_forward" else stage.attention
+            if part.experts == part.active:
+                continue  # all are always chosen
             experts = route.chosen.shape[2] * part.experts
             counts = torch.bincount(_real(route.chosen, real).flatten(), minlength=experts)
             load = [round(count, 3) for count in (counts / counts.float().mean()).tolist()]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -96,6 +96,19 @@ class RunFolder:
             not self.record or isinstance(self.record.get("settings"), dict),
             f"{path / RECORD} is damaged; restore it, or use another --out",
         )
+
+    @classmethod
+    def open(cls, path: Path, settings: dict[str, Any]) -> Self:
+        run = cls(path)
+        run.require_same(settings)
+        return run
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, settings: dict[str, Any]) -> Iterator[Self]:
+        """Locks the folder and reads it again, now that no one else can change it."""
+        with locked(path):
+            yield cls.open(path, settings)
 
     def require_same(self, settings: dict[str, Any]) -> None:
         """Refuses, by name, whatever would make this another run than the one stored."""

@@ -10,7 +10,7 @@ from typing import Any
 from loopfold.config.layout import parse_layout
 from loopfold.config.presets import names_preset, preset
 from loopfold.config.records import field_types
-from loopfold.errors import LoopfoldError, require, suggest
+from loopfold.errors import LoopfoldError, flag, require, suggest
 from loopfold.jobs.configure import mark_needed_by
 from loopfold.jobs.options import Prepare, RecipeOptions, RunOptions
 from loopfold.jobs.study_options import Compare
@@ -56,7 +56,7 @@ def entries_of(options: Compare, train_options: type) -> list[Entry]:
         if field.name not in STUDY_ONLY and getattr(options, field.name) != field.default
     }
     for name in shared:
-        require(name in known, f"--objective {options.objective} takes no {_flag(name)}")
+        require(name in known, f"--objective {options.objective} takes no {flag(name)}")
     entries = [
         _entry(text, shared, [n for n in known if n not in _COMMON]) for text in options.layouts
     ]
@@ -72,7 +72,7 @@ def entries_of(options: Compare, train_options: type) -> list[Entry]:
     for name in shared:
         require(
             name == "width" or any(name in entry.keywords for entry in entries),
-            f"{_flag(name)} needs a layout with {mark_needed_by(name) or 'several stages'}, and "
+            f"{flag(name)} needs a layout with {mark_needed_by(name) or 'several stages'}, and "
             "there is none",
         )
     return entries
@@ -96,7 +96,10 @@ def _entry(text: str, shared: dict[str, Any], allowed: Sequence[str]) -> Entry:
             name not in _COMMON,
             f"{text!r:.80}: all layouts share their {name}, so it cannot be set for one",
         )
-        require(name in allowed, f"{text!r:.80}: unknown flag {name!r}; {suggest(name, allowed)}")
+        require(
+            name in allowed,
+            f"{text!r:.80}: unknown flag {flag(name)}; {suggest(flag(name), map(flag, allowed))}",
+        )
         require(name not in own, f"{text!r:.80}: {name} is given twice")
         own[name] = _value(value)
     head = head if is_preset else layout
@@ -107,7 +110,7 @@ def _entry(text: str, shared: dict[str, Any], allowed: Sequence[str]) -> Entry:
         if mark_needed_by(name) in layout and name not in passed_over
     }
     return Entry(
-        ",".join([head, *(f"{_flag(name)[2:]}={value}".lower() for name, value in own.items())]),
+        ",".join([head, *(f"{flag(name)[2:]}={value}".lower() for name, value in own.items())]),
         {"preset" if is_preset else "layout": head, **fitting, **own},
         frozenset(own),
     )
@@ -118,7 +121,3 @@ def _value(text: str) -> Any:
         with suppress(ValueError):
             return kind(text)
     return {"true": True, "false": False}.get(text, text)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
