@@ -61,7 +61,12 @@ PARTS = {
         "width": 128,
         "seeds": 1,
         "workers": 4,
-        "layouts": ["4", f"1-2,{LOCAL}", f"1-2,{LOCAL},learning-rate=0.016", f"1e-2e,{LOCAL},{FEW}"],
+        "layouts": [
+            "4",
+            f"1-2,{LOCAL}",
+            f"1-2,{LOCAL},learning-rate=0.016",
+            f"1e-2e,{LOCAL},{FEW}",
+        ],
     },
 }
 ON_TUNING_BOOKS = "ablations", "default"  # since these choose settings

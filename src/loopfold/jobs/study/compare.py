@@ -196,8 +196,8 @@ class _Study:
         runs, trials = len(self.entries) * options.seeds, tuned * options.tune
         work = f"{runs} runs" + f" and {trials} trials" * bool(trials)
         if self.budget.minutes:
-            turns = math.ceil(runs / options.workers)
-            turns += math.ceil(tuned / options.workers) * options.tune * options.tune_share
+            tuning = math.ceil(tuned / options.workers) * options.tune * options.tune_share
+            turns = math.ceil(runs / options.workers) + tuning
             work += f", which train for {clock(60 * self.budget.minutes * turns)} in all"
         log.info("The study has %s.", work)
 
