@@ -73,3 +73,12 @@ def test_a_preset_brings_its_recipe_and_takes_overrides(book, tmp_path):
     config = loopfold.load(run).config
     assert (config.layout, config.width, config.stages[0].feed_forward.experts) == ("2x8e", 412, 12)
     assert '"learning_rate": 0.00025' in (run / "metrics.jsonl").read_text()
+
+
+def test_the_default_model_takes_overrides_and_its_command_spells_it_out(book, tmp_path):
+    options = {"data": book, "out": tmp_path, "steps": 1, "context": 16, "vocab_size": 300}
+    loopfold.train_lm(**options, ff_active=3)
+    first, second = loopfold.load(tmp_path).config.stages
+    assert (first.attention.kind, second.attention.experts) == ("convolution", 1)
+    assert (second.feed_forward.active, second.feed_forward.experts) == (3, 6)
+    assert "--layout 1e-2e --width 64" in (tmp_path / "run.json").read_text()

@@ -18,7 +18,7 @@ from loopfold.config.presets import preset
 from loopfold.errors import flag, require
 from loopfold.jobs.options import ModelOptions
 
-DEFAULT_LAYOUT, DEFAULT_CONTEXT, DEFAULT_VOCABULARY = "4", 256, 4096
+DEFAULT_CONTEXT, DEFAULT_VOCABULARY = 256, 4096
 
 _NEEDS = {
     "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",

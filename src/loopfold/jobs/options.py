@@ -184,7 +184,7 @@ class RunOptions(RecipeOptions):
 @dataclass(frozen=True, kw_only=True)
 class NewRunOptions(RunOptions):
     layout: str | None = None
-    """Such as 1-2x4e/2-1. Default: 4."""
+    """Such as 1-2x4e/2-1. Default: 1e-2e with --outer convolution; for an encoder, 4."""
     preset: str | None = None
     """A paper's model and recipe, such as moeut-44m or funnel-b4-4-4, in place of a layout."""
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head
 from loopfold.config.funnels import RELEASED, with_decoder
@@ -59,6 +60,9 @@ class EncoderRun(TextRun):
         large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
         self.spans = options.masking == "spans" if options.masking else large
         self.settings |= {"spans": self.spans, "hide_masks": self.hides_masks}
+
+    def default_model(self, width: int) -> dict[str, Any]:
+        return {"layout": "4"}
 
     def finish_config(self, config: ModelConfig) -> ModelConfig:
         options = self.options

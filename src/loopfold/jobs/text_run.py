@@ -4,17 +4,19 @@ import logging
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from loopfold.config.cost import cost
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import MAX_WIDTH, ModelConfig
+from loopfold.config.parts import SigmaMoE
 from loopfold.config.presets import preset
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import to_plain
 from loopfold.config.sizing import WIDTHS, derive_width
 from loopfold.data.store import Store
-from loopfold.errors import require
+from loopfold.errors import require, require_range
 from loopfold.jobs import configure
 from loopfold.jobs.options import Result, TextRunOptions
 from loopfold.jobs.prepare import Corpus
@@ -97,7 +99,14 @@ class TextRun:
 
     def settled(self, config: ModelConfig) -> TextRunOptions:
         """The options that give this model on any machine."""
-        return replace(self.options, width=config.width)
+        return self._spelt_out(config.width)
+
+    def default_model(self, width: int) -> dict[str, Any]:
+        """The flags that stand in for a layout: those that won the study."""
+        given = {"active": self.options.ff_active, "hidden": self.options.expert_width}
+        active = configure.override(SigmaMoE(), **given).resolve(width).active or 1
+        experts = {"attention_experts": self.options.attention_active or 1, "experts": 2 * active}
+        return {"layout": "1e-2e", "outer": "convolution", **experts}
 
     def corpus(self) -> Corpus:
         vocabulary = preset(self.options.preset).vocab_size if self.options.preset else None
@@ -134,14 +143,23 @@ class TextRun:
 
     def config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
         """`width` stands in for one that the options leave open."""
-        options = self.options
+        options = self._spelt_out(width)
         if options.preset is not None:
             config = configure.from_preset(options.preset, options, vocab_size)
         else:
-            layout = configure.DEFAULT_LAYOUT if options.layout is None else options.layout
-            width = width if options.width is None else options.width
-            config = configure.from_layout(layout, options, width, vocab_size)
+            assert options.layout is not None and options.width is not None
+            config = configure.from_layout(options.layout, options, options.width, vocab_size)
         return self.finish_config(replace(config, end_token=end_token))
+
+    def _spelt_out(self, width: int) -> TextRunOptions:
+        options = self.options
+        if options.preset is not None:
+            return options
+        width = width if options.width is None else options.width
+        require_range("width", width, 2, MAX_WIDTH)
+        defaults = self.default_model(width) if options.layout is None else {}
+        unsaid = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+        return replace(options, width=width, **unsaid)
 
     def _open_run(self) -> RunFolder:
         run, settings = RunFolder(self.options.out), self.settings

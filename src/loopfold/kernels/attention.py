@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from loopfold.kernels import native
-from loopfold.kernels.dense import beats_blas
+from loopfold.kernels import dense, native
 
 SHORT, LONG = (255, 48), (4096, 128)  # the most states in a causal row, and channels in a head
 MAX_KEYS = 256  # of an encoder's, which are native only in inference
@@ -32,7 +31,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
 
 
 def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    (*_, states, size), most = q.shape, LONG if beats_blas() else SHORT
+    (*_, states, size), most = q.shape, LONG if dense.beats_blas() else SHORT
     return q.shape == k.shape == v.shape and 0 < states <= most[0] and size <= most[1]
 
 
