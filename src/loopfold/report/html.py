@@ -28,7 +28,8 @@ dl { display: flex; flex-wrap: wrap; gap: .5rem 2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
 th, td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #e4e7eb }
 th { font-size: .85rem; color: #555d66; white-space: normal; overflow-wrap: normal }
-tr > :first-child { text-align: left; white-space: normal; min-width: 11rem }
+tr > :first-child { text-align: left }
+.flags { display: flex; flex-wrap: wrap; gap: 0 .6rem; font-size: .8rem }
 .key { display: flex; flex-wrap: wrap; gap: .1rem 1.2rem; font-size: .9rem }
 .swatch { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin-right: .4em }
 """

@@ -76,7 +76,7 @@ def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], com
     ]
     return document(
         title_of(result),
-        table(head, ([tag("span", _swatch(n), row[0]), *row[1:]] for n, row in enumerate(rows))),
+        table(head, ([_label(n, row[0]), *row[1:]] for n, row in enumerate(rows))),
         *(tag("p", remark) for remark in remarks(result)),
         _grid(
             chart("Each seed's score", charts.scores(scores, metric)) if any(scores) else None,
@@ -161,6 +161,13 @@ def _lines(
 ) -> Node:
     drawn = [line for line in lines if line.points]
     return chart(caption, charts.lines(drawn, x, y, x_kind, zoom)) if drawn else None
+
+
+def _label(series: int, name: str) -> Node:
+    """A layout's own flags go below it, where they may wrap."""
+    layout, *flags = name.split(",")
+    below = tag("div", *(tag("span", flag) for flag in flags), class_="flags note")
+    return tag("div", _swatch(series), layout, below)
 
 
 def _swatch(series: int) -> Node:
