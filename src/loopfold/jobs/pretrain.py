@@ -91,7 +91,9 @@ class EncoderRun(TextRun):
         self.equip(model, tokens.json)
         masker = Masker(tokens, self.spans)
         rows, seed = self.recipe.batch_size, self.options.seed
-        return self.kind(model, store, masker, rows, seed, self.hides_masks)
+        if self.kind is ReplacedTokens:
+            return ReplacedTokens(model, store, masker, rows, seed)
+        return MaskedTokens(model, store, masker, rows, seed, self.hides_masks)
 
     def _tokens(self, store: Store) -> EncoderTokens:
         return _encoder_tokens(store.tokenizer, CLS_TYPE * self.smallest.has_relative_attention)

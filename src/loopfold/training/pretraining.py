@@ -110,15 +110,9 @@ class ReplacedTokens(MaskedTokens):
     reported = (*MaskedTokens.reported, "detection_loss")
 
     def __init__(
-        self,
-        model: Encoder,
-        store: Store,
-        masker: Masker,
-        batch_size: int,
-        seed: int,
-        hides_masks: bool = False,
+        self, model: Encoder, store: Store, masker: Masker, batch_size: int, seed: int
     ) -> None:
-        super().__init__(model, store, masker, batch_size, seed, hides_masks)
+        super().__init__(model, store, masker, batch_size, seed)
         self.generator = Encoder(generator_of(model.config))
         self.generator.trunk.recompute = model.trunk.recompute
         for name in ("embedding", "positions", "types"):
