@@ -3,7 +3,11 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 KERNEL := $(wildcard src/loopfold/kernels/csrc/*)
 
-.PHONY: test lint demo
+# These install nothing, so that they need no network: .venv if it is there, or else $(PYTHON).
+ON_GPU = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+	-m benchmarks.gpu $(if $(DATA),--data "$(DATA)")
+
+.PHONY: test lint demo gpu gpu-tests gpu-benchmarks
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -16,6 +20,12 @@ lint: .venv/dev-installed
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+gpu:
+	$(ON_GPU)
+
+gpu-tests gpu-benchmarks: gpu-%:
+	$(ON_GPU) --only $*
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -11,11 +11,27 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from loopfold.config.schedule import draw_loops
 from loopfold.kernels.dense import beats_blas
 from loopfold.kernels.expert_operator import path_name
 from loopfold.training.hardware import keep_freed_memory
+from loopfold.training.next_token import NextToken, TokenBatch
+from loopfold.training.objective import Objective
 
 THREADS = 2
+
+
+class RandomTokens(NextToken):
+    """A language model's objective, without a text."""
+
+    def __init__(self, model):
+        Objective.__init__(self)
+        self.model = model
+
+    def batch(self, step, rows):
+        config = self.model.config
+        windows = torch.randint(config.vocab_size, (len(rows), config.context + 1), device="cpu")
+        return TokenBatch(windows, draw_loops(config, step))
 
 
 def set_up():

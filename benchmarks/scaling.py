@@ -12,29 +12,17 @@ import torch
 import torch.multiprocessing
 
 import loopfold
-from benchmarks.measure import peak_and_seconds, race
+from benchmarks.measure import RandomTokens, peak_and_seconds, race
 from loopfold.config.recipe import Recipe
 from loopfold.jobs.configure import from_layout
 from loopfold.jobs.options import ModelOptions
 from loopfold.training import parallel, update
 from loopfold.training.hardware import Hardware, keep_freed_memory
-from loopfold.training.next_token import NextToken
-from loopfold.training.objective import Objective
 from loopfold.training.shards import keeping_own_parts
 from loopfold.training.team import Team, team
 from loopfold.training.update import Updater
 
 VOCABULARY, CONTEXT = 4096, 256
-
-
-class RandomTokens(NextToken):
-    def __init__(self, model):
-        Objective.__init__(self)
-        self.model = model
-
-    def batch(self, step, rows):
-        windows = torch.randint(VOCABULARY, (len(rows), CONTEXT + 1))
-        return argparse.Namespace(windows=windows, loops=None)
 
 
 def updater(layout, width, batch_size, shard=False, recompute=False):
@@ -59,7 +47,7 @@ def seconds_a_step(case):
         if not is_idle:
             with outside_the_team():
                 made.step(0, 1e-3)
-        members.sums(0)
+        members.most(0)
 
     runs = {
         "one process": lambda: step_outside(alone, is_idle=not members.leads),

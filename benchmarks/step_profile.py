@@ -8,11 +8,9 @@ import torch
 from torch.profiler import profile
 
 import loopfold
-from benchmarks.measure import race, set_up
+from benchmarks.measure import RandomTokens, race, set_up
 from loopfold.config.recipe import Recipe
-from loopfold.inference.scoring import summed_loss
 from loopfold.training.hardware import Hardware
-from loopfold.training.objective import Loss, Objective
 from loopfold.training.update import Updater
 
 STEPS = 3
@@ -24,24 +22,6 @@ KINDS = {  # an operator belongs to the first whose pattern it matches
     "norms and positions": r"_Norm|layer_norm",
     "all else": "",
 }
-
-
-class RandomTokens(Objective):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def batch(self, step, rows):
-        config = self.model.config
-        return torch.randint(config.vocab_size, (len(rows), config.context + 1))
-
-    def forward(self, windows):
-        hidden, aux_loss = self.model.hidden(windows[:, :-1])
-        count = windows[:, 1:].numel()
-        return Loss(summed_loss(self.model, hidden, windows[:, 1:]), count, aux_loss * count)
-
-    def validate(self, rows):
-        raise NotImplementedError
 
 
 def measure(config, rows, operators):

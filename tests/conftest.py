@@ -7,7 +7,7 @@ import torch
 
 import loopfold
 from loopfold.training.update import Updater
-from tests.support import TINY, TINY_ENCODER, prose, reviews, write_csv
+from tests.support import TINY, TINY_ENCODER, prose, reviews, training_jobs, write_csv
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +50,11 @@ def classifier(tmp_path_factory, encoder):
     data = write_csv(folder / "train.csv", [("text", "label"), *reviews(200)])
     loopfold.finetune(encoder, data=data, out=folder / "run", steps=80, learning_rate=0.004)
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def jobs(tmp_path_factory, book, encoder, classifier):
+    return training_jobs(tmp_path_factory.mktemp("jobs"), book, encoder, classifier)
 
 
 @pytest.fixture

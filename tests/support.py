@@ -8,8 +8,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 
+import loopfold
 from loopfold import (
     MLP,
     Attention,
@@ -31,6 +33,8 @@ from loopfold.config.funnels import without_decoder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY = 23
+OBJECTIVES = ["lm", "mlm", "electra", "icl", "table", "finetune", "shrink"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TINY = {
     "layout": "1-1x2e/2-1",
     "width": 32,
@@ -86,6 +90,33 @@ def write_csv(path, rows, **dialect):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
     return path
+
+
+def training_jobs(folder, book, encoder, classifier):
+    """The keywords of a tiny run for each objective, with its function's name as `job`."""
+    labelled = write_csv(folder / "rows.csv", [("text", "label"), *reviews(60)])
+    texts = [(f"{text} {n}",) for n, (text, _) in enumerate(reviews(200))]
+    texts = write_csv(folder / "texts.csv", [("text",), *texts])
+    small = {"batch_size": 4, "device": "cpu"}
+    shrink = {"model": classifier, "data": texts, "layout": "1/2", "minutes": 0.01}
+    return {
+        "lm": TINY | {"job": "train_lm", "data": book},
+        "mlm": TINY_ENCODER | {"job": "train_mlm", "data": book},
+        "electra": TINY_ENCODER | {"job": "train_electra", "data": book},
+        "icl": small | {"job": "train_icl", "dims": 2, "width": 32, "loops": 2},
+        "table": small | {"job": "train_table", "layout": "1x2", "width": 16, "examples": 12},
+        "finetune": small | {"job": "finetune", "model": encoder, "data": labelled, "dropout": 0},
+        "shrink": small | {"job": "shrink", **shrink},
+    }
+
+
+def run_job(job, **options):
+    return getattr(loopfold, job)(**options)
+
+
+def logged(run, name="loss"):
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return [entry[name] for entry in map(json.loads, lines) if name in entry]
 
 
 def random_config(seed, causal=True):

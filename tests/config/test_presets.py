@@ -3,6 +3,7 @@ import torch
 
 import loopfold
 from loopfold.config.cost import cost
+from loopfold.config.devices import Speed
 from loopfold.config.presets import PRESETS, preset_training
 from loopfold.config.recipe import Budget
 from loopfold.config.sizing import derive_width
@@ -62,7 +63,7 @@ def test_the_derived_width_grows_with_the_budget_but_not_past_the_data():
         def build(width):
             return loopfold.ModelConfig(layout="4", width=width, vocab_size=4096, context=256)
 
-        return derive_width(build, Budget(minutes=minutes), 16, tokens, threads=2)
+        return derive_width(build, Budget(minutes=minutes), 16, tokens, Speed.of("cpu", threads=2))
 
     assert width(1, 10**9) < width(10, 10**9) < width(1000, 10**9)
     assert width(1000, 10**5) == 64

@@ -63,7 +63,7 @@ def problem(kind, tokens, width, inner, experts, active, dtype=torch.float32):
 def results(function, arguments):
     y = function(*arguments)
     inputs = [a for a in arguments if torch.is_tensor(a) and a.requires_grad]
-    upstream = torch.arange(y.numel()).view(y.shape).sin().to(y.dtype)
+    upstream = torch.arange(y.numel()).view(y.shape).sin().to(y)
     return y, *torch.autograd.grad(y, inputs, upstream)
 
 

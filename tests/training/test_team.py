@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import loopfold
-from tests.support import TINY, TINY_ENCODER, flags, python, reviews, write_csv
+from tests.support import TINY, flags, python
 from tests.training.member import run
 
 pytestmark = [
@@ -59,29 +59,19 @@ def weights(folder):
     return list(loopfold.load(folder).state_dict().values())
 
 
-def test_every_objective_gets_one_processs_gradients(tmp_path, book, encoder, classifier):
-    labelled = write_csv(tmp_path / "rows.csv", [("text", "label"), *reviews(60)])
-    texts = [(f"{text} {n}",) for n, (text, _) in enumerate(reviews(200))]
-    texts = write_csv(tmp_path / "texts.csv", [("text",), *texts])
-    small = {"steps": 2, "batch_size": 4, "device": "cpu"}
-    lm = MIXED | {"job": "train_lm", "data": book, "steps": 2}
-    cases = {
+def test_every_objective_gets_one_processs_gradients(tmp_path, book, jobs):
+    lm = MIXED | {"job": "train_lm", "data": book}
+    cases = jobs | {
         "lm": lm | {"recompute": True, "micro_batch": 1},
         "windowed": lm | {"window": 1, "optimizer": "adamw"},
-        "mlm": TINY_ENCODER | {"job": "train_mlm", "data": book, "steps": 2},
-        "electra": TINY_ENCODER | {"job": "train_electra", "data": book, "steps": 2},
-        "icl": small | {"job": "train_icl", "dims": 2, "width": 32, "loops": 2},
-        "table": small | {"job": "train_table", "layout": "1x2", "width": 16, "examples": 12},
-        "finetune": small | {"job": "finetune", "model": encoder, "data": labelled, "dropout": 0},
-        "shrink": small | {"job": "shrink", "model": classifier, "data": texts, "layout": "1/2"},
     }
-    cases["shrink"] |= {"minutes": 0.01}
-    jobs = {
+    cases = {name: case | {"steps": 2} for name, case in cases.items()}
+    spread = {
         (name, shard): case | {"shard": shard, "out": tmp_path / f"{name}-{shard}"}
         for name, case in cases.items()
         for shard in (False, True)
     }
-    seen = together(tmp_path, jobs)
+    seen = together(tmp_path, spread)
     for name, case in cases.items():
         alone, copied, sharded = (
             run(**case, out=tmp_path / name),

@@ -1,5 +1,5 @@
+from copy import deepcopy
 from dataclasses import astuple
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from loopfold.data.store import open_store
 from loopfold.training.hardware import Hardware
 from loopfold.training.muon import Muon
 from loopfold.training.next_token import NextToken
-from loopfold.training.update import Updater
+from loopfold.training.update import Updater, read_results
 from tests.support import TINY, randomised
 
 
@@ -60,24 +60,47 @@ def test_accumulated_steps_equal_the_textbook_loop(micro_batch, trained):
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
         adamw.step()
         adamw.zero_grad()
-        assert astuple(updater.step(step, 0.01)) == pytest.approx(
-            (loss.item(), 128, norm.item(), 0.01), rel=1e-4
-        )
+        (result,) = read_results([updater.step(step, 0.01)])
+        assert astuple(result)[:4] == pytest.approx((loss.item(), 128, norm.item(), 0.01), rel=1e-4)
     assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-6)
 
 
-def test_compiled_blocks_have_no_graph_break_in_mixed_precision(book, tmp_path, monkeypatch):
-    whole_graph = partial(torch.compile, fullgraph=True, backend="aot_eager")
-    monkeypatch.setattr(torch, "compile", whole_graph)
-    options = TINY | {"data": book, "steps": 2, "precision": "bfloat16", "recompute": True}
-    compiled, plain = (
-        loopfold.train_lm(out=tmp_path / str(wanted), compile=wanted, **options)
-        for wanted in (True, False)
-    )
-    assert compiled["bits_per_byte"] == pytest.approx(plain["bits_per_byte"], rel=0.01)
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_step_that_is_not_finite_changes_nothing(optimizer, trained, monkeypatch):
+    model = randomised(loopfold.load(trained).config, torch.float32)
+    objective = NextToken(model, open_store(trained / "tokens"), batch_size=4, seed=0, context=32)
+    updater = Updater(objective, Recipe(optimizer=optimizer), Hardware.choose("cpu"), 8)
+    updater.step(0, 0.01)
+    before, head_loss = deepcopy(updater.state_dict()), objective.head_loss
+    monkeypatch.setattr(objective, "head_loss", lambda *given: head_loss(*given) * torch.inf)
+    assert not read_results([updater.step(1, 0.01)])[0].finite
+    after = updater.state_dict()
+    assert_close(after["objective"], before["objective"], rtol=0, atol=0)
+    for ours, theirs in zip(after["optimizers"], before["optimizers"], strict=True):
+        assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
 
 
-def test_running_out_of_memory_names_the_remedy(book, tmp_path, monkeypatch):
+def test_running_out_of_memory_halves_the_micro_batch(book, tmp_path, monkeypatch, caplog):
+    forward, options = NextToken.forward, TINY | {"data": book, "steps": 3}
+
+    def cramped(self, batch):
+        loss = forward(self, batch)
+        if len(batch.windows) > 1:
+            loss.total.backward()  # which must leave no trace
+            torch.empty(1 << 58)
+        return loss
+
+    monkeypatch.setattr(NextToken, "forward", cramped)
+    halved = loopfold.train_lm(out=tmp_path / "halved", **options)
+    asked = loopfold.train_lm(out=tmp_path / "asked", micro_batch=1, **options)
+    assert halved["bits_per_byte"] == asked["bits_per_byte"]
+    assert [message[-16:] for message in caplog.messages if "memory" in message] == [
+        "--micro-batch 2.",
+        "--micro-batch 1.",
+    ]
+
+
+def test_running_out_of_memory_with_one_row_names_the_remedy(book, tmp_path, monkeypatch):
     monkeypatch.setattr(Updater, "gradients", lambda *_: torch.empty(1 << 58))
-    with pytest.raises(loopfold.LoopfoldError, match="command with --micro-batch 2, --recompute"):
+    with pytest.raises(loopfold.LoopfoldError, match="repeat the command with --recompute"):
         loopfold.train_lm(data=book, out=tmp_path, steps=1, **TINY)

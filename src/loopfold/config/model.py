@@ -117,6 +117,11 @@ class ModelConfig(Record):
         shared = self.stages[stage].shares
         return stage if shared is None else self.owner(shared)
 
+    def revisits_blocks(self, stage: int) -> bool:
+        """Whether a loop, or another stage, may run this stage's blocks again."""
+        owners = [self.owner(index) for index in range(len(self.stages))]
+        return self.shapes[stage].looped or owners.count(owners[stage]) > 1
+
     def has_passes(self, stage: int) -> bool:
         return self.shapes[stage].looped and self.stages[stage].loop.order == "abcabc"
 

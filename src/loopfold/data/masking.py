@@ -24,8 +24,14 @@ class Masked(NamedTuple):
     types: Tensor
     targets: Tensor  # boolean
 
-    def to(self, device: torch.device) -> "Masked":
-        return Masked._make(part.to(device) for part in self)
+    def target_places(self) -> Tensor:
+        """[rows, slots]: each row's targets, and then other tokens, so that the shape is fixed."""
+        slots = _budget(self.targets.shape[1])
+        return (~self.targets).byte().argsort(dim=1, stable=True)[:, :slots]
+
+
+def _budget(tokens: int) -> int:
+    return min(max(1, round(TARGET_SHARE * tokens)), tokens)
 
 
 class Masker:
@@ -56,7 +62,7 @@ class Masker:
             types[cut + 1 :] = 1
 
         ordinary = self.ordinary[original]
-        budget = min(max(1, round(TARGET_SHARE * ordinary.sum())), ordinary.sum())
+        budget = _budget(ordinary.sum())
         targets = self._spans(original, budget, rng) if self.spans else np.zeros_like(ordinary)
         if not targets.any():  # also for text without spaces, whose words fit no budget
             targets[rng.choice(ordinary.nonzero()[0], budget, replace=False)] = True

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopfold.kernels.gpu.graphs import to_device
+
 T = TypeVar("T")
 Row = tuple[list[int], list[int] | None]  # ids and types
 Inputs = tuple[Tensor, Tensor | None, Tensor | None]  # ids, mask and types
@@ -39,11 +41,13 @@ def by_length(lengths: Sequence[int], limits: Limits) -> Iterator[list[int]]:
         yield batch
 
 
-def batch_inputs(rows: Sequence[Row], device: torch.device) -> Inputs:
-    """The longest row comes first."""
+def batch_inputs(rows: Sequence[Row], device: torch.device, size: int = 1) -> Inputs:
+    """Padded to the longest row, or to `size` if that is more."""
     ids, types = zip(*rows, strict=True)
-    lengths, size = torch.tensor(list(map(len, ids)), device=device), max(1, len(ids[0]))
-    mask = None if len(ids[-1]) == size else torch.arange(size, device=device) < lengths[:, None]
+    lengths = np.array(list(map(len, ids)))
+    size, mask = max(size, lengths.max()), None
+    if lengths.min() < size:
+        mask = to_device(np.arange(size) < lengths[:, None], device)
     return padded(ids, size, device), mask, padded(types, size, device) if any(types) else None
 
 
@@ -67,4 +71,4 @@ def padded(rows: Sequence[list[int] | None], size: int, device: torch.device) ->
     padded = np.zeros((len(rows), size), np.int64)
     for into, row in zip(padded, rows, strict=True):
         into[: len(row or ())] = row or ()
-    return torch.from_numpy(padded).to(device)
+    return to_device(padded, device)

@@ -11,6 +11,7 @@ from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth
 from loopfold.errors import require
 from loopfold.inference.causal import CausalModel, evaluating, left_padded
+from loopfold.inference.replay import Replay, can_replay
 from loopfold.nn.cache import Cache
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,16 @@ def continue_rows(
     unread = {row: text[-context:] for row, text in enumerate(texts)}  # of the rows that go on
     cached = dict.fromkeys(unread, 0)
     longest = max(map(len, prompts)) + min(sampling.max_new_tokens, MAX_RESERVED)
-    cache = Cache(min(longest, context))
+    replay = Replay(model, depth) if can_replay(model, depth) else None
+    cache = Cache(min(longest, context) + (replay.spare if replay else 0))
     with evaluating(model):
         for _ in range(sampling.max_new_tokens):
-            logits = next_logits(model, list(unread.values()), cache, depth)
-            rows, going = list(unread), []
+            rows, new, going = list(unread), list(unread.values()), []
+            logits = (
+                replay.next_logits(new, [cached[row] for row in rows], cache) if replay else None
+            )
+            if logits is None:
+                logits = next_logits(model, new, cache, depth)
             for place, token in enumerate(choose(logits, sampling, generator).tolist()):
                 row = rows[place]
                 texts[row].append(token)

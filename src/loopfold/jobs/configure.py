@@ -15,10 +15,11 @@ from loopfold.config.parts import (
     SwitchHead,
 )
 from loopfold.config.presets import preset
+from loopfold.config.sizing import CPU_CONTEXT
 from loopfold.errors import flag, require
 from loopfold.jobs.options import ModelOptions
 
-DEFAULT_CONTEXT, DEFAULT_VOCABULARY = 256, 4096
+DEFAULT_VOCABULARY = 4096
 
 _NEEDS = {
     "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",
@@ -58,7 +59,7 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
         layout=layout,
         width=width,
         vocab_size=vocab_size,
-        context=DEFAULT_CONTEXT if options.context is None else options.context,
+        context=CPU_CONTEXT if options.context is None else options.context,
         stages=override_stages(layout, stages, options),
         final_norm=override(stages[0].norm, kind=options.norm),
     )

@@ -86,7 +86,7 @@ def finetune(options: Finetune) -> Result:
             model, train, valid, recipe.batch_size, options.seed, options.layer_decay
         )
         run.update(settings=settings)
-        at = running.train(Updater(objective, recipe, hardware, rows), run, budget, options)
+        at = running.train(Updater(objective, recipe, hardware, rows, budget), run, budget, options)
         metrics = [name for name in at.valid if name != "step"]
         return running.record_result(run, config, at, *metrics, task=head.task)
 

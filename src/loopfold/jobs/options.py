@@ -51,7 +51,7 @@ class ModelOptions(Record):
     width: int | None = None
     """Of the residual stream. Default: derived from the layout and the budget; 256 in plan."""
     context: int | None = None
-    """Tokens in a row. Default: 256."""
+    """Tokens in a row. Default: 256; on a GPU up to 1024, by the budget."""
     heads: int | None = None
     """Attention heads. Default: one for every 64 of the width."""
     experts: int | None = None
@@ -91,11 +91,11 @@ class RecipeOptions(Record):
     optimizer: Optimizer | None = None
     """Default: muon, with AdamW for embeddings, norms and routers."""
     learning_rate: float | None = None
-    """The peak. Default: 0.008."""
+    """The peak. Default: 0.008; on a GPU less for a wide model."""
     weight_decay: float | None = None
     """Default: 0.1."""
     batch_size: int | None = None
-    """Rows in a step, over all processes. Default: 8."""
+    """Rows in a step, over all processes. Default: 8; on a GPU more, by the budget."""
     clip: float | None = None
     """The largest gradient norm; 0 is no limit. Default: 1."""
     warmup_steps: int | None = None
@@ -161,8 +161,8 @@ class RunOptions(RecipeOptions):
     """Save memory by running each block again in the backward pass."""
     shard: bool = False
     """Under torchrun: part the weights and the optimiser's state among the processes."""
-    compile: bool = False
-    """Run each block through torch.compile. It is meant for GPUs."""
+    compile: bool | None = None
+    """Compile the step, and on CUDA replay it as a graph. Default: on CUDA, if it repays."""
     save_every: int | None = None
     """Steps between validations and checkpoints. Default: a tenth of the budget."""
     log_every: int = 10
@@ -220,7 +220,7 @@ class Plan(ModelOptions):
     encoder: bool = False
     """Count a layout as an encoder with no head, and not as a language model."""
     batch_size: int | None = None
-    """Rows in a training step, over all processes. Default: the preset's, or 8."""
+    """Rows in a training step, over all processes. Default: as in train."""
     micro_batch: int | None = None
     """Rows in one forward pass. Default: all of a process's."""
     processes: int = 1
@@ -231,6 +231,12 @@ class Plan(ModelOptions):
     """As in train."""
     optimizer: Optimizer | None = None
     """Default: the preset's, or muon."""
+    device: str | None = None
+    """Show train's defaults for auto, cpu, cuda, or a GPU by its name, such as H100."""
+    minutes: float | None = None
+    """The budget that those defaults are for. Default: 10."""
+    steps: int | None = None
+    """The same in steps."""
 
     def check(self) -> None:
         super().check()

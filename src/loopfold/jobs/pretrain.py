@@ -43,14 +43,12 @@ class EncoderRun(TextRun):
     options: TrainElectra
     default_recipe = Recipe(batch_size=16)
 
-    def __init__(self, options: TrainElectra) -> None:
+    def __init__(self, options: TrainElectra, stored: Result | None = None) -> None:
         require(
             options.preset is None or preset(options.preset).encoder,
             f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
         )
-        if options.preset is None and options.context is None:
-            options = replace(options, context=DEFAULT_CONTEXT)
-        super().__init__(options)
+        super().__init__(options, stored)
         self.kind: type[MaskedTokens] = ReplacedTokens
         self.hides_masks = False
         if isinstance(options, TrainMLM):
@@ -63,6 +61,9 @@ class EncoderRun(TextRun):
 
     def default_model(self, width: int) -> dict[str, Any]:
         return {"layout": "4"}
+
+    def default_context(self) -> int:
+        return DEFAULT_CONTEXT
 
     def finish_config(self, config: ModelConfig) -> ModelConfig:
         options = self.options
@@ -90,7 +91,7 @@ class EncoderRun(TextRun):
         tokens, model = self._tokens(store), Encoder(config)
         self.equip(model, tokens.json)
         masker = Masker(tokens, self.spans)
-        rows, seed = self.recipe.batch_size, self.options.seed
+        rows, seed = self.recipe(config).batch_size, self.options.seed
         if self.kind is ReplacedTokens:
             return ReplacedTokens(model, store, masker, rows, seed)
         return MaskedTokens(model, store, masker, rows, seed, self.hides_masks)

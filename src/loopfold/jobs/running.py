@@ -12,6 +12,7 @@ from loopfold.config.footprint import Footprint
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.errors import require
 from loopfold.files import write_record
 from loopfold.jobs.command import command_line
@@ -21,7 +22,7 @@ from loopfold.jobs.reporting import write_run_report
 from loopfold.kernels.expert_operator import path_name
 from loopfold.progress import progress
 from loopfold.training.board import tensorboard
-from loopfold.training.hardware import Hardware, keep_freed_memory, out_of_memory
+from loopfold.training.hardware import Hardware, has_bfloat16, keep_freed_memory, out_of_memory
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.probe import probe
 from loopfold.training.run_folder import BOARD, PROBE, REPORT, RunFolder
@@ -30,7 +31,6 @@ from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MINUTES = 10
 PROBE_SECONDS, PROBE_SHARE = 10, 0.05  # the more of these, after the budget, for other loop counts
 
 
@@ -43,10 +43,14 @@ class Planned(NamedTuple):
 
 
 def recipe_and_budget(options: NewRunOptions, default: Recipe) -> tuple[Recipe, Budget]:
-    recipe, budget = default, Budget(minutes=DEFAULT_MINUTES)
-    if options.preset is not None:
-        recipe, budget = preset_training(options.preset)
-    return with_flags(recipe, options), budget_of(options, budget)
+    recipe = default if options.preset is None else preset_training(options.preset)[0]
+    return with_flags(recipe, options), new_run_budget(options)
+
+
+def new_run_budget(options: NewRunOptions) -> Budget:
+    if options.preset is None:
+        return budget_of(options, Budget(minutes=DEFAULT_MINUTES))
+    return budget_of(options, preset_training(options.preset)[1])
 
 
 def budget_of(options: RunOptions, default: Budget) -> Budget:
@@ -83,6 +87,8 @@ def micro_batch(config: ModelConfig, length: int, options: RunOptions, hardware:
 
 def describe(hardware: Hardware) -> str:
     precision = str(hardware.dtype).removeprefix("torch.")
+    if hardware.device.type == "cuda" and not has_bfloat16(hardware.device):
+        precision += " (slower, but this GPU has no bfloat16)"
     of_experts = torch.float32 if hardware.device.type == "cpu" else hardware.dtype
     spread = f", {team().size} processes with {'FSDP2' if hardware.shard else 'DDP'}"
     kernel = path_name(hardware.device, of_experts)
@@ -97,8 +103,7 @@ def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None
 
 def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions) -> Position:
     keep_freed_memory()
-    rows = min(updater.micro_batch, len(updater.rows))
-    with lost_members(), out_of_memory(updater.hardware.device, rows):
+    with lost_members(), out_of_memory(updater.hardware.device, lambda: updater.rows_at_once):
         loop = TrainingLoop(
             updater, run, budget, options.seed, options.save_every, options.log_every
         )
@@ -115,7 +120,7 @@ def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions)
 
 def _probe(updater: Updater, run: RunFolder, at: Position) -> None:
     objective, seconds = updater.objective, max(PROBE_SECONDS, PROBE_SHARE * at.seconds)
-    with updater.hardware.autocast(), updater.parallel.eager():
+    with updater.hardware.autocast():
         found = probe(objective, updater.micro_batch, at.valid[objective.metric], seconds)
     write_record(run.path / PROBE, found)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
 from loopfold.config.relayout import DROPPED, Plan, all_plans, own_plan, plans_for
+from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.data.sources import fingerprint
 from loopfold.errors import LoopfoldError, require
 from loopfold.interop.peer import Peer, transformers_peer
@@ -85,7 +86,7 @@ class _Shrinking:
         self.texts = texts = split_texts(options, head, self.sequencer)
         self.probe = texts.task.examples(texts.probe)
         self.row_tokens = statistics.fmean(example.tokens for example in self.probe)
-        self.minutes = options.minutes or running.DEFAULT_MINUTES
+        self.minutes = options.minutes or DEFAULT_MINUTES
         self.recipe = self._recipe()
         self.settings = {
             "source": digest(self.teacher),

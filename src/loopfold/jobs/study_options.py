@@ -86,10 +86,6 @@ class Compare(ModelOptions, RunOptions, TextOptions, _Terms):
             self.match != "steps" or self.minutes is None,
             "--match steps takes --steps, not --minutes",
         )
-        require(
-            not self.compile or (self.minutes is None and self.matched != "time"),
-            "--compile would take its time from the first runs alone; leave it out, or use --steps",
-        )
         require(not self.shard, "compare takes no --shard, since it does not run under torchrun")
         require(self.objective == "lm" or not self.test, "--test is for --objective lm")
 

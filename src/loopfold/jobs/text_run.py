@@ -11,10 +11,16 @@ import torch
 from loopfold.config.cost import cost
 from loopfold.config.model import MAX_WIDTH, ModelConfig
 from loopfold.config.parts import SigmaMoE
-from loopfold.config.presets import preset
+from loopfold.config.presets import preset, preset_training
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import to_plain
-from loopfold.config.sizing import WIDTHS, derive_width
+from loopfold.config.records import convert, to_plain
+from loopfold.config.sizing import (
+    WIDTHS,
+    derive_batch_size,
+    derive_context,
+    derive_rate,
+    derive_width,
+)
 from loopfold.data.store import Store
 from loopfold.errors import require, require_range
 from loopfold.jobs import configure
@@ -26,9 +32,10 @@ from loopfold.jobs.running import (
     earlier_result,
     hardware_of,
     micro_batch,
-    recipe_and_budget,
+    new_run_budget,
     record_result,
     train,
+    with_flags,
 )
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, read_config
@@ -49,16 +56,23 @@ class TextRun:
     default_recipe = Recipe()
     metrics: tuple[str, ...] = ("bits_per_byte", "perplexity")  # the first picks the best model
 
-    def __init__(self, options: TextRunOptions) -> None:
-        self.options = options
-        self.recipe, self.budget = recipe_and_budget(options, self.default_recipe)
-        self.hardware = hardware_of(options)
-        self.settings: Result = {"seed": options.seed, "recipe": to_plain(self.recipe)}
+    def __init__(self, options: TextRunOptions, stored: Result | None = None) -> None:
+        """`stored` settings stand in for those in the run's folder."""
+        self.options, self.hardware = options, hardware_of(options)
+        self.budget, self.speed = new_run_budget(options), self.hardware.speed()
+        if stored is None:
+            stored = RunFolder(options.out).record.get("settings", {})
+        self.stored = stored or {}
+        self.stored_config = None
+        if "model" in self.stored:
+            self.stored_config = read_config(self.stored["model"], options.out / RECORD)
+        self.settings: Result = {"seed": options.seed}
 
     def train(self) -> Result:
         options = self.options
         # What can be refused is refused now, before the text is tokenised or anything is written.
         self._micro_batch(self.smallest)
+        self.recipe(self.smallest)
         corpus = self.corpus()
         self.settings = corpus.source | self.settings
         if result := earlier_result(self._open_run(), self.budget, TOKENIZER):
@@ -73,7 +87,7 @@ class TextRun:
             config = self.config(width, size, store.tokenizer.end)
             updater = self._updater(config, store)
             run.update(
-                settings={**self.settings, "model": to_plain(config)},
+                settings=self._settings(config),
                 store=str(corpus.ready.resolve()) if corpus.ready else run.tokens.name,
             )
             at = train(updater, run, self.budget, self.settled(config))
@@ -94,12 +108,31 @@ class TextRun:
         if store is not None:
             width = self.options.width or self._derive_width(store, threads)
             config = self.config(width, self.vocabulary(store), store.tokenizer.end)
-        others = {name: self.settings[name] for name in self.settings.keys() - {"seed", "recipe"}}
-        return Planned(config, self.recipe, others)
+        others = {name: self.settings[name] for name in self.settings.keys() - {"seed"}}
+        return Planned(config, self.recipe(config), others)
 
     def settled(self, config: ModelConfig) -> TextRunOptions:
         """The options that give this model on any machine."""
-        return self._spelt_out(config.width)
+        options, recipe = self.spelt_out(config.width), self.recipe(config)
+        return replace(options, batch_size=recipe.batch_size, learning_rate=recipe.learning_rate)
+
+    def recipe(self, config: ModelConfig) -> Recipe:
+        """A flag beats the stored recipe, and that the preset's or the device's."""
+        if "recipe" in self.stored:
+            default = convert(Recipe, self.stored["recipe"], f"{self.options.out / RECORD}: recipe")
+        elif self.options.preset is not None:
+            default = preset_training(self.options.preset)[0]
+        else:
+            length, default = self.row_length(config), self.default_recipe
+            rows = derive_batch_size(default, self.speed, self.budget, length, team().size)
+            default = replace(default, batch_size=rows, learning_rate=self.default_rate(config))
+        return with_flags(default, self.options)
+
+    def default_rate(self, config: ModelConfig) -> float:
+        return derive_rate(self.default_recipe, self.speed, config.width)
+
+    def default_context(self) -> int:
+        return derive_context(self.speed, self.budget)
 
     def default_model(self, width: int) -> dict[str, Any]:
         """The flags that stand in for a layout: those that won the study."""
@@ -132,7 +165,7 @@ class TextRun:
     def objective(self, config: ModelConfig, store: Store) -> Objective:
         model, length = self.new_model(config), self.row_length(config)
         self.equip(model, store.tokenizer.to_json())
-        return NextToken(model, store, self.recipe.batch_size, self.options.seed, length)
+        return NextToken(model, store, self.recipe(config).batch_size, self.options.seed, length)
 
     def equip(self, model: LanguageModel | Encoder, tokenizer_json: str) -> None:
         model.tokenizer_json, model.trunk.recompute = tokenizer_json, self.options.recompute
@@ -143,7 +176,7 @@ class TextRun:
 
     def config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
         """`width` stands in for one that the options leave open."""
-        options = self._spelt_out(width)
+        options = self.spelt_out(width)
         if options.preset is not None:
             config = configure.from_preset(options.preset, options, vocab_size)
         else:
@@ -151,22 +184,26 @@ class TextRun:
             config = configure.from_layout(options.layout, options, options.width, vocab_size)
         return self.finish_config(replace(config, end_token=end_token))
 
-    def _spelt_out(self, width: int) -> TextRunOptions:
+    def spelt_out(self, width: int) -> TextRunOptions:
         options = self.options
         if options.preset is not None:
             return options
         width = width if options.width is None else options.width
         require_range("width", width, 2, MAX_WIDTH)
         defaults = self.default_model(width) if options.layout is None else {}
+        stored = self.stored_config
+        defaults["context"] = stored.context if stored else self.default_context()
         unsaid = {name: value for name, value in defaults.items() if getattr(options, name) is None}
         return replace(options, width=width, **unsaid)
+
+    def _settings(self, config: ModelConfig) -> Result:
+        return self.settings | {"model": to_plain(config), "recipe": to_plain(self.recipe(config))}
 
     def _open_run(self) -> RunFolder:
         run, settings = RunFolder(self.options.out), self.settings
         if stored := run.record.get("settings", {}).get("model"):
             old = read_config(stored, run.path / RECORD)
-            config = self.config(old.width, max(1, old.vocab_size), old.end_token)
-            settings = {**settings, "model": to_plain(config)}
+            settings = self._settings(self.config(old.width, max(1, old.vocab_size), old.end_token))
         run.require_same(settings)
         return run
 
@@ -175,9 +212,9 @@ class TextRun:
         return derive_width(
             lambda width: self.config(width, vocab_size),
             self.budget,
-            self.recipe.batch_size,
+            self.recipe(self.smallest).batch_size,
             len(store.train),
-            threads if self.hardware.device.type == "cpu" else None,
+            self.hardware.speed(threads),
             team().size,
         )
 
@@ -190,9 +227,10 @@ class TextRun:
         building = keeping_own_parts() if self.hardware.shard else nullcontext()
         with building:
             objective = self.objective(config, store)
+        recipe = self.recipe(config)
         log.info(
-            "Training %s at width %d (%s parameters) on %s tokens: %s.",
+            "Training %s at width %d (%s parameters) on %s tokens, %d rows of %d at a step: %s.",
             *(config.layout, config.width, f"{cost(config).parameters:,}", f"{len(store.train):,}"),
-            describe(self.hardware),
+            *(recipe.batch_size, self.row_length(config), describe(self.hardware)),
         )
-        return Updater(objective, self.recipe, self.hardware, rows)
+        return Updater(objective, recipe, self.hardware, rows, self.budget)

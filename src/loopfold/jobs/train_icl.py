@@ -58,7 +58,7 @@ def train_icl(options: TrainICL) -> Result:
             running.describe(hardware),
         )
         run.update(settings=settings, held_out=[str(path.resolve()) for path in held_out])
-        updater = Updater(objective, recipe, hardware, rows)
+        updater = Updater(objective, recipe, hardware, rows, budget)
         at = running.train(updater, run, budget, options)
         if short := objective.curriculum.shortfall():
             log.warning(

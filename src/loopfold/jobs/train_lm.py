@@ -30,6 +30,8 @@ def train_lm(options: TrainLM) -> Result:
 class _FromModel(TextRun):
     """The shape, the tokenizer and the first weights are another model's."""
 
+    default_recipe = Recipe(optimizer="adamw", weight_decay=0.01)
+
     def __init__(self, options: TrainLM, init: Path) -> None:
         for name in (*_FIXED, *(field.name for field in fields(ModelOptions))):
             require(
@@ -40,19 +42,20 @@ class _FromModel(TextRun):
         config = self.first.config
         if config.learned_positions:
             require_range(f"for {init}, context", options.context, 1, config.context)
+        super().__init__(options)
         self.length = options.context
         if self.length is None:
-            self.length = min(config.context, configure.DEFAULT_CONTEXT)
+            self.length = self.stored.get("context") or min(config.context, self.default_context())
         require_range("context", self.length, 1)
-        # A new model's rate would undo what this one knows.
-        rate = RATE_TIMES_WIDTH / config.width
-        self.default_recipe = Recipe(optimizer="adamw", learning_rate=rate, weight_decay=0.01)
-        super().__init__(options)
         self.settings |= {"init": digest(self.first), "context": self.length}
         self.init = init
 
-    def settled(self, config: ModelConfig) -> TextRunOptions:
-        return self.options
+    def spelt_out(self, width: int) -> TextRunOptions:
+        return replace(self.options, context=self.length)
+
+    def default_rate(self, config: ModelConfig) -> float:
+        """A new model's rate would undo what this one knows."""
+        return RATE_TIMES_WIDTH / config.width
 
     def corpus(self) -> Corpus:
         return Corpus(self.options, tokenizer=self.tokenizer)

@@ -7,6 +7,7 @@ import torch
 from loopfold.config.cost import cost
 from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
+from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.config.tables import RECIPE, table_config
 from loopfold.jobs import running
 from loopfold.jobs.options import Result, takes
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 def train_table(options: TrainTable) -> Result:
     """Pretrains a table learner in the folder `out`, or resumes the run that is there."""
     config, recipe, _ = plan(options)
-    budget = running.budget_of(options, Budget(minutes=running.DEFAULT_MINUTES))
+    budget = running.budget_of(options, Budget(minutes=DEFAULT_MINUTES))
     hardware = running.hardware_of(options, exact=True)
     rows = running.micro_batch(config, 2 * config.context, options, hardware)
     settings = {"seed": options.seed, "model": to_plain(config), "recipe": to_plain(recipe)}

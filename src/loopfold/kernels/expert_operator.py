@@ -1,6 +1,5 @@
-"""`loopfold::experts`: the torch operator, which checks its operands and picks a path."""
+"""`loopfold::experts`: the torch operator of the native and the portable path."""
 
-import os
 from types import ModuleType
 from typing import Any
 
@@ -8,40 +7,46 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from loopfold.errors import require
-from loopfold.kernels import gpu, native, portable
+from loopfold.errors import LoopfoldError, require
+from loopfold.kernels import native, portable
+from loopfold.kernels.gpu.support import uses_triton
 from loopfold.kernels.portable import Gradients, Operands
 
 
 def path_name(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
-    path = _path(device, dtype)
-    if isinstance(path, gpu.GPUKernel):
+    if uses_triton(device, dtype):
         return "Triton"
+    path = _path(device, dtype)
     return f"native {path.instructions}" if isinstance(path, native.Kernel) else "portable"
 
 
-def _path(device: torch.device, dtype: torch.dtype) -> native.Kernel | gpu.GPUKernel | ModuleType:
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        return (native.kernel() if dtype == torch.float32 else None) or portable
-    fits = device.type in ("cuda", "cpu") and dtype in gpu.DTYPES
-    wanted = fits and os.environ.get("LOOPFOLD_KERNEL") != "portable"
-    return (gpu.kernel(device, dtype) if wanted else None) or portable
+def _path(device: torch.device, dtype: torch.dtype) -> native.Kernel | ModuleType:
+    is_native = device.type == "cpu" and dtype == torch.float32
+    return (native.kernel() if is_native else None) or portable
 
 
-def _operands(*tensors: Any) -> Operands:
-    """The native path sees bare addresses, so everything that it assumes is checked here."""
-    given = Operands._make(None if tensor is None else tensor.contiguous() for tensor in tensors)
-    x, chosen, gates, first, second, _ = given
+def require_fit(
+    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
+) -> None:
+    """Kernels see bare addresses, so everything that they assume is checked here."""
+    routes, others = chosen.numel(), [t for t in (gates, first, second) if t is not None]
     require(
         x.shape[1:] == first.shape[1:2]
         and (second is None or second.shape[:2] == first.shape[::2])
-        and chosen.shape == gates.shape == (chosen.numel(),)
+        and chosen.shape == gates.shape == (routes,)
         and chosen.dtype == torch.int64
-        and all(t is None or t.dtype == x.dtype for t in (gates, first, second))
-        and all(t is None or t.device == x.device for t in given),
+        and all(t.dtype == x.dtype for t in others)
+        and all(t.device == x.device for t in (chosen, *others)),
         "the inputs, routes and weights of an expert product do not fit together",
     )
-    return given
+    if routes and not all(count and routes % count == 0 for count in (x.shape[0], rows)):
+        raise LoopfoldError(
+            f"{routes} routes cannot be shared evenly among {x.shape[0]} and {rows} rows"
+        )
+
+
+def _operands(*tensors: Any) -> Operands:
+    return Operands._make(None if tensor is None else tensor.contiguous() for tensor in tensors)
 
 
 def _outputs(
@@ -52,15 +57,11 @@ def _outputs(
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    require_fit(*arguments)
     y, hidden = _outputs(*arguments)
     given = _operands(*arguments[:-1], hidden)
-    routes = len(given.chosen)
-    if routes == 0:
+    if len(given.chosen) == 0:
         return y.zero_(), hidden
-    require(
-        all(rows and routes % rows == 0 for rows in (len(given.x), len(y))),
-        f"{routes} routes cannot be shared evenly among {len(given.x)} and {len(y)} rows",
-    )
     with torch.autocast(y.device.type, enabled=False):
         _path(y.device, y.dtype).forward(given, y)
     return y, hidden
@@ -73,6 +74,7 @@ def gradients(
 ) -> Gradients:
     """Adds the weights' gradients to `so_far` in place, if it has any."""
     given, add = _operands(*saved), so_far[0] is not None
+    require_fit(*given[:5], len(grad_y))
     new = [torch.empty_like(given.x), torch.empty_like(given.gates)]
     if not add:
         so_far = tuple(None if t is None else torch.empty_like(t) for t in given[3:5])

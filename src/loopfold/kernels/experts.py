@@ -1,15 +1,18 @@
-"""The one function behind all experts."""
+"""The one function behind all experts, and the choice of the best ones."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopfold.kernels.expert_operator import gradients
+from loopfold.kernels.expert_operator import gradients, require_fit
+from loopfold.kernels.gpu import experts as gpu
+from loopfold.kernels.gpu.launches import MAX_TOP_K_EXPERTS
+from loopfold.kernels.gpu.support import uses_triton
 
 
 class GradientRelay:
-    """Lets all visits of a shared block add their weight gradients into one buffer.
+    """On a CPU, lets all visits of a shared block add their experts' gradients into one buffer.
 
     Autograd would allocate a gradient as large as all the experts for each visit, and then sum
     them. With a relay each product also returns its weights, and the next visit uses those. The
@@ -54,8 +57,13 @@ def expert_product(
         dtype = torch.get_autocast_dtype(device)  # a CPU is faster on the native float32 path
     key, weights = id(first), [first, second]
     routed = x.to(dtype), chosen.flatten(), gates.flatten().to(dtype)
+    if chosen.numel() and uses_triton(x.device, dtype):
+        first, second = first.to(dtype), None if second is None else second.to(dtype)
+        require_fit(*routed, first, second, rows)
+        return gpu.expert_product(*routed, first, second, rows)
     latest = None
-    if relay and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    is_in_memory = x.is_cpu and type(x) is Tensor  # a fake tensor has none to add to
+    if relay and is_in_memory and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         latest = relay.latest
     if latest is not None and key in latest:
         weights = latest[key]
@@ -64,6 +72,15 @@ def expert_product(
         return torch.ops.loopfold.experts(*routed, *weights, rows)[0]
     y, *latest[key] = _Relayed.apply(*routed, *weights, rows)
     return y
+
+
+def top_k(scores: Tensor, active: int) -> Tensor:
+    """The indices of the `active` highest scores along the last axis, in no particular order."""
+    fits = scores.shape[-1] <= MAX_TOP_K_EXPERTS and not torch.compiler.is_exporting()
+    if not (fits and uses_triton(scores.device, scores.dtype) and scores.numel()):
+        return scores.topk(active, sorted=False).indices
+    chosen = torch.ops.loopfold.top_k(scores.detach().flatten(0, -2), active)
+    return chosen.view(*scores.shape[:-1], active)
 
 
 def _by_every_expert(

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 INSTRUCTIONS = ("avx512", "avx2", "plain")  # a CPU that runs one also runs those after it
 
 _INT, _POINTER, _BOOL = ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool
+_PLAIN = Tensor, torch.nn.Parameter
 _SIZES = "threads routes experts in_rows out_rows in_width hidden_width out_width"
 _ARRAYS = "chosen gates x first second hidden"
 
@@ -186,8 +187,8 @@ class Kernel:
     @staticmethod
     def _problem(given: Operands, y: Tensor) -> _Problem:
         x, chosen, gates, first, second, hidden = given
-        low, high = chosen.aminmax()  # the library would follow a bad index into other memory
-        require(0 <= int(low) <= int(high) < len(first), "a chosen expert does not exist")
+        numbers = chosen.numpy()  # the library would follow a bad index into other memory
+        require(0 <= numbers.min() <= numbers.max() < len(first), "a chosen expert does not exist")
         return _Problem(
             *(torch.get_num_threads(), len(chosen), len(first), len(x), len(y)),
             *(x.shape[1], hidden.shape[1], y.shape[1]),
@@ -202,7 +203,11 @@ def may_take(*tensors: Tensor) -> bool:
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.is_autocast_enabled("cpu")
-    ) and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+    ) and all(
+        # A subclass, such as a fake tensor, may have no memory to point to.
+        type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype == torch.float32
+        for tensor in tensors
+    )
 
 
 def vectorised(*tensors: Tensor) -> "Kernel | None":

@@ -47,8 +47,10 @@ def convolve(x: Tensor, taps: Tensor) -> Tensor:
     """State i of x [rows, states, width] becomes the sum of taps[k] times state i − k."""
     if x.shape[2:] == taps.shape[1:] and (kernel := native.vectorised(x, taps)):
         return _Convolve.apply(kernel, x, taps)
-    windows = F.pad(x, (0, 0, len(taps) - 1, 0)).unfold(1, len(taps), 1)
-    return (windows * taps.flip(0).T).sum(-1)
+    span, states = taps.shape[0], x.shape[1]
+    padded = F.pad(x, (0, 0, span - 1, 0))
+    shifted = (taps[k] * padded.narrow(1, span - 1 - k, states) for k in range(1, span))
+    return sum(shifted, taps[0] * x)
 
 
 def squared_relu(x: Tensor) -> Tensor:
@@ -59,7 +61,8 @@ def squared_relu(x: Tensor) -> Tensor:
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """Summed over logits [rows, classes]."""
     if kernel := native.vectorised(logits):
-        known = (targets >= 0) & (targets < logits.shape[1]) | (targets == IGNORED)
+        numbers = targets.numpy()
+        known = (numbers >= 0) & (numbers < logits.shape[1]) | (numbers == IGNORED)
         if targets.shape == logits.shape[:1] and known.all():  # or torch says what is wrong
             return _CrossEntropy.apply(kernel, logits, targets.long())
     return F.cross_entropy(logits, targets, reduction="sum")
@@ -126,4 +129,5 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.kernel.entropy_gradient(*ctx.saved_tensors, float(grad)), None
+        scale = float(grad.numpy())
+        return None, ctx.kernel.entropy_gradient(*ctx.saved_tensors, scale), None

@@ -21,32 +21,24 @@ def agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float 
     )
 
 
-def experts_agree(
-    path: Any, device: torch.device = CPU, dtype: torch.dtype = torch.float32
-) -> bool:
-    """With the portable path in float32 on the CPU, forward and backward."""
+def experts_agree(path: Any) -> bool:
+    """With the portable path, forward and backward."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return all(
-            agree(
-                _results(path, layers, aligned, device, dtype),
-                _results(portable, layers, aligned, CPU, torch.float32),
-                3e-2 if dtype == torch.bfloat16 else 1e-2,
-            )
+            agree(_results(path, layers, aligned), _results(portable, layers, aligned))
             for layers, aligned in ((1, False), (2, False), (2, True))
         )
 
 
-def _results(
-    path: Any, layers: int, aligned: bool, device: torch.device, dtype: torch.dtype
-) -> list[Tensor]:
+def _results(path: Any, layers: int, aligned: bool) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
 
     def drawn(*shape: int) -> Tensor:
-        """In quarters, which every precision holds exactly, so that no ReLU turns on rounding."""
-        return (torch.randint(-4, 5, shape, generator=generator, device=CPU) / 4).to(device, dtype)
+        """In quarters, so that no ReLU turns on rounding."""
+        return torch.randint(-4, 5, shape, generator=generator, device=CPU).float() / 4
 
     routes, (width, hidden, out) = 2 * ROWS, ALIGNED if aligned else RAGGED
-    chosen = torch.randint(EXPERTS - 1, (routes,), generator=generator, device=CPU).to(device)
+    chosen = torch.randint(EXPERTS - 1, (routes,), generator=generator, device=CPU)
     x, gates, y, grad_y = drawn(ROWS, width), drawn(routes), drawn(ROWS, out), drawn(ROWS, out)
     first = drawn(EXPERTS, width, hidden if layers == 2 else out)
     second = drawn(EXPERTS, hidden, out) if layers == 2 else None

@@ -63,6 +63,12 @@ class Learner(nn.Module):
         `watch` is shown the last stage's state after each pass, and may stop it with True.
         """
         self._require_fit(xs, ys)
+        return self.unchecked(xs, ys, loops, watch)
+
+    def unchecked(
+        self, xs: Tensor, ys: Tensor, loops: Loops, watch: Callable[[Tensor], bool | None] | None
+    ) -> LearnerOutput:
+        """`forward` for prompts that are known to be good, so that no value need be read."""
         xs, ys = xs.to(self.input.weight.dtype), ys.to(self.input.weight.dtype)
         last = len(self.config.stages) - 1
 

@@ -12,6 +12,7 @@ from loopfold.config.parts import Neighbours
 from loopfold.config.schedule import Loops
 from loopfold.config.tables import FACTS, NORMAL_QUANTILES, OUTPUTS, ROW_INPUTS
 from loopfold.errors import require
+from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.columns import GAP, STANDARD, ColumnNetwork, Scale, expand, ranks, softened
 from loopfold.nn.frame import TableFrame
 from loopfold.nn.trunk import Trunk
@@ -54,11 +55,17 @@ class TableLearner(nn.Module):
 
         y [tables, examples] holds their targets, which are 0 or 1 where `binary` [tables] says so.
         """
-        (_, rows, columns), n = x.shape, y.shape[1]
-        x, y, dtype = x.double(), y.double()[..., None], self.head.weight.dtype
+        bases, ties = expand(x.double(), y.shape[1], self.head.weight.dtype)
+        return self.from_bases(bases, ties, y, binary, loops)
+
+    def from_bases(
+        self, bases: Tensor, ties: Tensor, y: Tensor, binary: Tensor, loops: Loops
+    ) -> TableOutput:
+        """`forward` after `expand`, which has no weights and would wait for a GPU."""
+        (_, rows, columns, _), n = bases.shape, y.shape[1]
+        y, dtype = y.double()[..., None], self.head.weight.dtype
         scale = Scale.of(y)
         target = softened(scale.standard(y)).to(dtype)
-        bases, ties = expand(x, n, dtype)
         labels = (y * binary[:, None, None]).to(dtype)
         positives = labels.sum((1, 2))
         odds = ((positives + 1) / (n - positives + 1)).log() * binary
@@ -76,5 +83,6 @@ class TableLearner(nn.Module):
         embedded = self.input(torch.cat(inputs, -1)) + self.summary(summary)[:, None]
         hidden, _ = self.trunk(embedded, loops=loops, table=TableFrame.of(points, n))
         logit, mean, spread, shifts = self.head(hidden[:, n:]).split([1, 1, 1, OUTPUTS - 3], -1)
-        quantiles = mean + spread.exp() * (shifts.new_tensor(NORMAL_QUANTILES) + shifts / 4)
+        normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
+        quantiles = mean + spread.exp() * (normal + shifts / 4)
         return TableOutput(logit[..., 0] + odds[:, None], mean[..., 0], quantiles, scale)

@@ -78,7 +78,8 @@ class Cache:
         self.steps: list[list[Step]] = []  # the schedule for those loops, by stage
         self.stores: dict[int, Store] = {}  # by stage
         self.held: dict[int, Tensor] = {}  # by stage: the last states that its fold was given
-        self.bound: dict[nn.Module, Any] = {}  # what `nn.fused` has derived from each module
+        self.bound: dict[nn.Module, Any] = {}  # what a fused path has derived from each module
+        self.due: frozenset[int] | None = None  # during a step on `FixedFrame`s
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"bound": {}}  # addresses cannot be copied

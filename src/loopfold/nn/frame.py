@@ -83,6 +83,27 @@ class Frame:
 
 
 @dataclass(kw_only=True)
+class FixedFrame(Frame):
+    """One new token in each row, in shapes that depend on no length, so that it can be replayed.
+
+    Attention spans all the cache's room, and masks what lies past a row's length.
+    """
+
+    due: frozenset[int]  # the strides at which some row gets a new state
+    reserved: int  # tokens in each row of the cache
+
+    def __post_init__(self) -> None:
+        self.past = ceil_div(self.reserved, self.stride) - 1
+        self.unpadded = self.stride == 1 or len(self.start) == 1
+        self._index = None
+
+    def coarser(self, stride: int) -> "FixedFrame":
+        start = ceil_div(self.start, stride)
+        count, size = ceil_div(self.start + 1, stride) - start, int(stride in self.due)
+        return replace(self, start=start, count=count, size=size, stride=stride, angles={})
+
+
+@dataclass(kw_only=True)
 class EncoderFrame(Frame):
     """An encoder's folds carry these along with the states."""
 

@@ -1,4 +1,4 @@
-"""Decoding's fast path: a block's whole visit, or the head, as one call of the native kernel.
+"""Decoding's fast path on a CPU: a block's visit, or the head, as one call of the native kernel.
 
 What is derived from a module lives in the cache, so a new cache sees new weights.
 """
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from loopfold.config.parts import MLP, SigmaMoE, StageConfig
 from loopfold.kernels import native, records
+from loopfold.kernels.self_check import CPU
 from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, Store
@@ -68,7 +69,7 @@ def linear(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
 
 def _record(kernel: native.Kernel, module: nn.Module, cache: Cache) -> Any:
     if module not in cache.bound:
-        cache.bound[module] = _Binding(module) if _is_plain(module) else None
+        cache.bound[module] = _Binding(module) if is_plain(module, CPU, torch.float32) else None
     binding = cache.bound[module]
     if binding is None:
         return None
@@ -78,7 +79,7 @@ def _record(kernel: native.Kernel, module: nn.Module, cache: Cache) -> Any:
     return binding.record
 
 
-def _is_plain(module: nn.Module) -> bool:
+def is_plain(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
     """An adapter, a hook or a quantised layer that a user has put in must still run."""
     everywhere = nn.modules.module._global_forward_hooks
     return not everywhere and all(
@@ -86,7 +87,7 @@ def _is_plain(module: nn.Module) -> bool:
         and not (part.training or part._forward_hooks or part._forward_pre_hooks)
         and "forward" not in vars(part)
         and all(
-            type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+            type(weight) is nn.Parameter and (weight.device, weight.dtype) == (device, dtype)
             for weight in part.parameters(recurse=False)
         )
         for part in module.modules()

@@ -12,7 +12,7 @@ from loopfold.config.parts import Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import linear
 from loopfold.kernels.rowwise import rms_norm
-from loopfold.nn.frame import Frame
+from loopfold.nn.frame import FixedFrame, Frame
 
 
 class Start(NamedTuple):
@@ -92,7 +92,8 @@ class Positions(nn.Embedding):
 
     def of(self, frame: Frame) -> Tensor:
         positions = frame.positions * frame.real
-        if frame.cached or (frame.size - 1) * frame.stride >= self.num_embeddings:
+        may_pass = frame.cached or (frame.size - 1) * frame.stride >= self.num_embeddings
+        if may_pass and not isinstance(frame, FixedFrame):  # whose maker has seen to that
             require(
                 positions.max() < self.num_embeddings,
                 f"the input is longer than the model's {self.num_embeddings} learned positions",

@@ -69,7 +69,8 @@ class RelativeAttention(DenseAttention):
     def _table(self, farthest: int, count: int, keys: EncoderFrame, dtype: torch.dtype) -> Tensor:
         """[heads, count, size]: the projected sinusoids of falling distances, in key strides."""
         weight = self.distance.weight
-        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        is_fixed = not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if not (is_fixed and weight.is_cpu):  # comparing weights would wait for a GPU
             return self._project(farthest, count, keys.stride)
         if not _same(self._kept_for, weight):
             self._kept_for, self._kept = weight.clone(), {}

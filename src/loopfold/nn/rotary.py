@@ -12,11 +12,18 @@ def angles_of(frame: Frame, config: Heads, dtype: torch.dtype) -> Angles | None:
     half, base = config.rotated_pairs, config.rotary_base
     if half == 0:
         return None
-    known = {} if torch.compiler.is_compiling() else frame.angles  # so all visits are one graph
-    if (half, base, dtype) not in known:
-        positions = frame.positions
-        precise = torch.float32 if positions.is_mps else torch.float64
-        steps = torch.arange(half, device=positions.device, dtype=precise)
-        angles = positions[..., None, None] * base ** (-steps / half)
-        known[half, base, dtype] = angles.cos().to(dtype), angles.sin().to(dtype)
-    return known[half, base, dtype]
+    if torch.compiler.is_compiling():  # it stores none, so that all visits are one graph
+        cos, sin = frame.angles.get((half, base, torch.float32)) or _angles(frame, half, base)
+        return cos.to(dtype), sin.to(dtype)
+    if (half, base, dtype) not in frame.angles:
+        cos, sin = _angles(frame, half, base)
+        frame.angles[half, base, dtype] = cos.to(dtype), sin.to(dtype)
+    return frame.angles[half, base, dtype]
+
+
+def _angles(frame: Frame, half: int, base: float) -> Angles:
+    positions = frame.positions
+    precise = torch.float32 if positions.is_mps else torch.float64
+    steps = torch.arange(half, device=positions.device, dtype=precise)
+    angles = positions[..., None, None] * base ** (-steps / half)
+    return angles.cos(), angles.sin()

@@ -4,10 +4,12 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.parts import SigmaMoE, SwitchHead
 from loopfold.kernels.dense import linear
+from loopfold.kernels.experts import top_k
 from loopfold.nn.frame import Frame
 
 
@@ -38,17 +40,26 @@ class Router(nn.Module):
         self.weight.copy_(unit * std / unit.std())
 
     def forward(self, x: Tensor, frame: Frame) -> Routes:
-        config = self.config
-        scores = linear(x, self.weight).unflatten(-1, (self.heads, self.experts))
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        usage = (scores.softmax(-1) * frame.real[..., None, None]).sum(1) if self.training else None
+        config, scores = self.config, self._scores(x).unflatten(-1, (self.heads, self.experts))
+        precise = torch.promote_types(scores.dtype, torch.float32)
+        usage = None
+        if self.training:
+            usage = (scores.softmax(-1, dtype=precise) * frame.real[..., None, None]).sum(1)
         if self.training and config.expert_dropout:
             # If too few are left a barred expert is chosen, and its gate is zero.
-            barred = torch.rand_like(scores) < config.expert_dropout
+            barred = torch.rand_like(scores, dtype=precise) < config.expert_dropout
             scores = scores.masked_fill(barred, -torch.inf)
-        best, chosen = scores.topk(self.active, sorted=False)
+        chosen = top_k(scores, self.active)
+        gates = scores.to(precise).gather(-1, chosen).sigmoid()
         first_of_head = self.experts * torch.arange(self.heads, device=x.device)
-        return Routes(chosen + first_of_head[:, None], best.sigmoid(), usage, config.balance)
+        return Routes(chosen + first_of_head[:, None], gates, usage, config.balance)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        outputs = self.weight.shape[0]
+        if x.is_cuda and outputs % 8 and torch.is_grad_enabled():
+            # cuBLAS's fast kernels need every side to be a multiple of 8.
+            return F.linear(x, F.pad(self.weight, (0, 0, 0, -outputs % 8)))[..., :outputs]
+        return linear(x, self.weight)
 
 
 class Balance:

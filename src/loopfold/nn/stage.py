@@ -13,9 +13,9 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Auto, EndPass, Inject, Pool, Step, Unpool, Visit
 from loopfold.kernels.experts import GradientRelay
 from loopfold.kernels.native import Kernel
-from loopfold.nn import fused
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, Store
+from loopfold.nn.casts import SharedCasts
 from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
 from loopfold.nn.exits import Exits
 from loopfold.nn.fold import CausalPool, CausalUnpool
@@ -25,6 +25,7 @@ from loopfold.nn.layers import Positions, Start, build_norm
 from loopfold.nn.routing import Balance, Routes
 
 Watch = Callable[[EndPass, Tensor], bool]
+FusedVisit = Callable[[nn.Module, Tensor, Frame, Slot, Cache], Tensor | None]
 
 
 class VisitRecord(NamedTuple):
@@ -55,8 +56,10 @@ class Call:
     watch: Watch | None
     recompute: bool
     auto: Auto | None
-    kernel: Kernel | None  # for the visits that `nn.fused` takes
+    kernel: Kernel | None  # when decoding on a CPU
+    fused_visit: FusedVisit | None  # stands in for a block, unless it returns None
     balance: Balance
+    casts: SharedCasts | None  # when training in mixed precision
 
 
 class Stage(nn.Module):
@@ -64,6 +67,7 @@ class Stage(nn.Module):
         super().__init__()
         width, stage = config.width, config.stages[index]
         self.owner, self.damping = config.owner(index), stage.loop.damping
+        self.revisits_blocks = config.revisits_blocks(index)
         self.fold: nn.Module | None = None
         if isinstance(first_step, Pool | Unpool):
             self.fold = _build_fold(config, first_step)
@@ -174,18 +178,19 @@ class Stage(nn.Module):
         slot = None
         if cache := call.cache:
             slot = Slot(cache.stores[step.stage], step.number, step.block)
-            y = fused.visit(call.kernel, block, x, frame, slot, cache) if call.kernel else None
+            y = call.fused_visit(block, x, frame, slot, cache) if call.fused_visit else None
             if y is not None:
                 return y
         scope = _scope(step, frame, call, slot, relay)
         context = None if step.key_stride == step.stride else call.latest[step.key_stride]
         if step.first_only:
             x, context = x[:, :1], x if context is None else context
+        run = call.casts.visit(block) if call.casts and self.revisits_blocks else block
         if call.recompute and torch.is_grad_enabled() and call.cache is None:
             # The random state is replayed too, so dropout picks the same routes again.
-            x, routes = checkpoint(block, x, scope, context, use_reentrant=False)
+            x, routes = checkpoint(run, x, scope, context, use_reentrant=False)
         else:
-            x, routes = block(x, scope, context)
+            x, routes = run(x, scope, context)
         for name, route in routes.items():
             call.balance.add((self.owner, step.block, name), route)
         if call.trace:

@@ -1,6 +1,7 @@
 """The one trunk: runs a layout's schedule over embedded inputs."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,13 +19,15 @@ from loopfold.config.schedule import (
     schedule,
 )
 from loopfold.errors import require
-from loopfold.nn import fused
+from loopfold.kernels.native import Kernel
+from loopfold.nn import fused, fused_gpu
 from loopfold.nn.cache import Cache
+from loopfold.nn.casts import SharedCasts
 from loopfold.nn.encoder_fold import encoder_frames
-from loopfold.nn.frame import Frame, TableFrame, take, to_front
+from loopfold.nn.frame import FixedFrame, Frame, TableFrame, take, to_front
 from loopfold.nn.layers import Start, build_norm
 from loopfold.nn.routing import Balance
-from loopfold.nn.stage import Call, Stage, Trace, Watch
+from loopfold.nn.stage import Call, FusedVisit, Stage, Trace, Watch
 
 
 class TrunkOutput(NamedTuple):
@@ -93,9 +96,20 @@ class Trunk(nn.Module):
         else:
             strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
-        kernel = fused.kernel_for(x) if cache and not (trace or self.training) else None
+        kernel, fused_visit = _fused(x) if cache and not (trace or self.training) else (None, None)
         call = Call(
-            config, frames, {1: x}, cache, trace, watch, self.recompute, auto, kernel, Balance()
+            config=config,
+            frames=frames,
+            latest={1: x},
+            cache=cache,
+            trace=trace,
+            watch=watch,
+            recompute=self.recompute,
+            auto=auto,
+            kernel=kernel,
+            fused_visit=fused_visit,
+            balance=Balance(),
+            casts=SharedCasts.if_mixed(x) if torch.is_grad_enabled() else None,
         )
         for index, steps in enumerate(by_stage):
             blocks = self.stages[self.config.owner(index)].blocks
@@ -126,10 +140,19 @@ class Trunk(nn.Module):
         return loop_counts(self.config, loops)
 
 
+def _fused(x: Tensor) -> tuple[Kernel | None, FusedVisit | None]:
+    if fused_gpu.takes(x):
+        return None, fused_gpu.visit
+    kernel = fused.kernel_for(x)
+    return kernel, partial(fused.visit, kernel) if kernel else None
+
+
 def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
     rows, size = x.shape[:2]
     start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(rows, x.device)
     count = start.new_full(start.shape, size) if mask is None else mask.sum(1)
+    if cache is not None and cache.due is not None:
+        return FixedFrame(start, count, size, cached=True, due=cache.due, reserved=cache.reserved)
     return Frame(start, count, size, cached=cache is not None)
 
 

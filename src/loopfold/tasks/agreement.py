@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.tasks.tagging import entities
+from loopfold.tasks.tagging import by_word, entities
 from loopfold.tasks.task import Example, Task
 
 TEMPERATURE = 2.0  # brings out what a confident model thinks of the other answers
@@ -57,7 +57,7 @@ class Agreement:
     def _choices(self, example: Example, logits: Logits) -> list[Tensor]:
         """Each is [decisions, alternatives]."""
         if self.kind == "tag":
-            return [torch.cat(list(logits))[example.notes.places].float()]
+            return [by_word(example, logits).float()]
         if self.kind == "answer":
             pieces = zip(example.pieces, logits, strict=True)
             return [own[: max(1, len(piece.ids))].T.float() for piece, own in pieces]

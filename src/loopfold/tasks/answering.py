@@ -13,7 +13,7 @@ from torch import Tensor
 from loopfold.data.rows import Row
 from loopfold.data.sequences import window_starts
 from loopfold.tasks.cells import structured, tidy, whole_number
-from loopfold.tasks.task import Answer, Example, LabelledTask
+from loopfold.tasks.task import Answer, Decisions, Example, LabelledTask
 
 WINDOW, OVERLAP = 384, 128  # tokens
 MAX_QUESTION, MAX_ANSWER = 64, 30
@@ -91,15 +91,14 @@ class AnswerQuestions(LabelledTask):
         last = np.searchsorted(context.offsets[:, 0], start + len(gold.texts[0])) - 1
         return int(min(first, last)), int(last)
 
-    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        (first, last), losses = self._span(example), []
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        (first, last), decisions = self._span(example), []
         for piece, window, found in zip(example.pieces, example.notes.windows, logits, strict=True):
             shift = piece.start - window.start
             # A window without the whole answer points at its first token.
             places = [first + shift, last + shift] if first in window and last in window else [0, 0]
-            chances = found[: max(1, len(piece.ids))].float().log_softmax(0)
-            losses.append(-chances[places, [0, 1]].mean())
-        return torch.stack(losses).sum(), len(losses)
+            decisions.append(Decisions(found[: max(1, len(piece.ids))].T, places, weight=0.5))
+        return decisions
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         context = example.notes

@@ -10,7 +10,7 @@ from torch import Tensor
 from loopfold.data.rows import Row
 from loopfold.errors import require
 from loopfold.tasks.cells import label_key, structured, tidy, whole_number
-from loopfold.tasks.task import Answer, Example, LabelledTask
+from loopfold.tasks.task import Answer, Decisions, Example, LabelledTask
 
 
 class Choose(LabelledTask):
@@ -73,8 +73,8 @@ class Choose(LabelledTask):
             )
         return index if 0 <= index < len(choices) else choices.index(label)
 
-    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        return -torch.cat(list(logits)).float().log_softmax(0)[self.gold(example.row)], 1
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        return [Decisions(torch.cat(list(logits))[None], [self.gold(example.row)])]
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         chance, index = torch.cat(list(logits)).float().softmax(0).max(0)

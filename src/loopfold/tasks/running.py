@@ -14,7 +14,7 @@ from torch import Tensor
 from loopfold.config.encoder import Head
 from loopfold.config.schedule import Loops
 from loopfold.data.rows import Row
-from loopfold.data.sequences import Sequencer
+from loopfold.data.sequences import Piece, Sequencer
 from loopfold.errors import require
 from loopfold.inference.batching import Limits, run_rows
 from loopfold.inference.causal import evaluating
@@ -98,15 +98,17 @@ def read_examples(model: Encoder, examples: Sequence[Example], visits: int) -> l
 
     def forward(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> tuple[Any, Tensor]:
         logits, aux_loss = outputs(model, ids, mask, types, trace=(trace := Trace()))
-        lengths = [ids.shape[1]] * len(ids) if mask is None else mask.sum(1).tolist()
         last = [(v.state.unbind(), v.step.stride) for v in trace.visits[::-1][:visits][::-1]]
-        states = (
-            [own[row][: max(1, model.settings.states(length, stride))] for own, stride in last]
-            for row, length in enumerate(lengths)
-        )
-        return map(Reading, logits, states), aux_loss
+        states = ([(own[row], stride) for own, stride in last] for row in range(len(ids)))
+        return zip(logits, states, strict=True), aux_loss
 
-    return _by_example(model, examples, forward)[0]
+    def without_padding(piece: Piece, found: tuple[Tensor, list[tuple[Tensor, int]]]) -> Reading:
+        logits, states = found
+        count = partial(model.settings.states, len(piece.ids))
+        return Reading(logits, [state[: max(1, count(stride))] for state, stride in states])
+
+    by_example = zip(examples, _by_example(model, examples, forward)[0], strict=True)
+    return [list(map(without_padding, example.pieces, found)) for example, found in by_example]
 
 
 def _by_example(

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.data.names import WORDS, plain
 from loopfold.data.rows import Row
 from loopfold.data.sequences import window_starts
 from loopfold.errors import require
+from loopfold.kernels.gpu.graphs import to_device
 from loopfold.tasks.cells import label_names, structured
-from loopfold.tasks.task import Answer, Example, LabelledTask
+from loopfold.tasks.task import Answer, Decisions, Example, LabelledTask
 
 _WORD = re.compile(
     r"[\u3400-\u9fff]|[^\s\u3400-\u9fff!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002«»¿¡]+|\S"
@@ -40,6 +40,12 @@ def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
             found.append((index, index + 1, match[2]))
         open_kind = match[2] if match and match[1] in "BI" else None
     return found
+
+
+def by_word(example: Example, logits: Sequence[Tensor]) -> Tensor:
+    """[words, tags]"""
+    places = torch.tensor(example.notes.places, dtype=torch.long)
+    return torch.cat(list(logits))[to_device(places, logits[0].device)]
 
 
 class Tag(LabelledTask):
@@ -95,16 +101,11 @@ class Tag(LabelledTask):
             examples.append(Example(row, pieces, notes=_Words(words, places.tolist())))
         return examples
 
-    def _by_word(self, example: Example, logits: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(logits))[example.notes.places].float()
-
-    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        found = self._by_word(example, logits)
-        gold = torch.tensor(self.gold(example.row), dtype=torch.long, device=found.device)
-        return F.cross_entropy(found, gold, reduction="sum"), max(1, len(gold))
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        return [Decisions(by_word(example, logits), self.gold(example.row))]
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
-        chances, indices = self._by_word(example, logits).softmax(1).max(1)
+        chances, indices = by_word(example, logits).float().softmax(1).max(1)
         words, tags = example.notes.words, [self.head.labels[index] for index in indices.tolist()]
         answer = {"prediction": tags, "confidence": min(chances.tolist(), default=1.0)}
         if self._has_entities:

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.encoder import Head
@@ -30,6 +32,19 @@ class Example:
     @property
     def tokens(self) -> int:
         return sum(len(piece.ids) for piece in self.pieces)
+
+
+class Decisions(NamedTuple):
+    """What an example's loss is made of. A regression has one decision, of one number."""
+
+    scores: Tensor  # [decisions, alternatives], picked from the logits
+    gold: Sequence[float]  # for each decision, the right alternative or the right number
+    weight: float = 1.0  # of each decision
+
+    @property
+    def units(self) -> int:
+        """The labels that it counts for."""
+        return max(1, round(self.weight * len(self.gold)))
 
 
 class Task(ABC):
@@ -69,8 +84,8 @@ class LabelledTask(Task):
         """The row's label as the task uses it, or an error that names the row."""
 
     @abstractmethod
-    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        """A sum, and what it is a sum over."""
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        """It only picks from the logits, so it can be given their places in a batch instead."""
 
     @abstractmethod
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
@@ -79,6 +94,19 @@ class LabelledTask(Task):
     @abstractmethod
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         """From [parts of a tally, rows]."""
+
+    def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
+        """One for each decision."""
+        return F.cross_entropy(scores, gold.long(), reduction="none")
+
+    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
+        """A sum, and what it is a sum over."""
+        parts = self.decisions(example, logits)
+        sums = [
+            weight * self.losses(scores.float(), torch.tensor(gold, device=scores.device)).sum()
+            for scores, gold, weight in parts
+        ]
+        return torch.stack(sums).sum(), sum(part.units for part in parts)
 
     def check(self, example: Example) -> None:
         """Refuses a row that cannot be trained on."""

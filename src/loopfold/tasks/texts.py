@@ -15,7 +15,7 @@ from loopfold.data.numbers import GAPS, decimal_mark, looks_numeric, number
 from loopfold.data.rows import Row
 from loopfold.errors import require
 from loopfold.tasks.cells import label_key, label_names
-from loopfold.tasks.task import Answer, Example, LabelledTask, Task
+from loopfold.tasks.task import Answer, Decisions, Example, LabelledTask, Task
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ class Classify(_OfTexts, LabelledTask):
     def gold(self, row: Row) -> int:
         return self.label_index(row, self.single_label(row))
 
-    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        return -logits[0].float().log_softmax(0)[self.gold(example.row)], 1
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        return [Decisions(logits[0][None], [self.gold(example.row)])]
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         chance, index = logits[0].float().softmax(0).max(0)
@@ -109,8 +109,11 @@ class Regress(_OfTexts, LabelledTask):
             raise self.bad_label(row, f"{label!r:.40} is not a number; mend it, or remove the row")
         return value
 
-    def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        return ((logits[0][0] - self.gold(example.row)) / self.head.deviation).square(), 1
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        return [Decisions(logits[0][None], [self.gold(example.row)])]
+
+    def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
+        return ((scores[:, 0] - gold) / self.head.deviation).square()
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         return {"prediction": float(logits[0][0])}

@@ -67,7 +67,7 @@ class Distillation(Objective):
     model: Encoder
     metric = "loss"
     unit = "rows"
-    is_regular = False  # rows are batched by their length
+    is_regular, shapes = False, "many"  # rows are batched by their length
 
     def __init__(
         self,

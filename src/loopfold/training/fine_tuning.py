@@ -10,8 +10,9 @@ from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.rows import Row
 from loopfold.data.windows import mix, permute
 from loopfold.models.encoder import Encoder
-from loopfold.tasks.running import Scorer, run_examples, served
-from loopfold.tasks.task import Example, LabelledTask
+from loopfold.tasks.packing import Packed, pack
+from loopfold.tasks.running import Scorer, outputs, served
+from loopfold.tasks.task import LabelledTask
 from loopfold.training.objective import Loss, Objective
 
 
@@ -21,7 +22,7 @@ class Part(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    examples: list[Example]
+    packed: Packed
     loops: Loops
 
 
@@ -29,7 +30,7 @@ class FineTuning(Objective):
     model: Encoder
     metric = "loss"
     unit = "labels"
-    is_regular = False  # rows are batched by their length
+    is_regular, shapes = False, "few"  # rows are batched by their length
 
     def __init__(
         self,
@@ -65,12 +66,18 @@ class FineTuning(Objective):
         chosen = [
             all_rows[permute(turn, len(all_rows), mix(self.seed, epoch))] for epoch, turn in turns
         ]
-        return _Batch(task.examples(chosen), draw_loops(self.model.config, mix(self.seed, step)))
+        loops = draw_loops(self.model.config, mix(self.seed, step))
+        return _Batch(pack(self.model, task, task.examples(chosen)), loops)
 
     def forward(self, batch: _Batch) -> Loss:
-        logits, aux_loss = run_examples(self.model, *batch)
-        losses, counts = zip(*map(self.train_part.task.loss, batch.examples, logits), strict=True)
-        return Loss(torch.stack(losses).sum(), sum(counts), aux_loss * sum(counts))
+        packed = batch.packed
+        found = [outputs(self.model, *inputs, batch.loops) for inputs in packed.inputs]
+        logits = torch.cat([own.flatten() for own, _ in found]).float()
+        scores = logits.index_select(0, packed.places.clamp_min(0).flatten())
+        scores = scores.view_as(packed.places).masked_fill(packed.places < 0, -torch.inf)
+        total = (self.train_part.task.losses(scores, packed.gold) * packed.weights).sum()
+        aux_loss = sum(mean * len(own) for own, mean in found) / packed.pieces
+        return Loss(total, packed.units, aux_loss * packed.units)
 
     def validate(self, rows: int) -> dict[str, float]:
         task, scorer, total, count = self.valid_part.task, Scorer(), 0.0, 0

@@ -3,13 +3,15 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from loopfold.config.devices import Speed, peak_flops
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.progress import launched_rank
 from loopfold.training.team import on_this_host
@@ -20,7 +22,7 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype  # of matrix products; weights are always float32
     shard: bool = False
-    compile: bool = False
+    compile: bool | None = None  # None leaves it to the device and the budget
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
@@ -30,6 +32,11 @@ class Hardware:
         require(
             not device.startswith("cuda:") or on_this_host()[1] == 1,
             f"every process would take {device}; use --device cuda, and CUDA_VISIBLE_DEVICES",
+        )
+        require(
+            device.partition(":")[0] != "cuda" or torch.cuda.is_available(),
+            f"cannot use the device {device!r}: torch {torch.__version__} finds no CUDA GPU; try "
+            "--device cpu",
         )
         if device == "cuda" and launched_rank() is not None:
             device = _own_gpu()
@@ -42,10 +49,41 @@ class Hardware:
         if precision == "auto":
             # A CPU stays in float32, where the native kernel runs.
             precision = "bfloat16" if chosen.type == "cuda" and has_bfloat16(chosen) else "float32"
+        elif precision == "bfloat16" and chosen.type == "cuda":
+            require(has_bfloat16(chosen), f"{chosen} has no bfloat16; use --precision float32")
         return cls(chosen, getattr(torch, precision))
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    @property
+    def peak_flops(self) -> float | None:
+        """In this precision, where that is known."""
+        if self.device.type != "cuda" or self.dtype != torch.bfloat16:
+            return None
+        return peak_flops(torch.cuda.get_device_name(self.device))
+
+    def speed(self, threads: int | None = None) -> Speed:
+        return Speed.of(self.device.type, threads or torch.get_num_threads(), self.peak_flops)
+
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` would also seed every kind of device that is not in use."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        elif self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that this process has held, where that can be told."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     @property
     def memory(self) -> int | None:
@@ -84,17 +122,23 @@ def _own_gpu() -> str:
     return f"cuda:{index}"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 @contextmanager
-def out_of_memory(device: torch.device, rows: int) -> Iterator[None]:
+def out_of_memory(device: torch.device, rows: Callable[[], int]) -> Iterator[None]:
+    """`rows` gives the size of the micro-batch at the time."""
     try:
         yield
     except RuntimeError as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+        if not is_out_of_memory(error):
             raise
-        fewer = f"--micro-batch {rows // 2}, " * (rows > 1)
+        fewer = f"--micro-batch {rows() // 2}, " if rows() > 1 else ""
         raise LoopfoldError(
             f"{device} ran out of memory; repeat the command with {fewer}--recompute, or --shard "
-            "under torchrun. What was saved is kept"
+            "under torchrun, or start a run with a smaller --width or --context. What was saved "
+            "is kept"
         ) from None
 
 

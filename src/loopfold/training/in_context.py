@@ -30,6 +30,7 @@ class _Batch(NamedTuple):
 class InContext(Objective):
     model: Learner
     metric = "error"
+    shapes = "few"  # one for each level of the curriculum
 
     def __init__(
         self, model: Learner, source: Task | Tables, syllabus: Syllabus, batch_size: int, seed: int
@@ -72,7 +73,7 @@ class InContext(Objective):
         if self.model.ends_in_loop:
             loops = (*loops[:-1], self.curriculum.draw_loops(mix(self.seed, step)))
         weight, part = self.model.head.weight, slice(rows.start, rows.stop)
-        xs, ys = (values[part].to(weight.device, weight.dtype) for values in (xs, ys))
+        xs, ys = (values[part].to(weight.dtype) for values in (xs, ys))
         return _Batch(xs, ys, loops)
 
     def forward(self, batch: _Batch) -> Loss:
@@ -85,7 +86,7 @@ class InContext(Objective):
             states.append(state)
             del states[: -max(2, scored)]  # so that memory does not grow with the loops
 
-        predictions, aux_loss = model(xs, ys, loops, watch=keep)
+        predictions, aux_loss = model.unchecked(xs, ys, loops, keep)
         passes = [model.read(state) for state in states[-scored:-1]]
         losses = self._losses(torch.stack([*passes, predictions]), ys).mean(0)  # [rows, points]
 

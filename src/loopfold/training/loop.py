@@ -15,12 +15,12 @@ from loopfold.errors import Diverged, Interrupted, LoopfoldError
 from loopfold.models.folder import write_model
 from loopfold.progress import Report, clock
 from loopfold.training.board import Listener
-from loopfold.training.meter import metered
 from loopfold.training.run_folder import RunFolder
 from loopfold.training.shards import local, whole
 from loopfold.training.signals import deferred_signals
+from loopfold.training.speedometer import Speedometer
 from loopfold.training.team import team
-from loopfold.training.update import StepResult, Updater
+from loopfold.training.update import PendingStep, Updater, read_results
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,8 @@ class TrainingLoop:
         self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
         self.began = time.monotonic() - self.at.seconds
         self.validating = 0.0  # seconds spent on it
-        self.pace = 0.0  # seconds a step, smoothed
+        self.speedometer = Speedometer(updater.hardware, updater.objective.unit)
+        self.loss: float | None = None  # of the latest log line
 
     def train(self, report: Report, listener: Listener | None = None) -> Position:
         """`listener` is given each entry of the log."""
@@ -79,18 +80,20 @@ class TrainingLoop:
         self.updater.objective.train()
         signal = 0
         with deferred_signals() as received:
+            self.speedometer.start(self._seconds())
             while self._progress() < 1 and not signal:
                 unlogged.append(self._step())
                 signal = self._agree(received)
-                report(self._progress(), self._status(unlogged[-1]))
                 due = self._is_save_due()
                 if due or signal or at.step % self.log_every == 0:
                     self._log(unlogged)
                     unlogged = []
+                report(self._progress(), self._status())
                 if due and not signal and self._progress() < 1:
                     if self._can_afford_validation():
                         self._validate()
                     self._save()
+                    self.speedometer.start(self._seconds())
             if not signal and at.valid.get("step") != at.step:
                 self._validate()
             self._save()
@@ -103,17 +106,23 @@ class TrainingLoop:
 
     def _agree(self, signals: list[int]) -> int:
         """Every choice of the loop follows from these, so that a team makes them as one."""
-        own = time.monotonic() - self.began, self.validating, max(signals, default=0)
+        own = self._seconds(), self.validating, max(signals, default=0)
         self.at.seconds, self.validating, signal = team().most(*own)
         return int(signal)
+
+    def _seconds(self) -> float:
+        """Compiling is not counted, so that a cold cache does not shorten a run."""
+        return time.monotonic() - self.began - self.updater.path.seconds
 
     def _progress(self) -> float:
         return self.budget.progress(self.at.step, self.at.seconds)
 
     def _is_save_due(self) -> bool:
         now, then = self._progress(), self.budget.progress(self.saved_step, self.saved_seconds)
+        if now >= 1:
+            return True
         if self.save_every:
-            return now >= 1 or self.at.step % self.save_every == 0
+            return self.at.step % self.save_every == 0
         overdue = self.at.seconds - self.saved_seconds > MAX_SECONDS_UNSAVED
         return overdue or int(now * SAVES + 1e-9) > int(then * SAVES + 1e-9)
 
@@ -122,36 +131,40 @@ class TrainingLoop:
         counts_steps = bool(self.save_every or self.budget.steps)
         return counts_steps or self.validating <= VALIDATION_SHARE * self.at.seconds
 
-    def _step(self) -> StepResult:
-        at, began = self.at, time.monotonic()
-        torch.manual_seed(mix(self.seed, at.step) + team().rank)  # so no random state is saved
-        self.updater.objective.prepare(at.step, self._progress())
-        rate, macs = self.updater.recipe.rate_at(at.step, self._progress()), list[int]()
-        with metered(self.updater.objective.model.trunk, macs.append):
-            result = self.updater.step(at.step, rate)
-        if not result.finite:
-            raise self._diverged()
-        at.step, at.tokens = at.step + 1, at.tokens + result.count
-        at.macs += round(team().sums(sum(macs))[0])
-        took = time.monotonic() - began
-        self.pace = 0.9 * self.pace + 0.1 * took if self.pace else took
-        return result
+    def _step(self) -> PendingStep:
+        at, updater = self.at, self.updater
+        updater.hardware.seed(mix(self.seed, at.step) + team().rank)  # so no state is saved
+        updater.objective.prepare(at.step, self._progress())
+        pending = updater.step(at.step, updater.recipe.rate_at(at.step, self._progress()))
+        at.step += 1
+        return pending
 
-    def _status(self, result: StepResult) -> str:
+    def _status(self) -> str:
         at, steps, minutes = self.at, self.budget.steps or 0, self.budget.minutes
-        left = 60 * minutes - at.seconds if minutes else (steps - at.step) * self.pace
-        own = "".join(f"{name} {n}  " for name, n in self.updater.objective.status().items())
-        return (
-            f"step {at.step}  loss {result.loss:.3f}  {own}"
-            f"{result.count / self.pace:,.0f} {self.updater.objective.unit}/s  {clock(left)} left"
-        )
+        parts = [f"step {at.step}"]
+        if self.loss is not None:
+            parts.append(f"loss {self.loss:.3f}")
+        parts += [f"{name} {n}" for name, n in self.updater.objective.status().items()]
+        parts += self.speedometer.shown
+        if minutes:
+            parts.append(f"{clock(60 * minutes - at.seconds)} left")
+        elif self.speedometer.pace:
+            parts.append(f"{clock((steps - at.step) * self.speedometer.pace)} left")
+        return "  ".join(parts)
 
-    def _log(self, results: list[StepResult]) -> None:
+    def _log(self, pending: list[PendingStep]) -> None:
+        at, results = self.at, read_results(pending)
+        for step, result in enumerate(results, at.step - len(results)):
+            if not result.finite:
+                raise self._diverged(step)
+        at.tokens += sum(result.count for result in results)
+        at.macs += sum(result.macs for result in results)
+        self.loss = sum(result.loss for result in results) / len(results)
         self._write(
-            loss=sum(result.loss for result in results) / len(results),
+            loss=self.loss,
             grad_norm=results[-1].grad_norm,
             learning_rate=results[-1].learning_rate,
-            tokens_per_second=round(results[-1].count / self.pace),
+            **self.speedometer.lap(results, self._seconds()),
             **self.updater.objective.status(),
         )
 
@@ -170,7 +183,7 @@ class TrainingLoop:
         self.validating += time.monotonic() - began
         value = metrics[objective.metric]
         if not math.isfinite(value):
-            raise self._diverged()
+            raise self._diverged(at.step)
         at.valid = {"step": at.step, **metrics}
         self._write(**{f"valid_{name}": value for name, value in metrics.items()})
         log.info("step %d: held-out %s %.4g", at.step, objective.metric.replace("_", " "), value)
@@ -180,9 +193,10 @@ class TrainingLoop:
 
     def _save(self) -> None:
         at = self.at
-        finite = all(local(weight.detach()).isfinite().all() for weight in self.updater.weights)
+        weights = (local(weight.detach()) for weight in self.updater.weights)
+        finite = torch.stack([weight.isfinite().all() for weight in weights]).all()
         if team().most(not finite)[0]:
-            raise self._diverged()
+            raise self._diverged(at.step)
         at.log_size = team().by_lead(self.run.log_size)
         # The checkpoint goes first: a model with none behind it could not be resumed.
         self.run.checkpoints.save(at.step, {"position": asdict(at), **self.updater.state_dict()})
@@ -198,9 +212,9 @@ class TrainingLoop:
                 weights[name] = gathered.cpu()
         team().by_lead(lambda: write_model(model, weights, folder))
 
-    def _diverged(self) -> Diverged:
+    def _diverged(self, step: int) -> Diverged:
         kept = f"; the checkpoint of step {self.saved_step} is kept" * bool(self.saved_step)
         return Diverged(
-            f"the loss stopped being finite after step {self.at.step}{kept}. Train with a lower "
+            f"the loss stopped being finite after step {step}{kept}. Train with a lower "
             "--learning-rate and a new --out"
         )

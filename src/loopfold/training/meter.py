@@ -1,8 +1,6 @@
 """Counts the arithmetic of training from outside the model."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,19 +11,15 @@ from loopfold.nn.trunk import Trunk
 _planned = functools.lru_cache(256)(cost)
 
 
-@contextmanager
-def metered(trunk: Trunk, add: Callable[[int], None]) -> Iterator[None]:
-    """Tells `add` the MACs of each call that trains: thrice the planned ones of a forward pass."""
+class Meter:
+    """Adds up the MACs of each call that trains: thrice the planned ones of a forward pass."""
 
-    def count(_: Trunk, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def __init__(self, trunk: Trunk) -> None:
+        self.macs = 0
+        trunk.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    def _count(self, trunk: Trunk, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if torch.is_grad_enabled():
             rows, tokens, _width = arguments[0].shape
-            add(
-                3
-                * rows
-                * tokens
-                * _planned(trunk.config, keywords["loops"], length=tokens).macs_per_token
-            )
-
-    with trunk.register_forward_pre_hook(count, with_kwargs=True):
-        yield
+            planned = _planned(trunk.config, keywords["loops"], length=tokens)
+            self.macs += 3 * rows * tokens * planned.macs_per_token

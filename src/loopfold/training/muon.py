@@ -34,36 +34,43 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration, which needs little precision
+        self.found_inf: Tensor | None = None  # a scalar; where it is 1, a step changes nothing
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            taken = (
+                group["params"][0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
+            )
+            rate, intake = group["lr"] * taken, (1 - MOMENTUM) * taken
+            kept = 1 - rate * group["weight_decay"] if group["weight_decay"] else None
             for weights in _stacks(w for w in group["params"] if w.grad is not None):
-                directions = [_wide(self._direction(weight)) for weight in weights]
+                directions = [_wide(self._direction(weight, intake)) for weight in weights]
                 updates = orthogonalise(torch.cat(directions)).split([len(d) for d in directions])
                 for weight, update in zip(weights, updates, strict=True):
-                    _move(weight, update, group["lr"], group["weight_decay"])
+                    _move(weight, update, rate, kept)
 
-    def _direction(self, weight: Tensor) -> Tensor:
+    def _direction(self, weight: Tensor, intake: Tensor) -> Tensor:
         state, grad = self.state[weight], weight.grad
         assert grad is not None
         if not state:
             state["momentum"] = torch.zeros_like(weight)
-        state["momentum"].lerp_(grad, 1 - MOMENTUM)
+        # A skipped step gives the gradient no weight, but NaN times zero is NaN.
+        local(state["momentum"]).lerp_(local(grad).nan_to_num_(0, 0, 0), intake.to(grad.dtype))
         ahead = grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)  # Nesterov's
         # A shard of experts holds whole matrices, and a shard of one matrix only some rows.
         return whole(ahead) if weight.ndim == 2 else local(ahead)
 
 
-def _move(weight: Tensor, update: Tensor, rate: float, decay: float) -> None:
-    """`update` is wide, as `_direction` gave its matrices."""
+def _move(weight: Tensor, update: Tensor, rate: Tensor, kept: Tensor | None) -> None:
+    """`update` is wide, as `_direction` gave its matrices. Decay leaves the share `kept`."""
     size = 0.2 * update.shape[-1] ** 0.5
     update = update.mT if weight.shape[-2] > weight.shape[-1] else update
     if weight.ndim == 2:
         update = own_part(update[0]) if is_sharded(weight) else update[0]
-    if decay:
-        local(weight).mul_(1 - rate * decay)
-    local(weight).add_(update, alpha=-rate * size)
+    if kept is not None:
+        local(weight).mul_(kept)
+    local(weight).addcmul_(update, rate, value=-size)
 
 
 def _wide(x: Tensor) -> Tensor:

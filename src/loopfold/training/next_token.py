@@ -16,7 +16,7 @@ from loopfold.training.objective import Loss, Objective
 SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
 
 
-class _Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     windows: Tensor  # [rows, context + 1]
     loops: tuple[int, ...]
 
@@ -24,6 +24,7 @@ class _Batch(NamedTuple):
 class NextToken(Objective):
     model: LanguageModel
     metric = "bits_per_byte"
+    compiled_methods = ("head_loss",)
 
     def __init__(
         self, model: LanguageModel, store: Store, batch_size: int, seed: int, context: int
@@ -35,19 +36,22 @@ class NextToken(Objective):
         self.decode = store.tokenizer.decode
         self.distinct_rows = len(self.train_windows)
 
-    def batch(self, step: int, rows: range) -> _Batch:
+    def batch(self, step: int, rows: range) -> TokenBatch:
         first = step * self.batch_size
         windows = self.train_windows.shuffled(
             self.seed, range(first + rows.start, first + rows.stop)
         )
         loops = draw_loops(self.model.config, mix(self.seed, step))
-        return _Batch(windows.to(self.model.head.weight.device), loops)
+        return TokenBatch(windows, loops)
 
-    def forward(self, batch: _Batch) -> Loss:
+    def forward(self, batch: TokenBatch) -> Loss:
         inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
         hidden, aux_loss = self.model.hidden(inputs, None, batch.loops)
         count = targets.numel()
-        return Loss(summed_loss(self.model, hidden, targets), count, aux_loss * count)
+        return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
+
+    def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return summed_loss(self.model, hidden, targets)
 
     def validate(self, rows: int) -> dict[str, float]:
         windows, split = self.valid_windows, self.valid_windows.split

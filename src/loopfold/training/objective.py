@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Loss:
     total: Tensor  # summed over the micro-batch
-    count: int  # what `total` is a sum over, such as tokens
+    count: Tensor | int  # what `total` is a sum over, such as tokens
     penalty: Tensor  # trained on but not reported, such as a balancing loss; summed likewise
 
 
@@ -28,6 +28,9 @@ class Objective(nn.Module, ABC):
     # Whether every micro-batch is one call of the model. If not, its blocks cannot be gathered one
     # by one, since the processes might not ask for them in step.
     is_regular = True
+    # How many shapes its batches come in. A step can be recorded for each of a few.
+    shapes: Literal["one", "few", "many"] = "one"
+    compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
     distinct_rows: int | None = None  # that it can train on, unless they never run out
 
     def consult(self, work: Callable[[], T]) -> T:
@@ -54,10 +57,14 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def batch(self, step: int, rows: range) -> Any:
-        """Some rows of a step's batch, on the model's device. How it is cut must not matter."""
+        """Some rows of a step's batch, made on the host. How it is cut must not matter.
+
+        The tensors in its tuples, lists and dicts are moved to the device.
+        """
 
     @abstractmethod
-    def forward(self, batch: Any) -> Loss: ...
+    def forward(self, batch: Any) -> Loss:
+        """It must read no value of a tensor, since that would make the host wait."""
 
     @abstractmethod
     def validate(self, rows: int) -> dict[str, float]:

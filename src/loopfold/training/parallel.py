@@ -17,8 +17,6 @@ from loopfold.training.team import team
 
 T = TypeVar("T")
 
-MOST_GRAPHS = 64
-
 
 class _Root(nn.Module):
     """Whatever reads the weights runs as this module's forward, where the wrappers' hooks are."""
@@ -34,8 +32,6 @@ class _Root(nn.Module):
 class Alone:
     """After a step's last micro-batch, the gradients are their mean over the team."""
 
-    compiled = False
-
     def __init__(self, objective: Objective) -> None:
         self.root: nn.Module = _Root(objective)
 
@@ -45,12 +41,8 @@ class Alone:
 
     def consult(self, work: Callable[[], T]) -> T:
         """Runs the model outside a step. All members get the lead's result, and so stay agreed."""
-        with torch.no_grad(), self.eager():
+        with torch.no_grad():
             return team().leads_own(self._with_weights(work))
-
-    def eager(self) -> AbstractContextManager[Any]:
-        """Outside a step shapes vary, and each would be compiled anew."""
-        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
 
     def placed(self, tensor: Tensor) -> Tensor:
         """A checkpoint's tensor as this process holds it. For a meta tensor, room for one."""
@@ -136,24 +128,11 @@ def _set_parts_aside(objective: Objective) -> dict[Block, list[Tensor]]:
     return parts
 
 
-def _compile_blocks(objective: Objective) -> None:
-    """Shapes are fixed or free from the start, so a recomputed visit meets its first graph."""
-    settings = torch._dynamo.config  # all kinds of block, at all strides, count as one function
-    settings.recompile_limit = max(settings.recompile_limit, MOST_GRAPHS)
-    for block in objective.modules():
-        if isinstance(block, Block):  # its forward alone, so that FSDP's hooks stay outside
-            compiled = torch.compile(block.forward, dynamic=not objective.is_regular)
-            block.forward = compiled  # type: ignore[method-assign]
-
-
 def parallel(objective: Objective, hardware: Hardware) -> Alone:
     """Sharding replaces the objective's parameters, so optimisers are made after this."""
     if hardware.shard:
         spread: Alone = _Sharded(objective, hardware.device)
     else:
         spread = _Replicated(objective) if team().launched else Alone(objective)
-    if hardware.compile:
-        spread.compiled = True
-        _compile_blocks(objective)
     objective.consult = spread.consult  # type: ignore[method-assign]
     return spread

@@ -37,9 +37,8 @@ class _Orbits(NamedTuple):
     sizes: Tensor
 
     def mean(self, values: Tensor) -> Tensor:
-        of_entry, sizes = (part.to(values.device) for part in self)
-        sums = values.new_zeros(len(sizes)).index_add_(0, of_entry, values.flatten())
-        return (sums / sizes).index_select(0, of_entry).view(values.shape)
+        sums = values.new_zeros(len(self.sizes)).index_add_(0, self.of_entry, values.flatten())
+        return (sums / self.sizes).index_select(0, self.of_entry).view(values.shape)
 
 
 class Symmetry:
@@ -65,13 +64,18 @@ class Symmetry:
     def tie_gradients(self) -> None:
         for name, weight in self.model.named_parameters():
             if weight.grad is not None:
-                assign(weight.grad, self.orbits[name].mean(whole(weight.grad)))
+                assign(weight.grad, self._mean(name, weight.grad))
 
     @torch.no_grad()
     def restore(self) -> None:
         """The optimisers keep the ties, but for rounding, which no tied gradient would undo."""
         for name, weight in self.model.named_parameters():
-            assign(weight, self.orbits[name].mean(whole(weight)))
+            assign(weight, self._mean(name, weight))
+
+    def _mean(self, name: str, values: Tensor) -> Tensor:
+        # The orbits follow the model to its device, once.
+        self.orbits[name] = _Orbits._make(part.to(values.device) for part in self.orbits[name])
+        return self.orbits[name].mean(whole(values))
 
 
 def _axes(model: Learner, name: str, weight: Tensor) -> tuple[_Axis, _Axis]:

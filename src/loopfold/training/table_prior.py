@@ -6,11 +6,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import Loops, draw_loops
 from loopfold.config.tables import LEVELS
 from loopfold.data.prior import draw_table
 from loopfold.data.windows import mix
+from loopfold.kernels.gpu.graphs import to_device
+from loopfold.models.columns import expand
 from loopfold.models.table import MOST_COLUMNS_SEEN, TableLearner
 from loopfold.training.objective import Loss, Objective
 
@@ -23,7 +26,8 @@ VALIDATED = 40  # bundles
 class Bundle(NamedTuple):
     """Tables of one shape, which are one row of a batch."""
 
-    x: Tensor  # [tables, examples + asked, columns]
+    bases: Tensor  # [tables, examples + asked, columns, bases]
+    ties: Tensor  # [tables, columns]
     y: Tensor  # [tables, examples + asked]
     binary: Tensor  # [tables]
     examples: int
@@ -32,7 +36,7 @@ class Bundle(NamedTuple):
 class TablePrior(Objective):
     model: TableLearner
     metric, unit = "loss", "rows"
-    is_regular = False  # each bundle has a shape of its own
+    is_regular, shapes = False, "many"  # each bundle has a shape of its own
 
     def __init__(self, model: TableLearner, batch_size: int, seed: int) -> None:
         super().__init__()
@@ -56,7 +60,8 @@ class TablePrior(Objective):
     @torch.no_grad()
     def validate(self, rows: int) -> dict[str, float]:
         """On the same tables whatever the seed, so that runs can be compared."""
-        bundles = (self._bundle(mix(-1, row), row, VALIDATED) for row in range(VALIDATED))
+        bundles = [self._bundle(mix(-1, row), row, VALIDATED) for row in range(VALIDATED)]
+        bundles = tree_map_only(Tensor, lambda t: t.to(self.model.head.weight.device), bundles)
         loops = tuple(shape.loops for shape in self.model.config.shapes if shape.looped) or None
         losses = [self._losses(bundle, loops).mean() for bundle in bundles]
         return {"loss": float(torch.stack(losses).mean())}
@@ -77,18 +82,23 @@ class TablePrior(Objective):
             for (_, y), classes in zip(tables, binary, strict=True)
         ]
         arrays = np.stack([table.x for table in tables]), np.stack(ys).astype(float), binary
-        x, y, flags = (torch.from_numpy(a).to(self.model.head.weight.device) for a in arrays)
-        return Bundle(x, y, flags, examples)
+        x, y, flags = map(torch.from_numpy, arrays)
+        return Bundle(
+            *expand(x.double(), examples, self.model.head.weight.dtype), y, flags, examples
+        )
 
     def _losses(self, bundle: Bundle, loops: Loops) -> Tensor:
         """[tables]. A regression's errors count by their logarithm, as a likelihood's would."""
         n = bundle.examples
-        out = self.model(bundle.x, bundle.y[:, :n], bundle.binary, loops)
+        out = self.model.from_bases(
+            bundle.bases, bundle.ties, bundle.y[:, :n], bundle.binary, loops
+        )
         labels = (bundle.y[:, n:] * bundle.binary[:, None]).to(out.mean)
         entropy = F.binary_cross_entropy_with_logits(out.log_odds, labels, reduction="none")
         target = out.scale.standard(bundle.y[:, n:, None]).clamp(-10, 10).to(out.mean)
         squared = (out.mean - target[..., 0]).square().mean(1)
-        above, levels = target - out.quantiles, target.new_tensor(LEVELS)
+        above = target - out.quantiles
+        levels = to_device(torch.tensor(LEVELS, dtype=target.dtype), target.device)
         pinball = torch.maximum(levels * above, (levels - 1) * above).mean((1, 2))
         of_numbers = (squared / 0.01).log1p() / 8 + (pinball / 0.02).log1p() / 4
         return entropy.mean(1).where(bundle.binary, of_numbers)

@@ -42,11 +42,18 @@ class Team:
     def share(self, rows: int) -> range:
         return range(self.rank * rows // self.size, (self.rank + 1) * rows // self.size)
 
-    def sums(self, *values: float) -> list[float]:
-        return self._reduced(values, "SUM")
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place and on the tensor's device, so the host does not wait for a GPU."""
+        if self.launched:
+            dist.all_reduce(tensor)
+        return tensor
 
     def most(self, *values: float) -> list[float]:
-        return self._reduced(values, "MAX")
+        if not self.launched:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
 
     def by_each(self, work: Callable[[], T]) -> list[T]:
         """The results by rank. If one member is refused, all are, in its words."""
@@ -70,13 +77,6 @@ class Team:
 
     def leads_own(self, value: T) -> T:
         return self.by_lead(lambda: value)
-
-    def _reduced(self, values: tuple[float, ...], how: str) -> list[float]:
-        if not self.launched:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, how))
-        return tensor.tolist()
 
 
 @functools.cache

@@ -1,24 +1,35 @@
-"""One step: accumulate gradients over micro-batches, clip them, and move the weights."""
+"""One step: accumulate gradients over micro-batches, clip them, and move the weights.
 
+It is the same on every device, and reads nothing back, so the host runs ahead of a GPU.
+"""
+
+import logging
 import math
-import re
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from loopfold.config.recipe import Recipe
+from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import require
-from loopfold.nn.block import Block
-from loopfold.training.hardware import Hardware, has_bfloat16, out_of_memory
-from loopfold.training.muon import Muon
+from loopfold.kernels.gpu.graphs import to_device
+from loopfold.training.fast_path import FastPath, Outcome, StepInputs
+from loopfold.training.hardware import Hardware, is_out_of_memory, out_of_memory
+from loopfold.training.meter import Meter
 from loopfold.training.objective import Objective
+from loopfold.training.optimizers import build_optimizers, step_unless
 from loopfold.training.parallel import parallel
 from loopfold.training.shards import local
 from loopfold.training.team import lost_members, team
+
+log = logging.getLogger(__name__)
+
+STEPS_AHEAD = 3  # of the device, at most, so that the host's clock tells the truth
 
 
 @dataclass(frozen=True)
@@ -27,16 +38,39 @@ class StepResult:
     count: int
     grad_norm: float
     learning_rate: float
+    macs: int
 
     @property
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
+class PendingStep(NamedTuple):
+    """A step that the device may still be taking."""
+
+    vector: Tensor  # an `Outcome`
+    learning_rate: float
+
+
+def read_results(steps: Sequence[PendingStep]) -> list[StepResult]:
+    """Waits for the device, once."""
+    figures = torch.stack([step.vector[:4] for step in steps]).tolist()
+    return [
+        StepResult(total / count, round(count), grad_norm, step.learning_rate, round(macs))
+        for step, (total, count, macs, grad_norm) in zip(steps, figures, strict=True)
+    ]
+
+
 class Updater:
     def __init__(
-        self, objective: Objective, recipe: Recipe, hardware: Hardware, micro_batch: int
+        self,
+        objective: Objective,
+        recipe: Recipe,
+        hardware: Hardware,
+        micro_batch: int,
+        budget: Budget | None = None,
     ) -> None:
+        """The `budget` only decides whether compiling is worth its time."""
         supply, processes = objective.distinct_rows, team().size
         require(
             processes == 1 or supply is None or supply >= recipe.batch_size,
@@ -47,48 +81,104 @@ class Updater:
         self.objective, self.recipe, self.hardware = objective, recipe, hardware
         self.rows = team().share(recipe.batch_size)
         self.micro_batch = team().leads_own(micro_batch)
-        with lost_members(), out_of_memory(hardware.device, rows=1):
+        with lost_members(), out_of_memory(hardware.device, lambda: 1):
             self.parallel = parallel(objective.to(hardware.device), hardware)
         self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
-        self.optimizers = _optimizers(objective, recipe, hardware.device)
+        self.optimizers = build_optimizers(objective, recipe, hardware.device)
+        self.meter = Meter(objective.model.trunk)
+        self.path = FastPath.choose(objective, recipe, hardware, budget)
+        self._prefetched: dict[int, list[Any]] = {}  # by step
+        self._in_flight: deque[torch.cuda.Event] = deque()
+        self._is_half_moved = False
 
-    def gradients(self, step: int) -> tuple[float, int]:
+    @property
+    def rows_at_once(self) -> int:
+        return min(self.micro_batch, len(self.rows))
+
+    def step(self, step: int, learning_rate: float) -> PendingStep:
+        """Leaves the weights as they were if the result is not finite."""
+        device = self.hardware.device
+        rate, is_dry = to_device([learning_rate, 0.0], device)
+        while True:
+            try:
+                batches = self._prefetched.pop(step, None) or self._batches(step)
+                vector = self.path.run(self._take, StepInputs(batches, rate, is_dry))
+                break
+            except RuntimeError as error:
+                can_retry = self.rows_at_once > 1 and not (team().launched or self._is_half_moved)
+                if not (is_out_of_memory(error) and can_retry):
+                    raise
+            self._halve_micro_batch()  # out here, the error no longer holds on to any tensor
+        if device.type == "cuda":
+            self._run_ahead(step + 1)
+        return PendingStep(vector, learning_rate)
+
+    def _run_ahead(self, step: int) -> None:
+        """Fetches the next batch while the device works, unless a curriculum will change it."""
+        self._in_flight.append(torch.cuda.current_stream(self.hardware.device).record_event())
+        if not self.objective.status():
+            self._prefetched = {step: self._batches(step)}
+        if len(self._in_flight) > STEPS_AHEAD:
+            self._in_flight.popleft().synchronize()
+
+    def _halve_micro_batch(self) -> None:
+        self.micro_batch = (self.rows_at_once + 1) // 2
+        self.objective.zero_grad()
+        self.path.forget_graphs()
+        log.warning(
+            "%s ran out of memory, so the run goes on with --micro-batch %d.",
+            self.hardware.device,
+            self.micro_batch,
+        )
+
+    def _batches(self, step: int) -> list[Any]:
+        rows, size = self.rows, self.micro_batch
+        parts = (rows[first : first + size] for first in range(0, len(rows), size))
+        batches = [self.objective.batch(step, part) for part in parts]
+        return tree_map_only(Tensor, partial(to_device, device=self.hardware.device), batches)
+
+    def _take(self, inputs: StepInputs) -> Tensor:
+        """The device's part of a step. It returns an `Outcome` as one vector."""
+        self.meter.macs, self._is_half_moved = 0, False
+        total, count = self.gradients(inputs.batches)
+        grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
+        norms = torch.stack(torch._foreach_norm(grads)).to(total.dtype)
+        is_counted = self.hardware.shard or team().leads  # copies are counted once
+        squares = norms.square().sum() if is_counted else torch.zeros_like(total)
+        sums = torch.stack([total, count, torch.full_like(total, self.meter.macs), squares])
+        total, count, macs, squares = team().sum_(sums)
+
+        # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
+        scale = team().size / count
+        grad_norm = squares.sqrt() * scale
+        if self.recipe.clip:
+            scale = scale / (grad_norm / self.recipe.clip).clamp_min(1)
+        skipped = inputs.is_dry.where((total + grad_norm).isfinite(), 1)
+        torch._foreach_mul_(grads, scale.where(skipped == 0, 0).to(grads[0].dtype))
+        self._is_half_moved = True
+        for optimizer in self.optimizers:
+            step_unless(skipped, optimizer, inputs.rate)
+        self._is_half_moved = False
+        self.objective.zero_grad()
+        return Outcome(total, count, macs, grad_norm, norms).vector()
+
+    def gradients(self, batches: list[Any]) -> tuple[Tensor, Tensor]:
         """Leaves the team's mean in `.grad`, and returns this process's loss and count."""
-        total, count = torch.zeros((), device=self.hardware.device), 0
-        for first in range(0, len(self.rows), self.micro_batch):
-            rows = self.rows[first : first + self.micro_batch]
-            with self.parallel.micro_batch(is_last=rows.stop == self.rows.stop):
+        device = self.hardware.device
+        precise = torch.float32 if device.type == "mps" else torch.float64
+        total = count = torch.zeros((), device=device, dtype=precise)
+        for number, batch in enumerate(batches, 1):
+            with self.parallel.micro_batch(is_last=number == len(batches)):
                 with self.hardware.autocast():
-                    batch = self.objective.batch(step, rows)
                     trained, loss, over = self.parallel.root(partial(self._losses, batch))
                 trained.backward()
             total, count = total + loss, count + over
         self.objective.adjust_gradients()
-        return float(total), count
+        return total, count
 
-    def _losses(self, batch: Any) -> tuple[Tensor, Tensor, int]:
+    def _losses(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | int]:
         loss = self.objective(batch)
         return loss.total + loss.penalty, loss.total.detach(), loss.count
-
-    def step(self, step: int, learning_rate: float) -> StepResult:
-        """Leaves the weights as they were if the result is not finite."""
-        own = self.gradients(step)
-        grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
-        is_counted = self.hardware.shard or team().leads  # copies are counted once
-        squares = float(nn.utils.get_total_norm(grads)) ** 2 if is_counted else 0.0
-        total, count, squares = team().sums(*own, squares)
-        # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
-        scale = team().size / count
-        result = StepResult(total / count, int(count), squares**0.5 * scale, learning_rate)
-        if result.finite:
-            excess = result.grad_norm / self.recipe.clip if self.recipe.clip else 1
-            torch._foreach_mul_(grads, scale / max(1, excess))
-            for optimizer in self.optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = learning_rate * group["share"]
-                optimizer.step()
-        self.objective.zero_grad()
-        return result
 
     def state_dict(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
@@ -98,32 +188,3 @@ class Updater:
         self.objective.load_state_dict(state["objective"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-
-
-def _optimizers(
-    module: Objective, recipe: Recipe, device: torch.device
-) -> list[torch.optim.Optimizer]:
-    """Muon takes the blocks' matrices. Embeddings, heads, norms, routers and taps are AdamW's."""
-    matrices = [
-        weight
-        for block in module.modules()
-        if isinstance(block, Block) and recipe.optimizer == "muon"
-        for name, weight in block.named_parameters()
-        if weight.ndim >= 2 and weight.requires_grad and not re.search("router|taps", name)
-    ]
-    taken = set(matrices)
-    rest = [w for w in module.parameters() if w.requires_grad and w not in taken]
-    rate, decay, (first, second) = recipe.learning_rate, recipe.weight_decay, recipe.betas
-    shares = module.rate_shares()
-    adamw = torch.optim.AdamW(
-        _groups(rest, shares), rate, (first, second), recipe.epsilon, decay, fused=True
-    )
-    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
-    return [adamw, Muon(_groups(matrices, shares), rate, decay, dtype)] if matrices else [adamw]
-
-
-def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict[str, Any]]:
-    by_share: dict[float, list[Tensor]] = {}
-    for weight in weights:
-        by_share.setdefault(shares.get(weight, 1.0), []).append(weight)
-    return [{"params": group, "share": share} for share, group in by_share.items()]

@@ -14,6 +14,7 @@ from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Budget
 from loopfold.config.records import field_types, to_plain
+from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.data.documents import read_pieces
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.data.store import Store
@@ -24,7 +25,7 @@ from loopfold.jobs.command import command_line
 from loopfold.jobs.options import Prepare, Result, TextOptions, takes
 from loopfold.jobs.prepare import Corpus
 from loopfold.jobs.reporting import write_study_report
-from loopfold.jobs.running import DEFAULT_MINUTES, Planned, budget_of, hardware_of, micro_batch
+from loopfold.jobs.running import Planned, budget_of, hardware_of, micro_batch
 from loopfold.jobs.study import ranking
 from loopfold.jobs.study.entries import Entry, entries_of
 from loopfold.jobs.study.matching import UNITS, Goal, experts_of, matched, size_of
@@ -71,6 +72,7 @@ class _Study:
             f"--workers {runs}, or at most {torch.get_num_threads()}",
         )
         self.store: Store | None = None
+        self.record: dict[str, Any] = {"entries": {}}
         self.planned: dict[str, Planned] = {}
         self.corpus = self._corpus() if self.kind.text_run else None
         for entry in self.entries:
@@ -152,7 +154,8 @@ class _Study:
         self.entries = [entry.given(**done) for entry in self.entries]
 
     def _plan(self, entry: Entry) -> Planned:
-        return self.kind.plan(self._train_options(entry), self.store, self.threads)
+        stored = self.record["entries"].get(entry.name, {})
+        return self.kind.plan(self._train_options(entry), self.store, self.threads, stored)
 
     def _train_options(self, entry: Entry) -> Any:
         return self.kind.options(out=self.options.out, **entry.keywords, **to_plain(self.budget))
@@ -238,7 +241,10 @@ class _Study:
         return order._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
 
     def _order(self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget) -> Order:
-        own = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
+        own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
+        if self.kind.text_run:  # or a trial's shorter budget would get other defaults
+            config, recipe, _ = self.planned[entry.name]
+            own |= {"batch_size": recipe.batch_size, "context": config.context}
         return Order(folder, self.options.objective, entry.keywords | to_plain(budget) | own, {})
 
     def _carry_out(self, orders: Sequence[Order]) -> None:

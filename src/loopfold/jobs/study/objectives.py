@@ -17,13 +17,13 @@ class Kind(NamedTuple):
     options: type
     train: Callable[..., Result]
     metric: str  # lower is better
-    text_run: Callable[[Any], TextRun] | None = None
+    text_run: Callable[[Any, Result], TextRun] | None = None
     without_text: Callable[[Any], Planned] | None = None
 
-    def plan(self, options: Any, store: Store | None, threads: int) -> Planned:
-        """What these options would train. It refuses what `train` would."""
+    def plan(self, options: Any, store: Store | None, threads: int, stored: Result) -> Planned:
+        """What these options would train, after what is `stored`. It refuses what `train` would."""
         if self.text_run:
-            return self.text_run(options).plan(store, threads)
+            return self.text_run(options, stored).plan(store, threads)
         assert self.without_text
         return self.without_text(options)
 

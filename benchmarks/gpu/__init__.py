@@ -1,0 +1,1 @@
+"""What `make gpu` runs. `__main__` has the order, and the other modules have the measures."""

@@ -1,0 +1,118 @@
+"""The expert product on a GPU, built on one linear operator:
+
+    routed(x, weights, plan, rows)[route // out_share] += x[route // in_share] @ weights[expert]
+
+Its gradient for x is the same operator on the transposed weights. Gates and activations are
+torch's own operators on the narrow side, where `torch.compile` fuses them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import register_flop_formula
+
+from loopfold.kernels import reference
+from loopfold.kernels.gpu import launches
+from loopfold.kernels.gpu.launches import Plan
+
+FEW_ROUTES = 32  # as in decoding; copying their experts' weights is quicker than sorting them
+
+
+def expert_product(
+    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
+) -> Tensor:
+    """Takes the arguments of `experts.expert_product`, flat and in one precision."""
+    routes, (experts, inner, outer) = chosen.shape[0], first.shape
+    if routes <= FEW_ROUTES and not torch.is_grad_enabled():
+        return reference.expert_product(x, chosen, gates, first, second, rows).to(x.dtype)
+    plan = Plan(*torch.ops.loopfold.plan(chosen, experts))
+    if second is None and outer <= inner:
+        results = torch.ops.loopfold.routed(x, first, *plan, routes) * gates[:, None]
+        return results.view(rows, -1, outer).sum(1, dtype=x.dtype)
+    if second is not None:
+        x = torch.ops.loopfold.routed(x, first, *plan, routes)
+
+    def gated_product(x: Tensor, gates: Tensor, weights: Tensor) -> Tensor:
+        x = x if second is None else x.relu()
+        gated = x[:, None] * gates.view(x.shape[0], -1, 1)
+        return torch.ops.loopfold.routed(gated.flatten(0, 1), weights, *plan, rows)
+
+    last = first if second is None else second
+    if torch.compiler.is_compiling():  # the backward pass then gates again, and keeps no copy
+        return checkpoint(gated_product, x, gates, last, use_reentrant=False)
+    return gated_product(x, gates, last)
+
+
+def _routed(
+    x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, tiles: Tensor, rows: int
+) -> Tensor:
+    return launches.sum_routes(launches.product(x, weights, Plan(order, bounds, tiles)), rows)
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, *plan: Tensor) -> Tensor:
+    return launches.weight_gradient(x, grad, Plan(*plan))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+
+
+def _routed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weights, *plan), ops = ctx.saved_tensors, torch.ops.loopfold
+    for_x, for_weights = ctx.needs_input_grad[:2]
+    grad_weights = ops.weight_gradient(x, grad, *plan) if for_weights else None
+    grad_x = ops.routed(grad, weights.mT, *plan, x.shape[0]) if for_x else None
+    return grad_x, grad_weights, None, None, None, None
+
+
+def _weight_gradient_backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+    (x, grad, *plan), routed = ctx.saved_tensors, torch.ops.loopfold.routed
+    for_x = routed(grad, weights.mT, *plan, x.shape[0])
+    return for_x, routed(x, weights, *plan, grad.shape[0]), None, None, None
+
+
+def _define(name: str, schema: str, function: Any, fake: Any, backward: Any = None) -> None:
+    torch.library.define(f"loopfold::{name}", schema)
+    torch.library.impl(f"loopfold::{name}", "default", function)
+    torch.library.register_fake(f"loopfold::{name}", fake)
+    if backward:
+        torch.library.register_autograd(f"loopfold::{name}", backward, setup_context=_save)
+
+
+_PLAN = "Tensor order, Tensor bounds, Tensor tiles"
+_define(
+    "top_k",
+    "(Tensor scores, SymInt active) -> Tensor",
+    launches.top_k,
+    lambda scores, active: scores.new_empty(scores.shape[0], active, dtype=torch.long),
+)
+_define(
+    "plan",
+    "(Tensor chosen, SymInt experts) -> (Tensor, Tensor, Tensor)",
+    lambda chosen, experts: tuple(launches.plan(chosen, experts)),
+    lambda chosen, experts: tuple(launches.empty_plan(chosen, experts)),
+)
+_define(
+    "routed",
+    f"(Tensor x, Tensor weights, {_PLAN}, SymInt rows) -> Tensor",
+    _routed,
+    lambda x, weights, order, bounds, tiles, rows: x.new_empty(rows, weights.shape[2]),
+    _routed_backward,
+)
+_define(
+    "weight_gradient",
+    f"(Tensor x, Tensor grad, {_PLAN}) -> Tensor",
+    _weight_gradient,
+    lambda x, grad, order, bounds, tiles: x.new_empty(
+        bounds.shape[0] - 1, x.shape[1], grad.shape[1]
+    ),
+    _weight_gradient_backward,
+)
+register_flop_formula(torch.ops.loopfold.routed)(
+    lambda x, weights, order, *_, **__: 2 * order[0] * weights[1] * weights[2]
+)
+register_flop_formula(torch.ops.loopfold.weight_gradient)(
+    lambda x, grad, order, *_, **__: 2 * order[0] * x[1] * grad[1]
+)

@@ -1,0 +1,184 @@
+"""A step that is compiled, replayed as a CUDA graph, or both, and is checked before it is trusted.
+
+Checks, warm-ups and recordings are dry runs: whole steps whose update is skipped.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from loopfold.config.cost import cost
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.errors import LoopfoldError, first_line
+from loopfold.kernels.gpu.graphs import Graph, side_stream
+from loopfold.kernels.gpu.support import uses_triton
+from loopfold.training.compiling import Compiled
+from loopfold.training.hardware import Hardware, is_out_of_memory
+from loopfold.training.objective import Objective
+from loopfold.training.team import team
+
+log = logging.getLogger(__name__)
+
+CHECKED_STEPS = 3  # output projections start at zero, so the first tries few of the gradients
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.1  # rounding also changes some choices of experts
+COMPILE_FROM_SECONDS = {"one": 120, "few": 600}  # of budget; free shapes are slower to compile
+MOST_RECORDINGS = 128
+
+
+class StepInputs(NamedTuple):
+    batches: list[Any]  # one for each micro-batch
+    rate: Tensor
+    is_dry: Tensor
+
+
+class Outcome(NamedTuple):
+    """The parts of the vector that a step returns. The first four are those of all processes."""
+
+    total_loss: Tensor
+    units: Tensor  # what the loss is a sum over
+    macs: Tensor
+    grad_norm: Tensor
+    norms: Tensor  # of each weight's gradient
+
+    @classmethod
+    def of(cls, vector: Tensor) -> "Outcome":
+        return cls._make([*vector[:4], vector[4:]])
+
+    def vector(self) -> Tensor:
+        return torch.cat([torch.stack(self[:4]), self.norms])
+
+
+Step = Callable[[StepInputs], Tensor]
+
+
+class FastPath:
+    def __init__(self, objective: Objective, device: torch.device, compiles: bool, replays: bool):
+        self.objective, self.device, self.replays = objective, device, replays
+        self.compiled = Compiled(objective) if compiles else None
+        self.graphs: dict[Hashable, Graph] = {}
+        self.checked = 0
+        self.seconds = 0.0  # spent on dry runs
+
+    @classmethod
+    def choose(
+        cls, objective: Objective, recipe: Recipe, hardware: Hardware, budget: Budget | None
+    ) -> "FastPath":
+        device, compiles = hardware.device, hardware.compile
+        suits = device.type == "cuda" and compiles is not False and objective.shapes != "many"
+        has_triton = suits and uses_triton(device, hardware.dtype)
+        if compiles is None:
+            seconds = _seconds(objective, recipe, hardware, budget) if budget else 0
+            compiles = has_triton and seconds >= COMPILE_FROM_SECONDS[objective.shapes]
+        # The portable experts wait for the device, and collectives are not recorded.
+        has_experts = any(shape.experts for shape in objective.model.config.shapes)
+        replays = suits and not team().launched and (has_triton or not has_experts)
+        return cls(objective, device, compiles, replays)
+
+    @property
+    def name(self) -> str:
+        if self.compiled and self.replays:
+            return "compiled and replayed as a CUDA graph"
+        if self.replays:
+            return "replayed as a CUDA graph"
+        return "compiled" if self.compiled else "eager"
+
+    def run(self, step: Step, inputs: StepInputs) -> Tensor:
+        if self.compiled or self.replays:
+            is_new = self.replays and self._signature(inputs) not in self.graphs
+            if is_new or self.checked < CHECKED_STEPS:
+                self._prepare(step, inputs)
+        return self._run(step, inputs)
+
+    def forget_graphs(self) -> None:
+        self.graphs.clear()
+
+    def _run(self, step: Step, inputs: StepInputs) -> Tensor:
+        if self.replays:
+            return self.graphs[self._signature(inputs)](_tensors(inputs))
+        return self._launch(step, inputs)
+
+    def _launch(self, step: Step, inputs: StepInputs) -> Tensor:
+        with self.compiled.in_place() if self.compiled else nullcontext():
+            return step(inputs)
+
+    def _signature(self, inputs: StepInputs) -> Hashable:
+        """All that a recording holds fixed: shapes, loop counts, and the curriculum's level."""
+        fixed = (leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs))
+        return *fixed, *self.objective.status().values()
+
+    def _prepare(self, step: Step, inputs: StepInputs) -> None:
+        dry = inputs._replace(is_dry=torch.ones_like(inputs.is_dry))
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # earlier steps count towards the budget
+        began, name, is_checked = time.monotonic(), self.name, self.checked < CHECKED_STEPS
+        expected = self._apart(lambda: step(dry)) if is_checked else None
+        try:
+            if self.replays and self._signature(dry) not in self.graphs:
+                self._record(step, dry)
+            fault = None
+            if expected is not None:
+                fault = _difference(self._apart(lambda: self._run(step, dry)), expected)
+        except Exception as error:  # a compiler can raise anything
+            if is_out_of_memory(error):
+                raise
+            fault = first_line(error)
+            if team().launched:  # the others may be in the middle of an exchange
+                raise LoopfoldError(f"compiling failed ({fault}); add --no-compile") from None
+        self.objective.zero_grad()
+        self.checked += is_checked
+        self.seconds += time.monotonic() - began
+        if fault := next(filter(None, team().by_each(lambda: fault)), None):
+            log.warning("The step cannot be %s (%s), so it goes on eagerly.", name, fault)
+            self.compiled, self.replays = None, False
+            self.forget_graphs()
+        elif is_checked and self.checked == CHECKED_STEPS:
+            log.info("The step is %s. That took %.0f s, outside the budget.", name, self.seconds)
+
+    def _record(self, step: Step, dry: StepInputs) -> None:
+        static = tree_map_only(Tensor, torch.clone, dry)
+        torch.cuda.empty_cache()  # each stream, and the graphs, keep freed memory to themselves
+        with side_stream(self.device):
+            self._apart(lambda: self._launch(step, static))  # compiles
+        torch.cuda.empty_cache()
+        pool = next((graph.pool() for graph in self.graphs.values()), None)
+        graph = Graph(lambda: self._launch(step, static), _tensors(static), pool)
+        self.graphs[self._signature(dry)] = graph
+        if len(self.graphs) > MOST_RECORDINGS:
+            del self.graphs[next(iter(self.graphs))]
+
+    def _apart(self, work: Callable[[], Tensor]) -> Tensor:
+        """Leaves the random state as it was, so that every run of a step draws the same."""
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
+            return work()
+
+
+def _tensors(inputs: StepInputs) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+
+
+def _difference(found: Tensor, expected: Tensor) -> str | None:
+    ours, eager = Outcome.of(found.cpu()), Outcome.of(expected.cpu())
+    if not (eager.total_loss + eager.grad_norm).isfinite():
+        return None  # the run has diverged, which the loop will say
+    if not abs(ours.total_loss - eager.total_loss) <= LOSS_TOLERANCE * abs(eager.total_loss):
+        losses = (float(outcome.total_loss / outcome.units) for outcome in (ours, eager))
+        return "its loss is {:.4g}, and the eager one {:.4g}".format(*losses)
+    if not (ours.norms - eager.norms).norm() <= GRADIENT_TOLERANCE * eager.norms.norm():
+        return "its gradients differ from the eager ones"
+    return None
+
+
+def _seconds(objective: Objective, recipe: Recipe, hardware: Hardware, budget: Budget) -> float:
+    """By the device's nominal speed, so that the same command always takes the same path."""
+    if budget.minutes:
+        return 60 * budget.minutes
+    config = objective.model.config
+    tokens = (budget.steps or 0) * recipe.batch_size * config.context / team().size
+    return 3 * tokens * cost(config).macs_per_token / hardware.speed().macs_per_second
