@@ -68,7 +68,7 @@ def test_second_derivatives_equal_the_reference(device):
 
 
 def test_top_k_finds_the_highest_scores_even_one_bit_apart(device):
-    for dtype, (experts, active) in product((torch.float32, torch.float16), [(1, 1), (387, 5)]):
+    for dtype, (experts, active) in product((torch.float32, torch.float16), [(2, 1), (387, 5)]):
         scores = torch.randn(9, experts + 5).to(device, dtype)[:, :experts]
         scores[0], scores[1, 1:] = -1, -torch.inf
         scores[0, -1] += torch.finfo(dtype).eps

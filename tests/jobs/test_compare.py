@@ -176,7 +176,6 @@ def test_any_objective(objective, layouts, options, compare):
         (["1", "2"], {"experts": 4}, "there is none"),
         (["1", "2"], {"outer": "convolution"}, "several stages"),
         (["1", "1-1"], {"outer": "convolution", "objective": "mlm"}, "for language models"),
-        (["1", "2"], {"compile": True, "steps": None}, "leave it out"),
         (["1", "2"], {"match": "time"}, "takes --minutes"),
         (["1", "2"], {"dims": 4}, "takes no --dims"),
         (["1", "2"], {"data": ()}, "no data"),

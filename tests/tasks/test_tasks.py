@@ -2,16 +2,19 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
 
-from loopfold import Head, LoopfoldError
+from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
 from loopfold.data.rows import RowFile
 from loopfold.data.sequences import Sequencer
 from loopfold.data.tokenizer import given_tokenizer
 from loopfold.inference.batching import Limits, by_length
+from loopfold.tasks import packing
 from loopfold.tasks.columns import Wishes, find_columns
-from loopfold.tasks.running import Scorer, labelled_task
+from loopfold.tasks.running import Scorer, labelled_task, run_examples
 from loopfold.tasks.tagging import entities
-from tests.support import write_jsonl
+from loopfold.training.fine_tuning import FineTuning, Part
+from tests.support import gradients, randomised, write_jsonl
 
 BYTES = given_tokenizer("bytes").for_encoder(0).json
 
@@ -86,3 +89,36 @@ def test_batches_waste_little_and_lose_nothing():
     assert sorted(index for batch in batches for index in batch) == list(range(300))
     for sizes in ([lengths[index] for index in batch] for batch in batches):
         assert len(sizes) * sizes[0] <= min(500, sum(sizes) + 20)
+
+
+LABELLED = {
+    "classify": lambda n: {"text": "ab " * n, "label": "xyz"[n % 3]},
+    "regress": lambda n: {"text": "ab " * n, "label": n / 3},
+    "tag": lambda n: {"tokens": ["ab"] * n, "tags": ["xyz"[k % 3] for k in range(n)]},
+    "answer": lambda n: {"context": "ab " * n + "Xy", "question": "Who?", "answers": ["Xy"]},
+    "choose": lambda n: {"text": "ab " * n, "choices": ["a", "bb", "ccc"][: 2 + n % 2], "label": 1},
+}
+
+
+@pytest.mark.parametrize("is_rounded", [False, True])
+@pytest.mark.parametrize("kind", LABELLED)
+def test_a_packed_batch_has_the_loss_of_its_examples(kind, is_rounded, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "rounds_shapes", lambda model: is_rounded)
+    head = Head(task=kind, labels=tuple("xyz") if kind in ("classify", "tag") else ())
+    task, examples = task_of(tmp_path, [LABELLED[kind](n) for n in (1, 2, 5, 30)], head)
+    config = ModelConfig(layout="1e", width=8, vocab_size=300, encoder=EncoderConfig(head=head))
+    model, part = randomised(config, torch.float32), Part(task, [one.row for one in examples])
+    objective = FineTuning(model, part, part, batch_size=4, seed=0, layer_decay=1)
+    found = objective(objective.batch(0, range(4)))
+
+    logits, aux_loss = run_examples(model, examples, None)
+    losses, counts = zip(*map(task.loss, examples, logits), strict=True)
+    assert found.count == sum(counts)
+    expected = sum(losses) + aux_loss * sum(counts)
+    assert_close(found.total + found.penalty, expected)
+    assert_close(
+        gradients(model, found.total + found.penalty),
+        gradients(model, expected),
+        rtol=1e-4,
+        atol=1e-4,
+    )

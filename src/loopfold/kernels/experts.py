@@ -79,6 +79,8 @@ def top_k(scores: Tensor, active: int) -> Tensor:
     fits = scores.shape[-1] <= MAX_TOP_K_EXPERTS and not torch.compiler.is_exporting()
     if not (fits and uses_triton(scores.device, scores.dtype) and scores.numel()):
         return scores.topk(active, sorted=False).indices
+    if active == scores.shape[-1]:
+        return torch.arange(active, device=scores.device).expand(scores.shape)
     chosen = torch.ops.loopfold.top_k(scores.detach().flatten(0, -2), active)
     return chosen.view(*scores.shape[:-1], active)
 

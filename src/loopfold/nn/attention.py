@@ -117,17 +117,36 @@ class SwitchHeadAttention(HeadedAttention):
     ) -> tuple[Tensor, dict[str, Routes]]:
         """Routers read `queries` and `keys`; only the value experts read `values`."""
         routes = {"output": self.output_router(queries, scope.queries)}
-        flat = values.flatten(0, 1)
-        if self.value_router is None:
-            chosen = torch.arange(self.heads, device=flat.device).expand(flat.shape[0], -1)
-            gates = flat.new_ones(chosen.shape)
-        else:
+        if self.value_router is not None:
             routes["value"] = self.value_router(keys, scope.keys)
-            chosen, gates = routes["value"][:2]
-        rows = flat.shape[0] * self.heads
-        v = expert_product(flat, chosen, gates, self.value_experts, None, rows, scope.relay)
-        mixed = self.attend(queries, keys, v.view(*values.shape[:2], -1), scope).flatten(0, 2)
-        chosen, gates = routes["output"][:2]
-        rows = mixed.shape[0] // self.heads
-        y = expert_product(mixed, chosen, gates, self.output_experts, None, rows, scope.relay)
-        return y.view_as(queries), routes
+        project = self._by_one_product if self._is_dense(values) else self._by_experts
+        v = project(values, routes.get("value"), self.value_experts, scope)
+        mixed = self.attend(queries, keys, v, scope)
+        return project(mixed, routes["output"], self.output_experts, scope), routes
+
+    def _is_dense(self, x: Tensor) -> bool:
+        """With one expert for each head there is nothing to route, and a GPU is faster so."""
+        return len(self.value_experts) == self.heads and not x.is_cpu
+
+    def _by_experts(
+        self, x: Tensor, routes: Routes | None, experts: Tensor, scope: Scope
+    ) -> Tensor:
+        """From [rows, states, width] to all heads side by side, or from [.., heads, size] back."""
+        states = x.shape[0] * x.shape[1]
+        if routes is None:
+            chosen = torch.arange(self.heads, device=x.device).expand(states, -1)
+            gates = x.new_ones(chosen.shape)
+        else:
+            chosen, gates = routes.chosen, routes.gates
+        outputs = states * self.heads if x.ndim == 3 else states
+        y = expert_product(x.flatten(0, -2), chosen, gates, experts, None, outputs, scope.relay)
+        return y.view(*x.shape[:2], -1)
+
+    def _by_one_product(
+        self, x: Tensor, routes: Routes | None, experts: Tensor, scope: Scope
+    ) -> Tensor:
+        if x.ndim == 3:
+            v = (x @ experts.transpose(0, 1).flatten(1)).unflatten(-1, (self.heads, self.size))
+            return (v if routes is None else v * routes.gates.to(v.dtype)).flatten(2)
+        assert routes
+        return (x * routes.gates.to(x.dtype)).flatten(2) @ experts.flatten(0, 1)

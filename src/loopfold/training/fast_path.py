@@ -3,6 +3,7 @@
 Checks, warm-ups and recordings are dry runs: whole steps whose update is skipped.
 """
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Hashable
@@ -142,6 +143,8 @@ class FastPath:
 
     def _record(self, step: Step, dry: StepInputs) -> None:
         static = tree_map_only(Tensor, torch.clone, dry)
+        if self.checked < CHECKED_STEPS:
+            gc.collect()  # what is left of the eager step's autograd graph is tied to its stream
         torch.cuda.empty_cache()  # each stream, and the graphs, keep freed memory to themselves
         with side_stream(self.device):
             self._apart(lambda: self._launch(step, static))  # compiles

@@ -98,7 +98,7 @@ class Updater:
     def step(self, step: int, learning_rate: float) -> PendingStep:
         """Leaves the weights as they were if the result is not finite."""
         device = self.hardware.device
-        rate, is_dry = to_device([learning_rate, 0.0], device)
+        rate, is_dry = to_device(torch.tensor([learning_rate, 0], dtype=torch.float32), device)
         while True:
             try:
                 batches = self._prefetched.pop(step, None) or self._batches(step)

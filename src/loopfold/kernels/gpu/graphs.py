@@ -29,7 +29,7 @@ class Graph:
         self, function: Callable[[], Tensor], inputs: Sequence[Tensor], pool: Any = None
     ) -> None:
         self.inputs, self.device, self.graph = inputs, inputs[0].device, torch.cuda.CUDAGraph()
-        with side_stream(self.device):
+        with side_stream(self.device), _own_workspaces():
             self.graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 with waits_forbidden():
@@ -48,7 +48,17 @@ class Graph:
         return self.graph.pool()
 
 
-_stream = functools.cache(torch.cuda.Stream)  # one for each device, as each gets a workspace
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """cuBLAS then takes its scratch memory from the graph's pool, where nothing else frees it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+_stream = functools.cache(torch.cuda.Stream)  # one for each device, as a pool serves one stream
 
 
 @contextmanager
