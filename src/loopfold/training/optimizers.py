@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 
 from loopfold.config.recipe import Recipe
 from loopfold.nn.block import Block
-from loopfold.training.hardware import has_bfloat16
 from loopfold.training.muon import Muon
 from loopfold.training.objective import Objective
 
 
-def build_optimizers(module: Objective, recipe: Recipe, device: torch.device) -> list[Optimizer]:
+def build_optimizers(module: Objective, recipe: Recipe, muon_dtype: torch.dtype) -> list[Optimizer]:
     """Muon takes the blocks' matrices. Embeddings, heads, norms, routers and taps are AdamW's."""
     matrices = [
         weight
@@ -31,8 +30,9 @@ def build_optimizers(module: Objective, recipe: Recipe, device: torch.device) ->
     adamw = torch.optim.AdamW(
         _groups(rest, shares), rate, (first, second), recipe.epsilon, decay, fused=True
     )
-    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
-    return [adamw, Muon(_groups(matrices, shares), rate, decay, dtype)] if matrices else [adamw]
+    if not matrices:
+        return [adamw]
+    return [adamw, Muon(_groups(matrices, shares), rate, decay, muon_dtype)]
 
 
 def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict[str, Any]]:

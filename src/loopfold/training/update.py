@@ -19,7 +19,7 @@ from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.training.fast_path import FastPath, Outcome, StepInputs
-from loopfold.training.hardware import Hardware, is_out_of_memory, out_of_memory
+from loopfold.training.hardware import Hardware, has_bfloat16, is_out_of_memory, out_of_memory
 from loopfold.training.meter import Meter
 from loopfold.training.objective import Objective
 from loopfold.training.optimizers import build_optimizers, step_unless
@@ -84,7 +84,8 @@ class Updater:
         with lost_members(), out_of_memory(hardware.device, lambda: 1):
             self.parallel = parallel(objective.to(hardware.device), hardware)
         self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
-        self.optimizers = build_optimizers(objective, recipe, hardware.device)
+        muon_dtype = torch.bfloat16 if has_bfloat16(hardware.device) else torch.float32
+        self.optimizers = build_optimizers(objective, recipe, muon_dtype)
         self.meter = Meter(objective.model.trunk)
         self.path = FastPath.choose(objective, recipe, hardware, budget)
         self._prefetched: dict[int, list[Any]] = {}  # by step
