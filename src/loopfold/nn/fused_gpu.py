@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from loopfold.config.parts import MLP, StageConfig
 from loopfold.kernels.gpu.launches import block_size, cdiv, device_of
-from loopfold.kernels.gpu.support import fault_of, wants_triton
+from loopfold.kernels.gpu.support import IS_INTERPRETED, fault_of, wants_triton
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, Store
@@ -30,6 +30,8 @@ WEIGHTS_AT_ONCE = 4096  # in a program
 
 def takes(x: Tensor) -> bool:
     """Whether the kernels may decode these states [rows, tokens, width]."""
+    if x.is_cpu and not IS_INTERPRETED:  # first, since there each microsecond of a token counts
+        return False
     is_watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()
     if is_watched or torch.compiler.is_compiling() or not wants_triton(x.device, x.dtype):
         return False

@@ -15,11 +15,11 @@ from loopfold.kernels.self_check import agree
 log = logging.getLogger(__name__)
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # then its kernels run on a CPU
 
 
 def wants_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    fits = (device.type == "cuda" or is_interpreted) and dtype in DTYPES
+    fits = (device.type == "cuda" or IS_INTERPRETED) and dtype in DTYPES
     return fits and os.environ.get("LOOPFOLD_KERNEL") != "portable"
 
 
