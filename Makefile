@@ -10,7 +10,7 @@ ON_GPU = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)
 .PHONY: test lint demo gpu gpu-tests gpu-benchmarks
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import loopfold
+from loopfold.report import charts
 from loopfold.training.update import Updater
 from tests.support import TINY, TINY_ENCODER, prose, reviews, training_jobs, write_csv
 
@@ -19,6 +20,14 @@ def seeded():
 def offline(monkeypatch):
     """A name that is no folder would be looked up on the hub."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(autouse=True)
+def blank_charts(request, monkeypatch):
+    """Drawing its report takes most of a tiny run's time, so only the report's tests draw."""
+    if request.path.parent.name != "report":
+        for name in ("lines", "scores", "loads"):
+            monkeypatch.setattr(charts, name, lambda *_: b"<svg/>")
 
 
 @pytest.fixture(scope="session")
