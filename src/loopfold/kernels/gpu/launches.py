@@ -30,7 +30,7 @@ class Blocks(NamedTuple):
     num_stages: int
 
 
-# By `benchmarks.gpu_tiles`, in bfloat16 on an H100.
+# For 16-bit operands and a Hopper GPU. `benchmarks.gpu.tiles` times the other candidates.
 TUNED = {
     "product": Blocks(128, 128, 64, 4, 3),
     "widening_product": Blocks(128, 64, 128, 4, 3),
