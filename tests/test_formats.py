@@ -5,8 +5,12 @@ folder of its own.
 """
 
 import json
+import os
+import pickle
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,7 +18,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold.training import update
-from tests.support import FIXTURES, prose
+from tests.support import FIXTURES, prose, python
 
 STORED = FIXTURES / "format-1"
 RUN = {"layout": "1-1x2e/2-1", "outer": "convolution", "width": 8, "context": 16, "experts": 3}
@@ -31,6 +35,18 @@ def outputs(kind, model):
         if kind == "table":
             return model(x.double(), y[:, :6].double(), torch.tensor([False, False])).quantiles
         return model(ids).logits[..., :16]
+
+
+def customers():
+    """A column of each kind, one with gaps, and a target."""
+    n = np.arange(36)
+    columns = {
+        "spend": np.where(n % 9 == 4, np.nan, np.sin(n)),
+        "plan": np.array(["Basic", "plus", "basic"])[n % 3],
+        "joined": [f"{13 + day % 15}.0{1 + day % 7}.2024" for day in n],
+        "price": [f"{value},5" for value in n % 11],
+    }
+    return pd.DataFrame(columns), np.sin(n) + (n % 3 == 1) - 0.3
 
 
 def loss_curve(folder):
@@ -55,6 +71,27 @@ def test_a_stored_run_reports_and_goes_on(tmp_path):
     before = loopfold.evaluate(run)["bits_per_byte"]
     result = loopfold.train_lm(data=run / "tokens", out=run, steps=30, device="cpu", **RUN)
     assert result["steps"] == 30 and result["bits_per_byte"] < before
+
+
+def test_pickled_estimators_predict_what_they_predicted():
+    stored, new = pickle.loads((STORED / "estimators.pickle").read_bytes()), customers()[0][30:]
+    assert type(stored["classifier"]) is loopfold.LoopedClassifier
+    assert_close(stored["classifier"].predict_proba(new), stored["probabilities"])
+    assert_close(stored["regressor"].predict_quantiles(new), stored["quantiles"])
+
+
+def test_an_exported_folder_opens_here_and_in_transformers(tmp_path):
+    expected = load_file(STORED / "outputs.safetensors")["language"]
+    ours = outputs("language", loopfold.load(STORED / "exported"))
+    assert_close(ours, expected, rtol=1e-3, atol=1e-4)
+    script = (
+        "import torch, transformers;"
+        "read = transformers.AutoModelForCausalLM.from_pretrained;"
+        f"model = read({str(STORED / 'exported')!r}, trust_remote_code=True);"
+        "torch.save(model((torch.arange(22).square() % 200).view(2, 11)).logits, 'logits.pt')"
+    )
+    python("-c", script, cwd=tmp_path, env=os.environ | {"HF_HOME": str(tmp_path)}, check=True)
+    assert_close(torch.load(tmp_path / "logits.pt")[..., :16], expected, rtol=1e-3, atol=1e-4)
 
 
 def test_training_follows_the_reference_curve(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import loopfold
+from loopfold import ModelConfig, StageConfig
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
 from loopfold.nn import attention, feed_forward
@@ -57,7 +58,7 @@ def by_hand(model, ids, loops):
     for index, (shape, stage) in enumerate(zip(config.shapes, model.trunk.stages, strict=True)):
         size = -(-ids.shape[1] // shape.stride)
         if shape.stride > stride:
-            x = pool_by_hand(x, shape.stride // stride, stage.fold.weight)
+            x = pool_by_hand(x, shape.stride // stride, stage.fold)
         elif shape.stride < stride:
             x = unpool_by_hand(x, stride // shape.stride, size, stage.fold.weight)
             x = x + latest.get(shape.stride, 0)
@@ -93,12 +94,12 @@ def stage_by_hand(entry, stage, blocks, loop, looped, passes, frame):
     return z
 
 
-def pool_by_hand(x, r, weight):
-    states = []
+def pool_by_hand(x, r, fold):
+    states, weight = [], fold.weight
     for last in range(0, x.shape[1], r):
         members = x[:, max(0, last - r + 1) : last + 1]
         if weight is None:
-            states.append(members.mean(1))
+            states.append(members.amax(1) if fold.kind == "max" else members.mean(1))
         else:
             flat = members.flatten(1)
             states.append(flat @ weight[:, -flat.shape[1] :].T * r / members.shape[1])
@@ -129,6 +130,20 @@ def test_2_cached_decoding_equals_the_full_pass(seed):
             pieces.append(model(ids[:, a:b], part, cache=cache).logits)
         real = slice(None) if padding is None else padding
         same(torch.cat(pieces, 1)[real], model(ids, padding).logits[real])
+
+
+@pytest.mark.parametrize("layout", ["1/2-1", "1-1x2/3-1", "1/2-1e/6-1/2-1"])
+def test_1_and_2_hold_for_max_pooling(layout):
+    config = ModelConfig(
+        layout=layout, width=12, vocab_size=VOCABULARY, stages=StageConfig(pool="max")
+    )
+    model, ids = randomised(config).eval(), random_ids(2, 14)
+    logits, cache = model(ids).logits, model.new_cache()
+    same(logits, by_hand(model, ids, None))
+    same(
+        torch.cat([model(part, cache=cache).logits for part in ids.split([1, 4, 1, 8], 1)], 1),
+        logits,
+    )
 
 
 @any_model
