@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-KERNEL := $(wildcard src/loopfold/kernels/csrc/*)
+KERNEL := $(wildcard src/loopfold/kernels/cpu/csrc/*)
 
 # These install nothing, so that they need no network: .venv if it is there, or else $(PYTHON).
 ON_GPU = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)/python),$(PYTHON)) \

@@ -11,7 +11,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("src/loopfold/kernels/csrc")
+SOURCES = Path("src/loopfold/kernels/cpu/csrc")
 GCC_FLAGS = {"plain": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
 MSVC_FLAGS = {"plain": [], "avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
 
@@ -39,7 +39,7 @@ setup(
     cmdclass={"build_ext": BuildKernel},
     ext_modules=[
         Extension(
-            f"loopfold.kernels._cpu_{instructions}",
+            f"loopfold.kernels.cpu._native_{instructions}",
             sources=[(SOURCES / "kernel.cpp").as_posix()],
             depends=[header.as_posix() for header in SOURCES.glob("*.h")],
             language="c++",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import loopfold
 from benchmarks.measure import race, set_up
-from loopfold.kernels import native
+from loopfold.kernels.cpu import native
 from loopfold.kernels.experts import expert_product
 from loopfold.nn.frame import Frame
 from loopfold.nn.routing import Router

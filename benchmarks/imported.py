@@ -10,10 +10,10 @@ import transformers
 
 import loopfold
 from benchmarks.measure import race, set_up
-from loopfold.data.rows import RowFile
-from loopfold.data.sequences import Sequencer
-from loopfold.tasks.columns import Wishes, find_columns
-from loopfold.tasks.running import any_task, served
+from loopfold.data.files.rows import RowFile
+from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.tasks.roles import Wishes, find_columns
+from loopfold.encoders.tasks.running import any_task, served
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SQUAD, NER = "distilbert/distilbert-base-cased-distilled-squad", "dslim/bert-base-NER"

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from loopfold.config.schedule import draw_loops
+from loopfold.hardware import keep_freed_memory
 from loopfold.kernels.dense import beats_blas
 from loopfold.kernels.expert_operator import path_name
-from loopfold.training.hardware import keep_freed_memory
-from loopfold.training.next_token import NextToken, TokenBatch
+from loopfold.language.objective import NextToken, TokenBatch
 from loopfold.training.objective import Objective
 
 THREADS = 2

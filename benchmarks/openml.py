@@ -6,7 +6,7 @@ from statistics import mean
 
 import loopfold
 from benchmarks.measure import side_by_side
-from loopfold.data.tables import find_tables
+from loopfold.icl.openml import find_tables
 from loopfold.report.text import table
 
 SIZE = {"width": 64, "batch_size": 32}

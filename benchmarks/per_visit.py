@@ -14,9 +14,9 @@ from torch import nn
 import loopfold
 from benchmarks.measure import side_by_side
 from benchmarks.study import ABLATED, WIDTH, tokens
-from loopfold.jobs.text_run import TextRun
 from loopfold.nn.layers import RMSNorm
 from loopfold.nn.routing import Router
+from loopfold.training.text_job import TextRun
 
 KINDS = {"shared": (), "norms": RMSNorm, "routers": Router}
 LOOPS, SEEDS = 2, 2

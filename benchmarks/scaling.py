@@ -13,13 +13,14 @@ import torch.multiprocessing
 
 import loopfold
 from benchmarks.measure import RandomTokens, peak_and_seconds, race
+from loopfold.config.options import ModelOptions
+from loopfold.config.overrides import from_layout
 from loopfold.config.recipe import Recipe
-from loopfold.jobs.configure import from_layout
-from loopfold.jobs.options import ModelOptions
-from loopfold.training import parallel, update
-from loopfold.training.hardware import Hardware, keep_freed_memory
-from loopfold.training.shards import keeping_own_parts
-from loopfold.training.team import Team, team
+from loopfold.hardware import Hardware, keep_freed_memory
+from loopfold.training import update
+from loopfold.training.distributed import parallel
+from loopfold.training.distributed.group import Team, team
+from loopfold.training.distributed.shards import keeping_own_parts
 from loopfold.training.update import Updater
 
 VOCABULARY, CONTEXT = 4096, 256

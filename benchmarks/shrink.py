@@ -8,7 +8,7 @@ from pathlib import Path
 import loopfold
 from benchmarks.imported import NER, SENTIMENT
 from benchmarks.measure import set_up
-from loopfold.data.rows import RowFile
+from loopfold.data.files.rows import RowFile
 
 BERT = "google-bert/bert-base-uncased"
 IMDB_REVIEWS = 400  # of the test file, to judge by

@@ -12,13 +12,13 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 import loopfold
 from benchmarks.imported import SENTIMENT
 from benchmarks.measure import THREADS, set_up
-from loopfold.data.rows import RowFile
-from loopfold.data.sequences import Sequencer
-from loopfold.inference.batching import Limits, run_rows
-from loopfold.interop.peer import transformers_peer
-from loopfold.shrinking.timing import Stopwatch, run_of
-from loopfold.tasks.columns import Wishes, find_columns
-from loopfold.tasks.running import labelled_task
+from loopfold.data.batching import Limits, run_rows
+from loopfold.data.files.rows import RowFile
+from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.shrink.peer import transformers_peer
+from loopfold.encoders.shrink.timing import Stopwatch, run_of
+from loopfold.encoders.tasks.roles import Wishes, find_columns
+from loopfold.encoders.tasks.running import labelled_task
 
 CPU = torch.device("cpu")
 

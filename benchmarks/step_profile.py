@@ -10,7 +10,7 @@ from torch.profiler import profile
 import loopfold
 from benchmarks.measure import RandomTokens, race, set_up
 from loopfold.config.recipe import Recipe
-from loopfold.training.hardware import Hardware
+from loopfold.hardware import Hardware
 from loopfold.training.update import Updater
 
 STEPS = 3

@@ -13,8 +13,9 @@ import loopfold
 from loopfold.cli.flags import parse
 from loopfold.cli.main import COMMANDS, main
 from loopfold.config.recipe import Budget
-from loopfold.jobs import evaluate_icl, shrink_report
-from loopfold.training import table_prior
+from loopfold.encoders.shrink import report
+from loopfold.icl import evaluate
+from loopfold.tabular import objective
 from tests.support import prose, reviews, write_csv, write_jsonl
 
 ROOT = Path(__file__).parents[1]
@@ -68,9 +69,9 @@ def placeholders():
 def test_the_examples_run(page, trained, classifier, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Budget, "progress", lambda self, step, seconds: float(step > 0))
-    monkeypatch.setattr(shrink_report, "MAX_SECONDS", 0.1)
-    monkeypatch.setattr(evaluate_icl, "PROMPTS", 8)
-    monkeypatch.setattr(table_prior, "VALIDATED", 1)
+    monkeypatch.setattr(report, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(evaluate, "PROMPTS", 8)
+    monkeypatch.setattr(objective, "VALIDATED", 1)
     text, names = page.read_text("utf-8"), placeholders()
     write_files(text)
     hub = set(re.findall(r"(?:generate|--init|finetune|shrink) ([\w-]+/[\w.-]+)", text))

@@ -28,7 +28,7 @@ def train_from_wheel(tmp_path, book, **build_environment):
 
 def test_a_wheel_runs_on_its_native_kernel(tmp_path, book):
     assert "float32, native" in train_from_wheel(tmp_path, book).stderr
-    assert (tmp_path / "installed/loopfold/table_learner/model.safetensors").is_file()
+    assert (tmp_path / "installed/loopfold/tabular/weights/model.safetensors").is_file()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="MSVC does not heed CC")

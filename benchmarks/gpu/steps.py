@@ -12,8 +12,8 @@ from benchmarks.measure import RandomTokens
 from loopfold.config.cost import cost
 from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Recipe
+from loopfold.hardware import Hardware
 from loopfold.training.fast_path import CHECKED_STEPS
-from loopfold.training.hardware import Hardware
 from loopfold.training.update import Updater
 
 TOKENS = 32_768

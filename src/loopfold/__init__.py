@@ -24,37 +24,42 @@ _HOMES = {
     "preset": "config.presets",
     "LanguageModel": "models.language",
     "Encoder": "models.encoder",
-    "Learner": "models.learner",
+    "Learner": "icl.learner",
     "save": "models.folder",
-    "load": "jobs.loading",
-    "plan": "jobs.plan",
-    "prepare": "jobs.prepare",
-    "train_lm": "jobs.train_lm",
-    "train_mlm": "jobs.pretrain",
-    "train_electra": "jobs.pretrain",
-    "finetune": "jobs.finetune",
-    "shrink": "jobs.shrink",
-    "predict": "jobs.serving",
-    "export": "jobs.export",
-    "train_icl": "jobs.train_icl",
-    "train_table": "jobs.train_table",
-    "table": "jobs.table",
-    "LoopedClassifier": "jobs.estimators",
-    "LoopedRegressor": "jobs.estimators",
-    "compare": "jobs.study.compare",
-    "write_report": "jobs.reporting",
-    "evaluate": "jobs.evaluate",
-    "generate": "jobs.generate",
-    "import_moeut": "jobs.imports",
+    "load": "interop.loading",
+    "plan": "commands.plan",
+    "prepare": "training.corpus",
+    "train_lm": "language.train",
+    "train_mlm": "encoders.pretrain",
+    "train_electra": "encoders.pretrain",
+    "finetune": "encoders.finetune",
+    "shrink": "encoders.shrink.command",
+    "predict": "encoders.serving",
+    "export": "commands.export",
+    "train_icl": "icl.train",
+    "train_table": "tabular.train",
+    "table": "tabular.command",
+    "LoopedClassifier": "tabular.estimators",
+    "LoopedRegressor": "tabular.estimators",
+    "compare": "commands.compare.study",
+    "write_report": "training.reporting",
+    "evaluate": "commands.evaluate",
+    "generate": "language.generate",
+    "import_moeut": "commands.import_moeut",
 }
 __all__ = list(_HOMES)
 _HOMES |= {  # these need an extra, so `import *` leaves them out
-    "HarnessLM": "interop.harness_model",
+    "HarnessLM": "language.zero_shot.harness_model",
     "TransformersConfig": "interop.transformers_model",
     "TransformersModel": "interop.transformers_model",
 }
 
 if TYPE_CHECKING:
+    from loopfold.commands.compare.study import compare as compare
+    from loopfold.commands.evaluate import evaluate as evaluate
+    from loopfold.commands.export import export as export
+    from loopfold.commands.import_moeut import import_moeut as import_moeut
+    from loopfold.commands.plan import plan as plan
     from loopfold.config.encoder import EncoderConfig as EncoderConfig
     from loopfold.config.encoder import Head as Head
     from loopfold.config.model import ModelConfig as ModelConfig
@@ -69,34 +74,29 @@ if TYPE_CHECKING:
     from loopfold.config.parts import SwitchHead as SwitchHead
     from loopfold.config.presets import preset as preset
     from loopfold.config.prompt import Prompt as Prompt
+    from loopfold.encoders.finetune import finetune as finetune
+    from loopfold.encoders.pretrain import train_electra as train_electra
+    from loopfold.encoders.pretrain import train_mlm as train_mlm
+    from loopfold.encoders.serving import predict as predict
+    from loopfold.encoders.shrink.command import shrink as shrink
     from loopfold.errors import LoopfoldError as LoopfoldError
-    from loopfold.interop.harness_model import HarnessLM as HarnessLM
+    from loopfold.icl.learner import Learner as Learner
+    from loopfold.icl.train import train_icl as train_icl
+    from loopfold.interop.loading import load as load
     from loopfold.interop.transformers_model import TransformersConfig as TransformersConfig
     from loopfold.interop.transformers_model import TransformersModel as TransformersModel
-    from loopfold.jobs.estimators import LoopedClassifier as LoopedClassifier
-    from loopfold.jobs.estimators import LoopedRegressor as LoopedRegressor
-    from loopfold.jobs.evaluate import evaluate as evaluate
-    from loopfold.jobs.export import export as export
-    from loopfold.jobs.finetune import finetune as finetune
-    from loopfold.jobs.generate import generate as generate
-    from loopfold.jobs.imports import import_moeut as import_moeut
-    from loopfold.jobs.loading import load as load
-    from loopfold.jobs.plan import plan as plan
-    from loopfold.jobs.prepare import prepare as prepare
-    from loopfold.jobs.pretrain import train_electra as train_electra
-    from loopfold.jobs.pretrain import train_mlm as train_mlm
-    from loopfold.jobs.reporting import write_report as write_report
-    from loopfold.jobs.serving import predict as predict
-    from loopfold.jobs.shrink import shrink as shrink
-    from loopfold.jobs.study.compare import compare as compare
-    from loopfold.jobs.table import table as table
-    from loopfold.jobs.train_icl import train_icl as train_icl
-    from loopfold.jobs.train_lm import train_lm as train_lm
-    from loopfold.jobs.train_table import train_table as train_table
+    from loopfold.language.generate import generate as generate
+    from loopfold.language.train import train_lm as train_lm
+    from loopfold.language.zero_shot.harness_model import HarnessLM as HarnessLM
     from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel
-    from loopfold.models.learner import Learner as Learner
+    from loopfold.tabular.command import table as table
+    from loopfold.tabular.estimators import LoopedClassifier as LoopedClassifier
+    from loopfold.tabular.estimators import LoopedRegressor as LoopedRegressor
+    from loopfold.tabular.train import train_table as train_table
+    from loopfold.training.corpus import prepare as prepare
+    from loopfold.training.reporting import write_report as write_report
 
 
 def __getattr__(name: str) -> Any:

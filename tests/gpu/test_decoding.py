@@ -6,9 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from loopfold import MLP, Attention, ModelConfig, Norm, StageConfig
-from loopfold.inference import decoding
 from loopfold.kernels.gpu.graphs import Graph
-from loopfold.nn import fused_gpu
+from loopfold.nn.decoding import fused_gpu, generation
 from tests.support import VOCABULARY, needs_gpu, random_config, random_ids, randomised
 
 BLOCKS = [
@@ -51,6 +50,6 @@ def test_a_graph_gives_the_same_tokens_through_loops_experts_and_folds(seed, mon
     ids, mask = random_ids(rows, 7).cuda(), torch.arange(7) >= 3 * torch.arange(rows)[:, None]
     with mock.patch.object(Graph, "__call__", autospec=True, side_effect=Graph.__call__) as replays:
         found = model.generate(ids, 40, 1.0, attention_mask=mask, seed=0)
-    monkeypatch.setattr(decoding, "can_replay", lambda *_: False)
+    monkeypatch.setattr(generation, "can_replay", lambda *_: False)
     assert torch.equal(found, model.generate(ids, 40, 1.0, attention_mask=mask, seed=0))
     assert replays.call_count > 10 and not caplog.text

@@ -8,11 +8,11 @@ import torch
 
 import loopfold
 from loopfold.kernels.gpu.graphs import waits_forbidden
-from loopfold.training import table_prior
+from loopfold.tabular import objective
 from loopfold.training.fast_path import CHECKED_STEPS, FastPath
 from loopfold.training.update import Updater
 from tests.support import OBJECTIVES, TINY, flags, logged, needs_gpu, python, run_job
-from tests.training.test_team import LOOPBACK, free_port
+from tests.training.distributed.test_torchrun import LOOPBACK, free_port
 
 pytestmark = needs_gpu
 ON_GPU = {"device": "cuda", "steps": 12, "log_every": 1, "save_every": 99}
@@ -45,7 +45,7 @@ def test_the_default_path_never_waits_and_equals_the_eager_one(
 
     monkeypatch.setattr(Updater, "step", strict)
     monkeypatch.setattr(FastPath, "_prepare", lenient)
-    monkeypatch.setattr(table_prior, "VALIDATED", 1)
+    monkeypatch.setattr(objective, "VALIDATED", 1)
     run_job(**jobs[name] | ON_GPU, out=tmp_path / "default")
     assert ("replayed as a CUDA graph" in caplog.text) == (name not in ("table", "shrink"))
     run_job(**jobs[name] | ON_GPU, out=tmp_path / "eager", compile=False)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.data.sequences import Sequencer
+from loopfold.encoders.pair_tokenizer import Sequencer
 from tests.support import python
 
 BERT = {

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from loopfold.kernels.gpu import launches, support
-from loopfold.nn import fused_gpu
+from loopfold.nn.decoding import fused_gpu
 
 TYPES = {
     torch.float32: "fp32",

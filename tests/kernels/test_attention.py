@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from loopfold.kernels import native
 from loopfold.kernels.attention import attention
+from loopfold.kernels.cpu import native
 
 builds = pytest.mark.parametrize("instructions", native.supported())
 

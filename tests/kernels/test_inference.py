@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from loopfold.kernels import native
+from loopfold.kernels.cpu import native
 from tests.support import random_encoder_config, random_ids, randomised
 
 builds = pytest.mark.parametrize("instructions", native.supported())

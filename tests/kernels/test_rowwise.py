@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from loopfold.kernels import native, rowwise
+from loopfold.kernels import rowwise
+from loopfold.kernels.cpu import native
 
 WIDTHS = pytest.mark.parametrize("width", [1, 7, 48, 83])
 

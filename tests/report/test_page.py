@@ -9,8 +9,8 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
+from loopfold.language.objective import NextToken
 from loopfold.nn.stage import Trace
-from loopfold.training.next_token import NextToken
 from tests.support import TINY
 
 HOSTILE = (

@@ -13,14 +13,16 @@ from torch._subclasses import FakeTensorMode
 import loopfold
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.schedule import draw_loops
-from loopfold.kernels import experts, native, reference
+from loopfold.encoders.tasks import packing
+from loopfold.hardware import Hardware
+from loopfold.kernels import experts, reference
+from loopfold.kernels.cpu import native
+from loopfold.language.objective import NextToken, TokenBatch
 from loopfold.nn import attention, feed_forward
-from loopfold.tasks import packing
-from loopfold.training import fast_path, table_prior
+from loopfold.tabular import objective as table_prior
+from loopfold.training import fast_path
 from loopfold.training.compiling import Compiled
 from loopfold.training.fast_path import FastPath
-from loopfold.training.hardware import Hardware
-from loopfold.training.next_token import NextToken, TokenBatch
 from loopfold.training.objective import Objective
 from loopfold.training.update import Updater, read_results
 from tests.graphs import Reads, Recorded

@@ -14,7 +14,7 @@ import torch
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.training.next_token import NextToken
+from loopfold.language.objective import NextToken
 from loopfold.training.run_folder import locked
 from tests.support import TINY, contents, flags
 

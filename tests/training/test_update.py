@@ -7,10 +7,10 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold.config.recipe import Recipe
-from loopfold.data.store import open_store
-from loopfold.training.hardware import Hardware
+from loopfold.data.text.store import open_store
+from loopfold.hardware import Hardware
+from loopfold.language.objective import NextToken
 from loopfold.training.muon import Muon
-from loopfold.training.next_token import NextToken
 from loopfold.training.update import Updater, read_results
 from tests.support import TINY, randomised
 

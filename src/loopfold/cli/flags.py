@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import tyro
 from tyro import conf
 
+from loopfold.config.options import TaskName
 from loopfold.config.records import convert, field_types
-from loopfold.encoding import decoded
+from loopfold.data.files.encoding import decoded
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
-from loopfold.jobs.options import TaskName
 
 MAX_CONFIG_BYTES = 1 << 20
 REPEATED = "prompt", "stop"  # given once for each value, since a value may well be several words

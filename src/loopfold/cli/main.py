@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import loopfold
 from loopfold.cli.flags import parse
+from loopfold.commands.compare import options as study_options
+from loopfold.config import options
+from loopfold.encoders import options as encoder_options
 from loopfold.errors import Interrupted, LoopfoldError, suggest
-from loopfold.jobs import encoder_options, options, study_options, table_options
-from loopfold.jobs.icl_options import TrainICL
+from loopfold.icl.options import TrainICL
 from loopfold.progress import launched_rank
 from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.report.text import BETWEEN_TEXTS, figure, show
+from loopfold.tabular import options as table_options
 
 
 class Command(NamedTuple):

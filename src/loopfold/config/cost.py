@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from loopfold.config import tables
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import (
@@ -20,6 +19,7 @@ from loopfold.config.parts import (
     SwitchHead,
 )
 from loopfold.config.schedule import EndPass, Inject, Loops, Pool, Unpool, Visit, schedule
+from loopfold.tabular import config as tables
 
 FLOAT_BYTES = 4
 

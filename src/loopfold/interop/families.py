@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from loopfold.config.encoder import EncoderConfig, Head, HeadKind
-from loopfold.config.funnels import funnel_layout
 from loopfold.config.layout import MAX_BLOCKS
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import MLP, Attention, Loop, Norm, Relative, StageConfig
+from loopfold.config.presets.funnel import funnel_layout
 from loopfold.config.records import convert
 from loopfold.errors import require, require_range
 

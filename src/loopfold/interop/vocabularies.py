@@ -39,7 +39,7 @@ def _json(path: Path) -> Any:
 def _wordpiece(folder: Path, settings: dict[str, Any], family: str) -> Any:
     from tokenizers.implementations import BertWordPieceTokenizer  # a model itself needs none
 
-    from loopfold.data.tokenizer import encoder_template
+    from loopfold.data.text.tokenizer import encoder_template
 
     usual = _FUNNEL if family == "funnel" else _BERT
     given = {role: settings.get(role) or name for role, name in usual.items()}

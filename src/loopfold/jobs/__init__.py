@@ -1,1 +1,1 @@
-"""What a user asks for. Each command has one function here, which takes its flags as keywords."""
+"""Only for pickles of release 1, which name `loopfold.jobs.estimators`."""

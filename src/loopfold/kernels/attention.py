@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from loopfold.kernels import dense, native
+from loopfold.kernels import dense
+from loopfold.kernels.cpu import native
 
 SHORT, LONG = (255, 48), (4096, 128)  # the most states in a causal row, and channels in a head
 MAX_KEYS = 256  # of an encoder's, which are native only in inference

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import require
-from loopfold.kernels import native, records
+from loopfold.kernels.cpu import native, structs
 
 FEW_ROWS = 32  # up to this, packing the weights costs more than it saves
 MIN_ROWS = 128  # in training, where fewer go to torch
@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return kernel.matmul(flat, weight.T, bias).unflatten(0, x.shape[:-1])
         weight = weight.contiguous()
         bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
-        return kernel.few_product(records.Dense.of(weight, bias), x)
+        return kernel.few_product(structs.Dense.of(weight, bias), x)
     if len(flat) < MIN_ROWS:
         return F.linear(x, weight, bias)
     y = torch.ops.loopfold.matmul(flat, weight.T)

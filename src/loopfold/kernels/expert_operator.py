@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import LoopfoldError, require
-from loopfold.kernels import native, portable
+from loopfold.kernels import portable
+from loopfold.kernels.cpu import native
 from loopfold.kernels.gpu.support import uses_triton
 from loopfold.kernels.portable import Gradients, Operands
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from loopfold.kernels import native, records
+from loopfold.kernels.cpu import native, structs
 
 IGNORED = -100  # torch's mark for a target that does not count
 
@@ -82,13 +82,13 @@ class _Norm(torch.autograd.Function):
         tensors = [None if tensor is None else tensor.contiguous() for tensor in given]
         ctx.kernel, ctx.eps = kernel, eps
         ctx.save_for_backward(*tensors)
-        return kernel.norm(records.RowNorm.of(eps, *tensors), tensors[0], None)[0]
+        return kernel.norm(structs.RowNorm.of(eps, *tensors), tensors[0], None)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        grads = ctx.kernel.norm(records.RowNorm.of(ctx.eps, *tensors), tensors[0], grad)
+        grads = ctx.kernel.norm(structs.RowNorm.of(ctx.eps, *tensors), tensors[0], grad)
         return None, *grads, None, None
 
 

@@ -18,10 +18,10 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.icl.learner import Learner
 from loopfold.models.encoder import Encoder
 from loopfold.models.language import LanguageModel
-from loopfold.models.learner import Learner
-from loopfold.models.table import TableLearner
+from loopfold.tabular.learner import TableLearner
 
 log = logging.getLogger(__name__)
 

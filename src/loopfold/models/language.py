@@ -10,10 +10,10 @@ from loopfold.config.parts import MAX_SIZE
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of
 from loopfold.errors import require, require_range
-from loopfold.inference.decoding import OnToken, continue_rows
 from loopfold.models.inputs import TokenInput, checked_mask
-from loopfold.nn import fused
 from loopfold.nn.cache import Cache
+from loopfold.nn.decoding import fused_cpu
+from loopfold.nn.decoding.generation import OnToken, continue_rows
 from loopfold.nn.layers import Linear, TiedLinear, start_as_bert
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
@@ -72,7 +72,7 @@ class LanguageModel(nn.Module):
 
     def read(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""
-        return fused.linear(self.head, states, cache)
+        return fused_cpu.linear(self.head, states, cache)
 
     def new_cache(self, tokens: int = 0) -> Cache:
         """With room for this many tokens in each row, and for more when they come."""

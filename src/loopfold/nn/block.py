@@ -9,9 +9,9 @@ from loopfold.nn.convolution import GatedConvolution
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import Start, build_norm
-from loopfold.nn.neighbours import NeighbourAttention
 from loopfold.nn.relative import RelativeAttention
 from loopfold.nn.routing import Routes
+from loopfold.tabular.attention import NeighbourAttention
 
 _ATTENTIONS: dict[str, type[nn.Module]] = {
     "convolution": GatedConvolution,

@@ -7,7 +7,7 @@ depends on earlier states alone, and one call gives the same as one call for eac
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.kernels.native import Kernel
+from loopfold.kernels.cpu.native import Kernel
 from loopfold.nn.cache import Store
 from loopfold.nn.frame import Frame, take, to_front
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from loopfold.config.encoder import CLS_TYPE
 from loopfold.config.parts import Relative
-from loopfold.kernels import native
 from loopfold.kernels.attention import attention
+from loopfold.kernels.cpu import native
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.frame import EncoderFrame, Scope
 from loopfold.nn.layers import Linear, Start

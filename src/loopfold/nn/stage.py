@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Auto, EndPass, Inject, Pool, Step, Unpool, Visit
+from loopfold.kernels.cpu.native import Kernel
 from loopfold.kernels.experts import GradientRelay
-from loopfold.kernels.native import Kernel
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, Store
 from loopfold.nn.casts import SharedCasts

@@ -19,10 +19,10 @@ from loopfold.config.schedule import (
     schedule,
 )
 from loopfold.errors import require
-from loopfold.kernels.native import Kernel
-from loopfold.nn import fused, fused_gpu
+from loopfold.kernels.cpu.native import Kernel
 from loopfold.nn.cache import Cache
 from loopfold.nn.casts import SharedCasts
+from loopfold.nn.decoding import fused_cpu, fused_gpu
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import FixedFrame, Frame, TableFrame, take, to_front
 from loopfold.nn.layers import Start, build_norm
@@ -143,8 +143,8 @@ class Trunk(nn.Module):
 def _fused(x: Tensor) -> tuple[Kernel | None, FusedVisit | None]:
     if fused_gpu.takes(x):
         return None, fused_gpu.visit
-    kernel = fused.kernel_for(x)
-    return kernel, partial(fused.visit, kernel) if kernel else None
+    kernel = fused_cpu.kernel_for(x)
+    return kernel, partial(fused_cpu.visit, kernel) if kernel else None
 
 
 def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:

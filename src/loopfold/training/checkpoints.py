@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import FORMAT_VERSION, atomic, make_folder, writing
-from loopfold.training import team_checkpoint
-from loopfold.training.team import team
+from loopfold.training.distributed import checkpoint
+from loopfold.training.distributed.group import team
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Checkpoints:
         team().by_lead(partial(make_folder, self.folder))
         path, state = self.folder / f"step-{step:09d}", {"format_version": FORMAT_VERSION, **state}
         if team().launched:
-            team_checkpoint.write(path, state, _write)
+            checkpoint.write(path, state, _write)
         else:
             _write(path.with_suffix(".pt"), state)
         team().by_lead(lambda: self._remove_old(path.with_suffix(".pt" * team().launched)))
@@ -43,21 +43,21 @@ class Checkpoints:
         damaged: list[Path] = []
         for path in team().by_lead(self._newest_first):
             is_folder = path.suffix != ".pt"
-            state = _read(path / team_checkpoint.OUTLINE if is_folder else path)
+            state = _read(path / checkpoint.OUTLINE if is_folder else path)
             require(
                 state is None or state["format_version"] == FORMAT_VERSION,
                 f"{path} was written by a newer loopfold; upgrade to resume from it",
             )
             is_whole = not team().most(state is None)[0]
             if state and is_whole and is_folder:
-                is_whole = team_checkpoint.is_whole(path, state)
+                is_whole = checkpoint.is_whole(path, state)
             if not (state and is_whole):
                 damaged.append(path)
                 continue
             team().by_lead(partial(_set_aside, damaged, path))
             state = tree_map_only(Tensor, placed, state)
             if is_folder:
-                team_checkpoint.fill(path, state)
+                checkpoint.fill(path, state)
             return state
         if damaged:
             raise LoopfoldError(

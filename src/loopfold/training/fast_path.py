@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from loopfold.config.cost import cost
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import LoopfoldError, first_line
+from loopfold.hardware import Hardware, is_out_of_memory
 from loopfold.kernels.gpu.graphs import Graph, side_stream
 from loopfold.kernels.gpu.support import uses_triton
 from loopfold.training.compiling import Compiled
-from loopfold.training.hardware import Hardware, is_out_of_memory
+from loopfold.training.distributed.group import team
 from loopfold.training.objective import Objective
-from loopfold.training.team import team
 
 log = logging.getLogger(__name__)
 

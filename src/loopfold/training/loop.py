@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from loopfold.config.recipe import Budget
-from loopfold.data.windows import mix
+from loopfold.data.text.windows import mix
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
 from loopfold.models.folder import write_model
 from loopfold.progress import Report, clock
 from loopfold.training.board import Listener
+from loopfold.training.distributed.group import team
+from loopfold.training.distributed.shards import local, whole
 from loopfold.training.run_folder import RunFolder
-from loopfold.training.shards import local, whole
 from loopfold.training.signals import deferred_signals
 from loopfold.training.speedometer import Speedometer
-from loopfold.training.team import team
 from loopfold.training.update import PendingStep, Updater, read_results
 
 log = logging.getLogger(__name__)

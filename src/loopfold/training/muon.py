@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from loopfold.training.shards import is_sharded, local, own_part, whole
+from loopfold.training.distributed.shards import is_sharded, local, own_part, whole
 
 MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # pushes every singular value towards 1

@@ -15,7 +15,7 @@ from loopfold.errors import LoopfoldError, require
 from loopfold.files import make_folder, read_record, write_record, writing
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints, Placed
-from loopfold.training.team import team
+from loopfold.training.distributed.group import team
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study.json"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from loopfold.training.hardware import Hardware
-from loopfold.training.team import team
+from loopfold.hardware import Hardware
+from loopfold.training.distributed.group import team
 from loopfold.training.update import StepResult
 
 

@@ -17,15 +17,15 @@ from torch.utils._pytree import tree_map_only
 
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import require
+from loopfold.hardware import Hardware, has_bfloat16, is_out_of_memory, out_of_memory
 from loopfold.kernels.gpu.graphs import to_device
+from loopfold.training.distributed.group import lost_members, team
+from loopfold.training.distributed.parallel import parallel
+from loopfold.training.distributed.shards import local
 from loopfold.training.fast_path import FastPath, Outcome, StepInputs
-from loopfold.training.hardware import Hardware, has_bfloat16, is_out_of_memory, out_of_memory
 from loopfold.training.meter import Meter
 from loopfold.training.objective import Objective
 from loopfold.training.optimizers import build_optimizers, step_unless
-from loopfold.training.parallel import parallel
-from loopfold.training.shards import local
-from loopfold.training.team import lost_members, team
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,300 @@
+"""`loopfold compare`"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from loopfold.commands.compare import ranking
+from loopfold.commands.compare.entries import Entry, entries_of
+from loopfold.commands.compare.matching import UNITS, Goal, experts_of, matched, size_of
+from loopfold.commands.compare.objectives import KINDS
+from loopfold.commands.compare.options import Compare
+from loopfold.commands.compare.workers import Order, carry_out
+from loopfold.config.cost import cost
+from loopfold.config.model import ModelConfig
+from loopfold.config.options import Prepare, Result, TextOptions, takes
+from loopfold.config.recipe import Budget
+from loopfold.config.records import field_types, to_plain
+from loopfold.config.sizing import DEFAULT_MINUTES
+from loopfold.data.files.sources import find_files, fingerprint
+from loopfold.data.text.documents import read_pieces
+from loopfold.data.text.store import Store
+from loopfold.errors import require
+from loopfold.files import read_record, write_record
+from loopfold.icl.openml import find_tables
+from loopfold.progress import clock, launched_rank
+from loopfold.report.standings import summary
+from loopfold.report.text import figure
+from loopfold.training.command_line import command_line
+from loopfold.training.corpus import Corpus
+from loopfold.training.fit import Planned, budget_of, hardware_of, micro_batch
+from loopfold.training.reporting import write_study_report
+from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 1000
+
+
+@takes(Compare)
+def compare(options: Compare) -> Result:
+    """Trains and ranks the layouts in the folder `out`, or resumes the study that is there."""
+    require(launched_rank() is None, "compare does not run under torchrun; give it --workers")
+    return _Study(options).run()
+
+
+class _Study:
+    def __init__(self, options: Compare) -> None:
+        """Refuses what it can before the text is tokenised or anything is written."""
+        self.options, self.kind = options, KINDS[options.objective]
+        is_timed = options.matched == "time"
+        default = Budget(minutes=DEFAULT_MINUTES) if is_timed else Budget(steps=DEFAULT_STEPS)
+        self.budget = budget_of(options, default)
+        hardware = hardware_of(options, exact=not self.kind.text_run)
+        require(
+            options.workers == 1 or hardware.device.type == "cpu" or not self.budget.minutes,
+            f"workers would take time from each other on {hardware.device}; give --steps, or one",
+        )
+        self.threads = max(1, torch.get_num_threads() // options.workers)
+        self.entries = entries_of(options, self.kind.options)
+        runs = len(self.entries) * options.seeds
+        require(
+            options.workers <= torch.get_num_threads()
+            or not self.budget.minutes
+            or runs == options.workers,
+            f"with more workers than threads, the last runs would have more of the machine; give "
+            f"--workers {runs}, or at most {torch.get_num_threads()}",
+        )
+        self.store: Store | None = None
+        self.record: dict[str, Any] = {"entries": {}}
+        self.planned: dict[str, Planned] = {}
+        self.corpus = self._corpus() if self.kind.text_run else None
+        for entry in self.entries:
+            with entry.named():
+                self._plan(entry)
+        self.test = self._test_files()
+        data = (
+            self.corpus.source if self.corpus else {"data": fingerprint(find_tables(options.data))}
+        )
+        self.settings = data | {
+            "test": fingerprint(self.test) if self.test else None,
+            **{name: getattr(options, name) for name in ("objective", "tune", "tune_share")},
+            "match": options.matched,
+            **to_plain(self.budget),
+            "device": hardware.device.type,
+            "precision": str(hardware.dtype).removeprefix("torch."),
+            "workers": options.workers if self.budget.minutes else None,  # these set the speed
+            "threads": self.threads if self.budget.minutes else None,
+        }
+        self.record = self._read()
+
+    def run(self) -> Result:
+        options = self.options
+        with locked(options.out):
+            self.record = self._read()  # again, now that no one else can change it
+            if self.corpus:
+                self._tokenise(self.corpus)
+            self._size()
+            self._enrol()
+            self._announce()
+            for number in range(options.tune):
+                due = [entry for entry in self._tuned() if len(self._trials(entry)) == number]
+                self._carry_out([self._trial(entry, self._next_rate(entry)) for entry in due])
+            # Seed by seed, so that a machine whose speed drifts treats all layouts alike.
+            self._carry_out([self._final(e, seed) for seed in self._seeds() for e in self.entries])
+            self._write()
+            write_study_report(options.out, self.record)
+        result = {"out": str(options.out), "report": str(options.out / REPORT)}
+        result |= self.record["result"]
+        return result | {"summary": summary(result)}
+
+    def _corpus(self) -> Corpus:
+        return Corpus(
+            Prepare(**{name: getattr(self.options, name) for name in field_types(Prepare)})
+        )
+
+    def _test_files(self) -> list[Path]:
+        files = find_files(self.options.test, skip=[self.options.out])
+        corpus = self.corpus
+        used = [*corpus.train, *corpus.valid] if corpus and not corpus.ready else []
+        seen = {path.resolve() for path in used}
+        for path in files:
+            require(
+                path.resolve() not in seen,
+                f"{path} is in --test, so keep it out of --data and --valid",
+            )
+        for _ in read_pieces(files, self.options.field):  # to refuse now, and not after a run
+            pass
+        return files
+
+    def _read(self) -> dict[str, Any]:
+        path = self.options.out / STUDY
+        if not path.exists():
+            require_no_model(self.options.out)
+            return {"settings": self.settings, "entries": {}, "outcomes": {}}
+        record = read_record(path)
+        require(
+            all(isinstance(record.get(name), dict) for name in ("settings", "entries", "outcomes")),
+            f"{path} is damaged; restore it, or use another --out",
+        )
+        require_unchanged(record["settings"], self.settings, f"{self.options.out} holds a study")
+        return record
+
+    def _tokenise(self, corpus: Corpus) -> None:
+        folder = corpus.ready or self.options.out / "tokens"
+        self.store = corpus.store(folder)
+        done: dict[str, Any] = dict.fromkeys(field_types(TextOptions))
+        done |= {"data": folder, "valid": ()}
+        self.entries = [entry.given(**done) for entry in self.entries]
+
+    def _plan(self, entry: Entry) -> Planned:
+        stored = self.record["entries"].get(entry.name, {})
+        return self.kind.plan(self._train_options(entry), self.store, self.threads, stored)
+
+    def _train_options(self, entry: Entry) -> Any:
+        return self.kind.options(out=self.options.out, **entry.keywords, **to_plain(self.budget))
+
+    def _size(self) -> None:
+        """All take the first layout's width, and then its parameters or MACs if they are to."""
+        options, first = self.options, self.entries[0]
+        width = options.width or self.record.get("width") or self._config(first).width
+        self.record["width"] = width
+        self.entries = [
+            entry if {"width", "preset"} & entry.keywords.keys() else entry.given(width=width)
+            for entry in self.entries
+        ]
+        if options.matched in UNITS:
+            goal = Goal(
+                options.matched,
+                size_of(self._config(self.entries[0]), options.matched),
+                options.tolerance,
+            )
+            for number, entry in enumerate(self.entries):
+                with entry.named():
+                    self.entries[number] = matched(entry, self._config, goal)
+
+    def _config(self, entry: Entry) -> ModelConfig:
+        return self._plan(entry).config
+
+    def _enrol(self) -> None:
+        """Layouts and seeds may be added to a study, but none that it has may change."""
+        for entry in self.entries:
+            with entry.named():
+                config, recipe, _ = self.planned[entry.name] = self._plan(entry)
+                own = self._train_options(entry)
+                micro_batch(config, config.context, own, hardware_of(own))  # it must fit in memory
+            terms = {"model": to_plain(config), "recipe": to_plain(recipe)}
+            stored = self.record["entries"].setdefault(entry.name, terms)
+            require_unchanged(stored, terms, f"{self.options.out} holds {entry.name}")
+        self._write()
+
+    def _announce(self) -> None:
+        options, tuned = self.options, len(self._tuned())
+        runs, trials = len(self.entries) * options.seeds, tuned * options.tune
+        work = f"{runs} runs" + f" and {trials} trials" * bool(trials)
+        if self.budget.minutes:
+            tuning = math.ceil(tuned / options.workers) * options.tune * options.tune_share
+            turns = math.ceil(runs / options.workers) + tuning
+            work += f", which train for {clock(60 * self.budget.minutes * turns)} in all"
+        log.info("The study has %s.", work)
+
+    def _seeds(self) -> range:
+        return range(self.options.seed, self.options.seed + self.options.seeds)
+
+    def _tuned(self) -> list[Entry]:
+        return [entry for entry in self.entries if "learning_rate" not in entry.own]
+
+    def _trials(self, entry: Entry) -> ranking.Trials:
+        start = f"tuning/{entry.folder}/rate-"
+        return {
+            float(folder.removeprefix(start)): outcome["score"]
+            for folder, outcome in self.record["outcomes"].items()
+            if folder.startswith(start)
+        }
+
+    def _next_rate(self, entry: Entry) -> float:
+        return ranking.next_rate(self._trials(entry), self.planned[entry.name].recipe.learning_rate)
+
+    def _rate(self, entry: Entry) -> float:
+        trials = self._trials(entry)
+        return (
+            ranking.best_rate(trials) if trials else self.planned[entry.name].recipe.learning_rate
+        )
+
+    def _trial(self, entry: Entry, rate: float) -> Order:
+        steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
+        budget = Budget(
+            steps=steps and math.ceil(steps * share), minutes=minutes and minutes * share
+        )
+        return self._order(f"tuning/{entry.folder}/rate-{rate}", entry, rate, 0, budget)
+
+    def _final(self, entry: Entry, seed: int) -> Order:
+        folder, options = f"runs/{entry.folder}/seed-{seed}", self.options
+        order = self._order(folder, entry, self._rate(entry), seed, self.budget)
+        test = {name: getattr(options, name) for name in ("field", "device")}
+        return order._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
+
+    def _order(self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget) -> Order:
+        own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
+        if self.kind.text_run:  # or a trial's shorter budget would get other defaults
+            config, recipe, _ = self.planned[entry.name]
+            own |= {"batch_size": recipe.batch_size, "context": config.context}
+        return Order(folder, self.options.objective, entry.keywords | to_plain(budget) | own, {})
+
+    def _carry_out(self, orders: Sequence[Order]) -> None:
+        options, outcomes = self.options, self.record["outcomes"]
+        due = [order for order in orders if order.folder not in outcomes]
+        for folder, outcome in carry_out(due, options.out, options.workers, self.threads):
+            outcomes[folder] = outcome
+            self._write()
+            score = f"{self.kind.metric.replace('_', ' ')} {figure(outcome['score'])}"
+            log.info("%s: %s", folder, "diverged" if outcome["score"] is None else score)
+
+    def _write(self) -> None:
+        options, rows = self.options, [self._row(entry) for entry in self.entries]
+        self.record["command"] = command_line(replace(options, width=self.record["width"]))
+        self.record["result"] = {
+            "objective": options.objective,
+            "match": options.matched,
+            "metric": self.kind.metric,
+            "unequal": self._unequal(),
+            "tested": bool(self.test),
+            "finished": all(len(row["scores"]) == options.seeds for row in rows),
+            "ranking": ranking.ranked(rows),
+        }
+        write_record(options.out / STUDY, self.record)
+
+    def _unequal(self) -> list[str]:
+        """What differs among the runs besides their models and rates."""
+        terms = [
+            {"batch_size": recipe.batch_size, "context": config.context}
+            | {"optimizer": recipe.optimizer, **others}
+            for config, recipe, others in (self.planned[entry.name] for entry in self.entries)
+        ]
+        return sorted(name for name in terms[0] if len({own[name] for own in terms}) > 1)
+
+    def _row(self, entry: Entry) -> dict[str, Any]:
+        config = self.planned[entry.name].config
+        runs = [self._final(entry, seed).folder for seed in self._seeds()]
+        ended = [self.record["outcomes"][run] for run in runs if run in self.record["outcomes"]]
+        whole = [outcome for outcome in ended if outcome["score"] is not None]
+        return {
+            "layout": entry.name,
+            "width": config.width,
+            "experts": next((part.experts for part in experts_of(config)), None),
+            "parameters": cost(config).parameters,
+            "macs_per_token": cost(config).macs_per_token,
+            "learning_rate": self._rate(entry),
+            "trials": [list(trial) for trial in self._trials(entry).items()],
+            "runs": runs,
+            "scores": [outcome["score"] for outcome in ended],
+            "diverged": len(ended) - len(whole),
+            "tokens": round(fmean(o["tokens"] for o in whole)) if whole else None,
+            "seconds": fmean(o["seconds"] for o in whole) if whole else None,
+        }

@@ -1,0 +1,66 @@
+"""Carries out a study's runs, one after another or several at a time."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import chdir
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import joblib
+import torch
+
+from loopfold.commands.compare.objectives import KINDS
+from loopfold.commands.evaluate import evaluate
+from loopfold.errors import Diverged, Interrupted, LoopfoldError
+from loopfold.training.signals import handled_by
+
+
+class Order(NamedTuple):
+    folder: str  # within the study's
+    objective: str
+    keywords: dict[str, Any]
+    test: dict[str, Any]  # the keywords of `evaluate`, if the run is to be scored on other text
+
+
+Outcome = dict[str, Any]  # its score is None if the run diverged
+
+
+def carry_out(
+    orders: Sequence[Order], out: Path, workers: int, threads: int
+) -> Iterator[tuple[str, Outcome]]:
+    """Yields each as it ends."""
+    if workers == 1:
+        yield from (_run(order, out) for order in orders)
+        return
+    quiet = (order._replace(keywords=order.keywords | {"quiet": True}) for order in orders)
+    with handled_by(_stop), joblib.parallel_config("loky", inner_max_num_threads=threads):
+        pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
+        try:
+            yield from pool(joblib.delayed(_run_apart)(o, out, Path.cwd(), threads) for o in quiet)
+        except BrokenExecutor:
+            raise LoopfoldError(
+                "a worker was killed, perhaps for memory, which each plans to have to itself. The "
+                "same command resumes; a smaller --micro-batch needs less"
+            ) from None
+
+
+def _run(order: Order, out: Path) -> tuple[str, Outcome]:
+    kind, folder = KINDS[order.objective], out / order.folder
+    try:
+        result = kind.train(out=folder, **order.keywords)
+    except Diverged:
+        return order.folder, {"score": None}
+    score = (evaluate(folder, **order.test) if order.test else result)[kind.metric]
+    return order.folder, {"score": score, "tokens": result["tokens"], "seconds": result["seconds"]}
+
+
+def _run_apart(order: Order, out: Path, cwd: Path, threads: int) -> tuple[str, Outcome]:
+    """A worker may be left from an earlier study, which ran in another folder."""
+    torch.set_num_threads(threads)
+    with chdir(cwd):
+        return _run(order, out)
+
+
+def _stop(signal: int, frame: Any) -> None:
+    """The workers are ended by an exception in this process, so a signal must become one."""
+    raise Interrupted(signal, "Stopped. The same command resumes from the last checkpoints.")

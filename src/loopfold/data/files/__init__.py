@@ -1,0 +1,1 @@
+"""Users' files as text, rows and cells."""

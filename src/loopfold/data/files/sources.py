@@ -1,0 +1,108 @@
+"""Which files a user means, their bytes, and whether they have changed."""
+
+import gzip
+import hashlib
+import io
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import pyarrow
+
+from loopfold.data.files.encoding import SNIFF_BYTES, is_binary
+from loopfold.errors import LoopfoldError, first_line, require
+
+log = logging.getLogger(__name__)
+
+_OUR_OUTPUTS = (
+    ("run.json", "metrics.jsonl"),
+    ("study.json", "runs"),
+    ("store.json", "tokens.bin"),
+    ("config.json", "model.safetensors"),
+)
+_BLOCK, _BLOCKS_HASHED = 1 << 20, 64
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """The file's content, decompressed if it is gzip or zstd, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            magic = file.peek(4)[:4]
+            if magic[:2] == b"\x1f\x8b":
+                yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
+            elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":
+                yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+            else:
+                yield file
+    except (OSError, EOFError, zlib.error) as error:
+        remedy = "check the file" if getattr(error, "errno", None) else "it is damaged or cut off"
+        raise LoopfoldError(f"cannot read {path}: {first_line(error)}; {remedy}") from None
+
+
+def is_parquet(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return path.suffix.lower() == ".parquet" or file.read(5) == b"PAR1\x15"
+
+
+def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
+    """The named files, and those under the named folders in order, less folders in `skip`."""
+    found: list[Path] = []
+    skipped = {path.resolve() for path in skip}
+    for path in paths:
+        require(path.exists(), f"{path} does not exist; check the path")
+        if path.is_dir():
+            found += _readable(path, list(_walk(path, set(skipped))))
+        else:
+            require(path.is_file(), f"{path} is a pipe or a device; save its text to a file first")
+            require(path.stat().st_size, f"{path} is empty; give a file with text in it")
+            found.append(path)
+    return list({path.resolve(): path for path in found}.values())
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, each once. Leaves out hidden entries, and loopfold's own output."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_file():
+            yield path
+        elif not path.is_dir():
+            log.warning("Left out %s, which is a broken link or not a file.", path)
+        elif path.resolve() not in seen and not _is_our_output(path):
+            yield from _walk(path, seen)
+
+
+def _is_our_output(folder: Path) -> bool:
+    return any(all((folder / name).exists() for name in names) for names in _OUR_OUTPUTS)
+
+
+def _readable(folder: Path, paths: list[Path]) -> list[Path]:
+    texts: list[Path] = []
+    others: list[Path] = []
+    for path in paths:
+        with open_bytes(path) as file:
+            head = file.read(SNIFF_BYTES)
+        if head:
+            (others if is_binary(head) and not is_parquet(path) else texts).append(path)
+    require(texts, f"{folder} has no text, JSON Lines or Parquet files with anything in them")
+    if others:
+        log.warning("Left out %d files that are not text, such as %s.", len(others), others[0])
+    return texts
+
+
+def fingerprint(files: Sequence[Path]) -> str:
+    """Of the contents, so that data may move. A file over 64 MiB is sampled at 64 places."""
+    digest = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with open_bytes(path), path.open("rb") as file:  # the first explains a failure
+            for offset in range(0, size, max(_BLOCK, size // _BLOCKS_HASHED)):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,102 @@
+"""Files as a stream of text, in pieces of bounded size."""
+
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from loopfold.data.files.encoding import decoded
+from loopfold.data.files.records import (
+    JSON_NAME,
+    MAX_RECORD,
+    json_records,
+    parquet_records,
+    whole_characters,
+)
+from loopfold.data.files.sources import is_parquet, open_bytes
+from loopfold.errors import LoopfoldError, require
+
+PIECE = 1 << 14  # characters
+DEFAULT_FIELDS = ("text", "content")
+
+_LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
+_LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+class Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+def read_pieces(files: Sequence[Path], field: str | None = None) -> Iterator[Piece]:
+    """A text file is one document, and so is each record of the other formats."""
+    for path in files:
+        if is_parquet(path):
+            records = parquet_records(path, partial(_text_column, field, path))
+            yield from _record_pieces(records, path, field)
+            continue
+        with decoded(partial(open_bytes, path), path) as file:
+            first = file.read(1)
+            if first in "{[" or JSON_NAME.search(path.name):
+                first += "" if first == "\n" else file.readline(MAX_RECORD)
+            if JSON_NAME.search(path.name) or _is_record(first, field):
+                yield from _record_pieces(json_records(file, first, path), path, field)
+            else:
+                yield from _pieces(io.StringIO(first), file)
+
+
+def _is_record(line: str, field: str | None) -> bool:
+    """Finds JSON Lines under another name, such as a shard called part-0001.zst."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and any(name in record for name in (field, *DEFAULT_FIELDS))
+
+
+def _pieces(*parts: TextIO) -> Iterator[Piece]:
+    """Cuts one document at the ends of words, where tokenizers would cut it anyway."""
+    text = ""
+    for part in parts:
+        while block := part.read(PIECE):
+            text += block
+            if len(text) > PIECE + PIECE // 2:
+                cut = _LAST_WORD_END.match(text) or _LAST_LINE_END.match(text)
+                end = cut.end() if cut and cut.end() > len(text) - PIECE else len(text) - 1
+                yield Piece(text[:end], False)
+                text = text[end:]
+    if text:
+        yield Piece(text, True)
+
+
+def _record_pieces(
+    records: Iterator[tuple[str, Any]], path: Path, field: str | None
+) -> Iterator[Piece]:
+    for place, record in records:
+        where, text = f"{path}, {place}", record
+        if isinstance(record, dict):
+            name = _text_field(list(record), field, where)
+            text, where = record[name], f"{where}: {name!r}"
+        if text is not None:
+            require(isinstance(text, str), f"{where} holds {text!r:.40}, which is not text")
+            text = whole_characters(text.removeprefix("\ufeff"))
+            yield from _pieces(io.StringIO(text, newline=None))
+
+
+def _text_column(field: str | None, path: Path, names: list[str]) -> list[str]:
+    return [_text_field(names, field, str(path))]
+
+
+def _text_field(names: list[str], field: str | None, where: str) -> str:
+    wanted = (field,) if field else DEFAULT_FIELDS
+    loosely = {name.strip().lower(): name for name in names}
+    for name in wanted:
+        if found := name if name in names else loosely.get(name.lower()):
+            return found
+    raise LoopfoldError(
+        f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
+        "name the one with the text in --field"
+    )

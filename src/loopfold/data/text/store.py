@@ -1,0 +1,161 @@
+"""The token store: one memory-mapped file of tokens, and which spans of it are held out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from loopfold.data.text.documents import Piece, read_pieces
+from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.progress import Report
+
+MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
+UNFINISHED = ".unfinished"
+MIN_TOKENS = 40
+HELD_OUT_SHARE, MAX_HELD_OUT, MAX_HELD_OUT_SPANS = 0.05, 1 << 16, 16
+BATCH_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Split:
+    tokens: np.ndarray
+    spans: list[list[int]]  # start and stop. The first token of a span is read, never predicted
+    end: int
+    bytes_per_token: float
+
+    def __len__(self) -> int:
+        return sum(stop - start - 1 for start, stop in self.spans)
+
+
+@dataclass(frozen=True)
+class Store:
+    tokenizer: Tokenizer
+    train: Split
+    valid: Split
+    source: dict[str, Any]  # what it was made from, to tell whether it can be used again
+
+
+def is_store(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def open_store(folder: Path) -> Store:
+    try:
+        manifest, tokenizer = read_record(folder / MANIFEST), given_tokenizer(str(folder))
+        tokens = np.memmap(folder / TOKENS, dtype=_dtype(tokenizer), mode="r")
+        require(len(tokens) == manifest["tokens"], f"{TOKENS} is cut off")
+        train, valid = (Split(tokens, end=tokenizer.end, **manifest[s]) for s in ("train", "valid"))
+        return Store(tokenizer, train, valid, manifest["source"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = first_line(error).partition(";")[0]
+        raise LoopfoldError(
+            f"the token store {folder} is damaged ({cause}); delete it and run again"
+        ) from None
+
+
+def claim_folder(folder: Path) -> None:
+    """Marks a folder as an unfinished store, whose files a later attempt may overwrite."""
+    make_folder(folder)
+    for name in (TOKENS, TOKENIZER):
+        require(
+            (folder / UNFINISHED).exists() or not (folder / name).exists(),
+            f"{folder} has a {name}, which would be overwritten; use another --out",
+        )
+    write_text(folder / UNFINISHED, "")
+
+
+def build_store(
+    folder: Path,
+    tokenizer: Tokenizer,
+    train: Sequence[Path],
+    valid: Sequence[Path],
+    field: str | None,
+    source: dict[str, Any],
+    report: Report,
+) -> Store:
+    """Fills a claimed folder. The manifest is written last, so a store that has one is whole."""
+    with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
+        size, density = write_tokens(file, tokenizer, train, field, report)
+        require(
+            size >= MIN_TOKENS,
+            f"{name_files(train)}: {size} tokens are too few to train on; give more text",
+        )
+        splits = {"train": {"spans": [[0, size]], "bytes_per_token": density}}
+        if valid:
+            more, density = write_tokens(file, tokenizer, valid, field, report)
+            splits["valid"] = {"spans": [[size, size + more]], "bytes_per_token": density}
+            size += more
+        else:
+            file.flush()
+            splits["train"]["spans"], splits["valid"] = _hold_out(partial, size, tokenizer)
+    write_text(folder / TOKENIZER, tokenizer.to_json())
+    write_record(folder / MANIFEST, {"source": source, "tokens": size, **splits})
+    (folder / UNFINISHED).unlink()
+    return open_store(folder)
+
+
+def write_tokens(
+    file: BinaryIO, tokenizer: Tokenizer, files: Sequence[Path], field: str | None, report: Report
+) -> tuple[int, float]:
+    """Writes an end token around each document. Returns the tokens, and text bytes a text token."""
+    dtype = _dtype(tokenizer)
+    file.write(np.array([tokenizer.end], dtype).tobytes())
+    tokens, ends, text_bytes = 0, 1, 0
+    for done, batch in _batches(files, field):
+        for piece, ids in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
+            file.write(np.array(ids + [tokenizer.end] * piece.ends_document, dtype).tobytes())
+            tokens += len(ids)
+            ends += piece.ends_document
+            text_bytes += len(piece.text.encode())
+        report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
+    require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
+    return tokens + ends, text_bytes / tokens
+
+
+def whole_split(file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token: float) -> Split:
+    """All that `write_tokens` wrote to a file."""
+    file.flush()
+    tokens = np.memmap(file, dtype=_dtype(tokenizer), mode="r")
+    return Split(tokens, [[0, size]], tokenizer.end, bytes_per_token)
+
+
+def name_files(files: Sequence[Path]) -> str:
+    return f"{files[0]}" + f" and {len(files) - 1} more files" * (len(files) > 1)
+
+
+def _dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
+
+
+def _batches(files: Sequence[Path], field: str | None) -> Iterator[tuple[float, list[Piece]]]:
+    """Enough pieces to keep the tokenizer's threads busy, with the share of files done."""
+    batch: list[Piece] = []
+    characters = 0
+    for done, path in enumerate(files):
+        for piece in read_pieces([path], field):
+            batch.append(piece)
+            characters += len(piece.text) + 64  # short records cost memory too
+            if characters >= BATCH_CHARACTERS:
+                yield done / len(files), batch
+                batch, characters = [], 0
+    yield 1, batch
+
+
+def _hold_out(
+    path: Path, size: int, tokenizer: Tokenizer
+) -> tuple[list[list[int]], dict[str, Any]]:
+    """Takes the end of each of several equal parts, so that a sorted corpus is sampled all over."""
+    held = max(8, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
+    parts = max(1, held * MAX_HELD_OUT_SPANS // MAX_HELD_OUT)
+    edges = [size * part // parts for part in range(parts + 1)]
+    valid = [[stop - held // parts - 1, stop] for stop in edges[1:]]
+    train = [[start, span[0] + 1] for start, span in zip(edges, valid, strict=False)]
+    tokens = np.memmap(path, dtype=_dtype(tokenizer), mode="r")
+    ids = np.concatenate([tokens[start + 1 : stop] for start, stop in valid])
+    ids = ids[ids != tokenizer.end]
+    density = max(1, len(tokenizer.decode(ids.tolist()).encode())) / len(ids)
+    return train, {"spans": valid, "bytes_per_token": density}

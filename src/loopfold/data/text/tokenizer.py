@@ -1,0 +1,192 @@
+"""Tokenizers: bytes, a BPE trained on the data, or one from a file or the Hugging Face hub."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+from loopfold.data.hub import download, is_hub_name
+from loopfold.data.text.documents import read_pieces
+from loopfold.errors import LoopfoldError, first_line, require
+
+END = "<|endoftext|>"
+KNOWN_ENDS = (END, "<|end_of_text|>", "<sep>", "</s>", "<eos>", "[SEP]", "[EOS]")
+KNOWN_FIRSTS, KNOWN_MASKS = ("<cls>", "[CLS]", "<s>"), ("<mask>", "[MASK]")
+SAMPLE_CHARACTERS = 16 << 20  # what a BPE learns from
+SAMPLE_FILES = 1024
+
+
+class EncoderTokens(NamedTuple):
+    """What pretraining an encoder needs to know of its tokenizer."""
+
+    json: str
+    size: int
+    first: int
+    separator: int
+    mask: int
+    first_type: int
+    special: list[int]
+    starts_word: list[bool]  # by id
+
+
+class Tokenizer:
+    """A tokenizer with an end token, which parts documents and which no text can spell."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, model_end: int | None = None) -> None:
+        """`model_end` serves if it has none of the usual end tokens."""
+        self._backend = backend
+        own = None if model_end is None else backend.id_to_token(model_end)
+        self.end = self._special((*KNOWN_ENDS, own) if own else KNOWN_ENDS)[1]
+        self.size = self._measured()
+
+    def _special(self, names: Sequence[str]) -> tuple[str, int]:
+        """The first of these that it has, with its id. If it has none, the first is added."""
+        backend = self._backend
+        name = next((name for name in names if backend.token_to_id(name) is not None), names[0])
+        backend.add_special_tokens([name])
+        as_plain_text(backend)
+        return name, backend.get_vocab()[name]
+
+    def _measured(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    def for_encoder(self, first_type: int) -> "EncoderTokens":
+        """A copy that writes `<cls> A <sep> B <sep>`, and has a token for masks."""
+        copy = Tokenizer.from_json(self.to_json(), "the tokenizer")
+        first, separator, mask = map(copy._special, (KNOWN_FIRSTS, KNOWN_ENDS, KNOWN_MASKS))
+        copy._backend.post_processor = encoder_template(first, separator, first_type)
+        added, size = copy._backend.get_added_tokens_decoder(), copy._measured()
+        return EncoderTokens(
+            *(copy.to_json(), size, first[1], separator[1], mask[1], first_type),
+            special=[id_ for id_, token in added.items() if token.special],
+            starts_word=copy._word_starts(size),
+        )
+
+    def _word_starts(self, size: int) -> list[bool]:
+        """A token goes on with a word if, decoded after a letter, it joins on with another."""
+        anchor = self.encode(["a"])[0][-1:]
+        before = len(self._backend.decode(anchor))
+        texts = self._backend.decode_batch([[*anchor, id_] for id_ in range(size)])
+        rests = (text[before:] for text in texts)
+        return [not (r[:1].isalnum() or r.startswith(("\ufffd", " ##"))) for r in rests]
+
+    @classmethod
+    def from_json(cls, text: str, source: object, model_end: int | None = None) -> "Tokenizer":
+        return cls(read_backend(text, source), model_end)
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        with encoding_errors():
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_prompt(self, text: str, start: int | None) -> list[int]:
+        """Here a special token may be written out, as the turns of a chat need."""
+        self._backend.encode_special_tokens = False
+        try:
+            ids = self.encode([text])[0]
+        finally:
+            self._backend.encode_special_tokens = True
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=True)
+
+
+def read_backend(text: str, source: object) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise LoopfoldError(
+            f"{source} is not a whole tokenizer.json of the tokenizers library: {first_line(error)}"
+        ) from None
+
+
+def as_plain_text(backend: tokenizers.Tokenizer) -> None:
+    """Makes it encode a text whole, and take nothing in it for a special token."""
+    backend.encode_special_tokens = True
+    backend.no_truncation()
+    backend.no_padding()
+
+
+@contextmanager
+def encoding_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise LoopfoldError(
+            f"the tokenizer cannot encode the text ({first_line(error)}); use another"
+        ) from None
+
+
+def encoder_template(
+    first: tuple[str, int], separator: tuple[str, int], first_type: int
+) -> processors.TemplateProcessing:
+    """Each token is a name and an id."""
+    tokens = [
+        {"id": role, "ids": [id_], "tokens": [name]}
+        for role, (name, id_) in (("cls", first), ("sep", separator))
+    ]
+    single = f"cls:{first_type} $A:0 sep:0"
+    return processors.TemplateProcessing(single, f"{single} $B:1 sep:1", tokens)
+
+
+def train_bpe(files: Sequence[Path], field: str | None, size: int) -> Tokenizer:
+    """A byte-level BPE of at most `size` tokens; a small text gives fewer."""
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=[END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(list(_sample(files, field)), trainer)
+    return Tokenizer(backend)
+
+
+def given_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, a tokenizer.json, a folder that has one, or a hub name."""
+    if name == "bytes":
+        return Tokenizer(_byte_level(models.BPE(_byte_vocabulary(), [])))
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "tokenizer.json"
+    elif not path.exists() and is_hub_name(name) and not name.endswith(".json"):
+        path = download(name, ["tokenizer.json"], "bpe, bytes or a file") / "tokenizer.json"
+    require(
+        path.is_file(), f"{path} does not exist; give bpe, bytes, a tokenizer.json or a hub name"
+    )
+    return Tokenizer.from_json(path.read_text("utf-8-sig", errors="replace"), path)
+
+
+def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _byte_vocabulary() -> dict[str, int]:
+    """Gives each byte its own value as its id. ByteLevel spells unprintable bytes from U+0100."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    return {chr(b) if chr(b) in alphabet else next(stand_ins): b for b in range(256)}
+
+
+def _sample(files: Sequence[Path], field: str | None) -> Iterator[str]:
+    """The beginnings of files from all over the corpus, so that its size does not matter."""
+    chosen = sorted(files[:: -(-len(files) // SAMPLE_FILES)], key=lambda path: path.stat().st_size)
+    left = SAMPLE_CHARACTERS
+    for done, path in enumerate(chosen):  # small files first, which leave more for the large
+        stop_at = left - left // (len(chosen) - done)
+        for piece in read_pieces([path], field):
+            yield piece.text
+            left -= len(piece.text)
+            if left <= stop_at:
+                break

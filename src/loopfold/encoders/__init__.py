@@ -1,0 +1,1 @@
+"""Encoders: pretraining, fine-tuning, serving and shrinking."""

@@ -1,0 +1,153 @@
+"""An encoder's objectives on plain text: masked tokens, and ELECTRA's replaced tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from loopfold.config.presets.funnel import generator_of
+from loopfold.config.schedule import Loops, draw_loops
+from loopfold.data.text.store import MAX_HELD_OUT, Store
+from loopfold.data.text.windows import Windows, mix
+from loopfold.encoders.masking import Masked, Masker
+from loopfold.models.encoder import Encoder
+from loopfold.nn.decoding.causal import evaluating
+from loopfold.nn.frame import take
+from loopfold.training.objective import Loss, Objective
+
+DISCRIMINATOR_WEIGHT = 50
+
+_Shares = dict[str, tuple[Tensor, Tensor | int]]  # by metric: a count, and what it is a share of
+
+
+class _Batch(NamedTuple):
+    rows: Masked
+    places: Tensor  # [rows, slots]: where the targets are
+    loops: Loops
+    uniform: Tensor | None  # [rows, slots], for a generator's samples
+
+
+class _Guesses(NamedTuple):
+    loss: Tensor  # each row's mean over its targets, times its length, and summed
+    logits: Tensor  # [rows, slots, vocabulary]
+    aux_loss: Tensor
+
+
+class MaskedTokens(Objective):
+    model: Encoder
+    metric = "loss"
+    reported: tuple[str, ...] = ("loss", "masked_accuracy")
+
+    def __init__(
+        self,
+        model: Encoder,
+        store: Store,
+        masker: Masker,
+        batch_size: int,
+        seed: int,
+        hides_masks: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model, self.masker, self.batch_size, self.seed = model, masker, batch_size, seed
+        self.hides_masks = hides_masks  # from attention, as keys
+        size = model.config.context - 3  # a window has one more, and a row two special tokens
+        self.train_windows = Windows(store.train, size)
+        self.valid_windows = Windows(store.valid, size)
+        self.distinct_rows = len(self.train_windows)
+
+    def batch(self, step: int, rows: range) -> _Batch:
+        numbers = range(step * self.batch_size + rows.start, step * self.batch_size + rows.stop)
+        windows = self.train_windows.shuffled(self.seed, numbers)
+        seeds = [mix(self.seed, number, 1) for number in numbers]
+        loops = draw_loops(self.model.config, mix(self.seed, step))
+        return self._masked(windows, seeds, loops)
+
+    def forward(self, batch: _Batch) -> Loss:
+        return self._judge(batch)[0]
+
+    def validate(self, rows: int) -> dict[str, float]:
+        sums: dict[str, Tensor] = {}
+        with evaluating(self):
+            for batch in self._held_out(rows):
+                loss, shares = self._judge(batch)
+                for name, (part, whole) in ({"loss": (loss.total, loss.count)} | shares).items():
+                    sums[name] = sums.get(name, 0) + torch.tensor([float(part), float(whole)])
+        return {name: float(part / whole.clamp_min(1)) for name, (part, whole) in sums.items()}
+
+    def _masked(self, windows: Tensor, seeds: Sequence[int], loops: Loops) -> _Batch:
+        rows = self.masker(windows, seeds)
+        return _Batch(rows, rows.target_places(), loops, None)
+
+    def _held_out(self, rows: int) -> Iterator[_Batch]:
+        windows, device = self.valid_windows, self.model.input.embedding.weight.device
+        for number, some in enumerate(windows.in_order(rows, MAX_HELD_OUT // windows.context + 1)):
+            seeds = range(number * rows, number * rows + len(some))
+            yield tree_map_only(Tensor, lambda t: t.to(device), self._masked(some, seeds, None))
+
+    def _judge(self, batch: _Batch) -> tuple[Loss, _Shares]:
+        guesses, count = self._guess(self.model, batch), batch.rows.original.numel()
+        return Loss(guesses.loss, count, guesses.aux_loss * count), self._hits(guesses, batch)
+
+    def _guess(self, model: Encoder, batch: _Batch) -> _Guesses:
+        rows = batch.rows
+        readable = rows.shown != self.masker.tokens.mask if self.hides_masks else None
+        out = model.encode(rows.shown, None, rows.types, batch.loops, readable=readable)
+        logits = model.read(take(out.hidden, batch.places)).float()
+        wanted, is_target = (part.gather(1, batch.places) for part in (rows.original, rows.targets))
+        losses = F.cross_entropy(logits.flatten(0, 1), wanted.flatten(), reduction="none")
+        weights = is_target * rows.targets.shape[1] / is_target.sum(1, keepdim=True).clamp_min(1)
+        return _Guesses((losses * weights.flatten()).sum(), logits, out.aux_loss)
+
+    def _hits(self, guesses: _Guesses, batch: _Batch) -> _Shares:
+        if self.training:
+            return {}
+        rows = batch.rows
+        hits = guesses.logits.argmax(2) == rows.original.gather(1, batch.places)
+        hits &= rows.targets.gather(1, batch.places)
+        return {"masked_accuracy": (hits.sum(), rows.targets.sum())}
+
+
+class ReplacedTokens(MaskedTokens):
+    """A small generator fills in the masks, and the model tells which tokens it changed."""
+
+    reported = (*MaskedTokens.reported, "detection_loss")
+
+    def __init__(
+        self, model: Encoder, store: Store, masker: Masker, batch_size: int, seed: int
+    ) -> None:
+        super().__init__(model, store, masker, batch_size, seed)
+        self.generator = Encoder(generator_of(model.config))
+        self.generator.trunk.recompute = model.trunk.recompute
+        for name in ("embedding", "positions", "types"):
+            setattr(self.generator.input, name, getattr(model.input, name))
+
+    def _masked(self, windows: Tensor, seeds: Sequence[int], loops: Loops) -> _Batch:
+        batch = super()._masked(windows, seeds, loops)
+        length = batch.rows.shown.shape[1]
+        draws = np.stack([np.random.default_rng([seed, 1]).random(length) for seed in seeds])
+        return batch._replace(uniform=torch.from_numpy(draws).float().gather(1, batch.places))
+
+    def _judge(self, batch: _Batch) -> tuple[Loss, _Shares]:
+        assert batch.uniform is not None
+        rows, guesses = batch.rows, self._guess(self.generator, batch)
+        samples = _sample(guesses.logits.detach(), batch.uniform)
+        filled = rows.original.scatter(1, batch.places, samples).where(rows.targets, rows.original)
+        out = self.model(filled, None, rows.types, batch.loops)
+        replaced, count = (filled != rows.original).float(), filled.numel()
+        detection = F.binary_cross_entropy_with_logits(
+            out.logits.float(), replaced, reduction="sum"
+        )
+        total = guesses.loss + DISCRIMINATOR_WEIGHT * detection
+        loss = Loss(total, count, (guesses.aux_loss + DISCRIMINATOR_WEIGHT * out.aux_loss) * count)
+        return loss, self._hits(guesses, batch) | {"detection_loss": (detection, count)}
+
+
+def _sample(logits: Tensor, uniform: Tensor) -> Tensor:
+    """From numbers that each row's own seed gave, so that the cut of a batch does not matter."""
+    below = logits.softmax(2).cumsum(2)
+    drawn = uniform[..., None] * below[..., -1:]
+    return torch.searchsorted(below, drawn)[..., 0].clamp_max(logits.shape[2] - 1)

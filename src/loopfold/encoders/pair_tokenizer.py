@@ -1,0 +1,80 @@
+"""Texts as an encoder's input, in the pattern of special tokens that its tokenizer has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import Encoding, pre_tokenizers
+
+from loopfold.data.text.tokenizer import as_plain_text, encoding_errors, read_backend
+from loopfold.errors import require
+
+
+class Piece(NamedTuple):
+    """One row of a batch."""
+
+    ids: list[int]
+    types: list[int] | None  # None for a single text
+    start: int  # where its last text begins
+
+
+class Sequencer:
+    def __init__(self, tokenizer_json: str, source: object, limit: int) -> None:
+        self._backend = backend = read_backend(tokenizer_json, source)
+        as_plain_text(backend)
+        self.size: int = max(backend.get_vocab().values()) + 1
+        # The post-processor shows its pattern when it is given texts of one token.
+        probe = self.encode(["a"])[0]
+        require(probe.ids, f"{source} makes no token of the text 'a'; use another tokenizer")
+        probe.truncate(1)
+        self._patterns = {count: self._pattern(probe, count) for count in (1, 2)}
+        self.limit = limit
+        require(
+            self.room(2) >= 2,
+            f"a length of {limit} leaves no room for text beside the special tokens; raise it",
+        )
+
+    def _pattern(self, probe: Encoding, count: int) -> list[tuple[int | None, int]]:
+        """Ids with their types, and None in the place of each text."""
+        whole = self._backend.post_process(probe, probe if count == 2 else None)
+        marks = zip(whole.ids, whole.type_ids, whole.special_tokens_mask, strict=True)
+        return [(id_ if special else None, type_) for id_, type_, special in marks]
+
+    def room(self, texts: int) -> int:
+        """The tokens that so many texts may have together."""
+        return self.limit - len(self._patterns[texts]) + texts
+
+    def encode(self, texts: Sequence[str]) -> list[Encoding]:
+        with encoding_errors():
+            return self._backend.encode_batch(texts, add_special_tokens=False)
+
+    def encode_words(self, sentences: Sequence[list[str]]) -> list[Encoding]:
+        splitter = self._backend.pre_tokenizer
+        if isinstance(splitter, pre_tokenizers.ByteLevel):  # a word's space is part of its token
+            sentences = [[f" {word}" for word in words] for words in sentences]
+        with encoding_errors():
+            return self._backend.encode_batch(sentences, True, add_special_tokens=False)
+
+    def join(self, *texts: list[int]) -> Piece:
+        ids: list[int] = []
+        types: list[int] = []
+        left, start = iter(texts), 0
+        for special, type_ in self._patterns[len(texts)]:
+            start = len(ids) if special is None else start
+            ids += next(left) if special is None else [special]
+            types += [type_] * (len(ids) - len(types))
+        return Piece(ids, types if len(texts) > 1 else None, start)
+
+    def fit(self, *texts: list[int]) -> tuple[Piece, bool]:
+        """Joins them, less the end of the longer one if need be, and says whether it was."""
+        room = self.room(len(texts))
+        if sum(map(len, texts)) <= room:
+            return self.join(*texts), False
+        if len(texts) == 1:
+            return self.join(texts[0][:room]), True
+        shorter = min(*map(len, texts), room // 2)
+        first = shorter if len(texts[0]) <= len(texts[1]) else room - shorter
+        return self.join(texts[0][:first], texts[1][: room - first]), True
+
+
+def window_starts(tokens: int, room: int, overlap: int) -> range:
+    return range(0, max(1, tokens - overlap), room - overlap)

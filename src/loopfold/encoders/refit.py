@@ -1,0 +1,68 @@
+"""An encoder's weights under another head, or in another layout."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.schedule import Visit, schedule
+from loopfold.encoders.relayout import Plan, own_plan, relayout, units
+from loopfold.models.encoder import Encoder
+
+EARLIER_VISITS = 1
+_IN_STAGE = re.compile(r"trunk\.stages\.(?P<stage>\d+)\.(blocks\.(?P<block>\d+)\.)?(?P<rest>.+)")
+
+
+def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
+    """A model of `config` around `model`'s own weights, as far as it has a place for them."""
+    fresh = Encoder(config)
+    kept = {
+        name: weight
+        for name, weight in model.state_dict().items()
+        if keep_head or not name.startswith("head.")
+    }
+    fresh.load_state_dict(kept, strict=False, assign=True)
+    fresh.tokenizer_json = model.tokenizer_json
+    return fresh
+
+
+def relaid(model: Encoder, plan: Plan, max_length: int | None = None) -> Encoder:
+    """A model of another layout on the very same tensors, in eval mode and with all frozen."""
+    config, sources = relayout(model.config, plan)
+    if max_length is not None:
+        config = replace(config, encoder=replace(model.settings, max_length=max_length))
+    with torch.device("meta"):
+        fresh = Encoder(config)
+    old = model.state_dict()
+
+    def source(name: str) -> str:
+        if not (found := _IN_STAGE.fullmatch(name)):
+            return name
+        stage, blocks = sources[int(found["stage"])]
+        if found["block"] is None:
+            return f"trunk.stages.{stage}.{found['rest']}"
+        owner, block = model.config.owner(stage), blocks[int(found["block"])]
+        return f"trunk.stages.{owner}.blocks.{block}.{found['rest']}"
+
+    fresh.load_state_dict({name: old[source(name)] for name in fresh.state_dict()}, assign=True)
+    fresh.tokenizer_json = model.tokenizer_json
+    return fresh.eval().requires_grad_(False)
+
+
+def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Plan) -> None:
+    """Gives a relaid model its own weights to train, from just before the first change onwards.
+
+    What comes earlier computes what it always did, so a backward pass through it would be wasted.
+    """
+    own, all_units = own_plan(teacher.config), units(teacher.config)
+    same = next((at for at, stride in enumerate(plan) if stride != own[at]), len(plan))
+    visits = [step for step in schedule(student.config) if isinstance(step, Visit)]
+    visits = visits[max(0, sum(unit.visits for unit in all_units[:same]) - EARLIER_VISITS) :]
+    stages: Any = student.trunk.stages
+    parts = [stages[student.config.owner(step.stage)].blocks[step.block] for step in visits]
+    parts += [student.head, student.trunk.norm, *(stages[step.stage].fold for step in visits)]
+    for weight in {weight for part in parts if part is not None for weight in part.parameters()}:
+        weight.data = weight.data.clone()
+        weight.requires_grad_(True)

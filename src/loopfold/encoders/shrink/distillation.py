@@ -1,0 +1,134 @@
+"""The objective of an encoder that learns to answer as another does."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loopfold.config.schedule import Visit, schedule
+from loopfold.data.files.rows import Row
+from loopfold.data.text.windows import mix, permute
+from loopfold.encoders.shrink.agreement import Agreement, ratio
+from loopfold.encoders.tasks.running import Reading, read_examples
+from loopfold.encoders.tasks.task import Example
+from loopfold.models.encoder import Encoder
+from loopfold.training.objective import Loss, Objective
+
+STATE_WEIGHT = 10.0  # against the logits: it gave 0.6 of the held-out divergence that 1 gave
+MAX_KEPT_BYTES = 2 << 30  # of the teacher's outputs
+
+
+class _Batch(NamedTuple):
+    examples: list[Example]
+    targets: list[list[Reading]]
+
+
+class Teacher:
+    """Runs on a row once, as long as there is room to keep what it gave."""
+
+    def __init__(self, model: Encoder, student: Encoder) -> None:
+        self.model, self._bytes = model, 0
+        self._kept: dict[int, list[Reading]] = {}
+        ours, theirs = map(_last_strides, (student, model))
+        self._ratio = max(1, ours[-1] // theirs[-1])
+        # Before a fold or an unfold, a state is not what the last block reads.
+        aligned = [self._ratio * stride for stride in theirs] == ours == [ours[-1]] * 2
+        self.visits = 2 if aligned and student.settings.reads_first_only else 1
+
+    @torch.no_grad()
+    def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[Reading]]:
+        new = {n: one for n, one in zip(numbers, examples, strict=True) if n not in self._kept}
+        made = {}
+        with torch.autocast(self.model.input.embedding.weight.device.type, enabled=False):
+            readings = read_examples(self.model, list(new.values()), self.visits)
+        for number, pieces in zip(new, readings, strict=True):
+            made[number] = pieces = [
+                Reading(logits.clone(), [self._pooled(one) for one in states])
+                for logits, states in pieces
+            ]
+            if self._bytes < MAX_KEPT_BYTES:
+                self._kept[number] = pieces
+                self._bytes += sum(t.nbytes for one in pieces for t in (one.logits, *one.states))
+        return [made.get(number) or self._kept[number] for number in numbers]
+
+    def _pooled(self, states: Tensor) -> Tensor:
+        """As the student has them."""
+        first, rest = states.tensor_split([int(self.model.settings.separate_cls)])
+        if len(rest):
+            rest = F.avg_pool1d(rest.T, self._ratio, ceil_mode=True).T
+        return torch.cat([first, rest]).bfloat16()
+
+
+class Distillation(Objective):
+    """Matches the teacher's logits, and its states after the last visits."""
+
+    model: Encoder
+    metric = "loss"
+    unit = "rows"
+    is_regular, shapes = False, "many"  # rows are batched by their length
+
+    def __init__(
+        self,
+        model: Encoder,
+        teacher: Encoder,
+        agreement: Agreement,
+        rows: Sequence[Row],
+        valid: Sequence[Row],
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        super().__init__()
+        self.model, self.agreement = model, agreement
+        if model.head is not None and model.head.config.pretrains:
+            model.head.requires_grad_(False)  # it is not read, and DDP would wait for its gradient
+        self.teacher = Teacher(teacher, model)  # no module of ours, so that it is not checkpointed
+        self.rows, self.batch_size, self.seed = rows, batch_size, seed
+        self.valid, self.distinct_rows = agreement.task.examples(valid), len(rows)
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout would only blur what there is to imitate."""
+        return super().train(False)
+
+    def batch(self, step: int, rows: range) -> _Batch:
+        turns = (divmod(step * self.batch_size + row, len(self.rows)) for row in rows)
+        numbers = [permute(turn, len(self.rows), mix(self.seed, epoch)) for epoch, turn in turns]
+        examples = self.agreement.task.examples([self.rows[number] for number in numbers])
+        return _Batch(examples, self.teacher.read(numbers, examples))
+
+    def forward(self, batch: _Batch) -> Loss:
+        readings = read_examples(self.model, batch.examples, self.teacher.visits)
+        of_logits, of_states = [], []
+        for example, ours, theirs in zip(batch.examples, readings, batch.targets, strict=True):
+            of_logits.append(self.agreement.loss(example, _logits(ours), _logits(theirs)))
+            of_states += [
+                _state_loss(*pair) / len(ours)
+                for mine, wanted in zip(ours, theirs, strict=True)
+                for pair in zip(mine.states[::-1], wanted.states[::-1], strict=False)
+            ]
+        penalty = STATE_WEIGHT * torch.stack(of_states).sum()
+        return Loss(torch.stack(of_logits).sum(), len(readings), penalty)
+
+    @torch.no_grad()
+    def validate(self, rows: int) -> dict[str, float]:
+        targets = self.teacher.read(range(-len(self.valid), 0), self.valid)
+        readings = read_examples(self.model, self.valid, 0)
+        pairs = list(zip(self.valid, map(_logits, readings), map(_logits, targets), strict=True))
+        parts, wholes = zip(*(self.agreement.tally(*pair) for pair in pairs), strict=True)
+        loss = sum(float(self.agreement.loss(*pair)) for pair in pairs) / len(pairs)
+        return {"loss": loss, "agreement": ratio(sum(parts), sum(wholes))}
+
+
+def _last_strides(model: Encoder) -> list[int]:
+    return [step.stride for step in schedule(model.config) if isinstance(step, Visit)][-2:]
+
+
+def _logits(pieces: list[Reading]) -> list[Tensor]:
+    return [piece.logits for piece in pieces]
+
+
+def _state_loss(ours: Tensor, theirs: Tensor) -> Tensor:
+    """As a share of the teacher's own size, so that one weight suits every model."""
+    ours, theirs = ours[: len(theirs)].float(), theirs[: len(ours)].float()
+    return (ours - theirs).square().sum() / theirs.square().sum().clamp_min(1e-12)

@@ -1,0 +1,224 @@
+"""Chooses among layouts by their speed, and by how well they agree with the original untrained."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from loopfold.encoders.refit import relaid
+from loopfold.encoders.relayout import Plan, own_plan, units
+from loopfold.encoders.shrink.agreement import Agreement, ratio
+from loopfold.encoders.shrink.timing import Run, Stopwatch, run_of
+from loopfold.encoders.tasks.running import run_examples
+from loopfold.encoders.tasks.task import Example
+from loopfold.errors import require
+from loopfold.models.encoder import Encoder
+from loopfold.progress import Report
+
+MARGIN = 1.06  # over the speed that is asked for, since the last timing is another draw
+LEVEL = 1.25  # from one speed to the next, under --max-drop
+MIN_ROWS, MAX_RIVALS = 6, 32
+KEY_SHARE = 1 / 6  # of a block's arithmetic
+
+
+@dataclass
+class Candidate:
+    plan: Plan
+    model: Encoder
+    work: float
+    rows: int = 0  # that it has been scored on
+    seconds: float = 0.0  # that those took
+    speedup: float | None = None  # once it has been timed on whole batches
+    # Over those rows: the agreement's part and whole, then the three products of a cosine.
+    sums: Tensor = field(default_factory=lambda: torch.zeros(5, dtype=torch.float64))
+
+    @property
+    def agreement(self) -> float:
+        return ratio(*self.sums[:2].tolist())
+
+    @property
+    def likeness(self) -> float:
+        """Of the logits. It ranks on few rows, and forgives a scale that recovery soon mends."""
+        both, ours, theirs = self.sums[2:].tolist()
+        return both / max(math.sqrt(ours * theirs), 1e-30) if math.isfinite(ours) else -1.0
+
+
+class Search:
+    """`plans` are those to choose from. Without a `baseline`, speed is against the original."""
+
+    def __init__(
+        self,
+        teacher: Encoder,
+        agreement: Agreement,
+        probe: Sequence[Example],
+        stopwatch: Stopwatch,
+        baseline: Run | None,
+        plans: Sequence[Plan],
+        seconds: float,
+        report: Report,
+    ) -> None:
+        self.teacher, self.agreement, self.probe = teacher, agreement, probe
+        self.stopwatch, self.baseline, self.report = stopwatch, baseline, report
+        self.seconds, self.deadline = seconds, time.monotonic() + seconds
+        self._visits = [unit.visits for unit in units(teacher.config)]
+        self._shares: dict[int, float] = {}
+        self.works = {plan: self._work(plan) for plan in plans}
+        self.candidates: dict[Plan, Candidate] = {}
+        self._targets: list[list[Tensor]] = []  # the original's logits, as far as they are needed
+        self.original = self._candidate(own_plan(teacher.config))
+        self._calibrate()
+
+    def for_speed(self, speedup: float) -> Candidate:
+        """The most faithful of those that are fast enough."""
+        most = self._speed_at(min(self.works.values()))
+        require(
+            speedup <= most,
+            f"no layout of this model is {speedup:g}× as fast here; the least of it reaches about "
+            f"{most:.1f}×, so ask for less",
+        )
+        if self._speed_at(self.original.work) >= MARGIN * speedup:
+            return self.original
+        wanted = MARGIN * speedup
+        for share in (0.7, 0.5, 0.5):
+            best = self.best_of(self._rivals(wanted), share * self._left())
+            measured = self._measure(best, max(0.4 * self._left(), 0.05 * self.seconds))
+            if measured >= speedup * (1 + MARGIN) / 2:
+                break
+            wanted = self._speed_at(best.work) * MARGIN * speedup / measured
+        return best
+
+    def for_agreement(self, least: float) -> Candidate:
+        """The fastest that agrees so well. The original always does."""
+        chosen, speed = self.original, self._speed_at(self.original.work)
+        while self._left() and chosen.work > min(self.works.values()):
+            speed *= LEVEL
+            best = self.best_of(self._rivals(speed), 0.25 * self._left())
+            self._score([best], self._affordable([best], 0.2 * self._left()))
+            if best.agreement < least:
+                break
+            chosen = best
+        return chosen
+
+    def best_of(self, plans: Sequence[Plan], seconds: float) -> Candidate:
+        """Successive halving: the better half goes on to be scored on more rows."""
+        per_row = self._row_seconds(max(map(self.works.__getitem__, plans)))
+        count = min(len(plans), MAX_RIVALS, max(2, int(seconds / (3 * MIN_ROWS * per_row))))
+        rivals = [self._candidate(plans[i * len(plans) // count]) for i in range(count)]
+        rounds = max(1, math.ceil(math.log2(count)))
+        for _ in range(rounds):
+            self._score(rivals, self._affordable(rivals, seconds / rounds))
+            rivals = sorted(rivals, key=lambda rival: -rival.likeness)[: -(-len(rivals) // 2)]
+        return rivals[0]
+
+    def speedup_of(self, candidate: Candidate) -> float:
+        """From its own timing, or else roughly, from the time that scoring it took."""
+        if candidate.speedup:
+            return candidate.speedup
+        ours, theirs = (
+            one.seconds / sum(example.tokens for example in self.probe[: one.rows])
+            for one in (candidate, self.original)
+        )
+        return self._speed_at(self.original.work) * theirs / ours
+
+    def _left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    def _work(self, plan: Plan) -> float:
+        """In full-length visits. It only has to be about proportional to the time."""
+        settings, lengths = self.teacher.settings, self.stopwatch.lengths
+        strides = [
+            s for s, visits in zip(plan, self._visits, strict=True) for _ in range(visits) if s
+        ]
+        for stride in {1, *strides} - set(self._shares):
+            self._shares[stride] = sum(settings.states(n, stride) for n in lengths) / sum(lengths)
+        work = 0.0
+        for before, stride in zip(
+            [1, *strides], strides[: -settings.reads_first_only or None], strict=False
+        ):
+            keys = min(before, stride) if settings.query_only else stride
+            work += (1 - KEY_SHARE) * self._shares[stride] + KEY_SHARE * self._shares[keys]
+        return work
+
+    def _candidate(self, plan: Plan) -> Candidate:
+        if plan not in self.candidates:
+            self.candidates[plan] = Candidate(plan, relaid(self.teacher, plan), self._work(plan))
+        return self.candidates[plan]
+
+    def _calibrate(self) -> None:
+        """Fits a line from work to time, through the original and the lightest plan."""
+        lightest = self._candidate(min(self.works, key=self.works.__getitem__))
+        runs = {"original": run_of(self.teacher), "lightest": run_of(lightest.model)}
+        runs |= {"baseline": self.baseline} if self.baseline else {}
+        self.report(0, "timing the original")
+        times = self.stopwatch.race(runs, 0.15 * self.seconds)
+        self._baseline_time = times.get("baseline", times["original"])
+        self._least_work, self._least_time = (
+            lightest.work,
+            min(times["lightest"], times["original"]),
+        )
+        span = max(self.original.work - lightest.work, 1e-9)
+        self._slope = (times["original"] - self._least_time) / span
+        self.original.speedup = self._baseline_time / times["original"]
+
+    def _time_at(self, work: float) -> float:
+        return self._least_time + self._slope * max(0, work - self._least_work)
+
+    def _speed_at(self, work: float) -> float:
+        return self._baseline_time / self._time_at(work)
+
+    def _measure(self, candidate: Candidate, seconds: float) -> float:
+        runs = {"ours": run_of(candidate.model), "baseline": self.baseline or run_of(self.teacher)}
+        times = self.stopwatch.race(runs, seconds)
+        candidate.speedup = times["baseline"] / times["ours"]
+        return candidate.speedup
+
+    def _rivals(self, speed: float) -> list[Plan]:
+        """The slowest plans that are so fast, less any that another keeps more of in every unit."""
+        ranked = sorted(self.works, key=lambda plan: -self.works[plan])
+        fast = [plan for plan in ranked if self._speed_at(self.works[plan]) >= speed] or ranked[-1:]
+        rivals: list[Plan] = []
+        for plan in fast:
+            if self.works[plan] < 0.85 * self.works[fast[0]] and len(rivals) > 1:
+                break
+            if not any(
+                all(not b or 0 < a <= b for a, b in zip(r, plan, strict=True)) for r in rivals
+            ):
+                rivals.append(plan)
+        return rivals
+
+    def _row_seconds(self, work: float) -> float:
+        tokens = sum(example.tokens for example in self.probe)
+        return 1.3 * self._time_at(work) * tokens / len(self.probe)  # small batches are slower
+
+    def _affordable(self, rivals: Sequence[Candidate], seconds: float) -> int:
+        """How many rows they can all have been scored on, so many seconds from now."""
+        each = sum(self._row_seconds(one.work) for one in (*rivals, self.original))
+        done = min(rival.rows for rival in rivals)
+        rows = max(done + int(seconds / each), MIN_ROWS, *(rival.rows for rival in rivals))
+        return min(rows, len(self.probe))
+
+    @torch.no_grad()
+    def _score(self, rivals: Sequence[Candidate], rows: int) -> None:
+        if rows > len(self._targets):
+            self._targets += self._run(self.original, rows)
+            self.original.sums[:2] = 1
+        for rival in rivals:
+            first = rival.rows
+            found = self._run(rival, rows) if rows > first else []
+            for example, ours, theirs in zip(
+                self.probe[first:], found, self._targets[first:], strict=False
+            ):
+                a, b = (self.agreement.direction(example, logits) for logits in (ours, theirs))
+                tally = self.agreement.tally(example, ours, theirs)
+                rival.sums += torch.tensor([*tally, float(a @ b), float(a @ a), float(b @ b)])
+            self.report(1 - self._left() / self.seconds, rival.model.config.layout)
+
+    def _run(self, candidate: Candidate, rows: int) -> list[list[Tensor]]:
+        began = time.perf_counter()
+        logits, _ = run_examples(candidate.model, self.probe[candidate.rows : rows], None)
+        candidate.seconds += time.perf_counter() - began
+        candidate.rows = rows
+        return logits

@@ -1,0 +1,144 @@
+"""Extractive question answering. A long context is read in windows that overlap."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopfold.data.files.rows import Row
+from loopfold.encoders.pair_tokenizer import window_starts
+from loopfold.encoders.tasks.cells import structured, tidy, whole_number
+from loopfold.encoders.tasks.task import Answer, Decisions, Example, LabelledTask
+
+WINDOW, OVERLAP = 384, 128  # tokens
+MAX_QUESTION, MAX_ANSWER = 64, 30
+
+_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class _Context(NamedTuple):
+    text: str
+    offsets: np.ndarray  # [tokens, 2], in characters
+    windows: list[range]  # of tokens
+
+
+class _Gold(NamedTuple):
+    texts: list[str]  # all that count as right; none if the question has no answer
+    start: int | None  # of the first, in characters
+
+
+class AnswerQuestions(LabelledTask):
+    def learn_head(self) -> dict[str, Any]:
+        return {"abstains": any(not self.gold(row).texts for row in self.columns.file)}
+
+    def gold(self, row: Row) -> _Gold:
+        """From a text, a list of texts, SQuAD's list of records, or its record of lists."""
+        cell = structured(self.label(row))
+        if isinstance(cell, dict):
+            texts, starts = (_as_list(cell.get(name, [])) for name in ("text", "answer_start"))
+        else:
+            records = [a if isinstance(a, dict) else {"text": a} for a in _as_list(cell)]
+            texts, starts = (
+                [a.get(name, "") for a in records] for name in ("text", "answer_start")
+            )
+        texts = [tidy(str(text)) for text in texts]
+        if "" in texts:
+            raise self.bad_label(row, "an answer is empty; write [] for a question that has none")
+        return _Gold(texts, whole_number(str(starts[0])) if starts else None)
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        sequencer, (asked, told) = self.sequencer, self.columns.texts
+        texts = [self.text(row, told) for row in rows]
+        distinct = list(dict.fromkeys(texts))  # a context usually serves several questions
+        encodings = dict(zip(distinct, sequencer.encode(distinct), strict=True))
+        longest, examples = min(MAX_QUESTION, sequencer.room(2) // 2), []
+        for row, question, text in zip(rows, self.tokens(rows, asked), texts, strict=True):
+            ids, room = encodings[text].ids, sequencer.room(2) - len(question[:longest])
+            starts = window_starts(len(ids), room, min(OVERLAP, room // 2))
+            windows = [range(start, min(start + room, len(ids))) for start in starts]
+            pieces = [sequencer.join(question[:longest], ids[w.start : w.stop]) for w in windows]
+            context = _Context(text, np.array(encodings[text].offsets).reshape(-1, 2), windows)
+            examples.append(Example(row, pieces, len(question) > longest, context))
+        return examples
+
+    def check(self, example: Example) -> None:
+        self._span(example)
+
+    def _span(self, example: Example) -> tuple[int, int]:
+        """The first and last token of the answer, or -1 for none."""
+        gold, context = self.gold(example.row), example.notes
+        if not gold.texts:
+            return -1, -1
+        # The nearest match, since trimming and line ends may have moved it from the stated place.
+        places = [
+            match.start() for match in re.finditer(f"(?={re.escape(gold.texts[0])})", context.text)
+        ]
+        if not places:
+            raise self.bad_label(
+                example.row,
+                f"the answer {gold.texts[0]!r:.40} is not in the context; copy it from there",
+            )
+        if gold.start is None:  # then a whole word is likelier than a part of one
+            whole = re.search(rf"(?<!\w){re.escape(gold.texts[0])}(?!\w)", context.text)
+            places = [whole.start()] if whole else places
+        start = min(places, key=lambda place: abs(place - (gold.start or 0)))
+        first = np.searchsorted(context.offsets[:, 1], start, "right")
+        last = np.searchsorted(context.offsets[:, 0], start + len(gold.texts[0])) - 1
+        return int(min(first, last)), int(last)
+
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        (first, last), decisions = self._span(example), []
+        for piece, window, found in zip(example.pieces, example.notes.windows, logits, strict=True):
+            shift = piece.start - window.start
+            # A window without the whole answer points at its first token.
+            places = [first + shift, last + shift] if first in window and last in window else [0, 0]
+            decisions.append(Decisions(found[: max(1, len(piece.ids))].T, places, weight=0.5))
+        return decisions
+
+    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+        context = example.notes
+        spans, nulls = [], []  # each a score, its chance and its text
+        for piece, window, found in zip(example.pieces, context.windows, logits, strict=True):
+            scores = (
+                torch.cat([found[:1], found[piece.start : piece.start + len(window)]]).float().cpu()
+            )
+            chances = scores.softmax(0)
+            nulls.append((float(scores[0].sum()), float(chances[0].prod()), ""))
+            if window:
+                pairs = scores[1:, :1] + scores[1:, 1]  # [first, last]
+                allowed = torch.ones_like(pairs, dtype=torch.bool).triu().tril(MAX_ANSWER - 1)
+                first, last = divmod(int(pairs.where(allowed, -torch.inf).argmax()), len(window))
+                start, stop = context.offsets[[window[first], window[last]], [0, 1]]
+                chance = float(chances[1 + first, 0] * chances[1 + last, 1])
+                spans.append((float(pairs[first, last]), chance, context.text[start:stop].strip()))
+        _, chance, text = max(spans + [min(nulls)] * (self.head.abstains or not spans))
+        return {"prediction": text, "confidence": chance}
+
+    def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
+        ours, golds = (
+            _words(answer["prediction"]),
+            list(map(_words, self.gold(example.row).texts or [""])),
+        )
+        return ours in golds, max(_overlap(ours, gold) for gold in golds)
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        return dict(zip(("exact_match", "f1"), tallies.mean(1).tolist(), strict=True))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _words(text: str) -> list[str]:
+    """As SQuAD compares answers: without case, punctuation and articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
+
+
+def _overlap(ours: list[str], theirs: list[str]) -> float:
+    common = (Counter(ours) & Counter(theirs)).total()
+    return 2 * common / (len(ours) + len(theirs)) if ours or theirs else 1.0

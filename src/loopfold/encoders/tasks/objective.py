@@ -1,0 +1,88 @@
+"""The objective of an encoder with a task."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.config.schedule import Loops, draw_loops
+from loopfold.data.files.rows import Row
+from loopfold.data.text.windows import mix, permute
+from loopfold.encoders.tasks.packing import Packed, pack
+from loopfold.encoders.tasks.running import Scorer, outputs, served
+from loopfold.encoders.tasks.task import LabelledTask
+from loopfold.models.encoder import Encoder
+from loopfold.training.objective import Loss, Objective
+
+
+class Part(NamedTuple):
+    task: LabelledTask
+    rows: Sequence[Row]
+
+
+class _Batch(NamedTuple):
+    packed: Packed
+    loops: Loops
+
+
+class FineTuning(Objective):
+    model: Encoder
+    metric = "loss"
+    unit = "labels"
+    is_regular, shapes = False, "few"  # rows are batched by their length
+
+    def __init__(
+        self,
+        model: Encoder,
+        train: Part,
+        valid: Part,
+        batch_size: int,
+        seed: int,
+        layer_decay: float,
+    ) -> None:
+        super().__init__()
+        self.model, self.batch_size, self.seed = model, batch_size, seed
+        self.train_part, self.valid_part, self.layer_decay = train, valid, layer_decay
+        self.distinct_rows = len(train.rows)
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        """Each block learns more slowly than the next, and the input map more than the first."""
+        layers: list[nn.Module] = [self.model.input]
+        layers += [
+            block
+            for stage in self.model.trunk.stages
+            for block in stage.get_submodule("blocks").children()
+        ]
+        return {
+            weight: self.layer_decay ** (len(layers) - depth)
+            for depth, layer in enumerate(layers)
+            for weight in layer.parameters()
+        }
+
+    def batch(self, step: int, rows: range) -> _Batch:
+        task, all_rows = self.train_part
+        turns = (divmod(step * self.batch_size + row, len(all_rows)) for row in rows)
+        chosen = [
+            all_rows[permute(turn, len(all_rows), mix(self.seed, epoch))] for epoch, turn in turns
+        ]
+        loops = draw_loops(self.model.config, mix(self.seed, step))
+        return _Batch(pack(self.model, task, task.examples(chosen)), loops)
+
+    def forward(self, batch: _Batch) -> Loss:
+        packed = batch.packed
+        found = [outputs(self.model, *inputs, batch.loops) for inputs in packed.inputs]
+        logits = torch.cat([own.flatten() for own, _ in found]).float()
+        scores = logits.index_select(0, packed.places.clamp_min(0).flatten())
+        scores = scores.view_as(packed.places).masked_fill(packed.places < 0, -torch.inf)
+        total = (self.train_part.task.losses(scores, packed.gold) * packed.weights).sum()
+        aux_loss = sum(mean * len(own) for own, mean in found) / packed.pieces
+        return Loss(total, packed.units, aux_loss * packed.units)
+
+    def validate(self, rows: int) -> dict[str, float]:
+        task, scorer, total, count = self.valid_part.task, Scorer(), 0.0, 0
+        for example, logits in served(self.model, *self.valid_part):
+            loss, over = task.loss(example, logits)
+            total, count = total + float(loss), count + over
+            scorer.add(task, example, logits)
+        return {"loss": total / count, **scorer.scores(task)}

@@ -1,0 +1,264 @@
+"""Which task a file is for, and which column plays which part: by flag, by name, or by content."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from statistics import mean
+from typing import Literal, NamedTuple
+
+from loopfold.config.encoder import Head, TaskKind
+from loopfold.data.files import names
+from loopfold.data.files.numbers import looks_numeric
+from loopfold.data.files.rows import RowFile
+from loopfold.encoders.tasks.cells import Labels, label_key, structured, whole_number
+from loopfold.errors import LoopfoldError, require, suggest
+
+SAMPLED_ROWS = 2000  # spread over the file, which may be sorted by its label
+MAX_NUMBERED_CLASSES = 20  # more whole numbers may as well be amounts
+
+Job = Literal[TaskKind, "embed"]
+
+
+class Wishes(NamedTuple):
+    """What the user has named."""
+
+    task: TaskKind | None = None
+    text: tuple[str, ...] = ()
+    label: str | None = None
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Columns:
+    file: RowFile
+    task: Job
+    texts: list[int]  # a text or a pair; the words; the question and its context; or the prompt
+    choices: list[int]
+    label: int | None
+
+    def __str__(self) -> str:
+        parts = {"text": self.texts, "choices": self.choices}
+        parts["target"] = [] if self.label is None else [self.label]
+        shown = (
+            f"{part} {_listed(self.file.names[index] for index in columns)}"
+            for part, columns in parts.items()
+            if columns
+        )
+        return f"{self.file.path}: {self.file.count:,} rows to {self.task}; {'; '.join(shown)}"
+
+
+def find_columns(file: RowFile, wishes: Wishes, head: Head | None, labelled: bool) -> Columns:
+    """A `head` fixes the task, and helps to tell the columns. Unlabelled, no head means embed."""
+    search = _Search(file, wishes, head)
+    task: Job | None = head.task if head else wishes.task  # type: ignore[assignment]
+    task = task or (search.structured_task() if labelled else "embed")
+    choices = search.choices() if task == "choose" else []
+    require(choices or not wishes.choices, f"--choices is for multiple choice, not to {task}")
+    require(task != "choose" or choices, search.missing("choices", "--choices"))
+    label = search.named_label(task, choices)
+    texts = search.texts(task, [*choices, label])
+    if labelled and label is None:
+        label = search.likely_label(task, [*choices, *texts])
+    require(label not in texts, f"{file.path}: one column cannot be both the text and the label")
+    if task is None:
+        assert label is not None
+        task = search.sentence_task(label)
+    return Columns(file, task, texts, choices, label if labelled else None)
+
+
+def has_labels(file: RowFile, wishes: Wishes, head: Head) -> bool:
+    """Whether a column is named as one of labels, by the user or by the file."""
+    search = _Search(file, wishes, head)
+    task: Job = head.task  # type: ignore[assignment]
+    return search.named_label(task, search.choices() if task == "choose" else []) is not None
+
+
+def _listed(columns: Iterable[str]) -> str:
+    return f"{', '.join(map(repr, columns)):.300}"
+
+
+class _Column:
+    """What a sample shows of one column."""
+
+    def __init__(self, name: str, cells: Sequence[object]) -> None:
+        self.name, self.plain = name, names.plain(name)
+        self.filled = [cell for cell in cells if cell != ""]
+        self.has_gaps = len(self.filled) < 0.8 * len(cells)
+        self.texts = [cell for cell in self.filled if isinstance(cell, str)]
+        self.values = set(map(label_key, self.texts))
+
+    @cached_property
+    def is_list(self) -> bool:
+        return bool(self.filled) and not any(isinstance(structured(c), str) for c in self.filled)
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        return bool(self.values) and all(map(looks_numeric, self.values))
+
+    @cached_property
+    def is_identifier(self) -> bool:
+        counts = self.is_numeric and len(self.values) == len(self.filled) > 2
+        whole = counts and all(whole_number(value) is not None for value in self.values)
+        return whole or bool(names.IDENTIFIER.search(self.name))
+
+    @cached_property
+    def is_prose(self) -> bool:
+        if not self.texts or self.is_list or self.is_numeric or self.is_identifier:
+            return False
+        # Scripts without spaces count by their characters.
+        words = mean(
+            max(len(text.split()), sum(c > "\u0e00" for c in text[:40]) / 2) for text in self.texts
+        )
+        return words > 2 and (words > 4 or 2 * len(self.values) > len(self.texts))
+
+
+class _Search:
+    def __init__(self, file: RowFile, wishes: Wishes, head: Head | None) -> None:
+        self.file, self.wishes, self.head = file, wishes, head
+        sample = [row.cells for row in islice(file, 0, None, -(-file.count // SAMPLED_ROWS))]
+        self.columns = list(map(_Column, file.names, zip(*sample, strict=True)))
+
+    def missing(self, part: str, flag: str) -> str:
+        return (
+            f"{self.file.path}: cannot tell which of the columns {_listed(self.file.names)} "
+            f"holds the {part}; name it in {flag}"
+        )
+
+    def given(self, name: str) -> int:
+        """By its name, its name as it may have been typed, or its number."""
+        path, known = self.file.path, self.file.names
+        found = [i for i, other in enumerate(known) if other == name] or self.all_named(
+            names.plain(name)
+        )
+        require(len(found) < 2, f"{path} has several columns {name!r}; give the number of one")
+        if not found and name.isascii() and name.isdigit() and len(name) < 9:
+            found = self.all_named(f"column{name}") or [int(name) - 1] * (
+                0 < int(name) <= len(known)
+            )
+        require(found, f"{path} has no column {name!r}; {suggest(name, known[:50])}")
+        return found[0]
+
+    def all_named(self, plain: str) -> list[int]:
+        return [index for index, column in enumerate(self.columns) if column.plain == plain]
+
+    def named(self, usual: Iterable[str], taken: Sequence[int | None] = ()) -> int | None:
+        for name in usual:
+            if found := [index for index in self.all_named(name) if index not in taken]:
+                return self.given(self.file.names[found[0]])
+        return None
+
+    def structured_task(self) -> TaskKind | None:
+        words = self.named(names.WORDS)
+        if self.wishes.choices or (not self.wishes.label and self.choices()):
+            return "choose"
+        if None not in map(self.named, (names.CONTEXTS, ["question"], names.ANSWERS)):
+            answers = self.columns[self.named(names.ANSWERS) or 0]
+            if answers.is_list or len(answers.values) > min(5, len(answers.filled) // 2):
+                return "answer"
+        tags = self.given(self.wishes.label) if self.wishes.label else self.named(names.TAGS)
+        if words is not None and tags is not None:
+            column = self.columns[tags]
+            return "tag" if column.is_list or any(" " in text for text in column.texts) else None
+        return "choose" if self.choices() else None
+
+    def choices(self) -> list[int]:
+        if self.wishes.choices:
+            return list(map(self.given, self.wishes.choices))
+        listed = self.named(names.CHOICES)
+        if listed is not None and self.columns[listed].is_list:
+            return [listed]
+        plains = [column.plain for column in self.columns]
+        numbered = [i for i, plain in enumerate(plains) if names.NUMBERED_CHOICE.fullmatch(plain)]
+        lettered = [plains.index(letter) for letter in "abcdef" if letter in plains]
+        found = numbered or lettered * ("question" in plains)
+        return found if len(found) > 1 else []
+
+    def named_label(self, task: Job | None, taken: list[int]) -> int | None:
+        if self.wishes.label:
+            return self.given(self.wishes.label)
+        if task == "classify" and self.head:  # the model's own words say more than a column's name
+            own = {label_key(name) for name in self.head.labels if not looks_numeric(name)}
+            found = [i for i, c in enumerate(self.columns) if len(c.values) > 1 and c.values <= own]
+            if len(found) == 1 and self.named(["label"]) is None:
+                return found[0]
+        usual = {"tag": names.TAGS, "answer": names.ANSWERS, "choose": names.CHOSEN}
+        given = list(map(self.given, self.wishes.text))
+        return self.named(usual.get(task or "", names.LABELS), [*taken, *given])
+
+    def texts(self, task: Job | None, taken: list[int | None]) -> list[int]:
+        count = {"tag": 1, "answer": 2}.get(task or "", self.head.texts if self.head else None)
+        if self.wishes.text:
+            found = list(map(self.given, self.wishes.text))
+            allowed = [len(found)] if task == "choose" else [count] if count else [1, 2]
+            require(
+                len(found) in allowed,
+                f"--text must name {' or '.join(map(str, allowed))} columns here, not {len(found)}",
+            )
+            return found
+        free = [i for i, column in enumerate(self.columns) if i not in taken and not column.is_list]
+        prose = [index for index in free if self.columns[index].is_prose]
+        if task == "choose":
+            parts = self.named(names.CONTEXTS, taken), self.named(names.PROMPTS, taken)
+            found = [index for index in parts if index is not None]
+            require(found or len(prose) < 2, self.missing("prompt", "--text"))
+            return found or prose
+        taken = taken + [index for index in free if prose and self.columns[index].is_numeric]
+        if task == "answer":
+            pair = [self.named(["question"]), self.named(names.CONTEXTS)]
+            require(None not in pair, self.missing("question, and which its context", "--text"))
+            return [index for index in pair if index is not None]
+        for both in names.PAIRS * (count != 1):
+            first, second = (self.named([name], taken) for name in both)
+            if first is not None and second is not None:
+                return [first, second]
+        single = self.named(names.WORDS * (task == "tag") + names.TEXTS, taken)
+        if single is not None and count != 2:
+            return [single]
+        worded = [
+            i for i in free if not (self.columns[i].is_numeric or self.columns[i].is_identifier)
+        ]
+        found = prose or worded or free * (len(self.columns) == 1)
+        # Two columns of prose are a pair to train on. A trained model must be known to take one.
+        allowed = [count] if count else [1] if self.head or task == "embed" else [1, 2]
+        part = "first text of the pair, and which the second" if count == 2 else "text"
+        require(len(found) in allowed and (prose or len(found) == 1), self.missing(part, "--text"))
+        return found
+
+    def likely_label(self, task: Job | None, taken: list[int]) -> int:
+        """The only column that could be the label, or the only one that looks most like one."""
+        columns = {
+            index: column
+            for index, column in enumerate(self.columns)
+            if index not in taken and column.filled and not column.has_gaps
+        }
+        if len(self.columns) > len(taken) + 1:
+            columns = {i: c for i, c in columns.items() if not (c.is_identifier or c.is_prose)}
+        known = Labels(self.head.labels if self.head and self.head.labels else "0123456789")
+        fitting = [
+            index
+            for index, column in columns.items()
+            if (
+                column.is_numeric
+                if task == "regress"
+                else None not in map(known.find, column.values)
+            )
+        ]
+        found = list(columns) if len(columns) == 1 else fitting
+        if len(found) != 1 or names.IDENTIFIER.search(self.file.names[found[0]]):
+            raise LoopfoldError(self.missing("label", "--target"))
+        return found[0]
+
+    def sentence_task(self, label: int) -> TaskKind:
+        column = self.columns[label]
+        numbers = [value for value in column.values if looks_numeric(value)]
+        if 2 * sum(map(looks_numeric, column.texts)) <= len(column.texts):
+            return "classify"
+        if any(whole_number(value) is None for value in numbers):
+            return "regress"
+        require(
+            len(numbers) <= MAX_NUMBERED_CLASSES or column.plain in ("class", "category", "intent"),
+            f"{self.file.path}: the {len(numbers):,} whole numbers of {column.name!r} may be "
+            "classes or amounts; give --task classify or --task regress",
+        )
+        return "classify"

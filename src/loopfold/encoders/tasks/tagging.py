@@ -1,0 +1,136 @@
+"""A tag for each word, read from its first token. Long sentences are read in windows."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopfold.data.files.names import WORDS, plain
+from loopfold.data.files.rows import Row
+from loopfold.encoders.pair_tokenizer import window_starts
+from loopfold.encoders.tasks.cells import label_names, structured
+from loopfold.encoders.tasks.task import Answer, Decisions, Example, LabelledTask
+from loopfold.errors import require
+from loopfold.kernels.gpu.graphs import to_device
+
+_WORD = re.compile(
+    r"[\u3400-\u9fff]|[^\s\u3400-\u9fff!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002«»¿¡]+|\S"
+)
+_SPAN_TAG = re.compile(r"([BIESLU])-(.+)")
+
+
+class _Words(NamedTuple):
+    words: list[str]
+    places: list[int]  # of their first tokens, in the example's pieces laid end to end
+
+
+def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
+    """Starts, stops and kinds, as conlleval reads them: an I- after anything else begins one."""
+    found: list[tuple[int, int, str]] = []
+    open_kind = None
+    for index, tag in enumerate(tags):
+        match = _SPAN_TAG.fullmatch(tag)
+        if match and match[1] in "IEL" and match[2] == open_kind:
+            found[-1] = found[-1][0], index + 1, match[2]
+        elif match:
+            found.append((index, index + 1, match[2]))
+        open_kind = match[2] if match and match[1] in "BI" else None
+    return found
+
+
+def by_word(example: Example, logits: Sequence[Tensor]) -> Tensor:
+    """[words, tags]"""
+    places = torch.tensor(example.notes.places, dtype=torch.long)
+    return torch.cat(list(logits))[to_device(places, logits[0].device)]
+
+
+class Tag(LabelledTask):
+    @cached_property
+    def _is_split(self) -> bool:
+        """Whether spaces alone part the words, or the column is running text."""
+        name = self.columns.file.names[self.columns.texts[0]]
+        return self.columns.label is not None or plain(name) in WORDS
+
+    @cached_property
+    def _has_entities(self) -> bool:
+        return bool(entities(self.head.labels))
+
+    def words(self, row: Row) -> list[str]:
+        cell = structured(row.cells[self.columns.texts[0]])
+        if isinstance(cell, list):
+            return list(map(str, cell))
+        text = self.text(row, self.columns.texts[0])
+        return text.split() if self._is_split else _WORD.findall(text)
+
+    def tags(self, row: Row) -> list[str]:
+        words = len(self.words(row))
+        cell = structured(self.label(row)) if words else []
+        tags = [str(tag).strip() for tag in (cell.split() if isinstance(cell, str) else cell)]
+        if len(tags) != words or "" in tags:
+            raise self.bad_label(row, f"there are {sum(map(bool, tags))} tags for {words} words")
+        return tags
+
+    def learn_head(self) -> dict[str, Any]:
+        labels = label_names(tag for row in self.columns.file for tag in self.tags(row))
+        require(len(labels) > 1, f"{self.columns.file.path} has fewer than two different tags")
+        return {"labels": labels}
+
+    def gold(self, row: Row) -> list[int]:
+        return [self.label_index(row, tag) for tag in self.tags(row)]
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        sentences, room = list(map(self.words, rows)), self.sequencer.room(1)
+        overlap, examples = room // 4, []
+        encodings = self.sequencer.encode_words(sentences)
+        for row, words, encoding in zip(rows, sentences, encodings, strict=True):
+            ids, starts = encoding.ids, window_starts(len(encoding), room, overlap)
+            pieces = [self.sequencer.join(ids[start : start + room]) for start in starts]
+            # A word that makes no token, such as a lone zero-width space, takes the next one's.
+            firsts = (
+                np.array(encoding.word_ids)
+                .searchsorted(range(len(words)))
+                .clip(0, max(0, len(ids) - 1))
+            )
+            # Of two windows that hold a token, the one that has it further from an edge reads it.
+            windows = ((firsts - overlap // 2) // starts.step).clip(0, len(starts) - 1)
+            places = firsts + windows * (self.sequencer.limit - starts.step) + pieces[0].start
+            examples.append(Example(row, pieces, notes=_Words(words, places.tolist())))
+        return examples
+
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
+        return [Decisions(by_word(example, logits), self.gold(example.row))]
+
+    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+        chances, indices = by_word(example, logits).float().softmax(1).max(1)
+        words, tags = example.notes.words, [self.head.labels[index] for index in indices.tolist()]
+        answer = {"prediction": tags, "confidence": min(chances.tolist(), default=1.0)}
+        if self._has_entities:
+            spans = entities(tags)
+            answer["entities"] = [
+                [" ".join(words[start:stop]), kind] for start, stop, kind in spans
+            ]
+        return answer if self._is_split else answer | {"words": words}
+
+    def cells(self, answer: Answer) -> Answer:
+        spaced = {
+            name: " ".join(answer[name]) for name in ("prediction", "words") if name in answer
+        }
+        return answer | spaced
+
+    def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
+        gold, tags = [self.head.labels[i] for i in self.gold(example.row)], answer["prediction"]
+        right = sum(ours == theirs for ours, theirs in zip(tags, gold, strict=True))
+        wanted, found = set(entities(gold)), set(entities(tags))
+        return right, len(gold), len(wanted & found), len(wanted), len(found)
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        right, words, hits, wanted, found = tallies.sum(1).tolist()
+        scores = {"accuracy": right / max(1, words)}
+        if self._has_entities:
+            scores["f1"] = 2 * hits / max(1, wanted + found)
+            scores |= {"precision": hits / max(1, found), "recall": hits / max(1, wanted)}
+        return scores

@@ -1,0 +1,1 @@
+"""In-context learners of function classes, as in the looped paper."""

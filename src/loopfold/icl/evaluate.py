@@ -1,0 +1,185 @@
+"""`loopfold eval`, for a learner of a function class."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from loopfold.config.options import Evaluate, Result
+from loopfold.errors import require, suggest
+from loopfold.files import make_folder
+from loopfold.icl.baselines import BASELINES, Baseline, errors_at
+from loopfold.icl.functions import Task, find_task, is_built_in, seeded
+from loopfold.icl.learner import Learner
+from loopfold.icl.shifts import SHIFTS, shifted
+from loopfold.progress import Report, progress
+from loopfold.report.plots import Curve, Panel, save_plot
+from loopfold.report.text import table
+
+log = logging.getLogger(__name__)
+
+PROMPTS, SEED, RESAMPLES = 1280, 2024, 1000
+MAX_NUMBERS = 1 << 30  # in all the prompts
+OURS, REFERENCE = "model", "least-squares"
+ERROR = "normalised squared error"
+
+Errors = dict[int, Tensor]  # each prompt's squared error, by the number of examples before it
+
+
+def evaluate_learner(model: Learner, options: Evaluate) -> Result:
+    task, examples = _task(model, options), model.prompt.examples
+    baselines, rows = _baselines(task, options.baselines), options.prompts or PROMPTS
+    require(
+        rows * (examples + 1) * task.dims <= MAX_NUMBERS,
+        f"{rows:,} prompts of this size would not fit in memory; give fewer --prompts",
+    )
+    folder = options.plots
+    make_folder(folder)
+    xs, ys = task.prompts(rows, examples + 1, SEED)
+    with progress("scoring", options.quiet) as report:
+        predictions, passes = model.answer(xs, ys, options.loops)
+        require(
+            predictions.isfinite().all(), f"{options.model} predicts values that are not finite"
+        )
+        errors = {OURS: dict(enumerate((predictions - ys).square().T))}
+        for name, baseline in baselines.items():
+            errors[name] = {}
+            for k in _spaced(examples, baseline.parts or examples):
+                report(None, f"{name} at {k} examples")
+                errors[name][k] = errors_at(baseline.fit, xs, ys, k)
+        curves = {name: _curve(found, task) for name, found in errors.items()}
+        by_loops = _sweep(model, task, xs, ys, options.max_loops, report)
+        shifts = _shifts(model, task, rows, options, report) if options.shifts else {}
+
+    trained = model.config.shapes[-1].loops
+    _plot(folder, f"{task.name}, d = {task.dims}", curves, by_loops, trained, shifts)
+    tables = [_table("error after k examples", curves, _spaced(examples, 4))]
+    result: Result = {"task": task.name, "layout": model.config.layout, "prompts": rows}
+    if options.loops == "auto":
+        result["mean_passes"] = float(passes[:, -1].mean())
+    elif options.loops:
+        result["loops"] = options.loops[0] if len(options.loops) == 1 else list(options.loops)
+    if by_loops:
+        shown = sorted({1, trained, 2 * trained, 5 * trained, len(by_loops.x)} & set(by_loops.x))
+        tables.append(_table("error after n loops", {f"{OURS}, k = {examples}": by_loops}, shown))
+        result["error_by_loops"] = by_loops.y
+    if shifts:
+        ours = {name: both[OURS] for name, both in shifts.items()}
+        tables.append(_table("error on shifted prompts", ours, _spaced(examples, 4)[1:]))
+        result["shifts"] = {name: _listed(both, examples) for name, both in shifts.items()}
+    return result | {
+        "table": "\n\n".join(tables),
+        "error": curves[OURS].y[-1],
+        "error_by_examples": curves[OURS].y,
+        "error_band": [curves[OURS].low, curves[OURS].high],
+        "baselines": _listed({name: curves[name] for name in baselines}, examples),
+        "plots": str(folder),
+    }
+
+
+def _task(model: Learner, options: Evaluate) -> Task:
+    options.refuse("a learner of functions", "data", "field")
+    require(
+        options.task or is_built_in(model.prompt.task),  # a stored file never names code to run
+        f"{options.model} was trained on a task of your own; give it again in --task",
+    )
+    return find_task(options.task or model.prompt.task or "", model.prompt.dims)
+
+
+def _baselines(task: Task, names: tuple[str, ...] | None) -> dict[str, Baseline]:
+    usual = [name for name, b in BASELINES.items() if not b.tasks or task.name in b.tasks]
+    groups, chosen = {"all": list(BASELINES), "none": []}, {}
+    for name in usual if names is None else chain(*(groups.get(n, [n]) for n in names)):
+        known = [*BASELINES, *groups]
+        require(name in BASELINES, f"unknown baseline {name!r}; {suggest(name, known)}")
+        package = BASELINES[name].needs
+        if package is None or find_spec(package):
+            chosen[name] = BASELINES[name]
+        else:
+            require(
+                name not in (names or ()),
+                f"the baseline {name} needs a package; pip install {package}",
+            )
+            log.warning("Left out the baseline %s; pip install %s to have it.", name, package)
+    return chosen
+
+
+def _spaced(examples: int, parts: int) -> list[int]:
+    return sorted({examples * part // parts for part in range(parts + 1)})
+
+
+def _curve(errors: Errors, task: Task) -> Curve:
+    """The mean, between the 5th and 95th percentiles of bootstrap means."""
+    values = torch.stack(list(errors.values())).double() / task.variance()  # [x, prompts]
+    rows = values.shape[1]
+    with seeded(SEED):
+        counts = (torch.randint(rows, (rows,)).bincount(minlength=rows) for _ in range(RESAMPLES))
+        means = torch.stack([values @ count.double() / rows for count in counts])
+    low, high = means.quantile(means.new_tensor([0.05, 0.95]), dim=0).tolist()
+    return Curve(list(errors), values.mean(1).tolist(), low, high)
+
+
+def _sweep(
+    model: Learner, task: Task, xs: Tensor, ys: Tensor, most: int | None, report: Report
+) -> Curve | None:
+    """The error at the last point, after each pass."""
+    if not model.ends_in_loop:
+        require(most is None, f"--max-loops needs a last stage with x, not {model.config.layout!r}")
+        return None
+    most, parts = most or max(100, 5 * model.config.shapes[-1].loops), []
+    for first in range(0, len(xs), 128):
+        report(None, f"{most} loops on prompt {first:,} of {len(xs):,}")
+        x, y = xs[first : first + 128], ys[first : first + 128]
+        parts.append((model.by_pass(x, y, most)[..., -1] - y[:, -1]).square())
+    return _curve(dict(enumerate(torch.cat(parts, 1), 1)), task)
+
+
+def _shifts(
+    model: Learner, task: Task, rows: int, options: Evaluate, report: Report
+) -> dict[str, dict[str, Curve]]:
+    curves = {}
+    for name in SHIFTS:
+        report(None, name)
+        errors: dict[str, Errors] = {OURS: {}, REFERENCE: {}}
+        for xs, ys, counts in shifted(name, task, rows, _spaced(model.prompt.examples, 8), SEED):
+            squared = (model.answer(xs, ys, options.loops)[0] - ys).square()
+            for k in counts:
+                errors[OURS][k] = squared[:, k]
+                errors[REFERENCE][k] = errors_at(BASELINES[REFERENCE].fit, xs, ys, k)
+        if errors[OURS]:  # in one dimension no query is orthogonal
+            curves[name] = {who: _curve(found, task) for who, found in errors.items()}
+    return curves
+
+
+def _at(curve: Curve, places: Iterable[float]) -> list[float | None]:
+    return list(map(dict(zip(curve.x, curve.y, strict=True)).get, places))
+
+
+def _listed(curves: Mapping[str, Curve], examples: int) -> dict[str, list[float | None]]:
+    return {name: _at(curve, range(examples + 1)) for name, curve in curves.items()}
+
+
+def _table(title: str, curves: Mapping[str, Curve], places: list[int]) -> str:
+    return table([[title, *places], *([name, *_at(c, places)] for name, c in curves.items())])
+
+
+def _plot(
+    folder: Path,
+    title: str,
+    curves: Mapping[str, Curve],
+    by_loops: Curve | None,
+    trained: int,
+    shifts: Mapping[str, Mapping[str, Curve]],
+) -> None:
+    panels = Panel(title, curves), Panel("the same, on a log scale", curves, log_y=True)
+    save_plot(folder / "error-by-examples.png", panels, "examples seen", ERROR)
+    if by_loops:
+        panel = Panel(f"{title}, last point", {OURS: by_loops}, True, True, ("trained", trained))
+        save_plot(folder / "error-by-loops.png", [panel], "loops", ERROR)
+    if shifts:
+        grid = [Panel(name, both) for name, both in shifts.items()]
+        save_plot(folder / "shifts.png", grid, "examples seen", ERROR)

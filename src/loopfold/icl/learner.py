@@ -1,0 +1,202 @@
+"""The in-context learner: reads examples of a function, and predicts it at the next input."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.presets.looped import ends_in_loop, with_last_loop
+from loopfold.config.prompt import Prompt
+from loopfold.config.schedule import EndPass, Loops, LoopsOrAuto, loop_counts
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.icl.settling import MOST_PASSES, Settling
+from loopfold.nn.decoding.causal import evaluating
+from loopfold.nn.trunk import Trunk
+
+TOKENS_AT_ONCE = 4096
+
+
+class LearnerOutput(NamedTuple):
+    predictions: Tensor  # [rows, points]: entry k has seen k examples. Log-odds, if y is binary.
+    aux_loss: Tensor
+
+
+class Learner(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        if config.prompt is None:
+            raise LoopfoldError("a Learner's config needs a prompt, in place of a vocab_size")
+        self.prompt: Prompt = config.prompt
+        self.input = nn.Linear(self.prompt.inputs, config.width)
+        self.trunk = Trunk(config)
+        self.head = nn.Linear(config.width, self.prompt.outputs, config.head_bias)
+        if config.init == "zero-output":
+            nn.init.normal_(self.input.weight, std=self.prompt.inputs**-0.5)
+            nn.init.zeros_(self.head.weight)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.trunk.config
+
+    @property
+    def ends_in_loop(self) -> bool:
+        return ends_in_loop(self.config)
+
+    def set_loop(self, loops: int, window: int | None) -> None:
+        """Rewrites the last stage's count and window, neither of which any weight depends on."""
+        self.trunk.config = with_last_loop(self.config, loops, window)
+
+    def forward(
+        self,
+        xs: Tensor,
+        ys: Tensor,
+        loops: Loops = None,
+        *,
+        watch: Callable[[Tensor], bool | None] | None = None,
+    ) -> LearnerOutput:
+        """xs is [rows, points, dims] and ys [rows, points]. The last y is never read.
+
+        `watch` is shown the last stage's state after each pass, and may stop it with True.
+        """
+        self._require_fit(xs, ys)
+        return self.unchecked(xs, ys, loops, watch)
+
+    def unchecked(
+        self, xs: Tensor, ys: Tensor, loops: Loops, watch: Callable[[Tensor], bool | None] | None
+    ) -> LearnerOutput:
+        """`forward` for prompts that are known to be good, so that no value need be read."""
+        xs, ys = xs.to(self.input.weight.dtype), ys.to(self.input.weight.dtype)
+        last = len(self.config.stages) - 1
+
+        def watch_state(end: EndPass, state: Tensor) -> bool:
+            return bool(watch and end.stage == last and watch(state))
+
+        embedded = self.input(self._tokens(xs, ys))
+        hidden, aux_loss = self.trunk(embedded, loops=loops, watch=watch_state)
+        return LearnerOutput(self._head(hidden), aux_loss)
+
+    def read(self, state: Tensor) -> Tensor:
+        """The predictions that the last stage's state stands for."""
+        return self._head(self.trunk.norm(state))
+
+    def answer(self, xs: Tensor, ys: Tensor, loops: LoopsOrAuto = None) -> tuple[Tensor, Tensor]:
+        """The predictions for any number of prompts, and the passes that each took under auto."""
+        require(
+            loops != "auto" or self.ends_in_loop,
+            f"loops auto needs a last stage with x, and the layout is {self.config.layout!r}",
+        )
+        answers = []
+        with evaluating(self):
+            for x, y in self._batches(xs, ys):
+                if loops == "auto":
+                    rule = Settling(self.read, self.prompt.scale, y)
+                    most = max(MOST_PASSES, self.config.shapes[-1].loops)
+                    self(x, y, self._ending_in(most), watch=rule)
+                    answers.append((rule.predictions, rule.passes))
+                else:
+                    answers.append((self(x, y, loops).predictions, torch.zeros_like(y)))
+        predictions, passes = (torch.cat(parts).cpu() for parts in zip(*answers, strict=True))
+        return predictions, passes
+
+    def by_pass(self, xs: Tensor, ys: Tensor, passes: int | None = None) -> Tensor:
+        """The predictions after each pass of the last stage, as [passes, rows, points]."""
+        if not self.ends_in_loop:
+            return self.answer(xs, ys)[0][None]
+        batches: list[list[Tensor]] = []
+        with evaluating(self):
+            for x, y in self._batches(xs, ys):
+                batches.append([])
+                loops = self._ending_in(passes) if passes else None
+                self(x, y, loops, watch=lambda state: batches[-1].append(self.read(state)))
+        return torch.cat([torch.stack(batch) for batch in batches], 1).cpu()
+
+    def _ending_in(self, passes: int) -> tuple[int, ...]:
+        return (*loop_counts(self.config, None)[:-1], passes)
+
+    def _batches(self, xs: Tensor, ys: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Prompts on the model's device, in batches that stay in a processor's cache."""
+        weight = self.input.weight
+        rows = max(1, TOKENS_AT_ONCE * (1 if weight.is_cpu else 32) // xs.shape[1])
+        return list(zip(xs.to(weight).split(rows), ys.to(weight).split(rows), strict=True))
+
+    def predict(self, xs: Any, ys: Any, queries: Any, loops: LoopsOrAuto = None) -> Any:
+        """y at each of `queries` [m, dims], from the examples xs [k, dims] and ys [k].
+
+        Takes tensors, arrays or lists, and returns a tensor if `queries` is one, or else an array.
+        A learner of binary y returns the probability of 1.
+        """
+        x, y, asked = _numbers("xs", xs), _numbers("ys", ys), _numbers("queries", queries)
+        x = x.view(0, asked.shape[-1]) if x.shape == (0,) and asked.ndim else x
+        require(
+            x.ndim == 2 and y.shape == x.shape[:1] and asked.shape[-1:] == x.shape[1:],
+            "xs, ys and queries must have the shapes [examples, dims], [examples] and "
+            f"[queries, dims], not {list(x.shape)}, {list(y.shape)} and {list(asked.shape)}",
+        )
+        require(
+            not self.prompt.binary or bool(((y == 0) | (y == 1)).all()),
+            "this learner was trained on two classes, so ys must hold only 0 and 1",
+        )
+        self._require_size(*x.shape)
+        answers = [x.new_zeros(0)]
+        for some in asked.reshape(-1, x.shape[1]).split(TOKENS_AT_ONCE) if asked.numel() else ():
+            prompts = torch.cat([x.expand(len(some), -1, -1), some[:, None]], 1)
+            predictions, _ = self.answer(prompts, F.pad(y, (0, 1)).expand(len(some), -1), loops)
+            answers.append(predictions[:, -1])
+        result = torch.cat(answers).view(asked.shape[:-1])
+        require(result.isfinite().all(), "the values are too large to compute with; rescale them")
+        result = result.sigmoid() if self.prompt.binary else result
+        return result.to(queries.device) if isinstance(queries, Tensor) else result.numpy()
+
+    def _require_fit(self, xs: Tensor, ys: Tensor) -> None:
+        require(
+            xs.ndim == 3 and xs.shape[:2] == ys.shape and ys.numel(),
+            "xs and ys must have the shapes [rows, points, dims] and [rows, points], not "
+            f"{list(xs.shape)} and {list(ys.shape)}",
+        )
+        self._require_size(xs.shape[1] - 1, xs.shape[2])
+        if xs.is_cpu and not torch.compiler.is_compiling():  # a GPU would have to be waited for
+            finite = xs.isfinite().all() and ys[:, :-1].isfinite().all()
+            require(finite, "xs and ys must be finite; drop or replace NaN and infinity")
+
+    def _require_size(self, examples: int, dims: int) -> None:
+        prompt = self.prompt
+        require(
+            examples <= prompt.examples,
+            f"this learner takes at most {prompt.examples} examples, not {examples:,}; give "
+            "fewer, or train one with more --examples",
+        )
+        require(
+            0 < dims <= prompt.dims,
+            f"this learner takes inputs of 1 to {prompt.dims} dimensions, not {dims:,}; train one "
+            "with the --dims that you need",
+        )
+
+    def _tokens(self, xs: Tensor, ys: Tensor) -> Tensor:
+        prompt, spare = self.prompt, self.prompt.dims - xs.shape[2]
+        xs = F.pad(xs, (spare, 0) if prompt.binary else (0, spare))  # tables are padded in front
+        ys = ys[..., None] / prompt.scale
+        if prompt.tokens == "interleaved":  # x, then (y, 0, ..., 0)
+            return torch.stack([xs, F.pad(ys, (0, prompt.dims - 1))], 2).flatten(1, 2)[:, :-1]
+        # Each x beside the whole example before it: half the tokens, and no positions to learn.
+        examples = torch.cat([xs, xs * ys, ys, torch.ones_like(ys)], -1)
+        return torch.cat([xs, F.pad(examples[:, :-1], (0, 0, 1, 0))], -1)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        out = self.head(hidden if self.prompt.tokens == "packed" else hidden[:, ::2])
+        return out[..., 1] - out[..., 0] if self.prompt.binary else out[..., 0] * self.prompt.scale
+
+
+def _numbers(name: str, values: Any) -> Tensor:
+    try:
+        plain = values.detach() if isinstance(values, Tensor) else np.array(values, float)
+        numbers = torch.as_tensor(plain).to("cpu", torch.float32)
+    except (TypeError, ValueError) as error:
+        raise LoopfoldError(f"{name} must be an array of numbers: {first_line(error)}") from None
+    if not numbers.isfinite().all():
+        place = (~numbers.isfinite()).nonzero()[0].tolist()
+        raise LoopfoldError(f"{name}{place} is not a finite float32; drop or replace it")
+    return numbers

@@ -1,0 +1,100 @@
+"""Weights tied so that a learner treats all coordinates of x alike.
+
+Each axis of a weight is cut into channels of one unit for each coordinate, and some spare units.
+Entries that a permutation of the coordinates would exchange form an orbit, and share one value.
+So what one coordinate teaches, all learn, and a step is as good as one on every permutation of
+its batch. The model stays an ordinary dense one: only its values are special.
+"""
+
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from loopfold.config.presets.looped import SPARE_IN_HEAD, SPARE_IN_STREAM
+from loopfold.icl.learner import Learner
+from loopfold.nn.attention import DenseAttention
+from loopfold.training.distributed.shards import assign, whole
+
+
+class _Axis(NamedTuple):
+    channel: Tensor  # of each unit; a spare unit is a channel of its own
+    coordinate: Tensor  # -1 for a spare unit
+
+    @classmethod
+    def of(cls, size: int, dims: int, spare: int, copies: int = 1) -> "_Axis":
+        unit = torch.arange(size)
+        tied = unit < (size - spare) // dims * dims
+        channel = torch.where(tied, unit // dims, size + unit)
+        channels = torch.cat([channel + 2 * size * copy for copy in range(copies)])
+        coordinate = torch.where(tied, unit % dims, -1)
+        return cls(channels.unique(return_inverse=True)[1], coordinate.repeat(copies))
+
+
+class _Orbits(NamedTuple):
+    of_entry: Tensor  # flat
+    sizes: Tensor
+
+    def mean(self, values: Tensor) -> Tensor:
+        sums = values.new_zeros(len(self.sizes)).index_add_(0, self.of_entry, values.flatten())
+        return (sums / self.sizes).index_select(0, self.of_entry).view(values.shape)
+
+
+class Symmetry:
+    """Draws the weights again with their ties, which tied gradients then keep."""
+
+    def __init__(self, model: Learner) -> None:
+        self.model = model
+        self.orbits: dict[str, _Orbits] = {}  # by name, since sharding replaces the parameters
+        for name, weight in model.named_parameters():
+            rows, columns = _axes(model, name, weight)
+            across = columns.coordinate >= 0
+            same = across & (rows.coordinate[:, None] == columns.coordinate)
+            keys = 2 * (rows.channel[:, None] * len(across) + columns.channel) + same
+            orbits = _Orbits(*keys.flatten().unique(return_inverse=True, return_counts=True)[1:])
+            if weight.ndim == 2 and weight.any() and "inject" not in name:
+                # An entry that reads every coordinate is met `dims` times in one sum.
+                deviation = torch.where(across & ~same, 1 / model.prompt.dims, 1)
+                drawn = torch.randn(len(orbits.sizes))[orbits.of_entry].view(weight.shape)
+                weight.data.copy_(drawn * deviation / len(columns.channel.unique()) ** 0.5)
+            self.orbits[name] = orbits
+        self.restore()
+
+    def tie_gradients(self) -> None:
+        for name, weight in self.model.named_parameters():
+            if weight.grad is not None:
+                assign(weight.grad, self._mean(name, weight.grad))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """The optimisers keep the ties, but for rounding, which no tied gradient would undo."""
+        for name, weight in self.model.named_parameters():
+            assign(weight, self._mean(name, weight))
+
+    def _mean(self, name: str, values: Tensor) -> Tensor:
+        # The orbits follow the model to its device, once.
+        self.orbits[name] = _Orbits._make(part.to(values.device) for part in self.orbits[name])
+        return self.orbits[name].mean(whole(values))
+
+
+def _axes(model: Learner, name: str, weight: Tensor) -> tuple[_Axis, _Axis]:
+    """Of a matrix's outputs and inputs. A vector is a matrix of one input."""
+    axis, width = partial(_Axis.of, dims=model.prompt.dims), model.config.width
+    stream, plain = axis(width, spare=SPARE_IN_STREAM), axis(1, spare=1)
+    path = name.split(".")[:-1]
+    if path == ["input"]:
+        axes = stream, axis(model.prompt.inputs, spare=2)  # y, and the mark of an example
+    elif path == ["head"]:
+        axes = axis(len(weight), spare=len(weight)), stream
+    elif path[-2] in ("attention", "feed_forward"):
+        writes = path[-1] in ("output", "down")
+        size = weight.shape[-1 if writes else 0]
+        inner = axis(size, spare=SPARE_IN_STREAM)
+        if path[-2] == "attention":
+            head = cast(DenseAttention, model.get_submodule(".".join(path[:-1]))).size
+            inner = axis(head, spare=SPARE_IN_HEAD, copies=size // head)
+        axes = (stream, inner) if writes else (inner, stream)
+    else:  # a norm, or a map of several streams side by side
+        axes = stream, axis(width, spare=SPARE_IN_STREAM, copies=weight.shape[-1] // width)
+    return axes[0], axes[1] if weight.ndim == 2 else plain

@@ -1,0 +1,1 @@
+"""The native kernel: its C++ source, and the calls into it."""

@@ -1,0 +1,1 @@
+"""Language models: training, generation, and scoring on text and on zero-shot tasks."""

@@ -1,0 +1,96 @@
+"""`loopfold eval`, for a language model."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from loopfold.config.options import Evaluate, Result
+from loopfold.config.schedule import Auto, Depth, depth_of
+from loopfold.data.files.sources import find_files
+from loopfold.data.text.store import Split, is_store, open_store, whole_split, write_tokens
+from loopfold.data.text.tokenizer import Tokenizer
+from loopfold.data.text.windows import Windows
+from loopfold.errors import require
+from loopfold.files import writing
+from loopfold.interop.opening import with_tokenizer
+from loopfold.language.scoring import score, text_metrics
+from loopfold.language.speed import mean_passes
+from loopfold.language.zero_shot.evaluate import evaluate_on_tasks
+from loopfold.models.folder import Model
+from loopfold.models.language import LanguageModel
+from loopfold.progress import Report, progress
+from loopfold.training.corpus import require_tokenizer
+from loopfold.training.run_folder import RunFolder
+
+TOKENS_AT_ONCE = 4096
+
+
+def evaluate_on_text(opened: Model, options: Evaluate) -> Result:
+    """Bits per byte and perplexity over every token, in windows of the model's context."""
+    options.refuse("a language model", "task", "prompts", "baselines", "shifts")
+    require(
+        options.sweep or not (options.max_loops or options.out),
+        "for a language model, --max-loops and --out are for --sweep; give that too",
+    )
+    model, tokenizer = with_tokenizer(opened, options.model)
+    depth = depth_of(model.config, options.loops, options.threshold)
+    if options.tasks:
+        return evaluate_on_tasks(model, options)
+    with _text(options, tokenizer) as split:
+        windows = Windows(split, model.config.context)
+        if not options.sweep:
+            return _score(model, windows, options, depth)
+        from loopfold.language.sweep import sweep  # matplotlib is slow to import
+
+        return sweep(model, windows, options, partial(_score, model, windows, options))
+
+
+@contextmanager
+def _text(options: Evaluate, tokenizer: Tokenizer) -> Iterator[Split]:
+    if not options.data or any(map(is_store, options.data)):
+        yield _held_out(options, tokenizer)
+        return
+    files = find_files(options.data)
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+        with progress("tokenising", options.quiet) as report:
+            written = write_tokens(file, tokenizer, files, options.field, report)
+        yield whole_split(file, tokenizer, *written)
+
+
+def _held_out(options: Evaluate, tokenizer: Tokenizer) -> Split:
+    require(len(options.data) <= 1, "a prepared folder must be the only --data")
+    run = {} if options.data else RunFolder(options.model).record
+    folder = options.data[0] if options.data else options.model / run.get("store", "")
+    require(is_store(folder), f"{options.model} has no held-out text; name some in --data")
+    store = open_store(folder)
+    require(
+        not run or store.source.items() <= run["settings"].items(),
+        f"{folder} no longer holds the text of this run; name some in --data",
+    )
+    require_tokenizer(store, tokenizer, folder)
+    return store.valid
+
+
+def _score(model: LanguageModel, windows: Windows, options: Evaluate, depth: Depth) -> Result:
+    split = windows.split
+    rows = max(1, TOKENS_AT_ONCE // windows.context)
+
+    def batches(report: Report) -> Iterator[Tensor]:
+        for number, batch in enumerate(windows.in_order(rows)):
+            report(number * rows / len(windows), "")
+            yield batch
+
+    with progress("scoring", options.quiet) as report:
+        nats, tokens = score(model, batches(report), split.end, depth)
+    require(math.isfinite(nats), f"the loss of {options.model} is not finite; its weights diverged")
+    text_bytes = round(tokens * split.bytes_per_token)
+    result = {**text_metrics(nats, tokens, text_bytes), "tokens": tokens, "bytes": text_bytes}
+    if isinstance(depth, Auto):
+        sample = next(windows.in_order(rows, most=rows))[:, :-1]
+        result["mean_passes"] = mean_passes(model, sample, depth)
+    return result

@@ -1,0 +1,68 @@
+"""The objective of a language model."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from loopfold.config.sampling import Sampling
+from loopfold.config.schedule import draw_loops
+from loopfold.data.text.store import MAX_HELD_OUT, Store
+from loopfold.data.text.windows import Windows, mix
+from loopfold.language.scoring import score, summed_loss, text_metrics
+from loopfold.language.streaming import continue_texts
+from loopfold.models.language import LanguageModel
+from loopfold.training.objective import Loss, Objective
+
+SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
+
+
+class TokenBatch(NamedTuple):
+    windows: Tensor  # [rows, context + 1]
+    loops: tuple[int, ...]
+
+
+class NextToken(Objective):
+    model: LanguageModel
+    metric = "bits_per_byte"
+    compiled_methods = ("head_loss",)
+
+    def __init__(
+        self, model: LanguageModel, store: Store, batch_size: int, seed: int, context: int
+    ) -> None:
+        super().__init__()
+        self.model, self.batch_size, self.seed = model, batch_size, seed
+        self.train_windows = Windows(store.train, context)
+        self.valid_windows = Windows(store.valid, context)
+        self.decode = store.tokenizer.decode
+        self.distinct_rows = len(self.train_windows)
+
+    def batch(self, step: int, rows: range) -> TokenBatch:
+        first = step * self.batch_size
+        windows = self.train_windows.shuffled(
+            self.seed, range(first + rows.start, first + rows.stop)
+        )
+        loops = draw_loops(self.model.config, mix(self.seed, step))
+        return TokenBatch(windows, loops)
+
+    def forward(self, batch: TokenBatch) -> Loss:
+        inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
+        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops)
+        count = targets.numel()
+        return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
+
+    def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return summed_loss(self.model, hidden, targets)
+
+    def validate(self, rows: int) -> dict[str, float]:
+        windows, split = self.valid_windows, self.valid_windows.split
+        batches = windows.in_order(rows, most=MAX_HELD_OUT // windows.context + len(split.spans))
+        nats, tokens = score(self.model, batches, split.end, None)
+        return text_metrics(nats, tokens, tokens * split.bytes_per_token)
+
+    def samples(self) -> list[tuple[str, str]]:
+        room = self.model.config.context
+        size = min(PROMPT_TOKENS, (room + 1) // 2)
+        prompts = next(self.valid_windows.in_order(SAMPLES, most=SAMPLES))[:, :size].tolist()
+        sampling = Sampling(max_new_tokens=min(NEW_TOKENS, room - size), seed=0)
+        texts = continue_texts(self.model, self.decode, prompts, sampling, None, ())
+        return list(zip(map(self.decode, prompts), texts, strict=True))

@@ -1,0 +1,56 @@
+"""The loss of a causal model on text."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from loopfold.config.schedule import Depth
+from loopfold.kernels.rowwise import IGNORED, cross_entropy
+from loopfold.nn.decoding.causal import CausalModel, evaluating
+
+LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
+
+
+def states_at_once(model: CausalModel, states: Tensor) -> int:
+    """For the head."""
+    if states.is_cpu:
+        return max(512, LOGITS_AT_ONCE // model.config.vocab_size)
+    return max(2048, len(states) // 8)
+
+
+def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy, in nats, of `targets` [rows, tokens] under the model's head."""
+    hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    if torch.compiler.is_compiling():  # which keeps no float32 copy of the logits
+        return cross_entropy(model.head(hidden), targets)
+    size = states_at_once(model, hidden)
+    losses = [
+        cross_entropy(model.head(states), wanted)
+        for states, wanted in zip(hidden.split(size), targets.split(size), strict=True)
+    ]
+    return torch.stack(losses).sum()
+
+
+def score(
+    model: CausalModel, batches: Iterable[Tensor], end: int, loops: Depth
+) -> tuple[float, int]:
+    """Nats and tokens over batches of windows. `end` pads and parts texts, and is not scored."""
+    nats, tokens = 0.0, 0
+    with evaluating(model):
+        for windows in batches:
+            windows = windows.to(model.head.weight.device)
+            targets = windows[:, 1:].masked_fill(windows[:, 1:] == end, IGNORED)
+            hidden = model.hidden(windows[:, :-1], None, loops).hidden
+            nats += float(summed_loss(model, hidden, targets))
+            tokens += int((targets != IGNORED).sum())
+    return nats, tokens
+
+
+def text_metrics(nats: float, tokens: int, text_bytes: float) -> dict[str, float]:
+    return {
+        "bits_per_byte": nats / math.log(2) / text_bytes,
+        "perplexity": math.exp(min(nats / tokens, 700)),
+        "loss": nats / tokens,
+    }

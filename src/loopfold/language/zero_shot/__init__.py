@@ -1,0 +1,1 @@
+"""`loopfold eval --tasks`, through lm-evaluation-harness."""

@@ -1,0 +1,1 @@
+"""The table learner: its prior, its weights, the estimators and `loopfold table`."""

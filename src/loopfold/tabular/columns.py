@@ -1,0 +1,196 @@
+"""One column of a file or a data frame, and its cells as numbers, as dates or as categories."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from numbers import Real
+from typing import Literal, NamedTuple
+from unicodedata import normalize
+
+import numpy as np
+import pandas as pd
+
+from loopfold.data.files import dates
+from loopfold.data.files.numbers import GAPS, looks_numeric, number, telling_mark
+from loopfold.data.files.workbook import as_text
+from loopfold.errors import LoopfoldError, require
+from loopfold.tabular.mechanisms import Array
+
+Kind = Literal["numbers", "dates", "categories", "empty"]
+
+# Among numbers or dates, other cells are mistakes and not categories if those make up
+MANY, MOSTLY = 12, 0.8  # of over so many different cells, this share, or
+SOME, NEARLY_ALL = 6, 0.95  # of over so many, this share of the rows.
+ALL_GAPS = GAPS | {"--", "\u2013", "\u2014", ".", "n.a.", "n.a", "<na>", "nat", "nil", "\\n"}
+ALL_GAPS |= {"missing", "(blank)", "(null)", "#null!", "#div/0!", "#value!", "#num!", "#ref!"}
+_UNKNOWN = frozenset(["unknown", "not available", "not applicable", "tbd"])  # among values, a gap
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
+    ["inf", "-inf", "infinity", "-infinity"], np.inf
+)
+_PLAIN = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")  # as Python writes a float
+
+
+class Dialect(NamedTuple):
+    """How numbers and dates are written. None means that nothing tells."""
+
+    mark: str | None = None  # or "both", where a file's columns differ
+    day_first: bool | None = None
+
+    @classmethod
+    def common_to(cls, columns: Iterable["Column"]) -> "Dialect":
+        marks, orders = (
+            set(told) - {None} for told in zip(*(c.dialect for c in columns), strict=True)
+        )
+        mark = "both" if len(marks) > 1 else next(iter(marks), None)
+        return cls(mark, orders.pop() if len(orders) == 1 else None)
+
+    def otherwise(self, other: "Dialect") -> "Dialect":
+        day_first = other.day_first if self.day_first is None else self.day_first
+        return Dialect(self.mark or other.mark, day_first)
+
+
+class Column:
+    """Each different cell is parsed once."""
+
+    def __init__(
+        self, name: str, cells: pd.Series, place: Callable[[int], str], typed: bool
+    ) -> None:
+        """If it is `typed`, its source holds numbers as such, and those have decimal points."""
+        self.name, self.cells, self.place, self.typed = name, cells, place, typed
+        self.stored_as: Kind | None = None
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            self.stored_as = "categories"
+        elif cells.dtype.kind in "biufmM":
+            self.stored_as = "dates" if cells.dtype.kind == "M" else "numbers"
+
+    @cached_property
+    def _written(self) -> tuple[np.ndarray, list[str]]:
+        """Each cell's number among the different ones, and those."""
+        filled = self.cells.astype(object).where(self.cells.notna(), None)
+        codes, texts = pd.factorize(np.array([as_text(cell) for cell in filled], object))
+        return codes, list(texts)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The different cells, with "" for every spelling of a gap."""
+        cleaned = (" ".join(normalize("NFKC", text).split()) for text in self._written[1])
+        return ["" if text.lower() in ALL_GAPS else text for text in cleaned]
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.stored_as:
+            return self.stored_as if self.cells.notna().any() else "empty"
+        counted = zip(self.texts, np.bincount(self._written[0]), strict=True)
+        filled = [pair for pair in counted if pair[0] and pair[0].lower() not in _UNKNOWN]
+        if not filled:
+            return "empty"
+        sample, rows = zip(*filled[:: len(filled) // 500 + 1], strict=True)
+
+        def prevail(fits: list[bool]) -> bool:
+            by_cells = len(fits) > MANY and np.mean(fits) >= MOSTLY
+            by_rows = len(fits) > SOME and np.average(fits, weights=rows) >= NEARLY_ALL
+            return bool(all(fits) or by_cells or by_rows)
+
+        dated = [dates.is_date(text) for text in sample]
+        numeric = [text.lower() in _WORDS or looks_numeric(text) for text in sample]
+        if all(dated) or (prevail(dated) and not prevail(numeric)):
+            return "dates"
+        return "numbers" if prevail(numeric) else "categories"
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        """What its own cells tell."""
+        if self.stored_as is None and self.kind == "numbers":
+            return Dialect(mark=telling_mark(t for t in self.texts if not self._is_stored(t)))
+        if self.stored_as is None and self.kind == "dates":
+            return Dialect(day_first=dates.is_day_first(self.texts))
+        return Dialect()
+
+    def numbers(self, dialect: Dialect) -> Array:
+        """NaN stands for a gap."""
+        if self.cells.dtype.kind == "m":
+            values = self.cells.dt.total_seconds().to_numpy(float, na_value=np.nan)
+        elif self.stored_as == "numbers":
+            values = self.cells.to_numpy(float, na_value=np.nan)
+        else:
+            values = self._written_numbers(dialect.mark)
+        if (infinite := np.isinf(values)).any():
+            place = self.place(int(infinite.argmax()))
+            raise LoopfoldError(f"{place} is infinite; give a finite number, or leave it empty")
+        return values
+
+    def _written_numbers(self, mark: str | None) -> Array:
+        if mark in (None, "."):
+            with suppress(ValueError):  # the usual case, and many times faster
+                return np.array([float(text or "nan") for text in self.texts])[self._written[0]]
+        if mark in (None, "both"):
+            self._refuse_any(
+                lambda text: self._is_doubtful(text) and (mark == "both" or "," in text),
+                "has a mark that may be for decimals or for thousands; say which with --decimal",
+            )
+        return self._parsed(
+            lambda text: _WORDS.get(text.lower(), self._number(text, mark)), "number"
+        )
+
+    def _is_stored(self, text: str) -> bool:
+        return self.typed and bool(_PLAIN.fullmatch(text))
+
+    def _is_doubtful(self, text: str) -> bool:
+        readings = {self._number(text, mark) for mark in ".,"}
+        return len(readings - {None}) > 1
+
+    def _number(self, text: str, mark: str | None) -> float | None:
+        return float(text) if self._is_stored(text) else number(text, "," if mark == "," else ".")
+
+    def days(self, dialect: Dialect) -> Array:
+        """Since 1970."""
+        if self.stored_as == "dates":
+            since = pd.to_datetime(self.cells, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
+            return since.dt.total_seconds().to_numpy(float, na_value=np.nan) / 86_400
+        if dialect.day_first is None:
+            self._refuse_any(
+                dates.needs_order,
+                "may begin with the day or with the month; say which with --dates, or write it as "
+                "2024-01-31",
+            )
+        return self._parsed(lambda text: dates.days(text, dialect.day_first is not False), "date")
+
+    def categories(self, dialect: Dialect, literal: bool = False) -> np.ndarray:
+        """Unless `literal`: without case or a full stop, and with 1, 1.0 and 1,0 the same."""
+
+        def name(text: str) -> str:
+            is_plain = re.fullmatch(r"-?(0|[1-9]\d{0,13})([.,]\d+)*", text)  # unlike a code
+            value = self._number(text, dialect.mark) if is_plain else None
+            return text.casefold().removesuffix(".") if value is None else f"{value:.15g}"
+
+        codes, written = self._written
+        return np.array(written if literal else list(map(name, self.texts)), object)[codes]
+
+    def _parsed(self, parse: Callable[[str], float | None], what: str) -> Array:
+        values = {
+            text: np.nan if not text or text.lower() in _UNKNOWN else parse(text)
+            for text in self.texts
+        }
+        self._refuse_any(
+            lambda text: values[text] is None,
+            f"is not a {what} in the form of the column's others; mend it, or leave it empty",
+        )
+        return np.array([values[text] for text in self.texts], float)[self._written[0]]
+
+    def _refuse_any(self, is_wrong: Callable[[str], bool], complaint: str) -> None:
+        for code, text in enumerate(self.texts):
+            if is_wrong(text):
+                place = self.place(int((self._written[0] == code).argmax()))
+                raise LoopfoldError(f"{place}: {text!r:.40} {complaint}")
+
+
+def frame_columns(frame: pd.DataFrame) -> list[Column]:
+    def column(index: int) -> Column:
+        name, cells = frame.columns[index], frame.iloc[:, index].infer_objects()
+        require(cells.dtype.kind != "c", "Complex data not supported")
+        cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
+        typed = cells.dtype == object and any(isinstance(c, Real) and c == c for c in cells)
+        return Column(str(name), cells, lambda row: f"row {row}, column {name!r}", typed)
+
+    return [column(index) for index in range(frame.shape[1])]

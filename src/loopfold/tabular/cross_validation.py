@@ -1,0 +1,133 @@
+"""Scores the table learner beside a linear model and gradient boosting, on the same folds."""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn import metrics
+from sklearn.base import clone, is_classifier
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from loopfold.config.options import Result
+from loopfold.errors import require
+from loopfold.progress import progress
+from loopfold.report.text import table
+from loopfold.tabular.ensemble import in_own_order
+from loopfold.tabular.mechanisms import Array
+
+log = logging.getLogger(__name__)
+
+FOLDS, FEWEST_ROWS, MOST_SCORED = 5, 10, 10_000
+OURS = "looped learner"
+
+
+def baselines(classifies: bool, rows: int, seed: int = 0) -> dict[str, Any]:
+    leaf = min(20, max(1, rows // 10))  # with the default of 20, few rows grow no tree at all
+    if classifies:
+        name, linear = "logistic regression", LogisticRegression(max_iter=1000)
+    else:
+        name, linear = "ridge regression", RidgeCV(np.logspace(-3, 4, 15))
+    boosting = HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor
+    return {
+        name: make_pipeline(SimpleImputer(add_indicator=True), StandardScaler(), linear),
+        "gradient boosting": boosting(
+            min_samples_leaf=leaf, early_stopping=False, random_state=seed
+        ),
+    }
+
+
+def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bool) -> Result:
+    require(
+        len(y) >= FEWEST_ROWS,
+        f"{len(y)} rows are too few to cross-validate; give {FEWEST_ROWS}, or some to predict",
+    )
+    classifies = is_classifier(estimator)
+    if classifies:
+        y = np.unique(y, return_inverse=True)[1]
+    require(np.ptp(y) > 0, "the target is the same in every row, so there is nothing to score")
+    require(
+        np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
+    )
+    x, y = in_own_order(x.clip(-1e150, 1e150), y.astype(float))
+    y = y.astype(int) if classifies else y
+    # Dealt in the order of the target, each fold gets its share of every class or size.
+    shuffled = np.random.default_rng(seed).permutation(len(y))
+    dealt = shuffled[np.argsort(y[shuffled], kind="stable")]
+    fold = np.argsort(dealt) % FOLDS
+    scored = np.sort(shuffled[:MOST_SCORED])
+    models = {OURS: estimator} | baselines(classifies, len(y), seed)
+    scores, losses = {}, {}
+    with progress("cross-validating", quiet) as report, warnings.catch_warnings(action="ignore"):
+        for done, (name, model) in enumerate(models.items()):
+            began = time.monotonic()
+            predicted = _held_out(
+                *(model, x, y, fold, scored),
+                lambda part: report((done + part) / len(models), name),  # noqa: B023
+            )
+            scores[name], losses[name] = _scores(predicted, y[scored])
+            scores[name]["seconds"] = time.monotonic() - began
+    heading = [name.replace("_", " ").replace("r2", "R²") for name in scores[OURS]]
+    drawn = table([["", *heading], *([name, *row.values()] for name, row in scores.items())])
+    method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows:"
+    return {name: value for name, value in scores[OURS].items() if name != "seconds"} | {
+        "rows": len(scored),
+        "scores": scores,
+        "summary": "\n\n".join([method, drawn, _advice(losses, classifies)]),
+    }
+
+
+def _held_out(
+    model: Any,
+    x: Array,
+    y: np.ndarray,
+    fold: np.ndarray,
+    scored: np.ndarray,
+    report: Callable[[float], None],
+) -> Array:
+    """Each scored row's prediction, or its probabilities, by a model that has not seen it."""
+    classifies = is_classifier(model)
+    predicted = np.zeros((len(y), y.max() + 1) if classifies else len(y))
+    for number in range(FOLDS):
+        report(number / FOLDS)
+        known, asked = fold != number, scored[fold[scored] == number]
+        filled = np.where(np.isnan(x[known]).all(0), 0, x)  # boosting refuses an empty column
+        if not classifies:
+            predicted[asked] = clone(model).fit(filled[known], y[known]).predict(filled[asked])
+        elif len(classes := np.unique(y[known])) == 1:
+            predicted[asked, classes[0]] = 1
+        else:
+            fitted = clone(model).fit(filled[known], y[known])
+            predicted[np.ix_(asked, classes)] = fitted.predict_proba(filled[asked])
+    return predicted[scored]
+
+
+def _scores(predicted: Array, y: np.ndarray) -> tuple[dict[str, float], Array]:
+    """And each row's loss."""
+    if predicted.ndim == 1:
+        errors = np.abs(predicted - y)
+        return {
+            "r2": metrics.r2_score(y, predicted),
+            "mean_absolute_error": errors.mean(),
+        }, errors**2
+    losses = -np.log(predicted[np.arange(len(y)), y].clip(1e-15))
+    return {"accuracy": (predicted.argmax(1) == y).mean(), "log_loss": losses.mean()}, losses
+
+
+def _advice(losses: dict[str, Array], classifies: bool) -> str:
+    best, second = sorted(losses, key=lambda name: losses[name].mean())[:2]
+    other = second if best == OURS else OURS
+    lead = losses[other] - losses[best]
+    clear = lead.mean() > 2 * lead.std() / len(lead) ** 0.5
+    measure = "log loss" if classifies else "squared error"
+    if not clear:
+        return f"By {measure}, {best} leads {other}, but by no more than chance would explain."
+    return f"By {measure}, {best} is clearly ahead of {other}" + (
+        "." if best == OURS else ", and is the better choice for this table."
+    )

@@ -1,0 +1,156 @@
+"""Runs a table learner on tables of any size, and averages over permutations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.interpolate import make_interp_spline
+from scipy.special import log_expit, softmax
+from torch import Tensor
+
+from loopfold.tabular.config import NORMAL_QUANTILES
+from loopfold.tabular.input_map import Scale, expand, moments
+from loopfold.tabular.learner import MOST_COLUMNS_SEEN, TableLearner
+from loopfold.tabular.mechanisms import Array
+
+EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
+NEW_ROWS_AT_ONCE = 4096
+RARE_SHARE = 1 / 8  # of a sample of the examples, kept for the rarer side of a binary target
+STRONGEST_SHARE = 3 / 4  # of a sample of the columns
+EXACT_UP_TO = 256  # examples. So few cost no more in float64, where rounding does not show.
+
+
+class _View(NamedTuple):
+    """What one run is shown."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    signs: Array  # of the columns
+    sign: int  # of the target
+    odds: float  # what the sample of rows took from the log-odds
+
+
+def in_own_order(x: Array, y: Array) -> tuple[Array, Array]:
+    """Sorted by a hash of each row, so that no sample depends on the order that they came in."""
+    odd = np.random.default_rng(0).integers(1 << 62, size=x.shape[1] + 1, dtype=np.uint64) | 1
+    bits = np.nan_to_num(np.column_stack([x, y]) + 0.0, nan=np.inf).view(np.uint64)
+    bits ^= bits >> np.uint64(29)
+    order = np.argsort(bits @ odd, kind="stable")
+    return x[order], y[order]
+
+
+@dataclass
+class Ensemble:
+    model: TableLearner
+    x: Array  # [examples, columns]
+    y: Array  # [examples]: numbers, or classes from 0
+    loops: int | None
+    permutations: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.model.to(torch.float64 if len(self.y) <= EXACT_UP_TO else torch.float32)
+        self.varying = np.flatnonzero(_varies(self.x))
+
+    def probabilities(self, new: Array, classes: int) -> Array:
+        """[new rows, classes]. Each of more than two is told from the rest, in runs of its own."""
+        if classes == 1 or not len(self.varying):
+            return np.tile(np.bincount(self.y.astype(int)) / len(self.y), (len(new), 1))
+        if classes == 2:
+            odds = self._average(new, self.y, binary=True)
+            return np.exp(log_expit(np.hstack([-odds, odds])))
+        each = [self._average(new, 1.0 * (self.y == one), binary=True) for one in range(classes)]
+        return softmax(log_expit(np.hstack(each)), axis=1)
+
+    def distribution(self, new: Array, levels: Array) -> tuple[Array, Array]:
+        """The means [new rows] and the quantiles [new rows, levels]."""
+        scale = Scale.of(torch.from_numpy(self.y)[None, :, None])
+        y = scale.standard(torch.from_numpy(self.y)[None, :, None]).flatten().numpy()
+        if not y.any():
+            return np.full(len(new), self.y[0]), np.full((len(new), len(levels)), self.y[0])
+        if len(self.varying):
+            out = self._average(new, y, binary=False)
+            # Between the learner's levels, and beyond them, the tails are taken to be normal.
+            lines = make_interp_spline(NORMAL_QUANTILES, np.sort(out[:, 1:]), k=1, axis=1)
+            out = np.hstack([out[:, :1], lines([NormalDist().inv_cdf(p) for p in levels])])
+        else:
+            out = np.tile([0, *np.quantile(y, levels)], (len(new), 1))
+        out = np.nan_to_num(scale.original(torch.from_numpy(out))[0].numpy())
+        return out[:, 0], out[:, 1:]
+
+    def _average(self, new: Array, y: Array, binary: bool) -> Array:
+        """[new rows, 1] log-odds, or a mean and the quantiles side by side."""
+        runs = (self._run(view, new, y, binary) for view in self._views(y, binary))
+        return sum(runs, np.zeros(())) / self.permutations
+
+    @torch.inference_mode()
+    def _run(self, view: _View, new: Array, y: Array, binary: bool) -> Array:
+        examples, parts = self.x[np.ix_(view.rows, view.columns)], []
+        targets = torch.from_numpy(view.sign * y[view.rows] + (binary and view.sign < 0))[None]
+        for first in range(0, len(new), NEW_ROWS_AT_ONCE):
+            x = np.vstack([examples, new[first : first + NEW_ROWS_AT_ONCE, view.columns]])
+            cells = torch.from_numpy(x * view.signs)[None]
+            out = self.model(cells, targets, torch.tensor([binary]), self.loops)
+            if binary:
+                part = view.sign * out.log_odds.mT.double() + view.odds
+            else:
+                quantiles = out.quantiles if view.sign > 0 else out.quantiles.flip(-1)
+                both = torch.cat([out.mean[..., None], quantiles], -1)
+                part = view.sign * out.scale.original(both)[0]
+            parts.append(part.numpy())
+        return np.vstack(parts)
+
+    def _views(self, y: Array, binary: bool) -> Iterator[_View]:
+        """The first four flip the target and all columns, in every combination."""
+        rng = np.random.default_rng(self.seed)
+        order = rng.permutation(len(y))
+        for number in range(self.permutations):
+            rows, odds = self._rows(order, y, binary, number)
+            columns = self._columns(rows, y, rng)
+            signs = np.full(len(columns), (-1.0) ** (number in (1, 2)))
+            signs = signs if number < 4 else rng.choice([-1.0, 1.0], len(columns))
+            yield _View(rows, columns, signs, (-1) ** number, odds)
+
+    def _rows(
+        self, order: np.ndarray, y: Array, binary: bool, number: int
+    ) -> tuple[np.ndarray, float]:
+        """Of too many examples, each run takes the next ones."""
+        most = EXAMPLES_FACTOR * self.model.config.context
+        if len(y) <= most:
+            return np.arange(len(y)), 0.0
+        if not binary:
+            return _next(order, most, number), 0.0
+        yes, no = order[y[order] == 1], order[y[order] == 0]
+        kept = max(1, round(RARE_SHARE * most))
+        count = max(round(most * len(yes) / len(y)), min(len(yes), kept))
+        count = min(count, most - min(len(no), kept))
+        rows = np.concatenate([_next(yes, count, number), _next(no, most - count, number)])
+        return rows, float(np.log(len(yes) / count * (most - count) / len(no)))
+
+    def _columns(self, rows: np.ndarray, y: Array, rng: np.random.Generator) -> np.ndarray:
+        """Of too many columns, those that vary most with the target, and a draw of the others."""
+        if len(self.varying) <= MOST_COLUMNS_SEEN:
+            return self.varying
+        target = torch.from_numpy(y[rows] - y[rows].mean())[None]
+        groups = np.array_split(self.varying, len(self.varying) // 32)
+        strengths = [_strength(torch.from_numpy(self.x[np.ix_(rows, g)]), target) for g in groups]
+        ranked = self.varying[torch.cat(strengths).argsort(descending=True, stable=True).numpy()]
+        kept = round(STRONGEST_SHARE * MOST_COLUMNS_SEEN)
+        drawn = rng.choice(ranked[kept:], MOST_COLUMNS_SEEN - kept, replace=False)
+        return np.concatenate([ranked[:kept], drawn])
+
+
+def _varies(x: Array) -> np.ndarray:
+    gaps = np.isnan(x)
+    return (np.fmax.reduce(x) > np.fmin.reduce(x)) | (gaps.any(0) & ~gaps.all(0))
+
+
+def _next(rows: np.ndarray, count: int, number: int) -> np.ndarray:
+    return rows.take(np.arange(count) + number * count, mode="wrap")
+
+
+def _strength(x: Tensor, target: Tensor) -> Tensor:
+    return moments(expand(x[None], len(x), x.dtype)[0], target)[0].abs().amax(-1)

@@ -1,0 +1,104 @@
+"""The objective of the table learner."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from loopfold.config.schedule import Loops, draw_loops
+from loopfold.data.text.windows import mix
+from loopfold.kernels.gpu.graphs import to_device
+from loopfold.tabular.config import LEVELS
+from loopfold.tabular.input_map import expand
+from loopfold.tabular.learner import MOST_COLUMNS_SEEN, TableLearner
+from loopfold.tabular.prior import draw_table
+from loopfold.training.objective import Loss, Objective
+
+FEWEST_EXAMPLES, FEWEST_ASKED = 10, 56
+ASKED_IN_BUNDLE = 336  # so that tables of every size weigh the same
+CLASS_SHARE, WIDE_SHARE = 0.65, 0.06
+VALIDATED = 40  # bundles
+
+
+class Bundle(NamedTuple):
+    """Tables of one shape, which are one row of a batch."""
+
+    bases: Tensor  # [tables, examples + asked, columns, bases]
+    ties: Tensor  # [tables, columns]
+    y: Tensor  # [tables, examples + asked]
+    binary: Tensor  # [tables]
+    examples: int
+
+
+class TablePrior(Objective):
+    model: TableLearner
+    metric, unit = "loss", "rows"
+    is_regular, shapes = False, "many"  # each bundle has a shape of its own
+
+    def __init__(self, model: TableLearner, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self.model, self.batch_size, self.seed = model, batch_size, seed
+
+    def batch(self, step: int, rows: range) -> list[tuple[Bundle, Loops]]:
+        seeds = {row: mix(self.seed, step, row) for row in rows}
+        return [
+            (self._bundle(seed, row, self.batch_size), draw_loops(self.model.config, seed) or None)
+            for row, seed in seeds.items()
+        ]
+
+    def forward(self, batch: list[tuple[Bundle, Loops]]) -> Loss:
+        total, count = self.model.head.weight.new_zeros(()), 0
+        for bundle, loops in batch:
+            asked = bundle.y.shape[1] - bundle.examples
+            total = total + self._losses(bundle, loops).sum() * asked
+            count += len(bundle.y) * asked
+        return Loss(total, count, torch.zeros_like(total))
+
+    @torch.no_grad()
+    def validate(self, rows: int) -> dict[str, float]:
+        """On the same tables whatever the seed, so that runs can be compared."""
+        bundles = [self._bundle(mix(-1, row), row, VALIDATED) for row in range(VALIDATED)]
+        bundles = tree_map_only(Tensor, lambda t: t.to(self.model.head.weight.device), bundles)
+        loops = tuple(shape.loops for shape in self.model.config.shapes if shape.looped) or None
+        losses = [self._losses(bundle, loops).mean() for bundle in bundles]
+        return {"loss": float(torch.stack(losses).mean())}
+
+    def _bundle(self, seed: int, stratum: int, strata: int) -> Bundle:
+        """The strata part the logarithm of the examples, so every step has all sizes."""
+        rng, most = np.random.default_rng(seed), self.model.config.context
+        fewest = min(FEWEST_EXAMPLES, most)
+        examples = round(fewest * (most / fewest) ** ((stratum + rng.random()) / strata))
+        asked = min(max(FEWEST_ASKED, examples // 2), ASKED_IN_BUNDLE)
+        usual = rng.lognormal(2.2, 0.7) if rng.random() > WIDE_SHARE else rng.lognormal(4, 0.6)
+        columns = min(max(1, round(usual)), MOST_COLUMNS_SEEN)
+        binary = rng.random(round(ASKED_IN_BUNDLE / asked)) < CLASS_SHARE
+        tables = [draw_table(rng, examples + asked, columns, classes) for classes in binary]
+        # Of several classes, the learner tells one from the rest.
+        ys = [
+            y == rng.choice(np.unique(y[:examples])) if classes else y * rng.choice([-1, 1])
+            for (_, y), classes in zip(tables, binary, strict=True)
+        ]
+        arrays = np.stack([table.x for table in tables]), np.stack(ys).astype(float), binary
+        x, y, flags = map(torch.from_numpy, arrays)
+        return Bundle(
+            *expand(x.double(), examples, self.model.head.weight.dtype), y, flags, examples
+        )
+
+    def _losses(self, bundle: Bundle, loops: Loops) -> Tensor:
+        """[tables]. A regression's errors count by their logarithm, as a likelihood's would."""
+        n = bundle.examples
+        out = self.model.from_bases(
+            bundle.bases, bundle.ties, bundle.y[:, :n], bundle.binary, loops
+        )
+        labels = (bundle.y[:, n:] * bundle.binary[:, None]).to(out.mean)
+        entropy = F.binary_cross_entropy_with_logits(out.log_odds, labels, reduction="none")
+        target = out.scale.standard(bundle.y[:, n:, None]).clamp(-10, 10).to(out.mean)
+        squared = (out.mean - target[..., 0]).square().mean(1)
+        above = target - out.quantiles
+        levels = to_device(torch.tensor(LEVELS, dtype=target.dtype), target.device)
+        pinball = torch.maximum(levels * above, (levels - 1) * above).mean((1, 2))
+        of_numbers = (squared / 0.01).log1p() / 8 + (pinball / 0.02).log1p() / 4
+        return entropy.mean(1).where(bundle.binary, of_numbers)

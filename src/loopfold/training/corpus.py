@@ -1,0 +1,122 @@
+"""`loopfold prepare`, and the same work on behalf of `train`."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+from loopfold.config.options import Prepare, Result, takes
+from loopfold.config.overrides import DEFAULT_VOCABULARY
+from loopfold.config.records import differences
+from loopfold.data.files.sources import find_files, fingerprint
+from loopfold.data.text.store import (
+    Store,
+    build_store,
+    claim_folder,
+    is_store,
+    name_files,
+    open_store,
+)
+from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
+from loopfold.errors import require
+from loopfold.progress import progress
+from loopfold.training.distributed.group import team
+from loopfold.training.run_folder import locked
+
+log = logging.getLogger(__name__)
+
+
+class Corpus:
+    """The text that some options name: files to tokenise, or a store that is ready."""
+
+    def __init__(
+        self,
+        options: Prepare,
+        default_vocabulary: int = DEFAULT_VOCABULARY,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        """`tokenizer` is a model's, which leaves no choice."""
+        self.options = options
+        self.ready = next(filter(is_store, options.data), None)
+        if self.ready:
+            others = options.data[1:], options.valid, options.field, options.tokenizer
+            require(
+                not any(others) and not options.vocab_size,
+                f"{self.ready} is tokenised already, so it takes no other --data, --valid, "
+                "--field, --tokenizer or --vocab-size; give those to prepare",
+            )
+            store = open_store(self.ready)
+            if tokenizer:
+                require_tokenizer(store, tokenizer, self.ready)
+            self.source = store.source
+            return
+        require(
+            options.out.resolve() not in [path.resolve() for path in options.data if path.is_dir()],
+            f"{options.out} holds the data, so it cannot be --out too; name a folder inside it",
+        )
+        self.valid = find_files(options.valid, skip=[options.out])
+        self.train = _without(find_files(options.data, skip=[options.out]), self.valid)
+        name = options.tokenizer or "bpe"
+        self.tokenizer = tokenizer or (None if name == "bpe" else given_tokenizer(name))
+        if self.tokenizer and name != "bytes":  # known by its content, like the data
+            name = hashlib.sha256(self.tokenizer.to_json().encode()).hexdigest()[:16]
+        self.source = {
+            "data": fingerprint(self.train),
+            "valid": fingerprint(self.valid) if self.valid else None,
+            "field": options.field,
+            "tokenizer": name,
+            "vocab_size": None if self.tokenizer else options.vocab_size or default_vocabulary,
+        }
+
+    def store(self, folder: Path) -> Store:
+        """The ready store, or the one in `folder`, which is built if there is none."""
+        if self.ready:
+            return open_store(self.ready)
+        if team().by_lead(lambda: is_store(folder)):
+            existing = open_store(folder)
+            changed = ", ".join(name for name, *_ in differences(existing.source, self.source))
+            require(
+                not changed,
+                f"{folder} was prepared with another {changed}; delete it, or use another --out",
+            )
+            return existing
+        team().by_lead(lambda: self._build(folder))
+        return open_store(folder)
+
+    def _build(self, folder: Path) -> None:
+        claim_folder(folder)
+        train, field = self.train, self.options.field
+        log.info("Tokenising %s.", name_files(train))
+        with progress("tokenising", self.options.quiet) as report:
+            tokenizer = self.tokenizer or train_bpe(train, field, self.source["vocab_size"])
+            build_store(folder, tokenizer, train, self.valid, field, self.source, report)
+
+
+def require_tokenizer(store: Store, tokenizer: Tokenizer, folder: Path) -> None:
+    require(
+        store.tokenizer.to_json() == tokenizer.to_json(),
+        f"{folder} was prepared with another tokenizer than the model's; give the text itself",
+    )
+
+
+def _without(train: list[Path], valid: list[Path]) -> list[Path]:
+    held_out = {path.resolve() for path in valid}
+    rest = [path for path in train if path.resolve() not in held_out]
+    if not rest:
+        log.warning("--valid is the training text itself, so its score will flatter the model.")
+    return rest or train
+
+
+@takes(Prepare)
+def prepare(options: Prepare) -> Result:
+    """Tokenises text into a store that `train_lm` takes as its data."""
+    corpus, out = Corpus(options), options.out
+    require(not corpus.ready, f"{corpus.ready} is tokenised already; give it to train as --data")
+    with locked(out):
+        store = corpus.store(out)
+    return {
+        "out": str(out),
+        "vocab_size": store.tokenizer.size,
+        "train_tokens": len(store.train),
+        "valid_tokens": len(store.valid),
+        "bytes_per_token": store.train.bytes_per_token,
+    }

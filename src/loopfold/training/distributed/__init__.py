@@ -1,0 +1,1 @@
+"""Training under torchrun, with DDP or FSDP2."""

@@ -1,0 +1,138 @@
+"""An objective in one process, copied to several by DDP, or sharded among them by FSDP2."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from loopfold.config.footprint import stage_sharding
+from loopfold.hardware import Hardware
+from loopfold.nn.block import Block
+from loopfold.nn.trunk import Trunk
+from loopfold.training.distributed.group import team
+from loopfold.training.distributed.shards import local, own_part
+from loopfold.training.objective import Objective
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """Whatever reads the weights runs as this module's forward, where the wrappers' hooks are."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class Alone:
+    """After a step's last micro-batch, the gradients are their mean over the team."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.root: nn.Module = _Root(objective)
+
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
+        """Around its forward pass through `root`, and its backward pass."""
+        return nullcontext()
+
+    def consult(self, work: Callable[[], T]) -> T:
+        """Runs the model outside a step. All members get the lead's result, and so stay agreed."""
+        with torch.no_grad():
+            return team().leads_own(self._with_weights(work))
+
+    def placed(self, tensor: Tensor) -> Tensor:
+        """A checkpoint's tensor as this process holds it. For a meta tensor, room for one."""
+        return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
+
+    def _with_weights(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class _Replicated(Alone):
+    def __init__(self, objective: Objective) -> None:
+        self.root = self.ddp = nn.parallel.DistributedDataParallel(
+            _Root(objective), gradient_as_bucket_view=True
+        )
+
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if is_last else self.ddp.no_sync()
+
+
+class _Sharded(Alone):
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        from torch.distributed.device_mesh import init_device_mesh  # both are slow to import
+        from torch.distributed.fsdp import fully_shard
+
+        super().__init__(objective)
+        self.mesh, self.device = init_device_mesh(device.type, (team().size,)), device
+        parts = _set_parts_aside(objective)
+        brief, lasting = _units(objective)
+        self.lasting: list[Any] = [*lasting, self.root]  # gathered from first use to last
+        for unit in [*brief, *self.lasting]:
+            fully_shard(unit, mesh=self.mesh, reshard_after_forward=unit in brief)
+        for block, saved in parts.items():
+            block.to_empty(device=device)
+            for weight in block.parameters():
+                local(weight.detach()).copy_(saved.pop(0))
+
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        for unit in self.lasting:
+            unit.set_requires_gradient_sync(is_last, recurse=False)
+            unit.set_reshard_after_backward(is_last, recurse=False)
+        yield
+
+    def placed(self, tensor: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor, Shard
+
+        if tensor.ndim == 0:  # an optimiser's count of steps
+            return super().placed(tensor)
+        part = super().placed(own_part(tensor)).to(self.device, copy=True)
+        return DTensor.from_local(
+            part, self.mesh, [Shard(0)], shape=tensor.shape, stride=tensor.stride()
+        )
+
+    def _with_weights(self, work: Callable[[], T]) -> T:
+        result = self.root(work)
+        for unit in self.lasting:
+            unit.reshard()
+        return result
+
+
+def _units(objective: Objective) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The blocks that are gathered for each use, and the stages that are gathered once a step."""
+    brief: list[nn.Module] = []
+    lasting: list[nn.Module] = []
+    for trunk in objective.modules():
+        if isinstance(trunk, Trunk) and objective.is_regular:
+            for stage, how in zip(trunk.stages, stage_sharding(trunk.config), strict=True):
+                brief += [*stage.get_submodule("blocks").children()] * (how == "blocks")
+                lasting += [stage] * (how == "stage")
+    return brief, lasting
+
+
+def _set_parts_aside(objective: Objective) -> dict[Block, list[Tensor]]:
+    """Blocks that were cut as they were made get their whole shapes back, without values."""
+    parts = {}
+    for block in objective.modules():
+        if isinstance(block, Block) and hasattr(next(block.parameters()), "whole_shape"):
+            parts[block] = [weight.data for weight in block.parameters()]
+            for module in block.modules():
+                for name, weight in list(module.named_parameters(recurse=False)):
+                    shape = vars(weight)["whole_shape"]
+                    setattr(module, name, nn.Parameter(weight.new_empty(shape, device="meta")))
+    return parts
+
+
+def parallel(objective: Objective, hardware: Hardware) -> Alone:
+    """Sharding replaces the objective's parameters, so optimisers are made after this."""
+    if hardware.shard:
+        spread: Alone = _Sharded(objective, hardware.device)
+    else:
+        spread = _Replicated(objective) if team().launched else Alone(objective)
+    objective.consult = spread.consult  # type: ignore[method-assign]
+    return spread

@@ -1,0 +1,55 @@
+"""Tensors that may be cut along their first axis among the team. Others pass through."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from loopfold.nn.block import Block
+from loopfold.training.distributed.group import team
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # DTensor's own module is slow to import
+
+
+def local(tensor: Any) -> Tensor:
+    """This process's part, as a view."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """Of a whole tensor, as FSDP cuts it: the last parts may be shorter, or empty."""
+    size = -(-len(tensor) // team().size)
+    return tensor[team().rank * size :][:size]
+
+
+@torch.no_grad()
+def assign(tensor: Tensor, values: Tensor) -> None:
+    """`values` are whole."""
+    local(tensor).copy_(own_part(values) if is_sharded(tensor) else values)
+
+
+@contextmanager
+def keeping_own_parts() -> Iterator[None]:
+    """Cuts each block's weights as soon as it is made, so that a model is never whole.
+
+    The draws are those of a single process. Such a model is fit only to be sharded.
+    """
+
+    def cut(parent: nn.Module, name: str, block: nn.Module) -> None:
+        if isinstance(block, Block):
+            for weight in block.parameters():
+                if not (weight.is_meta or hasattr(weight, "whole_shape")):
+                    vars(weight)["whole_shape"] = weight.shape
+                    weight.data = own_part(weight.data).clone()
+
+    with register_module_module_registration_hook(cut):
+        yield

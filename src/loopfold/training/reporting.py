@@ -1,0 +1,90 @@
+"""`loopfold report`, and the same work on behalf of every run and study."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from loopfold.commands.compare.options import Report
+from loopfold.config.options import Result, takes
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.files import read_record, write_text
+from loopfold.models.folder import CONFIG, read_config
+from loopfold.report.page import Run, run_page, study_page
+from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, STUDY, RunFolder
+
+
+@takes(Report)
+def write_report(options: Report) -> Result:
+    """Writes report.html again, from what a run or a study has stored."""
+    folder = options.folder
+    require(folder.is_dir(), f"{folder} is no folder; name the --out of a run or a study")
+    with _damage(folder):
+        if (folder / STUDY).exists():
+            write_study_report(folder, read_record(folder / STUDY))
+        else:
+            require(
+                (folder / RECORD).exists(),
+                f"{folder} has no {RECORD} and no {STUDY}; name the --out of a run or a study",
+            )
+            write_run_report(folder, RunFolder(folder).record)
+    return {"report": str(folder / REPORT)}
+
+
+def write_run_report(folder: Path, record: dict[str, Any]) -> None:
+    write_text(folder / REPORT, run_page(_run(folder, record)))
+
+
+def write_study_report(folder: Path, record: dict[str, Any]) -> None:
+    runs = {
+        row["layout"]: [
+            _run(folder / name, RunFolder(folder / name).record)
+            for name in row["runs"]
+            if (folder / name / RECORD).exists()
+        ]
+        for row in record["result"]["ranking"]
+    }
+    write_text(folder / REPORT, study_page(record["result"], runs, record["command"]))
+
+
+def _run(folder: Path, record: dict[str, Any]) -> Run:
+    saved = folder / CONFIG  # a learner's loops change as it trains
+    require(
+        saved.exists() or "model" in record["settings"],
+        f"{folder} has no model yet; run its command again, and then report",
+    )
+    plain = read_record(saved) if saved.exists() else record["settings"]["model"]
+    plain.pop("model", None)  # its kind
+    probed = record.get("result") and (folder / PROBE).exists()
+    return Run(
+        read_config(plain, saved),
+        list(_log(folder / METRICS)),
+        record.get("result") or {},
+        read_record(folder / PROBE) if probed else {},
+        record.get("command", ""),
+    )
+
+
+def _log(path: Path) -> Iterator[dict[str, float]]:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield json.loads(line)
+        except (ValueError, RecursionError):
+            # A run that is alive, or was killed, may have half a last line.
+            require(not line.endswith(b"\n"), f"{path}, line {number} is damaged; remove the line")
+
+
+@contextmanager
+def _damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except LoopfoldError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise LoopfoldError(
+            f"the records in {folder} are damaged ({type(error).__name__}: {first_line(error)}); "
+            "restore them"
+        ) from None

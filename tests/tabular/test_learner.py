@@ -1,0 +1,70 @@
+"""Laws of the table learner, in float64 with every weight drawn."""
+
+import pytest
+import torch
+
+import loopfold
+from loopfold.config.cost import cost
+from loopfold.nn.frame import Scope, TableFrame
+from loopfold.tabular.config import table_config
+from loopfold.tabular.learner import TableLearner
+
+EXAMPLES = 12
+
+
+def drawn(layout="1x3"):
+    model = TableLearner(table_config(layout, width=16)).double().eval()
+    for weight in model.parameters():
+        weight.data.normal_(std=0.2)
+    return model
+
+
+def tables():
+    x = torch.randn(2, 20, 5, dtype=torch.float64).exp()
+    x[torch.rand(x.shape) < 0.1] = torch.nan
+    y = torch.stack([torch.arange(EXAMPLES) % 2, torch.randn(EXAMPLES)]).double()
+    return x, y, torch.tensor([True, False])
+
+
+def answers(model, x, y, binary):
+    out = model(x, y, binary)
+    return torch.cat([out.log_odds[..., None], out.mean[..., None], out.quantiles], -1)
+
+
+@pytest.mark.parametrize("layout", ["1x3", "2", "1-1x2-1"])
+def test_neither_order_nor_units_nor_other_new_rows_matter(layout):
+    model, (x, y, binary) = drawn(layout), tables()
+    usual = answers(model, x, y, binary)
+    assert usual.std(1).min() > 1e-6
+    order = torch.randperm(EXAMPLES)
+    shuffled = torch.cat([x[:, order], x[:, EXAMPLES:]], 1)[..., torch.randperm(5)]
+    torch.testing.assert_close(answers(model, shuffled, y[:, order], binary), usual)
+    torch.testing.assert_close(answers(model, x * 1e300 / 1e3 + 1e298, y, binary), usual)
+    torch.testing.assert_close(answers(model, x[:, : EXAMPLES + 1], y, binary), usual[:, :1])
+
+
+def test_attention_equals_its_formula():
+    attention, n = drawn().trunk.stages[0].blocks[0].attention, EXAMPLES
+    x, points = torch.randn(1, 20, 16).double(), torch.randn(1, 9, 20, 4).double()
+    frame = TableFrame.of(points, n)
+    q, k, v = (
+        part(x[0]).unflatten(-1, (heads, -1)).transpose(0, 1)
+        for part, heads in ((attention.query, 3), (attention.key, 3), (attention.value, 10))
+    )
+    itself, near, along = torch.eye(20, n, dtype=torch.bool), points[0, :3], points[0, 3:]
+    distances = torch.cdist(near, near[:, :n]).square()
+    scores = q[..., :-1] @ k[:, :n].mT - q[..., -1:].exp() * distances / 2
+    weights = [
+        scores.masked_fill(itself, -torch.inf).softmax(-1),
+        (along @ along[:, :n].mT).masked_fill(itself, 0) / n,
+        torch.full((1, 20, n), 1 / n, dtype=torch.float64),
+    ]
+    expected = attention.output((torch.cat(weights) @ v[:, :n]).transpose(0, 1).flatten(1))
+    torch.testing.assert_close(attention(x, x, x, Scope(frame, frame))[0][0], expected)
+
+
+def test_it_is_counted_saved_and_loaded(tmp_path):
+    model, inputs = drawn("1-1x2").float(), tables()
+    assert cost(model.config).parameters == sum(weight.numel() for weight in model.parameters())
+    loopfold.save(model, tmp_path)
+    assert torch.equal(answers(loopfold.load(tmp_path), *inputs), answers(model, *inputs))
