@@ -11,8 +11,8 @@ import transformers
 import loopfold
 from benchmarks.measure import race, set_up
 from loopfold.data.files.rows import RowFile
-from loopfold.encoders.pair_tokenizer import Sequencer
-from loopfold.encoders.tasks.roles import Wishes, find_columns
+from loopfold.encoders.pair_tokenizer import PairTokenizer
+from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.running import any_task, served
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -45,8 +45,11 @@ def sentiment(folder):
         loopfold.load(SENTIMENT),
     )
     file, head = RowFile(path), ours.config.encoder.head
-    columns = find_columns(file, Wishes(), head, labelled=False)
-    task, rows = any_task(columns, head, Sequencer(ours.tokenizer_json, SENTIMENT, 512)), list(file)
+    columns = find_columns(file, ColumnOverrides(), head, labelled=False)
+    task, rows = (
+        any_task(columns, head, PairTokenizer(ours.tokenizer_json, SENTIMENT, 512)),
+        list(file),
+    )
 
     def their_logits(size):
         ids = sorted(tokenizer([row.cells[0] for row in rows])["input_ids"], key=len)
@@ -117,8 +120,11 @@ def states(folder):
     for name in OTHERS:
         (model, tokenizer), ours = peer(name, ""), loopfold.load(name)
         batch = tokenizer(*map(list, zip(*pairs, strict=True)), padding=True, return_tensors="pt")
-        sequencer, real = Sequencer(ours.tokenizer_json, name, 512), batch["attention_mask"] == 1
-        pieces = [sequencer.join(*(text.ids for text in sequencer.encode(p))) for p in pairs]
+        tokenizer, real = (
+            PairTokenizer(ours.tokenizer_json, name, 512),
+            batch["attention_mask"] == 1,
+        )
+        pieces = [tokenizer.join(*(text.ids for text in tokenizer.encode(p))) for p in pairs]
         same = [id_ for piece in pieces for id_ in piece.ids] == batch["input_ids"][real].tolist()
         hidden = ours.encode(batch["input_ids"], real, batch.get("token_type_ids")).hidden
         difference = (hidden - model(**batch).last_hidden_state)[real].abs().max()

@@ -19,7 +19,7 @@ from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware, keep_freed_memory
 from loopfold.training import update
 from loopfold.training.distributed import parallel
-from loopfold.training.distributed.group import Team, team
+from loopfold.training.distributed.group import ProcessGroup, world
 from loopfold.training.distributed.shards import keeping_own_parts
 from loopfold.training.update import Updater
 
@@ -39,19 +39,19 @@ def updater(layout, width, batch_size, shard=False, recompute=False):
 def seconds_a_step(case):
     """The contestants take turns. While the lead steps alone, the other process waits."""
     keep_freed_memory()
-    members, half = team(), case | {"batch_size": case["batch_size"] // 2}
+    members, half = world(), case | {"batch_size": case["batch_size"] // 2}
     ddp, fsdp = updater(**case), updater(**case, shard=True)
-    with outside_the_team():
+    with outside_the_group():
         alone, unconnected = updater(**case), updater(**half)
 
     def step_outside(made, is_idle=False):
         if not is_idle:
-            with outside_the_team():
+            with outside_the_group():
                 made.step(0, 1e-3)
         members.most(0)
 
     runs = {
-        "one process": lambda: step_outside(alone, is_idle=not members.leads),
+        "one process": lambda: step_outside(alone, is_idle=not members.is_rank_zero),
         "DDP": lambda: ddp.step(0, 1e-3),
         "FSDP2": lambda: fsdp.step(0, 1e-3),
         "two halves that exchange nothing": lambda: step_outside(unconnected),
@@ -60,8 +60,11 @@ def seconds_a_step(case):
 
 
 @contextmanager
-def outside_the_team():
-    with mock.patch.object(update, "team", Team), mock.patch.object(parallel, "team", Team):
+def outside_the_group():
+    with (
+        mock.patch.object(update, "world", ProcessGroup),
+        mock.patch.object(parallel, "world", ProcessGroup),
+    ):
         yield
 
 

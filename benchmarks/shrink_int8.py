@@ -14,10 +14,10 @@ from benchmarks.imported import SENTIMENT
 from benchmarks.measure import THREADS, set_up
 from loopfold.data.batching import Limits, run_rows
 from loopfold.data.files.rows import RowFile
-from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.shrink.peer import transformers_peer
 from loopfold.encoders.shrink.timing import Stopwatch, run_of
-from loopfold.encoders.tasks.roles import Wishes, find_columns
+from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.running import labelled_task
 
 CPU = torch.device("cpu")
@@ -59,8 +59,8 @@ def main():
     logging.disable(logging.WARNING)
     original = loopfold.load(SENTIMENT)
     head, file = original.settings.head, RowFile(arguments.file)
-    columns = find_columns(file, Wishes(), head, labelled=True)
-    task = labelled_task(columns, head, Sequencer(original.tokenizer_json, SENTIMENT, 512))
+    columns = find_columns(file, ColumnOverrides(), head, labelled=True)
+    task = labelled_task(columns, head, PairTokenizer(original.tokenizer_json, SENTIMENT, 512))
     examples = task.examples(list(file))
     rows = [(example.pieces[0].ids, None) for example in examples]
     gold = torch.tensor([task.gold(example.row) for example in examples])

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-Report = Callable[[float | None, str], None]  # takes the share that is done, if known, and a status
-
+ReportProgress = Callable[[float | None, str], None]  # the share done, if known, and a status
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -19,7 +18,7 @@ def launched_rank() -> int | None:
 
 
 @contextmanager
-def progress(title: str, quiet: bool = False) -> Iterator[Report]:
+def progress(title: str, quiet: bool = False) -> Iterator[ReportProgress]:
     if quiet or launched_rank():
         yield lambda share, status: None
     elif sys.stderr.isatty():

@@ -4,7 +4,7 @@ import torch
 
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.encoders.masking import Masker
-from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer
 from tests.support import prose
 
 
@@ -60,9 +60,9 @@ def test_spans_are_whole_words(tokenizer):
 
 def test_pretraining_rows_are_laid_out_as_texts_will_be(tokenizer):
     tokens, rows = masked(tokenizer, spans=False, rows=10)
-    sequencer = Sequencer(tokens.json, "", 200)
+    tokenizer = PairTokenizer(tokens.json, "", 200)
     assert {int(types[-1]) for types in rows.types} == {0, 1}
     for ids, types in zip(rows.original.tolist(), rows.types.tolist(), strict=True):
         cut = ids.index(tokens.separator)
-        piece = sequencer.join(*filter(None, [ids[1:cut], ids[cut + 1 : -1]]))
+        piece = tokenizer.join(*filter(None, [ids[1:cut], ids[cut + 1 : -1]]))
         assert (piece.ids, piece.types or types) == (ids, types)

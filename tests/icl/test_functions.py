@@ -61,7 +61,7 @@ def test_a_users_class_is_seeded_measured_and_leaves_no_trace(tmp_path):
         ("quadratic", "choose from linear, .*FILE.py:FUNCTION"),
         ("none.py:f", "does not exist"),
         ("math:f", "no function named 'f'"),
-        (lambda xs: xs, r"into numbers \[rows, points\]"),
+        (lambda xs: xs, r"into numbers \[batch, points\]"),
         (lambda xs: xs[..., 0].log(), "not a finite"),
         (lambda xs: xs[..., 0] * 0, "only zeros"),
     ],

@@ -7,7 +7,12 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import Learner, Prompt
 from loopfold.config.presets import preset_training
-from loopfold.config.presets.looped import PAPER_SYLLABUS, Syllabus, paper_learner, tuned_learner
+from loopfold.config.presets.looped import (
+    PAPER_CURRICULUM,
+    CurriculumConfig,
+    paper_learner,
+    tuned_learner,
+)
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
 from loopfold.icl.curriculum import DIMS_BY, LOOPS_BY, MOST_LOOPS, Curriculum
@@ -21,7 +26,7 @@ PROMPT = Prompt(dims=4, examples=8, task="linear")
 
 def test_the_windowed_loss_and_its_gradients_are_the_papers():
     model = randomised(paper_learner(PROMPT, "1x5", width=16, heads=2))
-    syllabus = replace(PAPER_SYLLABUS, loops=5, window=3, loop_curriculum=False)
+    syllabus = replace(PAPER_CURRICULUM, loops=5, window=3, loop_curriculum=False)
     objective = InContext(model, find_task("linear", 4), syllabus, batch_size=3, seed=0)
     xs, ys, _ = batch = objective.batch(0, range(3))
     loss = objective(batch)
@@ -50,7 +55,7 @@ def test_the_windowed_loss_and_its_gradients_are_the_papers():
     ],
 )
 def test_the_papers_curricula(name, step, level):
-    curriculum = Curriculum(PAPER_SYLLABUS, loopfold.preset(f"looped-{name}").prompt)
+    curriculum = Curriculum(PAPER_CURRICULUM, loopfold.preset(f"looped-{name}").prompt)
     curriculum.advance(step, 0.5, probe=None)
     assert astuple(curriculum.level)[:4] == level and curriculum.draw_loops(0) == level[2]
 
@@ -68,7 +73,7 @@ def test_the_papers_recipe():
 
 def levels(error_of_pass, **syllabus):
     """The level at each of 1,000 steps, for a learner whose errors are given."""
-    curriculum, seen = Curriculum(Syllabus(**syllabus), Prompt(dims=20, examples=40)), []
+    curriculum, seen = Curriculum(CurriculumConfig(**syllabus), Prompt(dims=20, examples=40)), []
 
     def probe():
         errors = [error_of_pass(n + 1) for n in range(curriculum.level.loops)]
@@ -98,7 +103,9 @@ def test_loops_are_added_while_they_help():
 def trained(layout, micro_batch=6, symmetric=True):
     torch.manual_seed(0)
     model = Learner(tuned_learner(PROMPT, layout, width=30)).double()
-    objective = InContext(model, find_task("linear", 4), Syllabus(symmetric=symmetric), 6, seed=0)
+    objective = InContext(
+        model, find_task("linear", 4), CurriculumConfig(symmetric=symmetric), 6, seed=0
+    )
     recipe = Recipe(optimizer="adamw", batch_size=6)
     updater = Updater(objective, recipe, Hardware.choose("cpu"), micro_batch)
     for step in range(5):

@@ -4,7 +4,7 @@ from sklearn.model_selection import train_test_split
 from torch.testing import assert_close
 
 from loopfold import LoopfoldError
-from loopfold.icl.openml import Rows, Split, Tables, held_out_prompts, read_split
+from loopfold.icl.openml import Rows, Tables, TableSplit, held_out_prompts, read_split
 
 ROWS = [(1000.5 + 7 * i, -(i % 7) / 4, i % 2) for i in range(100)]
 CLEAN = "size,depth,label\n" + "".join(f"{a},{b},{label}\n" for a, b, label in ROWS)
@@ -70,7 +70,7 @@ def test_a_prompt_has_distinct_rows_of_one_table(size):
     def rows(first):
         return Rows(first + torch.arange(size)[:, None], torch.zeros(size))
 
-    tables = Tables([Split(rows(0), rows(500)), Split(rows(100), rows(600))])
+    tables = Tables([TableSplit(rows(0), rows(500)), TableSplit(rows(100), rows(600))])
     batches = [tables.prompts(30, 5, seed)[0][..., 0] for seed in range(8)]
     assert {tuple((batch // 100).unique().tolist()) for batch in batches} == {(0,), (1,)}
     tested = held_out_prompts(rows(0), examples=4)[0][..., 0]

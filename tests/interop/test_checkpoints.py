@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer
 from tests.support import python
 
 BERT = {
@@ -178,7 +178,7 @@ def test_a_bare_vocabulary_tokenises_and_cuts_as_theirs_does(family, tmp_path):
     words = [*special, "<s>", "</s>", "a", "cafe", "##s", "!", "the"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
     theirs = getattr(transformers, f"{family}Tokenizer").from_pretrained(tmp_path)
-    ours = Sequencer(loopfold.load(tmp_path).tokenizer_json, "", limit=10)
+    ours = PairTokenizer(loopfold.load(tmp_path).tokenizer_json, "", limit=10)
     for texts in [
         ("The Cafés!", "a zoo"),
         ("a " * 9, "the " * 9),

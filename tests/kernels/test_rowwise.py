@@ -41,7 +41,7 @@ def test_heads_are_scaled_and_turned(rows, pairs, size, eps):
     angles = torch.randn(rows, 6, 1, pairs)
 
     def place(x):
-        return rowwise.place_heads(x, eps, (angles.cos().to(x), angles.sin().to(x)))
+        return rowwise.qk_norm_and_rope(x, eps, (angles.cos().to(x), angles.sin().to(x)))
 
     check(place, torch.randn(3, 6, 2, size))
 

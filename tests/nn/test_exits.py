@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from loopfold import Loop, LoopfoldError, ModelConfig, StageConfig
-from loopfold.nn.cache import Slot, Store
+from loopfold.nn.cache import Slot, StageCache
 from loopfold.nn.exits import turn
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.stage import Trace
@@ -42,7 +42,7 @@ def splitting_threshold(model, ids):
 
 def test_the_rule_written_out_token_by_token():
     model, ids = build("2x6"), random_ids(1, 12)
-    threshold, store, states, passes = splitting_threshold(model, ids), Store(6, 2, 12), [], []
+    threshold, store, states, passes = splitting_threshold(model, ids), StageCache(6, 2, 12), [], []
     for at, entry in enumerate(model.input(ids, None, None).split(1, 1)):
         frame, z = Frame(torch.tensor([at]), torch.tensor([1]), 1, cached=True), 0 * entry
         for number in range(6):

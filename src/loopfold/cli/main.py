@@ -16,7 +16,7 @@ from loopfold.errors import Interrupted, LoopfoldError, suggest
 from loopfold.icl.options import TrainICL
 from loopfold.progress import launched_rank
 from loopfold.report.sheet import STANDARD_OUTPUT
-from loopfold.report.text import BETWEEN_TEXTS, figure, show
+from loopfold.report.text import BETWEEN_TEXTS, format_number, show
 from loopfold.tabular import options as table_options
 
 
@@ -118,7 +118,7 @@ def _as_text(result: dict[str, Any]) -> str:
         return BETWEEN_TEXTS.join(result["texts"])
     drawn = [result[name] for name in _DRAWN if name in result]
     rows = {
-        name.replace("_", " "): figure(value)
+        name.replace("_", " "): format_number(value)
         for name, value in result.items()
         if name not in _DRAWN and not isinstance(value, list | dict)
     }

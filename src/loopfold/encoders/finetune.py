@@ -17,7 +17,7 @@ from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
 from loopfold.data.files.sources import fingerprint
 from loopfold.encoders.options import Finetune
-from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.refit import refitted, relaid
 from loopfold.encoders.relayout import plans_for, relayout
 from loopfold.encoders.tasks.cells import Labels, label_key
@@ -25,7 +25,7 @@ from loopfold.encoders.tasks.objective import FineTuning, Part
 from loopfold.encoders.tasks.roles import Columns
 from loopfold.encoders.tasks.running import check_rows, labelled_task
 from loopfold.errors import require
-from loopfold.interop.opening import as_encoder, open_columns, open_model, sequencer_of
+from loopfold.interop.opening import as_encoder, open_columns, open_model, pair_tokenizer_of
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, digest
 from loopfold.training import fit
@@ -47,12 +47,12 @@ def finetune(options: Finetune) -> Result:
     hardware = fit.hardware_of(options)
     columns = open_columns(options.data, options, None, options.task)
     source = as_encoder(open_model(options.model, "cpu", None), options.model)
-    sequencer = sequencer_of(source, options.model, options.max_length, columns.task)
-    head, keeps_head = _head(source, columns, sequencer, options)
-    unfolded = _config(source, head, sequencer.limit, options)
+    tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
+    head, keeps_head = _head(source, columns, tokenizer, options)
+    unfolded = _config(source, head, tokenizer.limit, options)
     plan = None if options.layout is None else plans_for(unfolded, options.layout)[0]
     config = unfolded if plan is None else relayout(unfolded, plan).config
-    train, valid = _parts(columns, head, sequencer, options)
+    train, valid = _parts(columns, head, tokenizer, options)
     recipe, budget = _recipe_and_budget(config, len(train.rows), options)
     settings = {
         "source": digest(source),
@@ -92,10 +92,10 @@ def finetune(options: Finetune) -> Result:
 
 
 def _head(
-    source: Encoder, columns: Columns, sequencer: Sequencer, options: Finetune
+    source: Encoder, columns: Columns, tokenizer: PairTokenizer, options: Finetune
 ) -> tuple[Head, bool]:
     """A new head, or the model's own if it is for the same task and knows every label by name."""
-    learned = labelled_task(columns, None, sequencer).learn_head()
+    learned = labelled_task(columns, None, tokenizer).learn_head()
     head, old = Head(task=columns.task, dropout=0.1, **learned), source.settings.head  # type: ignore[arg-type]
     head = head if head.per_token else replace(head, activation="tanh")
     known = Labels(old.labels if old else ()).by_name
@@ -129,12 +129,12 @@ def _config(source: Encoder, head: Head, max_length: int, options: Finetune) -> 
 
 
 def _parts(
-    columns: Columns, head: Head, sequencer: Sequencer, options: Finetune
+    columns: Columns, head: Head, tokenizer: PairTokenizer, options: Finetune
 ) -> tuple[Part, Part]:
-    task, rows = labelled_task(columns, head, sequencer), list(columns.file)
+    task, rows = labelled_task(columns, head, tokenizer), list(columns.file)
     if options.valid:
         others = open_columns(options.valid, options, head)
-        return Part(task, rows), Part(labelled_task(others, head, sequencer), list(others.file))
+        return Part(task, rows), Part(labelled_task(others, head, tokenizer), list(others.file))
     require(len(rows) > 1, f"{options.data} has one row, so none can be held out; give more")
     random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
     held = max(1, min(int(len(rows) * HELD_OUT_SHARE), MAX_HELD_OUT))

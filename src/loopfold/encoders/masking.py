@@ -17,7 +17,7 @@ SPAN_CHANCES = 1 / (SPAN_WORDS + 1) / (1 / (SPAN_WORDS + 1)).sum()
 
 
 class Masked(NamedTuple):
-    """All are [rows, tokens]."""
+    """All are [batch, sequence]."""
 
     original: Tensor
     shown: Tensor
@@ -25,7 +25,7 @@ class Masked(NamedTuple):
     targets: Tensor  # boolean
 
     def target_places(self) -> Tensor:
-        """[rows, slots]: each row's targets, and then other tokens, so that the shape is fixed."""
+        """[batch, slots]: each row's targets, and then other tokens, so that the shape is fixed."""
         slots = _budget(self.targets.shape[1])
         return (~self.targets).byte().argsort(dim=1, stable=True)[:, :slots]
 

@@ -24,16 +24,16 @@ DISCRIMINATOR_WEIGHT = 50
 _Shares = dict[str, tuple[Tensor, Tensor | int]]  # by metric: a count, and what it is a share of
 
 
-class _Batch(NamedTuple):
+class MaskedBatch(NamedTuple):
     rows: Masked
-    places: Tensor  # [rows, slots]: where the targets are
+    places: Tensor  # [batch, slots]: where the targets are
     loops: Loops
-    uniform: Tensor | None  # [rows, slots], for a generator's samples
+    uniform: Tensor | None  # [batch, slots], for a generator's samples
 
 
 class _Guesses(NamedTuple):
     loss: Tensor  # each row's mean over its targets, times its length, and summed
-    logits: Tensor  # [rows, slots, vocabulary]
+    logits: Tensor  # [batch, slots, vocabulary]
     aux_loss: Tensor
 
 
@@ -59,14 +59,14 @@ class MaskedTokens(Objective):
         self.valid_windows = Windows(store.valid, size)
         self.distinct_rows = len(self.train_windows)
 
-    def batch(self, step: int, rows: range) -> _Batch:
+    def batch(self, step: int, rows: range) -> MaskedBatch:
         numbers = range(step * self.batch_size + rows.start, step * self.batch_size + rows.stop)
         windows = self.train_windows.shuffled(self.seed, numbers)
         seeds = [mix(self.seed, number, 1) for number in numbers]
         loops = draw_loops(self.model.config, mix(self.seed, step))
         return self._masked(windows, seeds, loops)
 
-    def forward(self, batch: _Batch) -> Loss:
+    def forward(self, batch: MaskedBatch) -> Loss:
         return self._judge(batch)[0]
 
     def validate(self, rows: int) -> dict[str, float]:
@@ -78,31 +78,31 @@ class MaskedTokens(Objective):
                     sums[name] = sums.get(name, 0) + torch.tensor([float(part), float(whole)])
         return {name: float(part / whole.clamp_min(1)) for name, (part, whole) in sums.items()}
 
-    def _masked(self, windows: Tensor, seeds: Sequence[int], loops: Loops) -> _Batch:
+    def _masked(self, windows: Tensor, seeds: Sequence[int], loops: Loops) -> MaskedBatch:
         rows = self.masker(windows, seeds)
-        return _Batch(rows, rows.target_places(), loops, None)
+        return MaskedBatch(rows, rows.target_places(), loops, None)
 
-    def _held_out(self, rows: int) -> Iterator[_Batch]:
+    def _held_out(self, rows: int) -> Iterator[MaskedBatch]:
         windows, device = self.valid_windows, self.model.input.embedding.weight.device
         for number, some in enumerate(windows.in_order(rows, MAX_HELD_OUT // windows.context + 1)):
             seeds = range(number * rows, number * rows + len(some))
             yield tree_map_only(Tensor, lambda t: t.to(device), self._masked(some, seeds, None))
 
-    def _judge(self, batch: _Batch) -> tuple[Loss, _Shares]:
+    def _judge(self, batch: MaskedBatch) -> tuple[Loss, _Shares]:
         guesses, count = self._guess(self.model, batch), batch.rows.original.numel()
         return Loss(guesses.loss, count, guesses.aux_loss * count), self._hits(guesses, batch)
 
-    def _guess(self, model: Encoder, batch: _Batch) -> _Guesses:
+    def _guess(self, model: Encoder, batch: MaskedBatch) -> _Guesses:
         rows = batch.rows
         readable = rows.shown != self.masker.tokens.mask if self.hides_masks else None
         out = model.encode(rows.shown, None, rows.types, batch.loops, readable=readable)
-        logits = model.read(take(out.hidden, batch.places)).float()
+        logits = model.logits(take(out.hidden, batch.places)).float()
         wanted, is_target = (part.gather(1, batch.places) for part in (rows.original, rows.targets))
         losses = F.cross_entropy(logits.flatten(0, 1), wanted.flatten(), reduction="none")
         weights = is_target * rows.targets.shape[1] / is_target.sum(1, keepdim=True).clamp_min(1)
         return _Guesses((losses * weights.flatten()).sum(), logits, out.aux_loss)
 
-    def _hits(self, guesses: _Guesses, batch: _Batch) -> _Shares:
+    def _hits(self, guesses: _Guesses, batch: MaskedBatch) -> _Shares:
         if self.training:
             return {}
         rows = batch.rows
@@ -125,13 +125,13 @@ class ReplacedTokens(MaskedTokens):
         for name in ("embedding", "positions", "types"):
             setattr(self.generator.input, name, getattr(model.input, name))
 
-    def _masked(self, windows: Tensor, seeds: Sequence[int], loops: Loops) -> _Batch:
+    def _masked(self, windows: Tensor, seeds: Sequence[int], loops: Loops) -> MaskedBatch:
         batch = super()._masked(windows, seeds, loops)
         length = batch.rows.shown.shape[1]
         draws = np.stack([np.random.default_rng([seed, 1]).random(length) for seed in seeds])
         return batch._replace(uniform=torch.from_numpy(draws).float().gather(1, batch.places))
 
-    def _judge(self, batch: _Batch) -> tuple[Loss, _Shares]:
+    def _judge(self, batch: MaskedBatch) -> tuple[Loss, _Shares]:
         assert batch.uniform is not None
         rows, guesses = batch.rows, self._guess(self.generator, batch)
         samples = _sample(guesses.logits.detach(), batch.uniform)

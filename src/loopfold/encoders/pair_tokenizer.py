@@ -17,7 +17,7 @@ class Piece(NamedTuple):
     start: int  # where its last text begins
 
 
-class Sequencer:
+class PairTokenizer:
     def __init__(self, tokenizer_json: str, source: object, limit: int) -> None:
         self._backend = backend = read_backend(tokenizer_json, source)
         as_plain_text(backend)

@@ -8,7 +8,7 @@ import torch
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Visit, schedule
-from loopfold.encoders.relayout import Plan, own_plan, relayout, units
+from loopfold.encoders.relayout import Strides, own_plan, relayout, units
 from loopfold.models.encoder import Encoder
 
 EARLIER_VISITS = 1
@@ -28,7 +28,7 @@ def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
     return fresh
 
 
-def relaid(model: Encoder, plan: Plan, max_length: int | None = None) -> Encoder:
+def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Encoder:
     """A model of another layout on the very same tensors, in eval mode and with all frozen."""
     config, sources = relayout(model.config, plan)
     if max_length is not None:
@@ -51,7 +51,7 @@ def relaid(model: Encoder, plan: Plan, max_length: int | None = None) -> Encoder
     return fresh.eval().requires_grad_(False)
 
 
-def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Plan) -> None:
+def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Strides) -> None:
     """Gives a relaid model its own weights to train, from just before the first change onwards.
 
     What comes earlier computes what it always did, so a backward pass through it would be wasted.

@@ -10,7 +10,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.parts import Loop, StageConfig
 from loopfold.errors import require
 
-Plan = tuple[int, ...]  # the stride of each unit, or DROPPED
+Strides = tuple[int, ...]  # the stride of each unit, or DROPPED
 DROPPED = 0
 
 FOLDS = ((2,), (3,), (4,), (8,), (2, 4), (3, 6), (2, 8), (4, 8))  # the strides that are tried
@@ -47,11 +47,11 @@ def units(config: ModelConfig) -> list[Unit]:
     return found
 
 
-def own_plan(config: ModelConfig) -> Plan:
+def own_plan(config: ModelConfig) -> Strides:
     return tuple(config.shapes[unit.stage].stride for unit in units(config))
 
 
-def relayout(config: ModelConfig, plan: Plan) -> Relayout:
+def relayout(config: ModelConfig, plan: Strides) -> Relayout:
     kept = [(unit, stride) for unit, stride in zip(units(config), plan, strict=True) if stride]
     stages: list[StageConfig] = []
     shapes, sources = [], []
@@ -77,7 +77,7 @@ def relayout(config: ModelConfig, plan: Plan) -> Relayout:
     return Relayout(replace(config, layout=layout, stages=tuple(stages)), sources)
 
 
-def plans_for(config: ModelConfig, layout: str) -> list[Plan]:
+def plans_for(config: ModelConfig, layout: str) -> list[Strides]:
     """The ways to give a model this layout. They differ in the blocks that they leave out."""
     shapes, all_units = parse_layout(layout), units(config)
     wanted = [shape.stride for shape in shapes for _ in range(shape.blocks * shape.loops)]
@@ -108,7 +108,7 @@ def plans_for(config: ModelConfig, layout: str) -> list[Plan]:
     return plans
 
 
-def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Plan]:
+def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
     """Those that a search chooses from."""
     assert config.encoder
     own, head = own_plan(config), config.encoder.head

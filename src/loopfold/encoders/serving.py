@@ -13,7 +13,7 @@ from loopfold.encoders.tasks.running import Scorer, any_task, labelled_task, not
 from loopfold.encoders.tasks.task import Example, Task
 from loopfold.errors import LoopfoldError, require
 from loopfold.hardware import keep_freed_memory
-from loopfold.interop.opening import as_encoder, open_columns, open_model, sequencer_of
+from loopfold.interop.opening import as_encoder, open_columns, open_model, pair_tokenizer_of
 from loopfold.models.encoder import Encoder
 from loopfold.progress import progress
 from loopfold.report.sheet import opened_sheet, require_writable
@@ -28,7 +28,7 @@ def predict(options: Predict) -> Result:
     head = _task_head(model, options)
     columns = open_columns(options.file, options, head, labelled=False)
     task = any_task(
-        columns, head, sequencer_of(model, options.model, options.max_length, columns.task)
+        columns, head, pair_tokenizer_of(model, options.model, options.max_length, columns.task)
     )
     result: Result = {"rows": columns.file.count, "cut": 0}
     keep_freed_memory()
@@ -59,8 +59,8 @@ def evaluate_encoder(model: Encoder, options: Evaluate) -> Result:
             "with finetune"
         )
     require(options.data, "name a labelled file in --data")
-    sequencer = sequencer_of(model, options.model, options.max_length, head.task)
-    tasks = [labelled_task(open_columns(p, options, head), head, sequencer) for p in options.data]
+    tokenizer = pair_tokenizer_of(model, options.model, options.max_length, head.task)
+    tasks = [labelled_task(open_columns(p, options, head), head, tokenizer) for p in options.data]
     for task in tasks:  # a bad label is found before the long work
         for row in task.columns.file:
             task.gold(row)
@@ -93,4 +93,4 @@ def _served(
             cut += example.cut
             yield example, logits
     counts["cut"] += cut
-    note_cuts(cut, file.count, task.sequencer)
+    note_cuts(cut, file.count, task.tokenizer)

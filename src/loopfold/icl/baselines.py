@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loopfold.icl.functions import HIDDEN_UNITS, seeded
 
-# From examples xs [rows, k, dims] and ys [rows, k], with k ≥ 1, to y at the queries [rows, dims].
+# From xs [batch, k, dims] and ys [batch, k], with k ≥ 1, to y at the queries [batch, dims].
 Fit = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 

@@ -1,4 +1,4 @@
-"""From the options of `train icl` to a learner's config and its syllabus."""
+"""From the options of `train icl` to a learner's config and its curriculum."""
 
 from dataclasses import fields, replace
 
@@ -6,16 +6,21 @@ from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
 from loopfold.config.overrides import override
 from loopfold.config.presets import looped, preset
-from loopfold.config.presets.looped import PAPER_SYLLABUS, SPARE_IN_STREAM, Syllabus, ends_in_loop
+from loopfold.config.presets.looped import (
+    PAPER_CURRICULUM,
+    SPARE_IN_STREAM,
+    CurriculumConfig,
+    ends_in_loop,
+)
 from loopfold.config.prompt import TABLES, Prompt, paper_task
 from loopfold.errors import LoopfoldError, flag, require, require_range
-from loopfold.icl.functions import Task, find_task, is_built_in
+from loopfold.icl.functions import FunctionTask, find_task, is_built_in
 from loopfold.icl.options import TrainICL
 
 MIN_COPIES = 3  # of x in the stream, for tied weights: as many as a packed token has
 
 
-def task_and_prompt(options: TrainICL) -> tuple[Task | None, Prompt]:
+def task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
     """There is no task where the prompts come from tables."""
     given = _preset(options)
     named = given.prompt.task if given and given.prompt else None
@@ -38,7 +43,7 @@ def task_and_prompt(options: TrainICL) -> tuple[Task | None, Prompt]:
     return task, replace(prompt, scale=task.variance() ** 0.5) if task else prompt
 
 
-def model_and_syllabus(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, Syllabus]:
+def model_and_curriculum(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, CurriculumConfig]:
     given = _preset(options)
     build = looped.paper_learner if given else looped.tuned_learner
     config = build(prompt, _layout(options, given), options.width, options.heads)
@@ -46,23 +51,27 @@ def model_and_syllabus(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, 
     config.require_causal()
 
     last, injects = config.shapes[-1], config.stages[-1].loop.inject != "none"
-    syllabus = PAPER_SYLLABUS if given else Syllabus(symmetric=is_built_in(prompt.task))
+    curriculum = PAPER_CURRICULUM if given else CurriculumConfig(symmetric=is_built_in(prompt.task))
     if obstacle := _obstacle_to_symmetry(config):
         require(not options.symmetric, f"--symmetric needs {obstacle}")
-        syllabus = replace(syllabus, symmetric=False)
+        curriculum = replace(curriculum, symmetric=False)
     if ends_in_loop(config) and (given or options.layout):
-        syllabus = replace(syllabus, loops=last.loops)
+        curriculum = replace(curriculum, loops=last.loops)
     if given:
-        syllabus = replace(syllabus, window=given.stages[-1].loop.window)
+        curriculum = replace(curriculum, window=given.stages[-1].loop.window)
     if not injects:  # nothing then holds the state to one point, so there is no settling
-        syllabus = replace(syllabus, loss="last", draw_loops=False, settle=0)
-    names = {field.name for field in fields(Syllabus)} & {field.name for field in fields(options)}
-    syllabus = override(syllabus, **{name: getattr(options, name) for name in names})
-    _refuse_idle_options(options, config, syllabus)
-    return config, syllabus
+        curriculum = replace(curriculum, loss="last", draw_loops=False, settle=0)
+    names = {field.name for field in fields(CurriculumConfig)} & {
+        field.name for field in fields(options)
+    }
+    curriculum = override(curriculum, **{name: getattr(options, name) for name in names})
+    _refuse_idle_options(options, config, curriculum)
+    return config, curriculum
 
 
-def _refuse_idle_options(options: TrainICL, config: ModelConfig, syllabus: Syllabus) -> None:
+def _refuse_idle_options(
+    options: TrainICL, config: ModelConfig, curriculum: CurriculumConfig
+) -> None:
     def refuse(names: str, unless: bool, needs: str) -> None:
         for name in names.split():
             require(unless or getattr(options, name) is None, f"{flag(name)} {needs}")
@@ -72,10 +81,12 @@ def _refuse_idle_options(options: TrainICL, config: ModelConfig, syllabus: Sylla
         ends_in_loop(config),
         f"needs a last stage with x, and the layout is {config.layout!r}",
     )
-    refuse("curriculum_steps", syllabus.curriculum == "paper", "needs --curriculum paper")
-    refuse("loop_curriculum", syllabus.curriculum != "none", "needs a --curriculum")
-    if syllabus.loops:
-        require_range(f"with {syllabus.loops} loops, the window", options.window, 1, syllabus.loops)
+    refuse("curriculum_steps", curriculum.curriculum == "paper", "needs --curriculum paper")
+    refuse("loop_curriculum", curriculum.curriculum != "none", "needs a --curriculum")
+    if curriculum.loops:
+        require_range(
+            f"with {curriculum.loops} loops, the window", options.window, 1, curriculum.loops
+        )
 
 
 def _preset(options: TrainICL) -> ModelConfig | None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from loopfold.config.presets.looped import Syllabus
+from loopfold.config.presets.looped import CurriculumConfig
 from loopfold.config.prompt import TREES, Prompt, paper_task
 
 PROBE_EVERY = 25  # steps
@@ -33,30 +33,30 @@ class Level:
 
 
 class Curriculum:
-    def __init__(self, syllabus: Syllabus, prompt: Prompt) -> None:
-        self.syllabus, self.prompt = syllabus, prompt
+    def __init__(self, settings: CurriculumConfig, prompt: Prompt) -> None:
+        self.settings, self.prompt = settings, prompt
         self.paper = paper_task(prompt.task)
-        usual = self.paper.loops if syllabus.curriculum == "paper" else USUAL_LOOPS
-        self.most_loops = syllabus.loops or (MOST_LOOPS if self._chooses_loops else usual)
+        usual = self.paper.loops if settings.curriculum == "paper" else USUAL_LOOPS
+        self.most_loops = settings.loops or (MOST_LOOPS if self._chooses_loops else usual)
         # Tied weights learn all coordinates at once, and are only confused by many idle ones.
         # But matching signs, on which trees are learnt, pays only with many examples of few dims.
         first_tied = math.ceil(prompt.dims / (4 if prompt.task == TREES else 2))
-        self.first_dims = first_tied if syllabus.symmetric else min(3, prompt.dims)
+        self.first_dims = first_tied if settings.symmetric else min(3, prompt.dims)
         self.level = Level(0, 0, 0, 0)
-        if syllabus.curriculum == "paper":
+        if settings.curriculum == "paper":
             self._follow_paper(0)
         else:
-            self._set_dims(self.first_dims if syllabus.curriculum == "measured" else prompt.dims)
-            first = max(FIRST_LOOPS, syllabus.window or 0)
+            self._set_dims(self.first_dims if settings.curriculum == "measured" else prompt.dims)
+            first = max(FIRST_LOOPS, settings.window or 0)
             self._set_loops(first if self._chooses_loops else self.most_loops)
 
     def advance(self, step: int, progress: float, probe: Callable[[], Tensor]) -> None:
         """`probe` measures the normalised error at the present level, as [passes, points]."""
-        level, syllabus = self.level, self.syllabus
+        level, settings = self.level, self.settings
         level.progress = progress
-        if syllabus.curriculum == "paper":
+        if settings.curriculum == "paper":
             self._follow_paper(step)
-        elif syllabus.curriculum == "measured":
+        elif settings.curriculum == "measured":
             if step % PROBE_EVERY == 0 and progress < LOOPS_BY:
                 self._follow_errors(probe().clamp(1e-6, 1e6))
             self._keep_up(progress)
@@ -64,7 +64,7 @@ class Curriculum:
     def shortfall(self) -> list[str]:
         """What training has yet to reach, such as "5 of 20 dims"."""
         ends = {"dims": self.prompt.dims, "examples": self.prompt.examples}
-        ends["loops"] = self.syllabus.loops or 0
+        ends["loops"] = self.settings.loops or 0
         reached = asdict(self.level)
         return [
             f"{reached[name]} of {end} {name}" for name, end in ends.items() if reached[name] < end
@@ -77,15 +77,15 @@ class Curriculum:
     def draw_loops(self, seed: int) -> int:
         """From half the count to all of it, and late in training sometimes far more."""
         loops, draw = self.level.loops, random.Random(seed)
-        if not self.syllabus.draw_loops:
+        if not self.settings.draw_loops:
             return loops
-        if self.level.progress > LOOPS_BY and self.syllabus.settle and draw.random() < LONG_SHARE:
+        if self.level.progress > LOOPS_BY and self.settings.settle and draw.random() < LONG_SHARE:
             return draw.randint(loops, LONG_FACTOR * loops)
         return draw.randint(math.ceil(loops / 2), loops)
 
     @property
     def _chooses_loops(self) -> bool:
-        return self.syllabus.curriculum == "measured" and self.syllabus.loop_curriculum
+        return self.settings.curriculum == "measured" and self.settings.loop_curriculum
 
     def _follow_errors(self, errors: Tensor) -> None:
         level, dims = self.level, self.prompt.dims
@@ -103,17 +103,17 @@ class Curriculum:
         """The dimensions, and a loop count that was asked for, arrive whatever the error."""
         dims = self.first_dims + (self.prompt.dims - self.first_dims) * progress / DIMS_BY
         self._set_dims(max(self.level.dims, int(dims)))
-        loops = (self.syllabus.loops or 0) * progress / LOOPS_BY
+        loops = (self.settings.loops or 0) * progress / LOOPS_BY
         self._set_loops(max(self.level.loops, math.ceil(loops)))
 
     def _follow_paper(self, step: int) -> None:
-        level, prompt, interval = self.level, self.prompt, self.syllabus.curriculum_steps
+        level, prompt, interval = self.level, self.prompt, self.settings.curriculum_steps
         dims = prompt.dims if prompt.binary else 5 + step // interval
         level.dims = prompt.dims if prompt.task == TREES else min(dims, prompt.dims)
         examples = prompt.examples if prompt.binary else self.paper.examples_per_dim * dims
         level.examples = min(examples, prompt.examples)
         risen = self._window(self.most_loops) + 2 * (10 * step // interval)
-        self._set_loops(risen if self.syllabus.loop_curriculum else self.most_loops)
+        self._set_loops(risen if self.settings.loop_curriculum else self.most_loops)
 
     def _set_dims(self, dims: int) -> None:
         prompt = self.prompt
@@ -126,5 +126,5 @@ class Curriculum:
         self.level.window = self._window(self.level.loops)
 
     def _window(self, loops: int) -> int:
-        usual = self.paper.window if self.syllabus.curriculum == "paper" else max(4, loops // 2)
-        return min(loops, self.syllabus.window or usual)
+        usual = self.paper.window if self.settings.curriculum == "paper" else max(4, loops // 2)
+        return min(loops, self.settings.window or usual)

@@ -13,10 +13,10 @@ from loopfold.config.options import Evaluate, Result
 from loopfold.errors import require, suggest
 from loopfold.files import make_folder
 from loopfold.icl.baselines import BASELINES, Baseline, errors_at
-from loopfold.icl.functions import Task, find_task, is_built_in, seeded
+from loopfold.icl.functions import FunctionTask, find_task, is_built_in, seeded
 from loopfold.icl.learner import Learner
 from loopfold.icl.shifts import SHIFTS, shifted
-from loopfold.progress import Report, progress
+from loopfold.progress import ReportProgress, progress
 from loopfold.report.plots import Curve, Panel, save_plot
 from loopfold.report.text import table
 
@@ -81,7 +81,7 @@ def evaluate_learner(model: Learner, options: Evaluate) -> Result:
     }
 
 
-def _task(model: Learner, options: Evaluate) -> Task:
+def _task(model: Learner, options: Evaluate) -> FunctionTask:
     options.refuse("a learner of functions", "data", "field")
     require(
         options.task or is_built_in(model.prompt.task),  # a stored file never names code to run
@@ -90,7 +90,7 @@ def _task(model: Learner, options: Evaluate) -> Task:
     return find_task(options.task or model.prompt.task or "", model.prompt.dims)
 
 
-def _baselines(task: Task, names: tuple[str, ...] | None) -> dict[str, Baseline]:
+def _baselines(task: FunctionTask, names: tuple[str, ...] | None) -> dict[str, Baseline]:
     usual = [name for name, b in BASELINES.items() if not b.tasks or task.name in b.tasks]
     groups, chosen = {"all": list(BASELINES), "none": []}, {}
     for name in usual if names is None else chain(*(groups.get(n, [n]) for n in names)):
@@ -112,7 +112,7 @@ def _spaced(examples: int, parts: int) -> list[int]:
     return sorted({examples * part // parts for part in range(parts + 1)})
 
 
-def _curve(errors: Errors, task: Task) -> Curve:
+def _curve(errors: Errors, task: FunctionTask) -> Curve:
     """The mean, between the 5th and 95th percentiles of bootstrap means."""
     values = torch.stack(list(errors.values())).double() / task.variance()  # [x, prompts]
     rows = values.shape[1]
@@ -124,7 +124,12 @@ def _curve(errors: Errors, task: Task) -> Curve:
 
 
 def _sweep(
-    model: Learner, task: Task, xs: Tensor, ys: Tensor, most: int | None, report: Report
+    model: Learner,
+    task: FunctionTask,
+    xs: Tensor,
+    ys: Tensor,
+    most: int | None,
+    report: ReportProgress,
 ) -> Curve | None:
     """The error at the last point, after each pass."""
     if not model.ends_in_loop:
@@ -139,7 +144,7 @@ def _sweep(
 
 
 def _shifts(
-    model: Learner, task: Task, rows: int, options: Evaluate, report: Report
+    model: Learner, task: FunctionTask, rows: int, options: Evaluate, report: ReportProgress
 ) -> dict[str, dict[str, Curve]]:
     curves = {}
     for name in SHIFTS:

@@ -21,7 +21,7 @@ from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 log = logging.getLogger(__name__)
 
-# Takes xs [rows, points, dims], draws a function for each row, and returns its ys [rows, points].
+# Takes xs [batch, points, dims], draws a function for each row, and returns its ys [batch, points].
 FunctionClass = Callable[[Tensor], Any]
 
 SPARSITY, TREE_DEPTH, HIDDEN_UNITS, NOISE = 3, 4, 100, 0.1
@@ -77,7 +77,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Task:
+class FunctionTask:
     """A function class on inputs from N(0, I)."""
 
     name: str
@@ -119,7 +119,7 @@ class Task:
 
     def reduced(self, rows: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
         """Easier prompts whose functions use only the live entries, with y at its full scale."""
-        own = Task(self.name, self.function, active) if self.name in _BUILT_IN else self
+        own = FunctionTask(self.name, self.function, active) if self.name in _BUILT_IN else self
         xs, ys = own.truncated(rows, points, active, seed)
         scale = (self.variance() / self.variance(active)) ** 0.5
         return F.pad(xs, (0, self.dims - own.dims)), ys * scale
@@ -127,7 +127,7 @@ class Task:
     def label(self, xs: Tensor) -> Tensor:
         ys = self.function(xs.clone())
         wanted = (
-            f"the task {self.name} must turn xs [rows, points, dims] into numbers [rows, points]"
+            f"the task {self.name} must turn xs [batch, points, dims] into numbers [batch, points]"
         )
         try:
             ys = torch.as_tensor(ys if isinstance(ys, Tensor) else np.array(ys, np.float32))
@@ -151,10 +151,10 @@ def is_built_in(name: str | None) -> bool:
     return name in _BUILT_IN
 
 
-def find_task(task: str | FunctionClass, dims: int) -> Task:
+def find_task(task: str | FunctionClass, dims: int) -> FunctionTask:
     """By one of our names, a callable, or the place of one: `file.py:name` or `module:name`."""
     if callable(task):
-        return Task(f"custom:{getattr(task, '__name__', type(task).__name__)}", task, dims)
+        return FunctionTask(f"custom:{getattr(task, '__name__', type(task).__name__)}", task, dims)
     if ":" in task:
         return find_task(_imported(task), dims)
     name = task.strip().lower().replace("_", "-")
@@ -164,7 +164,7 @@ def find_task(task: str | FunctionClass, dims: int) -> Task:
         f"unknown task {task!r}; {suggest(name, known)}".removesuffix("?")
         + ", or name your own as FILE.py:FUNCTION",
     )
-    return Task(name, _BUILT_IN[name][0], dims)
+    return FunctionTask(name, _BUILT_IN[name][0], dims)
 
 
 def _imported(place: str) -> FunctionClass:

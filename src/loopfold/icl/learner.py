@@ -21,7 +21,7 @@ TOKENS_AT_ONCE = 4096
 
 
 class LearnerOutput(NamedTuple):
-    predictions: Tensor  # [rows, points]: entry k has seen k examples. Log-odds, if y is binary.
+    predictions: Tensor  # [batch, points]: entry k has seen k examples. Log-odds, if y is binary.
     aux_loss: Tensor
 
 
@@ -58,7 +58,7 @@ class Learner(nn.Module):
         *,
         watch: Callable[[Tensor], bool | None] | None = None,
     ) -> LearnerOutput:
-        """xs is [rows, points, dims] and ys [rows, points]. The last y is never read.
+        """xs is [batch, points, dims] and ys [batch, points]. The last y is never read.
 
         `watch` is shown the last stage's state after each pass, and may stop it with True.
         """
@@ -79,7 +79,7 @@ class Learner(nn.Module):
         hidden, aux_loss = self.trunk(embedded, loops=loops, watch=watch_state)
         return LearnerOutput(self._head(hidden), aux_loss)
 
-    def read(self, state: Tensor) -> Tensor:
+    def readout(self, state: Tensor) -> Tensor:
         """The predictions that the last stage's state stands for."""
         return self._head(self.trunk.norm(state))
 
@@ -93,7 +93,7 @@ class Learner(nn.Module):
         with evaluating(self):
             for x, y in self._batches(xs, ys):
                 if loops == "auto":
-                    rule = Settling(self.read, self.prompt.scale, y)
+                    rule = Settling(self.readout, self.prompt.scale, y)
                     most = max(MOST_PASSES, self.config.shapes[-1].loops)
                     self(x, y, self._ending_in(most), watch=rule)
                     answers.append((rule.predictions, rule.passes))
@@ -111,7 +111,7 @@ class Learner(nn.Module):
             for x, y in self._batches(xs, ys):
                 batches.append([])
                 loops = self._ending_in(passes) if passes else None
-                self(x, y, loops, watch=lambda state: batches[-1].append(self.read(state)))
+                self(x, y, loops, watch=lambda state: batches[-1].append(self.readout(state)))
         return torch.cat([torch.stack(batch) for batch in batches], 1).cpu()
 
     def _ending_in(self, passes: int) -> tuple[int, ...]:
@@ -154,7 +154,7 @@ class Learner(nn.Module):
     def _require_fit(self, xs: Tensor, ys: Tensor) -> None:
         require(
             xs.ndim == 3 and xs.shape[:2] == ys.shape and ys.numel(),
-            "xs and ys must have the shapes [rows, points, dims] and [rows, points], not "
+            "xs and ys must have the shapes [batch, points, dims] and [batch, points], not "
             f"{list(xs.shape)} and {list(ys.shape)}",
         )
         self._require_size(xs.shape[1] - 1, xs.shape[2])

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.presets.looped import Syllabus
+from loopfold.config.presets.looped import CurriculumConfig
 from loopfold.config.schedule import draw_loops
 from loopfold.data.text.windows import mix
 from loopfold.icl.curriculum import Curriculum, Level
-from loopfold.icl.functions import Task
+from loopfold.icl.functions import FunctionTask
 from loopfold.icl.learner import Learner
 from loopfold.icl.openml import Tables
 from loopfold.icl.symmetry import Symmetry
@@ -21,7 +21,7 @@ PROBED, VALIDATED = 48, 256  # prompts
 RESTORE_EVERY = 10  # steps
 
 
-class _Batch(NamedTuple):
+class PromptBatch(NamedTuple):
     xs: Tensor
     ys: Tensor
     loops: tuple[int, ...]
@@ -33,14 +33,19 @@ class InContext(Objective):
     shapes = "few"  # one for each level of the curriculum
 
     def __init__(
-        self, model: Learner, source: Task | Tables, syllabus: Syllabus, batch_size: int, seed: int
+        self,
+        model: Learner,
+        source: FunctionTask | Tables,
+        settings: CurriculumConfig,
+        batch_size: int,
+        seed: int,
     ) -> None:
         super().__init__()
-        self.model, self.source, self.syllabus = model, source, syllabus
+        self.model, self.source, self.settings = model, source, settings
         self.batch_size, self.seed = batch_size, seed
-        self.variance = source.variance() if isinstance(source, Task) else 1.0
-        self.curriculum = Curriculum(syllabus, model.prompt)
-        self.symmetry = Symmetry(model) if syllabus.symmetric else None
+        self.variance = source.variance() if isinstance(source, FunctionTask) else 1.0
+        self.curriculum = Curriculum(settings, model.prompt)
+        self.symmetry = Symmetry(model) if settings.symmetric else None
         self._set_loop()
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -67,19 +72,19 @@ class InContext(Objective):
             status |= {"loops": level.loops, "window": self._window or level.loops}
         return status
 
-    def batch(self, step: int, rows: range) -> _Batch:
+    def batch(self, step: int, rows: range) -> PromptBatch:
         xs, ys = self._prompts(self.batch_size, mix(self.seed, step))
         loops = draw_loops(self.model.config, mix(self.seed, step))
         if self.model.ends_in_loop:
             loops = (*loops[:-1], self.curriculum.draw_loops(mix(self.seed, step)))
         weight, part = self.model.head.weight, slice(rows.start, rows.stop)
         xs, ys = (values[part].to(weight.dtype) for values in (xs, ys))
-        return _Batch(xs, ys, loops)
+        return PromptBatch(xs, ys, loops)
 
-    def forward(self, batch: _Batch) -> Loss:
-        model, syllabus, (xs, ys, loops) = self.model, self.syllabus, batch
+    def forward(self, batch: PromptBatch) -> Loss:
+        model, settings, (xs, ys, loops) = self.model, self.settings, batch
         states: list[Tensor] = []
-        scores_window = model.ends_in_loop and syllabus.loss == "window"
+        scores_window = model.ends_in_loop and settings.loss == "window"
         scored = (self._window or loops[-1]) if scores_window else 1  # passes
 
         def keep(state: Tensor) -> None:
@@ -87,12 +92,12 @@ class InContext(Objective):
             del states[: -max(2, scored)]  # so that memory does not grow with the loops
 
         predictions, aux_loss = model.unchecked(xs, ys, loops, keep)
-        passes = [model.read(state) for state in states[-scored:-1]]
-        losses = self._losses(torch.stack([*passes, predictions]), ys).mean(0)  # [rows, points]
+        passes = [model.readout(state) for state in states[-scored:-1]]
+        losses = self._losses(torch.stack([*passes, predictions]), ys).mean(0)  # [batch, points]
 
         penalty = aux_loss * ys.numel()
-        if syllabus.settle and len(states) > 1:
-            penalty = penalty + syllabus.settle * F.mse_loss(states[-1], states[-2]) * ys.numel()
+        if settings.settle and len(states) > 1:
+            penalty = penalty + settings.settle * F.mse_loss(states[-1], states[-2]) * ys.numel()
         return Loss(losses.sum(), ys.numel(), penalty)
 
     def validate(self, rows: int) -> dict[str, float]:
@@ -117,7 +122,7 @@ class InContext(Objective):
         level = self.curriculum.level
         if isinstance(self.source, Tables):
             return self.source.prompts(rows, level.examples + 1, seed)
-        is_paper = self.syllabus.curriculum == "paper"
+        is_paper = self.settings.curriculum == "paper"
         easier = self.source.truncated if is_paper else self.source.reduced
         return easier(rows, level.examples + 1, level.dims, seed)
 

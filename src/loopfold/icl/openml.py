@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.data.files.numbers import GAPS, decimal_mark, looks_numeric, number
-from loopfold.data.files.rows import Table, read_table
+from loopfold.data.files.rows import CellTable, read_table
 from loopfold.data.files.sources import find_files
 from loopfold.errors import LoopfoldError, require
 from loopfold.icl.functions import seeded
@@ -29,11 +29,11 @@ _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 
 
 class Rows(NamedTuple):
-    xs: Tensor  # [rows, dims], padded with zeros in front
-    ys: Tensor  # [rows], 0 or 1
+    xs: Tensor  # [batch, dims], padded with zeros in front
+    ys: Tensor  # [batch], 0 or 1
 
 
-class Split(NamedTuple):
+class TableSplit(NamedTuple):
     train: Rows
     test: Rows
 
@@ -49,7 +49,7 @@ def table_name(path: Path) -> str:
     return _TABLE_NAME.sub("", path.name)
 
 
-def read_split(path: Path, dims: int, examples: int) -> Split:
+def read_split(path: Path, dims: int, examples: int) -> TableSplit:
     """Numeric columns, standardised over the whole table, then split 95 to 5."""
     from sklearn.model_selection import train_test_split  # slow to import, and seldom needed
 
@@ -72,10 +72,10 @@ def read_split(path: Path, dims: int, examples: int) -> Split:
     xs = (xs - xs.mean(0)) / xs.std(0, correction=0).clamp_min(1e-300) * (xs != xs[0]).any(0)
     xs = F.pad(xs.float(), (dims - len(features), 0))
     parts = train_test_split(range(len(ys)), test_size=TEST_SHARE, random_state=SPLIT_SEED)
-    return Split(*(Rows(xs[part], ys[part]) for part in parts))
+    return TableSplit(*(Rows(xs[part], ys[part]) for part in parts))
 
 
-def _labels(table: Table, column: int) -> Tensor:
+def _labels(table: CellTable, column: int) -> Tensor:
     cells = [cell.lower() for cell in table.columns[column]]
     if "" in cells:
         raise LoopfoldError(f"{table.place(column, cells.index(''))} is empty; remove the row")
@@ -91,7 +91,7 @@ def _labels(table: Table, column: int) -> Tensor:
     return torch.tensor([float(value == classes[1]) for value in values])
 
 
-def _features(table: Table, label: int) -> list[list[float]]:
+def _features(table: CellTable, label: int) -> list[list[float]]:
     mark = decimal_mark(chain(*table.columns))
     if mark is None:
         raise LoopfoldError(
@@ -135,7 +135,7 @@ def held_out_prompts(
 
 
 def _distinct(rows: int, count: int, among: int) -> Tensor:
-    """[rows, count] numbers below `among`, with no repeat in a row."""
+    """[batch, count] numbers below `among`, with no repeat in a row."""
     if among < count * count:
         return torch.rand(rows, among).topk(count).indices
     drawn = torch.randint(among, (rows, count))
@@ -148,7 +148,7 @@ def _distinct(rows: int, count: int, among: int) -> Tensor:
 class Tables:
     """The tables that a learner trains on."""
 
-    splits: Sequence[Split]
+    splits: Sequence[TableSplit]
 
     def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
         """All from one table, and each of distinct rows."""

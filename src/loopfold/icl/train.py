@@ -11,7 +11,7 @@ from loopfold.config.presets.looped import tuned_recipe, with_last_loop
 from loopfold.config.records import to_plain
 from loopfold.data.files.sources import fingerprint
 from loopfold.errors import require, suggest
-from loopfold.icl.configure import model_and_syllabus, task_and_prompt
+from loopfold.icl.configure import model_and_curriculum, task_and_prompt
 from loopfold.icl.curriculum import Curriculum
 from loopfold.icl.learner import Learner
 from loopfold.icl.objective import InContext
@@ -28,10 +28,10 @@ log = logging.getLogger(__name__)
 def train_icl(options: TrainICL) -> Result:
     """Trains an in-context learner in the folder `out`, or resumes the run that is there."""
     task, prompt = task_and_prompt(options)
-    config, syllabus = model_and_syllabus(options, prompt)
-    recipe, budget = fit.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
+    config, curriculum = model_and_curriculum(options, prompt)
+    recipe, budget = fit.recipe_and_budget(options, tuned_recipe(prompt, curriculum.symmetric))
     hardware = fit.hardware_of(options, exact=True)
-    deepest = with_last_loop(config, *Curriculum(syllabus, prompt).deepest())
+    deepest = with_last_loop(config, *Curriculum(curriculum, prompt).deepest())
     rows = fit.micro_batch(deepest, deepest.context, options, hardware)
     files, held_out = _tables(options)
     settings = {
@@ -40,7 +40,7 @@ def train_icl(options: TrainICL) -> Result:
         "seed": options.seed,
         "model": to_plain(config),
         "recipe": to_plain(recipe),
-        "syllabus": to_plain(syllabus),
+        "syllabus": to_plain(curriculum),
     }
     if result := fit.earlier_result(RunFolder.open(options.out, settings), budget):
         return result
@@ -50,10 +50,10 @@ def train_icl(options: TrainICL) -> Result:
         model = Learner(config)
         model.trunk.recompute = options.recompute
         source = task or Tables([splits[path] for path in files])
-        objective = InContext(model, source, syllabus, recipe.batch_size, options.seed)
+        objective = InContext(model, source, curriculum, recipe.batch_size, options.seed)
         log.info(
             "Training at width %d (%s parameters%s) on %s in %d dimensions: %s.",
-            *(config.width, f"{cost(config).parameters:,}", ", symmetric" * syllabus.symmetric),
+            *(config.width, f"{cost(config).parameters:,}", ", symmetric" * curriculum.symmetric),
             *(task.name if task else f"{len(files)} tables", prompt.dims),
             fit.describe(hardware),
         )
@@ -72,9 +72,9 @@ def train_icl(options: TrainICL) -> Result:
 def plan(options: TrainICL) -> fit.Planned:
     """What `train_icl` would build."""
     _, prompt = task_and_prompt(options)
-    config, syllabus = model_and_syllabus(options, prompt)
-    recipe, _ = fit.recipe_and_budget(options, tuned_recipe(prompt, syllabus.symmetric))
-    others = {"symmetric": syllabus.symmetric, "curriculum": syllabus.curriculum}
+    config, curriculum = model_and_curriculum(options, prompt)
+    recipe, _ = fit.recipe_and_budget(options, tuned_recipe(prompt, curriculum.symmetric))
+    others = {"symmetric": curriculum.symmetric, "curriculum": curriculum.curriculum}
     return fit.Planned(config, recipe, others)
 
 

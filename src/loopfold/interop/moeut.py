@@ -39,13 +39,13 @@ _COUNTERS = ("pkm.iter", "pkm.kv_sel_counts_100")
 _OUR_BLOCK = "trunk.stages.0.blocks.{}."
 
 
-class _Source(NamedTuple):
+class _CodeBase(NamedTuple):
     column: int  # in the tables above
     block_prefix: str
     scales_embedding: bool
 
 
-_SOURCES = _Source(1, "transformer.layers.", False), _Source(2, "unique_layers.", True)
+_SOURCES = _CodeBase(1, "transformer.layers.", False), _CodeBase(2, "unique_layers.", True)
 
 
 def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) -> LanguageModel:
@@ -72,7 +72,7 @@ def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) ->
 
 
 def _rename(
-    theirs: dict[str, Tensor], source: _Source, group: int, path: Path
+    theirs: dict[str, Tensor], source: _CodeBase, group: int, path: Path
 ) -> dict[str, Tensor]:
     names = {row[source.column]: row[0] for row in _OUTER} | {
         f"{source.block_prefix}{g}.{row[source.column]}": _OUR_BLOCK.format(g) + row[0]

@@ -15,7 +15,7 @@ TOLERANCE = 1e-3  # of the largest output
 CHECKED_SHAPES = ((1, 1), (3, 6), (2, 37))
 
 
-class _Graph(nn.Module):
+class _Exported(nn.Module):
     def __init__(self, model: Encoder) -> None:
         super().__init__()
         self.model, head = model, model.settings.head
@@ -39,7 +39,7 @@ class _Graph(nn.Module):
 
 def write_onnx(model: Encoder, path: Path) -> tuple[list[str], list[str], float]:
     """Returns the names of the inputs and outputs, and the largest difference from the model."""
-    graph = _Graph(model).eval()
+    graph = _Exported(model).eval()
     coarsest = max(shape.stride for shape in model.config.shapes)
     example = graph.sample(2, 4 * coarsest + 7)  # a size of 0 or 1 would be taken as fixed
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
@@ -61,7 +61,7 @@ def write_onnx(model: Encoder, path: Path) -> tuple[list[str], list[str], float]
 
 
 @torch.no_grad()
-def _difference(graph: _Graph, path: Path) -> float:
+def _difference(graph: _Exported, path: Path) -> float:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -9,9 +9,9 @@ from loopfold.config.options import ColumnOptions
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
 from loopfold.data.files.rows import RowFile
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks.answering import WINDOW
-from loopfold.encoders.tasks.roles import Columns, Wishes, find_columns
+from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.hardware import Hardware
 from loopfold.icl.learner import Learner
@@ -69,7 +69,9 @@ def as_encoder(model: Model, folder: Path) -> Encoder:
     return model
 
 
-def sequencer_of(model: Encoder, folder: Path, max_length: int | None, task: str) -> Sequencer:
+def pair_tokenizer_of(
+    model: Encoder, folder: Path, max_length: int | None, task: str
+) -> PairTokenizer:
     config = model.config
     if config.learned_positions:
         require_range(f"for {folder}, max_length", max_length, 1, config.context)
@@ -78,9 +80,9 @@ def sequencer_of(model: Encoder, folder: Path, max_length: int | None, task: str
     if task == "answer" and not (stored and head and head.task == task):
         usual = min(WINDOW, config.context)
     limit = max_length or usual
-    sequencer = Sequencer(_tokenizer_json(model, folder), folder / TOKENIZER, limit)
-    require_fit(sequencer, model, folder / TOKENIZER)
-    return sequencer
+    tokenizer = PairTokenizer(_tokenizer_json(model, folder), folder / TOKENIZER, limit)
+    require_fit(tokenizer, model, folder / TOKENIZER)
+    return tokenizer
 
 
 def _tokenizer_json(model: LanguageModel | Encoder, folder: Path) -> str:
@@ -92,7 +94,7 @@ def _tokenizer_json(model: LanguageModel | Encoder, folder: Path) -> str:
 
 
 def require_fit(
-    tokenizer: Tokenizer | Sequencer, model: LanguageModel | Encoder, source: object
+    tokenizer: Tokenizer | PairTokenizer, model: LanguageModel | Encoder, source: object
 ) -> None:
     require(
         tokenizer.size <= model.config.vocab_size,
@@ -108,7 +110,7 @@ def open_columns(
     task: TaskKind | None = None,
     labelled: bool = True,
 ) -> Columns:
-    wishes = Wishes(task, options.text, options.target, options.choices)
-    columns = find_columns(RowFile(path, options.header), wishes, head, labelled)
+    overrides = ColumnOverrides(task, options.text, options.target, options.choices)
+    columns = find_columns(RowFile(path, options.header), overrides, head, labelled)
     log.info("%s.", columns)
     return columns

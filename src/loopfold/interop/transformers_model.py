@@ -88,7 +88,7 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
         hidden, aux_loss = model.hidden(input_ids, attention_mask, depth, cache)
         if cache is not None:
             cache.columns += input_ids.shape[1]
-        outputs: dict[str, Any] = {"logits": model.read(hidden[:, -logits_to_keep:], cache)}
+        outputs: dict[str, Any] = {"logits": model.logits(hidden[:, -logits_to_keep:], cache)}
         if labels is not None:
             logits, targets = outputs["logits"][:, :-1].flatten(0, 1), labels[:, 1:].flatten()
             outputs["loss"] = F.cross_entropy(logits.float(), targets) + aux_loss

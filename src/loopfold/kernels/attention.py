@@ -19,7 +19,7 @@ MAX_KEYS = 256  # of an encoder's, which are native only in inference
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
-    """All are [rows, heads, states, size]. Without a mask it is causal."""
+    """All are [batch, heads, sequence, size]. Without a mask it is causal."""
     kernel = native.vectorised(q, k, v) if mask is None and not dropout else None
     if kernel and _is_small(q, k, v):
         return _Causal.apply(kernel, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)

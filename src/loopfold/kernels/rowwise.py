@@ -15,7 +15,7 @@ from loopfold.kernels.cpu import native, structs
 
 IGNORED = -100  # torch's mark for a target that does not count
 
-Angles = tuple[Tensor, Tensor]  # cosines and sines, [rows or 1, states, 1, pairs]
+Angles = tuple[Tensor, Tensor]  # cosines and sines, [batch or 1, sequence, 1, pairs]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -24,8 +24,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
-def place_heads(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
-    """x is [rows, states, heads, size]. With an `eps`, each head is scaled to unit size.
+def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
+    """x is [batch, sequence, heads, size]. With an `eps`, each head is scaled to unit size.
 
     Then its channels j and j + pairs turn together, for j < pairs.
     """
@@ -44,7 +44,7 @@ def place_heads(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
 
 
 def convolve(x: Tensor, taps: Tensor) -> Tensor:
-    """State i of x [rows, states, width] becomes the sum of taps[k] times state i − k."""
+    """State i of x [batch, sequence, width] becomes the sum of taps[k] times state i − k."""
     if x.shape[2:] == taps.shape[1:] and (kernel := native.vectorised(x, taps)):
         return _Convolve.apply(kernel, x, taps)
     span, states = taps.shape[0], x.shape[1]
@@ -59,7 +59,7 @@ def squared_relu(x: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Summed over logits [rows, classes]."""
+    """Summed over logits [batch, classes]."""
     if kernel := native.vectorised(logits):
         numbers = targets.numpy()
         known = (numbers >= 0) & (numbers < logits.shape[1]) | (numbers == IGNORED)

@@ -23,7 +23,7 @@ from loopfold.language.speed import mean_passes
 from loopfold.language.zero_shot.evaluate import evaluate_on_tasks
 from loopfold.models.folder import Model
 from loopfold.models.language import LanguageModel
-from loopfold.progress import Report, progress
+from loopfold.progress import ReportProgress, progress
 from loopfold.training.corpus import require_tokenizer
 from loopfold.training.run_folder import RunFolder
 
@@ -80,7 +80,7 @@ def _score(model: LanguageModel, windows: Windows, options: Evaluate, depth: Dep
     split = windows.split
     rows = max(1, TOKENS_AT_ONCE // windows.context)
 
-    def batches(report: Report) -> Iterator[Tensor]:
+    def batches(report: ReportProgress) -> Iterator[Tensor]:
         for number, batch in enumerate(windows.in_order(rows)):
             report(number * rows / len(windows), "")
             yield batch

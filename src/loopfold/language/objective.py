@@ -17,7 +17,7 @@ SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
 
 
 class TokenBatch(NamedTuple):
-    windows: Tensor  # [rows, context + 1]
+    windows: Tensor  # [batch, context + 1]
     loops: tuple[int, ...]
 
 

@@ -21,7 +21,7 @@ def states_at_once(model: CausalModel, states: Tensor) -> int:
 
 
 def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy, in nats, of `targets` [rows, tokens] under the model's head."""
+    """The cross-entropy, in nats, of `targets` [batch, sequence] under the model's head."""
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
     if torch.compiler.is_compiling():  # which keeps no float32 copy of the logits
         return cross_entropy(model.head(hidden), targets)

@@ -15,14 +15,14 @@ from loopfold.kernels.dense import linear
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.feed_forward import ACTIVATIONS
 from loopfold.nn.frame import take
-from loopfold.nn.layers import Linear, start_as_bert
+from loopfold.nn.layers import Linear, init_like_bert
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk
 
 
 class EncoderOutput(NamedTuple):
-    hidden: Tensor  # [rows, states, width]; a head for whole texts computes only the first state
-    pooled: Tensor  # [rows, width]
+    hidden: Tensor  # [batch, sequence, width]; a head for whole texts computes only the first state
+    pooled: Tensor  # [batch, width]
     logits: Tensor | None  # None without a head
     aux_loss: Tensor
 
@@ -46,7 +46,7 @@ class Encoder(nn.Module):
         self.trunk = Trunk(config)
         self.head = _Head(config, self.settings.head) if self.settings.head else None
         if config.init == "bert":
-            start_as_bert(self)
+            init_like_bert(self)
 
     def forward(
         self,
@@ -57,7 +57,7 @@ class Encoder(nn.Module):
         *,
         trace: Trace | None = None,
     ) -> EncoderOutput:
-        """For multiple choice the inputs may be [rows, choices, tokens]."""
+        """For multiple choice the inputs may be [batch, choices, tokens]."""
         given = input_ids, attention_mask, token_type_ids
         chooses = self.settings.head and self.settings.head.task == "choose"
         if chooses and isinstance(input_ids, Tensor) and input_ids.ndim == 3:
@@ -69,7 +69,7 @@ class Encoder(nn.Module):
         if self.head is None:
             return out
         return out._replace(
-            logits=self.read(out.hidden if self.head.config.per_token else out.pooled)
+            logits=self.logits(out.hidden if self.head.config.per_token else out.pooled)
         )
 
     def encode(
@@ -94,7 +94,7 @@ class Encoder(nn.Module):
         )
         return EncoderOutput(hidden, self._summarise(hidden, mask), None, aux_loss)
 
-    def read(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor) -> Tensor:
         """The head's logits for any states."""
         assert self.head is not None
         return self.head(states, self.input.embedding.weight)

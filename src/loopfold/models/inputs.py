@@ -55,7 +55,7 @@ def checked_mask(ids: Tensor, mask: Tensor | None, may_be_longer: bool = False) 
         and ids.ndim == 2
         and ids.numel() > 0
         and ids.dtype in (torch.int32, torch.int64),
-        "input_ids must be an integer tensor of shape [rows, tokens], with at least one token",
+        "input_ids must be an integer tensor of shape [batch, sequence], with at least one token",
     )
     if mask is None:
         return None

@@ -14,13 +14,13 @@ from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding import fused_cpu
 from loopfold.nn.decoding.generation import OnToken, continue_rows
-from loopfold.nn.layers import Linear, TiedLinear, start_as_bert
+from loopfold.nn.layers import Linear, TiedLinear, init_like_bert
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
 
 class LanguageOutput(NamedTuple):
-    logits: Tensor  # [rows, tokens, vocabulary]
+    logits: Tensor  # [batch, sequence, vocabulary]
     aux_loss: Tensor  # the balancing loss, weighted; zero without experts and in eval mode
 
 
@@ -41,7 +41,7 @@ class LanguageModel(nn.Module):
         for weight in self.head.parameters():
             nn.init.uniform_(weight, -(config.width**-0.5), config.width**-0.5)
         if config.init == "bert":
-            start_as_bert(self)
+            init_like_bert(self)
 
     def forward(
         self,
@@ -56,7 +56,7 @@ class LanguageModel(nn.Module):
         """The mask marks the real tokens. With a cache it may also cover the earlier calls."""
         depth = depth_of(self.config, loops, threshold)
         hidden, aux_loss = self.hidden(input_ids, attention_mask, depth, cache, trace)
-        return LanguageOutput(self.read(hidden, cache), aux_loss)
+        return LanguageOutput(self.logits(hidden, cache), aux_loss)
 
     def hidden(
         self,
@@ -70,7 +70,7 @@ class LanguageModel(nn.Module):
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
         return self.trunk(self.input(ids, mask, cache), mask, loops=loops, cache=cache, trace=trace)
 
-    def read(self, states: Tensor, cache: Cache | None = None) -> Tensor:
+    def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""
         return fused_cpu.linear(self.head, states, cache)
 

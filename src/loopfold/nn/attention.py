@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from loopfold.config.parts import Attention, Heads, Relative, SwitchHead
 from loopfold.kernels.attention import attention
 from loopfold.kernels.experts import expert_product
-from loopfold.kernels.rowwise import place_heads
+from loopfold.kernels.rowwise import qk_norm_and_rope
 from loopfold.nn.frame import Frame, Scope
-from loopfold.nn.layers import Linear, Start
+from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.rotary import angles_of
 from loopfold.nn.routing import Router, Routes
 
@@ -17,17 +17,17 @@ from loopfold.nn.routing import Router, Routes
 class HeadedAttention(nn.Module):
     """The queries and keys that all kinds have."""
 
-    def __init__(self, width: int, config: Heads, start: Start, biased: bool = False) -> None:
+    def __init__(self, width: int, config: Heads, scales: InitScales, biased: bool = False) -> None:
         super().__init__()
         self.config = config
         self.heads, self.size = config.shape
-        self.query = Linear(width, self.heads * self.size, biased, start.inner)
-        self.key = Linear(width, config.cached_heads * self.size, biased, start.inner)
+        self.query = Linear(width, self.heads * self.size, biased, scales.inner)
+        self.key = Linear(width, config.cached_heads * self.size, biased, scales.inner)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
-        """Projects queries and keys, and mixes the values into [rows, states, heads, size]."""
-        q = self._place(self.query(queries), scope.queries)
-        k = self._place(self.key(keys), scope.keys)
+        """Projects queries and keys, and mixes the values into [batch, sequence, heads, size]."""
+        q = self._norm_and_rotate(self.query(queries), scope.queries)
+        k = self._norm_and_rotate(self.key(keys), scope.keys)
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
             k, v = scope.slot.extend([k, v], scope.keys.index, scope.keys.past + scope.keys.size)
@@ -36,13 +36,13 @@ class HeadedAttention(nn.Module):
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
         return attention(q, k, v, _mask(scope), self.config.dropout * self.training)
 
-    def _place(self, x: Tensor, frame: Frame) -> Tensor:
+    def _norm_and_rotate(self, x: Tensor, frame: Frame) -> Tensor:
         x, eps = x.unflatten(-1, (-1, self.size)), 1e-6 if self.config.query_key_norm else None
-        return place_heads(x, eps, angles_of(frame, self.config, x.dtype)).transpose(1, 2)
+        return qk_norm_and_rope(x, eps, angles_of(frame, self.config, x.dtype)).transpose(1, 2)
 
 
 def _mask(scope: Scope) -> Tensor | None:
-    """[rows or 1, 1, queries or 1, keys], or None for the plain causal triangle."""
+    """[batch or 1, 1, queries or 1, keys], or None for the plain causal triangle."""
     queries, keys = scope.queries, scope.keys
     if isinstance(scope.visible, Tensor) or scope.visible == "full":
         return scope.seen[:, None, None]
@@ -53,11 +53,11 @@ def _mask(scope: Scope) -> Tensor | None:
 
 
 class DenseAttention(HeadedAttention):
-    def __init__(self, width: int, config: Attention | Relative, start: Start) -> None:
+    def __init__(self, width: int, config: Attention | Relative, scales: InitScales) -> None:
         biased = isinstance(config, Relative) or config.bias
-        super().__init__(width, config, start, biased)
-        self.value = Linear(width, config.cached_heads * self.size, biased, start.inner)
-        self.output = Linear(self.heads * self.size, width, biased, start.output)
+        super().__init__(width, config, scales, biased)
+        self.value = Linear(width, config.cached_heads * self.size, biased, scales.inner)
+        self.output = Linear(self.heads * self.size, width, biased, scales.output)
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
@@ -92,22 +92,22 @@ class DenseAttention(HeadedAttention):
 class SwitchHeadAttention(HeadedAttention):
     """Each head has its own value experts and output experts, chosen independently."""
 
-    def __init__(self, width: int, config: SwitchHead, start: Start) -> None:
-        super().__init__(width, config, start)
-        self.start, experts = start, self.heads * config.experts
+    def __init__(self, width: int, config: SwitchHead, scales: InitScales) -> None:
+        super().__init__(width, config, scales)
+        self.scales, experts = scales, self.heads * config.experts
         self.value_router = None
         if config.value_router:
-            self.value_router = Router(width, self.heads, config, start.inner)
-        self.output_router = Router(width, self.heads, config, start.inner)
+            self.value_router = Router(width, self.heads, config, scales.inner)
+        self.output_router = Router(width, self.heads, config, scales.inner)
         self.value_experts = nn.Parameter(torch.empty(experts, width, self.size))
         self.output_experts = nn.Parameter(torch.empty(experts, self.size, width))
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.value_experts.normal_(std=self.start.inner / self.value_experts.shape[1] ** 0.5)
-        self.output_experts.normal_(std=self.start.output / (self.heads * self.size) ** 0.5)
-        if self.start.unit_experts:
+        self.value_experts.normal_(std=self.scales.inner / self.value_experts.shape[1] ** 0.5)
+        self.output_experts.normal_(std=self.scales.output / (self.heads * self.size) ** 0.5)
+        if self.scales.unit_experts:
             for weight in (self.value_experts, self.output_experts):
                 unit = weight / weight.norm(dim=0)
                 weight.copy_(unit * weight.std() / unit.std())
@@ -131,7 +131,7 @@ class SwitchHeadAttention(HeadedAttention):
     def _by_experts(
         self, x: Tensor, routes: Routes | None, experts: Tensor, scope: Scope
     ) -> Tensor:
-        """From [rows, states, width] to all heads side by side, or from [.., heads, size] back."""
+        """From [batch, sequence, width] to all heads side by side, or from the heads back."""
         states = x.shape[0] * x.shape[1]
         if routes is None:
             chosen = torch.arange(self.heads, device=x.device).expand(states, -1)

@@ -8,7 +8,7 @@ from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
 from loopfold.nn.convolution import GatedConvolution
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Scope
-from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.relative import RelativeAttention
 from loopfold.nn.routing import Routes
 from loopfold.tabular.attention import NeighbourAttention
@@ -23,28 +23,28 @@ _ATTENTIONS: dict[str, type[nn.Module]] = {
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, config: StageConfig, start: Start) -> None:
+    def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
         super().__init__()
         attention, feed_forward = config.attention, config.feed_forward
         assert attention and feed_forward
         self.placement, self.dropout = config.norm.placement, config.dropout
         self.attention_norm = build_norm(config.norm, width)
-        self.attention = _ATTENTIONS[attention.kind](width, attention, start)
+        self.attention = _ATTENTIONS[attention.kind](width, attention, scales)
         self.feed_forward_norm = build_norm(
             config.norm if config.normalises_feed_forward else None, width
         )
         self.feed_forward = (
-            DenseFeedForward(width, feed_forward, start)
+            DenseFeedForward(width, feed_forward, scales)
             if isinstance(feed_forward, MLP)
-            else ExpertFeedForward(width, feed_forward, start)
+            else ExpertFeedForward(width, feed_forward, scales)
         )
-        if start.redraw:
-            start.redraw(self)
+        if scales.redraw:
+            scales.redraw(self)
 
     def forward(
         self, x: Tensor, scope: Scope, context: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Routes]]:
-        """Updates x [rows, states, width] from `context`, which is x itself unless given."""
+        """Updates x [batch, sequence, width] from `context`, which is x itself unless given."""
         norm = self.attention_norm
         queries, values = self._read(norm, x)
         keys, values = (queries, values) if context is None else self._read(norm, context)

@@ -11,12 +11,12 @@ from loopfold.config.schedule import Step
 from loopfold.errors import require
 
 
-class Store:
+class StageCache:
     """The keys and values of all visits of one stage."""
 
     def __init__(self, passes: int, blocks: int, reserved: int) -> None:
         self.visits, self.reserved = (passes, blocks), reserved
-        self.data: Tensor | None = None  # [passes, blocks, parts, rows, heads, capacity, size]
+        self.data: Tensor | None = None  # [passes, blocks, parts, batch, heads, capacity, size]
 
     def with_room(self, like: Tensor, heads: int, end: int, size: int, parts: int) -> Tensor:
         """The data, for the rows of `like` and at least `end` states in each."""
@@ -48,16 +48,16 @@ class Store:
 class Slot(NamedTuple):
     """The parts that one visit keeps: keys and values, or a convolution's values alone."""
 
-    store: Store
+    store: StageCache
     number: int
     block: int
 
     def extend(self, parts: list[Tensor], index: Tensor, end: int) -> list[Tensor]:
-        """Writes at `index` [rows, states] and returns the first `end` of each row.
+        """Writes at `index` [batch, sequence] and returns the first `end` of each row.
 
         Padding lands past its row's length, where nothing looks and later calls overwrite it.
         """
-        like = parts[0]  # [rows, heads, states, size]
+        like = parts[0]  # [batch, heads, sequence, size]
         data = self.store.with_room(like, like.shape[1], end, like.shape[3], len(parts))
         stored = data[self.number, self.block].unbind()
         for old, new in zip(stored, parts, strict=True):
@@ -73,10 +73,10 @@ class Cache:
 
     def __init__(self, tokens: int = 0) -> None:
         self.reserved = tokens
-        self.lengths: Tensor | None = None  # [rows] real tokens so far
+        self.lengths: Tensor | None = None  # [batch] real tokens so far
         self.loops: tuple[int, ...] | None = None
         self.steps: list[list[Step]] = []  # the schedule for those loops, by stage
-        self.stores: dict[int, Store] = {}  # by stage
+        self.stores: dict[int, StageCache] = {}  # by stage
         self.held: dict[int, Tensor] = {}  # by stage: the last states that its fold was given
         self.bound: dict[nn.Module, Any] = {}  # what a fused path has derived from each module
         self.due: frozenset[int] | None = None  # during a step on `FixedFrame`s

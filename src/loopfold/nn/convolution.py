@@ -6,20 +6,20 @@ from torch import Tensor, nn
 from loopfold.config.parts import Convolution
 from loopfold.kernels.rowwise import convolve
 from loopfold.nn.frame import Scope, take
-from loopfold.nn.layers import Linear, Start
+from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
 
 
 class GatedConvolution(nn.Module):
     """Each channel mixes its last few values by weights of its own, and the state gates that."""
 
-    def __init__(self, width: int, config: Convolution, start: Start) -> None:
+    def __init__(self, width: int, config: Convolution, scales: InitScales) -> None:
         super().__init__()
         self.taps = nn.Parameter(
             torch.randn(config.span, width) * config.span**-0.5
         )  # newest first
-        self.gate = Linear(width, width, False, start.inner)
-        self.output = Linear(width, width, False, start.output)
+        self.gate = Linear(width, width, False, scales.inner)
+        self.output = Linear(width, width, False, scales.output)
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope

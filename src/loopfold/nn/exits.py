@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.kernels.cpu.native import Kernel
-from loopfold.nn.cache import Store
+from loopfold.nn.cache import StageCache
 from loopfold.nn.frame import Frame, take, to_front
 
 
 def turn(before: Tensor, after: Tensor) -> Tensor:
-    """[rows, states]: the distance between the two at unit length, as a norm would see them."""
+    """[batch, sequence]: the distance between the two at unit length, as a norm would see them."""
     return (F.normalize(after, dim=-1) - F.normalize(before, dim=-1)).norm(dim=-1)
 
 
@@ -21,7 +21,12 @@ class Exits:
     """Follows one stage through one call. `frame` and `entry` are of the states still looping."""
 
     def __init__(
-        self, frame: Frame, entry: Tensor, store: Store, threshold: float, kernel: Kernel | None
+        self,
+        frame: Frame,
+        entry: Tensor,
+        store: StageCache,
+        threshold: float,
+        kernel: Kernel | None,
     ) -> None:
         self.frame, self.entry, self.store, self.threshold = frame, entry, store, threshold
         self._start = frame.start
@@ -62,7 +67,7 @@ class Exits:
         return self._states
 
     def passes(self) -> Tensor:
-        """[rows, states], once the stage has finished."""
+        """[batch, sequence], once the stage has finished."""
         assert self._states is not None
         counts = self._start.new_full(self._states.shape[:2], self._first_passes)
         for places, passes in self._later_passes:

@@ -11,7 +11,7 @@ from loopfold.kernels.dense import gelu_tanh_
 from loopfold.kernels.experts import expert_product
 from loopfold.kernels.rowwise import squared_relu
 from loopfold.nn.frame import Scope
-from loopfold.nn.layers import Linear, Start
+from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Router, Routes
 
 # Each is given a fresh tensor, which it may overwrite.
@@ -26,13 +26,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class DenseFeedForward(nn.Module):
-    def __init__(self, width: int, config: MLP, start: Start) -> None:
+    def __init__(self, width: int, config: MLP, scales: InitScales) -> None:
         super().__init__()
         assert config.hidden
         self.activation = config.activation
-        self.gate = Linear(width, config.hidden, config.bias, start.inner) if config.gated else None
-        self.up = Linear(width, config.hidden, config.bias, start.inner)
-        self.down = Linear(config.hidden, width, config.bias, start.output)
+        self.gate = (
+            Linear(width, config.hidden, config.bias, scales.inner) if config.gated else None
+        )
+        self.up = Linear(width, config.hidden, config.bias, scales.inner)
+        self.down = Linear(config.hidden, width, config.bias, scales.output)
 
     def forward(self, routing: Tensor, x: Tensor, scope: Scope) -> tuple[Tensor, dict[str, Routes]]:
         activate = ACTIVATIONS[self.activation]
@@ -41,19 +43,19 @@ class DenseFeedForward(nn.Module):
 
 
 class ExpertFeedForward(nn.Module):
-    def __init__(self, width: int, config: SigmaMoE, start: Start) -> None:
+    def __init__(self, width: int, config: SigmaMoE, scales: InitScales) -> None:
         super().__init__()
         assert config.hidden and config.experts
-        self.start = start
-        self.router = Router(width, 1, config, start.inner)
+        self.scales = scales
+        self.router = Router(width, 1, config, scales.inner)
         self.up = nn.Parameter(torch.empty(config.experts, width, config.hidden))
         self.down = nn.Parameter(torch.empty(config.experts, config.hidden, width))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         experts, width, hidden = self.up.shape
-        nn.init.normal_(self.up, std=self.start.inner / width**0.5)
-        nn.init.normal_(self.down, std=self.start.output / (experts * hidden) ** 0.5)
+        nn.init.normal_(self.up, std=self.scales.inner / width**0.5)
+        nn.init.normal_(self.down, std=self.scales.output / (experts * hidden) ** 0.5)
 
     def forward(self, routing: Tensor, x: Tensor, scope: Scope) -> tuple[Tensor, dict[str, Routes]]:
         routes = self.router(routing, scope.queries)

@@ -63,12 +63,12 @@ class CausalUnpool(Unpooler):
         self, x: Tensor, coarse: Frame, fine: Frame, held: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         r = self.ratio
-        rows, _, width = x.shape
+        batch, _, width = x.shape
         if held is not None and coarse.size == 0 and self.weight is None:
-            return held.expand(rows, fine.size, width), held
+            return held.expand(batch, fine.size, width), held
         served = x[:, :, None] if self.weight is None else linear(x, self.weight).to(x.dtype)
         joined, held = _after(held, served.flatten(2), 1, coarse)
         index = fine.index - (coarse.start[:, None] - 1) * r  # from the held state's window
         if self.weight is None:
             return take(joined, index // r), held
-        return take(joined.view(rows, -1, width), index), held
+        return take(joined.view(batch, -1, width), index), held

@@ -21,8 +21,8 @@ def ceil_div(values: Number, by: int) -> Number:
 class Frame:
     """The states of one call at one stride. In each row the real ones come first."""
 
-    start: Tensor  # [rows or 1] states that earlier calls left in the cache
-    count: Tensor  # [rows or 1] real states in this call
+    start: Tensor  # [batch or 1] states that earlier calls left in the cache
+    count: Tensor  # [batch or 1] real states in this call
     size: int  # slots in this call, real or padding
     stride: int = 1
     cached: bool = False
@@ -52,7 +52,7 @@ class Frame:
         return Frame(start, count, ceil_div(self.size, stride), stride)
 
     def only(self, slots: Tensor, count: Tensor) -> "Frame":
-        """Of a cached frame, the first `count` [rows] of `slots` [rows, size], which rise."""
+        """Of a cached frame, the first `count` [batch] of `slots` [batch, sequence], which rise."""
         frame = Frame(self.start, count, slots.shape[1], self.stride, cached=True)
         spare = self.past + self.size - self._is_part  # where padding is cached, past all states
         frame.past, frame._is_part = spare + 1 - frame.size, True
@@ -61,7 +61,7 @@ class Frame:
 
     @property
     def index(self) -> Tensor:
-        """[rows or 1, size]: each slot's number among the states of its row."""
+        """[batch or 1, sequence]: each slot's number among the states of its row."""
         if self._index is not None:
             return self._index
         index = self.start[:, None]
@@ -73,12 +73,12 @@ class Frame:
 
     @property
     def positions(self) -> Tensor:
-        """[rows or 1, size], in input tokens."""
+        """[batch or 1, sequence], in input tokens."""
         return self.index * self.stride
 
     @property
     def real(self) -> Tensor:
-        """[rows or 1, size]"""
+        """[batch or 1, sequence]"""
         return torch.arange(self.size, device=self.count.device) < self.count[:, None]
 
 
@@ -107,9 +107,9 @@ class FixedFrame(Frame):
 class EncoderFrame(Frame):
     """An encoder's folds carry these along with the states."""
 
-    mask: Tensor  # [rows or 1, size]
+    mask: Tensor  # [batch or 1, sequence]
     readable: Tensor  # the same shape: the states that serve as keys
-    types: Tensor | None  # [rows, size]; None for a single segment
+    types: Tensor | None  # [batch, sequence]; None for a single segment
     apart: bool  # the first state is CLS, and the windows begin after it
 
     @property
@@ -150,24 +150,24 @@ class Scope:
 
     queries: Frame
     keys: Frame  # the same, unless there is a separate context stream
-    visible: Literal["causal", "full"] | Tensor = "causal"  # or [rows, keys]: the context rows
+    visible: Literal["causal", "full"] | Tensor = "causal"  # or [batch, keys]: the context rows
     number: int = 0  # how often the stage has run this block before
     slot: Slot | None = None
     relay: GradientRelay | None = None
 
     @property
     def seen(self) -> Tensor:
-        """[rows or 1, keys], unless causal. A row of padding sees itself, and so stays finite."""
+        """[batch or 1, keys], unless causal. A row of padding sees itself, and so stays finite."""
         seen = self.keys.real & self.visible if isinstance(self.visible, Tensor) else self.keys.real
         return seen | ~seen.any(1, keepdim=True)
 
 
 def take(states: Tensor, index: Tensor) -> Tensor:
-    """states[row, index[row, i]] for [rows, n, width] states. Padding may point out of range."""
-    rows, n, width = states.shape
-    offsets = n * torch.arange(rows, device=states.device)[:, None]
+    """states[row, index[row, i]] for [batch, n, width] states. Padding may point out of range."""
+    batch, n, width = states.shape
+    offsets = n * torch.arange(batch, device=states.device)[:, None]
     flat = (index.clamp(0, n - 1) + offsets).flatten()
-    return states.reshape(-1, width).index_select(0, flat).view(rows, index.shape[1], width)
+    return states.reshape(-1, width).index_select(0, flat).view(batch, index.shape[1], width)
 
 
 def to_front(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from loopfold.kernels.rowwise import rms_norm
 from loopfold.nn.frame import FixedFrame, Frame
 
 
-class Start(NamedTuple):
+class InitScales(NamedTuple):
     """The initial scales of a block's matrices. A standard deviation is scale / √fan-in."""
 
     inner: float
@@ -24,13 +24,13 @@ class Start(NamedTuple):
     redraw: Callable[[nn.Module], None] | None = None  # a block's last step in being made
 
     @classmethod
-    def of(cls, init: Init, depth: int, blocks: int) -> "Start":
+    def of(cls, init: Init, depth: int, blocks: int) -> "InitScales":
         if init == "zero-output":
             return cls(1.0, 0.0)
         scale = (2 / depth) ** 0.5
-        redraw = partial(start_as_gpt2, count=blocks) if init == "gpt2" else None
+        redraw = partial(init_like_gpt2, count=blocks) if init == "gpt2" else None
         unit_experts = init == "moeut-unit-experts"
-        return cls(scale, scale, unit_experts, start_as_bert if init == "bert" else redraw)
+        return cls(scale, scale, unit_experts, init_like_bert if init == "bert" else redraw)
 
 
 class Linear(nn.Linear):
@@ -63,7 +63,7 @@ class TiedLinear(nn.Module):
         return linear(x, self.weight, self.bias)
 
 
-def start_as_gpt2(block: nn.Module, count: int) -> None:
+def init_like_gpt2(block: nn.Module, count: int) -> None:
     """Draws the dense matrices of one of `count` blocks again, with GPT-2's fixed deviations."""
     for name, module in block.named_modules():
         if isinstance(module, Linear):
@@ -72,7 +72,7 @@ def start_as_gpt2(block: nn.Module, count: int) -> None:
             module.reset_parameters()
 
 
-def start_as_bert(model: nn.Module) -> None:
+def init_like_bert(model: nn.Module) -> None:
     """Draws dense matrices and tables again, from a normal of deviation 0.02 cut at twice that.
 
     It leaves out the blocks within `model`, which have had this already.

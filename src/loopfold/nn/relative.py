@@ -15,18 +15,18 @@ from loopfold.kernels.attention import attention
 from loopfold.kernels.cpu import native
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.frame import EncoderFrame, Scope
-from loopfold.nn.layers import Linear, Start
+from loopfold.nn.layers import InitScales, Linear
 
 # A block of queries needs only its own distances, about half of them all, and stays in the cache.
 QUERIES_AT_ONCE = 128
 
 
 class RelativeAttention(DenseAttention):
-    def __init__(self, width: int, config: Relative, start: Start) -> None:
-        super().__init__(width, config, start)
+    def __init__(self, width: int, config: Relative, scales: InitScales) -> None:
+        super().__init__(width, config, scales)
         inner, self.sinusoid_dropout = self.heads * self.size, config.sinusoid_dropout
-        self.query = Linear(width, inner, False, start.inner)
-        self.distance = Linear(width, inner, False, start.inner)
+        self.query = Linear(width, inner, False, scales.inner)
+        self.distance = Linear(width, inner, False, scales.inner)
         self.content_bias, self.distance_bias, self.type_bias, self.other_type, self.same_type = (
             nn.Parameter(0.02 * torch.randn(inner)) for _ in range(5)
         )
@@ -101,7 +101,7 @@ def _same(kept: Tensor | None, weight: Tensor) -> bool:
 
 
 def _differ(queries: EncoderFrame, keys: EncoderFrame) -> Tensor | None:
-    """[rows, queries, keys]"""
+    """[batch, queries, keys]"""
     if queries.types is None or keys.types is None:
         return None
     ours, theirs = queries.types[:, :, None], keys.types[:, None]
@@ -116,7 +116,7 @@ def _blocks(size: int, like: Tensor) -> list[tuple[int, int]]:
 
 
 def _by_head(q: Tensor, table: Tensor, plus: Tensor) -> Tensor:
-    """plus + q·table as [rows, heads, queries, distances], with one table for all rows."""
+    """plus + q·table as [batch, heads, queries, distances], with one table for all rows."""
     q, plus = q.transpose(0, 1), plus.transpose(0, 1)
     scores = torch.baddbmm(plus.flatten(1, 2), q.flatten(1, 2), table.mT)
     return scores.unflatten(1, q.shape[1:3]).transpose(0, 1)

@@ -14,9 +14,9 @@ from loopfold.nn.frame import Frame
 
 
 class Routes(NamedTuple):
-    chosen: Tensor  # [rows, states, heads, active], numbered across heads
+    chosen: Tensor  # [batch, sequence, heads, active], numbered across heads
     gates: Tensor  # the same shape
-    usage: Tensor | None  # in training, [rows, heads, experts]: the softmax, summed over states
+    usage: Tensor | None  # in training, [batch, heads, experts]: the softmax, summed over states
     balance: float  # the weight of this router's balancing loss
 
 

@@ -14,14 +14,14 @@ from loopfold.config.schedule import Auto, EndPass, Inject, Pool, Step, Unpool, 
 from loopfold.kernels.cpu.native import Kernel
 from loopfold.kernels.experts import GradientRelay
 from loopfold.nn.block import Block
-from loopfold.nn.cache import Cache, Slot, Store
+from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.casts import SharedCasts
 from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
 from loopfold.nn.exits import Exits
 from loopfold.nn.fold import CausalPool, CausalUnpool
 from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
 from loopfold.nn.inject import Injector
-from loopfold.nn.layers import Positions, Start, build_norm
+from loopfold.nn.layers import InitScales, Positions, build_norm
 from loopfold.nn.routing import Balance, Routes
 
 Watch = Callable[[EndPass, Tensor], bool]
@@ -32,7 +32,7 @@ class VisitRecord(NamedTuple):
     step: Visit
     state: Tensor
     routes: dict[str, Routes]
-    real: Tensor  # [rows or 1, states]
+    real: Tensor  # [batch or 1, sequence]
 
 
 @dataclass
@@ -63,7 +63,9 @@ class Call:
 
 
 class Stage(nn.Module):
-    def __init__(self, config: ModelConfig, index: int, first_step: Step, start: Start) -> None:
+    def __init__(
+        self, config: ModelConfig, index: int, first_step: Step, scales: InitScales
+    ) -> None:
         super().__init__()
         width, stage = config.width, config.stages[index]
         self.owner, self.damping = config.owner(index), stage.loop.damping
@@ -74,7 +76,7 @@ class Stage(nn.Module):
         self.inject = Injector(width, stage.loop.inject)
         self.positions = Positions(stage.loop.positions, width) if stage.loop.positions else None
         owned = config.shapes[index].blocks if self.owner == index else 0
-        self.blocks = nn.ModuleList(Block(width, stage, start) for _ in range(owned))
+        self.blocks = nn.ModuleList(Block(width, stage, scales) for _ in range(owned))
         self.norm = build_norm(stage.norm if stage.loop.norm else None, width)
 
     def forward(
@@ -95,7 +97,7 @@ class Stage(nn.Module):
         if call.cache and index not in call.cache.stores:
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
             reserved = ceil_div(call.cache.reserved, frame.stride)
-            call.cache.stores[index] = Store(passes, len(blocks), reserved)
+            call.cache.stores[index] = StageCache(passes, len(blocks), reserved)
         if call.auto and call.config.has_passes(index):
             return self._until_settled(state, x, steps, blocks, call)
         window = call.config.stages[index].loop.window

@@ -25,13 +25,13 @@ from loopfold.nn.casts import SharedCasts
 from loopfold.nn.decoding import fused_cpu, fused_gpu
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import FixedFrame, Frame, TableFrame, take, to_front
-from loopfold.nn.layers import Start, build_norm
+from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Balance
 from loopfold.nn.stage import Call, FusedVisit, Stage, Trace, Watch
 
 
 class TrunkOutput(NamedTuple):
-    hidden: Tensor  # [rows, tokens, width]; fewer states if an encoder ends folded
+    hidden: Tensor  # [batch, sequence, width]; fewer states if an encoder ends folded
     aux_loss: Tensor  # weighted; zero without experts and in eval mode
 
 
@@ -48,9 +48,9 @@ class Trunk(nn.Module):
         self.config, self.recompute = config, False
         steps = schedule(config)
         depth = sum(isinstance(step, Visit) for step in steps)
-        start = Start.of(config.init, depth, sum(shape.blocks for shape in config.shapes))
+        scales = InitScales.of(config.init, depth, sum(shape.blocks for shape in config.shapes))
         self.stages = nn.ModuleList(
-            Stage(config, index, own[0], start) for index, own in enumerate(_by_stage(steps))
+            Stage(config, index, own[0], scales) for index, own in enumerate(_by_stage(steps))
         )
         self.norm = build_norm(config.final_norm, config.width)
 
@@ -67,7 +67,7 @@ class Trunk(nn.Module):
         readable: Tensor | None = None,
         table: TableFrame | None = None,
     ) -> TrunkOutput:
-        """x is [rows, tokens, width], and the boolean `mask` [rows, tokens] marks real tokens.
+        """x is [batch, sequence, width], and the boolean `mask` marks its real tokens.
 
         `initial` gives a stage, by its index, the state before its first pass. `watch` is shown
         the state at the end of each pass, and ends that stage by returning True. An encoder
@@ -148,8 +148,8 @@ def _fused(x: Tensor) -> tuple[Kernel | None, FusedVisit | None]:
 
 
 def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
-    rows, size = x.shape[:2]
-    start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(rows, x.device)
+    batch, size = x.shape[:2]
+    start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(batch, x.device)
     count = start.new_full(start.shape, size) if mask is None else mask.sum(1)
     if cache is not None and cache.due is not None:
         return FixedFrame(start, count, size, cached=True, due=cache.due, reserved=cache.reserved)

@@ -14,7 +14,7 @@ from loopfold.report.charts import Line
 from loopfold.report.diagram import diagram
 from loopfold.report.html import Node, chart, document, note, table, tag
 from loopfold.report.standings import remarks, standings, title_of
-from loopfold.report.text import figure
+from loopfold.report.text import format_number
 
 MAX_POINTS = 60  # of a curve; more are averaged
 MAX_EXPERT_CHARTS = 12
@@ -35,7 +35,7 @@ def run_page(run: Run) -> str:
     facts = {"width": run.config.width, "parameters": counted.parameters}
     facts |= {"MACs a token": counted.macs_per_token, **run.result}
     listed = (
-        tag("div", tag("dt", name.replace("_", " ")), tag("dd", figure(value)))
+        tag("div", tag("dt", name.replace("_", " ")), tag("dd", format_number(value)))
         for name, value in facts.items()
         if type(value) in (int, float)
     )

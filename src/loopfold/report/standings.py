@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loopfold.report.text import figure, table
+from loopfold.report.text import format_number, table
 
 _EQUAL = {"time": "time", "steps": "steps", "macs": "MACs a token", "parameters": "parameters"}
 
@@ -33,7 +33,7 @@ def standings(result: Mapping[str, Any]) -> list[list[str]]:
         for rank, row in enumerate(result["ranking"], 1)
     ]
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-    return [names, *([figure(row[name]) for name in names] for row in rows)]
+    return [names, *([format_number(row[name]) for name in names] for row in rows)]
 
 
 def remarks(result: Mapping[str, Any]) -> list[str]:

@@ -12,7 +12,7 @@ def show(text: str, end: str = "\n") -> None:
     print(text.encode(encoding, "replace").decode(encoding), end=end, flush=True)
 
 
-def figure(value: object) -> str:
+def format_number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.2g}" if 0 < value < 0.001 else f"{value:,.{4 if value < 10 else 1}f}"
     return f"{value:,}" if isinstance(value, int) else "-" if value is None else str(value)
@@ -20,7 +20,7 @@ def figure(value: object) -> str:
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """The first column is ranged left, and the others right."""
-    cells = [[figure(value) for value in row] for row in rows]
+    cells = [[format_number(value) for value in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, values, widths)]) for name, *values in cells

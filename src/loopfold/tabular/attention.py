@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from loopfold.config.parts import Neighbours
 from loopfold.nn.frame import Scope, TableFrame
-from loopfold.nn.layers import Linear, Start
+from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
 
 MAX_LOG_SHARPNESS = 5.0
@@ -19,14 +19,14 @@ class NeighbourAttention(nn.Module):
     distance between two rows, and a linear head weighs by their dot product. A last one averages.
     """
 
-    def __init__(self, width: int, config: Neighbours, start: Start) -> None:
+    def __init__(self, width: int, config: Neighbours, scales: InitScales) -> None:
         super().__init__()
         self.heads, self.size = config.shape
         inner = (self.heads + config.linear_heads + 1) * self.size
-        self.query = Linear(width, self.heads * (self.size + 1), scale=start.inner / 4)
-        self.key = Linear(width, self.heads * self.size, scale=start.inner / 4)
-        self.value = Linear(width, inner, scale=start.inner)
-        self.output = Linear(inner, width, scale=start.output)
+        self.query = Linear(width, self.heads * (self.size + 1), scale=scales.inner / 4)
+        self.key = Linear(width, self.heads * self.size, scale=scales.inner / 4)
+        self.value = Linear(width, inner, scale=scales.inner)
+        self.output = Linear(inner, width, scale=scales.output)
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope

@@ -14,7 +14,7 @@ import pandas as pd
 
 from loopfold.data.files.names import IDENTIFIER, plain
 from loopfold.data.files.numbers import looks_numeric, number
-from loopfold.data.files.rows import Table, read_table
+from loopfold.data.files.rows import CellTable, read_table
 from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.columns import ALL_GAPS, Column, Dialect
 from loopfold.tabular.features import Reading, encode
@@ -89,7 +89,7 @@ class TableFile:
         return list(map(rewritten, column.cells))
 
 
-def _without_margins(table: Table) -> Table:
+def _without_margins(table: CellTable) -> CellTable:
     """A row of units below the header, and one of totals at the end, are no data."""
     if len(table.places) < 3:
         return table
@@ -101,7 +101,7 @@ def _without_margins(table: Table) -> Table:
     return replace(table, places=table.places[kept], columns=[c[kept] for c in table.columns])
 
 
-def _begins_with_units(table: Table) -> bool:
+def _begins_with_units(table: CellTable) -> bool:
     """It has words or dashes above the numbers, and nothing above the rest."""
     heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in table.columns]
     units = [cell for cell, numeric in heads if numeric]
@@ -115,7 +115,7 @@ def _begins_with_units(table: Table) -> bool:
     )
 
 
-def _ends_in_totals(table: Table) -> bool:
+def _ends_in_totals(table: CellTable) -> bool:
     cells = next((cells for cells in table.columns if cells[-1]), ("",))
     return bool(_TOTAL.fullmatch(cells[-1])) and cells.count(cells[-1]) == 1
 

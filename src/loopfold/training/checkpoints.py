@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import FORMAT_VERSION, atomic, make_folder, writing
 from loopfold.training.distributed import checkpoint
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 
 log = logging.getLogger(__name__)
 
@@ -30,31 +30,33 @@ class Checkpoints:
         self.folder = folder
 
     def save(self, step: int, state: dict[str, Any]) -> None:
-        team().by_lead(partial(make_folder, self.folder))
+        world().on_rank_zero(partial(make_folder, self.folder))
         path, state = self.folder / f"step-{step:09d}", {"format_version": FORMAT_VERSION, **state}
-        if team().launched:
+        if world().is_distributed:
             checkpoint.write(path, state, _write)
         else:
             _write(path.with_suffix(".pt"), state)
-        team().by_lead(lambda: self._remove_old(path.with_suffix(".pt" * team().launched)))
+        world().on_rank_zero(
+            lambda: self._remove_old(path.with_suffix(".pt" * world().is_distributed))
+        )
 
     def load(self, placed: Placed) -> dict[str, Any] | None:
         """The newest one that is whole. Damaged ones are set aside, never deleted."""
         damaged: list[Path] = []
-        for path in team().by_lead(self._newest_first):
+        for path in world().on_rank_zero(self._newest_first):
             is_folder = path.suffix != ".pt"
             state = _read(path / checkpoint.OUTLINE if is_folder else path)
             require(
                 state is None or state["format_version"] == FORMAT_VERSION,
                 f"{path} was written by a newer loopfold; upgrade to resume from it",
             )
-            is_whole = not team().most(state is None)[0]
+            is_whole = not world().all_reduce_max(state is None)[0]
             if state and is_whole and is_folder:
                 is_whole = checkpoint.is_whole(path, state)
             if not (state and is_whole):
                 damaged.append(path)
                 continue
-            team().by_lead(partial(_set_aside, damaged, path))
+            world().on_rank_zero(partial(_set_aside, damaged, path))
             state = tree_map_only(Tensor, placed, state)
             if is_folder:
                 checkpoint.fill(path, state)

@@ -8,11 +8,11 @@ from dataclasses import fields
 from typing import Any
 
 from loopfold.errors import flag
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 
 
 def command_line(options: Any) -> str:
-    launcher = f"torchrun --nproc-per-node {team().size} -m".split() * team().launched
+    launcher = f"torchrun --nproc-per-node {world().size} -m".split() * world().is_distributed
     words = [
         *launcher,
         "loopfold",

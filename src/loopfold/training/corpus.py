@@ -19,7 +19,7 @@ from loopfold.data.text.store import (
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.progress import progress
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.run_folder import locked
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class Corpus:
         """The ready store, or the one in `folder`, which is built if there is none."""
         if self.ready:
             return open_store(self.ready)
-        if team().by_lead(lambda: is_store(folder)):
+        if world().on_rank_zero(lambda: is_store(folder)):
             existing = open_store(folder)
             changed = ", ".join(name for name, *_ in differences(existing.source, self.source))
             require(
@@ -79,7 +79,7 @@ class Corpus:
                 f"{folder} was prepared with another {changed}; delete it, or use another --out",
             )
             return existing
-        team().by_lead(lambda: self._build(folder))
+        world().on_rank_zero(lambda: self._build(folder))
         return open_store(folder)
 
     def _build(self, folder: Path) -> None:

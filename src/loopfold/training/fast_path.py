@@ -21,7 +21,7 @@ from loopfold.hardware import Hardware, is_out_of_memory
 from loopfold.kernels.gpu.graphs import Graph, side_stream
 from loopfold.kernels.gpu.support import uses_triton
 from loopfold.training.compiling import Compiled
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.objective import Objective
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class FastPath:
             compiles = has_triton and seconds >= COMPILE_FROM_SECONDS[objective.shapes]
         # The portable experts wait for the device, and collectives are not recorded.
         has_experts = any(shape.experts for shape in objective.model.config.shapes)
-        replays = suits and not team().launched and (has_triton or not has_experts)
+        replays = suits and not world().is_distributed and (has_triton or not has_experts)
         return cls(objective, device, compiles, replays)
 
     @property
@@ -129,12 +129,12 @@ class FastPath:
             if is_out_of_memory(error):
                 raise
             fault = first_line(error)
-            if team().launched:  # the others may be in the middle of an exchange
+            if world().is_distributed:  # the others may be in the middle of an exchange
                 raise LoopfoldError(f"compiling failed ({fault}); add --no-compile") from None
         self.objective.zero_grad()
         self.checked += is_checked
         self.seconds += time.monotonic() - began
-        if fault := next(filter(None, team().by_each(lambda: fault)), None):
+        if fault := next(filter(None, world().on_every_rank(lambda: fault)), None):
             log.warning("The step cannot be %s (%s), so it goes on eagerly.", name, fault)
             self.compiled, self.replays = None, False
             self.forget_graphs()
@@ -183,5 +183,5 @@ def _seconds(objective: Objective, recipe: Recipe, hardware: Hardware, budget: B
     if budget.minutes:
         return 60 * budget.minutes
     config = objective.model.config
-    tokens = (budget.steps or 0) * recipe.batch_size * config.context / team().size
+    tokens = (budget.steps or 0) * recipe.batch_size * config.context / world().size
     return 3 * tokens * cost(config).macs_per_token / hardware.speed().macs_per_second

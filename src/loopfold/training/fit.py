@@ -22,7 +22,7 @@ from loopfold.kernels.expert_operator import path_name
 from loopfold.progress import progress
 from loopfold.training.board import tensorboard
 from loopfold.training.command_line import command_line
-from loopfold.training.distributed.group import lost_members, team
+from loopfold.training.distributed.group import lost_ranks, world
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.probe import probe
 from loopfold.training.reporting import write_run_report
@@ -64,7 +64,7 @@ def hardware_of(options: RunOptions, exact: bool = False) -> Hardware:
     precision = "float32" if exact and options.precision == "auto" else options.precision
     chosen = Hardware.choose(options.device, precision)
     require(
-        team().launched or not options.shard,
+        world().is_distributed or not options.shard,
         "--shard needs several processes; start it as torchrun --nproc-per-node N -m loopfold ...",
     )
     return replace(chosen, shard=options.shard, compile=options.compile)
@@ -73,14 +73,14 @@ def hardware_of(options: RunOptions, exact: bool = False) -> Hardware:
 def with_flags(recipe: Recipe, options: RecipeOptions) -> Recipe:
     given = {field.name: getattr(options, field.name) for field in fields(RecipeOptions)}
     recipe = override(recipe, **given)
-    recipe.rows_for_each(team().size)  # refused now, before any long work
+    recipe.rows_for_each(world().size)  # refused now, before any long work
     return recipe
 
 
 def micro_batch(config: ModelConfig, length: int, options: RunOptions, hardware: Hardware) -> int:
     """For rows of `length` tokens. Refuses a model that cannot fit."""
     counted = cost(config, recompute=options.recompute, length=length)
-    weights = Footprint(config, "adamw", team().size, hardware.shard).peak_bytes(0, 1)
+    weights = Footprint(config, "adamw", world().size, hardware.shard).peak_bytes(0, 1)
     fitting = hardware.rows_at_once(length, weights, counted.activation_bytes_per_token)
     return options.micro_batch or fitting
 
@@ -90,9 +90,9 @@ def describe(hardware: Hardware) -> str:
     if hardware.device.type == "cuda" and not has_bfloat16(hardware.device):
         precision += " (slower, but this GPU has no bfloat16)"
     of_experts = torch.float32 if hardware.device.type == "cpu" else hardware.dtype
-    spread = f", {team().size} processes with {'FSDP2' if hardware.shard else 'DDP'}"
+    spread = f", {world().size} processes with {'FSDP2' if hardware.shard else 'DDP'}"
     kernel = path_name(hardware.device, of_experts)
-    return f"{hardware.device}, {precision}, {kernel} kernel{spread * team().launched}"
+    return f"{hardware.device}, {precision}, {kernel} kernel{spread * world().is_distributed}"
 
 
 def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None:
@@ -103,18 +103,18 @@ def earlier_result(run: RunFolder, budget: Budget, *files: str) -> Result | None
 
 def train(updater: Updater, run: RunFolder, budget: Budget, options: RunOptions) -> Position:
     keep_freed_memory()
-    with lost_members(), out_of_memory(updater.hardware.device, lambda: updater.rows_at_once):
+    with lost_ranks(), out_of_memory(updater.hardware.device, lambda: updater.rows_at_once):
         loop = TrainingLoop(
             updater, run, budget, options.seed, options.save_every, options.log_every
         )
         run.update(command=command_line(options), result=None)
         forget_probe(run)
-        logs = options.tensorboard and team().leads
+        logs = options.tensorboard and world().is_rank_zero
         board = tensorboard(run.path / BOARD, loop.at.step + 1) if logs else nullcontext()
         with progress("training", options.quiet) as report, board as listener:
             at = loop.train(report, listener)
         if not updater.hardware.shard:  # the lead alone could not run the model
-            team().by_lead(lambda: _probe(updater, run, at))
+            world().on_rank_zero(lambda: _probe(updater, run, at))
     return at
 
 
@@ -127,12 +127,12 @@ def _probe(updater: Updater, run: RunFolder, at: Position) -> None:
 
 def forget_probe(run: RunFolder) -> None:
     """For when it is no longer of the folder's model."""
-    team().by_lead(lambda: (run.path / PROBE).unlink(missing_ok=True))
+    world().on_rank_zero(lambda: (run.path / PROBE).unlink(missing_ok=True))
 
 
 def finish(run: RunFolder, result: Result) -> Result:
     """The report goes first, since a run with a result is not touched again."""
-    team().by_lead(lambda: write_run_report(run.path, run.record | {"result": result}))
+    world().on_rank_zero(lambda: write_run_report(run.path, run.record | {"result": result}))
     run.update(result=result)
     return _with_paths(run, result)
 

@@ -13,9 +13,9 @@ from loopfold.config.recipe import Budget
 from loopfold.data.text.windows import mix
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
 from loopfold.models.folder import write_model
-from loopfold.progress import Report, clock
+from loopfold.progress import ReportProgress, clock
 from loopfold.training.board import Listener
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import local, whole
 from loopfold.training.run_folder import RunFolder
 from loopfold.training.signals import deferred_signals
@@ -74,7 +74,7 @@ class TrainingLoop:
         self.speedometer = Speedometer(updater.hardware, updater.objective.unit)
         self.loss: float | None = None  # of the latest log line
 
-    def train(self, report: Report, listener: Listener | None = None) -> Position:
+    def train(self, report: ReportProgress, listener: Listener | None = None) -> Position:
         """`listener` is given each entry of the log."""
         at, unlogged, self.listener = self.at, [], listener
         self.updater.objective.train()
@@ -97,7 +97,7 @@ class TrainingLoop:
             if not signal and at.valid.get("step") != at.step:
                 self._validate()
             self._save()
-            signal = int(team().most(max(received, default=0))[0])
+            signal = int(world().all_reduce_max(max(received, default=0))[0])
         if signal:
             raise Interrupted(
                 signal, f"Stopped and saved at step {at.step}. The same command resumes."
@@ -107,7 +107,7 @@ class TrainingLoop:
     def _agree(self, signals: list[int]) -> int:
         """Every choice of the loop follows from these, so that a team makes them as one."""
         own = self._seconds(), self.validating, max(signals, default=0)
-        self.at.seconds, self.validating, signal = team().most(*own)
+        self.at.seconds, self.validating, signal = world().all_reduce_max(*own)
         return int(signal)
 
     def _seconds(self) -> float:
@@ -133,7 +133,7 @@ class TrainingLoop:
 
     def _step(self) -> PendingStep:
         at, updater = self.at, self.updater
-        updater.hardware.seed(mix(self.seed, at.step) + team().rank)  # so no state is saved
+        updater.hardware.seed(mix(self.seed, at.step) + world().rank)  # so no state is saved
         updater.objective.prepare(at.step, self._progress())
         pending = updater.step(at.step, updater.recipe.rate_at(at.step, self._progress()))
         at.step += 1
@@ -195,9 +195,9 @@ class TrainingLoop:
         at = self.at
         weights = (local(weight.detach()) for weight in self.updater.weights)
         finite = torch.stack([weight.isfinite().all() for weight in weights]).all()
-        if team().most(not finite)[0]:
+        if world().all_reduce_max(not finite)[0]:
             raise self._diverged(at.step)
-        at.log_size = team().by_lead(self.run.log_size)
+        at.log_size = world().on_rank_zero(self.run.log_size)
         # The checkpoint goes first: a model with none behind it could not be resumed.
         self.run.checkpoints.save(at.step, {"position": asdict(at), **self.updater.state_dict()})
         self._save_model(self.run.path)
@@ -208,9 +208,9 @@ class TrainingLoop:
         model, weights = self.updater.objective.model, {}
         for name, weight in model.state_dict().items():
             gathered = whole(weight)
-            if team().leads:
+            if world().is_rank_zero:
                 weights[name] = gathered.cpu()
-        team().by_lead(lambda: write_model(model, weights, folder))
+        world().on_rank_zero(lambda: write_model(model, weights, folder))
 
     def _diverged(self, step: int) -> Diverged:
         kept = f"; the checkpoint of step {self.saved_step} is kept" * bool(self.saved_step)

@@ -15,7 +15,7 @@ from loopfold.errors import LoopfoldError, require
 from loopfold.files import make_folder, read_record, write_record, writing
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints, Placed
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study.json"
@@ -27,7 +27,7 @@ SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 def locked(folder: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, so none is ever stale."""
     lock = FileLock(folder / LOCK, timeout=0)
-    team().by_lead(lambda: _acquire(lock, folder))
+    world().on_rank_zero(lambda: _acquire(lock, folder))
     try:
         require_seen(folder / LOCK)
         yield
@@ -47,7 +47,7 @@ def require_seen(path: Path) -> None:
             )
             time.sleep(1)
 
-    team().by_each(wait)
+    world().on_every_rank(wait)
 
 
 def _acquire(lock: BaseFileLock, folder: Path) -> None:
@@ -118,7 +118,7 @@ class RunFolder:
 
     def update(self, **entries: Any) -> None:
         self.record |= entries
-        team().by_lead(lambda: write_record(self.path / RECORD, self.record))
+        world().on_rank_zero(lambda: write_record(self.path / RECORD, self.record))
 
     def finished(self, budget: Budget, *files: str) -> dict[str, Any] | None:
         """The result, if the run has spent this budget, and has its model and these `files`."""
@@ -137,7 +137,7 @@ class RunFolder:
         return state
 
     def log(self, entry: dict[str, Any]) -> None:
-        if team().leads:
+        if world().is_rank_zero:
             with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
                 file.write(json.dumps(entry).encode() + b"\n")
 
@@ -146,6 +146,6 @@ class RunFolder:
 
     def rewind_log(self, size: int) -> None:
         """Drops the entries of steps that are about to be taken again."""
-        if team().leads:
+        if world().is_rank_zero:
             with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
                 file.truncate(min(size, self.log_size()))

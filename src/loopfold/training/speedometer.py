@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loopfold.hardware import Hardware
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.update import StepResult
 
 
@@ -26,7 +26,7 @@ class Speedometer:
         figures: dict[str, float] = {"tokens_per_second": speed}
         self.shown = [f"{speed:,} {self.unit}/s"]
         if peak := self.hardware.peak_flops:
-            share = 2 * sum(result.macs for result in results) / (took * peak * team().size)
+            share = 2 * sum(result.macs for result in results) / (took * peak * world().size)
             figures["share_of_peak"] = round(share, 4)
             self.shown.append(f"{share:.0%} of peak")
         if memory := self.hardware.peak_memory():

@@ -30,7 +30,7 @@ from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, read_config
 from loopfold.models.language import LanguageModel
 from loopfold.training.corpus import Corpus
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import keeping_own_parts
 from loopfold.training.fit import (
     Planned,
@@ -83,7 +83,7 @@ class TextRun:
             store = corpus.store(run.tokens)
             stored, size = run.record.get("settings", {}).get("model", {}), self.vocabulary(store)
             threads = torch.get_num_threads()
-            width = team().leads_own(stored.get("width") or self._derive_width(store, threads))
+            width = world().broadcast(stored.get("width") or self._derive_width(store, threads))
             config = self.config(width, size, store.tokenizer.end)
             updater = self._updater(config, store)
             run.update(
@@ -124,7 +124,7 @@ class TextRun:
             default = preset_training(self.options.preset)[0]
         else:
             length, default = self.row_length(config), self.default_recipe
-            rows = derive_batch_size(default, self.speed, self.budget, length, team().size)
+            rows = derive_batch_size(default, self.speed, self.budget, length, world().size)
             default = replace(default, batch_size=rows, learning_rate=self.default_rate(config))
         return with_flags(default, self.options)
 
@@ -215,7 +215,7 @@ class TextRun:
             self.recipe(self.smallest).batch_size,
             len(store.train),
             self.hardware.speed(threads),
-            team().size,
+            world().size,
         )
 
     def _micro_batch(self, config: ModelConfig) -> int:

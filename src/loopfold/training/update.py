@@ -19,7 +19,7 @@ from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import require
 from loopfold.hardware import Hardware, has_bfloat16, is_out_of_memory, out_of_memory
 from loopfold.kernels.gpu.graphs import to_device
-from loopfold.training.distributed.group import lost_members, team
+from loopfold.training.distributed.group import lost_ranks, world
 from loopfold.training.distributed.parallel import parallel
 from loopfold.training.distributed.shards import local
 from loopfold.training.fast_path import FastPath, Outcome, StepInputs
@@ -71,7 +71,7 @@ class Updater:
         budget: Budget | None = None,
     ) -> None:
         """The `budget` only decides whether compiling is worth its time."""
-        supply, processes = objective.distinct_rows, team().size
+        supply, processes = objective.distinct_rows, world().size
         require(
             processes == 1 or supply is None or supply >= recipe.batch_size,
             f"the data makes only {supply} rows, and {processes} processes need "
@@ -79,9 +79,9 @@ class Updater:
             "processes and a smaller --batch-size",
         )
         self.objective, self.recipe, self.hardware = objective, recipe, hardware
-        self.rows = team().share(recipe.batch_size)
-        self.micro_batch = team().leads_own(micro_batch)
-        with lost_members(), out_of_memory(hardware.device, lambda: 1):
+        self.rows = world().own_rows(recipe.batch_size)
+        self.micro_batch = world().broadcast(micro_batch)
+        with lost_ranks(), out_of_memory(hardware.device, lambda: 1):
             self.parallel = parallel(objective.to(hardware.device), hardware)
         self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
         muon_dtype = torch.bfloat16 if has_bfloat16(hardware.device) else torch.float32
@@ -106,7 +106,9 @@ class Updater:
                 vector = self.path.run(self._take, StepInputs(batches, rate, is_dry))
                 break
             except RuntimeError as error:
-                can_retry = self.rows_at_once > 1 and not (team().launched or self._is_half_moved)
+                can_retry = self.rows_at_once > 1 and not (
+                    world().is_distributed or self._is_half_moved
+                )
                 if not (is_out_of_memory(error) and can_retry):
                     raise
             self._halve_micro_batch()  # out here, the error no longer holds on to any tensor
@@ -144,13 +146,13 @@ class Updater:
         total, count = self.gradients(inputs.batches)
         grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
         norms = torch.stack(torch._foreach_norm(grads)).to(total.dtype)
-        is_counted = self.hardware.shard or team().leads  # copies are counted once
+        is_counted = self.hardware.shard or world().is_rank_zero  # copies are counted once
         squares = norms.square().sum() if is_counted else torch.zeros_like(total)
         sums = torch.stack([total, count, torch.full_like(total, self.meter.macs), squares])
-        total, count, macs, squares = team().sum_(sums)
+        total, count, macs, squares = world().all_reduce_sum(sums)
 
         # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
-        scale = team().size / count
+        scale = world().size / count
         grad_norm = squares.sqrt() * scale
         if self.recipe.clip:
             scale = scale / (grad_norm / self.recipe.clip).clamp_min(1)

@@ -3,7 +3,7 @@ import pytest
 from loopfold import Head, LoopfoldError
 from loopfold.data.files.rows import RowFile
 from loopfold.encoders.tasks.cells import Labels, label_names, structured
-from loopfold.encoders.tasks.roles import Wishes, find_columns
+from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from tests.support import reviews, write_csv
 
 TEXTS, LABELS = zip(*reviews(60), strict=True)
@@ -20,10 +20,10 @@ CELLS = {
 }
 
 
-def found(tmp_path, header, kinds, head=None, labelled=True, **wishes):
+def found(tmp_path, header, kinds, head=None, labelled=True, **overrides):
     rows = [header.split(",")] * bool(header) + list(zip(*map(CELLS.get, kinds), strict=True))
     file = RowFile(write_csv(tmp_path / "t.csv", rows))
-    columns = find_columns(file, Wishes(**wishes), head, labelled)
+    columns = find_columns(file, ColumnOverrides(**overrides), head, labelled)
     return columns.task, columns.texts + columns.choices, columns.label
 
 

@@ -8,10 +8,10 @@ from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
 from loopfold.data.batching import Limits, by_length
 from loopfold.data.files.rows import RowFile
 from loopfold.data.text.tokenizer import given_tokenizer
-from loopfold.encoders.pair_tokenizer import Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import packing
 from loopfold.encoders.tasks.objective import FineTuning, Part
-from loopfold.encoders.tasks.roles import Wishes, find_columns
+from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.running import Scorer, labelled_task, run_examples
 from loopfold.encoders.tasks.tagging import entities
 from tests.support import gradients, randomised, write_jsonl
@@ -21,8 +21,8 @@ BYTES = given_tokenizer("bytes").for_encoder(0).json
 
 def task_of(tmp_path, records, head, limit=24):
     file = RowFile(write_jsonl(tmp_path / "t.jsonl", records))
-    columns = find_columns(file, Wishes(), head, labelled=True)
-    task = labelled_task(columns, head, Sequencer(BYTES, "", limit))
+    columns = find_columns(file, ColumnOverrides(), head, labelled=True)
+    task = labelled_task(columns, head, PairTokenizer(BYTES, "", limit))
     return task, task.examples(list(file))
 
 

@@ -60,11 +60,13 @@ def test_weights_that_fit_bfloat16_are_read_in_it_and_no_bit_changes(monkeypatch
     model, ids = randomised(WIDE, torch.float32).bfloat16().float().eval(), random_ids(2, 12)
     block = model.trunk.stages[0].blocks[0]
     block.attention.key.weight[-1, -1] += 1e-5
-    narrow = decoded(model, ids, cache=(cache := model.new_cache()))
+    from_copies = decoded(model, ids, cache=(cache := model.new_cache()))
     record = cache.bound[block].record
-    assert record.query.narrow and cache.bound[model.head].record.narrow and not record.key.narrow
-    monkeypatch.setattr(fused_cpu, "NARROW_AFTER", None)
-    assert torch.equal(decoded(model, ids), narrow)
+    assert (
+        record.query.is_bf16 and cache.bound[model.head].record.is_bf16 and not record.key.is_bf16
+    )
+    monkeypatch.setattr(fused_cpu, "BF16_COPY_AFTER", None)
+    assert torch.equal(decoded(model, ids), from_copies)
 
 
 def test_a_new_cache_sees_changed_weights_and_a_copy_goes_its_own_way():

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import loopfold
-from loopfold.nn.layers import Start
+from loopfold.nn.layers import InitScales
 from loopfold.training import update
 from loopfold.training.distributed import checkpoint
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import whole
 
 
@@ -35,7 +35,7 @@ def watching(seen):
         if "gradients" not in seen:
             seen["collectives"] = sum(spy.call_count for spy in spies)
             grads = (weight.grad for weight in self.weights if weight.grad is not None)
-            seen["gradients"] = [whole(grad) * team().size for grad in grads]
+            seen["gradients"] = [whole(grad) * world().size for grad in grads]
         return result
 
     def noting_weights(objective, hardware):
@@ -45,7 +45,9 @@ def watching(seen):
     with (
         mock.patch.object(update.Updater, "gradients", noting_gradients),
         mock.patch.object(update, "parallel", noting_weights),
-        mock.patch.object(Start, "of", lambda *_: Start(1.0, 1.0)),  # zeros would hide faults
+        mock.patch.object(
+            InitScales, "of", lambda *_: InitScales(1.0, 1.0)
+        ),  # zeros would hide faults
     ):
         yield
 
@@ -58,7 +60,7 @@ def dying(where, call):
     original, calls = getattr(owner, name), iter(range(1, call))
 
     def fatal(*arguments):
-        if team().rank == 1 and next(calls, None) is None:
+        if world().rank == 1 and next(calls, None) is None:
             os.kill(os.getpid(), signal.SIGTERM if where == "signal" else signal.SIGKILL)
         return original(*arguments)
 
@@ -78,4 +80,4 @@ def run(job, dies=None, **options):
 if __name__ == "__main__":
     plan = Path(sys.argv[1])
     results = {name: run(**job) for name, job in pickle.loads(plan.read_bytes()).items()}
-    torch.save(results, plan.with_suffix(f".{team().rank}"))
+    torch.save(results, plan.with_suffix(f".{world().rank}"))

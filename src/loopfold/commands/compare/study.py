@@ -30,7 +30,7 @@ from loopfold.files import read_record, write_record
 from loopfold.icl.openml import find_tables
 from loopfold.progress import clock, launched_rank
 from loopfold.report.standings import summary
-from loopfold.report.text import figure
+from loopfold.report.text import format_number
 from loopfold.training.command_line import command_line
 from loopfold.training.corpus import Corpus
 from loopfold.training.fit import Planned, budget_of, hardware_of, micro_batch
@@ -253,7 +253,7 @@ class _Study:
         for folder, outcome in carry_out(due, options.out, options.workers, self.threads):
             outcomes[folder] = outcome
             self._write()
-            score = f"{self.kind.metric.replace('_', ' ')} {figure(outcome['score'])}"
+            score = f"{self.kind.metric.replace('_', ' ')} {format_number(outcome['score'])}"
             log.info("%s: %s", folder, "diverged" if outcome["score"] is None else score)
 
     def _write(self) -> None:

@@ -20,7 +20,7 @@ PAPER_DIMS, PAPER_POSITIONS = 20, 203
 
 
 @dataclass(frozen=True, kw_only=True)
-class Syllabus(Record):
+class CurriculumConfig(Record):
     """What a learner is shown, and how its loop is trained."""
 
     curriculum: Pacing = "measured"
@@ -144,7 +144,7 @@ def paper_training(task: str) -> tuple[Recipe, Budget]:
     return recipe, Budget(steps=100_000 if task == TABLES else 500_000)
 
 
-PAPER_SYLLABUS = Syllabus(
+PAPER_CURRICULUM = CurriculumConfig(
     curriculum="paper",
     loss="window",
     draw_loops=False,

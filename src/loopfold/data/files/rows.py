@@ -49,7 +49,7 @@ class RowFile:
 
 
 @dataclass(frozen=True)
-class Table:
+class CellTable:
     path: Path
     names: list[str]
     places: list[str]
@@ -60,7 +60,7 @@ class Table:
         return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> CellTable:
     """A whole file, by columns."""
     file = RowFile(path)
     require(
@@ -69,7 +69,7 @@ def read_table(path: Path) -> Table:
     )
     places, rows = zip(*file, strict=True)
     columns = [tuple(map(str, column)) for column in zip(*rows, strict=True)]
-    return Table(path, file.names, list(places), columns, file.typed)
+    return CellTable(path, file.names, list(places), columns, file.typed)
 
 
 def _source(path: Path, header: bool | None) -> "Grid | _Fields":

@@ -26,12 +26,12 @@ _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 _LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     ends_document: bool
 
 
-def read_pieces(files: Sequence[Path], field: str | None = None) -> Iterator[Piece]:
+def read_pieces(files: Sequence[Path], field: str | None = None) -> Iterator[TextPiece]:
     """A text file is one document, and so is each record of the other formats."""
     for path in files:
         if is_parquet(path):
@@ -57,7 +57,7 @@ def _is_record(line: str, field: str | None) -> bool:
     return isinstance(record, dict) and any(name in record for name in (field, *DEFAULT_FIELDS))
 
 
-def _pieces(*parts: TextIO) -> Iterator[Piece]:
+def _pieces(*parts: TextIO) -> Iterator[TextPiece]:
     """Cuts one document at the ends of words, where tokenizers would cut it anyway."""
     text = ""
     for part in parts:
@@ -66,15 +66,15 @@ def _pieces(*parts: TextIO) -> Iterator[Piece]:
             if len(text) > PIECE + PIECE // 2:
                 cut = _LAST_WORD_END.match(text) or _LAST_LINE_END.match(text)
                 end = cut.end() if cut and cut.end() > len(text) - PIECE else len(text) - 1
-                yield Piece(text[:end], False)
+                yield TextPiece(text[:end], False)
                 text = text[end:]
     if text:
-        yield Piece(text, True)
+        yield TextPiece(text, True)
 
 
 def _record_pieces(
     records: Iterator[tuple[str, Any]], path: Path, field: str | None
-) -> Iterator[Piece]:
+) -> Iterator[TextPiece]:
     for place, record in records:
         where, text = f"{path}, {place}", record
         if isinstance(record, dict):

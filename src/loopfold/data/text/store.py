@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from loopfold.data.text.documents import Piece, read_pieces
+from loopfold.data.text.documents import TextPiece, read_pieces
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
-from loopfold.progress import Report
+from loopfold.progress import ReportProgress
 
 MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
 UNFINISHED = ".unfinished"
@@ -75,7 +75,7 @@ def build_store(
     valid: Sequence[Path],
     field: str | None,
     source: dict[str, Any],
-    report: Report,
+    report: ReportProgress,
 ) -> Store:
     """Fills a claimed folder. The manifest is written last, so a store that has one is whole."""
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
@@ -99,7 +99,11 @@ def build_store(
 
 
 def write_tokens(
-    file: BinaryIO, tokenizer: Tokenizer, files: Sequence[Path], field: str | None, report: Report
+    file: BinaryIO,
+    tokenizer: Tokenizer,
+    files: Sequence[Path],
+    field: str | None,
+    report: ReportProgress,
 ) -> tuple[int, float]:
     """Writes an end token around each document. Returns the tokens, and text bytes a text token."""
     dtype = _dtype(tokenizer)
@@ -131,9 +135,9 @@ def _dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
 
 
-def _batches(files: Sequence[Path], field: str | None) -> Iterator[tuple[float, list[Piece]]]:
+def _batches(files: Sequence[Path], field: str | None) -> Iterator[tuple[float, list[TextPiece]]]:
     """Enough pieces to keep the tokenizer's threads busy, with the share of files done."""
-    batch: list[Piece] = []
+    batch: list[TextPiece] = []
     characters = 0
     for done, path in enumerate(files):
         for piece in read_pieces([path], field):

@@ -16,7 +16,7 @@ from loopfold.data.files.sources import fingerprint
 from loopfold.encoders.finetune import default_recipe
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.refit import relaid, unfreeze_changed
-from loopfold.encoders.relayout import DROPPED, Plan, all_plans, own_plan, plans_for
+from loopfold.encoders.relayout import DROPPED, Strides, all_plans, own_plan, plans_for
 from loopfold.encoders.shrink.agreement import Agreement
 from loopfold.encoders.shrink.distillation import Distillation
 from loopfold.encoders.shrink.peer import Peer, transformers_peer
@@ -28,13 +28,13 @@ from loopfold.encoders.shrink.verdict import judge
 from loopfold.encoders.tasks.running import ROWS_AT_ONCE, check_rows, served
 from loopfold.errors import LoopfoldError, require
 from loopfold.hardware import keep_freed_memory
-from loopfold.interop.opening import as_encoder, open_model, sequencer_of
+from loopfold.interop.opening import as_encoder, open_model, pair_tokenizer_of
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, digest, read_model, save
 from loopfold.progress import progress
 from loopfold.training import fit
 from loopfold.training.command_line import command_line
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.run_folder import LOCK, RECORD, RunFolder
 from loopfold.training.update import Updater
 
@@ -82,8 +82,8 @@ class _Shrinking:
             self.plans = plans_for(config, options.layout)
         head = None if head is None or head.pretrains else head
         kind = head.task if head else "embed"
-        self.sequencer = sequencer_of(self.teacher, options.model, options.max_length, kind)
-        self.texts = texts = split_texts(options, head, self.sequencer)
+        self.tokenizer = pair_tokenizer_of(self.teacher, options.model, options.max_length, kind)
+        self.texts = texts = split_texts(options, head, self.tokenizer)
         self.probe = texts.task.examples(texts.probe)
         self.row_tokens = statistics.fmean(example.tokens for example in self.probe)
         self.minutes = options.minutes or DEFAULT_MINUTES
@@ -93,7 +93,7 @@ class _Shrinking:
             "data": fingerprint([options.data]),
             "test": options.test and fingerprint([options.test]),
             "columns": [texts.task.columns.texts, texts.judged_task.columns.label],
-            "max_length": self.sequencer.limit,
+            "max_length": self.tokenizer.limit,
             **{name: getattr(options, name) for name in ("max_drop", "layout", "folds", "drops")},
             "speedup": options.goal_speedup,
             "seed": options.seed,
@@ -117,11 +117,11 @@ class _Shrinking:
         length = check_rows(parts, to_train=False)
         micro_batch = fit.micro_batch(self.teacher.config, length, options, self.hardware)
         with _unless_refused(options.out), RunFolder.claim(options.out, self.settings) as run:
-            found = run.record.get("search") or team().by_lead(self._search)
+            found = run.record.get("search") or world().on_rank_zero(self._search)
             run.update(settings=self.settings, search=found, command=command_line(options))
             plan = tuple(found["plan"])
             student, spent = self._recover(run, plan, found["seconds"], micro_batch)
-            result = team().by_lead(lambda: self._judge(student, plan, found)) | spent
+            result = world().on_rank_zero(lambda: self._judge(student, plan, found)) | spent
             return fit.finish(run, result)
 
     @cached_property
@@ -137,7 +137,7 @@ class _Shrinking:
 
     def _recipe(self) -> Recipe:
         rows = min(max(4, round(TOKENS_A_STEP / self.row_tokens)), 64)
-        rows += -rows % team().size
+        rows += -rows % world().size
         recipe = default_recipe(self.teacher.config, self.options, rows, RATE_FACTOR)
         return fit.with_flags(recipe, self.options)
 
@@ -175,11 +175,11 @@ class _Shrinking:
         return {"plan": chosen.plan, "candidates": candidates, "seconds": time.monotonic() - began}
 
     def _recover(
-        self, run: RunFolder, plan: Plan, searched: float, rows: int
+        self, run: RunFolder, plan: Strides, searched: float, rows: int
     ) -> tuple[Encoder, Result]:
         """The best of the models that were validated, the untrained one among them."""
         options, texts, began = self.options, self.texts, time.monotonic()
-        student = relaid(self.teacher, plan, self.sequencer.limit)
+        student = relaid(self.teacher, plan, self.tokenizer.limit)
         steps, seconds = 0, searched
         if plan != own_plan(self.teacher.config):
             unfreeze_changed(student, self.teacher, plan)
@@ -190,7 +190,7 @@ class _Shrinking:
                 *(self.recipe.batch_size, options.seed),
             )
             untrained = objective.validate(len(valid))["loss"]
-            untrained, seconds = team().leads_own((untrained, seconds + time.monotonic() - began))
+            untrained, seconds = world().broadcast((untrained, seconds + time.monotonic() - began))
             left = max(self.minutes * (1 - LAST_SHARE) - seconds / 60, 1e-6)
             budget = Budget(steps=options.steps) if options.steps else Budget(minutes=left)
             log.info(
@@ -205,14 +205,14 @@ class _Shrinking:
             if untrained <= at.best["loss"] or at.best["step"] != at.step:
                 fit.forget_probe(run)
             if untrained <= at.best["loss"]:
-                student = relaid(self.teacher, plan, self.sequencer.limit)
+                student = relaid(self.teacher, plan, self.tokenizer.limit)
             else:
                 student = as_encoder(read_model(run.best), run.best).to(self.hardware.device)
-        team().by_lead(lambda: save(student, run.path))
+        world().on_rank_zero(lambda: save(student, run.path))
         budget_given = {"steps": options.steps or 0, "seconds": 60 * self.minutes}
         return student, {"steps": steps, "seconds": seconds, "budget": budget_given}
 
-    def _judge(self, student: Encoder, plan: Plan, found: Result) -> Result:
+    def _judge(self, student: Encoder, plan: Strides, found: Result) -> Result:
         options, texts = self.options, self.texts
         with progress("judging", options.quiet) as report:
             agreement = Agreement(texts.judged_task, self.spread)

@@ -11,7 +11,7 @@ from loopfold.config.schedule import Visit, schedule
 from loopfold.data.files.rows import Row
 from loopfold.data.text.windows import mix, permute
 from loopfold.encoders.shrink.agreement import Agreement, ratio
-from loopfold.encoders.tasks.running import Reading, read_examples
+from loopfold.encoders.tasks.running import PieceOutput, read_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.encoder import Encoder
 from loopfold.training.objective import Loss, Objective
@@ -20,9 +20,9 @@ STATE_WEIGHT = 10.0  # against the logits: it gave 0.6 of the held-out divergenc
 MAX_KEPT_BYTES = 2 << 30  # of the teacher's outputs
 
 
-class _Batch(NamedTuple):
+class TeacherBatch(NamedTuple):
     examples: list[Example]
-    targets: list[list[Reading]]
+    targets: list[list[PieceOutput]]
 
 
 class Teacher:
@@ -30,7 +30,7 @@ class Teacher:
 
     def __init__(self, model: Encoder, student: Encoder) -> None:
         self.model, self._bytes = model, 0
-        self._kept: dict[int, list[Reading]] = {}
+        self._kept: dict[int, list[PieceOutput]] = {}
         ours, theirs = map(_last_strides, (student, model))
         self._ratio = max(1, ours[-1] // theirs[-1])
         # Before a fold or an unfold, a state is not what the last block reads.
@@ -38,14 +38,14 @@ class Teacher:
         self.visits = 2 if aligned and student.settings.reads_first_only else 1
 
     @torch.no_grad()
-    def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[Reading]]:
+    def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[PieceOutput]]:
         new = {n: one for n, one in zip(numbers, examples, strict=True) if n not in self._kept}
         made = {}
         with torch.autocast(self.model.input.embedding.weight.device.type, enabled=False):
             readings = read_examples(self.model, list(new.values()), self.visits)
         for number, pieces in zip(new, readings, strict=True):
             made[number] = pieces = [
-                Reading(logits.clone(), [self._pooled(one) for one in states])
+                PieceOutput(logits.clone(), [self._pooled(one) for one in states])
                 for logits, states in pieces
             ]
             if self._bytes < MAX_KEPT_BYTES:
@@ -91,13 +91,13 @@ class Distillation(Objective):
         """Dropout would only blur what there is to imitate."""
         return super().train(False)
 
-    def batch(self, step: int, rows: range) -> _Batch:
+    def batch(self, step: int, rows: range) -> TeacherBatch:
         turns = (divmod(step * self.batch_size + row, len(self.rows)) for row in rows)
         numbers = [permute(turn, len(self.rows), mix(self.seed, epoch)) for epoch, turn in turns]
         examples = self.agreement.task.examples([self.rows[number] for number in numbers])
-        return _Batch(examples, self.teacher.read(numbers, examples))
+        return TeacherBatch(examples, self.teacher.read(numbers, examples))
 
-    def forward(self, batch: _Batch) -> Loss:
+    def forward(self, batch: TeacherBatch) -> Loss:
         readings = read_examples(self.model, batch.examples, self.teacher.visits)
         of_logits, of_states = [], []
         for example, ours, theirs in zip(batch.examples, readings, batch.targets, strict=True):
@@ -124,7 +124,7 @@ def _last_strides(model: Encoder) -> list[int]:
     return [step.stride for step in schedule(model.config) if isinstance(step, Visit)][-2:]
 
 
-def _logits(pieces: list[Reading]) -> list[Tensor]:
+def _logits(pieces: list[PieceOutput]) -> list[Tensor]:
     return [piece.logits for piece in pieces]
 
 

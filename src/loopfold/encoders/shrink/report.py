@@ -5,7 +5,7 @@ from pathlib import Path
 from loopfold.config.options import Result
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.refit import relaid
-from loopfold.encoders.relayout import Plan, own_plan
+from loopfold.encoders.relayout import Strides, own_plan
 from loopfold.encoders.shrink.peer import Peer
 from loopfold.encoders.shrink.timing import Stopwatch, run_of
 from loopfold.models.encoder import Encoder
@@ -18,7 +18,7 @@ MAX_SECONDS = 90  # of the last timing
 def gains(
     student: Encoder,
     teacher: Encoder,
-    plan: Plan,
+    plan: Strides,
     peer: Peer | None,
     stopwatch: Stopwatch,
     seconds: float,

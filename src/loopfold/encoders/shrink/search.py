@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from loopfold.encoders.refit import relaid
-from loopfold.encoders.relayout import Plan, own_plan, units
+from loopfold.encoders.relayout import Strides, own_plan, units
 from loopfold.encoders.shrink.agreement import Agreement, ratio
 from loopfold.encoders.shrink.timing import Run, Stopwatch, run_of
 from loopfold.encoders.tasks.running import run_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
-from loopfold.progress import Report
+from loopfold.progress import ReportProgress
 
 MARGIN = 1.06  # over the speed that is asked for, since the last timing is another draw
 LEVEL = 1.25  # from one speed to the next, under --max-drop
@@ -26,7 +26,7 @@ KEY_SHARE = 1 / 6  # of a block's arithmetic
 
 @dataclass
 class Candidate:
-    plan: Plan
+    plan: Strides
     model: Encoder
     work: float
     rows: int = 0  # that it has been scored on
@@ -56,9 +56,9 @@ class Search:
         probe: Sequence[Example],
         stopwatch: Stopwatch,
         baseline: Run | None,
-        plans: Sequence[Plan],
+        plans: Sequence[Strides],
         seconds: float,
-        report: Report,
+        report: ReportProgress,
     ) -> None:
         self.teacher, self.agreement, self.probe = teacher, agreement, probe
         self.stopwatch, self.baseline, self.report = stopwatch, baseline, report
@@ -66,7 +66,7 @@ class Search:
         self._visits = [unit.visits for unit in units(teacher.config)]
         self._shares: dict[int, float] = {}
         self.works = {plan: self._work(plan) for plan in plans}
-        self.candidates: dict[Plan, Candidate] = {}
+        self.candidates: dict[Strides, Candidate] = {}
         self._targets: list[list[Tensor]] = []  # the original's logits, as far as they are needed
         self.original = self._candidate(own_plan(teacher.config))
         self._calibrate()
@@ -102,7 +102,7 @@ class Search:
             chosen = best
         return chosen
 
-    def best_of(self, plans: Sequence[Plan], seconds: float) -> Candidate:
+    def best_of(self, plans: Sequence[Strides], seconds: float) -> Candidate:
         """Successive halving: the better half goes on to be scored on more rows."""
         per_row = self._row_seconds(max(map(self.works.__getitem__, plans)))
         count = min(len(plans), MAX_RIVALS, max(2, int(seconds / (3 * MIN_ROWS * per_row))))
@@ -126,7 +126,7 @@ class Search:
     def _left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
-    def _work(self, plan: Plan) -> float:
+    def _work(self, plan: Strides) -> float:
         """In full-length visits. It only has to be about proportional to the time."""
         settings, lengths = self.teacher.settings, self.stopwatch.lengths
         strides = [
@@ -142,7 +142,7 @@ class Search:
             work += (1 - KEY_SHARE) * self._shares[stride] + KEY_SHARE * self._shares[keys]
         return work
 
-    def _candidate(self, plan: Plan) -> Candidate:
+    def _candidate(self, plan: Strides) -> Candidate:
         if plan not in self.candidates:
             self.candidates[plan] = Candidate(plan, relaid(self.teacher, plan), self._work(plan))
         return self.candidates[plan]
@@ -175,11 +175,11 @@ class Search:
         candidate.speedup = times["baseline"] / times["ours"]
         return candidate.speedup
 
-    def _rivals(self, speed: float) -> list[Plan]:
+    def _rivals(self, speed: float) -> list[Strides]:
         """The slowest plans that are so fast, less any that another keeps more of in every unit."""
         ranked = sorted(self.works, key=lambda plan: -self.works[plan])
         fast = [plan for plan in ranked if self._speed_at(self.works[plan]) >= speed] or ranked[-1:]
-        rivals: list[Plan] = []
+        rivals: list[Strides] = []
         for plan in fast:
             if self.works[plan] < 0.85 * self.works[fast[0]] and len(rivals) > 1:
                 break

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from loopfold.config.encoder import Head
 from loopfold.data.files.rows import Row, RowFile
 from loopfold.encoders.options import Shrink
-from loopfold.encoders.pair_tokenizer import Sequencer
-from loopfold.encoders.tasks.roles import Columns, Wishes, find_columns, has_labels
+from loopfold.encoders.pair_tokenizer import PairTokenizer
+from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns, has_labels
 from loopfold.encoders.tasks.running import any_task, labelled_task
 from loopfold.encoders.tasks.task import Task
 from loopfold.errors import LoopfoldError, require
@@ -29,12 +29,12 @@ class Texts(NamedTuple):
     judged: list[Row]
 
 
-def split_texts(options: Shrink, head: Head | None, sequencer: Sequencer) -> Texts:
+def split_texts(options: Shrink, head: Head | None, tokenizer: PairTokenizer) -> Texts:
     """By a hash of the text alone, so that another seed or order of rows judges the same ones."""
-    columns = _columns(options.data, options, head, sequencer, labels=options.test is None)
+    columns = _columns(options.data, options, head, tokenizer, labels=options.test is None)
     distinct = _by_text(columns)
     if options.test is not None:
-        others = _columns(options.test, options, head, sequencer, labels=True)
+        others = _columns(options.test, options, head, tokenizer, labels=True)
         _require_enough(options.test, len(apart := _by_text(others)), MIN_JUDGED)
         distinct = {key: row for key, row in distinct.items() if key not in apart}
     _require_enough(options.data, len(distinct), MIN_TEXTS)
@@ -45,7 +45,7 @@ def split_texts(options: Shrink, head: Head | None, sequencer: Sequencer) -> Tex
     else:
         judged = list(others.file)
     count = min(max(20, int(PROBE_SHARE * len(rows))), MAX_PROBE)
-    task, judged_task = (any_task(own, head, sequencer) for own in (columns, others))
+    task, judged_task = (any_task(own, head, tokenizer) for own in (columns, others))
     return Texts(task, rows[count:], rows[:count], judged_task, judged)
 
 
@@ -58,16 +58,21 @@ def _require_enough(path: Path, found: int, least: int) -> None:
 
 
 def _columns(
-    path: Path, options: Shrink, head: Head | None, sequencer: Sequencer, labels: bool
+    path: Path, options: Shrink, head: Head | None, tokenizer: PairTokenizer, labels: bool
 ) -> Columns:
     """With the labels, if they are wanted, and the file has some that are all the model's."""
-    file, wishes = RowFile(path, options.header), Wishes(None, options.text, None, options.choices)
-    columns = find_columns(file, wishes, head, labelled=False)
+    file, overrides = (
+        RowFile(path, options.header),
+        ColumnOverrides(None, options.text, None, options.choices),
+    )
+    columns = find_columns(file, overrides, head, labelled=False)
     require(head or not options.target, f"{options.model} has no task, so it takes no --target")
-    wishes = wishes._replace(label=options.target)
-    if labels and head and has_labels(file, wishes, head):
+    overrides = overrides._replace(label=options.target)
+    if labels and head and has_labels(file, overrides, head):
         try:
-            task = labelled_task(find_columns(file, wishes, head, labelled=True), head, sequencer)
+            task = labelled_task(
+                find_columns(file, overrides, head, labelled=True), head, tokenizer
+            )
             for row in file:
                 task.gold(row)
             columns = task.columns

@@ -10,14 +10,18 @@ from loopfold.encoders.shrink.agreement import Agreement, ratio
 from loopfold.encoders.tasks.running import served
 from loopfold.encoders.tasks.task import LabelledTask
 from loopfold.models.encoder import Encoder
-from loopfold.progress import Report
+from loopfold.progress import ReportProgress
 
 RESAMPLES = 400
 _MAIN_SCORES = {"regress": ["pearson"], "tag": ["f1", "accuracy"], "answer": ["f1"]}
 
 
 def judge(
-    student: Encoder, teacher: Encoder, agreement: Agreement, rows: Sequence[Row], report: Report
+    student: Encoder,
+    teacher: Encoder,
+    agreement: Agreement,
+    rows: Sequence[Row],
+    report: ReportProgress,
 ) -> dict[str, Any]:
     """`drop` is in points: of the task's main score if there are labels, and else of agreement."""
     task, tallies = agreement.task, []

@@ -52,16 +52,16 @@ class AnswerQuestions(LabelledTask):
         return _Gold(texts, whole_number(str(starts[0])) if starts else None)
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
-        sequencer, (asked, told) = self.sequencer, self.columns.texts
+        tokenizer, (asked, told) = self.tokenizer, self.columns.texts
         texts = [self.text(row, told) for row in rows]
         distinct = list(dict.fromkeys(texts))  # a context usually serves several questions
-        encodings = dict(zip(distinct, sequencer.encode(distinct), strict=True))
-        longest, examples = min(MAX_QUESTION, sequencer.room(2) // 2), []
+        encodings = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
+        longest, examples = min(MAX_QUESTION, tokenizer.room(2) // 2), []
         for row, question, text in zip(rows, self.tokens(rows, asked), texts, strict=True):
-            ids, room = encodings[text].ids, sequencer.room(2) - len(question[:longest])
+            ids, room = encodings[text].ids, tokenizer.room(2) - len(question[:longest])
             starts = window_starts(len(ids), room, min(OVERLAP, room // 2))
             windows = [range(start, min(start + room, len(ids))) for start in starts]
-            pieces = [sequencer.join(question[:longest], ids[w.start : w.stop]) for w in windows]
+            pieces = [tokenizer.join(question[:longest], ids[w.start : w.stop]) for w in windows]
             context = _Context(text, np.array(encodings[text].offsets).reshape(-1, 2), windows)
             examples.append(Example(row, pieces, len(question) > longest, context))
         return examples

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     rows: Sequence[Row]
 
 
-class _Batch(NamedTuple):
+class LabelledBatch(NamedTuple):
     packed: Packed
     loops: Loops
 
@@ -60,16 +60,16 @@ class FineTuning(Objective):
             for weight in layer.parameters()
         }
 
-    def batch(self, step: int, rows: range) -> _Batch:
+    def batch(self, step: int, rows: range) -> LabelledBatch:
         task, all_rows = self.train_part
         turns = (divmod(step * self.batch_size + row, len(all_rows)) for row in rows)
         chosen = [
             all_rows[permute(turn, len(all_rows), mix(self.seed, epoch))] for epoch, turn in turns
         ]
         loops = draw_loops(self.model.config, mix(self.seed, step))
-        return _Batch(pack(self.model, task, task.examples(chosen)), loops)
+        return LabelledBatch(pack(self.model, task, task.examples(chosen)), loops)
 
-    def forward(self, batch: _Batch) -> Loss:
+    def forward(self, batch: LabelledBatch) -> Loss:
         packed = batch.packed
         found = [outputs(self.model, *inputs, batch.loops) for inputs in packed.inputs]
         logits = torch.cat([own.flatten() for own, _ in found]).float()

@@ -31,7 +31,7 @@ def pack(model: Encoder, task: LabelledTask, examples: Sequence[Example]) -> Pac
     rows = [(piece.ids, piece.types) for example in examples for piece in example.pieces]
     is_rounded = rounds_shapes(model)
     if is_rounded:
-        groups, inputs = [list(range(len(rows)))], [_rounded(rows, task.sequencer.limit)]
+        groups, inputs = [list(range(len(rows)))], [_rounded(rows, task.tokenizer.limit)]
     else:
         groups = list(by_length([len(ids) for ids, _ in rows], Limits.of(CPU, training=True)))
         inputs = [batch_inputs([rows[index] for index in group], CPU) for group in groups]

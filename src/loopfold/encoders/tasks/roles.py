@@ -20,7 +20,7 @@ MAX_NUMBERED_CLASSES = 20  # more whole numbers may as well be amounts
 Job = Literal[TaskKind, "embed"]
 
 
-class Wishes(NamedTuple):
+class ColumnOverrides(NamedTuple):
     """What the user has named."""
 
     task: TaskKind | None = None
@@ -48,13 +48,15 @@ class Columns:
         return f"{self.file.path}: {self.file.count:,} rows to {self.task}; {'; '.join(shown)}"
 
 
-def find_columns(file: RowFile, wishes: Wishes, head: Head | None, labelled: bool) -> Columns:
+def find_columns(
+    file: RowFile, overrides: ColumnOverrides, head: Head | None, labelled: bool
+) -> Columns:
     """A `head` fixes the task, and helps to tell the columns. Unlabelled, no head means embed."""
-    search = _Search(file, wishes, head)
-    task: Job | None = head.task if head else wishes.task  # type: ignore[assignment]
+    search = _Search(file, overrides, head)
+    task: Job | None = head.task if head else overrides.task  # type: ignore[assignment]
     task = task or (search.structured_task() if labelled else "embed")
     choices = search.choices() if task == "choose" else []
-    require(choices or not wishes.choices, f"--choices is for multiple choice, not to {task}")
+    require(choices or not overrides.choices, f"--choices is for multiple choice, not to {task}")
     require(task != "choose" or choices, search.missing("choices", "--choices"))
     label = search.named_label(task, choices)
     texts = search.texts(task, [*choices, label])
@@ -67,9 +69,9 @@ def find_columns(file: RowFile, wishes: Wishes, head: Head | None, labelled: boo
     return Columns(file, task, texts, choices, label if labelled else None)
 
 
-def has_labels(file: RowFile, wishes: Wishes, head: Head) -> bool:
+def has_labels(file: RowFile, overrides: ColumnOverrides, head: Head) -> bool:
     """Whether a column is named as one of labels, by the user or by the file."""
-    search = _Search(file, wishes, head)
+    search = _Search(file, overrides, head)
     task: Job = head.task  # type: ignore[assignment]
     return search.named_label(task, search.choices() if task == "choose" else []) is not None
 
@@ -114,8 +116,8 @@ class _Column:
 
 
 class _Search:
-    def __init__(self, file: RowFile, wishes: Wishes, head: Head | None) -> None:
-        self.file, self.wishes, self.head = file, wishes, head
+    def __init__(self, file: RowFile, overrides: ColumnOverrides, head: Head | None) -> None:
+        self.file, self.overrides, self.head = file, overrides, head
         sample = [row.cells for row in islice(file, 0, None, -(-file.count // SAMPLED_ROWS))]
         self.columns = list(map(_Column, file.names, zip(*sample, strict=True)))
 
@@ -150,21 +152,21 @@ class _Search:
 
     def structured_task(self) -> TaskKind | None:
         words = self.named(names.WORDS)
-        if self.wishes.choices or (not self.wishes.label and self.choices()):
+        if self.overrides.choices or (not self.overrides.label and self.choices()):
             return "choose"
         if None not in map(self.named, (names.CONTEXTS, ["question"], names.ANSWERS)):
             answers = self.columns[self.named(names.ANSWERS) or 0]
             if answers.is_list or len(answers.values) > min(5, len(answers.filled) // 2):
                 return "answer"
-        tags = self.given(self.wishes.label) if self.wishes.label else self.named(names.TAGS)
+        tags = self.given(self.overrides.label) if self.overrides.label else self.named(names.TAGS)
         if words is not None and tags is not None:
             column = self.columns[tags]
             return "tag" if column.is_list or any(" " in text for text in column.texts) else None
         return "choose" if self.choices() else None
 
     def choices(self) -> list[int]:
-        if self.wishes.choices:
-            return list(map(self.given, self.wishes.choices))
+        if self.overrides.choices:
+            return list(map(self.given, self.overrides.choices))
         listed = self.named(names.CHOICES)
         if listed is not None and self.columns[listed].is_list:
             return [listed]
@@ -175,21 +177,21 @@ class _Search:
         return found if len(found) > 1 else []
 
     def named_label(self, task: Job | None, taken: list[int]) -> int | None:
-        if self.wishes.label:
-            return self.given(self.wishes.label)
+        if self.overrides.label:
+            return self.given(self.overrides.label)
         if task == "classify" and self.head:  # the model's own words say more than a column's name
             own = {label_key(name) for name in self.head.labels if not looks_numeric(name)}
             found = [i for i, c in enumerate(self.columns) if len(c.values) > 1 and c.values <= own]
             if len(found) == 1 and self.named(["label"]) is None:
                 return found[0]
         usual = {"tag": names.TAGS, "answer": names.ANSWERS, "choose": names.CHOSEN}
-        given = list(map(self.given, self.wishes.text))
+        given = list(map(self.given, self.overrides.text))
         return self.named(usual.get(task or "", names.LABELS), [*taken, *given])
 
     def texts(self, task: Job | None, taken: list[int | None]) -> list[int]:
         count = {"tag": 1, "answer": 2}.get(task or "", self.head.texts if self.head else None)
-        if self.wishes.text:
-            found = list(map(self.given, self.wishes.text))
+        if self.overrides.text:
+            found = list(map(self.given, self.overrides.text))
             allowed = [len(found)] if task == "choose" else [count] if count else [1, 2]
             require(
                 len(found) in allowed,

@@ -15,7 +15,7 @@ from loopfold.config.encoder import Head
 from loopfold.config.schedule import Loops
 from loopfold.data.batching import Limits, run_rows
 from loopfold.data.files.rows import Row
-from loopfold.encoders.pair_tokenizer import Piece, Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
 from loopfold.encoders.tasks.answering import AnswerQuestions
 from loopfold.encoders.tasks.choosing import Choose
 from loopfold.encoders.tasks.roles import Columns
@@ -40,12 +40,12 @@ _LABELLED: dict[str, type[LabelledTask]] = {
 }
 
 
-def labelled_task(columns: Columns, head: Head | None, sequencer: Sequencer) -> LabelledTask:
-    return _LABELLED[columns.task](columns, head, sequencer)
+def labelled_task(columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> LabelledTask:
+    return _LABELLED[columns.task](columns, head, tokenizer)
 
 
-def any_task(columns: Columns, head: Head | None, sequencer: Sequencer) -> Task:
-    return _LABELLED.get(columns.task, Embed)(columns, head, sequencer)
+def any_task(columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> Task:
+    return _LABELLED.get(columns.task, Embed)(columns, head, tokenizer)
 
 
 def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
@@ -61,7 +61,7 @@ def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
         yield task.examples(chunk)
 
 
-class Reading(NamedTuple):
+class PieceOutput(NamedTuple):
     """What a model made of one piece."""
 
     logits: Tensor
@@ -93,7 +93,9 @@ def run_examples(
     return _by_example(model, examples, partial(outputs, model, loops=loops))
 
 
-def read_examples(model: Encoder, examples: Sequence[Example], visits: int) -> list[list[Reading]]:
+def read_examples(
+    model: Encoder, examples: Sequence[Example], visits: int
+) -> list[list[PieceOutput]]:
     """The same with the states after so many last visits."""
 
     def forward(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> tuple[Any, Tensor]:
@@ -102,10 +104,12 @@ def read_examples(model: Encoder, examples: Sequence[Example], visits: int) -> l
         states = ([(own[row], stride) for own, stride in last] for row in range(len(ids)))
         return zip(logits, states, strict=True), aux_loss
 
-    def without_padding(piece: Piece, found: tuple[Tensor, list[tuple[Tensor, int]]]) -> Reading:
+    def without_padding(
+        piece: Piece, found: tuple[Tensor, list[tuple[Tensor, int]]]
+    ) -> PieceOutput:
         logits, states = found
         count = partial(model.settings.states, len(piece.ids))
-        return Reading(logits, [state[: max(1, count(stride))] for state, stride in states])
+        return PieceOutput(logits, [state[: max(1, count(stride))] for state, stride in states])
 
     by_example = zip(examples, _by_example(model, examples, forward)[0], strict=True)
     return [list(map(without_padding, example.pieces, found)) for example, found in by_example]
@@ -161,13 +165,13 @@ def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = Tru
                     task.check(example)
                 cut += example.cut
                 lengths.append(example.tokens)
-    note_cuts(cut, len(lengths), parts[0][0].sequencer)
+    note_cuts(cut, len(lengths), parts[0][0].tokenizer)
     return max(1, sorted(lengths)[len(lengths) * 9 // 10])
 
 
-def note_cuts(cut: int, rows: int, sequencer: Sequencer) -> None:
+def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
     if cut:
         log.warning(
             "%s of %s rows were too long for %d tokens, and lost the end of their longer text.",
-            *(f"{cut:,}", f"{rows:,}", sequencer.limit),
+            *(f"{cut:,}", f"{rows:,}", tokenizer.limit),
         )

@@ -83,12 +83,12 @@ class Tag(LabelledTask):
         return [self.label_index(row, tag) for tag in self.tags(row)]
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
-        sentences, room = list(map(self.words, rows)), self.sequencer.room(1)
+        sentences, room = list(map(self.words, rows)), self.tokenizer.room(1)
         overlap, examples = room // 4, []
-        encodings = self.sequencer.encode_words(sentences)
+        encodings = self.tokenizer.encode_words(sentences)
         for row, words, encoding in zip(rows, sentences, encodings, strict=True):
             ids, starts = encoding.ids, window_starts(len(encoding), room, overlap)
-            pieces = [self.sequencer.join(ids[start : start + room]) for start in starts]
+            pieces = [self.tokenizer.join(ids[start : start + room]) for start in starts]
             # A word that makes no token, such as a lone zero-width space, takes the next one's.
             firsts = (
                 np.array(encoding.word_ids)
@@ -97,7 +97,7 @@ class Tag(LabelledTask):
             )
             # Of two windows that hold a token, the one that has it further from an edge reads it.
             windows = ((firsts - overlap // 2) // starts.step).clip(0, len(starts) - 1)
-            places = firsts + windows * (self.sequencer.limit - starts.step) + pieces[0].start
+            places = firsts + windows * (self.tokenizer.limit - starts.step) + pieces[0].start
             examples.append(Example(row, pieces, notes=_Words(words, places.tolist())))
         return examples
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loopfold.config.encoder import Head
 from loopfold.data.files.rows import Row
-from loopfold.encoders.pair_tokenizer import Piece, Sequencer
+from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
 from loopfold.encoders.tasks.cells import Labels, structured, tidy
 from loopfold.encoders.tasks.roles import Columns
 from loopfold.errors import LoopfoldError, require
@@ -50,8 +50,8 @@ class Decisions(NamedTuple):
 class Task(ABC):
     """Serves one file. Wherever it takes `logits`, there is a tensor for each piece."""
 
-    def __init__(self, columns: Columns, head: Head | None, sequencer: Sequencer) -> None:
-        self.columns, self.sequencer = columns, sequencer
+    def __init__(self, columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> None:
+        self.columns, self.tokenizer = columns, tokenizer
         self.head = head or Head(task="regress")
         self.labels = Labels(self.head.labels)
 
@@ -75,7 +75,7 @@ class Task(ABC):
         return tidy(cell)
 
     def tokens(self, rows: Sequence[Row], column: int) -> list[list[int]]:
-        return [found.ids for found in self.sequencer.encode([self.text(r, column) for r in rows])]
+        return [found.ids for found in self.tokenizer.encode([self.text(r, column) for r in rows])]
 
 
 class LabelledTask(Task):

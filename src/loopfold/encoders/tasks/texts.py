@@ -25,7 +25,7 @@ _ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # what pandas and spreadsheets l
 class _OfTexts(Task):
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         texts = zip(*(self.tokens(rows, column) for column in self.columns.texts), strict=True)
-        fitted = (self.sequencer.fit(*ids) for ids in texts)
+        fitted = (self.tokenizer.fit(*ids) for ids in texts)
         return [Example(row, [piece], cut) for row, (piece, cut) in zip(rows, fitted, strict=True)]
 
 

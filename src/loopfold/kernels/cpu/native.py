@@ -34,10 +34,10 @@ class _Problem(ctypes.Structure):
 class RelativeTerms(NamedTuple):
     """What Funnel adds to the scores, already scaled. `nn.relative` has their meaning."""
 
-    by_distance: Tensor  # [rows, heads, queries, size]
+    by_distance: Tensor  # [batch, heads, queries, size]
     table: Tensor  # [heads, ratio × queries + keys, size]
-    by_type: Tensor  # [rows, heads, queries, 2]
-    differ: Tensor | None  # [rows, queries, keys]
+    by_type: Tensor  # [batch, heads, queries, 2]
+    differ: Tensor | None  # [batch, queries, keys]
     ratio: int
     apart: int
 
@@ -71,9 +71,12 @@ class Kernel:
             _POINTER,
             _POINTER,
         ]
-        library.narrow.argtypes, library.narrow.restype = [_INT, _INT, _POINTER, _POINTER], _BOOL
+        library.copy_as_bf16.argtypes, library.copy_as_bf16.restype = (
+            [_INT, _INT, _POINTER, _POINTER],
+            _BOOL,
+        )
         library.turn.argtypes, library.turn.restype = [_INT, _POINTER, _POINTER], ctypes.c_float
-        visit = map(ctypes.POINTER, (structs.Block, structs.Place))
+        visit = map(ctypes.POINTER, (structs.BlockStruct, structs.Place))
         library.visit_block.argtypes = [_INT, *visit, _POINTER, _POINTER]
 
     def forward(self, given: Operands, y: Tensor) -> None:
@@ -105,7 +108,7 @@ class Kernel:
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, seen: Tensor, terms: RelativeTerms | None = None
     ) -> Tensor:
-        """Of [rows, heads, states, size], over the keys that are `seen` [rows or 1, keys]."""
+        """Of [batch, heads, sequence, size], over the keys that are `seen` [batch or 1, keys]."""
         q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
         out, seen = torch.empty_like(q), seen.expand(k.shape[:2]).contiguous()
         sizes, more = [0, 0, 0], [None] * 4
@@ -166,10 +169,12 @@ class Kernel:
         self._library.few_product(torch.get_num_threads(), rows, layer, x.data_ptr(), y.data_ptr())
         return y
 
-    def narrowed(self, weight: Tensor) -> Tensor | None:
+    def bf16_copy(self, weight: Tensor) -> Tensor | None:
         """A contiguous float32 tensor as bfloat16, if that loses nothing."""
         copy, threads = torch.empty_like(weight, dtype=torch.bfloat16), torch.get_num_threads()
-        exact = self._library.narrow(threads, weight.numel(), weight.data_ptr(), copy.data_ptr())
+        exact = self._library.copy_as_bf16(
+            threads, weight.numel(), weight.data_ptr(), copy.data_ptr()
+        )
         return copy if exact else None
 
     def turn(self, a: Tensor, b: Tensor) -> float:
@@ -177,7 +182,7 @@ class Kernel:
         a, b = a.contiguous(), b.contiguous()
         return self._library.turn(min(a.numel(), b.numel()), a.data_ptr(), b.data_ptr())
 
-    def visit_block(self, block: structs.Block, place: structs.Place, x: Tensor) -> Tensor:
+    def visit_block(self, block: structs.BlockStruct, place: structs.Place, x: Tensor) -> Tensor:
         require(x.shape[2] == block.width, f"a block of width {block.width} got {x.shape[2]}")
         x = x.contiguous()
         y = torch.empty_like(x)

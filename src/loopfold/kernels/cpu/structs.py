@@ -21,7 +21,7 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Dense(Structure):
-    _fields_ = fields(c_int64, "inputs outputs narrow") + fields(c_void_p, "weight bias")
+    _fields_ = fields(c_int64, "inputs outputs is_bf16") + fields(c_void_p, "weight bias")
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None) -> "Dense":
@@ -29,7 +29,7 @@ class Dense(Structure):
         return cls(inputs, outputs, weight.element_size() == 2, address(weight), address(bias))
 
 
-class Norm(Structure):
+class NormStruct(Structure):
     _fields_ = fields(c_void_p, "weight bias")
 
 
@@ -41,13 +41,13 @@ class Experts(Structure):
     ]
 
 
-class Block(Structure):
+class BlockStruct(Structure):
     _fields_ = [
         *fields(c_int64, "width heads size rotated_pairs unit_heads hidden placement activation"),
         *fields(c_double, "rotary_base eps"),
         *fields(c_int64, "span"),
         *fields(c_void_p, "taps"),
-        *fields(Norm, "attention_norm feed_forward_norm"),
+        *fields(NormStruct, "attention_norm feed_forward_norm"),
         *fields(Dense, "query key value output gate up down"),
         *fields(Experts, "value_experts output_experts feed_forward_experts"),
     ]

@@ -88,7 +88,7 @@ def project(
 
 @triton.jit
 def _placed(head, cos, sin, unit: tl.constexpr, size: tl.constexpr, pairs: tl.constexpr, D):
-    """`rowwise.place_heads`, for one head."""
+    """`rowwise.qk_norm_and_rope`, for one head."""
     channels, x = tl.arange(0, D), _row(head, size, D)
     placed = x
     if pairs:

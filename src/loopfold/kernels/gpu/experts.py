@@ -15,7 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.kernels import reference
 from loopfold.kernels.gpu import launches
-from loopfold.kernels.gpu.launches import Plan
+from loopfold.kernels.gpu.launches import RoutePlan
 
 FEW_ROUTES = 32  # as in decoding; copying their experts' weights is quicker than sorting them
 
@@ -27,7 +27,7 @@ def expert_product(
     routes, (experts, inner, outer) = chosen.shape[0], first.shape
     if routes <= FEW_ROUTES and not torch.is_grad_enabled():
         return reference.expert_product(x, chosen, gates, first, second, rows).to(x.dtype)
-    plan = Plan(*torch.ops.loopfold.plan(chosen, experts))
+    plan = RoutePlan(*torch.ops.loopfold.plan(chosen, experts))
     if second is None and outer <= inner:
         results = torch.ops.loopfold.routed(x, first, *plan, routes) * gates[:, None]
         return results.view(rows, -1, outer).sum(1, dtype=x.dtype)
@@ -48,11 +48,11 @@ def expert_product(
 def _routed(
     x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, tiles: Tensor, rows: int
 ) -> Tensor:
-    return launches.sum_routes(launches.product(x, weights, Plan(order, bounds, tiles)), rows)
+    return launches.sum_routes(launches.product(x, weights, RoutePlan(order, bounds, tiles)), rows)
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, *plan: Tensor) -> Tensor:
-    return launches.weight_gradient(x, grad, Plan(*plan))
+    return launches.weight_gradient(x, grad, RoutePlan(*plan))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -12,7 +12,7 @@ MAX_TOP_K_EXPERTS = 4096  # a row of scores must fit in registers
 LARGE_SHARED_MEMORY = 200 << 10
 
 
-class Plan(NamedTuple):
+class RoutePlan(NamedTuple):
     """One routing, sorted once for all of its products and their gradients."""
 
     order: Tensor  # [routes]: the route at each place
@@ -95,12 +95,12 @@ def top_k(scores: Tensor, active: int) -> Tensor:
     return chosen
 
 
-def empty_plan(chosen: Tensor, experts: int) -> Plan:
+def empty_plan(chosen: Tensor, experts: int) -> RoutePlan:
     shapes = (chosen.numel(),), (experts + 1,), (chosen.numel() // TILE + experts, 3)
-    return Plan._make(chosen.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    return RoutePlan._make(chosen.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-def plan(chosen: Tensor, experts: int) -> Plan:
+def plan(chosen: Tensor, experts: int) -> RoutePlan:
     order, bounds, tiles = empty_plan(chosen, experts)
     # A radix sort makes one pass for each byte of its keys.
     dtype = torch.uint8 if experts < 2**8 else torch.int16 if experts < 2**15 else torch.int32
@@ -109,10 +109,10 @@ def plan(chosen: Tensor, experts: int) -> Plan:
     torch.searchsorted(keys, each, out_int32=True, out=bounds)
     with device_of(chosen):
         kernels().cut_tiles[(experts,)](bounds, tiles, TILE, 128)
-    return Plan(order.copy_(routes), bounds, tiles)
+    return RoutePlan(order.copy_(routes), bounds, tiles)
 
 
-def product(x: Tensor, weights: Tensor, routing: Plan) -> Tensor:
+def product(x: Tensor, weights: Tensor, routing: RoutePlan) -> Tensor:
     """[routes, outer]: each route's row of x times its expert's matrix."""
     routes, (_, inner, outer) = len(routing.order), weights.shape
     name, blocks = "widening_product", _blocks("widening_product", x)
@@ -156,7 +156,7 @@ def sum_routes(parts: Tensor, rows: int) -> Tensor:
     return out
 
 
-def weight_gradient(x: Tensor, grad: Tensor, routing: Plan) -> Tensor:
+def weight_gradient(x: Tensor, grad: Tensor, routing: RoutePlan) -> Tensor:
     """[experts, inner, outer]: the sum of xᵀ grad over each expert's routes."""
     routes, experts = len(routing.order), len(routing.bounds) - 1
     inner, outer, blocks = x.shape[1], grad.shape[1], _blocks("weight_gradient", x)

@@ -12,7 +12,7 @@ from loopfold.language.scoring import states_at_once
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding.causal import CausalModel, evaluating
 from loopfold.nn.decoding.generation import prefill
-from loopfold.progress import Report
+from loopfold.progress import ReportProgress
 
 Pair = tuple[list[int], list[int]]  # a context of at least one token, and its continuation
 
@@ -24,7 +24,7 @@ class _Request(NamedTuple):
 
 
 def log_likelihoods(
-    model: CausalModel, pairs: Sequence[Pair], depth: Depth, report: Report
+    model: CausalModel, pairs: Sequence[Pair], depth: Depth, report: ReportProgress
 ) -> list[tuple[float, bool]]:
     """For each pair, the continuation's log-probability, and whether greedy decoding gives it."""
     sums, greedy = [0.0] * len(pairs), [True] * len(pairs)
@@ -92,7 +92,7 @@ def _score(
     targets = lengths.new_tensor([token for request in requests for token in request.targets])
     scores, best, size = [], [], states_at_once(model, states)
     for some, wanted in zip(states.split(size), targets.split(size), strict=True):
-        logits = model.read(some).float()
+        logits = model.logits(some).float()
         scores.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
         best.append(logits.max(-1).indices == wanted)
     by_request = (torch.cat(parts).cpu().split(counts) for parts in (scores, best))

@@ -17,7 +17,7 @@ GAP = "XXXXX"  # in a question of CBT
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|xlsx)(\.(gz|zst))?$", re.IGNORECASE)
 
 
-class _Fields:
+class _ItemFields:
     """One row, whose fields are checked as they are asked for."""
 
     def __init__(self, cells: dict[str, Any], where: str) -> None:
@@ -43,16 +43,16 @@ class _Fields:
         return self.among("label", [str(number) for number in range(choices)])
 
 
-def _lambada(row: _Fields) -> Item:
+def _lambada(row: _ItemFields) -> Item:
     return {"text": row.get("text")}
 
 
-def _blimp(row: _Fields) -> Item:
+def _blimp(row: _ItemFields) -> Item:
     item = {name: row.get(name) for name in ("sentence_good", "sentence_bad")}
     return item | {"part": row.get("UID")}
 
 
-def _cbt(row: _Fields) -> Item:
+def _cbt(row: _ItemFields) -> Item:
     options, question = row.get("options", list), row.get("question")
     require(GAP in question, f"{row.where}: the question has no {GAP} to mark its gap")
     return {
@@ -63,7 +63,7 @@ def _cbt(row: _Fields) -> Item:
     }
 
 
-def _hellaswag(row: _Fields) -> Item:
+def _hellaswag(row: _ItemFields) -> Item:
     """As published, or with the harness's own cleaning done already."""
     if "endings" in row.cells:
         item = {name: row.get(name) for name in ("activity_label", "ctx_a")}
@@ -73,14 +73,14 @@ def _hellaswag(row: _Fields) -> Item:
     return {"query": row.get("query"), "choices": choices, "label": row.label(len(choices))}
 
 
-def _piqa(row: _Fields) -> Item:
+def _piqa(row: _ItemFields) -> Item:
     return {name: row.get(name) for name in ("goal", "sol1", "sol2")} | {"label": row.label(2)}
 
 
-def _arc(row: _Fields) -> Item:
+def _arc(row: _ItemFields) -> Item:
     """With lettered choices as on the hub, or with a list and the number of the right one."""
     if isinstance(row.cells.get("choices"), dict):
-        inner = _Fields(row.cells["choices"], row.where)
+        inner = _ItemFields(row.cells["choices"], row.where)
         choices, answer = inner.get("text", list), row.among("answerKey", inner.get("label", list))
     else:
         choices = row.get("choices", list)
@@ -90,7 +90,7 @@ def _arc(row: _Fields) -> Item:
 
 
 # How to read a row, and the words in the name of the split that is scored.
-TASKS: dict[str, tuple[Callable[[_Fields], Item], set[str]]] = {
+TASKS: dict[str, tuple[Callable[[_ItemFields], Item], set[str]]] = {
     "lambada": (_lambada, {"test"}),
     "blimp": (_blimp, set()),
     "cbt": (_cbt, {"test"}),
@@ -111,7 +111,7 @@ def read_task(folder: Path, task: str) -> dict[str, list[Item]]:
         for number, row in enumerate(file):
             cells = dict(zip(names, row.cells, strict=True))
             cells |= {"label": labels[number]} if labels else {}
-            item = read(_Fields(cells, f"{path}, {row.place}"))
+            item = read(_ItemFields(cells, f"{path}, {row.place}"))
             parts[item.pop("part", part)].append(item)
     return parts
 

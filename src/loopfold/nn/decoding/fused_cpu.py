@@ -15,17 +15,17 @@ from loopfold.kernels.cpu import native, structs
 from loopfold.kernels.self_check import CPU
 from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
 from loopfold.nn.block import Block
-from loopfold.nn.cache import Cache, Slot, Store
+from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.convolution import GatedConvolution
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.frame import Frame, Scope
-from loopfold.nn.layers import Linear, RMSNorm, Start, TiedLinear
+from loopfold.nn.layers import InitScales, Linear, RMSNorm, TiedLinear
 from loopfold.nn.routing import Router
 
 log = logging.getLogger(__name__)
 
 MAX_STATES = 64  # in a call; for more, packed products and torch's attention are faster
-NARROW_AFTER = 3  # uses, so that a cache that soon ends does not pay for the copy
+BF16_COPY_AFTER = 3  # uses, so that a cache that soon ends does not pay for the copy
 
 _KNOWN = (
     *(Block, DenseAttention, SwitchHeadAttention, DenseFeedForward, ExpertFeedForward, Router),
@@ -42,8 +42,8 @@ def visit(
     kernel: native.Kernel, block: nn.Module, x: Tensor, frame: Frame, slot: Slot, cache: Cache
 ) -> Tensor | None:
     """What the block would give, or None if this visit is not for the kernel."""
-    rows, size, _ = x.shape
-    record = _record(kernel, block, cache) if rows * size <= MAX_STATES else None
+    batch, size, _ = x.shape
+    record = _record(kernel, block, cache) if batch * size <= MAX_STATES else None
     if record is None:
         return None
     heads, parts = (1, 1) if record.span else (record.key.outputs // record.size, 2)
@@ -52,7 +52,7 @@ def visit(
     start = data.data_ptr() + 4 * (slot.number * strides[0] + slot.block * strides[1])
     count, index = frame.count, frame.index
     place = structs.Place(
-        rows, size, frame.stride, data.shape[5], count.data_ptr(), index.data_ptr(), start
+        batch, size, frame.stride, data.shape[5], count.data_ptr(), index.data_ptr(), start
     )
     return kernel.visit_block(record, place, x)
 
@@ -74,8 +74,8 @@ def _record(kernel: native.Kernel, module: nn.Module, cache: Cache) -> Any:
     if binding is None:
         return None
     binding.uses += 1
-    if binding.uses == NARROW_AFTER:
-        binding.narrow(kernel)
+    if binding.uses == BF16_COPY_AFTER:
+        binding.use_bf16_copies(kernel)
     return binding.record
 
 
@@ -102,7 +102,7 @@ class _Binding:
         self._tensors: list[Tensor] = []
         self._layers: list[tuple[structs.Dense, Tensor]] = []
         if isinstance(module, Block):
-            self.record: Any = structs.Block()
+            self.record: Any = structs.BlockStruct()
             self._bind_attention(module.attention)
             self._bind_feed_forward(module.feed_forward)
             self._bind_norms(module)
@@ -110,11 +110,11 @@ class _Binding:
             self.record = structs.Dense()
             self._bind(self.record, module)
 
-    def narrow(self, kernel: native.Kernel) -> None:
+    def use_bf16_copies(self, kernel: native.Kernel) -> None:
         """Weights from a bfloat16 file lose nothing in that form, and are half as much to read."""
         for record, weight in self._layers:
-            if (copy := kernel.narrowed(weight)) is not None:
-                record.weight, record.narrow = self._hold(copy), True
+            if (copy := kernel.bf16_copy(weight)) is not None:
+                record.weight, record.is_bf16 = self._hold(copy), True
 
     def _hold(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
@@ -170,7 +170,7 @@ class _Binding:
         self.record.eps = block.attention_norm.eps
         for name in ("attention_norm", "feed_forward_norm"):
             weights = (getattr(getattr(block, name), part, None) for part in ("weight", "bias"))
-            setattr(self.record, name, structs.Norm(*map(self._hold, weights)))
+            setattr(self.record, name, structs.NormStruct(*map(self._hold, weights)))
 
 
 @functools.cache
@@ -181,9 +181,12 @@ def _passes_self_check(kernel: native.Kernel) -> bool:
         torch.default_generator.manual_seed(0)
         for part in parts:
             stage = StageConfig(feed_forward=part).resolve(38, isinstance(part, SigmaMoE))
-            block, x = Block(38, stage, Start(1, 1)).float().eval(), torch.randn(1, 5, 38).float()
+            block, x = (
+                Block(38, stage, InitScales(1, 1)).float().eval(),
+                torch.randn(1, 5, 38).float(),
+            )
             frame = Frame(torch.tensor([0]), torch.tensor([5]), 5, cached=True)
-            found = visit(kernel, block, x, frame, Slot(Store(1, 1, 0), 0, 0), Cache())
+            found = visit(kernel, block, x, frame, Slot(StageCache(1, 1, 0), 0, 0), Cache())
             expected = block(x, Scope(frame, frame))[0]
             if found is not None and not torch.allclose(found, expected, atol=1e-2):
                 log.warning("Decoding without the native kernel: it failed a self-check.")

@@ -13,11 +13,11 @@ from loopfold.kernels.gpu.launches import block_size, cdiv, device_of
 from loopfold.kernels.gpu.support import IS_INTERPRETED, fault_of, wants_triton
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.block import Block
-from loopfold.nn.cache import Cache, Slot, Store
+from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.decoding.fused_cpu import is_plain
 from loopfold.nn.feed_forward import DenseFeedForward
 from loopfold.nn.frame import Frame, Scope
-from loopfold.nn.layers import Start
+from loopfold.nn.layers import InitScales
 from loopfold.nn.rotary import angles_of
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ WEIGHTS_AT_ONCE = 4096  # in a program
 
 
 def takes(x: Tensor) -> bool:
-    """Whether the kernels may decode these states [rows, tokens, width]."""
+    """Whether the kernels may decode these states [batch, sequence, width]."""
     if x.is_cpu and not IS_INTERPRETED:  # first, since there each microsecond of a token counts
         return False
     is_watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()
@@ -64,12 +64,12 @@ def _is_known(block: Any, x: Tensor) -> bool:
 
 
 def _attention(kernels: Any, block: Any, x: Tensor, frame: Frame, slot: Slot) -> Tensor:
-    part, (rows, _, width) = block.attention, x.shape
+    part, (batch, _, width) = block.attention, x.shape
     config, queries, keys = part.config, part.query.out_features, part.key.out_features
     blocks = _blocks(width)
     blocks["N"] = math.gcd(blocks["N"], keys)
-    projected = x.new_empty(rows, queries + 2 * keys, dtype=torch.float32)
-    kernels.project[projected.shape[1] // blocks["N"], rows](
+    projected = x.new_empty(batch, queries + 2 * keys, dtype=torch.float32)
+    kernels.project[projected.shape[1] // blocks["N"], batch](
         x,
         *_norm(block.attention_norm),
         *_layer(part.query),
@@ -82,8 +82,8 @@ def _attention(kernels: Any, block: Any, x: Tensor, frame: Frame, slot: Slot) ->
         **blocks,
     )
     data = slot.store.with_room(x, config.cached_heads, frame.past + 1, part.size, parts=2)
-    mixed, channels = projected.new_empty(rows, queries), block_size(part.size, MAX_HEAD_SIZE)
-    kernels.attend[part.heads, rows](
+    mixed, channels = projected.new_empty(batch, queries), block_size(part.size, MAX_HEAD_SIZE)
+    kernels.attend[part.heads, batch](
         projected,
         *angles_of(frame, config, torch.float32) or (None, None),
         frame.index,
@@ -103,9 +103,9 @@ def _attention(kernels: Any, block: Any, x: Tensor, frame: Frame, slot: Slot) ->
 
 
 def _feed_forward(kernels: Any, block: Any, x: Tensor) -> Tensor:
-    part, (rows, _, width) = block.feed_forward, x.shape
-    hidden, blocks = x.new_empty(rows, part.up.out_features, dtype=torch.float32), _blocks(width)
-    kernels.expand[cdiv(hidden.shape[1], blocks["N"]), rows](
+    part, (batch, _, width) = block.feed_forward, x.shape
+    hidden, blocks = x.new_empty(batch, part.up.out_features, dtype=torch.float32), _blocks(width)
+    kernels.expand[cdiv(hidden.shape[1], blocks["N"]), batch](
         x,
         *_norm(block.feed_forward_norm),
         *_layer(part.up),
@@ -153,10 +153,10 @@ def _agrees(device: torch.device, dtype: torch.dtype) -> bool:
     with torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         stage = StageConfig(feed_forward=MLP(activation="silu", gated=True)).resolve(38, False)
-        block, x = Block(38, stage, Start(1, 1)).float().eval(), torch.randn(1, 2, 38).float()
+        block, x = Block(38, stage, InitScales(1, 1)).float().eval(), torch.randn(1, 2, 38).float()
         frame = Frame(torch.tensor([0]), torch.tensor([2]), 2)
         expected = block(x, Scope(frame, frame))[0]
-    block, x, slot = block.to(device, dtype), x.to(device, dtype), Slot(Store(1, 1, 2), 0, 0)
+    block, x, slot = block.to(device, dtype), x.to(device, dtype), Slot(StageCache(1, 1, 2), 0, 0)
     for index in range(2):
         start, count = torch.tensor([[index], [1]], device=device)
         found = visit(block, x[:, index, None], Frame(start, count, 1, cached=True), slot, Cache())

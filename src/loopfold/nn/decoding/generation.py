@@ -85,7 +85,7 @@ def next_logits(
     model: CausalModel, rows: Sequence[Sequence[int]], cache: Cache, depth: Depth
 ) -> Tensor:
     """Reads more tokens into each row of the cache, and gives the logits after them."""
-    return model.read(prefill(model, rows, cache, depth), cache)
+    return model.logits(prefill(model, rows, cache, depth), cache)
 
 
 def prefill(
@@ -102,7 +102,7 @@ def prefill(
 
 
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:
-    """One token for each row of logits [rows, vocabulary]."""
+    """One token for each row of logits [batch, vocabulary]."""
     best, tokens = logits.max(-1)
     require(
         not any(map(math.isnan, best.tolist())),

@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 def fixed_step(
     model: CausalModel, ids: Tensor, cache: Cache, due: frozenset[int], depth: Depth
 ) -> Tensor:
-    """The logits after ids [rows, 1]. No value is read, and the cache changes only in place."""
+    """The logits after ids [batch, 1]. No value is read, and the cache changes only in place."""
     lengths, held = cache.lengths, dict(cache.held)
     assert lengths is not None
     cache.due = due
     try:
-        logits = model.read(model.hidden(ids, None, depth, cache).hidden[:, 0], cache)
+        logits = model.logits(model.hidden(ids, None, depth, cache).hidden[:, 0], cache)
         lengths.copy_(cache.start(len(ids), ids.device))
         for stage, states in held.items():
             states.copy_(cache.held[stage])

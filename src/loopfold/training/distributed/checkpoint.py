@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from loopfold.files import writing
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 
 OUTLINE = "outline.pt"
 
@@ -31,10 +31,10 @@ def write(
     import torch.distributed.checkpoint as dcp  # slow to import
 
     begun = folder.with_name(f".{folder.name}.partial")
-    team().by_lead(partial(shutil.rmtree, begun, ignore_errors=True))
+    world().on_rank_zero(partial(shutil.rmtree, begun, ignore_errors=True))
     with writing(folder), _own_errors():
-        dcp.save(_numbered(state), checkpoint_id=begun, process_group=team().waiting)
-    names = team().by_lead(lambda: sorted(path.name for path in begun.iterdir()))
+        dcp.save(_numbered(state), checkpoint_id=begun, process_group=world().control)
+    names = world().on_rank_zero(lambda: sorted(path.name for path in begun.iterdir()))
     outline = tree_map_only(Tensor, _without_values, state) | {"files": _checksums(begun, names)}
 
     def finish() -> None:
@@ -43,7 +43,7 @@ def write(
             shutil.rmtree(folder, ignore_errors=True)
             begun.rename(folder)
 
-    team().by_lead(finish)
+    world().on_rank_zero(finish)
 
 
 def is_whole(folder: Path, outline: dict[str, Any]) -> bool:
@@ -68,8 +68,8 @@ def _without_values(tensor: Tensor) -> Tensor:
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
-    own = names[team().rank :: team().size]
-    parts = team().by_each(lambda: {name: _checksum(folder / name) for name in own})
+    own = names[world().rank :: world().size]
+    parts = world().on_every_rank(lambda: {name: _checksum(folder / name) for name in own})
     return {name: value for part in parts for name, value in part.items()}
 
 

@@ -24,40 +24,40 @@ _LOST = re.compile(r"by peer|Broken pipe|Timed out|remote process|Connection clo
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Every member must make the same calls, in the same order. The lead alone writes files."""
 
     rank: int = 0
     size: int = 1
-    waiting: Any = None  # a group for small values and long waits; None without torchrun
+    control: Any = None  # a group for small values and long waits; None without torchrun
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     @property
-    def launched(self) -> bool:
-        return self.waiting is not None
+    def is_distributed(self) -> bool:
+        return self.control is not None
 
-    def share(self, rows: int) -> range:
+    def own_rows(self, rows: int) -> range:
         return range(self.rank * rows // self.size, (self.rank + 1) * rows // self.size)
 
-    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place and on the tensor's device, so the host does not wait for a GPU."""
-        if self.launched:
+        if self.is_distributed:
             dist.all_reduce(tensor)
         return tensor
 
-    def most(self, *values: float) -> list[float]:
-        if not self.launched:
+    def all_reduce_max(self, *values: float) -> list[float]:
+        if not self.is_distributed:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def by_each(self, work: Callable[[], T]) -> list[T]:
+    def on_every_rank(self, work: Callable[[], T]) -> list[T]:
         """The results by rank. If one member is refused, all are, in its words."""
-        if not self.launched:
+        if not self.is_distributed:
             return [work()]
         own: tuple[T | None, str | None]
         try:
@@ -65,33 +65,33 @@ class Team:
         except LoopfoldError as error:
             own = None, str(error)
         outcomes: list[Any] = [None] * self.size
-        with lost_members():
-            dist.all_gather_object(outcomes, own, self.waiting)
+        with lost_ranks():
+            dist.all_gather_object(outcomes, own, self.control)
         if refusal := next((message for _, message in outcomes if message), None):
             raise LoopfoldError(refusal)
         return [result for result, _ in outcomes]
 
-    def by_lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """The others wait, and get its result."""
-        return cast(T, self.by_each(lambda: work() if self.leads else None)[0])
+        return cast(T, self.on_every_rank(lambda: work() if self.is_rank_zero else None)[0])
 
-    def leads_own(self, value: T) -> T:
-        return self.by_lead(lambda: value)
+    def broadcast(self, value: T) -> T:
+        return self.on_rank_zero(lambda: value)
 
 
 @functools.cache
-def team() -> Team:
+def world() -> ProcessGroup:
     if launched_rank() is None:
-        return Team()
-    with lost_members():
+        return ProcessGroup()
+    with lost_ranks():
         if not dist.is_initialized():
             has_gpu = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=STEP_TIMEOUT
             )
             atexit.register(dist.destroy_process_group)
-        waiting = dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT)
-    return Team(dist.get_rank(), dist.get_world_size(), waiting)
+        control = dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT)
+    return ProcessGroup(dist.get_rank(), dist.get_world_size(), control)
 
 
 def on_this_host() -> tuple[int, int]:
@@ -100,7 +100,7 @@ def on_this_host() -> tuple[int, int]:
 
 
 @contextmanager
-def lost_members() -> Iterator[None]:
+def lost_ranks() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -11,7 +11,7 @@ from loopfold.config.footprint import stage_sharding
 from loopfold.hardware import Hardware
 from loopfold.nn.block import Block
 from loopfold.nn.trunk import Trunk
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import local, own_part
 from loopfold.training.objective import Objective
 
@@ -29,7 +29,7 @@ class _Root(nn.Module):
         return work()
 
 
-class Alone:
+class SingleProcess:
     """After a step's last micro-batch, the gradients are their mean over the team."""
 
     def __init__(self, objective: Objective) -> None:
@@ -42,7 +42,7 @@ class Alone:
     def consult(self, work: Callable[[], T]) -> T:
         """Runs the model outside a step. All members get the lead's result, and so stay agreed."""
         with torch.no_grad():
-            return team().leads_own(self._with_weights(work))
+            return world().broadcast(self._with_weights(work))
 
     def placed(self, tensor: Tensor) -> Tensor:
         """A checkpoint's tensor as this process holds it. For a meta tensor, room for one."""
@@ -52,7 +52,7 @@ class Alone:
         return work()
 
 
-class _Replicated(Alone):
+class _Replicated(SingleProcess):
     def __init__(self, objective: Objective) -> None:
         self.root = self.ddp = nn.parallel.DistributedDataParallel(
             _Root(objective), gradient_as_bucket_view=True
@@ -62,13 +62,13 @@ class _Replicated(Alone):
         return nullcontext() if is_last else self.ddp.no_sync()
 
 
-class _Sharded(Alone):
+class _Sharded(SingleProcess):
     def __init__(self, objective: Objective, device: torch.device) -> None:
         from torch.distributed.device_mesh import init_device_mesh  # both are slow to import
         from torch.distributed.fsdp import fully_shard
 
         super().__init__(objective)
-        self.mesh, self.device = init_device_mesh(device.type, (team().size,)), device
+        self.mesh, self.device = init_device_mesh(device.type, (world().size,)), device
         parts = _set_parts_aside(objective)
         brief, lasting = _units(objective)
         self.lasting: list[Any] = [*lasting, self.root]  # gathered from first use to last
@@ -128,11 +128,11 @@ def _set_parts_aside(objective: Objective) -> dict[Block, list[Tensor]]:
     return parts
 
 
-def parallel(objective: Objective, hardware: Hardware) -> Alone:
+def parallel(objective: Objective, hardware: Hardware) -> SingleProcess:
     """Sharding replaces the objective's parameters, so optimisers are made after this."""
     if hardware.shard:
-        spread: Alone = _Sharded(objective, hardware.device)
+        spread: SingleProcess = _Sharded(objective, hardware.device)
     else:
-        spread = _Replicated(objective) if team().launched else Alone(objective)
+        spread = _Replicated(objective) if world().is_distributed else SingleProcess(objective)
     objective.consult = spread.consult  # type: ignore[method-assign]
     return spread

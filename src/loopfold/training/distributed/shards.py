@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from loopfold.nn.block import Block
-from loopfold.training.distributed.group import team
+from loopfold.training.distributed.group import world
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -27,8 +27,8 @@ def whole(tensor: Any) -> Tensor:
 
 def own_part(tensor: Tensor) -> Tensor:
     """Of a whole tensor, as FSDP cuts it: the last parts may be shorter, or empty."""
-    size = -(-len(tensor) // team().size)
-    return tensor[team().rank * size :][:size]
+    size = -(-len(tensor) // world().size)
+    return tensor[world().rank * size :][:size]
 
 
 @torch.no_grad()

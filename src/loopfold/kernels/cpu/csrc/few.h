@@ -14,7 +14,7 @@
 
 // Mirrored by Dense in records.py.
 struct Dense {
-  i64 inputs, outputs, narrow;  // no outputs, if the block has no such layer
+  i64 inputs, outputs, is_bf16;  // no outputs, if the block has no such layer
   const void* weight;           // [outputs, inputs]
   const float* bias;            // or null
 };
@@ -137,7 +137,7 @@ inline void apply(i64 threads, i64 rows, std::initializer_list<Application> all)
   in_parallel(parts, parts, [&](i64 t) {
     for (const auto& [layer, x, y] : all) {
       const i64 first = cut(layer.outputs, 16, t, parts), last = cut(layer.outputs, 16, t + 1, parts);
-      (layer.narrow ? dots<Narrow> : dots<float>)(rows, layer, first, last, x, y);
+      (layer.is_bf16 ? dots<BFloat16> : dots<float>)(rows, layer, first, last, x, y);
     }
   });
 }

@@ -199,14 +199,14 @@ EXPORT void few_product(i64 threads, i64 rows, const Dense* layer, const float* 
 }
 
 // Copies floats as bfloat16. Returns false, perhaps early, if that would lose a bit.
-EXPORT bool narrow(i64 threads, i64 size, const std::uint32_t* from, Narrow* to) {
+EXPORT bool copy_as_bf16(i64 threads, i64 size, const std::uint32_t* from, BFloat16* to) {
   constexpr i64 kChunk = 1 << 15;
   std::atomic<bool> exact{true};
   in_parallel(ceil_div(size, kChunk), threads, [&](i64 t) {
     if (!exact) return;
     std::uint32_t bits = 0;
     for (i64 i = t * kChunk, end = std::min(size, i + kChunk); i < end; ++i)
-      to[i] = static_cast<Narrow>(from[i] >> 16), bits |= from[i];
+      to[i] = static_cast<BFloat16>(from[i] >> 16), bits |= from[i];
     if (bits & 0xffff) exact = false;
   });
   return exact;

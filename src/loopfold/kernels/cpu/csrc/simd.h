@@ -13,12 +13,12 @@
 namespace {
 
 using i64 = std::int64_t;
-using Narrow = std::uint16_t;  // bfloat16: the upper half of a float
+using BFloat16 = std::uint16_t;  // bfloat16: the upper half of a float
 
 inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 inline float widen(float x) { return x; }
-inline float widen(Narrow x) {
+inline float widen(BFloat16 x) {
   const std::uint32_t bits = std::uint32_t{x} << 16;
   float wide;
   std::memcpy(&wide, &bits, sizeof wide);
@@ -35,7 +35,7 @@ inline __mmask16 first(int count) { return static_cast<__mmask16>((1u << count) 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec load(const float* p) { return _mm512_loadu_ps(p); }
 inline Vec load(const float* p, int count) { return _mm512_maskz_loadu_ps(first(count), p); }
-inline Vec load(const Narrow* p) {
+inline Vec load(const BFloat16* p) {
   const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
@@ -65,7 +65,7 @@ inline Vec load(const float* p) { return _mm256_loadu_ps(p); }
 inline Vec load(const float* p, int count) {
   return count == kLanes ? load(p) : _mm256_maskload_ps(p, first(count));
 }
-inline Vec load(const Narrow* p) {
+inline Vec load(const BFloat16* p) {
   const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(p));
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
 }
@@ -115,7 +115,7 @@ inline Vec load(const float* p, int count = kLanes) {
   for (int i = 0; i < count; ++i) v[i] = p[i];
   return v;
 }
-inline Vec load(const Narrow* p) { return Vec{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])}; }
+inline Vec load(const BFloat16* p) { return Vec{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])}; }
 inline void store(float* p, Vec v, int count = kLanes) {
   for (int i = 0; i < count; ++i) p[i] = v[i];
 }
