@@ -13,8 +13,7 @@ import torch.multiprocessing
 
 import loopfold
 from benchmarks.measure import RandomTokens, peak_and_seconds, race
-from loopfold.config.options import ModelOptions
-from loopfold.config.overrides import from_layout
+from loopfold.config.overrides import ModelOptions, from_layout
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware, keep_freed_memory
 from loopfold.training import update

@@ -29,7 +29,7 @@ from loopfold import (
     StageConfig,
     SwitchHead,
 )
-from loopfold.config.presets.funnel import without_decoder
+from loopfold.encoders.config import without_decoder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY = 23

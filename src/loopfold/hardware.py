@@ -13,8 +13,7 @@ import torch
 
 from loopfold.config.devices import Speed, peak_flops
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.progress import launched_rank
-from loopfold.training.distributed.group import on_this_host
+from loopfold.launch import launched_rank, on_this_host
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,15 @@
 """Progress on standard error: a bar on a terminal, and an occasional line in a log."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from loopfold.launch import launched_rank
+
 ReportProgress = Callable[[float | None, str], None]  # the share done, if known, and a status
 SECONDS_BETWEEN_LINES = 10
-
-
-def launched_rank() -> int | None:
-    """This process's number, if torchrun or the like started it. Only number 0 speaks."""
-    launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    return int(os.environ["RANK"]) if launched else None
 
 
 @contextmanager

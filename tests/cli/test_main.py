@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import loopfold
-from loopfold.cli.main import COMMANDS, main
+from loopfold.cli.main import main
+from loopfold.registry import COMMANDS
 from tests.support import python
 
 POSITIONAL = {"model", "file", "new", "layouts", "folder"}
@@ -101,7 +102,9 @@ def test_help_and_plans_load_nothing_heavy(arguments):
 
 def test_the_reference_page_lists_every_public_name_and_flag():
     page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text("utf-8")
-    options = {field.name for command in COMMANDS.values() for field in fields(command.options)}
+    options = {
+        field.name for command in COMMANDS.values() for field in fields(command.options_class())
+    }
     flags = [f"--{name.replace('_', '-')}" for name in options - POSITIONAL]
     assert [name for name in [*loopfold.__all__, *flags] if name not in page] == []
     assert all(getattr(loopfold, name) for name in loopfold.__all__)

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import Learner, LoopfoldError, Prompt
 from loopfold.config.cost import cost
-from loopfold.config.presets.looped import paper_learner, tuned_learner
+from loopfold.config.presets.looped import paper_learner
+from loopfold.icl.config import tuned_learner
 from loopfold.icl.settling import TOLERANCE
 from tests.support import randomised
 

@@ -7,14 +7,10 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import Learner, Prompt
 from loopfold.config.presets import preset_training
-from loopfold.config.presets.looped import (
-    PAPER_CURRICULUM,
-    CurriculumConfig,
-    paper_learner,
-    tuned_learner,
-)
+from loopfold.config.presets.looped import paper_learner
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
+from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, tuned_learner
 from loopfold.icl.curriculum import DIMS_BY, LOOPS_BY, MOST_LOOPS, Curriculum
 from loopfold.icl.functions import find_task
 from loopfold.icl.objective import InContext

@@ -8,7 +8,7 @@ import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfig
 from loopfold.config.cost import cost
 from loopfold.config.presets import preset_training
-from loopfold.config.presets.funnel import generator_of
+from loopfold.encoders.config import generator_of
 from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool, encoder_frames
 from loopfold.nn.trunk import token_frame
 from tests.support import VOCABULARY, random_ids, randomised

@@ -10,8 +10,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from loopfold import LoopedClassifier, LoopedRegressor, LoopfoldError
-from loopfold.interop.opening import SHIPPED_LEARNER
 from loopfold.tabular import ensemble
+from loopfold.tabular.estimators import SHIPPED_LEARNER
 
 
 @parametrize_with_checks([LoopedClassifier(permutations=1), LoopedRegressor(permutations=1)])

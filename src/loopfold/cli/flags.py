@@ -1,112 +1,160 @@
-"""From a command line, and the TOML file that it may name, to a job's keywords."""
+"""From a command line, and the TOML file that it may name, to a function's keywords."""
 
-import dataclasses
-import io
+import argparse
 import re
 import tomllib
-from contextlib import redirect_stderr
+from contextlib import suppress
+from dataclasses import MISSING, Field, fields
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
-import tyro
-from tyro import conf
-
-from loopfold.config.options import TaskName
-from loopfold.config.records import convert, field_types
+from loopfold.config.options import QUIET, Options, option
+from loopfold.config.records import choices_of, convert, describe, field_types
 from loopfold.data.files.encoding import decoded
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
+from loopfold.report.sheet import STANDARD_OUTPUT
 
 MAX_CONFIG_BYTES = 1 << 20
-REPEATED = "prompt", "stop"  # given once for each value, since a value may well be several words
-RIVALS = (  # a flag for one of a group makes the whole group in the file give way
-    ("steps", "minutes", "epochs"),
-    ("layout", "preset", "speedup", "max_drop"),
-    *((name,) for name in REPEATED),
+RIVALS = (  # a flag for one of a group overrides the whole group in the file
+    {"steps", "minutes", "epochs"},
+    {"layout", "preset", "speedup", "max_drop"},
 )
+_FLAG = re.compile(r"--?[A-Za-z][^=]*")
+_VALUE = "\0"  # goes before a value such as --- or -1e-3, which argparse would take for a flag
 
 
-def parse(options: type, command: str, arguments: list[str]) -> tuple[dict[str, Any], Any]:
-    """The keywords, and all flags as attributes. A flag beats the file, and that the default."""
-    defaults = _read_config(_value_of("--config", arguments), options)
-    for group in RIVALS:
-        if any(_value_of(flag(name), arguments) is not None for name in group):
-            defaults = {name: value for name, value in defaults.items() if name not in group}
-    complaint = io.StringIO()
-    try:
-        with redirect_stderr(complaint):
-            flags: Any = tyro.cli(
-                _flags(options, defaults),
-                prog=f"loopfold {command}",
-                description=options.__doc__,
-                args=arguments,
-                config=(conf.DisallowNone,),
-            )
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        problem = _one_line(complaint.getvalue())
-        raise LoopfoldError(f"{problem}; see loopfold {command} --help") from None
-    return {name: getattr(flags, name) for name in field_types(options)}, flags
+class CommonOptions(Options):
+    """Every command takes these, and `--help`."""
+
+    group = "common"
+
+    json: bool = option("Print the result as one JSON object.", False)
+    config: Path | None = option("A TOML file of options, as in ff-active = 4. Flags override it.")
+    quiet: bool = option(QUIET, False)
 
 
-def _flags(options: type, defaults: dict[str, Any]) -> type:
-    """A subclass, which inherits the help. A first field, or a file, needs no flag."""
-    fields: list[Any] = []
-    first = next((field.name for field in dataclasses.fields(options) if not field.kw_only), None)
-    for field in dataclasses.fields(options):
-        marks: list[Any] = [conf.UseAppendAction] * (field.name in REPEATED)
-        default = defaults.get(field.name, field.default)
-        if field.name in (first, "file", "new"):
-            marks += [conf.Positional, conf.arg(metavar=field.name.upper())]
-        elif default in (None, ()):  # the help itself says what is derived
-            marks += [conf.arg(help_behavior_hint="")]
-        kind = field_types(options)[field.name]
-        kind = str | None if kind == TaskName | None else kind  # a flag cannot hold a function
-        kind = Annotated[kind, *marks] if marks else kind
-        fields.append((field.name, kind, dataclasses.field(default=default)))
-    as_json = conf.arg(help="Print the result as one JSON object.")
-    from_file = conf.arg(help="Read options from a file.", metavar="TOML", help_behavior_hint="")
-    fields += [
-        ("json", Annotated[bool, as_json], defaults.get("json", False)),
-        ("config", Annotated[str | None, from_file], None),
-    ]
-    if "quiet" not in field_types(options):  # so that every command takes it
-        silent = conf.arg(help="Show only warnings and the result.")
-        fields.append(("quiet", Annotated[bool, silent], defaults.get("quiet", False)))
-    unchecked = {"__post_init__": lambda self: None}  # the job checks, in its own words
-    return dataclasses.make_dataclass(
-        "Flags", fields, bases=(options,), namespace=unchecked, frozen=True, kw_only=True
-    )
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LoopfoldError(f"{message.replace(_VALUE, '')}; see {self.prog} --help")
 
 
-def _value_of(name: str, arguments: list[str]) -> str | None:
-    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if word.partition("=")[0] == name:
-            return word.partition("=")[2] or following
-    return None
+def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any], CommonOptions]:
+    """The keywords that are given, and the options of the command line itself."""
+    parser = _parser(options, command)
+    found, unknown = parser.parse_known_intermixed_args(list(map(_for_argparse, words)))
+    # A lone "auto" is no tuple of loop counts.
+    given = {n: "auto" if (n, v) == ("loops", ["auto"]) else v for n, v in vars(found).items()}
+    given = {name: value for name, value in given.items() if value is not None}
+    if unknown:
+        known = [flag(name) for name in field_types(options)]
+        close = get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0.8)
+        parser.error(
+            f"unknown option {unknown[0]}" + "".join(f"; did you mean {c}?" for c in close)
+        )
+    stored = _read_config(Path(given["config"]), options) if "config" in given else {}
+    overridden = {name for group in RIVALS if group & given.keys() for name in group}
+    values: dict[str, Any] = {
+        name: value for name, value in stored.items() if name not in overridden
+    } | given
+    for field in fields(options):
+        if field.default is MISSING and field.name not in values:
+            parser.error(f"{name_of(field)} is required")
+    keywords = {name: values[name] for name in field_types(options) if name in values}
+    return keywords, CommonOptions(json=values.get("json", False), quiet=values.get("quiet", False))
 
 
-def _read_config(name: str | None, options: type) -> dict[str, Any]:
-    if not name:
-        return {}
-    path, kinds, values = Path(name), {**field_types(options), "json": bool, "quiet": bool}, {}
+def grouped(options: Any) -> dict[Any, list[Field[Any]]]:
+    """A command's fields by the shared class that declares them. Its own come first, under None."""
+    shared = [cls for cls in (*options.__mro__, CommonOptions) if "group" in vars(cls)]
+    groups: dict[Any, list[Field[Any]]] = {None: []}
+    for field in {field.name: field for field in fields(options) + fields(CommonOptions)}.values():
+        owner = next((cls for cls in shared[::-1] if field in fields(cls)), None)
+        groups.setdefault(owner, []).append(field)
+    return groups
+
+
+def name_of(field: Field[Any]) -> str:
+    return field.name.upper() if field.metadata.get("is_argument") else flag(field.name)
+
+
+def default_of(options: Any, field: Field[Any]) -> str:
+    """In words. Empty if there is nothing to say."""
+    value = options.defaults.get(field.name, field.metadata.get("unset"))
+    value = field.default if value is None else value
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    words = {"None": "", "False": "", "True": "on", str(STANDARD_OUTPUT): "standard output"}
+    return "" if value is MISSING else words.get(str(value), str(value))
+
+
+def help_of(options: Any, field: Field[Any]) -> str:
+    text, default = field.metadata["help"], default_of(options, field)
+    if field.default is MISSING and not field.metadata.get("is_argument"):
+        return f"{text} Required."
+    return f"{text} Default: {default}.".strip() if default else text
+
+
+def _parser(options: Any, command: str) -> _Parser:
+    names = [name_of(field) for field in fields(options) if field.metadata.get("is_argument")]
+    usage = " ".join(["%(prog)s", *names, "[OPTIONS]"])
+    parser = _Parser(f"loopfold {command}", usage, options.__doc__, allow_abbrev=False)
+    kinds = field_types(CommonOptions) | field_types(options)
+    for owner, members in grouped(options).items():
+        group = parser.add_argument_group(f"{owner.group} options") if owner else parser
+        for field in members:
+            settings = _settings(field, kinds[field.name])
+            name = field.name if field.metadata.get("is_argument") else flag(field.name)
+            group.add_argument(name, help=help_of(options, field).replace("%", "%%"), **settings)
+    return parser
+
+
+def _settings(field: Field[Any], kind: Any) -> dict[str, Any]:
+    """argparse's, for a field of this type. The options' class checks the values."""
+    many = next((one for one in choices_of(kind) if get_origin(one) is tuple), None)
+    kind = get_args(many)[0] if many else choices_of(kind)[0]
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+
+    def value(text: str) -> Any:
+        with suppress(ValueError):
+            return kind(text.lstrip(_VALUE)) if kind in (int, float) else text.lstrip(_VALUE)
+        if text == "auto":
+            return text
+        raise argparse.ArgumentTypeError(f"{text.lstrip(_VALUE)!r:.40} is not {describe(kind)}")
+
+    if field.metadata.get("is_argument"):  # it is optional here, since the file may give it
+        return {
+            "type": value,
+            "nargs": "*" if many else "?",
+            "metavar": name_of(field),
+            "default": argparse.SUPPRESS,
+        }
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    metavar = {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
+    if field.metadata["repeats"]:
+        return {"type": value, "metavar": metavar, "action": "append"}
+    return {"type": value, "metavar": metavar, "nargs": "*" if many else None}
+
+
+def _for_argparse(word: str) -> str:
+    if name := _FLAG.match(word):  # --ff_active is --ff-active
+        return word if " " in name[0] else name[0].replace("_", "-") + word[name.end() :]
+    return _VALUE + word if word.startswith("-") else word
+
+
+def _read_config(path: Path, options: Any) -> dict[str, Any]:
+    kinds, values = {**field_types(options), "json": bool, "quiet": bool}, {}
     try:
         require(path.stat().st_size <= MAX_CONFIG_BYTES, "it is over 1 MiB")
         with decoded(lambda: path.open("rb"), path) as file:
             table = tomllib.loads(file.read())
         for key, value in table.items():
-            option = key.replace("-", "_")
-            require(option in kinds, f"unknown option {key!r}; {suggest(option, kinds)}")
-            values[option] = convert(kinds[option], value, key)
+            name = key.replace("-", "_")
+            require(name in kinds, f"unknown option {key!r}; {suggest(name, kinds)}")
+            values[name] = convert(kinds[name], value, key)
     except (OSError, ValueError, RecursionError) as error:
         raise LoopfoldError(f"{path}: {first_line(error).removeprefix(f'{path} ')}") from None
     return values
-
-
-def _one_line(box: str) -> str:
-    """tyro explains a mistake in a box: a title, a rule, the problem with indented help, a rule."""
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", box).replace("│", " ")
-    sections = re.split(r"^.*(?:─|-{8}).*$", plain, flags=re.MULTILINE)
-    lines = sections[min(1, len(sections) - 1)].splitlines()
-    text = " ".join(line for line in lines if not line.startswith(" " * 10))
-    return re.sub(r"'None', |, 'None'|\. Got errors.*", "", " ".join(text.split())).rstrip(".")

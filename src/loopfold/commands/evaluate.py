@@ -1,34 +1,26 @@
 """`loopfold eval`"""
 
-from loopfold.config.options import Evaluate, Result, takes
-from loopfold.encoders.serving import evaluate_encoder
+from typing import get_type_hints
+
+from loopfold.commands.options import Evaluate
+from loopfold.config.kind import kind_named
+from loopfold.config.options import Result, takes
+from loopfold.config.records import field_types
 from loopfold.errors import LoopfoldError
 from loopfold.hardware import keep_freed_memory
-from loopfold.icl.evaluate_openml import evaluate_on_tables
-from loopfold.icl.learner import Learner
 from loopfold.interop.opening import open_model
-from loopfold.language.evaluate import evaluate_on_text
-from loopfold.models.encoder import Encoder
-from loopfold.models.language import LanguageModel
-from loopfold.tabular.learner import TableLearner
+from loopfold.registry import find
 
 
 @takes(Evaluate)
 def evaluate(options: Evaluate) -> Result:
     """Scores a model in the way that suits its kind."""
     model = open_model(options.model, options.device, options.loops)
-    if isinstance(model, TableLearner):
-        raise LoopfoldError(f"{options.model} is a table learner; score it with table --model")
+    kind = kind_named(model.config.kind)
+    if kind.evaluate is None:
+        raise LoopfoldError(f"{options.model} is {kind.noun}; {kind.advice}")
+    score = find(kind.evaluate)
+    honoured = field_types(get_type_hints(score)["options"])
+    options.refuse(kind.noun, *(name for name in field_types(Evaluate) if name not in honoured))
     keep_freed_memory()
-    if not isinstance(model, LanguageModel):
-        options.refuse("not a language model", "threshold", "sweep", "tasks")
-    if isinstance(model, Encoder):
-        return evaluate_encoder(model, options)
-    options.refuse("not an encoder", "text", "target", "choices", "header", "max_length", "abstain")
-    if not isinstance(model, Learner):
-        return evaluate_on_text(model, options)
-    if model.prompt.binary:
-        return evaluate_on_tables(model, options)
-    from loopfold.icl.evaluate import evaluate_learner  # matplotlib is slow to import
-
-    return evaluate_learner(model, options)
+    return score(model, options)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from loopfold.config.options import Export, Result, takes
+from loopfold.commands.options import Export
+from loopfold.config.kind import kind_named
+from loopfold.config.options import Result, takes
 from loopfold.errors import require, require_extra
 from loopfold.files import make_folder, write_text, writing
 from loopfold.interop import exported
 from loopfold.interop.onnx import write_onnx
-from loopfold.interop.opening import as_encoder, as_language_model, open_model
+from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER
 from loopfold.models.language import LanguageModel
@@ -22,10 +24,10 @@ GRAPH = "model.onnx"
 @takes(Export)
 def export(options: Export) -> Result:
     """Writes an encoder for ONNX Runtime, or a language model for transformers."""
-    model, kind = open_model(options.model, "cpu", None), options.format
-    if kind == "transformers" or (kind is None and isinstance(model, LanguageModel)):
-        return _for_transformers(as_language_model(model, options.model), options.out)
-    return _for_onnx(as_encoder(model, options.model), options.out)
+    model = open_model(options.model)
+    if (options.format or kind_named(model.kind).export_format) == "transformers":
+        return _for_transformers(as_kind(model, LanguageModel, options.model), options.out)
+    return _for_onnx(as_kind(model, Encoder, options.model), options.out)
 
 
 def _for_transformers(model: LanguageModel, out: Path) -> Result:

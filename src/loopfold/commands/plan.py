@@ -5,23 +5,23 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from loopfold.commands.options import PLAN_WIDTH, Plan
 from loopfold.config import sizing
 from loopfold.config.cost import cost
 from loopfold.config.devices import KNOWN_GPUS, Speed, peak_flops
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.footprint import Footprint
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Plan, Result, takes
-from loopfold.config.overrides import DEFAULT_VOCABULARY, from_layout, from_preset, override
+from loopfold.config.options import Result, takes
+from loopfold.config.overrides import DEFAULT_VOCABULARY, from_layout, from_preset
 from loopfold.config.presets import names_preset, preset_training
 from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import override
 from loopfold.config.schedule import Visit, schedule
 from loopfold.errors import LoopfoldError, require
 from loopfold.report.diagram import diagram
 
 log = logging.getLogger(__name__)
-
-DEFAULT_WIDTH = 256
 
 
 @takes(Plan)
@@ -37,7 +37,7 @@ def plan(options: Plan) -> Result:
         require(not options.encoder, "--device and a budget show the defaults of train lm alone")
         config, recipe = _fitted(options, speed)
     else:
-        config, recipe = _from_layout(options, DEFAULT_WIDTH), Recipe()
+        config, recipe = _from_layout(options, PLAN_WIDTH), Recipe()
     if options.encoder and config.encoder is None:
         config = replace(config, encoder=EncoderConfig())
     if config.shapes[-1].stride > 1 and config.encoder is None:
@@ -78,17 +78,14 @@ def _from_layout(options: Plan, width: int) -> ModelConfig:
 
 def _fitted(options: Plan, speed: Speed) -> tuple[ModelConfig, Recipe]:
     """What `train lm` would choose, if it had text enough."""
-    minutes = options.minutes
-    if minutes is None and options.steps is None:
-        minutes = sizing.DEFAULT_MINUTES
-    budget, recipe, processes = (
-        Budget(steps=options.steps, minutes=minutes),
-        Recipe(),
-        options.processes,
+    default = sizing.DEFAULT_MINUTES if options.steps is None else None
+    budget = Budget(
+        steps=options.steps, minutes=default if options.minutes is None else options.minutes
     )
+    recipe, processes = Recipe(), options.processes
     if options.context is None:
         options = replace(options, context=sizing.derive_context(speed, budget))
-    context = _from_layout(options, DEFAULT_WIDTH).context
+    context = _from_layout(options, PLAN_WIDTH).context
     rows = options.batch_size or sizing.derive_batch_size(recipe, speed, budget, context, processes)
     build = partial(_from_layout, options)
     config = build(sizing.derive_width(build, budget, rows, math.inf, speed, processes))

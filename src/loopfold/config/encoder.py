@@ -1,10 +1,11 @@
 """What makes a model an encoder: its folds, its input map and its head."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from loopfold.config.parts import MAX_SIZE, Norm
-from loopfold.config.records import Record
+from loopfold.config.records import Between, Record, Share, Size, SizeOrZero
+from loopfold.config.stage import Norm
 from loopfold.errors import require, require_range
 
 MAX_LABELS = 100_000
@@ -20,20 +21,17 @@ class Head(Record):
     task: HeadKind
     labels: tuple[str, ...] = ()  # of classes or tags
     activation: HeadActivation | None = None  # of a hidden layer, if there is one
-    dropout: float = 0.0
-    texts: int | None = None  # 1, or 2 for a pair, if it is known
-    mean: float = 0.0  # a regression's output is mean + deviation × the last layer's
-    deviation: float = 1.0
+    dropout: Share = 0.0
+    texts: Annotated[int, Between(1, 2)] | None = None  # 1, or 2 for a pair, if it is known
+    # A regression's output is mean + deviation × the last layer's.
+    mean: Annotated[float, Between(-1e30, 1e30)] = 0.0
+    deviation: Annotated[float, Between(1e-30, 1e30)] = 1.0
     abstains: bool = False  # a question may have no answer
 
     def check(self) -> None:
         labelled = self.task in ("classify", "tag")
         require(labelled or not self.labels, f"the task {self.task} takes no labels")
-        require_range("the number of labels", len(self.labels), 2 * labelled, MAX_LABELS)
-        require_range("dropout", self.dropout, 0, 1)
-        require_range("texts", self.texts, 1, 2)
-        require_range("mean", self.mean, -1e30, 1e30)
-        require_range("deviation", self.deviation, 1e-30, 1e30)
+        require_range("the number of labels", len(self.labels), 2 if labelled else 0, MAX_LABELS)
 
     @property
     def per_token(self) -> bool:
@@ -54,19 +52,15 @@ class EncoderConfig(Record):
     query_only: bool = True  # the block after a pool still reads the unpooled states
     padding: Literal["ignore", "any", "all"] = "ignore"  # the last two pool padding states too
     truncate: bool = False  # a pool drops the last slots, to make up for the separate first
-    embed_width: int | None = None  # if given, embeddings are projected from it to the width
-    token_types: int = 0  # rows of a learned table
+    embed_width: Size | None = None  # if given, embeddings are projected from it to the width
+    token_types: SizeOrZero = 0  # rows of a learned table
     embed_norm: Norm | None = None
-    embed_dropout: float = 0.0
+    embed_dropout: Share = 0.0
     summary: Literal["first", "mean"] = "first"  # which states make `pooled`
     unit_summary: bool = False
-    max_length: int | None = None  # at which texts are cut; the context, unless given
+    max_length: Size | None = None  # at which texts are cut; the context, unless given
 
     def check(self) -> None:
-        require_range("embed_width", self.embed_width, 1, MAX_SIZE)
-        require_range("token_types", self.token_types, 0, MAX_SIZE)
-        require_range("embed_dropout", self.embed_dropout, 0, 1)
-        require_range("max_length", self.max_length, 1, MAX_SIZE)
         require(self.separate_cls or not self.truncate, "truncate needs separate_cls")
         require(
             self.summary == "first" or not self.reads_first_only,
@@ -85,4 +79,5 @@ class EncoderConfig(Record):
         """How many states a row has at a stride."""
         if self.truncate:
             return max(-(-tokens // stride), min(tokens, 2))
-        return self.separate_cls - (self.separate_cls - tokens) // stride
+        apart = int(self.separate_cls)
+        return apart + math.ceil((tokens - apart) / stride)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from loopfold.config.cost import FLOAT_BYTES, block_weights, cost
+from loopfold.config.cost import FLOAT_BYTES, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Optimizer
 
@@ -26,28 +26,38 @@ class _Weights(NamedTuple):
     """In bytes."""
 
     all: int
-    dense: int  # of the blocks, less their experts
+    dense: int  # of the blocks, without their experts
     shared: int  # of the blocks that are visited more than once
-    brief: int  # of the others
-    largest_brief: int  # one such block
-    largest_unit: int
+    unshared: int  # of the other blocks
+    largest_unshared: int  # one such block
+    largest_unit: int  # that FSDP gathers as one
     largest_tensor: int
 
     @classmethod
     def of(cls, config: ModelConfig) -> "_Weights":
-        total, dense, shared, brief = cost(config).parameters, 0, 0, 0
-        blocks, stages, tensors = [0], [0], [0]
+        total, dense, tensors = cost(config).parameters, 0, [0]
+        units: dict[Sharding, list[int]] = {"blocks": [0], "stage": [0], "root": [0]}
         for index, how in enumerate(stage_sharding(config)):
-            count = config.shapes[index].blocks * (config.owner(index) == index)
-            block = block_weights(config.stages[index], config.width)
-            dense += count * block.dense
-            brief += count * block.all * (how == "blocks")
-            shared += count * block.all * (how != "blocks")
-            blocks.append(block.all * (how == "blocks"))
-            stages.append(count * block.all * (how == "stage"))
-            tensors.append(block.largest)
-        unit = max(*blocks, *stages, total - brief - sum(stages))
-        sizes = total, dense, shared, brief, max(blocks), unit, max(tensors)
+            count = config.shapes[index].blocks if config.owner(index) == index else 0
+            stage, width = config.stages[index], config.width
+            block = stage.block_cost(width)
+            dense += count * (block.parameters - 2 * block.expert_stack)
+            units[how] += (
+                [block.parameters] * count if how == "blocks" else [count * block.parameters]
+            )
+            tensors += [part.cost(width).expert_stack for part in stage.parts]
+            tensors.append(width * (stage.parts[1].hidden or 0))
+        blocks, loops = units["blocks"], units["stage"]
+        unit = max(*blocks, *loops, total - sum(blocks + loops))
+        sizes = (
+            total,
+            dense,
+            sum(loops + units["root"]),
+            sum(blocks),
+            max(blocks),
+            unit,
+            max(tensors),
+        )
         return cls._make(FLOAT_BYTES * size for size in sizes)
 
 
@@ -62,21 +72,22 @@ class Footprint:
 
     def peak_bytes(self, activations: int, micro_batches: int) -> int:
         """The larger of two moments: as the backward pass begins, and as it ends."""
-        weights = _Weights.of(self.config)
-        moments = 2 * weights.all - (weights.shared + weights.brief) * (self.optimizer == "muon")
-        scratch = 3 * weights.largest_tensor * (self.optimizer == "muon")
-        lasting = weights.all - weights.brief
+        weights, accumulates = _Weights.of(self.config), micro_batches > 1
+        moments, scratch = 2 * weights.all, 0
+        if self.optimizer == "muon":  # it keeps one moment where AdamW keeps two
+            moments -= weights.shared + weights.unshared
+            scratch = 3 * weights.largest_tensor
         # A loop's gradients exist from its last pass on, and all do after a first micro-batch.
-        early = lasting if micro_batches > 1 else weights.shared
+        early = weights.all if accumulates else weights.shared
         if self.shard:
-            held = (weights.all + moments) // self.processes + lasting + 3 * weights.largest_brief
-            parts = weights.all // self.processes
-            begins = activations + early + parts * (micro_batches > 1)
-            return held + max(begins, parts + lasting + weights.largest_unit)
+            gathered, shards = weights.all - weights.unshared, weights.all // self.processes
+            held = (
+                (weights.all + moments) // self.processes + gathered + 3 * weights.largest_unshared
+            )
+            early = gathered + shards if accumulates else weights.shared
+            return held + max(activations + early, shards + gathered + weights.largest_unit)
         if self.processes > 1:  # DDP's buckets stand beside new gradients until those are copied
-            early = weights.all * (micro_batches > 1) or early
             return 2 * weights.all + moments + max(activations + early, weights.shared + scratch)
-        early = weights.all if micro_batches > 1 else early
         return weights.all + moments + max(activations + early, weights.all + scratch)
 
     def sent_bytes(self, micro_batches: int) -> int:
@@ -84,6 +95,6 @@ class Footprint:
         weights, others = _Weights.of(self.config), 1 - 1 / self.processes
         if not self.shard:
             return round(2 * weights.all * others)
-        brief = 3 * weights.brief * micro_batches  # gathered for both passes, and reduced
-        muon = weights.dense * (self.optimizer == "muon")
-        return round((2 * (weights.all - weights.brief) + brief + muon) * others)
+        unshared = 3 * weights.unshared * micro_batches  # gathered for both passes, and reduced
+        muon = weights.dense if self.optimizer == "muon" else 0
+        return round((2 * (weights.all - weights.unshared) + unshared + muon) * others)

@@ -25,10 +25,9 @@ class StageShape(NamedTuple):
     stride: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.blocks}{f'x{self.loops}' * self.looped}{'e' * self.experts}"
-            f"{f'/{self.stride}' * (self.stride > 1)}"
-        )
+        loops = f"x{self.loops}" if self.looped else ""
+        stride = f"/{self.stride}" if self.stride > 1 else ""
+        return f"{self.blocks}{loops}{'e' if self.experts else ''}{stride}"
 
 
 def parse_layout(layout: str) -> tuple[StageShape, ...]:

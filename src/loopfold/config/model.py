@@ -1,29 +1,19 @@
 """The config of a whole model, resolved as soon as it is made."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from loopfold.config.encoder import EncoderConfig
+from loopfold.config.kind import kind_named
 from loopfold.config.layout import StageShape, parse_layout
-from loopfold.config.parts import (
-    MAX_SIZE,
-    Convolution,
-    Loop,
-    Neighbours,
-    Norm,
-    Relative,
-    SigmaMoE,
-    StageConfig,
-    SwitchHead,
-)
 from loopfold.config.prompt import Prompt
-from loopfold.config.records import Record
+from loopfold.config.records import MAX_SIZE, Between, Record, Weight
+from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
 
 MAX_WIDTH = 1 << 16
 MAX_VOCABULARY = 1 << 24
 
-T = TypeVar("T")
 Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
 
 
@@ -32,15 +22,15 @@ class ModelConfig(Record):
     """Layout, width and a vocabulary or a prompt are enough: all else has a derived default."""
 
     layout: str
-    width: int
+    width: Annotated[int, Between(2, MAX_WIDTH)]
     vocab_size: int = 0  # of a language model or an encoder
     encoder: EncoderConfig | None = None  # without it the model is causal
     prompt: Prompt | None = None  # of an in-context learner, whose context it also sets
-    column_width: int = 0  # of the network with which a table learner reads its columns
+    column_width: Annotated[int, Between(0, MAX_WIDTH)] = 0  # of a table learner's column network
     context: int = 1024  # the length that it is trained, scored and decoded at
     stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
     final_norm: Norm | None = field(default_factory=Norm)
-    embed_scale: float | None = None  # the square root of the embeddings' width
+    embed_scale: Weight | None = None  # the square root of the embeddings' width
     learned_positions: bool = False
     head_bias: bool = False
     tied_head: bool = False  # a language model's head is its embeddings
@@ -50,19 +40,9 @@ class ModelConfig(Record):
     stop_tokens: tuple[int, ...] = ()  # others that end a generation
 
     def check(self) -> None:
-        require_range("width", self.width, 2, MAX_WIDTH)
-        require_range("column_width", self.column_width, 0, MAX_WIDTH)
-        if self.column_width:
-            others = self.vocab_size, self.encoder, self.prompt
-            require(not any(others), "a table learner takes no vocab_size, encoder or prompt")
-        elif self.prompt is None:
-            require_range("vocab_size", self.vocab_size, 1, MAX_VOCABULARY)
-        else:
-            require(not self.vocab_size, "give a vocab_size or a prompt, not both")
-            require(self.encoder is None, "give an encoder or a prompt, not both")
+        if self.prompt:
             object.__setattr__(self, "context", self.prompt.context)
         require_range("context", self.context, 1, MAX_SIZE)
-        require_range("embed_scale", self.embed_scale, 0)
         for name in ("start_token", "end_token"):
             require_range(name, getattr(self, name), 0, self.vocab_size - 1)
         for token in self.stop_tokens:
@@ -72,33 +52,19 @@ class ModelConfig(Record):
         object.__setattr__(self, "stages", self._resolved_stages())
         if self.embed_scale is None:
             object.__setattr__(self, "embed_scale", self.embed_width**0.5)
-        if self.encoder:
-            self._check_encoder(self.encoder)
-        self._check_table()
+        for stage in self.stages:
+            for part in stage.parts:
+                part.check_model(self)
+        kind_named(self.kind).check(self)
 
-    def _check_table(self) -> None:
-        kinds = {stage.attention for stage in self.stages}
-        if self.column_width or any(isinstance(kind, Neighbours) for kind in kinds):
-            alike = len(kinds) == 1 and isinstance(kinds.pop(), Neighbours)
-            require(
-                self.column_width and alike and all(shape.stride == 1 for shape in self.shapes),
-                "a table learner has a column_width, no folds, and the same neighbours attention "
-                "in every stage",
-            )
+    @property
+    def kind(self) -> str:
+        """Its name in `registry.MODELS`.
 
-    def _check_encoder(self, encoder: EncoderConfig) -> None:
-        require(
-            not any(isinstance(stage.attention, Convolution) for stage in self.stages),
-            "a convolution reads only earlier tokens, so it is not for encoders",
-        )
-        if encoder.head and encoder.head.per_token:
-            self.require_full_length_output("a head for each token")
-        if encoder.summary == "mean":
-            self.require_full_length_output("a mean summary")
-        if encoder.head and encoder.head.task == "masked" and not encoder.head.activation:
-            require(self.embed_width == self.width, "this masked head needs a hidden layer")
-        if self.learned_positions:
-            require_range("with learned positions, max_length", encoder.max_length, 1, self.context)
+        It is no field, so that `dataclasses.replace` can give a language model's config an encoder.
+        """
+        marks = {"table": self.column_width, "learner": self.prompt, "encoder": self.encoder}
+        return next((name for name, mark in marks.items() if mark), "language")
 
     @property
     def embed_width(self) -> int:
@@ -106,7 +72,7 @@ class ModelConfig(Record):
 
     @property
     def has_relative_attention(self) -> bool:
-        return any(isinstance(stage.attention, Relative) for stage in self.stages)
+        return any(stage.parts[0].kind == "relative" for stage in self.stages)
 
     @property
     def shapes(self) -> tuple[StageShape, ...]:
@@ -127,7 +93,8 @@ class ModelConfig(Record):
 
     def require_causal(self) -> None:
         self.require_full_length_output("a causal model")
-        require(not self.has_relative_attention, "relative attention is for encoders")
+        for attention, _ in (stage.parts for stage in self.stages):
+            require(attention.can_be_causal, f"{attention.kind} attention is for encoders")
 
     def require_full_length_output(self, by: str) -> None:
         require(
@@ -168,17 +135,17 @@ class ModelConfig(Record):
 
 
 def _suited(stage: StageConfig, shape: StageShape, shapes: tuple[StageShape, ...]) -> StageConfig:
-    """A config given for all stages, less what it says to stages of another kind."""
+    """From one config for all stages, the loop and the parts that suit this stage."""
     if not shape.looped and any(other.looped for other in shapes):
         stage = replace(stage, loop=Loop())
     if len({other.experts for other in shapes}) == 1:
         return stage
     return replace(
         stage,
-        attention=_part_if(stage.attention, SwitchHead, shape.experts),
-        feed_forward=_part_if(stage.feed_forward, SigmaMoE, shape.experts),
+        attention=_part_if(stage.attention, shape.experts),
+        feed_forward=_part_if(stage.feed_forward, shape.experts),
     )
 
 
-def _part_if(part: T, sparse_kind: type, experts: bool) -> T | None:
-    return part if isinstance(part, sparse_kind) == experts else None
+def _part_if(part: Any, experts: bool) -> Any:
+    return part if part and part.has_experts == experts else None

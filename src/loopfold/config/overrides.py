@@ -1,67 +1,83 @@
-"""From a layout or a preset, and a user's overrides, to a model's config."""
+"""From a layout or a preset, and the model options, to a model's config."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Literal
 
+from loopfold.config.attention import HEAD_SIZE, Convolution, SwitchHead
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import ModelOptions
-from loopfold.config.parts import (
-    MLP,
-    Attention,
-    Convolution,
-    Heads,
-    SigmaMoE,
-    StageConfig,
-    SwitchHead,
-)
+from loopfold.config.options import Options, option
 from loopfold.config.presets import preset
+from loopfold.config.records import override
 from loopfold.config.sizing import CPU_CONTEXT
+from loopfold.config.stage import (
+    Injection,
+    Loop,
+    LoopOrder,
+    Norm,
+    NormKind,
+    Placement,
+    Pooling,
+    StageConfig,
+)
 from loopfold.errors import flag, require
 
 DEFAULT_VOCABULARY = 4096
-
-_NEEDS = {
+_NEEDS = {  # by a layout's mark, the options that mean nothing without it
     "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",
     "x": "loop_order window min_loops",
     "/": "pool",
 }
 
-T = TypeVar("T")
+
+class ModelOptions(Options):
+    """Each one that is given overrides the default, or the preset, in every stage that it fits."""
+
+    group = "model"
+
+    width: int | None = option("Of the residual stream.", unset="by the layout and the budget")
+    context: int | None = option("Tokens in a sequence.", unset=f"{CPU_CONTEXT}; more on a GPU")
+    heads: int | None = option("Attention heads.", unset=f"the width / {HEAD_SIZE}")
+    experts: int | None = option("Feed-forward experts in a block.", unset="8 × those active")
+    ff_active: int | None = option("Those that a token uses.", unset="enough for twice the width")
+    expert_width: int | None = option("The hidden width of each.", unset="the width, up to 128")
+    attention_experts: int | None = option("For each head.", unset=SwitchHead.experts)
+    attention_active: int | None = option("Those that a token uses.", unset=SwitchHead.active)
+    expert_dropout: float | None = option("The chance that an expert is barred from a token.")
+    dropout: float | None = option("On what each sublayer adds to the residual stream.")
+    norm: NormKind | None = option("", unset=Norm.kind)
+    norm_placement: Placement | None = option("", unset="peri with experts, or else pre")
+    outer: Literal["attention", "convolution"] | None = option(
+        "A convolution replaces attention in the first stage, and in the last of three or more."
+    )
+    pool: Pooling | None = option("How folds pool and unpool.", unset=StageConfig.pool)
+    inject: Injection | None = option(
+        "How a stage's input enters each pass.", unset="add with --window or --min-loops"
+    )
+    loop_order: LoopOrder | None = option("", unset=Loop.order)
+    window: int | None = option("The last passes, which keep gradients.", unset="all")
+    min_loops: int | None = option("Draw each step's loop count from here to the written count.")
 
 
-def override(config: T, **values: Any) -> T:
-    """`replace`, for the values that are not None."""
-    given = {name: value for name, value in values.items() if value is not None}
-    return replace(config, **given)  # type: ignore[type-var]
-
-
-def mark_needed_by(option: str) -> str:
-    """In a layout, for the option to mean anything. Most need none."""
-    return next((mark for mark, names in _NEEDS.items() if option in names.split()), "")
+def mark_needed_by(name: str) -> str:
+    """The mark that a layout must have for this option to mean anything. Most need none."""
+    return next((mark for mark, names in _NEEDS.items() if name in names.split()), "")
 
 
 def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int) -> ModelConfig:
-    stages = tuple(
-        StageConfig(attention=SwitchHead(), feed_forward=SigmaMoE())
-        if shape.experts
-        else StageConfig(attention=Attention(), feed_forward=MLP())
-        for shape in parse_layout(layout)
-    )
+    stages = [StageConfig().with_default_parts(shape.experts) for shape in parse_layout(layout)]
     if options.outer == "convolution":
         require(len(stages) > 1, f"--outer would leave {layout!r} no attention; write more stages")
-        outer = {0, len(stages) - 1} if len(stages) > 2 else {0}
-        stages = tuple(
-            replace(stage, attention=Convolution()) if index in outer else stage
-            for index, stage in enumerate(stages)
-        )
+        for index in (0, -1) if len(stages) > 2 else (0,):
+            stages[index] = replace(stages[index], attention=Convolution())
     return ModelConfig(
         layout=layout,
         width=width,
         vocab_size=vocab_size,
         context=CPU_CONTEXT if options.context is None else options.context,
         stages=override_stages(layout, stages, options),
-        final_norm=override(stages[0].norm, kind=options.norm),
+        final_norm=override(Norm(), kind=options.norm),
     )
 
 
@@ -72,7 +88,7 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
         f"the preset {name} has width {config.width}; for another, give its layout {config.layout}",
     )
     require(
-        config.prompt is None or (vocab_size, options.context) == (None, None),
+        config.vocab_size or (vocab_size, options.context) == (None, None),
         f"the preset {name} reads examples and not text; train it with train icl",
     )
     require(options.outer is None, f"--outer is for a layout; the preset's is {config.layout}")
@@ -86,7 +102,7 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
 
 
 def override_stages(
-    layout: str, stages: tuple[StageConfig, ...], options: ModelOptions
+    layout: str, stages: Sequence[StageConfig], options: ModelOptions
 ) -> tuple[StageConfig, ...]:
     shapes = parse_layout(layout)
     for mark, names in _NEEDS.items():
@@ -103,42 +119,19 @@ def override_stages(
 
 
 def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool) -> StageConfig:
-    attention, feed_forward, loop = stage.attention, stage.feed_forward, stage.loop
-    if isinstance(attention, SwitchHead):
-        attention = override(
-            attention,
-            heads=options.heads,
-            experts=options.attention_experts,
-            active=options.attention_active,
-            expert_dropout=options.expert_dropout,
-        )
-    elif isinstance(attention, Attention):
-        attention = override(attention, heads=options.heads, key_heads=options.heads)
-    elif isinstance(attention, Heads):
-        attention = override(attention, heads=options.heads)
-    if isinstance(feed_forward, SigmaMoE):
-        feed_forward = override(
-            feed_forward,
-            experts=options.experts,
-            active=options.ff_active,
-            hidden=options.expert_width,
-            expert_dropout=options.expert_dropout,
-        )
-    if takes_loop:
-        # A preset's "none" is derived again, now that there may be a window.
-        loop = override(
-            replace(loop, inject=None) if loop.inject == "none" else loop,
-            inject=options.inject,
-            order=options.loop_order,
-            window=options.window,
-            min_loops=options.min_loops,
-        )
+    attention, feed_forward = (
+        override(part, **{field: getattr(options, name) for field, name in part.flags.items()})
+        for part in stage.parts
+    )
+    # A preset's "none" is derived again, now that there may be a window.
+    loop = replace(stage.loop, inject=None) if stage.loop.inject == "none" else stage.loop
+    given = {name: getattr(options, name) for name in ("inject", "window", "min_loops")}
     return override(
         stage,
         attention=attention,
         feed_forward=feed_forward,
         norm=override(stage.norm, kind=options.norm, placement=options.norm_placement),
-        loop=loop,
+        loop=override(loop, order=options.loop_order, **given) if takes_loop else None,
         pool=options.pool,
         dropout=options.dropout,
     )

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from loopfold.config.parts import MAX_SIZE
-from loopfold.config.records import Record
+from loopfold.config.records import Between, Record, Size
 from loopfold.errors import require, require_range
 
 Optimizer = Literal["muon", "adamw"]
@@ -21,7 +20,7 @@ class Recipe(Record):
     weight_decay: float = 0.1
     betas: tuple[float, ...] = (0.9, 0.99)
     epsilon: float = 1e-8  # AdamW's
-    batch_size: int = 8  # rows a step
+    batch_size: Size = 8  # rows a step
     clip: float = 1.0  # on the gradient's norm; 0 is off
     warmup_steps: int = 20
     warmup_share: float = 0.0  # of the budget, in place of steps
@@ -33,7 +32,6 @@ class Recipe(Record):
         require(self.learning_rate > 0, f"learning_rate must be above 0, not {self.learning_rate}")
         for name in ("learning_rate", "weight_decay", "clip", "warmup_steps"):
             require_range(name, getattr(self, name), 0, 1e30)  # beyond that, float32 overflows
-        require_range("batch_size", self.batch_size, 1, MAX_SIZE)
 
     def rows_for_each(self, processes: int) -> int:
         rows, spare = divmod(self.batch_size, processes)
@@ -65,14 +63,13 @@ class Recipe(Record):
 class Budget(Record):
     """Either steps or minutes of wall time."""
 
-    steps: int | None = None
+    steps: Annotated[int, Between(1, 10**12)] | None = None
     minutes: float | None = None
 
     def check(self) -> None:
         require(
             (self.steps is None) != (self.minutes is None), "give --steps or --minutes, not both"
         )
-        require_range("steps", self.steps, 1, 10**12)
         require(
             self.minutes is None or 0 < self.minutes <= 10**7,
             f"minutes must be above 0 and at most 10,000,000, not {self.minutes}",

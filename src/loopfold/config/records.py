@@ -2,15 +2,43 @@
 
 import dataclasses
 import functools
+import math
 import numbers
 import os
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from loopfold.errors import LoopfoldError, suggest
+from loopfold.errors import LoopfoldError, require_range, suggest
 
 T = TypeVar("T")
+MAX_SIZE = 1 << 20  # of any one dimension
+MAX_SEED = 2**63 - 1
+
+
+class Between(NamedTuple):
+    """In `Annotated`, the limits of a number."""
+
+    low: float
+    high: float = math.inf
+
+
+Count = Annotated[int, Between(1)]
+Size = Annotated[int, Between(1, MAX_SIZE)]
+SizeOrZero = Annotated[int, Between(0, MAX_SIZE)]
+Share = Annotated[float, Between(0, 1)]
+Weight = Annotated[float, Between(0)]
+Seed = Annotated[int, Between(0, MAX_SEED)]
 
 _NAMES = {
     int: "a whole number",
@@ -20,7 +48,11 @@ _NAMES = {
     Path: "a path",
 }
 
-field_types = functools.cache(get_type_hints)
+
+@functools.cache
+def field_types(cls: Any) -> dict[str, Any]:
+    hints = get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
 class Record:
@@ -34,6 +66,17 @@ class Record:
 
     def check(self) -> None:
         """Refuses values of the right type that make no sense."""
+
+    @classmethod
+    def class_for(cls, data: dict[str, Any]) -> type:
+        """The class that some plain data stands for."""
+        return cls
+
+
+def override(record: T, **values: Any) -> T:
+    """`dataclasses.replace`, for the values that are not None."""
+    given = {name: value for name, value in values.items() if value is not None}
+    return dataclasses.replace(record, **given)  # type: ignore[type-var]
 
 
 def to_plain(value: Any) -> Any:
@@ -56,21 +99,28 @@ def from_plain(cls: type[T], data: dict[str, Any]) -> T:
     return cls(**data)
 
 
+def choices_of(kind: Any) -> tuple[Any, ...]:
+    """The members of a union."""
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
 def convert(kind: Any, value: Any, name: str) -> Any:
-    """`value` as a `kind`. A lone value stands for a tuple of one, and a dict for a dataclass."""
-    choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-    for choice in choices:
+    """`value` as a `kind`. A lone value stands for a tuple of one, and a dict for a record."""
+    for choice in choices_of(kind):
         if get_origin(choice) is tuple:
             if value is not None:
                 items = value if isinstance(value, list | tuple) else [value]
                 return tuple(convert(get_args(choice)[0], item, name) for item in items)
+        elif get_origin(choice) is Annotated:
+            if value is not None:
+                number, limits = get_args(choice)
+                require_range(name, value := convert(number, value, name), *limits)
+                return value
         elif get_origin(choice) is Literal:
             if value in get_args(choice):
                 return value
-        elif dataclasses.is_dataclass(choice) and isinstance(value, dict):
-            tag = getattr(choice, "kind", None)  # tells the members of a union apart
-            if sum(map(dataclasses.is_dataclass, choices)) == 1 or value.get("kind") == tag:
-                return from_plain(choice, value)  # type: ignore[arg-type]
+        elif hasattr(choice, "class_for") and isinstance(value, dict):
+            return convert(choice, from_plain(choice.class_for(value), value), name)
         elif choice in (int, float):
             number = numbers.Integral if choice is int else numbers.Real
             if isinstance(value, number) and not isinstance(value, bool):
@@ -79,13 +129,14 @@ def convert(kind: Any, value: Any, name: str) -> Any:
             return Path(os.path.expanduser(value))  # noqa: PTH111, as Path's own fails on ~name
         elif isinstance(value, get_origin(choice) or choice):
             return value
-    wanted = " or ".join(_describe(choice) for choice in choices if choice is not NoneType)
+    wanted = " or ".join(describe(one) for one in choices_of(kind) if one is not NoneType)
     raise LoopfoldError(f"{name} must be {wanted}, not {value!r:.60}")
 
 
-def _describe(kind: Any) -> str:
+def describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return " or ".join(map(repr, get_args(kind)))
+    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     return _NAMES.get(kind, f"a {kind.__name__}")
 
 

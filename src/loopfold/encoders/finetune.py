@@ -4,37 +4,36 @@ import logging
 import math
 import random
 from dataclasses import replace
+from typing import Any
 
-import torch
-
-from loopfold.config.cost import cost
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import RecipeOptions, Result, takes
-from loopfold.config.overrides import override
-from loopfold.config.presets.funnel import with_decoder, without_decoder
+from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget, Recipe
-from loopfold.config.records import to_plain
+from loopfold.config.records import override
 from loopfold.data.files.sources import fingerprint
-from loopfold.encoders.options import Finetune
+from loopfold.encoders.config import with_decoder, without_decoder
+from loopfold.encoders.opening import open_columns, pair_tokenizer_of
+from loopfold.encoders.options import DEFAULT_EPOCHS, TUNING, Finetune
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.refit import refitted, relaid
 from loopfold.encoders.relayout import plans_for, relayout
 from loopfold.encoders.tasks.cells import Labels, label_key
-from loopfold.encoders.tasks.objective import FineTuning, Part
+from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import Columns
 from loopfold.encoders.tasks.running import check_rows, labelled_task
 from loopfold.errors import require
-from loopfold.interop.opening import as_encoder, open_columns, open_model, pair_tokenizer_of
+from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import TOKENIZER, digest
-from loopfold.training import fit
+from loopfold.models.folder import digest
+from loopfold.training.fit import fit
+from loopfold.training.job import Job
+from loopfold.training.loop import Position
+from loopfold.training.options import RecipeOptions
 from loopfold.training.run_folder import RunFolder
-from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
 
-DEFAULT_EPOCHS = 3
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
 SMALL_DATA = 10_000  # rows
 # Times the width. BERT's matrices start at one small scale, and ours at a larger one.
@@ -44,51 +43,65 @@ BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 @takes(Finetune)
 def finetune(options: Finetune) -> Result:
     """Trains an encoder on a labelled file in the folder `out`, or resumes the run there."""
-    hardware = fit.hardware_of(options)
-    columns = open_columns(options.data, options, None, options.task)
-    source = as_encoder(open_model(options.model, "cpu", None), options.model)
-    tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
-    head, keeps_head = _head(source, columns, tokenizer, options)
-    unfolded = _config(source, head, tokenizer.limit, options)
-    plan = None if options.layout is None else plans_for(unfolded, options.layout)[0]
-    config = unfolded if plan is None else relayout(unfolded, plan).config
-    train, valid = _parts(columns, head, tokenizer, options)
-    recipe, budget = _recipe_and_budget(config, len(train.rows), options)
-    settings = {
-        "source": digest(source),
-        "data": fingerprint([options.data]),
-        "valid": options.valid and fingerprint([options.valid]),
-        "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
-        "seed": options.seed,
-        "layer_decay": options.layer_decay,
-        "recipe": to_plain(recipe),
-        "model": to_plain(config),
-    }
-    if result := fit.earlier_result(RunFolder.open(options.out, settings), budget, TOKENIZER):
-        return result
-    rows = fit.micro_batch(config, check_rows([train, valid]), options, hardware)
+    return fit(_FineTuningJob(options))
 
-    with RunFolder.claim(options.out, settings) as run:
-        torch.manual_seed(options.seed)
-        model = refitted(source, unfolded, keeps_head)
-        if plan is not None:
-            model = relaid(model, plan)
+
+class _FineTuningJob(Job):
+    options: Finetune
+
+    def __init__(self, options: Finetune) -> None:
+        super().__init__(options)
+        self.columns = columns = open_columns(options.data, options, None, options.task)
+        self.source = source = as_kind(open_model(options.model), Encoder, options.model)
+        tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
+        head, self.keeps_head = _head(source, columns, tokenizer, options)
+        self.config = self.unfolded = _config(source, head, tokenizer.limit, options)
+        self.strides = None
+        if options.layout is not None:
+            self.strides = plans_for(self.unfolded, options.layout)[0]
+            self.config = relayout(self.unfolded, self.strides).config
+        self.train, self.valid = _splits(columns, head, tokenizer, options)
+        rows = len(self.train.rows)
+        batch_size = 16 if rows < SMALL_DATA else 32
+        self.recipe = self.with_flags(tuning_recipe(self.config, options, batch_size))
+        steps = math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / self.recipe.batch_size)
+        self.budget = options.budget(Budget(steps=steps))
+
+    def settings(self) -> Result:
+        options, columns = self.options, self.columns
+        return {
+            "source": digest(self.source),
+            "data": fingerprint([options.data]),
+            "valid": options.valid and fingerprint([options.valid]),
+            "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
+            "layer_decay": options.layer_decay,
+        } | super().settings()
+
+    def check(self) -> None:
+        self.length = check_rows([self.train, self.valid])
+
+    def largest(self) -> tuple[ModelConfig, int]:
+        return self.config, self.length
+
+    def objective(self) -> FineTuning:
+        model = refitted(self.source, self.unfolded, self.keeps_head)
+        if self.strides is not None:
+            model = relaid(model, self.strides)
             for weight in model.parameters():  # blocks that were shared may be so no longer
                 weight.data = weight.data.clone()
         model.requires_grad_(True)
-        model.trunk.recompute = options.recompute
-        log.info(
-            "Fine-tuning %s (%s parameters) on %s rows, with %s held out: %s.",
-            *(config.layout, f"{cost(config).parameters:,}", f"{len(train.rows):,}"),
-            *(f"{len(valid.rows):,}", fit.describe(hardware)),
+        batch_size, options = self.recipe.batch_size, self.options
+        return FineTuning(
+            model, self.train, self.valid, batch_size, options.seed, options.layer_decay
         )
-        objective = FineTuning(
-            model, train, valid, recipe.batch_size, options.seed, options.layer_decay
-        )
-        run.update(settings=settings)
-        at = fit.train(Updater(objective, recipe, hardware, rows, budget), run, budget, options)
-        metrics = [name for name in at.valid if name != "step"]
-        return fit.record_result(run, config, at, *metrics, task=head.task)
+
+    def describe(self) -> str:
+        rows, held_out = len(self.train.rows), len(self.valid.rows)
+        return f"Fine-tuning {self.model_name} on {rows:,} rows, with {held_out:,} held out"
+
+    def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
+        self.metrics = tuple(name for name in at.valid if name != "step")
+        return {"task": self.columns.task} | super().result(run, objective, at)
 
 
 def _head(
@@ -128,39 +141,25 @@ def _config(source: Encoder, head: Head, max_length: int, options: Finetune) -> 
     )
 
 
-def _parts(
+def _splits(
     columns: Columns, head: Head, tokenizer: PairTokenizer, options: Finetune
-) -> tuple[Part, Part]:
+) -> tuple[LabelledRows, LabelledRows]:
     task, rows = labelled_task(columns, head, tokenizer), list(columns.file)
     if options.valid:
         others = open_columns(options.valid, options, head)
-        return Part(task, rows), Part(labelled_task(others, head, tokenizer), list(others.file))
+        return LabelledRows(task, rows), LabelledRows(
+            labelled_task(others, head, tokenizer), list(others.file)
+        )
     require(len(rows) > 1, f"{options.data} has one row, so none can be held out; give more")
     random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
     held = max(1, min(int(len(rows) * HELD_OUT_SHARE), MAX_HELD_OUT))
-    return Part(task, rows[held:]), Part(task, rows[:held])
+    return LabelledRows(task, rows[held:]), LabelledRows(task, rows[:held])
 
 
-def default_recipe(
+def tuning_recipe(
     config: ModelConfig, options: RecipeOptions, batch_size: int, bert_factor: float = 1
 ) -> Recipe:
     """For an encoder that has been trained before."""
     rate = bert_factor * BERT_RATE if config.init == "bert" else OWN_RATE
-    return Recipe(
-        optimizer="adamw",
-        learning_rate=rate / config.width,
-        weight_decay=0.01,
-        epsilon=1e-6,
-        batch_size=batch_size,
-        warmup_steps=0,
-        warmup_share=0.1 * (options.warmup_steps is None),
-        decay_share=0.9,
-        final_share=0.0,
-    )
-
-
-def _recipe_and_budget(config: ModelConfig, rows: int, options: Finetune) -> tuple[Recipe, Budget]:
-    default = default_recipe(config, options, 16 if rows < SMALL_DATA else 32)
-    recipe = fit.with_flags(default, options)
-    steps = math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / recipe.batch_size)
-    return recipe, fit.budget_of(options, Budget(steps=steps))
+    recipe = replace(TUNING, learning_rate=rate / config.width, batch_size=batch_size)
+    return recipe if options.warmup_steps is None else replace(recipe, warmup_share=0)

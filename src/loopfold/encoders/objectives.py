@@ -1,7 +1,7 @@
 """An encoder's objectives on plain text: masked tokens, and ELECTRA's replaced tokens."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from loopfold.config.presets.funnel import generator_of
 from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.text.store import MAX_HELD_OUT, Store
 from loopfold.data.text.windows import Windows, mix
+from loopfold.encoders.config import generator_of
 from loopfold.encoders.masking import Masked, Masker
 from loopfold.models.encoder import Encoder
 from loopfold.nn.decoding.causal import evaluating
@@ -40,7 +40,6 @@ class _Guesses(NamedTuple):
 class MaskedTokens(Objective):
     model: Encoder
     metric = "loss"
-    reported: tuple[str, ...] = ("loss", "masked_accuracy")
 
     def __init__(
         self,
@@ -114,14 +113,9 @@ class MaskedTokens(Objective):
 class ReplacedTokens(MaskedTokens):
     """A small generator fills in the masks, and the model tells which tokens it changed."""
 
-    reported = (*MaskedTokens.reported, "detection_loss")
-
-    def __init__(
-        self, model: Encoder, store: Store, masker: Masker, batch_size: int, seed: int
-    ) -> None:
-        super().__init__(model, store, masker, batch_size, seed)
+    def __init__(self, model: Encoder, *settings: Any) -> None:
+        super().__init__(model, *settings)
         self.generator = Encoder(generator_of(model.config))
-        self.generator.trunk.recompute = model.trunk.recompute
         for name in ("embedding", "positions", "types"):
             setattr(self.generator.input, name, getattr(model.input, name))
 

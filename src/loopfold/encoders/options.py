@@ -1,34 +1,54 @@
 """The options of the commands for encoders."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from loopfold.config.encoder import TaskKind
-from loopfold.config.options import ColumnOptions, RunOptions, ServingOptions, TextRunOptions
-from loopfold.config.recipe import Budget, Optimizer
-from loopfold.config.records import Record
+from loopfold.config.options import (
+    DEVICE,
+    LOOPS,
+    MODEL,
+    QUIET,
+    FileOptions,
+    LoopCounts,
+    Scoring,
+    argument,
+    option,
+    required,
+)
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import Between, Share, Size
 from loopfold.errors import require, require_range
+from loopfold.report.sheet import STANDARD_OUTPUT
+from loopfold.training.options import RECIPE_DEFAULTS, RunOptions, TextRunOptions
 
-DEFAULT_SPEEDUP = 2.0
+DEFAULT_CONTEXT, DEFAULT_EPOCHS, DEFAULT_SPEEDUP = 128, 3, 2.0
+PRETRAINING = Recipe(batch_size=16)
+TUNING = Recipe(
+    optimizer="adamw",
+    weight_decay=0.01,
+    epsilon=1e-6,
+    warmup_steps=0,
+    warmup_share=0.1,
+    decay_share=0.9,
+    final_share=0.0,
+)
+ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainElectra(TextRunOptions):
-    """Pretrain an encoder to spot replaced tokens. The same command again resumes it."""
+    """Pretrain an encoder to spot replaced tokens."""
 
-    context: int | None = None
-    """Tokens in a row. Default: 128."""
-    batch_size: int | None = None
-    """Rows in a step. Default: 16."""
-    masking: Literal["tokens", "spans"] | None = None
-    """Single tokens, or runs of one to five whole words. Default: tokens."""
-    positions: Literal["rotary", "relative", "learned"] | None = None
-    """Default: rotary."""
-    separate_cls: bool | None = None
-    """Keep the first token out of every pool. Default: on."""
-    query_only: bool | None = None
-    """Let the block after a pool read the unpooled states. Default: on."""
+    defaults = RECIPE_DEFAULTS | {
+        "layout": "4",
+        "context": DEFAULT_CONTEXT,
+        "batch_size": f"{PRETRAINING.batch_size}; more on a GPU",
+    }
+
+    masking: Literal["tokens", "spans"] | None = option("Spans are of whole words.", unset="tokens")
+    positions: Literal["rotary", "relative", "learned"] | None = option("", unset="rotary")
+    separate_cls: bool | None = option("Keep the first token out of every pool.", unset=True)
+    query_only: bool | None = option("The block after a pool reads unpooled states.", unset=True)
 
     def check(self) -> None:
         super().check()
@@ -38,58 +58,49 @@ class TrainElectra(TextRunOptions):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainMLM(TrainElectra):
-    """Pretrain an encoder to fill in masked tokens. The same command again resumes it."""
+    """Pretrain an encoder to fill in masked tokens."""
 
-    hide_masks: bool | None = None
-    """Let no token attend to a mask. Default: only with a preset."""
-
-
-@dataclass(frozen=True)
-class _Source(Record):
-    model: Path
-    """The folder of an encoder, or a hub name."""
+    hide_masks: bool | None = option("Let no token attend to a mask.", unset="only with a preset")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Tuning(RunOptions, ColumnOptions, _Source):
-    optimizer: Optimizer | None = None
-    """Default: adamw."""
-    learning_rate: float | None = None
-    """The peak. Default: by the model's kind and width; 3e-5 for BERT, or 6e-5 in shrink."""
-    weight_decay: float | None = None
-    """Default: 0.01."""
-    batch_size: int | None = None
-    """Rows in a step. Default: 32, or 16 for under 10,000 rows; in shrink, about 768 tokens."""
-    warmup_steps: int | None = None
-    """Default: a tenth of the budget."""
+class ColumnOptions(FileOptions):
+    """A column is given by its name, or by its number from 1. Those not given are inferred."""
+
+    group = "column"
+
+    text: tuple[str, ...] = option("The column of the text, or the two of a pair.", ())
+    target: str | None = option("The column of the label.")
+    choices: tuple[str, ...] = option("A column of lists, or a column for each choice.", ())
+    header: bool | None = option("Whether the file names its columns.")
+    max_length: Size | None = option("The most tokens in a sequence.", unset="the model's")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Finetune(_Tuning):
-    """Train an encoder on a labelled file. The same command again resumes it."""
+class Tuning(RunOptions, ColumnOptions):
+    """The options of training an encoder that has been trained before."""
 
-    data: Path
-    """A CSV, TSV, xlsx, JSON, Parquet, CoNLL or SQuAD file."""
-    out: Path
-    """The folder to write."""
-    valid: Path | None = None
-    """A file to validate on. Default: a tenth of the data is held out, at most 1,000 rows."""
-    task: TaskKind | None = None
-    """Default: inferred from the file."""
-    epochs: float | None = None
-    """Passes over the data, in place of steps or minutes. Default: 3."""
-    minutes: float | None = None
-    """Wall time to train for, counted across resumes."""
-    layout: str | None = None
-    """Fold the model's blocks first, as in 2-2/2-2/4. Fewer leave out some below the last."""
-    decoder: bool = False
-    """Keep the stages after the coarsest one, even for a task that reads only the first state."""
-    layer_decay: float = 1.0
-    """Each block's learning rate, as a share of the next one's."""
-    dropout: float | None = None
-    """In the blocks and the head. Default: the model's own, and 0.1 in the head."""
+    defaults = vars(TUNING) | {"warmup_steps": f"{TUNING.warmup_share:.0%} of the budget"}
+
+    model: Path = argument(MODEL, kw_only=False)
+
+
+class Finetune(Tuning):
+    """Train an encoder on a labelled file."""
+
+    defaults = Tuning.defaults | {
+        "learning_rate": "3e-5 × 768 / width if imported or a preset, or else 2e-3 × 128 / width",
+        "batch_size": "32, or 16 for under 10,000 rows",
+        "minutes": "as --epochs take",
+    }
+
+    data: Path = required(ROW_FILES)
+    valid: Path | None = option("A file to validate on.", unset="a tenth, up to 1,000 rows")
+    task: TaskKind | None = option("", unset="inferred")
+    epochs: float | None = option("In place of steps or minutes.", unset=DEFAULT_EPOCHS)
+    layout: str | None = option("Fold the model's blocks first, as in 2-2/2-2/4.")
+    decoder: bool = option("Keep the stages after the coarsest, even for a whole-text task.", False)
+    layer_decay: Share = option("Each block's learning rate, as a share of the next one's.", 1.0)
+    dropout: Share | None = option("", unset="the model's own, and 0.1 in the head")
 
     def check(self) -> None:
         super().check()
@@ -99,62 +110,58 @@ class Finetune(_Tuning):
             self.epochs is None or self.epochs > 0, f"epochs must be above 0, not {self.epochs}"
         )
         require_range("epochs", self.epochs, 0, 1e6)
-        require_range("layer_decay", self.layer_decay, 0, 1)
-        require_range("dropout", self.dropout, 0, 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shrink(_Tuning):
-    """Make an encoder faster, and keep its answers. The same command again resumes it."""
+class Shrink(Tuning):
+    """Make an encoder faster, and keep its answers."""
 
-    data: Path
-    """Texts like those it will be given, with or without labels, in any file that predict reads."""
-    out: Path
-    """The folder to write."""
-    test: Path | None = None
-    """A file to judge the result on. Default: a fifth of the data, at most 1,000 rows."""
-    speedup: float | None = None
-    """Over transformers, or else over the original. Default: 2."""
-    max_drop: float | None = None
-    """In place of a speed: the points of its score, or without labels of agreement, it may lose."""
-    layout: str | None = None
-    """In place of a search: one such as 2-2/2-2/4."""
-    folds: bool = True
-    """Let the search put in folds."""
-    drops: bool = True
-    """Let the search leave out blocks."""
-    minutes: float | None = None
-    """Wall time for search and recovery together, counted across resumes. Default: 10."""
-    steps: int | None = None
-    """Steps of recovery. The minutes then bound only the search."""
+    defaults = Tuning.defaults | {
+        "learning_rate": "as in finetune, but twice that if imported or a preset",
+        "batch_size": "about 768 tokens",
+    }
+
+    data: Path = required("Texts like those it will be given, with or without labels.")
+    test: Path | None = option("A file to judge the result on.", unset="a fifth, up to 1,000 rows")
+    speedup: Annotated[float, Between(1)] | None = option(
+        "Over transformers, or else over the original.", unset=DEFAULT_SPEEDUP
+    )
+    max_drop: Annotated[float, Between(0, 100)] | None = option(
+        "In place of a speed-up, the points that it may lose: of its score, or else of agreement."
+    )
+    layout: str | None = option("In place of a search.")
+    folds: bool = option("Let the search put in folds.", True)
+    drops: bool = option("Let the search leave out blocks.", True)
+    steps: int | None = option("Of recovery. The minutes then bound only the search.")
 
     @property
     def goal_speedup(self) -> float | None:
-        unsaid = (self.speedup, self.max_drop, self.layout) == (None, None, None)
-        return DEFAULT_SPEEDUP if unsaid else self.speedup
+        has_no_goal = (self.speedup, self.max_drop, self.layout) == (None, None, None)
+        return DEFAULT_SPEEDUP if has_no_goal else self.speedup
 
     def check(self) -> None:
         super().check()
         goals = self.speedup, self.max_drop, self.layout
         require(goals.count(None) >= 2, "give only one of --speedup, --max-drop and --layout")
         require(self.folds or self.drops, "with neither folds nor drops there is nothing to try")
-        require_range("speedup", self.speedup, 1)
-        require_range("max_drop", self.max_drop, 0, 100)
-        if self.minutes is not None:  # both may be given here, so each is checked alone
+        if self.minutes is not None:  # steps may be given too, so the minutes are checked alone
             Budget(minutes=self.minutes)
-        if self.steps is not None:
-            Budget(steps=self.steps)
+
+    def budget(self, default: Budget | None = None) -> Budget:
+        return super().budget() if self.steps is None else Budget(steps=self.steps)
 
 
-@dataclass(frozen=True)
-class Predict(ServingOptions):
-    """Write a file's rows as CSV, each with an encoder's prediction or embedding."""
+class Serving(ColumnOptions):
+    abstain: bool | None = option("Whether a question may go unanswered.", unset="as trained")
+    device: str = option(DEVICE, "auto")
+    quiet: bool = option(QUIET, False)
 
-    model: Path
-    """The folder of an encoder, or a hub name."""
-    file: Path
-    """A CSV, TSV, xlsx, JSON, Parquet, CoNLL, SQuAD or text file."""
-    out: Path | None = None
-    """The CSV file to write. Default: standard output."""
-    loops: tuple[int, ...] | None = None
-    """One count for all looped stages, or one for each. Default: as written."""
+
+class EncoderScoring(Serving, Scoring):
+    pass
+
+
+class EncoderPrediction(Serving, kw_only=False):
+    model: Path = argument(MODEL)
+    file: Path = argument(ROW_FILES)
+    out: Path | None = option("The CSV file to write.", unset=STANDARD_OUTPUT)
+    loops: LoopCounts | None = option(LOOPS, unset="as written")

@@ -4,25 +4,25 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head
+from loopfold.config.attention import Attention, Relative
+from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head, HeadKind
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
-from loopfold.config.overrides import override
-from loopfold.config.parts import Attention, Heads, Relative, StageConfig, SwitchHead
 from loopfold.config.presets import preset
-from loopfold.config.presets.funnel import RELEASED, with_decoder
-from loopfold.config.recipe import Recipe
+from loopfold.config.presets.funnel import RELEASED
+from loopfold.config.records import override
+from loopfold.config.stage import StageConfig
 from loopfold.data.text.store import Store
 from loopfold.data.text.tokenizer import EncoderTokens, Tokenizer
+from loopfold.encoders.config import with_decoder
 from loopfold.encoders.masking import Masker
 from loopfold.encoders.objectives import MaskedTokens, ReplacedTokens
-from loopfold.encoders.options import TrainElectra, TrainMLM
+from loopfold.encoders.options import DEFAULT_CONTEXT, PRETRAINING, TrainElectra, TrainMLM
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
+from loopfold.training.fit import fit
 from loopfold.training.objective import Objective
-from loopfold.training.text_job import TextRun
-
-DEFAULT_CONTEXT = 128
+from loopfold.training.text_job import TextJob
 
 _encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every token
 
@@ -30,51 +30,49 @@ _encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every tok
 @takes(TrainMLM)
 def train_mlm(options: TrainMLM) -> Result:
     """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there."""
-    return EncoderRun(options).train()
+    return fit(MaskedJob(options))
 
 
 @takes(TrainElectra)
 def train_electra(options: TrainElectra) -> Result:
     """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there."""
-    return EncoderRun(options).train()
+    return fit(ElectraJob(options))
 
 
-class EncoderRun(TextRun):
+class MaskedJob(TextJob):
     options: TrainElectra
-    default_recipe = Recipe(batch_size=16)
+    default_recipe = PRETRAINING
+    metrics: tuple[str, ...] = ("loss", "masked_accuracy")
+    head: HeadKind = "masked"
+    objective_class: type[MaskedTokens] = MaskedTokens
 
     def __init__(self, options: TrainElectra, stored: Result | None = None) -> None:
         require(
-            options.preset is None or preset(options.preset).encoder,
+            options.preset is None or preset(options.preset).kind == "encoder",
             f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
         )
         super().__init__(options, stored)
-        self.kind: type[MaskedTokens] = ReplacedTokens
-        self.hides_masks = False
-        if isinstance(options, TrainMLM):
-            self.kind, given = MaskedTokens, options.hide_masks
-            self.hides_masks = bool(options.preset) if given is None else given
-        self.metrics = self.kind.reported
-        large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
-        self.spans = options.masking == "spans" if options.masking else large
-        self.settings |= {"spans": self.spans, "hide_masks": self.hides_masks}
+        is_large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
+        hide_masks = getattr(options, "hide_masks", False)  # ELECTRA has no such option
+        self.choices = {
+            "spans": options.masking == "spans" if options.masking else is_large,
+            "hide_masks": bool(options.preset) if hide_masks is None else hide_masks,
+        }
 
     def default_model(self, width: int) -> dict[str, Any]:
-        return {"layout": "4"}
+        return {"layout": self.options.defaults["layout"]}
 
     def default_context(self) -> int:
         return DEFAULT_CONTEXT
 
-    def finish_config(self, config: ModelConfig) -> ModelConfig:
+    def adapted(self, config: ModelConfig) -> ModelConfig:
         options = self.options
         if options.preset is not None:
             config = with_decoder(config)
         positions = options.positions or ("relative" if config.has_relative_attention else "rotary")
         encoder = override(
             config.encoder or EncoderConfig(),
-            head=Head(
-                task="masked" if self.kind is MaskedTokens else "replaced", activation="gelu_tanh"
-            ),
+            head=Head(task=self.head, activation="gelu_tanh"),
             separate_cls=options.separate_cls,
             query_only=options.query_only,
             token_types=0 if positions == "relative" else 2,
@@ -87,31 +85,33 @@ class EncoderRun(TextRun):
     def vocabulary(self, store: Store) -> int:
         return self._tokens(store).size
 
-    def objective(self, config: ModelConfig, store: Store) -> Objective:
-        tokens, model = self._tokens(store), Encoder(config)
-        self.equip(model, tokens.json)
-        masker = Masker(tokens, self.spans)
-        rows, seed = self.recipe(config).batch_size, self.options.seed
-        if self.kind is ReplacedTokens:
-            return ReplacedTokens(model, store, masker, rows, seed)
-        return MaskedTokens(model, store, masker, rows, seed, self.hides_masks)
+    def objective_on(self, store: Store) -> Objective:
+        tokens, model = self._tokens(store), Encoder(self.config)
+        model.tokenizer_json = tokens.json
+        masker, batch_size = Masker(tokens, self.choices["spans"]), self.recipe.batch_size
+        return self.objective_class(
+            model, store, masker, batch_size, self.options.seed, self.choices["hide_masks"]
+        )
 
     def _tokens(self, store: Store) -> EncoderTokens:
-        return _encoder_tokens(store.tokenizer, CLS_TYPE * self.smallest.has_relative_attention)
+        return _encoder_tokens(
+            store.tokenizer, CLS_TYPE if self.config.has_relative_attention else 0
+        )
+
+
+class ElectraJob(MaskedJob):
+    metrics = (*MaskedJob.metrics, "detection_loss")
+    head = "replaced"
+    objective_class = ReplacedTokens
 
 
 def _with_positions(stage: StageConfig, positions: str) -> StageConfig:
-    attention = stage.attention
-    assert isinstance(attention, Heads)
-    shared = {
-        name: getattr(attention, name)
-        for name in ("heads", "head_size", "dropout", "query_key_norm")
-    }
-    if positions == "relative":
-        if isinstance(attention, Relative):
-            return stage
+    attention: Any = stage.attention
+    if (attention.kind == "relative") != (positions == "relative"):
+        names = "heads", "head_size", "dropout", "query_key_norm"
+        shared = {name: getattr(attention, name) for name in names}
         # SwitchHead has no relative form, so an expert block keeps only its feed-forward experts.
-        return replace(stage, attention=Relative(**shared))
-    if not isinstance(attention, Attention | SwitchHead):
-        attention = Attention(bias=True, **shared)
+        attention = (
+            Relative(**shared) if positions == "relative" else Attention(bias=True, **shared)
+        )
     return replace(stage, attention=replace(attention, rotary=float(positions == "rotary")))

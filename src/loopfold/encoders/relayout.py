@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Loop, StageConfig
+from loopfold.config.stage import Loop, StageConfig
 from loopfold.errors import require
 
 Strides = tuple[int, ...]  # the stride of each unit, or DROPPED

@@ -7,31 +7,25 @@ from typing import Any
 from torch import Tensor
 
 from loopfold.config.encoder import Head
-from loopfold.config.options import Evaluate, Result, ServingOptions, takes
-from loopfold.encoders.options import Predict
+from loopfold.config.options import Result
+from loopfold.encoders.opening import open_columns, pair_tokenizer_of
+from loopfold.encoders.options import EncoderPrediction, EncoderScoring, Serving
 from loopfold.encoders.tasks.running import Scorer, any_task, labelled_task, note_cuts, served
 from loopfold.encoders.tasks.task import Example, Task
 from loopfold.errors import LoopfoldError, require
-from loopfold.hardware import keep_freed_memory
-from loopfold.interop.opening import as_encoder, open_columns, open_model, pair_tokenizer_of
 from loopfold.models.encoder import Encoder
 from loopfold.progress import progress
-from loopfold.report.sheet import opened_sheet, require_writable
+from loopfold.report.sheet import opened_sheet
 
 
-@takes(Predict)
-def predict(options: Predict) -> Result:
-    """Streams CSV to `out`. Without it, the result holds a list for each of the new columns."""
+def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
     out = options.out
-    require_writable(out, options.file)
-    model = as_encoder(open_model(options.model, options.device, options.loops), options.model)
     head = _task_head(model, options)
     columns = open_columns(options.file, options, head, labelled=False)
     task = any_task(
         columns, head, pair_tokenizer_of(model, options.model, options.max_length, columns.task)
     )
     result: Result = {"rows": columns.file.count, "cut": 0}
-    keep_freed_memory()
     if out is None:
         for example, logits in _served(model, task, options, result):
             for name, value in task.answer(example, logits).items():
@@ -48,10 +42,8 @@ def predict(options: Predict) -> Result:
     return {"out": str(out), **result}
 
 
-def evaluate_encoder(model: Encoder, options: Evaluate) -> Result:
-    options.refuse(
-        "an encoder", "field", "task", "prompts", "baselines", "shifts", "max_loops", "out"
-    )
+def evaluate_encoder(model: Encoder, options: EncoderScoring) -> Result:
+    options.refuse("an encoder", "field")
     head = _task_head(model, options)
     if head is None:
         raise LoopfoldError(
@@ -71,7 +63,7 @@ def evaluate_encoder(model: Encoder, options: Evaluate) -> Result:
     return {"task": head.task, **scorer.scores(tasks[0]), "rows": scorer.rows, **counts}
 
 
-def _task_head(model: Encoder, options: ServingOptions) -> Head | None:
+def _task_head(model: Encoder, options: Serving) -> Head | None:
     head = model.settings.head
     if options.abstain is not None:
         if head is None or head.task != "answer":
@@ -81,7 +73,7 @@ def _task_head(model: Encoder, options: ServingOptions) -> Head | None:
 
 
 def _served(
-    model: Encoder, task: Task, options: Predict | Evaluate, counts: dict[str, Any]
+    model: Encoder, task: Task, options: EncoderPrediction | EncoderScoring, counts: dict[str, Any]
 ) -> Iterator[tuple[Example, list[Tensor]]]:
     """Shows progress, and adds the rows that were cut to `counts`."""
     if options.loops == "auto":

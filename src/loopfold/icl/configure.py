@@ -4,16 +4,18 @@ from dataclasses import fields, replace
 
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.overrides import override
-from loopfold.config.presets import looped, preset
+from loopfold.config.presets import preset
 from loopfold.config.presets.looped import (
-    PAPER_CURRICULUM,
-    SPARE_IN_STREAM,
-    CurriculumConfig,
+    PAPER_DIMS,
+    TABLES,
     ends_in_loop,
+    paper_learner,
+    paper_task,
 )
-from loopfold.config.prompt import TABLES, Prompt, paper_task
+from loopfold.config.prompt import Prompt
+from loopfold.config.records import override
 from loopfold.errors import LoopfoldError, flag, require, require_range
+from loopfold.icl.config import PAPER_CURRICULUM, SPARE_IN_STREAM, CurriculumConfig, tuned_learner
 from loopfold.icl.functions import FunctionTask, find_task, is_built_in
 from loopfold.icl.options import TrainICL
 
@@ -30,7 +32,7 @@ def task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
         f"the task {TABLES}, as in the preset looped-{TABLES}, needs tables in --data, and no "
         "other task takes any",
     )
-    dims = looped.PAPER_DIMS if options.dims is None else options.dims
+    dims = PAPER_DIMS if options.dims is None else options.dims
     task = None if wanted == TABLES else find_task(wanted, dims)
     name = task.name if task else TABLES
     examples = paper_task(name).examples_per_dim * dims
@@ -45,7 +47,7 @@ def task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
 
 def model_and_curriculum(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, CurriculumConfig]:
     given = _preset(options)
-    build = looped.paper_learner if given else looped.tuned_learner
+    build = paper_learner if given else tuned_learner
     config = build(prompt, _layout(options, given), options.width, options.heads)
     config = _with_loop_options(config, options)
     config.require_causal()

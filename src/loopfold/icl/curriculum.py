@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from loopfold.config.presets.looped import CurriculumConfig
-from loopfold.config.prompt import TREES, Prompt, paper_task
+from loopfold.config.presets.looped import TREES, paper_task
+from loopfold.config.prompt import Prompt
+from loopfold.icl.config import CurriculumConfig
 
 PROBE_EVERY = 25  # steps
 GOOD_ERROR = 0.3  # at the last examples; below it, a dimension is added

@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loopfold.config.options import Evaluate, Result
+from loopfold.config.options import Result
 from loopfold.errors import require, suggest
 from loopfold.files import make_folder
 from loopfold.icl.baselines import BASELINES, Baseline, errors_at
+from loopfold.icl.evaluate_openml import evaluate_on_tables
 from loopfold.icl.functions import FunctionTask, find_task, is_built_in, seeded
 from loopfold.icl.learner import Learner
+from loopfold.icl.options import PROMPTS, LearnerScoring
 from loopfold.icl.shifts import SHIFTS, shifted
 from loopfold.progress import ReportProgress, progress
 from loopfold.report.plots import Curve, Panel, save_plot
@@ -22,7 +24,7 @@ from loopfold.report.text import table
 
 log = logging.getLogger(__name__)
 
-PROMPTS, SEED, RESAMPLES = 1280, 2024, 1000
+SEED, RESAMPLES = 2024, 1000
 MAX_NUMBERS = 1 << 30  # in all the prompts
 OURS, REFERENCE = "model", "least-squares"
 ERROR = "normalised squared error"
@@ -30,14 +32,16 @@ ERROR = "normalised squared error"
 Errors = dict[int, Tensor]  # each prompt's squared error, by the number of examples before it
 
 
-def evaluate_learner(model: Learner, options: Evaluate) -> Result:
+def evaluate_learner(model: Learner, options: LearnerScoring) -> Result:
+    if model.prompt.binary:
+        return evaluate_on_tables(model, options)
     task, examples = _task(model, options), model.prompt.examples
     baselines, rows = _baselines(task, options.baselines), options.prompts or PROMPTS
     require(
         rows * (examples + 1) * task.dims <= MAX_NUMBERS,
         f"{rows:,} prompts of this size would not fit in memory; give fewer --prompts",
     )
-    folder = options.plots
+    folder = options.plots_folder(options.model)
     make_folder(folder)
     xs, ys = task.prompts(rows, examples + 1, SEED)
     with progress("scoring", options.quiet) as report:
@@ -81,8 +85,8 @@ def evaluate_learner(model: Learner, options: Evaluate) -> Result:
     }
 
 
-def _task(model: Learner, options: Evaluate) -> FunctionTask:
-    options.refuse("a learner of functions", "data", "field")
+def _task(model: Learner, options: LearnerScoring) -> FunctionTask:
+    options.refuse("a learner of functions", "data", "field", "encoding")
     require(
         options.task or is_built_in(model.prompt.task),  # a stored file never names code to run
         f"{options.model} was trained on a task of your own; give it again in --task",
@@ -144,7 +148,7 @@ def _sweep(
 
 
 def _shifts(
-    model: Learner, task: FunctionTask, rows: int, options: Evaluate, report: ReportProgress
+    model: Learner, task: FunctionTask, rows: int, options: LearnerScoring, report: ReportProgress
 ) -> dict[str, dict[str, Curve]]:
     curves = {}
     for name in SHIFTS:

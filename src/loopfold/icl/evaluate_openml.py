@@ -5,21 +5,21 @@ from statistics import mean
 
 from torch import Tensor
 
-from loopfold.config.options import Evaluate, Result
+from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.icl.baselines import logistic_regression
 from loopfold.icl.learner import Learner
 from loopfold.icl.openml import find_tables, held_out_prompts, read_split
+from loopfold.icl.options import LearnerScoring
 from loopfold.progress import progress
 from loopfold.report.text import table
 from loopfold.training.run_folder import RunFolder
 
 
-def evaluate_on_tables(model: Learner, options: Evaluate) -> Result:
+def evaluate_on_tables(model: Learner, options: LearnerScoring) -> Result:
     """Accuracy on each table's test rows, beside logistic regression on the same prompts."""
-    options.refuse(
-        "a learner of tables", "task", "prompts", "baselines", "shifts", "max_loops", "out"
-    )
+    unused = "field", "task", "prompts", "baselines", "shifts", "max_loops", "out"
+    options.refuse("a learner of tables", *unused)
     held_out = RunFolder(options.model).record.get("held_out", ())
     paths = options.data or tuple(map(Path, held_out))
     require(paths, f"{options.model} has no held-out table; name some in --data")

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.prompt import PAPER_TASKS, TABLES
+from loopfold.config.presets.looped import PAPER_TASKS, TABLES
 from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 log = logging.getLogger(__name__)

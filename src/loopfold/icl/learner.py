@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets.looped import ends_in_loop, with_last_loop
-from loopfold.config.prompt import Prompt
 from loopfold.config.schedule import EndPass, Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.icl.settling import MOST_PASSES, Settling
+from loopfold.models.base import Model
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.trunk import Trunk
 
@@ -25,12 +25,14 @@ class LearnerOutput(NamedTuple):
     aux_loss: Tensor
 
 
-class Learner(nn.Module):
+class Learner(Model):
+    kind = "learner"
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         if config.prompt is None:
             raise LoopfoldError("a Learner's config needs a prompt, in place of a vocab_size")
-        self.prompt: Prompt = config.prompt
+        self.config, self.prompt = config, config.prompt
         self.input = nn.Linear(self.prompt.inputs, config.width)
         self.trunk = Trunk(config)
         self.head = nn.Linear(config.width, self.prompt.outputs, config.head_bias)
@@ -39,16 +41,12 @@ class Learner(nn.Module):
             nn.init.zeros_(self.head.weight)
 
     @property
-    def config(self) -> ModelConfig:
-        return self.trunk.config
-
-    @property
     def ends_in_loop(self) -> bool:
         return ends_in_loop(self.config)
 
     def set_loop(self, loops: int, window: int | None) -> None:
         """Rewrites the last stage's count and window, neither of which any weight depends on."""
-        self.trunk.config = with_last_loop(self.config, loops, window)
+        self.config = self.trunk.config = with_last_loop(self.config, loops, window)
 
     def forward(
         self,

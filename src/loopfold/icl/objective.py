@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.presets.looped import CurriculumConfig
 from loopfold.config.schedule import draw_loops
 from loopfold.data.text.windows import mix
+from loopfold.icl.config import CurriculumConfig
 from loopfold.icl.curriculum import Curriculum, Level
 from loopfold.icl.functions import FunctionTask
 from loopfold.icl.learner import Learner

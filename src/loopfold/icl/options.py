@@ -1,71 +1,57 @@
-"""The options of `train icl`."""
+"""The options of the commands for in-context learners."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated, Any
 
-from loopfold.config.options import NewRunOptions, TaskName
-from loopfold.config.parts import Injection
-from loopfold.config.presets.looped import Pacing, Scored
-from loopfold.errors import require, require_range
+from loopfold.config.options import FileOptions, Plots, Scoring, option
+from loopfold.config.presets.looped import PAPER_DIMS
+from loopfold.config.records import Between, Count
+from loopfold.config.stage import Injection
+from loopfold.errors import require
+from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored
+from loopfold.training.options import NewRunOptions
+
+TaskName = str | Callable[..., Any]  # in Python, a function class may be given as it is
+PROMPTS = 1280
+_USUAL = CurriculumConfig()
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainICL(NewRunOptions):
-    """Train a model to learn functions from examples. The same command again resumes it."""
+class TrainICL(NewRunOptions, FileOptions):
+    """Train a model to learn functions from examples."""
 
-    out: Path
-    """The folder to write."""
-    task: TaskName | None = None
-    """linear (the default), noisy-linear, sparse-linear, decision-tree, relu-network, or your own
-    function class as FILE.py:FUNCTION."""
-    dims: int | None = None
-    """Of x. Default: 20."""
-    examples: int | None = None
-    """The most in a prompt. Default: twice the dims; five times for trees and networks."""
-    data: tuple[Path, ...] = ()
-    """Tables with two classes, or folders of them, to draw the prompts from in place of a task."""
-    hold_out: str | None = None
-    """The name of one of those tables, to leave out and to score in eval."""
-    layout: str | None = None
-    """Such as 1x20, or 12 for a standard transformer. Default: one looped block."""
-    preset: str | None = None
-    """The paper's model and recipe, such as looped-linear or standard-decision-tree."""
-    blocks: int | None = None
-    """In each pass. Default: 1."""
-    loops: int | None = None
-    """The paper's b. Default: chosen in training."""
-    window: int | None = None
-    """The paper's T: the last passes, which keep gradients. Default: chosen in training."""
-    width: int | None = None
-    """Default: six times the dims, plus 8, and at least 64."""
-    heads: int | None = None
-    """Each a little wider than x. Default: 4."""
-    inject: Injection | None = None
-    """How the prompt enters each pass. Default: add, and none in a layout without a loop."""
-    damping: float | None = None
-    """The share of the old state that a pass keeps. Default: 0.3."""
-    curriculum: Pacing | None = None
-    """Raise the dims, examples and loops by measured error (the default), by steps, or not."""
-    curriculum_steps: int | None = None
-    """Between the rises of the paper's curriculum. Default: 5000."""
-    loop_curriculum: bool | None = None
-    """Start with few loops and add more. Default: on."""
-    draw_loops: bool | None = None
-    """Vary the loop count from step to step. Default: on."""
-    loss: Scored | None = None
-    """Score every pass of the window, or only the last (the default)."""
-    settle: float | None = None
-    """The weight of a penalty on how far the last pass moves the state. Default: 2."""
-    symmetric: bool | None = None
-    """Tie weights to treat all coordinates alike. Default: on for the built-in tasks."""
-    learning_rate: float | None = None
-    """The peak. Default: 0.02, 0.01 for trees, and 0.004 if not symmetric."""
-    weight_decay: float | None = None
-    """Default: 0.05."""
-    batch_size: int | None = None
-    """Prompts in a step. Default: 16 to 64, by their length."""
-    warmup_steps: int | None = None
-    """Default: 30."""
+    defaults = vars(RECIPE) | {
+        "layout": "one looped block",
+        "learning_rate": "0.02, 0.01 for trees, and 0.004 if not symmetric",
+        "batch_size": "16 to 64, by the prompts' length",
+    }
+
+    task: TaskName | None = option(
+        "linear, noisy-linear, sparse-linear, decision-tree, relu-network, or FILE.py:FUNCTION.",
+        unset="linear",
+    )
+    dims: int | None = option("Of x.", unset=PAPER_DIMS)
+    examples: int | None = option("The most in a prompt.", unset="2 × dims; 5 × for the last two")
+    data: tuple[Path, ...] = option("Tables with two classes, in place of a task.", ())
+    hold_out: str | None = option("The one of those tables to leave for eval.")
+    blocks: Count | None = option("In each pass.", unset=1)
+    loops: Count | None = option("The paper's b.", unset="chosen in training")
+    window: int | None = option("The paper's T: passes with gradients.", unset="chosen in training")
+    width: Count | None = option("", unset="6 × dims + 8, and at least 64")
+    heads: Count | None = option("", unset=HEADS)
+    inject: Injection | None = option("How the prompt enters each pass.", unset="add")
+    damping: float | None = option("The share of the old state that a pass keeps.", unset=DAMPING)
+    curriculum: Pacing | None = option("What raises the difficulty.", unset=_USUAL.curriculum)
+    curriculum_steps: int | None = option(
+        "Between the paper's rises.", unset=_USUAL.curriculum_steps
+    )
+    loop_curriculum: bool | None = option("Start with few loops.", unset=_USUAL.loop_curriculum)
+    draw_loops: bool | None = option("Vary the loop count by step.", unset=_USUAL.draw_loops)
+    loss: Scored | None = option("Which passes are scored.", unset=_USUAL.loss)
+    settle: float | None = option(
+        "Weighs a penalty on the last pass's change.", unset=_USUAL.settle
+    )
+    symmetric: bool | None = option("Tie weights across coordinates.", unset="for built-in tasks")
 
     def check(self) -> None:
         super().check()
@@ -73,6 +59,15 @@ class TrainICL(NewRunOptions):
             self.layout is None or (self.blocks, self.loops) == (None, None),
             "--layout gives the blocks and the loops, so leave out --blocks and --loops",
         )
-        for name in ("blocks", "loops", "width", "heads"):
-            require_range(name, getattr(self, name), 1)
         require(self.data or self.hold_out is None, "--hold-out needs the tables, in --data")
+
+
+class _OnPrompts(Scoring, kw_only=False):
+    task: TaskName | None = option("A learner's function class.", unset="that of its training")
+    prompts: Annotated[int, Between(2, 100_000)] | None = option("How many.", unset=PROMPTS)
+    baselines: tuple[str, ...] | None = option("Names, all or none.", unset="the paper's")
+    shifts: bool = option("Also score prompts that are unlike those of training.", False)
+
+
+class LearnerScoring(Plots, _OnPrompts):
+    pass

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from loopfold.config.presets.looped import SPARE_IN_HEAD, SPARE_IN_STREAM
+from loopfold.icl.config import SPARE_IN_HEAD, SPARE_IN_STREAM
 from loopfold.icl.learner import Learner
 from loopfold.nn.attention import DenseAttention
 from loopfold.training.distributed.shards import assign, whole

@@ -1,25 +1,28 @@
 """`loopfold train icl`"""
 
 import logging
+from functools import cached_property
 from pathlib import Path
 
-import torch
-
 from loopfold.config.cost import cost
+from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
-from loopfold.config.presets.looped import tuned_recipe, with_last_loop
+from loopfold.config.presets import preset_training
+from loopfold.config.presets.looped import with_last_loop
 from loopfold.config.records import to_plain
 from loopfold.data.files.sources import fingerprint
 from loopfold.errors import require, suggest
+from loopfold.icl.config import tuned_recipe
 from loopfold.icl.configure import model_and_curriculum, task_and_prompt
 from loopfold.icl.curriculum import Curriculum
 from loopfold.icl.learner import Learner
 from loopfold.icl.objective import InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
-from loopfold.training import fit
+from loopfold.training.fit import fit
+from loopfold.training.job import Job
+from loopfold.training.loop import Position
 from loopfold.training.run_folder import RunFolder
-from loopfold.training.update import Updater
 
 log = logging.getLogger(__name__)
 
@@ -27,55 +30,62 @@ log = logging.getLogger(__name__)
 @takes(TrainICL)
 def train_icl(options: TrainICL) -> Result:
     """Trains an in-context learner in the folder `out`, or resumes the run that is there."""
-    task, prompt = task_and_prompt(options)
-    config, curriculum = model_and_curriculum(options, prompt)
-    recipe, budget = fit.recipe_and_budget(options, tuned_recipe(prompt, curriculum.symmetric))
-    hardware = fit.hardware_of(options, exact=True)
-    deepest = with_last_loop(config, *Curriculum(curriculum, prompt).deepest())
-    rows = fit.micro_batch(deepest, deepest.context, options, hardware)
-    files, held_out = _tables(options)
-    settings = {
-        "task": task.identity() if task else prompt.task,
-        "data": fingerprint(files),
-        "seed": options.seed,
-        "model": to_plain(config),
-        "recipe": to_plain(recipe),
-        "syllabus": to_plain(curriculum),
-    }
-    if result := fit.earlier_result(RunFolder.open(options.out, settings), budget):
-        return result
-    splits = {path: read_split(path, prompt.dims, prompt.examples) for path in [*files, *held_out]}
-    with RunFolder.claim(options.out, settings) as run:
-        torch.manual_seed(options.seed)
-        model = Learner(config)
-        model.trunk.recompute = options.recompute
-        source = task or Tables([splits[path] for path in files])
-        objective = InContext(model, source, curriculum, recipe.batch_size, options.seed)
-        log.info(
-            "Training at width %d (%s parameters%s) on %s in %d dimensions: %s.",
-            *(config.width, f"{cost(config).parameters:,}", ", symmetric" * curriculum.symmetric),
-            *(task.name if task else f"{len(files)} tables", prompt.dims),
-            fit.describe(hardware),
-        )
-        run.update(settings=settings, held_out=[str(path.resolve()) for path in held_out])
-        updater = Updater(objective, recipe, hardware, rows, budget)
-        at = fit.train(updater, run, budget, options)
+    return fit(InContextJob(options))
+
+
+class InContextJob(Job):
+    options: TrainICL
+    metrics = ("error",)
+    prefers_float32 = True
+
+    def __init__(self, options: TrainICL) -> None:
+        super().__init__(options)
+        self.task, self.prompt = task_and_prompt(options)
+        self.config, self.curriculum = model_and_curriculum(options, self.prompt)
+        symmetric, name = self.curriculum.symmetric, options.preset
+        default = preset_training(name)[0] if name else tuned_recipe(self.prompt, symmetric)
+        self.recipe = self.with_flags(default)
+        self.choices = {"symmetric": symmetric, "curriculum": self.curriculum.curriculum}
+        self.files, self.held_out = _tables(options)
+
+    @cached_property
+    def identity(self) -> str | None:
+        return self.task.identity() if self.task else self.prompt.task
+
+    def settings(self) -> Result:
+        data = {"task": self.identity, "data": fingerprint(self.files)}
+        return data | super().settings() | {"syllabus": to_plain(self.curriculum)}
+
+    def largest(self) -> tuple[ModelConfig, int]:
+        loops, window = Curriculum(self.curriculum, self.prompt).deepest()
+        return with_last_loop(self.config, loops, window), self.config.context
+
+    def check(self) -> None:
+        dims, examples = self.prompt.dims, self.prompt.examples
+        self.splits = [read_split(path, dims, examples) for path in self.files + self.held_out]
+
+    def prepare(self, run: RunFolder) -> Result:
+        return {"held_out": [str(path.resolve()) for path in self.held_out]}
+
+    def objective(self) -> InContext:
+        model, source = Learner(self.config), self.task or Tables(self.splits[: len(self.files)])
+        return InContext(model, source, self.curriculum, self.recipe.batch_size, self.options.seed)
+
+    def describe(self) -> str:
+        size = f"{cost(self.config).parameters:,} parameters"
+        size += ", symmetric" if self.curriculum.symmetric else ""
+        data = self.task.name if self.task else f"{len(self.files)} tables"
+        width, dims = self.config.width, self.prompt.dims
+        return f"Training at width {width} ({size}) on {data} in {dims} dimensions"
+
+    def result(self, run: RunFolder, objective: InContext, at: Position) -> Result:
         if short := objective.curriculum.shortfall():
             log.warning(
                 "The budget ended the curriculum at %s. Train for longer, or with another "
                 "--curriculum or fewer --curriculum-steps.",
                 ", ".join(short),
             )
-        return fit.record_result(run, model.config, at, "error")
-
-
-def plan(options: TrainICL) -> fit.Planned:
-    """What `train_icl` would build."""
-    _, prompt = task_and_prompt(options)
-    config, curriculum = model_and_curriculum(options, prompt)
-    recipe, _ = fit.recipe_and_budget(options, tuned_recipe(prompt, curriculum.symmetric))
-    others = {"symmetric": curriculum.symmetric, "curriculum": curriculum.curriculum}
-    return fit.Planned(config, recipe, others)
+        return super().result(run, objective, at)
 
 
 def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:

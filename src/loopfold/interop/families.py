@@ -5,12 +5,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from loopfold.config.attention import Attention, Relative
 from loopfold.config.encoder import EncoderConfig, Head, HeadKind
+from loopfold.config.feed_forward import MLP
 from loopfold.config.layout import MAX_BLOCKS
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, Loop, Norm, Relative, StageConfig
 from loopfold.config.presets.funnel import funnel_layout
 from loopfold.config.records import convert
+from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
 
 Settings = Mapping[str, Any]  # their config.json, over the family's defaults

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfold.config.attention import Attention
+from loopfold.config.feed_forward import MLP
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, Norm, StageConfig
 from loopfold.config.records import convert
+from loopfold.config.stage import Norm, StageConfig
 from loopfold.errors import require
 from loopfold.files import read_json
 from loopfold.interop.families import Settings, activation_of

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loopfold.config.presets import Size, moeut_config
+from loopfold.config.presets.moeut import MoeutSize, moeut_config
 from loopfold.errors import LoopfoldError, require
 from loopfold.interop.weights import read_tensors
 from loopfold.models.folder import with_weights
@@ -98,13 +98,13 @@ def _split_single_experts(weights: dict[str, Tensor], group: int) -> None:
 
 def _measure(
     weights: dict[str, Tensor], depth: int, group: int, active: int, attention_active: int
-) -> Size:
+) -> MoeutSize:
     block = _OUR_BLOCK.format(0)
     vocabulary, width = weights["input.embedding.weight"].shape
     experts, _, hidden = weights[block + "feed_forward.up"].shape
     all_experts, _, head_size = weights[block + "attention.value_experts"].shape
     heads = len(weights[block + "attention.query.weight"]) // head_size
     attention = heads, head_size, all_experts // heads
-    return Size(
+    return MoeutSize(
         depth, group, width, *attention, experts, active, attention_active, hidden, vocabulary
     )

@@ -1,38 +1,21 @@
-"""Opens a model, its tokenizer and its labelled files for the jobs that run it."""
+"""Opens a model and its tokenizer for the commands that run it."""
 
-import logging
-import os
 from pathlib import Path
+from typing import TypeVar
 
-from loopfold.config.encoder import Head, TaskKind
-from loopfold.config.options import ColumnOptions
+from loopfold.config.kind import kind_named
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
-from loopfold.data.files.rows import RowFile
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.encoders.pair_tokenizer import PairTokenizer
-from loopfold.encoders.tasks.answering import WINDOW
-from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns
-from loopfold.errors import LoopfoldError, require, require_range
+from loopfold.errors import LoopfoldError, require
 from loopfold.hardware import Hardware
-from loopfold.icl.learner import Learner
 from loopfold.interop.loading import load
-from loopfold.models.encoder import Encoder
-from loopfold.models.folder import TOKENIZER, Model
-from loopfold.models.language import LanguageModel
-from loopfold.tabular.learner import TableLearner
+from loopfold.models.base import Model
+from loopfold.models.folder import TOKENIZER
 
-log = logging.getLogger(__name__)
-
-SHIPPED_LEARNER = Path(__file__).parents[1] / "tabular" / "weights"
-_KINDS = {
-    LanguageModel: "a language model",
-    Encoder: "an encoder",
-    Learner: "an in-context learner",
-    TableLearner: "a table learner",
-}
+M = TypeVar("M", bound=Model)
 
 
-def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
+def open_model(folder: Path, device: str = "cpu", loops: LoopsOrAuto = None) -> Model:
     model = load(folder).to(Hardware.choose(device).device)
     require(
         loops is None or loop_counts(model.config, None if loops == "auto" else loops),
@@ -41,51 +24,21 @@ def open_model(folder: Path, device: str, loops: LoopsOrAuto) -> Model:
     return model
 
 
-def open_table_learner(folder: str | os.PathLike[str] | None, loops: int | None) -> TableLearner:
-    model = open_model(Path(folder or SHIPPED_LEARNER), "cpu", loops and int(loops))
-    if not isinstance(model, TableLearner):
-        raise LoopfoldError(f"{folder} is {_KINDS[type(model)]}; give a folder from train table")
+def as_kind(model: Model, wanted: type[M], folder: object) -> M:
+    if not isinstance(model, wanted):
+        found, other = kind_named(model.kind), kind_named(wanted.kind)
+        raise LoopfoldError(f"{folder} is {found.noun}; give {other.noun}{other.source}")
     return model
 
 
-def as_language_model(model: Model, folder: Path) -> LanguageModel:
-    if not isinstance(model, LanguageModel):
-        raise LoopfoldError(f"{folder} is {_KINDS[type(model)]}; give a language model")
-    return model
-
-
-def with_tokenizer(opened: Model, folder: Path) -> tuple[LanguageModel, Tokenizer]:
-    model = as_language_model(opened, folder)
-    text, end = _tokenizer_json(model, folder), model.config.end_token
-    tokenizer = Tokenizer.from_json(text, folder / TOKENIZER, end)
-    require_fit(tokenizer, model, folder / TOKENIZER)
-    return model, tokenizer
-
-
-def as_encoder(model: Model, folder: Path) -> Encoder:
-    if not isinstance(model, Encoder):
-        kind = _KINDS[type(model)]
-        raise LoopfoldError(f"{folder} is {kind}; give an encoder, as from train mlm or the hub")
-    return model
-
-
-def pair_tokenizer_of(
-    model: Encoder, folder: Path, max_length: int | None, task: str
-) -> PairTokenizer:
-    config = model.config
-    if config.learned_positions:
-        require_range(f"for {folder}, max_length", max_length, 1, config.context)
-    head, stored = model.settings.head, model.settings.max_length
-    usual = stored or config.context
-    if task == "answer" and not (stored and head and head.task == task):
-        usual = min(WINDOW, config.context)
-    limit = max_length or usual
-    tokenizer = PairTokenizer(_tokenizer_json(model, folder), folder / TOKENIZER, limit)
-    require_fit(tokenizer, model, folder / TOKENIZER)
+def tokenizer_of(model: Model, folder: Path) -> Tokenizer:
+    text = tokenizer_json_of(model, folder)
+    tokenizer = Tokenizer.from_json(text, folder / TOKENIZER, model.config.end_token)
+    require_vocabulary(model, tokenizer.size, folder / TOKENIZER)
     return tokenizer
 
 
-def _tokenizer_json(model: LanguageModel | Encoder, folder: Path) -> str:
+def tokenizer_json_of(model: Model, folder: Path) -> str:
     if model.tokenizer_json is None:
         raise LoopfoldError(
             f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
@@ -93,24 +46,9 @@ def _tokenizer_json(model: LanguageModel | Encoder, folder: Path) -> str:
     return model.tokenizer_json
 
 
-def require_fit(
-    tokenizer: Tokenizer | PairTokenizer, model: LanguageModel | Encoder, source: object
-) -> None:
+def require_vocabulary(model: Model, tokens: int, source: object) -> None:
     require(
-        tokenizer.size <= model.config.vocab_size,
-        f"{source} has {tokenizer.size:,} tokens with its end token, and the model only "
+        tokens <= model.config.vocab_size,
+        f"{source} has {tokens:,} tokens with its end token, and the model only "
         f"{model.config.vocab_size:,}; use the tokenizer that it was trained with",
     )
-
-
-def open_columns(
-    path: Path,
-    options: ColumnOptions,
-    head: Head | None,
-    task: TaskKind | None = None,
-    labelled: bool = True,
-) -> Columns:
-    overrides = ColumnOverrides(task, options.text, options.target, options.choices)
-    columns = find_columns(RowFile(path, options.header), overrides, head, labelled)
-    log.info("%s.", columns)
-    return columns

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from loopfold.config.options import Evaluate, Result
+from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.files.sources import find_files
 from loopfold.data.text.store import Split, is_store, open_store, whole_split, write_tokens
@@ -17,11 +17,11 @@ from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import Windows
 from loopfold.errors import require
 from loopfold.files import writing
-from loopfold.interop.opening import with_tokenizer
+from loopfold.interop.opening import tokenizer_of
+from loopfold.language.options import LanguageScoring
 from loopfold.language.scoring import score, text_metrics
 from loopfold.language.speed import mean_passes
 from loopfold.language.zero_shot.evaluate import evaluate_on_tasks
-from loopfold.models.folder import Model
 from loopfold.models.language import LanguageModel
 from loopfold.progress import ReportProgress, progress
 from loopfold.training.corpus import require_tokenizer
@@ -30,14 +30,13 @@ from loopfold.training.run_folder import RunFolder
 TOKENS_AT_ONCE = 4096
 
 
-def evaluate_on_text(opened: Model, options: Evaluate) -> Result:
+def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> Result:
     """Bits per byte and perplexity over every token, in windows of the model's context."""
-    options.refuse("a language model", "task", "prompts", "baselines", "shifts")
     require(
         options.sweep or not (options.max_loops or options.out),
         "for a language model, --max-loops and --out are for --sweep; give that too",
     )
-    model, tokenizer = with_tokenizer(opened, options.model)
+    tokenizer = tokenizer_of(model, options.model)
     depth = depth_of(model.config, options.loops, options.threshold)
     if options.tasks:
         return evaluate_on_tasks(model, options)
@@ -51,7 +50,7 @@ def evaluate_on_text(opened: Model, options: Evaluate) -> Result:
 
 
 @contextmanager
-def _text(options: Evaluate, tokenizer: Tokenizer) -> Iterator[Split]:
+def _text(options: LanguageScoring, tokenizer: Tokenizer) -> Iterator[Split]:
     if not options.data or any(map(is_store, options.data)):
         yield _held_out(options, tokenizer)
         return
@@ -62,7 +61,7 @@ def _text(options: Evaluate, tokenizer: Tokenizer) -> Iterator[Split]:
         yield whole_split(file, tokenizer, *written)
 
 
-def _held_out(options: Evaluate, tokenizer: Tokenizer) -> Split:
+def _held_out(options: LanguageScoring, tokenizer: Tokenizer) -> Split:
     require(len(options.data) <= 1, "a prepared folder must be the only --data")
     run = {} if options.data else RunFolder(options.model).record
     folder = options.data[0] if options.data else options.model / run.get("store", "")
@@ -76,7 +75,9 @@ def _held_out(options: Evaluate, tokenizer: Tokenizer) -> Split:
     return store.valid
 
 
-def _score(model: LanguageModel, windows: Windows, options: Evaluate, depth: Depth) -> Result:
+def _score(
+    model: LanguageModel, windows: Windows, options: LanguageScoring, depth: Depth
+) -> Result:
     split = windows.split
     rows = max(1, TOKENS_AT_ONCE // windows.context)
 

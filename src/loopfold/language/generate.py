@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from loopfold.config.options import Generate, Result, takes
+from loopfold.config.options import Result, takes
 from loopfold.config.schedule import depth_of
 from loopfold.errors import require
-from loopfold.interop.opening import open_model, with_tokenizer
+from loopfold.interop.opening import as_kind, open_model, tokenizer_of
+from loopfold.language.options import Generate
 from loopfold.language.streaming import continue_texts
+from loopfold.models.language import LanguageModel
 from loopfold.report.text import BETWEEN_TEXTS, show
 
 
@@ -20,7 +22,8 @@ def generate(options: Generate) -> Result:
         "the prompt is not valid Unicode; check the terminal's encoding",
     )
     opened = open_model(options.model, options.device, options.loops)
-    model, tokenizer = with_tokenizer(opened, options.model)
+    model = as_kind(opened, LanguageModel, options.model)
+    tokenizer = tokenizer_of(model, options.model)
     depth = depth_of(model.config, options.loops, options.threshold)
     prompts = [
         tokenizer.encode_prompt(prompt.replace("\r\n", "\n"), model.config.start_token)

@@ -3,36 +3,39 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from loopfold.config.options import Evaluate, Result
+from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of, loop_counts
 from loopfold.data.text.windows import Windows
 from loopfold.errors import require
 from loopfold.files import make_folder
+from loopfold.language.options import THRESHOLDS, LanguageScoring
 from loopfold.language.speed import decoding_speeds
 from loopfold.models.language import LanguageModel
 from loopfold.progress import progress
 from loopfold.report.plots import save_frontier
 from loopfold.report.text import table
 
-THRESHOLDS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.65, 0.8)
 MAX_COUNTS = 12
 TIMED_TEXTS, TIMED_TOKENS = 21, 256
 PLOT = "loops.png"
 
 
 def sweep(
-    model: LanguageModel, windows: Windows, options: Evaluate, score: Callable[[Depth], Result]
+    model: LanguageModel,
+    windows: Windows,
+    options: LanguageScoring,
+    score: Callable[[Depth], Result],
 ) -> Result:
     config = model.config
     written = loop_counts(config, None)
     require(written, f"--sweep needs a stage with x, and the layout {config.layout!r} has none")
-    out = options.plots
+    out = options.plots_folder(options.model)
     make_folder(out)
     depths: list[Depth] = [*_counts(options.max_loops or max(written))]
     if options.thresholds or any(map(config.has_passes, range(len(config.shapes)))):
         depths += [depth_of(config, "auto", value) for value in options.thresholds or THRESHOLDS]
     full = written[0] if len(set(written)) == 1 else written
-    depths += [full] * (full not in depths)
+    depths += [] if full in depths else [full]
     scores = [score(depth) for depth in depths]
 
     texts = [batch[0, :-1][:TIMED_TOKENS].tolist() for batch in windows.in_order(1, TIMED_TEXTS)]

@@ -1,21 +1,31 @@
 """`loopfold train lm`"""
 
-from dataclasses import fields, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from loopfold.config import overrides
+from loopfold.config.feed_forward import SigmaMoE
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import ModelOptions, Result, TextRunOptions, TrainLM, takes
+from loopfold.config.options import Result, takes
+from loopfold.config.overrides import ModelOptions, override_stages
 from loopfold.config.recipe import Recipe
+from loopfold.config.records import field_types, override
+from loopfold.data.text.store import Store
 from loopfold.errors import flag, require, require_range
 from loopfold.interop.loading import load
-from loopfold.interop.opening import with_tokenizer
+from loopfold.interop.opening import as_kind, tokenizer_of
+from loopfold.language.objective import NextToken
+from loopfold.language.options import TrainLM
 from loopfold.models.folder import digest, with_weights
 from loopfold.models.language import LanguageModel
 from loopfold.training.corpus import Corpus
-from loopfold.training.text_job import TextRun
+from loopfold.training.fit import fit
+from loopfold.training.objective import Objective
+from loopfold.training.options import TextRunOptions
+from loopfold.training.text_job import TextJob
 
-# Of the model's flags, those that suit weights which exist already.
+# Of the model options, those that suit weights which exist already.
 _FREE = ("context", "dropout", "expert_dropout", "window", "min_loops")
 _FIXED = ("layout", "preset", "tokenizer", "vocab_size")
 RATE_TIMES_WIDTH = 0.1
@@ -24,49 +34,78 @@ RATE_TIMES_WIDTH = 0.1
 @takes(TrainLM)
 def train_lm(options: TrainLM) -> Result:
     """Trains a language model in the folder `out`, or resumes the run that is there."""
-    return (TextRun(options) if options.init is None else _FromModel(options, options.init)).train()
+    return fit(LanguageJob(options) if options.init is None else _FromModel(options, options.init))
 
 
-class _FromModel(TextRun):
+class LanguageJob(TextJob):
+    metrics = ("bits_per_byte", "perplexity")
+
+    def default_model(self, width: int) -> dict[str, Any]:
+        """The best that we have measured at a budget of minutes."""
+        given = {"active": self.options.ff_active, "hidden": self.options.expert_width}
+        active = override(SigmaMoE(), **given).resolve(width).active or 1
+        experts = {"attention_experts": self.options.attention_active or 1, "experts": 2 * active}
+        return {"layout": "1e-2e", "outer": "convolution", **experts}
+
+    def adapted(self, config: ModelConfig) -> ModelConfig:
+        require(
+            config.kind == "language",
+            f"the preset {self.options.preset} is an encoder; train it with train mlm or electra",
+        )
+        config.require_causal()
+        return config
+
+    def new_model(self) -> LanguageModel:
+        return LanguageModel(self.config)
+
+    def objective_on(self, store: Store) -> Objective:
+        model = self.new_model()
+        model.tokenizer_json = store.tokenizer.to_json()
+        return NextToken(model, store, self.recipe.batch_size, self.options.seed, self.largest()[1])
+
+
+class _FromModel(LanguageJob):
     """The shape, the tokenizer and the first weights are another model's."""
 
     default_recipe = Recipe(optimizer="adamw", weight_decay=0.01)
 
     def __init__(self, options: TrainLM, init: Path) -> None:
-        for name in (*_FIXED, *(field.name for field in fields(ModelOptions))):
+        for name in (*_FIXED, *field_types(ModelOptions)):
             require(
                 name in _FREE or getattr(options, name) is None,
                 f"--init brings its own model and tokenizer; leave out {flag(name)}",
             )
-        self.first, self.tokenizer = with_tokenizer(load(init), init)
-        config = self.first.config
+        self.init, self.source = init, as_kind(load(init), LanguageModel, init)
+        self.tokenizer, config = tokenizer_of(self.source, init), self.source.config
         if config.learned_positions:
             require_range(f"for {init}, context", options.context, 1, config.context)
+        require_range("context", options.context, 1)
         super().__init__(options)
-        self.length = options.context
-        if self.length is None:
-            self.length = self.stored.get("context") or min(config.context, self.default_context())
-        require_range("context", self.length, 1)
-        self.settings |= {"init": digest(self.first), "context": self.length}
-        self.init = init
+        self.choices = {"init": digest(self.source), "context": self.length}
 
-    def spelt_out(self, width: int) -> TextRunOptions:
-        return replace(self.options, context=self.length)
+    @property
+    def length(self) -> int:
+        """Of a training sequence, which may be less than the model's context."""
+        usual = min(self.source.config.context, self.default_context())
+        return self.options.context or self.stored.get("context") or usual
 
-    def default_rate(self, config: ModelConfig) -> float:
-        """A new model's rate would undo what this one knows."""
-        return RATE_TIMES_WIDTH / config.width
-
+    @cached_property
     def corpus(self) -> Corpus:
         return Corpus(self.options, tokenizer=self.tokenizer)
 
-    def row_length(self, config: ModelConfig) -> int:
-        assert self.length
-        return self.length
+    def default_rate(self) -> float:
+        """A new model's rate would undo what this one knows."""
+        return RATE_TIMES_WIDTH / self.config.width
 
-    def config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
-        old = self.first.config
-        changed = overrides.override_stages(old.layout, old.stages, self.options)
+    def largest(self) -> tuple[ModelConfig, int]:
+        return self.config, self.length
+
+    def filled_options(self, width: int) -> TextRunOptions:
+        return replace(self.options, context=self.length)
+
+    def config_at(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
+        old = self.source.config
+        changed = override_stages(old.layout, old.stages, self.options)
         stages = tuple(  # a draw of loops would otherwise bring an injection with it
             replace(new, loop=replace(new.loop, inject=stage.loop.inject))
             for new, stage in zip(changed, old.stages, strict=True)
@@ -76,12 +115,12 @@ class _FromModel(TextRun):
         return replace(
             old,
             stages=stages,
-            context=max(old.context, self.row_length(old)),
+            context=max(old.context, self.length),
             end_token=ends[0],
-            stop_tokens=tuple(ends[1:]),  # it learns to end a text with the one that parts them
+            stop_tokens=tuple(ends[1:]),  # training ends each text with the tokenizer's end token
         )
 
-    def new_model(self, config: ModelConfig) -> LanguageModel:
-        model = with_weights(LanguageModel, config, self.first.state_dict(), self.init)
-        self.first.to("meta")  # only its config is needed from here on
+    def new_model(self) -> LanguageModel:
+        model = with_weights(LanguageModel, self.config, self.source.state_dict(), self.init)
+        self.source.to("meta")  # only its config is needed from here on
         return model

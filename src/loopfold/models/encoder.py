@@ -12,6 +12,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops
 from loopfold.errors import require
 from loopfold.kernels.dense import linear
+from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.feed_forward import ACTIVATIONS
 from loopfold.nn.frame import take
@@ -35,13 +36,14 @@ class EncoderOutput(NamedTuple):
         return None if self.logits is None else self.logits[..., 1]
 
 
-class Encoder(nn.Module):
+class Encoder(Model):
+    kind = "encoder"
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         require(config.vocab_size, "an Encoder's config needs a vocab_size, not a prompt")
         self.settings = config.encoder or EncoderConfig()
         self.config = config = replace(config, encoder=self.settings)
-        self.tokenizer_json: str | None = None  # travels with the model through load and save
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
         self.head = _Head(config, self.settings.head) if self.settings.head else None

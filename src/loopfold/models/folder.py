@@ -14,28 +14,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
-from loopfold.icl.learner import Learner
-from loopfold.models.encoder import Encoder
-from loopfold.models.language import LanguageModel
-from loopfold.tabular.learner import TableLearner
+from loopfold.models.base import Model
+from loopfold.registry import MODELS, find
 
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
-_OfText = LanguageModel | Encoder
-Model = _OfText | Learner | TableLearner
 M = TypeVar("M", bound=Model)
-_KINDS: dict[str, type[Model]] = {
-    "language": LanguageModel,
-    "encoder": Encoder,
-    "learner": Learner,
-    "table": TableLearner,
-}
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -46,16 +37,15 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def write_model(model: Model, weights: dict[str, Tensor], folder: Path) -> None:
     make_folder(folder)
-    kind = next(name for name, cls in _KINDS.items() if isinstance(model, cls))
-    tokenizer_json = model.tokenizer_json if isinstance(model, _OfText) else None
-    if isinstance(model, _OfText) and tokenizer_json is None and (folder / TOKENIZER).exists():
+    tokenizer_json = model.tokenizer_json
+    if model.config.vocab_size and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     # The weights are written first and put in place last, so a full disk changes nothing.
     with atomic(folder / WEIGHTS) as partial:
         write_weights(weights, partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)
-        write_record(folder / CONFIG, {"model": kind, **to_plain(model.config)})
+        write_record(folder / CONFIG, {"model": model.kind, **to_plain(model.config)})
 
 
 def write_weights(weights: dict[str, Tensor], path: Path) -> None:
@@ -92,11 +82,11 @@ def read_model(folder: Path) -> Model:
         )
     data = read_record(folder / CONFIG)
     kind = data.pop("model", None)
-    require(str(kind) in _KINDS, f"{folder} holds a model of the unknown kind {kind!r}")
+    require(str(kind) in MODELS, f"{folder} holds a model of the unknown kind {kind!r}")
     config = read_config(data, folder / CONFIG)
     weights = read_safetensors(folder / WEIGHTS)
-    model = with_weights(_KINDS[kind], config, weights, folder / WEIGHTS)
-    if isinstance(model, _OfText) and (folder / TOKENIZER).is_file():
+    model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS)
+    if config.vocab_size and (folder / TOKENIZER).is_file():
         model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
     return model
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MAX_SIZE
+from loopfold.config.records import MAX_SIZE
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of
 from loopfold.errors import require, require_range
+from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding import fused_cpu
@@ -24,13 +25,14 @@ class LanguageOutput(NamedTuple):
     aux_loss: Tensor  # the balancing loss, weighted; zero without experts and in eval mode
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Model):
+    kind = "language"
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         require(config.vocab_size, "a LanguageModel's config needs a vocab_size, not a prompt")
         require(config.encoder is None, "this config is an encoder's; give it to Encoder")
         self.config = config
-        self.tokenizer_json: str | None = None  # travels with the model through load and save
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
         self.head: Linear | TiedLinear

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import Attention, Heads, Relative, SwitchHead
+from loopfold.config.attention import Heads, SwitchHead
 from loopfold.kernels.attention import attention
 from loopfold.kernels.experts import expert_product
 from loopfold.kernels.rowwise import qk_norm_and_rope
@@ -17,12 +17,12 @@ from loopfold.nn.routing import Router, Routes
 class HeadedAttention(nn.Module):
     """The queries and keys that all kinds have."""
 
-    def __init__(self, width: int, config: Heads, scales: InitScales, biased: bool = False) -> None:
+    def __init__(self, width: int, config: Heads, scales: InitScales) -> None:
         super().__init__()
         self.config = config
         self.heads, self.size = config.shape
-        self.query = Linear(width, self.heads * self.size, biased, scales.inner)
-        self.key = Linear(width, config.cached_heads * self.size, biased, scales.inner)
+        self.query = Linear(width, self.heads * self.size, config.has_bias, scales.inner)
+        self.key = Linear(width, config.cached_heads * self.size, config.has_bias, scales.inner)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
         """Projects queries and keys, and mixes the values into [batch, sequence, heads, size]."""
@@ -34,7 +34,7 @@ class HeadedAttention(nn.Module):
         return self.mix(q, k, v, scope).transpose(1, 2)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
-        return attention(q, k, v, _mask(scope), self.config.dropout * self.training)
+        return attention(q, k, v, _mask(scope), self.config.dropout if self.training else 0)
 
     def _norm_and_rotate(self, x: Tensor, frame: Frame) -> Tensor:
         x, eps = x.unflatten(-1, (-1, self.size)), 1e-6 if self.config.query_key_norm else None
@@ -53,11 +53,10 @@ def _mask(scope: Scope) -> Tensor | None:
 
 
 class DenseAttention(HeadedAttention):
-    def __init__(self, width: int, config: Attention | Relative, scales: InitScales) -> None:
-        biased = isinstance(config, Relative) or config.bias
-        super().__init__(width, config, scales, biased)
-        self.value = Linear(width, config.cached_heads * self.size, biased, scales.inner)
-        self.output = Linear(self.heads * self.size, width, biased, scales.output)
+    def __init__(self, width: int, config: Heads, scales: InitScales) -> None:
+        super().__init__(width, config, scales)
+        self.value = Linear(width, config.cached_heads * self.size, config.has_bias, scales.inner)
+        self.output = Linear(self.heads * self.size, width, config.has_bias, scales.output)
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
@@ -70,7 +69,7 @@ class DenseAttention(HeadedAttention):
         config = self.config
         if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
             return False
-        linear_keys = isinstance(config, Attention) and not (config.rotary or config.query_key_norm)
+        linear_keys = config.kind == "dense" and not (config.rotary or config.query_key_norm)
         alone = scope.queries.size == 1 and isinstance(scope.visible, Tensor)
         return linear_keys and alone and config.cached_heads == self.heads
 

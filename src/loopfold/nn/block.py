@@ -3,41 +3,23 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import MLP, StageConfig
-from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
-from loopfold.nn.convolution import GatedConvolution
-from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
+from loopfold.config.stage import StageConfig
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import InitScales, build_norm
-from loopfold.nn.relative import RelativeAttention
 from loopfold.nn.routing import Routes
-from loopfold.tabular.attention import NeighbourAttention
-
-_ATTENTIONS: dict[str, type[nn.Module]] = {
-    "convolution": GatedConvolution,
-    "dense": DenseAttention,
-    "neighbours": NeighbourAttention,
-    "relative": RelativeAttention,
-    "switchhead": SwitchHeadAttention,
-}
 
 
 class Block(nn.Module):
     def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
         super().__init__()
-        attention, feed_forward = config.attention, config.feed_forward
-        assert attention and feed_forward
+        attention, feed_forward = config.parts
         self.placement, self.dropout = config.norm.placement, config.dropout
         self.attention_norm = build_norm(config.norm, width)
-        self.attention = _ATTENTIONS[attention.kind](width, attention, scales)
+        self.attention = attention.build(width, scales)
         self.feed_forward_norm = build_norm(
             config.norm if config.normalises_feed_forward else None, width
         )
-        self.feed_forward = (
-            DenseFeedForward(width, feed_forward, scales)
-            if isinstance(feed_forward, MLP)
-            else ExpertFeedForward(width, feed_forward, scales)
-        )
+        self.feed_forward = feed_forward.build(width, scales)
         if scales.redraw:
             scales.redraw(self)
 

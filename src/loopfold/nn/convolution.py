@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from loopfold.config.parts import Convolution
+from loopfold.config.attention import Convolution
 from loopfold.kernels.rowwise import convolve
 from loopfold.nn.frame import Scope, take
 from loopfold.nn.layers import InitScales, Linear

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Pooling
+from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
 from loopfold.nn.fold import Pooler, Unpooler
 from loopfold.nn.frame import EncoderFrame, Frame

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import MLP, SigmaMoE
+from loopfold.config.feed_forward import MLP, SigmaMoE
 from loopfold.kernels.dense import gelu_tanh_
 from loopfold.kernels.experts import expert_product
 from loopfold.kernels.rowwise import squared_relu

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import Pooling
+from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
 from loopfold.nn.frame import Frame, take
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from loopfold.config.parts import Injection
+from loopfold.config.stage import Injection
 from loopfold.kernels.dense import linear
 
 

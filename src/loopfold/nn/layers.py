@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import Init
-from loopfold.config.parts import Norm
+from loopfold.config.stage import Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import linear
 from loopfold.kernels.rowwise import rms_norm

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from loopfold.config.attention import Relative
 from loopfold.config.encoder import CLS_TYPE
-from loopfold.config.parts import Relative
 from loopfold.kernels.attention import attention
 from loopfold.kernels.cpu import native
 from loopfold.nn.attention import DenseAttention
@@ -45,7 +45,7 @@ class RelativeAttention(DenseAttention):
         by_distance = (q + self._vector(self.distance_bias, q)) * factor
         types = torch.cat([self._vector(self.same_type, q), self._vector(self.other_type, q)], 1)
         by_type = (q + self._vector(self.type_bias, q)) @ types.mT * factor  # [.., queries, 2]
-        differ, dropout = _differ(queries, keys), self.config.dropout * self.training
+        differ, dropout = _differ(queries, keys), self.config.dropout if self.training else 0
         q = q + self._vector(self.content_bias, q)
         if not dropout and (kernel := native.for_inference(q, k, v, table)):
             terms = native.RelativeTerms(by_distance, table, by_type, differ, ratio, apart)

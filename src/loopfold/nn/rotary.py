@@ -2,7 +2,7 @@
 
 import torch
 
-from loopfold.config.parts import Heads
+from loopfold.config.attention import Heads
 from loopfold.kernels.rowwise import Angles
 from loopfold.nn.frame import Frame
 

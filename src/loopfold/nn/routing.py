@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import SigmaMoE, SwitchHead
+from loopfold.config.attention import SwitchHead
+from loopfold.config.feed_forward import SigmaMoE
 from loopfold.kernels.dense import linear
 from loopfold.kernels.experts import top_k
 from loopfold.nn.frame import Frame
@@ -36,7 +37,7 @@ class Router(nn.Module):
         # Equal lengths, so that no expert starts with an advantage.
         drawn = self.weight.normal_(std=self.std)
         unit = drawn / drawn.norm(dim=1, keepdim=True)
-        std = drawn.std(dim=1, keepdim=True) if isinstance(self.config, SwitchHead) else drawn.std()
+        std = drawn.std(dim=1, keepdim=True) if self.config.kind == "switchhead" else drawn.std()
         self.weight.copy_(unit * std / unit.std())
 
     def forward(self, x: Tensor, frame: Frame) -> Routes:

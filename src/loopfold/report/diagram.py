@@ -3,7 +3,6 @@
 from itertools import groupby
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Convolution
 from loopfold.config.schedule import Inject, Loops, Pool, Unpool, Visit, schedule
 
 BAR = 24
@@ -17,19 +16,25 @@ def diagram(config: ModelConfig, loops: Loops = None) -> str:
             case Pool(ratio=ratio):
                 lines.append(f"▼ pool by {ratio}".center(BAR).rstrip())
             case Unpool(ratio=ratio, stride=stride):
-                skip = " + skip" * (stride in strides_seen)
+                skip = " + skip" if stride in strides_seen else ""
                 lines.append(f"▲ unpool by {ratio}{skip}".center(BAR).rstrip())
         strides_seen.add(shape.stride)
 
         passes = sum(isinstance(step, Visit) for step in steps) // shape.blocks
         kind = "expert" if shape.experts else "dense"
-        notes = [f"{shape.blocks} {kind} block{'s' * (shape.blocks > 1)}"]
-        notes[0] += f" × {passes} loop{'s' * (passes > 1)}" * shape.looped
-        notes += ["convolution"] * isinstance(config.stages[stage].attention, Convolution)
-        notes += ["each repeated in turn"] * (config.stages[stage].loop.order == "aabbcc")
-        notes += ["input injected"] * any(isinstance(step, Inject) for step in steps)
-        notes += [f"shared with stage {config.owner(stage)}"] * (config.owner(stage) != stage)
-        notes += [f"1/{shape.stride} of the tokens"] * (shape.stride > 1)
+        size = _counted(shape.blocks, f"{kind} block")
+        notes = {
+            f"{size} × {_counted(passes, 'loop')}" if shape.looped else size: True,
+            (label := config.stages[stage].parts[0].label): label,
+            "each repeated in turn": config.stages[stage].loop.order == "aabbcc",
+            "input injected": any(isinstance(step, Inject) for step in steps),
+            f"shared with stage {config.owner(stage)}": config.owner(stage) != stage,
+            f"1/{shape.stride} of the tokens": shape.stride > 1,
+        }
         bar = ("▒" if shape.experts else "█") * max(1, BAR // shape.stride)
-        lines.append(f"{bar.center(BAR)}  {', '.join(notes)}")
+        lines.append(f"{bar.center(BAR)}  {', '.join(note for note in notes if notes[note])}")
     return "\n".join(lines)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.config.parts import Neighbours
 from loopfold.nn.frame import Scope, TableFrame
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
+from loopfold.tabular.config import Neighbours
 
 MAX_LOG_SHARPNESS = 5.0
 

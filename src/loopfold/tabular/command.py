@@ -10,7 +10,7 @@ from loopfold.config.options import Result, takes
 from loopfold.errors import require
 from loopfold.hardware import keep_freed_memory
 from loopfold.progress import progress
-from loopfold.report.sheet import opened_sheet, require_writable
+from loopfold.report.sheet import STANDARD_OUTPUT, opened_sheet, require_writable
 from loopfold.tabular.columns import Column, Dialect
 from loopfold.tabular.cross_validation import cross_validate
 from loopfold.tabular.estimators import MAX_CLASSES, LoopedClassifier, LoopedRegressor
@@ -65,7 +65,7 @@ def table(options: Table) -> Result:
         x = _new_rows(asked, readings)
     elif target.known.all():
         require(
-            not options.writes_file,
+            options.out in (None, STANDARD_OUTPUT),
             f"every row has its {column.name!r}, so there is nothing to write to --out; give a "
             "file of new rows, or leave out --out to cross-validate",
         )

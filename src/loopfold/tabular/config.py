@@ -1,11 +1,18 @@
-"""The table learner's sizes, and the recipe of the one that ships."""
+"""The table learner: its sizes, its attention, and the recipe of the one that ships."""
 
+from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Literal, cast
 
+from loopfold.config.attention import Heads
+from loopfold.config.feed_forward import MLP
+from loopfold.config.kind import ModelKind
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Loop, Neighbours, StageConfig
+from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
+from loopfold.config.records import Share, Size
+from loopfold.config.stage import Loop, StageConfig
 from loopfold.errors import require
 
 LAYOUT, WIDTH, COLUMN_WIDTH, EXAMPLES = "2x4", 64, 64, 1024
@@ -18,6 +25,62 @@ ROW_INPUTS = 7
 LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99)
 NORMAL_QUANTILES = tuple(map(NormalDist().inv_cdf, LEVELS))
 OUTPUTS = 3 + len(LEVELS)  # log-odds, a mean, a spread, and each quantile's own shift
+
+
+@dataclass(frozen=True, kw_only=True)
+class Neighbours(Heads):
+    """Attention between a table's rows, in which a row's cells act as its position."""
+
+    kind: Literal["neighbours"] = "neighbours"
+    heads: Size | None = 3  # those with a softmax
+    linear_heads: Size = 6
+    head_size: Size | None = 8
+    rotary: Share = 0.0
+    query_key_norm: bool = False
+
+    def check(self) -> None:
+        require(
+            not (self.rotary or self.query_key_norm or self.dropout),
+            "attention between a table's rows takes no rotary, query_key_norm or dropout",
+        )
+
+    def check_model(self, model: ModelConfig) -> None:
+        TableKind().check(model)
+
+    def cost(self, width: int) -> PartCost:
+        heads, size = self.shape
+        values = (heads + self.linear_heads + 1) * size
+        weights = width * (2 * heads * size + heads + 2 * values)
+        return PartCost(weights, weights, 8 * values)
+
+
+class TableKind(ModelKind):
+    noun = "a table learner"
+    model = "tabular.learner:TableLearner"
+    source = ", which is a folder from train table"
+    advice = "score it with table --model"
+
+    def check(self, config: ModelConfig) -> None:
+        attention, *others = {stage.parts[0] for stage in config.stages}
+        is_flat = all(shape.stride == 1 for shape in config.shapes)
+        require(
+            config.column_width and is_flat and attention.kind == "neighbours" and not others,
+            "a table learner has a column_width, no folds, and the same neighbours attention in "
+            "every stage",
+        )
+        require(
+            not (config.vocab_size or config.encoder or config.prompt),
+            "a table learner takes no vocab_size, encoder or prompt",
+        )
+
+    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+        """The arithmetic that grows with the number of columns is not counted."""
+        width, inner = config.width, config.column_width
+        attention = cast(Neighbours, config.stages[0].attention)
+        gates = (attention.shape[0] + attention.linear_heads) * (2 * BASES + 1)
+        columns = (DESCRIPTORS + FACTS + 3 * inner + 2 + width) * inner + (inner + 1) * gates
+        rows, head = (ROW_INPUTS + FACTS) * width, OUTPUTS * width
+        return PartCost(columns + rows + width, rows, 0), PartCost(head, head, 3 * OUTPUTS)
 
 
 def table_config(layout: str = LAYOUT, width: int = WIDTH, examples: int = EXAMPLES) -> ModelConfig:

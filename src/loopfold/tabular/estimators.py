@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from loopfold.config.layout import MAX_LOOPS
 from loopfold.config.records import to_plain
 from loopfold.errors import LoopfoldError, require, require_range
-from loopfold.interop.opening import open_table_learner
+from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.folder import read_config, with_weights
 from loopfold.tabular.columns import Column, Dialect, frame_columns
 from loopfold.tabular.ensemble import Ensemble, in_own_order
@@ -31,6 +31,7 @@ from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 500
+SHIPPED_LEARNER = Path(__file__).with_name("weights")
 
 
 class _WrongType(LoopfoldError, TypeError):
@@ -73,7 +74,10 @@ class _Looped(BaseEstimator):
         """All of the state but the targets, and those as they were given."""
         self.__dict__.pop("_state", None)
         self._check_settings()
-        learner = open_table_learner(self.model, self.loops)
+        folder = Path(self.model or SHIPPED_LEARNER)
+        learner = as_kind(
+            open_model(folder, loops=self.loops and int(self.loops)), TableLearner, folder
+        )
         columns = self._columns(X, reset=True)
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
         with _as_our_errors():

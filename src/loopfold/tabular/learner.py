@@ -1,20 +1,20 @@
 """The table learner: reads rows with their targets, and predicts the targets of other rows."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Neighbours
 from loopfold.config.schedule import Loops
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
+from loopfold.models.base import Model
 from loopfold.nn.frame import TableFrame
 from loopfold.nn.trunk import Trunk
-from loopfold.tabular.config import FACTS, NORMAL_QUANTILES, OUTPUTS, ROW_INPUTS
+from loopfold.tabular.config import FACTS, NORMAL_QUANTILES, OUTPUTS, ROW_INPUTS, Neighbours
 from loopfold.tabular.input_map import GAP, STANDARD, ColumnNetwork, Scale, expand, ranks, softened
 
 MOST_COLUMNS_SEEN = 128
@@ -29,14 +29,15 @@ class TableOutput(NamedTuple):
     scale: Scale
 
 
-class TableLearner(nn.Module):
+class TableLearner(Model):
     """One token is one row. It holds the target, and its cells say where it lies."""
+
+    kind = "table"
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        attention = config.stages[0].attention
-        require(config.column_width, "a table learner's config needs a column_width")
-        assert isinstance(attention, Neighbours)
+        require(config.kind == self.kind, "a table learner's config needs a column_width")
+        self.config, attention = config, cast(Neighbours, config.stages[0].attention)
         self.columns = ColumnNetwork(
             config.column_width, attention.shape[0], attention.linear_heads
         )
@@ -45,10 +46,6 @@ class TableLearner(nn.Module):
         self.trunk = Trunk(config)
         self.head = nn.Linear(config.width, OUTPUTS, bias=False)
         nn.init.zeros_(self.head.weight)
-
-    @property
-    def config(self) -> ModelConfig:
-        return self.trunk.config
 
     def forward(self, x: Tensor, y: Tensor, binary: Tensor, loops: Loops = None) -> TableOutput:
         """x [tables, rows, columns] has NaN for gaps, and begins with the examples.

@@ -12,20 +12,17 @@ from loopfold.training.distributed.group import world
 
 
 def command_line(options: Any) -> str:
-    launcher = f"torchrun --nproc-per-node {world().size} -m".split() * world().is_distributed
-    words = [
-        *launcher,
-        "loopfold",
-        *re.sub("^Train", "train ", type(options).__name__).lower().split(),
-    ]
-    for field in sorted(fields(options), key=lambda field: field.kw_only is True):
+    words = ["loopfold", *re.sub("^Train", "train ", type(options).__name__).lower().split()]
+    if world().is_distributed:
+        words[:0] = ["torchrun", "--nproc-per-node", str(world().size), "-m"]
+    for field in sorted(fields(options), key=lambda field: "is_argument" not in field.metadata):
         value = getattr(options, field.name)
         if value == field.default or field.name == "quiet":
             continue
         if isinstance(value, bool):
             words.append(flag(field.name if value else f"no_{field.name}"))
             continue
-        words += [flag(field.name)] * bool(field.kw_only)
+        words += [] if "is_argument" in field.metadata else [flag(field.name)]
         for item in value if isinstance(value, tuple) else [value]:
             words.append(
                 f"FILE.py:{getattr(item, '__name__', 'F')}" if callable(item) else str(item)

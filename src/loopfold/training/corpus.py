@@ -1,10 +1,9 @@
-"""`loopfold prepare`, and the same work on behalf of `train`."""
+"""From the options that name some text to its token store."""
 
 import hashlib
 import logging
 from pathlib import Path
 
-from loopfold.config.options import Prepare, Result, takes
 from loopfold.config.overrides import DEFAULT_VOCABULARY
 from loopfold.config.records import differences
 from loopfold.data.files.sources import find_files, fingerprint
@@ -20,7 +19,7 @@ from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
-from loopfold.training.run_folder import locked
+from loopfold.training.options import CorpusOptions
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ class Corpus:
 
     def __init__(
         self,
-        options: Prepare,
+        options: CorpusOptions,
         default_vocabulary: int = DEFAULT_VOCABULARY,
         tokenizer: Tokenizer | None = None,
     ) -> None:
@@ -104,19 +103,3 @@ def _without(train: list[Path], valid: list[Path]) -> list[Path]:
     if not rest:
         log.warning("--valid is the training text itself, so its score will flatter the model.")
     return rest or train
-
-
-@takes(Prepare)
-def prepare(options: Prepare) -> Result:
-    """Tokenises text into a store that `train_lm` takes as its data."""
-    corpus, out = Corpus(options), options.out
-    require(not corpus.ready, f"{corpus.ready} is tokenised already; give it to train as --data")
-    with locked(out):
-        store = corpus.store(out)
-    return {
-        "out": str(out),
-        "vocab_size": store.tokenizer.size,
-        "train_tokens": len(store.train),
-        "valid_tokens": len(store.valid),
-        "bytes_per_token": store.train.bytes_per_token,
-    }

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ import torch
 from loopfold.config.recipe import Budget
 from loopfold.data.text.windows import mix
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
+from loopfold.files import writing
 from loopfold.models.folder import write_model
 from loopfold.progress import ReportProgress, clock
-from loopfold.training.board import Listener
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import local, whole
-from loopfold.training.run_folder import RunFolder
+from loopfold.training.options import RunOptions
+from loopfold.training.run_folder import BOARD, RunFolder
 from loopfold.training.signals import deferred_signals
 from loopfold.training.speedometer import Speedometer
 from loopfold.training.update import PendingStep, Updater, read_results
@@ -46,16 +48,9 @@ class TrainingLoop:
     """Starts from the run's newest checkpoint, if it has one."""
 
     def __init__(
-        self,
-        updater: Updater,
-        run: RunFolder,
-        budget: Budget,
-        seed: int,
-        save_every: int | None,
-        log_every: int,
+        self, updater: Updater, run: RunFolder, budget: Budget, options: RunOptions
     ) -> None:
-        self.updater, self.run, self.budget, self.seed = updater, run, budget, seed
-        self.save_every, self.log_every = save_every, log_every
+        self.updater, self.run, self.budget, self.options = updater, run, budget, options
         self.at = Position()
         if state := run.resume(updater.parallel.placed):
             try:
@@ -74,18 +69,17 @@ class TrainingLoop:
         self.speedometer = Speedometer(updater.hardware, updater.objective.unit)
         self.loss: float | None = None  # of the latest log line
 
-    def train(self, report: ReportProgress, listener: Listener | None = None) -> Position:
-        """`listener` is given each entry of the log."""
-        at, unlogged, self.listener = self.at, [], listener
+    def train(self, report: ReportProgress) -> Position:
+        at, unlogged = self.at, []
         self.updater.objective.train()
         signal = 0
-        with deferred_signals() as received:
+        with deferred_signals() as received, self._tensorboard() as self.board:
             self.speedometer.start(self._seconds())
             while self._progress() < 1 and not signal:
                 unlogged.append(self._step())
                 signal = self._agree(received)
                 due = self._is_save_due()
-                if due or signal or at.step % self.log_every == 0:
+                if due or signal or at.step % self.options.log_every == 0:
                     self._log(unlogged)
                     unlogged = []
                 report(self._progress(), self._status())
@@ -105,7 +99,7 @@ class TrainingLoop:
         return at
 
     def _agree(self, signals: list[int]) -> int:
-        """Every choice of the loop follows from these, so that a team makes them as one."""
+        """Every choice of the loop follows from these, so that all ranks choose alike."""
         own = self._seconds(), self.validating, max(signals, default=0)
         self.at.seconds, self.validating, signal = world().all_reduce_max(*own)
         return int(signal)
@@ -121,19 +115,21 @@ class TrainingLoop:
         now, then = self._progress(), self.budget.progress(self.saved_step, self.saved_seconds)
         if now >= 1:
             return True
-        if self.save_every:
-            return self.at.step % self.save_every == 0
+        if self.options.save_every:
+            return self.at.step % self.options.save_every == 0
         overdue = self.at.seconds - self.saved_seconds > MAX_SECONDS_UNSAVED
         return overdue or int(now * SAVES + 1e-9) > int(then * SAVES + 1e-9)
 
     def _can_afford_validation(self) -> bool:
         """A short budget of minutes would otherwise go mostly on validating."""
-        counts_steps = bool(self.save_every or self.budget.steps)
+        counts_steps = bool(self.options.save_every or self.budget.steps)
         return counts_steps or self.validating <= VALIDATION_SHARE * self.at.seconds
 
     def _step(self) -> PendingStep:
         at, updater = self.at, self.updater
-        updater.hardware.seed(mix(self.seed, at.step) + world().rank)  # so no state is saved
+        updater.hardware.seed(
+            mix(self.options.seed, at.step) + world().rank
+        )  # so no state is saved
         updater.objective.prepare(at.step, self._progress())
         pending = updater.step(at.step, updater.recipe.rate_at(at.step, self._progress()))
         at.step += 1
@@ -173,8 +169,17 @@ class TrainingLoop:
         where = {"step": at.step, "tokens": at.tokens, "seconds": round(at.seconds, 2)}
         entry = where | {"macs": at.macs} | values
         self.run.log(entry)
-        if self.listener:
-            self.listener(entry)
+        for name in entry.keys() - {"step"} if self.board else ():
+            self.board.add_scalar(name, float(entry[name]), at.step)
+
+    def _tensorboard(self) -> AbstractContextManager[Any]:
+        """What an earlier attempt logged past this step is hidden, as in metrics.jsonl."""
+        if not (self.options.tensorboard and world().is_rank_zero):
+            return nullcontext()
+        from torch.utils.tensorboard import SummaryWriter
+
+        with writing(self.run.path / BOARD):
+            return SummaryWriter(self.run.path / BOARD, purge_step=self.at.step + 1, flush_secs=10)
 
     def _validate(self) -> None:
         at, objective, began = self.at, self.updater.objective, time.monotonic()
@@ -204,7 +209,7 @@ class TrainingLoop:
         self.saved_step, self.saved_seconds = at.step, at.seconds
 
     def _save_model(self, folder: Path) -> None:
-        """Shards are gathered one tensor at a time, and only the lead's host keeps them."""
+        """Shards are gathered one tensor at a time, and only rank 0 keeps them."""
         model, weights = self.updater.objective.model, {}
         for name, weight in model.state_dict().items():
             gathered = whole(weight)
@@ -213,7 +218,7 @@ class TrainingLoop:
         world().on_rank_zero(lambda: write_model(model, weights, folder))
 
     def _diverged(self, step: int) -> Diverged:
-        kept = f"; the checkpoint of step {self.saved_step} is kept" * bool(self.saved_step)
+        kept = f"; the checkpoint of step {self.saved_step} is kept" if self.saved_step else ""
         return Diverged(
             f"the loss stopped being finite after step {step}{kept}. Train with a lower "
             "--learning-rate and a new --out"

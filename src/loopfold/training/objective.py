@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from loopfold.models.folder import Model
+from loopfold.models.base import Model
 
 T = TypeVar("T")
 

@@ -1,35 +1,15 @@
-"""`loopfold report`, and the same work on behalf of every run and study."""
+"""From the records of a run or a study to its report.html."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loopfold.commands.compare.options import Report
-from loopfold.config.options import Result, takes
-from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.errors import require
 from loopfold.files import read_record, write_text
 from loopfold.models.folder import CONFIG, read_config
 from loopfold.report.page import Run, run_page, study_page
-from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, STUDY, RunFolder
-
-
-@takes(Report)
-def write_report(options: Report) -> Result:
-    """Writes report.html again, from what a run or a study has stored."""
-    folder = options.folder
-    require(folder.is_dir(), f"{folder} is no folder; name the --out of a run or a study")
-    with _damage(folder):
-        if (folder / STUDY).exists():
-            write_study_report(folder, read_record(folder / STUDY))
-        else:
-            require(
-                (folder / RECORD).exists(),
-                f"{folder} has no {RECORD} and no {STUDY}; name the --out of a run or a study",
-            )
-            write_run_report(folder, RunFolder(folder).record)
-    return {"report": str(folder / REPORT)}
+from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, RunFolder
 
 
 def write_run_report(folder: Path, record: dict[str, Any]) -> None:
@@ -75,16 +55,3 @@ def _log(path: Path) -> Iterator[dict[str, float]]:
         except (ValueError, RecursionError):
             # A run that is alive, or was killed, may have half a last line.
             require(not line.endswith(b"\n"), f"{path}, line {number} is damaged; remove the line")
-
-
-@contextmanager
-def _damage(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except LoopfoldError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise LoopfoldError(
-            f"the records in {folder} are damaged ({type(error).__name__}: {first_line(error)}); "
-            "restore them"
-        ) from None

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,17 +26,21 @@ SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, so none is ever stale."""
-    lock = FileLock(folder / LOCK, timeout=0)
+    lock, is_new = FileLock(folder / LOCK, timeout=0), not folder.exists()
     world().on_rank_zero(lambda: _acquire(lock, folder))
     try:
         require_seen(folder / LOCK)
         yield
     finally:
         lock.release()
+        with suppress(OSError):  # a refusal leaves no empty folder behind
+            if is_new and {path.name for path in folder.iterdir()} <= {LOCK}:
+                (folder / LOCK).unlink(missing_ok=True)
+                folder.rmdir()
 
 
 def require_seen(path: Path) -> None:
-    """What the lead has written may take a while to show on another host."""
+    """What rank 0 has written may take a while to show on another host."""
 
     def wait() -> None:
         deadline = time.monotonic() + SEEN_WITHIN
@@ -84,7 +88,7 @@ def require_unchanged(stored: dict[str, Any], settings: dict[str, Any], holder: 
 
 
 class RunFolder:
-    """All of a team read it, and the lead alone writes."""
+    """Every rank reads it, and only rank 0 writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -99,34 +103,29 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path, settings: dict[str, Any]) -> Self:
-        run = cls(path)
-        run.require_same(settings)
-        return run
-
-    @classmethod
-    @contextmanager
-    def claim(cls, path: Path, settings: dict[str, Any]) -> Iterator[Self]:
-        """Locks the folder and reads it again, now that no one else can change it."""
-        with locked(path):
-            yield cls.open(path, settings)
-
-    def require_same(self, settings: dict[str, Any]) -> None:
         """Refuses, by name, whatever would make this another run than the one stored."""
-        if not self.record:
-            return require_no_model(self.path)
-        require_unchanged(self.record["settings"], settings, f"{self.path} holds a run")
+        run = cls(path)
+        if run.record:
+            require_unchanged(run.record["settings"], settings, f"{path} holds a run")
+        else:
+            require_no_model(path)
+        return run
 
     def update(self, **entries: Any) -> None:
         self.record |= entries
         world().on_rank_zero(lambda: write_record(self.path / RECORD, self.record))
 
-    def finished(self, budget: Budget, *files: str) -> dict[str, Any] | None:
-        """The result, if the run has spent this budget, and has its model and these `files`."""
+    def finished(self, budget: Budget, has_tokenizer: bool) -> dict[str, Any] | None:
+        """The result, if the run has spent this budget, and still has its model."""
         result = self.record.get("result")
         spent = result and result.get("budget", result)  # shrink may need less than it is given
         done = spent and budget.progress(spent["steps"], spent["seconds"]) >= 1
-        whole = all((self.path / name).exists() for name in (CONFIG, WEIGHTS, *files))
-        return result if done and whole else None
+        files = (CONFIG, WEIGHTS, TOKENIZER) if has_tokenizer else (CONFIG, WEIGHTS)
+        return result if done and all((self.path / name).exists() for name in files) else None
+
+    def forget_probe(self) -> None:
+        """For when it no longer describes the folder's model."""
+        world().on_rank_zero(lambda: (self.path / PROBE).unlink(missing_ok=True))
 
     def resume(self, placed: Placed) -> dict[str, Any] | None:
         state = self.checkpoints.load(placed)

@@ -1,236 +1,157 @@
-"""A run on text: a new language model's, and the base of the other kinds."""
+"""What the commands that train a new model on text share: the token store, and sizes to suit it."""
 
 import logging
+from abc import abstractmethod
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from loopfold.config import overrides
-from loopfold.config.cost import cost
+from loopfold.config import sizing
 from loopfold.config.model import MAX_WIDTH, ModelConfig
-from loopfold.config.options import Result, TextRunOptions
-from loopfold.config.parts import SigmaMoE
+from loopfold.config.options import Result
+from loopfold.config.overrides import DEFAULT_VOCABULARY, from_layout, from_preset
 from loopfold.config.presets import preset, preset_training
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import convert, to_plain
-from loopfold.config.sizing import (
-    WIDTHS,
-    derive_batch_size,
-    derive_context,
-    derive_rate,
-    derive_width,
-)
+from loopfold.config.records import convert
 from loopfold.data.text.store import Store
-from loopfold.errors import require, require_range
-from loopfold.language.objective import NextToken
-from loopfold.models.encoder import Encoder
-from loopfold.models.folder import TOKENIZER, read_config
-from loopfold.models.language import LanguageModel
+from loopfold.errors import require_range
+from loopfold.models.folder import read_config
 from loopfold.training.corpus import Corpus
 from loopfold.training.distributed.group import world
-from loopfold.training.distributed.shards import keeping_own_parts
-from loopfold.training.fit import (
-    Planned,
-    describe,
-    earlier_result,
-    hardware_of,
-    micro_batch,
-    new_run_budget,
-    record_result,
-    train,
-    with_flags,
-)
+from loopfold.training.distributed.shards import building_own_shards
+from loopfold.training.job import Job
+from loopfold.training.loop import Position
 from loopfold.training.objective import Objective
-from loopfold.training.run_folder import RECORD, RunFolder, locked
-from loopfold.training.update import Updater
+from loopfold.training.options import TextRunOptions
+from loopfold.training.run_folder import RECORD, RunFolder
 
 log = logging.getLogger(__name__)
 
 
-class TextRun:
-    """A run on a token store. Another kind of model overrides the methods that follow `train`."""
+class TextJob(Job):
+    """Until `size_for` has seen the tokens, `config` is the stored model or the smallest one."""
 
+    options: TextRunOptions
     default_recipe = Recipe()
-    metrics: tuple[str, ...] = ("bits_per_byte", "perplexity")  # the first picks the best model
 
     def __init__(self, options: TextRunOptions, stored: Result | None = None) -> None:
         """`stored` settings stand in for those in the run's folder."""
-        self.options, self.hardware = options, hardware_of(options)
-        self.budget, self.speed = new_run_budget(options), self.hardware.speed()
-        if stored is None:
-            stored = RunFolder(options.out).record.get("settings", {})
-        self.stored = stored or {}
-        self.stored_config = None
-        if "model" in self.stored:
-            self.stored_config = read_config(self.stored["model"], options.out / RECORD)
-        self.settings: Result = {"seed": options.seed}
-
-    def train(self) -> Result:
-        options = self.options
-        # What can be refused is refused now, before the text is tokenised or anything is written.
-        self._micro_batch(self.smallest)
-        self.recipe(self.smallest)
-        corpus = self.corpus()
-        self.settings = corpus.source | self.settings
-        if result := earlier_result(self._open_run(), self.budget, TOKENIZER):
-            return result
-
-        with locked(options.out):
-            run = self._open_run()  # again, now that no one else can change it
-            store = corpus.store(run.tokens)
-            stored, size = run.record.get("settings", {}).get("model", {}), self.vocabulary(store)
-            threads = torch.get_num_threads()
-            width = world().broadcast(stored.get("width") or self._derive_width(store, threads))
-            config = self.config(width, size, store.tokenizer.end)
-            updater = self._updater(config, store)
-            run.update(
-                settings=self._settings(config),
-                store=str(corpus.ready.resolve()) if corpus.ready else run.tokens.name,
-            )
-            at = train(updater, run, self.budget, self.settled(config))
-            result = record_result(run, config, at, *self.metrics)
-        if at.best[self.metrics[0]] < 0.98 * at.valid[self.metrics[0]] and at.tokens > len(
-            store.train
-        ):
-            log.warning(
-                "The held-out score was better at step %d, and that model is in %s. The run read "
-                "its text %.0f times; more text or a shorter budget would help.",
-                *(at.best["step"], run.best, at.tokens / len(store.train)),
-            )
-        return result
-
-    def plan(self, store: Store | None, threads: int) -> Planned:
-        """What `train` would build, if it had these tokens."""
-        config = self.smallest
-        if store is not None:
-            width = self.options.width or self._derive_width(store, threads)
-            config = self.config(width, self.vocabulary(store), store.tokenizer.end)
-        others = {name: self.settings[name] for name in self.settings.keys() - {"seed"}}
-        return Planned(config, self.recipe(config), others)
-
-    def settled(self, config: ModelConfig) -> TextRunOptions:
-        """The options that give this model on any machine."""
-        options, recipe = self.spelt_out(config.width), self.recipe(config)
-        return replace(options, batch_size=recipe.batch_size, learning_rate=recipe.learning_rate)
-
-    def recipe(self, config: ModelConfig) -> Recipe:
-        """A flag beats the stored recipe, and that the preset's or the device's."""
-        if "recipe" in self.stored:
-            default = convert(Recipe, self.stored["recipe"], f"{self.options.out / RECORD}: recipe")
-        elif self.options.preset is not None:
-            default = preset_training(self.options.preset)[0]
+        super().__init__(options)
+        self.speed, source = self.hardware.speed(), options.out / RECORD
+        self.stored = (
+            RunFolder(options.out).record.get("settings", {}) if stored is None else stored
+        )
+        self.earlier = old = (
+            read_config(self.stored["model"], source) if "model" in self.stored else None
+        )
+        if old is None:
+            self.config = self.config_at(sizing.WIDTHS[0], vocab_size=1)
         else:
-            length, default = self.row_length(config), self.default_recipe
-            rows = derive_batch_size(default, self.speed, self.budget, length, world().size)
-            default = replace(default, batch_size=rows, learning_rate=self.default_rate(config))
-        return with_flags(default, self.options)
+            self.config = self.config_at(old.width, max(1, old.vocab_size), old.end_token)
+        self.recipe = self._recipe()
 
-    def default_rate(self, config: ModelConfig) -> float:
-        return derive_rate(self.default_recipe, self.speed, config.width)
+    @abstractmethod
+    def default_model(self, width: int) -> dict[str, Any]:
+        """The options that stand in for a layout."""
+
+    @abstractmethod
+    def adapted(self, config: ModelConfig) -> ModelConfig:
+        """A layout's or a preset's config as this command's kind of model."""
+
+    @abstractmethod
+    def objective_on(self, store: Store) -> Objective: ...
 
     def default_context(self) -> int:
-        return derive_context(self.speed, self.budget)
+        return sizing.derive_context(self.speed, self.budget)
 
-    def default_model(self, width: int) -> dict[str, Any]:
-        """The flags that stand in for a layout: those that won the study."""
-        given = {"active": self.options.ff_active, "hidden": self.options.expert_width}
-        active = overrides.override(SigmaMoE(), **given).resolve(width).active or 1
-        experts = {"attention_experts": self.options.attention_active or 1, "experts": 2 * active}
-        return {"layout": "1e-2e", "outer": "convolution", **experts}
-
-    def corpus(self) -> Corpus:
-        vocabulary = preset(self.options.preset).vocab_size if self.options.preset else None
-        return Corpus(self.options, vocabulary or overrides.DEFAULT_VOCABULARY)
-
-    def row_length(self, config: ModelConfig) -> int:
-        return config.context
-
-    def new_model(self, config: ModelConfig) -> LanguageModel:
-        return LanguageModel(config)
-
-    def finish_config(self, config: ModelConfig) -> ModelConfig:
-        require(
-            config.encoder is None,
-            f"the preset {self.options.preset} is an encoder; train it with train mlm or electra",
-        )
-        config.require_causal()
-        return config
+    def default_rate(self) -> float:
+        return sizing.derive_rate(self.default_recipe, self.speed, self.config.width)
 
     def vocabulary(self, store: Store) -> int:
         return store.tokenizer.size
 
-    def objective(self, config: ModelConfig, store: Store) -> Objective:
-        model, length = self.new_model(config), self.row_length(config)
-        self.equip(model, store.tokenizer.to_json())
-        return NextToken(model, store, self.recipe(config).batch_size, self.options.seed, length)
-
-    def equip(self, model: LanguageModel | Encoder, tokenizer_json: str) -> None:
-        model.tokenizer_json, model.trunk.recompute = tokenizer_json, self.options.recompute
-
     @cached_property
-    def smallest(self) -> ModelConfig:
-        return self.config(WIDTHS[0], vocab_size=1)
+    def corpus(self) -> Corpus:
+        name = self.options.preset
+        return Corpus(self.options, preset(name).vocab_size if name else DEFAULT_VOCABULARY)
 
-    def config(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
+    def settings(self) -> Result:
+        return self.corpus.source | dict(self.choices) | super().settings()
+
+    def prepare(self, run: RunFolder) -> Result:
+        self.store, ready = self.corpus.store(run.tokens), self.corpus.ready
+        self.size_for(self.store, torch.get_num_threads())
+        return {"store": str(ready.resolve()) if ready else run.tokens.name}
+
+    def size_for(self, store: Store, threads: int) -> None:
+        config_at = partial(
+            self.config_at, vocab_size=self.vocabulary(store), end_token=store.tokenizer.end
+        )
+        width = self.earlier.width if self.earlier else self.options.width
+        if width is None:
+            batch_size, speed = self.recipe.batch_size, self.hardware.speed(threads)
+            width = sizing.derive_width(
+                config_at, self.budget, batch_size, len(store.train), speed, world().size
+            )
+        self.config = config_at(world().broadcast(width))
+        self.recipe = self._recipe()
+
+    def config_at(self, width: int, vocab_size: int, end_token: int | None = None) -> ModelConfig:
         """`width` stands in for one that the options leave open."""
-        options = self.spelt_out(width)
+        options = self.filled_options(width)
         if options.preset is not None:
-            config = overrides.from_preset(options.preset, options, vocab_size)
+            config = from_preset(options.preset, options, vocab_size)
         else:
             assert options.layout is not None and options.width is not None
-            config = overrides.from_layout(options.layout, options, options.width, vocab_size)
-        return self.finish_config(replace(config, end_token=end_token))
+            config = from_layout(options.layout, options, options.width, vocab_size)
+        return self.adapted(replace(config, end_token=end_token))
 
-    def spelt_out(self, width: int) -> TextRunOptions:
+    def filled_options(self, width: int) -> TextRunOptions:
+        """With a layout, a width and a context, unless there is a preset."""
         options = self.options
         if options.preset is not None:
             return options
         width = width if options.width is None else options.width
         require_range("width", width, 2, MAX_WIDTH)
         defaults = self.default_model(width) if options.layout is None else {}
-        stored = self.stored_config
-        defaults["context"] = stored.context if stored else self.default_context()
-        unsaid = {name: value for name, value in defaults.items() if getattr(options, name) is None}
-        return replace(options, width=width, **unsaid)
+        defaults["context"] = self.earlier.context if self.earlier else self.default_context()
+        unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+        return replace(options, width=width, **unset)
 
-    def _settings(self, config: ModelConfig) -> Result:
-        return self.settings | {"model": to_plain(config), "recipe": to_plain(self.recipe(config))}
+    def repeatable_options(self) -> TextRunOptions:
+        options, recipe = self.filled_options(self.config.width), self.recipe
+        return replace(options, batch_size=recipe.batch_size, learning_rate=recipe.learning_rate)
 
-    def _open_run(self) -> RunFolder:
-        run, settings = RunFolder(self.options.out), self.settings
-        if stored := run.record.get("settings", {}).get("model"):
-            old = read_config(stored, run.path / RECORD)
-            settings = self._settings(self.config(old.width, max(1, old.vocab_size), old.end_token))
-        run.require_same(settings)
-        return run
+    def objective(self) -> Objective:
+        with building_own_shards() if self.hardware.shard else nullcontext():
+            return self.objective_on(self.store)
 
-    def _derive_width(self, store: Store, threads: int) -> int:
-        vocab_size = self.vocabulary(store)
-        return derive_width(
-            lambda width: self.config(width, vocab_size),
-            self.budget,
-            self.recipe(self.smallest).batch_size,
-            len(store.train),
-            self.hardware.speed(threads),
-            world().size,
-        )
+    def describe(self) -> str:
+        step = f"{self.recipe.batch_size} sequences of {self.largest()[1]} at a step"
+        return f"Training {self.model_name} on {len(self.store.train):,} tokens, {step}"
 
-    def _micro_batch(self, config: ModelConfig) -> int:
-        return micro_batch(config, self.row_length(config), self.options, self.hardware)
+    def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
+        metric, epochs = self.metrics[0], at.tokens / len(self.store.train)
+        if at.best[metric] < 0.98 * at.valid[metric] and epochs > 1:
+            log.warning(
+                f"The held-out score was better at step {at.best['step']}, and that model is in "
+                f"{run.best}. The run read its text {epochs:.0f} times; more text or a shorter "
+                "budget would help."
+            )
+        return super().result(run, objective, at)
 
-    def _updater(self, config: ModelConfig, store: Store) -> Updater:
-        rows = self._micro_batch(config)
-        torch.manual_seed(self.options.seed)
-        building = keeping_own_parts() if self.hardware.shard else nullcontext()
-        with building:
-            objective = self.objective(config, store)
-        recipe = self.recipe(config)
-        log.info(
-            "Training %s at width %d (%s parameters) on %s tokens, %d rows of %d at a step: %s.",
-            *(config.layout, config.width, f"{cost(config).parameters:,}", f"{len(store.train):,}"),
-            *(recipe.batch_size, self.row_length(config), describe(self.hardware)),
-        )
-        return Updater(objective, recipe, self.hardware, rows, self.budget)
+    def _recipe(self) -> Recipe:
+        """A flag overrides the stored recipe, and that overrides the preset's or the device's."""
+        options, default = self.options, self.default_recipe
+        if "recipe" in self.stored:
+            default = convert(Recipe, self.stored["recipe"], f"{options.out / RECORD}: recipe")
+        elif options.preset is not None:
+            default = preset_training(options.preset)[0]
+        else:
+            length = self.largest()[1]
+            size = sizing.derive_batch_size(default, self.speed, self.budget, length, world().size)
+            default = replace(default, batch_size=size, learning_rate=self.default_rate())
+        return self.with_flags(default)

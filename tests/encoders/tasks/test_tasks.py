@@ -5,12 +5,13 @@ import torch
 from torch.testing import assert_close
 
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
+from loopfold.config.parts import Part
 from loopfold.data.batching import Limits, by_length
 from loopfold.data.files.rows import RowFile
 from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import packing
-from loopfold.encoders.tasks.objective import FineTuning, Part
+from loopfold.encoders.tasks.objective import FineTuning
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.running import Scorer, labelled_task, run_examples
 from loopfold.encoders.tasks.tagging import entities

@@ -7,19 +7,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from loopfold.commands.compare.options import Compare
+from loopfold.commands.options import Compare
 from loopfold.config.layout import parse_layout
-from loopfold.config.options import Prepare, RecipeOptions, RunOptions
 from loopfold.config.overrides import mark_needed_by
 from loopfold.config.presets import names_preset, preset
 from loopfold.config.records import field_types
 from loopfold.errors import LoopfoldError, flag, require, suggest
+from loopfold.training.options import CorpusOptions, RecipeOptions, RunOptions
 
 MAX_FOLDER_NAME = 80
 STUDY_ONLY = {"layouts", "objective", "match", "tolerance", "seeds", "tune", "tune_share"}
 STUDY_ONLY |= {"test", "workers", "out", "seed", "minutes", "steps", "quiet"}
 # These make up the data, the budget and the machine, which all layouts must have alike.
-_COMMON = {*field_types(Prepare), *field_types(RunOptions), "task", "dims", "examples"}
+_COMMON = {*field_types(CorpusOptions), *field_types(RunOptions), "task", "dims", "examples"}
 _COMMON |= {"hold_out", "layout", "preset", "init"}
 _COMMON -= {*field_types(RecipeOptions), "recompute", "micro_batch"}
 

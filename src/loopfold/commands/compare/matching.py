@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loopfold.commands.compare.entries import Entry
 from loopfold.config.cost import cost
 from loopfold.config.model import MAX_WIDTH, ModelConfig
-from loopfold.config.parts import MAX_SIZE, SigmaMoE
+from loopfold.config.records import MAX_SIZE
 from loopfold.errors import LoopfoldError
 
 MIN_WIDTH = 8
@@ -31,9 +31,8 @@ def size_of(config: ModelConfig, match: str) -> int:
     return cost(config).parameters if match == "parameters" else cost(config).macs_per_token
 
 
-def experts_of(config: ModelConfig) -> list[SigmaMoE]:
-    parts = (stage.feed_forward for stage in config.stages)
-    return [part for part in parts if isinstance(part, SigmaMoE)]
+def experts_of(config: ModelConfig) -> list[Any]:
+    return [stage.feed_forward for stage in config.stages if stage.parts[1].has_experts]
 
 
 def matched(entry: Entry, build: Callable[[Entry], ModelConfig], goal: Goal) -> Entry:

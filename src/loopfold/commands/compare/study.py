@@ -13,33 +13,32 @@ import torch
 from loopfold.commands.compare import ranking
 from loopfold.commands.compare.entries import Entry, entries_of
 from loopfold.commands.compare.matching import UNITS, Goal, experts_of, matched, size_of
-from loopfold.commands.compare.objectives import KINDS
-from loopfold.commands.compare.options import Compare
 from loopfold.commands.compare.workers import Order, carry_out
+from loopfold.commands.options import OBJECTIVES, STUDY_STEPS, Compare
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Prepare, Result, TextOptions, takes
+from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget
 from loopfold.config.records import field_types, to_plain
-from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.data.text.documents import read_pieces
 from loopfold.data.text.store import Store
 from loopfold.errors import require
 from loopfold.files import read_record, write_record
 from loopfold.icl.openml import find_tables
-from loopfold.progress import clock, launched_rank
+from loopfold.launch import launched_rank
+from loopfold.progress import clock
 from loopfold.report.standings import summary
 from loopfold.report.text import format_number
 from loopfold.training.command_line import command_line
 from loopfold.training.corpus import Corpus
-from loopfold.training.fit import Planned, budget_of, hardware_of, micro_batch
+from loopfold.training.job import Job, hardware_of
+from loopfold.training.options import CorpusOptions, TextOptions
 from loopfold.training.reporting import write_study_report
 from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
+from loopfold.training.text_job import TextJob
 
 log = logging.getLogger(__name__)
-
-DEFAULT_STEPS = 1000
 
 
 @takes(Compare)
@@ -52,17 +51,19 @@ def compare(options: Compare) -> Result:
 class _Study:
     def __init__(self, options: Compare) -> None:
         """Refuses what it can before the text is tokenised or anything is written."""
-        self.options, self.kind = options, KINDS[options.objective]
-        is_timed = options.matched == "time"
-        default = Budget(minutes=DEFAULT_MINUTES) if is_timed else Budget(steps=DEFAULT_STEPS)
-        self.budget = budget_of(options, default)
-        hardware = hardware_of(options, exact=not self.kind.text_run)
+        self.options, command = options, OBJECTIVES[options.objective]
+        self.job_class, self.options_class = command.job_class(), command.options_class()
+        self.metric = self.job_class.metrics[0]
+        self.budget = options.budget(
+            None if options.matched == "time" else Budget(steps=STUDY_STEPS)
+        )
+        hardware = hardware_of(options, self.job_class.prefers_float32)
         require(
             options.workers == 1 or hardware.device.type == "cpu" or not self.budget.minutes,
             f"workers would take time from each other on {hardware.device}; give --steps, or one",
         )
         self.threads = max(1, torch.get_num_threads() // options.workers)
-        self.entries = entries_of(options, self.kind.options)
+        self.entries = entries_of(options, self.options_class)
         runs = len(self.entries) * options.seeds
         require(
             options.workers <= torch.get_num_threads()
@@ -73,11 +74,11 @@ class _Study:
         )
         self.store: Store | None = None
         self.record: dict[str, Any] = {"entries": {}}
-        self.planned: dict[str, Planned] = {}
-        self.corpus = self._corpus() if self.kind.text_run else None
+        self.jobs: dict[str, Job] = {}
+        self.corpus = self._corpus() if issubclass(self.job_class, TextJob) else None
         for entry in self.entries:
             with entry.named():
-                self._plan(entry)
+                self._job(entry)
         self.test = self._test_files()
         data = (
             self.corpus.source if self.corpus else {"data": fingerprint(find_tables(options.data))}
@@ -115,9 +116,8 @@ class _Study:
         return result | {"summary": summary(result)}
 
     def _corpus(self) -> Corpus:
-        return Corpus(
-            Prepare(**{name: getattr(self.options, name) for name in field_types(Prepare)})
-        )
+        given = {name: getattr(self.options, name) for name in field_types(CorpusOptions)}
+        return Corpus(CorpusOptions(**given))
 
     def _test_files(self) -> list[Path]:
         files = find_files(self.options.test, skip=[self.options.out])
@@ -153,12 +153,17 @@ class _Study:
         done |= {"data": folder, "valid": ()}
         self.entries = [entry.given(**done) for entry in self.entries]
 
-    def _plan(self, entry: Entry) -> Planned:
-        stored = self.record["entries"].get(entry.name, {})
-        return self.kind.plan(self._train_options(entry), self.store, self.threads, stored)
-
-    def _train_options(self, entry: Entry) -> Any:
-        return self.kind.options(out=self.options.out, **entry.keywords, **to_plain(self.budget))
+    def _job(self, entry: Entry) -> Job:
+        """It refuses what `train` would, and knows what `train` would build."""
+        options = self.options_class(
+            out=self.options.out, **entry.keywords, **to_plain(self.budget)
+        )
+        if self.corpus is None:
+            return self.job_class(options)
+        job = self.job_class(options, self.record["entries"].get(entry.name, {}))
+        if self.store:
+            job.size_for(self.store, self.threads)
+        return job
 
     def _size(self) -> None:
         """All take the first layout's width, and then its parameters or MACs if they are to."""
@@ -180,16 +185,15 @@ class _Study:
                     self.entries[number] = matched(entry, self._config, goal)
 
     def _config(self, entry: Entry) -> ModelConfig:
-        return self._plan(entry).config
+        return self._job(entry).config
 
     def _enrol(self) -> None:
         """Layouts and seeds may be added to a study, but none that it has may change."""
         for entry in self.entries:
             with entry.named():
-                config, recipe, _ = self.planned[entry.name] = self._plan(entry)
-                own = self._train_options(entry)
-                micro_batch(config, config.context, own, hardware_of(own))  # it must fit in memory
-            terms = {"model": to_plain(config), "recipe": to_plain(recipe)}
+                job = self.jobs[entry.name] = self._job(entry)
+                job.micro_batch()  # it must fit in memory
+            terms = {"model": to_plain(job.config), "recipe": to_plain(job.recipe)}
             stored = self.record["entries"].setdefault(entry.name, terms)
             require_unchanged(stored, terms, f"{self.options.out} holds {entry.name}")
         self._write()
@@ -197,7 +201,7 @@ class _Study:
     def _announce(self) -> None:
         options, tuned = self.options, len(self._tuned())
         runs, trials = len(self.entries) * options.seeds, tuned * options.tune
-        work = f"{runs} runs" + f" and {trials} trials" * bool(trials)
+        work = f"{runs} runs and {trials} trials" if trials else f"{runs} runs"
         if self.budget.minutes:
             tuning = math.ceil(tuned / options.workers) * options.tune * options.tune_share
             turns = math.ceil(runs / options.workers) + tuning
@@ -219,13 +223,11 @@ class _Study:
         }
 
     def _next_rate(self, entry: Entry) -> float:
-        return ranking.next_rate(self._trials(entry), self.planned[entry.name].recipe.learning_rate)
+        return ranking.next_rate(self._trials(entry), self.jobs[entry.name].recipe.learning_rate)
 
     def _rate(self, entry: Entry) -> float:
         trials = self._trials(entry)
-        return (
-            ranking.best_rate(trials) if trials else self.planned[entry.name].recipe.learning_rate
-        )
+        return ranking.best_rate(trials) if trials else self.jobs[entry.name].recipe.learning_rate
 
     def _trial(self, entry: Entry, rate: float) -> Order:
         steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
@@ -237,14 +239,14 @@ class _Study:
     def _final(self, entry: Entry, seed: int) -> Order:
         folder, options = f"runs/{entry.folder}/seed-{seed}", self.options
         order = self._order(folder, entry, self._rate(entry), seed, self.budget)
-        test = {name: getattr(options, name) for name in ("field", "device")}
+        test = {name: getattr(options, name) for name in ("field", "encoding", "device")}
         return order._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
 
     def _order(self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget) -> Order:
         own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
-        if self.kind.text_run:  # or a trial's shorter budget would get other defaults
-            config, recipe, _ = self.planned[entry.name]
-            own |= {"batch_size": recipe.batch_size, "context": config.context}
+        if self.corpus:  # or a trial's shorter budget would get other defaults
+            job = self.jobs[entry.name]
+            own |= {"batch_size": job.recipe.batch_size, "context": job.config.context}
         return Order(folder, self.options.objective, entry.keywords | to_plain(budget) | own, {})
 
     def _carry_out(self, orders: Sequence[Order]) -> None:
@@ -253,7 +255,7 @@ class _Study:
         for folder, outcome in carry_out(due, options.out, options.workers, self.threads):
             outcomes[folder] = outcome
             self._write()
-            score = f"{self.kind.metric.replace('_', ' ')} {format_number(outcome['score'])}"
+            score = f"{self.metric.replace('_', ' ')} {format_number(outcome['score'])}"
             log.info("%s: %s", folder, "diverged" if outcome["score"] is None else score)
 
     def _write(self) -> None:
@@ -262,7 +264,7 @@ class _Study:
         self.record["result"] = {
             "objective": options.objective,
             "match": options.matched,
-            "metric": self.kind.metric,
+            "metric": self.metric,
             "unequal": self._unequal(),
             "tested": bool(self.test),
             "finished": all(len(row["scores"]) == options.seeds for row in rows),
@@ -273,14 +275,14 @@ class _Study:
     def _unequal(self) -> list[str]:
         """What differs among the runs besides their models and rates."""
         terms = [
-            {"batch_size": recipe.batch_size, "context": config.context}
-            | {"optimizer": recipe.optimizer, **others}
-            for config, recipe, others in (self.planned[entry.name] for entry in self.entries)
+            {"batch_size": job.recipe.batch_size, "optimizer": job.recipe.optimizer}
+            | {"context": job.config.context, **job.choices}
+            for job in self.jobs.values()
         ]
         return sorted(name for name in terms[0] if len({own[name] for own in terms}) > 1)
 
     def _row(self, entry: Entry) -> dict[str, Any]:
-        config = self.planned[entry.name].config
+        config = self.jobs[entry.name].config
         runs = [self._final(entry, seed).folder for seed in self._seeds()]
         ended = [self.record["outcomes"][run] for run in runs if run in self.record["outcomes"]]
         whole = [outcome for outcome in ended if outcome["score"] is not None]

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import joblib
 import torch
 
-from loopfold.commands.compare.objectives import KINDS
 from loopfold.commands.evaluate import evaluate
+from loopfold.commands.options import OBJECTIVES
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
+from loopfold.registry import find
 from loopfold.training.signals import handled_by
 
 
@@ -45,12 +46,14 @@ def carry_out(
 
 
 def _run(order: Order, out: Path) -> tuple[str, Outcome]:
-    kind, folder = KINDS[order.objective], out / order.folder
+    command, folder = OBJECTIVES[order.objective], out / order.folder
     try:
-        result = kind.train(out=folder, **order.keywords)
+        result = find(command.function)(out=folder, **order.keywords)
     except Diverged:
         return order.folder, {"score": None}
-    score = (evaluate(folder, **order.test) if order.test else result)[kind.metric]
+    score = (evaluate(folder, **order.test) if order.test else result)[
+        command.job_class().metrics[0]
+    ]
     return order.folder, {"score": score, "tokens": result["tokens"], "seconds": result["seconds"]}
 
 

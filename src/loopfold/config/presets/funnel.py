@@ -1,17 +1,14 @@
 """Funnel-Transformer's models and recipes, by the paper's notation: B6-3x2-3x2H768D2, or L12."""
 
 import re
-from dataclasses import replace
-from typing import Any
 
-from loopfold.config.encoder import EncoderConfig, Head
+from loopfold.config.attention import HEAD_SIZE, Relative
+from loopfold.config.encoder import EncoderConfig
+from loopfold.config.feed_forward import MLP
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention, Heads, Loop, Norm, Relative, StageConfig
 from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require
-
-DECODER_BLOCKS = 2
-HEAD_SIZE = 64
 
 WIDTHS = {  # of the paper's layouts; any other is 768
     **dict.fromkeys(["l6", "b3-4-4", "l12", "b4-4-4", "b6-6-6", "b6-3x2-3x2"], 768),
@@ -37,7 +34,7 @@ def funnel_layout(blocks: list[str], decoder: int) -> str:
         "a Funnel with one block is not pooled, so it has no decoder",
     )
     stages = [f"{block}/{2**level}" for level, block in enumerate(blocks)]
-    return "-".join(stages + [str(decoder)] * bool(decoder))
+    return "-".join([*stages, str(decoder)] if decoder else stages)
 
 
 def funnel_preset(name: str) -> ModelConfig:
@@ -80,42 +77,3 @@ def funnel_training(name: str) -> tuple[Recipe, Budget]:
         final_share=0.0,
     )
     return recipe, Budget(steps=steps)
-
-
-def generator_of(config: ModelConfig) -> ModelConfig:
-    """ELECTRA's generator: the same layout at a quarter of the size, on the same embeddings."""
-    assert config.encoder
-
-    def quarter(stage: StageConfig) -> StageConfig:
-        attention, feed_forward = stage.attention, stage.feed_forward
-        assert isinstance(attention, Heads) and feed_forward and feed_forward.hidden
-        heads, size = attention.shape
-        fewer = max(1, heads // 4)
-        sizes: dict[str, Any] = {"heads": fewer, "head_size": max(2, heads * size // (4 * fewer))}
-        sizes |= {"key_heads": fewer} if isinstance(attention, Attention) else {}
-        feed_forward = replace(feed_forward, hidden=max(1, feed_forward.hidden // 4))
-        return replace(stage, attention=replace(attention, **sizes), feed_forward=feed_forward)
-
-    head = Head(task="masked", activation="gelu_tanh")
-    return replace(
-        config,
-        width=max(2, config.width // 4),
-        stages=tuple(map(quarter, config.stages)),
-        encoder=replace(config.encoder, head=head, embed_width=config.embed_width),
-    )
-
-
-def with_decoder(config: ModelConfig) -> ModelConfig:
-    """Adds blocks like the first at full length, unless the model ends there already."""
-    if config.shapes[-1].stride == 1:
-        return config
-    stage = replace(config.stages[0], loop=Loop())
-    layout = f"{config.layout}-{DECODER_BLOCKS}{'e' * config.shapes[0].experts}"
-    return replace(config, layout=layout, stages=(*config.stages, stage))
-
-
-def without_decoder(config: ModelConfig) -> ModelConfig:
-    """Ends with the last of the coarsest stages."""
-    shapes = config.shapes
-    kept = 1 + max(range(len(shapes)), key=lambda index: (shapes[index].stride, index))
-    return replace(config, layout="-".join(map(str, shapes[:kept])), stages=config.stages[:kept])

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loopfold.config.attention import Attention
+from loopfold.config.feed_forward import MLP
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import MLP, Attention
 from loopfold.errors import first_line
 from loopfold.files import read_json
 from loopfold.models.folder import CONFIG

@@ -16,7 +16,7 @@ from loopfold.models.encoder import Encoder
 from loopfold.training.objective import Loss, Objective
 
 
-class Part(NamedTuple):
+class LabelledRows(NamedTuple):
     task: LabelledTask
     rows: Sequence[Row]
 
@@ -35,8 +35,8 @@ class FineTuning(Objective):
     def __init__(
         self,
         model: Encoder,
-        train: Part,
-        valid: Part,
+        train: LabelledRows,
+        valid: LabelledRows,
         batch_size: int,
         seed: int,
         layer_decay: float,

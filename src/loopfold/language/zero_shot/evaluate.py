@@ -3,8 +3,9 @@
 import logging
 from pathlib import Path
 
-from loopfold.config.options import Evaluate, Result
+from loopfold.config.options import Result
 from loopfold.errors import require, require_extra
+from loopfold.language.options import LanguageScoring
 from loopfold.language.zero_shot.local import TASKS
 from loopfold.models.language import LanguageModel
 from loopfold.report.text import table
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 _SPELLINGS = {"lambada_openai": "lambada", "arc-easy": "arc_easy"}
 
 
-def evaluate_on_tasks(model: LanguageModel, options: Evaluate) -> Result:
+def evaluate_on_tasks(model: LanguageModel, options: LanguageScoring) -> Result:
     require(
         len(options.data) <= 1 and all(path.is_dir() for path in options.data),
         "with --tasks, --data is one folder that has a folder for each task",

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loopfold.config.parts import MLP, SigmaMoE, StageConfig
+from loopfold.config.feed_forward import MLP, SigmaMoE
+from loopfold.config.stage import StageConfig
 from loopfold.kernels.cpu import native, structs
 from loopfold.kernels.self_check import CPU
 from loopfold.nn.attention import DenseAttention, SwitchHeadAttention

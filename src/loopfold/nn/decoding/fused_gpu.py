@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loopfold.config.parts import MLP, StageConfig
+from loopfold.config.feed_forward import MLP
+from loopfold.config.stage import StageConfig
 from loopfold.kernels.gpu.launches import block_size, cdiv, device_of
 from loopfold.kernels.gpu.support import IS_INTERPRETED, fault_of, wants_triton
 from loopfold.nn.attention import DenseAttention

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from loopfold.errors import LoopfoldError, first_line
-from loopfold.progress import launched_rank
+from loopfold.launch import launched_rank
 
 T = TypeVar("T")
 
@@ -92,11 +91,6 @@ def world() -> ProcessGroup:
             atexit.register(dist.destroy_process_group)
         control = dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT)
     return ProcessGroup(dist.get_rank(), dist.get_world_size(), control)
-
-
-def on_this_host() -> tuple[int, int]:
-    """This process's number among those of its host, and how many they are."""
-    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def assign(tensor: Tensor, values: Tensor) -> None:
 
 
 @contextmanager
-def keeping_own_parts() -> Iterator[None]:
+def building_own_shards() -> Iterator[None]:
     """Cuts each block's weights as soon as it is made, so that a model is never whole.
 
     The draws are those of a single process. Such a model is fit only to be sharded.

@@ -1,0 +1,129 @@
+"""The options of the commands that serve every kind of model."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from loopfold.config.options import LOOPS, MODEL, LoopCounts, Options, argument, option, required
+from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
+from loopfold.config.recipe import Optimizer
+from loopfold.config.records import MAX_SEED, Between, Count, Share, Size
+from loopfold.config.sizing import DEFAULT_MINUTES
+from loopfold.encoders.options import EncoderPrediction, EncoderScoring
+from loopfold.errors import require, require_range, suggest
+from loopfold.icl.options import LearnerScoring, TaskName
+from loopfold.language.options import LanguageScoring
+from loopfold.registry import COMMANDS
+from loopfold.training.options import RECIPE_DEFAULTS, CorpusOptions, RunOptions, TextOptions
+
+PLAN_WIDTH, STUDY_STEPS = 256, 1000
+MAX_LAYOUTS, MAX_SEEDS = 100, 100
+OBJECTIVES = {name.removeprefix("train "): one for name, one in COMMANDS.items() if one.job}
+
+Match = Literal["time", "steps", "macs", "parameters"]
+
+
+class Plan(ModelOptions, kw_only=False):
+    """Draw a model and count what it costs, without building it."""
+
+    defaults = RECIPE_DEFAULTS | {"width": f"{PLAN_WIDTH}, or by --device and the budget"}
+
+    layout: str = argument("A layout, such as 1-2x4e/2-1, or a preset, such as moeut-44m.")
+    vocab_size: int | None = option("", unset=DEFAULT_VOCABULARY)
+    loops: LoopCounts | None = option(LOOPS, unset="as written")
+    encoder: bool = option("Count it as an encoder with no head.", False)
+    batch_size: Size | None = option("As in train.")
+    micro_batch: Size | None = option("As in train.")
+    processes: Size = option("That train together.", 1)
+    shard: bool = option("As in train.", False)
+    recompute: bool = option("As in train.", False)
+    optimizer: Optimizer | None = option("")
+    device: str | None = option("Show train lm's defaults for a device, or for a GPU such as H100.")
+    minutes: float | None = option("The budget of those defaults.", unset=DEFAULT_MINUTES)
+    steps: int | None = option("In place of minutes.")
+
+
+class Prepare(CorpusOptions):
+    """Tokenise text ahead of time, into a folder that `train --data` takes."""
+
+
+class Evaluate(LearnerScoring, LanguageScoring, EncoderScoring):
+    """Score a language model on text, an encoder on a labelled file, or a learner on prompts."""
+
+
+class Predict(EncoderPrediction):
+    """Write a file's rows as CSV, each with an encoder's prediction or embedding."""
+
+
+class Compare(ModelOptions, RunOptions, TextOptions):
+    """Train several layouts on equal terms, and rank them."""
+
+    defaults = RECIPE_DEFAULTS | {
+        "width": "derived for the first layout",
+        "steps": f"{STUDY_STEPS}, unless time is matched",
+    }
+
+    layouts: tuple[str, ...] = argument(
+        "Layouts or presets. Each may carry flags of its own, as in 2x2e,experts=8.", kw_only=False
+    )
+    data: tuple[Path, ...] = option("As in train: text, a prepared folder or tables.", ())
+    objective: str = option(f"What to train: {', '.join(OBJECTIVES)}.", "lm")
+    match: Match | None = option("What all have equal.", unset="the budget")
+    tolerance: Share = option("How far a matched size may be off, as a share.", 0.02)
+    seeds: int = option("Runs of each layout, from --seed on.", 3)
+    tune: Annotated[int, Between(0, 32)] = option("Learning rates to try for each layout.", 0)
+    tune_share: Annotated[float, Between(0.001, 1)] = option("Of the budget, for a trial.", 0.25)
+    test: tuple[Path, ...] = option("Text to rank by, which no tuning sees.", (), unset="held-out")
+    workers: Annotated[int, Between(1, 256)] = option("Runs at a time, sharing the threads.", 1)
+    task: TaskName | None = option("As in train icl.")
+    dims: int | None = option("As in train icl.")
+    examples: int | None = option("As in train icl or train table.")
+
+    @property
+    def matched(self) -> Match:
+        return self.match or ("time" if self.steps is None else "steps")
+
+    def check(self) -> None:
+        super().check()
+        require(
+            2 <= len(self.layouts) <= MAX_LAYOUTS,
+            f"give from 2 to {MAX_LAYOUTS} layouts, as in loopfold compare 4 2x2 2x2e",
+        )
+        require(
+            self.objective in OBJECTIVES,
+            f"unknown objective {self.objective!r:.40}; {suggest(self.objective, OBJECTIVES)}",
+        )
+        require_range("seeds", self.seeds, 1, min(MAX_SEEDS, MAX_SEED - self.seed + 1))
+        require(self.tune != 1, "one trial leaves nothing to choose; give --tune 2 or more")
+        if self.match in ("time", "steps"):
+            wanted, other = ("minutes", "steps") if self.match == "time" else ("steps", "minutes")
+            require(
+                getattr(self, other) is None,
+                f"--match {self.match} takes --{wanted}, not --{other}",
+            )
+        require(not self.shard, "compare takes no --shard, since it does not run under torchrun")
+        require(self.objective == "lm" or not self.test, "--test is for --objective lm")
+
+
+class Report(Options):
+    """Write the report.html of a run or a study again."""
+
+    folder: Path = argument("The --out of a run or a study, finished or not.", kw_only=False)
+
+
+class Export(Options, kw_only=False):
+    """Write a model for ONNX Runtime or for transformers."""
+
+    model: Path = argument(MODEL)
+    out: Path = required("The folder to write.")
+    format: Literal["onnx", "transformers"] | None = option("", unset="onnx only for an encoder")
+
+
+class ImportMoeut(Options, kw_only=False):
+    """Turn a checkpoint of the MoEUT authors' code into a model folder."""
+
+    file: Path = argument("A safetensors or torch file.")
+    depth: Count = required("Layers in all: the group size times the loops.")
+    ff_active: int = required("Feed-forward experts that a token uses.")
+    attention_active: int = required("Attention experts that a token uses in each head.")
+    out: Path = required("The folder to write.")
+    tokenizer: str | None = option("A tokenizer.json or a hub name. Without one it takes only ids.")

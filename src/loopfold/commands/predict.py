@@ -1,0 +1,22 @@
+"""`loopfold predict`"""
+
+from loopfold.commands.options import Predict
+from loopfold.config.kind import kind_named
+from loopfold.config.options import Result, takes
+from loopfold.errors import LoopfoldError
+from loopfold.hardware import keep_freed_memory
+from loopfold.interop.opening import open_model
+from loopfold.registry import find
+from loopfold.report.sheet import require_writable
+
+
+@takes(Predict)
+def predict(options: Predict) -> Result:
+    """Streams CSV to `out`. Without it, the result holds a list for each of the new columns."""
+    require_writable(options.out, options.file)
+    model = open_model(options.model, options.device, options.loops)
+    kind = kind_named(model.config.kind)
+    if kind.predict is None:
+        raise LoopfoldError(f"{options.model} is {kind.noun}; give an encoder")
+    keep_freed_memory()
+    return find(kind.predict)(model, options)

@@ -1,0 +1,57 @@
+"""The configs of the dense MLP and of σ-MoE."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
+
+from loopfold.config.parts import FeedForwardPart, PartCost, require_routing
+from loopfold.config.records import MAX_SIZE, Share, Size, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLP(FeedForwardPart):
+    kind: Literal["mlp"] = "mlp"
+    activation: Literal["relu2", "relu", "gelu", "gelu_tanh", "silu"] = "relu2"
+    gated: bool = False
+    bias: bool = False
+
+    def resolve(self, width: int) -> Self:
+        return replace(self, hidden=self.hidden or (8 * width // 3 if self.gated else 4 * width))
+
+    def cost(self, width: int) -> PartCost:
+        assert self.hidden
+        inputs = 2 if self.gated else 1  # matrices that read the residual stream
+        weights = (inputs + 1) * width * self.hidden
+        biases = inputs * self.hidden + width if self.bias else 0
+        kept = 2 * inputs - 1 if self.activation == "relu" else 2 * inputs  # ReLU needs no input
+        return PartCost(weights + biases, weights, kept * self.hidden)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SigmaMoE(FeedForwardPart):
+    kind: Literal["sigma-moe"] = "sigma-moe"
+    experts: Size | None = None
+    active: Size | None = None
+    expert_dropout: Share = 0.0
+    balance: Weight = 0.01
+
+    has_experts = True
+    flags: ClassVar = {
+        "experts": "experts",
+        "active": "ff_active",
+        "hidden": "expert_width",
+        "expert_dropout": "expert_dropout",
+    }
+
+    def check(self) -> None:
+        require_routing(self.experts, self.active)
+
+    def resolve(self, width: int) -> Self:
+        hidden = self.hidden or min(128, width)
+        active = self.active or min(max(2, round(2 * width / hidden)), self.experts or MAX_SIZE)
+        return replace(self, hidden=hidden, active=active, experts=self.experts or 8 * active)
+
+    def cost(self, width: int) -> PartCost:
+        assert self.experts and self.active and self.hidden
+        router, matrix = width * self.experts, width * self.hidden
+        stack, kept = self.experts * matrix, self.active * self.hidden + 2 * self.experts
+        return PartCost(router + 2 * stack, router + 2 * self.active * matrix, kept, stack)

@@ -1,0 +1,34 @@
+"""What a kind of model tells the rest of the library. Each application describes its own."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from loopfold.config.parts import PartCost
+from loopfold.registry import MODELS, find
+
+if TYPE_CHECKING:
+    from loopfold.config.model import ModelConfig
+
+
+class ModelKind(ABC):
+    """`model`, `evaluate` and `predict` are places, as in `registry`."""
+
+    noun: str  # in messages
+    model: str  # its torch module
+    evaluate: str | None = None  # scores a model. Its `options` parameter says which flags it takes
+    predict: str | None = None  # runs a model on a file
+    export_format: str | None = None
+    advice: str = ""  # what scores it, if `eval` does not
+    source: str = ""  # where to get one, as the end of a message
+
+    @abstractmethod
+    def check(self, config: "ModelConfig") -> None:
+        """Refuses a config that is not a whole model of this kind."""
+
+    @abstractmethod
+    def ends(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
+        """The costs of the input map and of the head."""
+
+
+def kind_named(name: str) -> ModelKind:
+    return find(MODELS[name])()

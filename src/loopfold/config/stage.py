@@ -1,0 +1,106 @@
+"""The config of a stage: its parts, its norms and its loop."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self
+
+from loopfold.config.attention import Attention, SwitchHead
+from loopfold.config.feed_forward import MLP, SigmaMoE
+from loopfold.config.layout import MAX_LOOPS
+from loopfold.config.parts import AttentionPart, FeedForwardPart, PartCost
+from loopfold.config.records import Between, Record, Share, SizeOrZero
+from loopfold.errors import require
+
+Injection = Literal["none", "add", "multiply", "linear"]
+Placement = Literal["pre", "post", "peri"]
+NormKind = Literal["rms", "layer"]
+Pooling = Literal["mean", "max", "linear"]
+LoopOrder = Literal["abcabc", "aabbcc"]
+LoopCount = Annotated[int, Between(1, MAX_LOOPS)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Record):
+    kind: NormKind = "rms"
+    placement: Placement | None = None  # peri in an expert stage, otherwise pre
+    eps: Share = 1e-5
+
+
+def norm_parameters(norm: Norm | None, width: int) -> int:
+    return 0 if norm is None else width * (2 if norm.kind == "layer" else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(Record):
+    """A pass is Z = norm(blocks(inject(Z, E) + positions)), where E is the stage's input."""
+
+    inject: Injection | None = None  # add if there is a window or a draw, otherwise none
+    order: LoopOrder = "abcabc"
+    window: LoopCount | None = None  # only this many last passes keep gradients
+    min_loops: LoopCount | None = None  # training draws the count from here to the written one
+    norm: bool = False
+    positions: SizeOrZero = 0  # rows of a learned table
+    damping: float = 0.0  # the share of the old Z that a pass keeps
+
+    def check(self) -> None:
+        require(0 <= self.damping < 1, f"damping must be from 0 to below 1, not {self.damping}")
+        require(
+            not (self.window and self.inject == "none"),
+            "a gradient window needs injection, or earlier stages get no gradient; use inject add",
+        )
+        extras = self.window, self.min_loops, self.norm, self.positions, self.damping
+        require(
+            self.order == "abcabc" or not (any(extras) or self.inject not in (None, "none")),
+            "the aabbcc order has no passes, so it takes no injection, window, drawn loops, "
+            "damping, pass norm or pass positions",
+        )
+
+    def resolve(self) -> Self:
+        default: Injection = "add" if self.window or self.min_loops else "none"
+        return replace(self, inject=self.inject or default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageConfig(Record):
+    attention: AttentionPart | None = None  # by default each has experts if the stage has an e
+    feed_forward: FeedForwardPart | None = None
+    norm: Norm = Norm()
+    loop: Loop = Loop()
+    pool: Pooling = "mean"  # of the fold that leads into this stage
+    dropout: Share = 0.0
+    shares: int | None = None  # the index of an earlier stage whose blocks this one runs
+
+    @property
+    def parts(self) -> tuple[AttentionPart, FeedForwardPart]:
+        """Once resolved."""
+        assert self.attention and self.feed_forward
+        return self.attention, self.feed_forward
+
+    def with_default_parts(self, experts: bool) -> Self:
+        attention = self.attention or (SwitchHead() if experts else Attention())
+        feed_forward = self.feed_forward or (SigmaMoE() if experts else MLP())
+        return replace(self, attention=attention, feed_forward=feed_forward)
+
+    def resolve(self, width: int, experts: bool) -> Self:
+        attention, feed_forward = self.with_default_parts(experts).parts
+        require(
+            experts == (attention.has_experts or feed_forward.has_experts),
+            "a stage has SwitchHead or SigmaMoE parts exactly when the layout marks it with e",
+        )
+        default: Placement = "peri" if experts else "pre"
+        return replace(
+            self,
+            attention=attention.resolve(width),
+            feed_forward=feed_forward.resolve(width),
+            norm=replace(self.norm, placement=self.norm.placement or default),
+            loop=self.loop.resolve(),
+        )
+
+    @property
+    def normalises_feed_forward(self) -> bool:
+        """Peri-layernorm feeds only routers and softmaxes, and a dense MLP has neither."""
+        return self.norm.placement != "peri" or self.parts[1].has_experts
+
+    def block_cost(self, width: int) -> PartCost:
+        norms = (2 if self.normalises_feed_forward else 1) * norm_parameters(self.norm, width)
+        costs = PartCost(norms, 0, 4 * width), *(part.cost(width) for part in self.parts)
+        return PartCost._make(map(sum, zip(*costs, strict=True)))

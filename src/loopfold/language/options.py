@@ -1,0 +1,74 @@
+"""The options of the commands for language models."""
+
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Literal
+
+from loopfold.config.options import (
+    DEVICE,
+    LOOPS,
+    MODEL,
+    LoopCounts,
+    Plots,
+    Scoring,
+    argument,
+    option,
+)
+from loopfold.config.records import Count
+from loopfold.config.sampling import Sampling
+from loopfold.config.schedule import DEFAULT_THRESHOLD
+from loopfold.errors import require
+from loopfold.training.options import RECIPE_DEFAULTS, TextRunOptions
+
+THRESHOLD = "With --loops auto, a higher one leaves a language model's loop sooner."
+THRESHOLDS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.65, 0.8)
+
+
+class TrainLM(TextRunOptions):
+    """Train a language model."""
+
+    defaults = RECIPE_DEFAULTS | {"layout": "1e-2e with --outer convolution and few experts"}
+
+    init: Path | None = option("A model to go on from, as a folder or a hub name.")
+
+
+class Generate(Sampling, kw_only=False):
+    """Continue text with a language model."""
+
+    model: Path = argument(MODEL)
+    prompt: tuple[str, ...] = option(
+        "Repeat the flag for a batch. Write --prompt=-x for -x.", MISSING, repeats=True
+    )
+    stop: tuple[str, ...] = option("End a text just before this. Repeatable.", (), repeats=True)
+    loops: Literal["auto"] | LoopCounts | None = option(f"{LOOPS} Or auto.", unset="as written")
+    threshold: float | None = option(THRESHOLD, unset=DEFAULT_THRESHOLD)
+    stream: bool | None = option(
+        "Print text as it comes.", unset="on, but not with --json or in Python"
+    )
+    device: str = option(DEVICE, "auto")
+
+    def check(self) -> None:
+        super().check()
+        require(self.prompt and all(self.prompt), "the prompt is empty; give some text in --prompt")
+        require(all(self.stop), "a stop string is empty; give some text in --stop")
+
+
+class _OnText(Scoring, kw_only=False):
+    threshold: float | None = option(THRESHOLD, unset=DEFAULT_THRESHOLD)
+    sweep: bool = option("Plot a language model's quality against its decoding speed.", False)
+    thresholds: tuple[float, ...] = option("Those of the sweep.", (), unset=THRESHOLDS)
+    tasks: tuple[str, ...] = option(
+        "lambada, blimp, cbt, hellaswag, piqa, arc_easy, all, or any task of lm-eval.", ()
+    )
+    limit: Count | None = option("Score the first so many items of each task, or of each part.")
+
+
+class LanguageScoring(Plots, _OnText):
+    def check(self) -> None:
+        super().check()
+        require(self.tasks or self.limit is None, "--limit is for --tasks; give both")
+        require(self.sweep or not self.thresholds, "--thresholds is for --sweep; give both")
+        require(
+            not self.sweep or not (self.tasks or self.loops or self.threshold),
+            "--sweep tries every count on text, so it takes no --tasks, --loops or --threshold",
+        )

@@ -1,0 +1,107 @@
+"""The options that the training commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from loopfold.config.options import DEVICE, QUIET, FileOptions, Options, option, required
+from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
+from loopfold.config.presets import PRESETS, preset_training
+from loopfold.config.recipe import Budget, Decay, Optimizer, Recipe
+from loopfold.config.records import Between, Count, Seed
+from loopfold.config.sizing import DEFAULT_MINUTES
+from loopfold.errors import require, require_extra
+
+RECIPE_DEFAULTS = vars(Recipe()) | {
+    "learning_rate": f"{Recipe.learning_rate}; less for a wide model on a GPU",
+    "batch_size": f"{Recipe.batch_size}; more on a GPU",
+}
+
+
+class RecipeOptions(Options):
+    """Each one that is given overrides the command's default recipe, or the preset's."""
+
+    group, defaults = "recipe", RECIPE_DEFAULTS
+
+    optimizer: Optimizer | None = option("Muon leaves embeddings, norms and routers to AdamW.")
+    learning_rate: float | None = option("The peak.")
+    weight_decay: float | None = option("")
+    batch_size: int | None = option("Sequences in a step, over all processes.")
+    clip: float | None = option("The largest gradient norm; 0 is no limit.")
+    warmup_steps: int | None = option("")
+    decay: Decay | None = option("Of the learning rate.")
+
+
+class RunOptions(RecipeOptions):
+    group = "run"
+
+    out: Path = required("The folder to write. The same command again resumes the run there.")
+    minutes: float | None = option("Wall time, counted across resumes.", unset=DEFAULT_MINUTES)
+    steps: int | None = option("In place of minutes.")
+    seed: Seed = option("Of the weights, the order of the data and all else that is drawn.", 0)
+    device: str = option(DEVICE, "auto")
+    precision: Literal["auto", "float32", "bfloat16"] = option("Of matrix products.", "auto")
+    micro_batch: Count | None = option("Sequences in one forward pass.", unset="what fits")
+    recompute: bool = option("Save memory by running blocks again in the backward pass.", False)
+    shard: bool = option("Under torchrun, use FSDP2 in place of DDP.", False)
+    compile: bool | None = option(
+        "Compile the step, and replay it as a CUDA graph.", unset="on CUDA, if the budget repays it"
+    )
+    save_every: Count | None = option("Steps between checkpoints.", unset="a tenth of the budget")
+    log_every: Count = option("Steps between lines of metrics.jsonl.", 10)
+    tensorboard: bool = option("Also log to OUT/tensorboard.", False)
+    quiet: bool = option(QUIET, False)
+
+    def check(self) -> None:
+        super().check()
+        if self.tensorboard:
+            require_extra("tensorboard", "--tensorboard", "tensorboard")
+
+    def budget(self, default: Budget | None = None) -> Budget:
+        if self.steps is None and self.minutes is None:
+            return default or Budget(minutes=DEFAULT_MINUTES)
+        return Budget(steps=self.steps, minutes=self.minutes)
+
+
+class NewRunOptions(RunOptions):
+    layout: str | None = option("Such as 1-2x4e/2-1.")
+    preset: str | None = option("A paper's model and recipe, in place of a layout.")
+
+    def check(self) -> None:
+        super().check()
+        require(None in (self.layout, self.preset), "give --layout or --preset, not both")
+        require((self.layout or "").lower() not in PRESETS, f"give {self.layout} as --preset")
+
+    def budget(self, default: Budget | None = None) -> Budget:
+        return super().budget(default if self.preset is None else preset_training(self.preset)[1])
+
+
+class TextOptions(FileOptions):
+    group = "text"
+
+    valid: tuple[Path, ...] = option("Text to validate on.", (), unset="held out from the data")
+    field: str | None = option("The field or column with the text.", unset="text, or else content")
+    tokenizer: str | None = option("bpe, bytes, a tokenizer.json or a hub name.", unset="bpe")
+    vocab_size: Annotated[int, Between(257, 1 << 20)] | None = option(
+        "Of a BPE, which is trained on the data.", unset=DEFAULT_VOCABULARY
+    )
+
+    def check(self) -> None:
+        super().check()
+        require(
+            self.vocab_size is None or self.tokenizer in (None, "bpe"),
+            f"the tokenizer {self.tokenizer} has a size of its own; leave out --vocab-size",
+        )
+
+
+class CorpusOptions(TextOptions):
+    data: tuple[Path, ...] = required("Text, JSON Lines or Parquet files, or folders of them.")
+    out: Path = required("The folder to write.")
+    quiet: bool = option(QUIET, False)
+
+    def check(self) -> None:
+        super().check()
+        require(self.data, "no data is given; name at least one file or folder in --data")
+
+
+class TextRunOptions(ModelOptions, NewRunOptions, CorpusOptions):
+    pass
