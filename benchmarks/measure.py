@@ -25,8 +25,7 @@ class RandomTokens(NextToken):
     """A language model's objective, without a text."""
 
     def __init__(self, model):
-        Objective.__init__(self)
-        self.model = model
+        Objective.__init__(self, model, batch_size=0, seed=0)
 
     def batch(self, step, rows):
         config = self.model.config

@@ -19,7 +19,7 @@ from loopfold.hardware import Hardware, keep_freed_memory
 from loopfold.training import update
 from loopfold.training.distributed import parallel
 from loopfold.training.distributed.group import ProcessGroup, world
-from loopfold.training.distributed.shards import keeping_own_parts
+from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.update import Updater
 
 VOCABULARY, CONTEXT = 4096, 256
@@ -28,7 +28,7 @@ VOCABULARY, CONTEXT = 4096, 256
 def updater(layout, width, batch_size, shard=False, recompute=False):
     config = from_layout(layout, ModelOptions(context=CONTEXT), width, VOCABULARY)
     torch.manual_seed(0)
-    with keeping_own_parts() if shard else nullcontext():
+    with building_own_shards() if shard else nullcontext():
         model = loopfold.LanguageModel(config)
     model.trunk.recompute = recompute
     hardware = Hardware(torch.device("cpu"), torch.float32, shard)
@@ -36,9 +36,9 @@ def updater(layout, width, batch_size, shard=False, recompute=False):
 
 
 def seconds_a_step(case):
-    """The contestants take turns. While the lead steps alone, the other process waits."""
+    """The contestants take turns. While rank 0 steps alone, the other process waits."""
     keep_freed_memory()
-    members, half = world(), case | {"batch_size": case["batch_size"] // 2}
+    ranks, half = world(), case | {"batch_size": case["batch_size"] // 2}
     ddp, fsdp = updater(**case), updater(**case, shard=True)
     with outside_the_group():
         alone, unconnected = updater(**case), updater(**half)
@@ -47,10 +47,10 @@ def seconds_a_step(case):
         if not is_idle:
             with outside_the_group():
                 made.step(0, 1e-3)
-        members.most(0)
+        ranks.all_reduce_max(0)
 
     runs = {
-        "one process": lambda: step_outside(alone, is_idle=not members.is_rank_zero),
+        "one process": lambda: step_outside(alone, is_idle=not ranks.is_rank_zero),
         "DDP": lambda: ddp.step(0, 1e-3),
         "FSDP2": lambda: fsdp.step(0, 1e-3),
         "two halves that exchange nothing": lambda: step_outside(unconnected),
@@ -90,7 +90,7 @@ def peak_bytes(case):
     return peak_and_seconds(work)[0] * 2**20
 
 
-def member(rank, size, port, function, cases, results):
+def rank_process(rank, size, port, function, cases, results):
     if size > 1:
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), **address)
@@ -104,7 +104,7 @@ def on(size, function, *cases):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    torch.multiprocessing.spawn(member, (size, port, function, cases, results), size)
+    torch.multiprocessing.spawn(rank_process, (size, port, function, cases, results), size)
     return results.get()
 
 

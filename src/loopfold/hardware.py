@@ -95,7 +95,7 @@ class Hardware:
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's
         return min(limits) // on_this_host()[1] if limits else None
 
-    def rows_at_once(self, context: int, fixed_bytes: int, bytes_per_token: int) -> int:
+    def micro_batch(self, context: int, fixed_bytes: int, bytes_per_token: int) -> int:
         """A micro-batch that keeps the device busy and fits in its memory."""
         rows = max(1, (4096 if self.device.type == "cpu" else 32_768) // context)
         if self.memory is None:
@@ -126,14 +126,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def out_of_memory(device: torch.device, rows: Callable[[], int]) -> Iterator[None]:
-    """`rows` gives the size of the micro-batch at the time."""
+def out_of_memory(device: torch.device, size: Callable[[], int]) -> Iterator[None]:
+    """`size` gives that of the micro-batch at the time."""
     try:
         yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        fewer = f"--micro-batch {rows() // 2}, " if rows() > 1 else ""
+        fewer = f"--micro-batch {size() // 2}, " if size() > 1 else ""
         raise LoopfoldError(
             f"{device} ran out of memory; repeat the command with {fewer}--recompute, or --shard "
             "under torchrun, or start a run with a smaller --width or --context. What was saved "

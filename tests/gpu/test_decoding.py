@@ -36,7 +36,7 @@ def test_a_fused_visit_equals_the_full_pass(attention, mlp, norm, device):
     with torch.no_grad():
         expected = model(ids, mask).logits[:, 300:]
         model(ids[:, :300], mask[:, :300], cache=cache)
-        assert fused_gpu.takes(expected[:, :1])
+        assert fused_gpu.can_decode(expected[:, :1])
         with mock.patch.object(type(model.trunk.stages[0].blocks[0].attention), "attend", None):
             found = [model(ids[:, [place]], cache=cache).logits for place in (300, 301)]
     assert_close(torch.cat(found, 1), expected, rtol=1e-4, atol=1e-4)

@@ -11,7 +11,7 @@ from loopfold import Learner, LoopfoldError, Prompt
 from loopfold.config.cost import cost
 from loopfold.config.presets.looped import paper_learner
 from loopfold.icl.config import tuned_learner
-from loopfold.icl.settling import TOLERANCE
+from loopfold.icl.learner import TOLERANCE
 from tests.support import randomised
 
 PROMPT = Prompt(dims=3, examples=6, scale=2)

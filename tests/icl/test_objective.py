@@ -22,8 +22,8 @@ PROMPT = Prompt(dims=4, examples=8, task="linear")
 
 def test_the_windowed_loss_and_its_gradients_are_the_papers():
     model = randomised(paper_learner(PROMPT, "1x5", width=16, heads=2))
-    syllabus = replace(PAPER_CURRICULUM, loops=5, window=3, loop_curriculum=False)
-    objective = InContext(model, find_task("linear", 4), syllabus, batch_size=3, seed=0)
+    settings = replace(PAPER_CURRICULUM, loops=5, window=3, loop_curriculum=False)
+    objective = InContext(model, find_task("linear", 4), settings, batch_size=3, seed=0)
     xs, ys, _ = batch = objective.batch(0, range(3))
     loss = objective(batch)
 
@@ -67,9 +67,9 @@ def test_the_papers_recipe():
     )
 
 
-def levels(error_of_pass, **syllabus):
+def levels(error_of_pass, **settings):
     """The level at each of 1,000 steps, for a learner whose errors are given."""
-    curriculum, seen = Curriculum(CurriculumConfig(**syllabus), Prompt(dims=20, examples=40)), []
+    curriculum, seen = Curriculum(CurriculumConfig(**settings), Prompt(dims=20, examples=40)), []
 
     def probe():
         errors = [error_of_pass(n + 1) for n in range(curriculum.level.loops)]

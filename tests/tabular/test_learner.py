@@ -5,7 +5,8 @@ import torch
 
 import loopfold
 from loopfold.config.cost import cost
-from loopfold.nn.frame import Scope, TableFrame
+from loopfold.nn.frame import Scope
+from loopfold.tabular.attention import TableFrame
 from loopfold.tabular.config import table_config
 from loopfold.tabular.learner import TableLearner
 

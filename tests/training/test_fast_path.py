@@ -33,8 +33,7 @@ CPU = Hardware.choose("cpu")
 
 class MadeUpTokens(NextToken):
     def __init__(self, model):
-        Objective.__init__(self)
-        self.model = model
+        Objective.__init__(self, model, batch_size=0, seed=0)
 
     def batch(self, step, rows):
         windows = torch.arange(len(rows) * 13).view(-1, 13) * (step + 3) % 23

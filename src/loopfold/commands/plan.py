@@ -47,7 +47,7 @@ def plan(options: Plan) -> Result:
         )
     counted = cost(config, options.loops, options.recompute)
     recipe = override(recipe, batch_size=options.batch_size, optimizer=options.optimizer)
-    rows = recipe.rows_for_each(options.processes)
+    rows = recipe.batch_per_rank(options.processes)
     at_once = min(options.micro_batch or rows, rows)
     activations = at_once * config.context * counted.activation_bytes_per_token
     footprint = Footprint(config, recipe.optimizer, options.processes, options.shard)

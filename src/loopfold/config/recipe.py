@@ -20,7 +20,7 @@ class Recipe(Record):
     weight_decay: float = 0.1
     betas: tuple[float, ...] = (0.9, 0.99)
     epsilon: float = 1e-8  # AdamW's
-    batch_size: Size = 8  # rows a step
+    batch_size: Size = 8  # sequences in a step
     clip: float = 1.0  # on the gradient's norm; 0 is off
     warmup_steps: int = 20
     warmup_share: float = 0.0  # of the budget, in place of steps
@@ -33,7 +33,7 @@ class Recipe(Record):
         for name in ("learning_rate", "weight_decay", "clip", "warmup_steps"):
             require_range(name, getattr(self, name), 0, 1e30)  # beyond that, float32 overflows
 
-    def rows_for_each(self, processes: int) -> int:
+    def batch_per_rank(self, processes: int) -> int:
         rows, spare = divmod(self.batch_size, processes)
         nearest = " or ".join(str(n * processes) for n in (rows, rows + 1) if n)
         require(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from loopfold.config.schedule import Loops, draw_loops
+from loopfold.config.schedule import Loops
 from loopfold.data.text.store import MAX_HELD_OUT, Store
 from loopfold.data.text.windows import Windows, mix
 from loopfold.encoders.config import generator_of
@@ -39,7 +39,6 @@ class _Guesses(NamedTuple):
 
 class MaskedTokens(Objective):
     model: Encoder
-    metric = "loss"
 
     def __init__(
         self,
@@ -50,28 +49,26 @@ class MaskedTokens(Objective):
         seed: int,
         hides_masks: bool = False,
     ) -> None:
-        super().__init__()
-        self.model, self.masker, self.batch_size, self.seed = model, masker, batch_size, seed
-        self.hides_masks = hides_masks  # from attention, as keys
-        size = model.config.context - 3  # a window has one more, and a row two special tokens
+        super().__init__(model, batch_size, seed)
+        self.masker, self.hides_masks = masker, hides_masks  # hidden from attention, as keys
+        size = model.config.context - 3  # a window has size + 1 tokens, and CLS and SEP are added
         self.train_windows = Windows(store.train, size)
         self.valid_windows = Windows(store.valid, size)
-        self.distinct_rows = len(self.train_windows)
+        self.distinct_examples = len(self.train_windows)
 
-    def batch(self, step: int, rows: range) -> MaskedBatch:
-        numbers = range(step * self.batch_size + rows.start, step * self.batch_size + rows.stop)
+    def batch(self, step: int, indices: range) -> MaskedBatch:
+        numbers = self.example_numbers(step, indices)
         windows = self.train_windows.shuffled(self.seed, numbers)
         seeds = [mix(self.seed, number, 1) for number in numbers]
-        loops = draw_loops(self.model.config, mix(self.seed, step))
-        return self._masked(windows, seeds, loops)
+        return self._masked(windows, seeds, self.loops_at(step))
 
     def forward(self, batch: MaskedBatch) -> Loss:
         return self._judge(batch)[0]
 
-    def validate(self, rows: int) -> dict[str, float]:
+    def validate(self, micro_batch: int) -> dict[str, float]:
         sums: dict[str, Tensor] = {}
         with evaluating(self):
-            for batch in self._held_out(rows):
+            for batch in self._held_out(micro_batch):
                 loss, shares = self._judge(batch)
                 for name, (part, whole) in ({"loss": (loss.total, loss.count)} | shares).items():
                     sums[name] = sums.get(name, 0) + torch.tensor([float(part), float(whole)])
@@ -82,7 +79,7 @@ class MaskedTokens(Objective):
         return MaskedBatch(rows, rows.target_places(), loops, None)
 
     def _held_out(self, rows: int) -> Iterator[MaskedBatch]:
-        windows, device = self.valid_windows, self.model.input.embedding.weight.device
+        windows, device = self.valid_windows, self.model.device
         for number, some in enumerate(windows.in_order(rows, MAX_HELD_OUT // windows.context + 1)):
             seeds = range(number * rows, number * rows + len(some))
             yield tree_map_only(Tensor, lambda t: t.to(device), self._masked(some, seeds, None))
@@ -141,7 +138,7 @@ class ReplacedTokens(MaskedTokens):
 
 
 def _sample(logits: Tensor, uniform: Tensor) -> Tensor:
-    """From numbers that each row's own seed gave, so that the cut of a batch does not matter."""
+    """By inverse transform of given numbers, so that the micro-batch size changes no sample."""
     below = logits.softmax(2).cumsum(2)
     drawn = uniform[..., None] * below[..., -1:]
     return torch.searchsorted(below, drawn)[..., 0].clamp_max(logits.shape[2] - 1)

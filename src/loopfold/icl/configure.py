@@ -61,7 +61,7 @@ def model_and_curriculum(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig
         curriculum = replace(curriculum, loops=last.loops)
     if given:
         curriculum = replace(curriculum, window=given.stages[-1].loop.window)
-    if not injects:  # nothing then holds the state to one point, so there is no settling
+    if not injects:  # without injection the loop has no fixed point to settle on
         curriculum = replace(curriculum, loss="last", draw_loops=False, settle=0)
     names = {field.name for field in fields(CurriculumConfig)} & {
         field.name for field in fields(options)
@@ -99,7 +99,7 @@ def _preset(options: TrainICL) -> ModelConfig | None:
 
 
 def _layout(options: TrainICL, given: ModelConfig | None) -> str:
-    """Where the trainer is to choose the count, the one written here is only a stand-in."""
+    """If the curriculum chooses the loop count, the count written here is a placeholder."""
     if options.layout is not None:
         return options.layout
     shape = given.shapes[0] if given else parse_layout("1x1")[0]

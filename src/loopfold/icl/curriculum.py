@@ -39,8 +39,8 @@ class Curriculum:
         self.paper = paper_task(prompt.task)
         usual = self.paper.loops if settings.curriculum == "paper" else USUAL_LOOPS
         self.most_loops = settings.loops or (MOST_LOOPS if self._chooses_loops else usual)
-        # Tied weights learn all coordinates at once, and are only confused by many idle ones.
-        # But matching signs, on which trees are learnt, pays only with many examples of few dims.
+        # Tied weights learn all coordinates at once, so they can start with half of them. Trees
+        # start with a quarter, since they are learnt only from many examples for each dimension.
         first_tied = math.ceil(prompt.dims / (4 if prompt.task == TREES else 2))
         self.first_dims = first_tied if settings.symmetric else min(3, prompt.dims)
         self.level = Level(0, 0, 0, 0)
@@ -101,7 +101,7 @@ class Curriculum:
                 self._set_loops(level.loops + 1)
 
     def _keep_up(self, progress: float) -> None:
-        """The dimensions, and a loop count that was asked for, arrive whatever the error."""
+        """Raises the dimensions and a requested loop count on a schedule, whatever the error."""
         dims = self.first_dims + (self.prompt.dims - self.first_dims) * progress / DIMS_BY
         self._set_dims(max(self.level.dims, int(dims)))
         loops = (self.settings.loops or 0) * progress / LOOPS_BY

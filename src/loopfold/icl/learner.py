@@ -12,17 +12,35 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.presets.looped import ends_in_loop, with_last_loop
 from loopfold.config.schedule import EndPass, Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.icl.settling import MOST_PASSES, Settling
 from loopfold.models.base import Model
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.trunk import Trunk
 
 TOKENS_AT_ONCE = 4096
+TOLERANCE = 0.005  # of y's scale
+CALM_PASSES, MOST_PASSES = 2, 100
 
 
 class LearnerOutput(NamedTuple):
     predictions: Tensor  # [batch, points]: entry k has seen k examples. Log-odds, if y is binary.
     aux_loss: Tensor
+
+
+class Settling:
+    """The rule of `loops="auto"`: a prediction is final once two passes in a row barely move it."""
+
+    def __init__(self, readout: Callable[[Tensor], Tensor], scale: float, ys: Tensor) -> None:
+        self.readout, self.tolerance = readout, TOLERANCE * scale
+        self.predictions = torch.full_like(ys, torch.inf)
+        self.passes = self._calm = torch.zeros_like(ys)
+
+    def __call__(self, state: Tensor) -> bool:
+        predictions, moving = self.readout(state), self._calm < CALM_PASSES
+        calm = (predictions - self.predictions).abs() <= self.tolerance
+        self._calm = torch.where(moving, (self._calm + 1).where(calm, 0), self._calm)
+        self.predictions = torch.where(moving, predictions, self.predictions)
+        self.passes = self.passes + moving
+        return bool((self._calm >= CALM_PASSES).all())
 
 
 class Learner(Model):

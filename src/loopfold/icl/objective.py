@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.schedule import draw_loops
 from loopfold.data.text.windows import mix
 from loopfold.icl.config import CurriculumConfig
 from loopfold.icl.curriculum import Curriculum, Level
@@ -40,9 +39,8 @@ class InContext(Objective):
         batch_size: int,
         seed: int,
     ) -> None:
-        super().__init__()
-        self.model, self.source, self.settings = model, source, settings
-        self.batch_size, self.seed = batch_size, seed
+        super().__init__(model, batch_size, seed)
+        self.source, self.settings = source, settings
         self.variance = source.variance() if isinstance(source, FunctionTask) else 1.0
         self.curriculum = Curriculum(settings, model.prompt)
         self.symmetry = Symmetry(model) if settings.symmetric else None
@@ -72,12 +70,12 @@ class InContext(Objective):
             status |= {"loops": level.loops, "window": self._window or level.loops}
         return status
 
-    def batch(self, step: int, rows: range) -> PromptBatch:
+    def batch(self, step: int, indices: range) -> PromptBatch:
         xs, ys = self._prompts(self.batch_size, mix(self.seed, step))
-        loops = draw_loops(self.model.config, mix(self.seed, step))
+        loops = self.loops_at(step)
         if self.model.ends_in_loop:
             loops = (*loops[:-1], self.curriculum.draw_loops(mix(self.seed, step)))
-        weight, part = self.model.head.weight, slice(rows.start, rows.stop)
+        weight, part = self.model.head.weight, slice(indices.start, indices.stop)
         xs, ys = (values[part].to(weight.dtype) for values in (xs, ys))
         return PromptBatch(xs, ys, loops)
 
@@ -100,7 +98,7 @@ class InContext(Objective):
             penalty = penalty + settings.settle * F.mse_loss(states[-1], states[-2]) * ys.numel()
         return Loss(losses.sum(), ys.numel(), penalty)
 
-    def validate(self, rows: int) -> dict[str, float]:
+    def validate(self, micro_batch: int) -> dict[str, float]:
         """At the last point of full-sized prompts: the normalised error, or the share wrong."""
         examples = self.model.prompt.examples
         if isinstance(self.source, Tables):
@@ -133,7 +131,7 @@ class InContext(Objective):
         return ((predictions - ys) / self.model.prompt.scale).square()
 
     def _probe(self, step: int) -> Tensor:
-        """Fresh prompts, and not the batch, so that how the batch is cut changes nothing."""
+        """On fresh prompts, so that the micro-batch size cannot steer the curriculum."""
         xs, ys = self._prompts(PROBED, mix(self.seed, step, -1))
         predictions = self.model.by_pass(xs, ys)
         unit = 1 if self.model.prompt.binary else self.model.prompt.scale**2 / self.variance

@@ -5,9 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from loopfold.config.sampling import Sampling
-from loopfold.config.schedule import draw_loops
 from loopfold.data.text.store import MAX_HELD_OUT, Store
-from loopfold.data.text.windows import Windows, mix
+from loopfold.data.text.windows import Windows
 from loopfold.language.scoring import score, summed_loss, text_metrics
 from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
@@ -29,20 +28,15 @@ class NextToken(Objective):
     def __init__(
         self, model: LanguageModel, store: Store, batch_size: int, seed: int, context: int
     ) -> None:
-        super().__init__()
-        self.model, self.batch_size, self.seed = model, batch_size, seed
+        super().__init__(model, batch_size, seed)
         self.train_windows = Windows(store.train, context)
         self.valid_windows = Windows(store.valid, context)
         self.decode = store.tokenizer.decode
-        self.distinct_rows = len(self.train_windows)
+        self.distinct_examples = len(self.train_windows)
 
-    def batch(self, step: int, rows: range) -> TokenBatch:
-        first = step * self.batch_size
-        windows = self.train_windows.shuffled(
-            self.seed, range(first + rows.start, first + rows.stop)
-        )
-        loops = draw_loops(self.model.config, mix(self.seed, step))
-        return TokenBatch(windows, loops)
+    def batch(self, step: int, indices: range) -> TokenBatch:
+        windows = self.train_windows.shuffled(self.seed, self.example_numbers(step, indices))
+        return TokenBatch(windows, self.loops_at(step))
 
     def forward(self, batch: TokenBatch) -> Loss:
         inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
@@ -53,9 +47,11 @@ class NextToken(Objective):
     def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return summed_loss(self.model, hidden, targets)
 
-    def validate(self, rows: int) -> dict[str, float]:
+    def validate(self, micro_batch: int) -> dict[str, float]:
         windows, split = self.valid_windows, self.valid_windows.split
-        batches = windows.in_order(rows, most=MAX_HELD_OUT // windows.context + len(split.spans))
+        batches = windows.in_order(
+            micro_batch, most=MAX_HELD_OUT // windows.context + len(split.spans)
+        )
         nats, tokens = score(self.model, batches, split.end, None)
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
 

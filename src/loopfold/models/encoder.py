@@ -84,7 +84,7 @@ class Encoder(Model):
         readable: Tensor | None = None,
         trace: Trace | None = None,
     ) -> EncoderOutput:
-        """The forward pass short of the head."""
+        """The forward pass without the head."""
         mask = checked_mask(ids, mask)
         require(
             types is None or (types.shape == ids.shape and not types.is_floating_point()),

@@ -68,7 +68,7 @@ class LanguageModel(Model):
         cache: Cache | None = None,
         trace: Trace | None = None,
     ) -> TrunkOutput:
-        """The forward pass short of the head."""
+        """The forward pass without the head."""
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
         return self.trunk(self.input(ids, mask, cache), mask, loops=loops, cache=cache, trace=trace)
 

@@ -39,7 +39,7 @@ class StageCache:
         by_state[rows, index, number + 1 :] = by_state[rows, index, number : number + 1]
 
     def repeat_one(self, number: int, index: int) -> None:
-        """The same for a lone row on a CPU, where numpy starts much sooner than torch."""
+        """The same for a batch of one on a CPU, where numpy has much less overhead than torch."""
         assert self.data is not None
         state = self.data.numpy()[..., index, :]
         state[number + 1 :] = state[number]

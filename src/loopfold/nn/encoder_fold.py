@@ -25,7 +25,9 @@ def encoder_frames(
     rule, mask = config.encoder, tokens.real if mask is None else mask
     assert rule
     frame = EncoderFrame(
-        *(tokens.start, tokens.count, tokens.size),
+        start=tokens.start,
+        count=tokens.count,
+        size=tokens.size,
         mask=mask,
         readable=mask if readable is None else readable,
         types=types,
@@ -42,7 +44,7 @@ def encoder_frames(
 
 def _windows(fine: EncoderFrame, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
     """[coarse states, r]: the fine slots in each window, and whether they exist."""
-    kept, lead = fine.size, fine.apart * (r - 1)
+    kept, lead = fine.size, r - 1 if fine.apart else 0
     if rule.truncate:  # never down to CLS alone
         kept = torch.sym_max(kept - (r - 1), torch.sym_min(kept, 2))
     device = fine.mask.device
@@ -61,7 +63,10 @@ def _coarser(fine: EncoderFrame, r: int, rule: EncoderConfig) -> EncoderFrame:
 
     mask = pooled(fine.mask)
     return EncoderFrame(
-        *(fine.start, mask.sum(1), members.shape[0], fine.stride * r),
+        start=fine.start,
+        count=mask.sum(1),
+        size=members.shape[0],
+        stride=fine.stride * r,
         mask=mask,
         readable=pooled(fine.readable),
         types=None if fine.types is None else fine.types[:, members[:, 0]],
@@ -96,7 +101,7 @@ class EncoderUnpool(Unpooler):
         self, x: Tensor, coarse: EncoderFrame, fine: EncoderFrame, held: None
     ) -> tuple[Tensor, None]:
         r, width = self.ratio, x.shape[2]
-        index = fine.index[0] + fine.apart * (r - 1)
+        index = fine.index[0] + (r - 1 if fine.apart else 0)
         if self.weight is None:
             index = index // r
         else:

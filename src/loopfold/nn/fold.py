@@ -14,7 +14,7 @@ from loopfold.nn.frame import Frame, take
 
 
 def _after(held: Tensor | None, x: Tensor, n: int, frame: Frame) -> tuple[Tensor, Tensor]:
-    """x behind the n states before it, and the last n real states of that."""
+    """x with the n states before it in front, and the last n real states for the next call."""
     joined = F.pad(x, (0, 0, n, 0)) if held is None else torch.cat([held, x], dim=1)
     if frame.unpadded:
         return joined, joined[:, -n:]

@@ -29,7 +29,7 @@ class Frame:
     angles: dict[tuple[int, float, torch.dtype], Angles] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # In decoding each small operator counts, so a cached frame is also known to Python.
+        # Small tensor operators slow decoding down, so a cached frame also keeps Python lists.
         self._starts: list[int] = self.start.tolist() if self.cached else [0]
         self._counts: list[int] = self.count.tolist() if self.cached else [0]
         self.past = max(self._starts)  # the longest row in the cache
@@ -52,9 +52,9 @@ class Frame:
         return Frame(start, count, ceil_div(self.size, stride), stride)
 
     def only(self, slots: Tensor, count: Tensor) -> "Frame":
-        """Of a cached frame, the first `count` [batch] of `slots` [batch, sequence], which rise."""
+        """A cached frame with only the first `count` [batch] of the ascending `slots`."""
         frame = Frame(self.start, count, slots.shape[1], self.stride, cached=True)
-        spare = self.past + self.size - self._is_part  # where padding is cached, past all states
+        spare = self.past + self.size - int(self._is_part)  # padding is cached past all states
         frame.past, frame._is_part = spare + 1 - frame.size, True
         frame._index = self.index.gather(1, slots).where(frame.real, spare)
         return frame
@@ -115,7 +115,7 @@ class EncoderFrame(Frame):
     @property
     def positions(self) -> Tensor:
         """Of each window's first token."""
-        return (self.index * self.stride - self.apart * (self.stride - 1)).clamp_min(0)
+        return (self.index * self.stride - (self.stride - 1 if self.apart else 0)).clamp_min(0)
 
     @property
     def real(self) -> Tensor:
@@ -124,24 +124,6 @@ class EncoderFrame(Frame):
     def first(self) -> "EncoderFrame":
         types = None if self.types is None else self.types[:, :1]
         return replace(self, size=1, angles={}, mask=self.mask[:, :1], types=types)
-
-
-@dataclass(kw_only=True)
-class TableFrame(Frame):
-    """The rows of tables, which have coordinates and no order. The examples come first."""
-
-    points: Tensor  # [tables, heads, size, columns]
-    others: Tensor  # [examples, examples]: added to scores, it hides each example from itself
-
-    @classmethod
-    def of(cls, points: Tensor, examples: int) -> "TableFrame":
-        start, size = points.new_zeros(1, dtype=torch.long), points.shape[2]
-        others = points.new_zeros(examples, examples).fill_diagonal_(-torch.inf)
-        return cls(start, start + size, size, points=points, others=others)
-
-    @property
-    def examples(self) -> int:
-        return len(self.others)
 
 
 @dataclass(frozen=True)
@@ -171,7 +153,7 @@ def take(states: Tensor, index: Tensor) -> Tensor:
 
 
 def to_front(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """To put each row's true slots first: where each slot goes, and which one each place gets."""
+    """The permutation that moves each row's true slots to the front, and its inverse."""
     seen, slots = mask.long().cumsum(1), torch.arange(mask.shape[1], device=mask.device)
     places = torch.where(mask, seen - 1, seen[:, -1:] + slots - seen)
     return places, torch.zeros_like(places).scatter(1, places, slots.expand_as(places))

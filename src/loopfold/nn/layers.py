@@ -1,4 +1,4 @@
-"""Linear maps, norms and position tables, and how they start out."""
+"""Linear maps, norms, position tables and input injection, and how they are initialised."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.model import Init
-from loopfold.config.stage import Norm
+from loopfold.config.stage import Injection, Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import linear
 from loopfold.kernels.rowwise import rms_norm
@@ -21,7 +21,7 @@ class InitScales(NamedTuple):
     inner: float
     output: float  # of the matrices that write to the residual stream
     unit_experts: bool = False
-    redraw: Callable[[nn.Module], None] | None = None  # a block's last step in being made
+    redraw: Callable[[nn.Module], None] | None = None  # initialises a block again once it is built
 
     @classmethod
     def of(cls, init: Init, depth: int, blocks: int) -> "InitScales":
@@ -93,7 +93,7 @@ class Positions(nn.Embedding):
     def of(self, frame: Frame) -> Tensor:
         positions = frame.positions * frame.real
         may_pass = frame.cached or (frame.size - 1) * frame.stride >= self.num_embeddings
-        if may_pass and not isinstance(frame, FixedFrame):  # whose maker has seen to that
+        if may_pass and not isinstance(frame, FixedFrame):  # `Replay` has checked its length
             require(
                 positions.max() < self.num_embeddings,
                 f"the input is longer than the model's {self.num_embeddings} learned positions",
@@ -112,3 +112,24 @@ def build_norm(config: Norm | None, width: int) -> nn.Module:
     if config is None:
         return nn.Identity()
     return (nn.LayerNorm if config.kind == "layer" else RMSNorm)(width, eps=config.eps)
+
+
+class Injector(nn.Module):
+    """How a stage's input enters each pass."""
+
+    def __init__(self, width: int, kind: Injection | None) -> None:
+        super().__init__()
+        self.kind = kind
+        if kind == "linear":  # of the state and the input side by side; starts as their sum
+            self.weight = nn.Parameter(torch.eye(width).repeat(1, 2))
+
+    def initial(self, entry: Tensor) -> Tensor:
+        """The state before the first pass."""
+        if self.kind == "none":
+            return entry
+        return torch.full_like(entry, 1 if self.kind == "multiply" else 0)
+
+    def forward(self, state: Tensor, entry: Tensor) -> Tensor:
+        if self.kind == "linear":
+            return linear(torch.cat([state, entry], dim=-1), self.weight).to(state.dtype)
+        return state * entry if self.kind == "multiply" else state + entry

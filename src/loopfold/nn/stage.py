@@ -20,8 +20,7 @@ from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
 from loopfold.nn.exits import Exits
 from loopfold.nn.fold import CausalPool, CausalUnpool
 from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
-from loopfold.nn.inject import Injector
-from loopfold.nn.layers import InitScales, Positions, build_norm
+from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
 from loopfold.nn.routing import Balance, Routes
 
 Watch = Callable[[EndPass, Tensor], bool]

@@ -24,7 +24,7 @@ from loopfold.nn.cache import Cache
 from loopfold.nn.casts import SharedCasts
 from loopfold.nn.decoding import fused_cpu, fused_gpu
 from loopfold.nn.encoder_fold import encoder_frames
-from loopfold.nn.frame import FixedFrame, Frame, TableFrame, take, to_front
+from loopfold.nn.frame import FixedFrame, Frame, take, to_front
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Balance
 from loopfold.nn.stage import Call, FusedVisit, Stage, Trace, Watch
@@ -36,7 +36,7 @@ class TrunkOutput(NamedTuple):
 
 
 class Trunk(nn.Module):
-    """Causal, unless the config is an encoder's or a table learner's.
+    """Causal, unless the config is an encoder's.
 
     Set `recompute` to keep only each visit's input for the backward pass.
     """
@@ -65,14 +65,14 @@ class Trunk(nn.Module):
         watch: Watch | None = None,
         types: Tensor | None = None,
         readable: Tensor | None = None,
-        table: TableFrame | None = None,
+        frame: Frame | None = None,
     ) -> TrunkOutput:
         """x is [batch, sequence, width], and the boolean `mask` marks its real tokens.
 
         `initial` gives a stage, by its index, the state before its first pass. `watch` is shown
         the state at the end of each pass, and ends that stage by returning True. An encoder
-        also takes token `types`, and which real tokens are `readable` as keys. A table learner
-        takes its rows' frame as `table`.
+        also takes token `types`, and which real tokens are `readable` as keys. A model whose
+        attention needs more than positions passes its own `frame`.
         """
         require(watch is None or cache is None, "a stage that stops early cannot fill a cache")
         auto = None
@@ -82,8 +82,8 @@ class Trunk(nn.Module):
             auto, loops, cache = loops, None, cache or Cache(x.shape[1] + 1)
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
-        tokens = table or token_frame(x, mask, cache)
-        config, encoder, places = self.config, self.config.encoder, None
+        tokens = frame or token_frame(x, mask, cache)
+        encoder, places = self.config.encoder, None
         if mask is not None and not (encoder and encoder.reads_padding):
             # With the real tokens moved to the front, no window depends on the padding.
             places, order = to_front(mask)
@@ -98,7 +98,7 @@ class Trunk(nn.Module):
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
         kernel, fused_visit = _fused(x) if cache and not (trace or self.training) else (None, None)
         call = Call(
-            config=config,
+            config=self.config,
             frames=frames,
             latest={1: x},
             cache=cache,
@@ -141,7 +141,7 @@ class Trunk(nn.Module):
 
 
 def _fused(x: Tensor) -> tuple[Kernel | None, FusedVisit | None]:
-    if fused_gpu.takes(x):
+    if fused_gpu.can_decode(x):
         return None, fused_gpu.visit
     kernel = fused_cpu.kernel_for(x)
     return kernel, partial(fused_cpu.visit, kernel) if kernel else None

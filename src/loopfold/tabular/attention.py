@@ -1,15 +1,35 @@
 """Attention between the rows of a table, whose cells take the part of positions."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.nn.frame import Scope, TableFrame
+from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
 from loopfold.tabular.config import Neighbours
 
 MAX_LOG_SHARPNESS = 5.0
+
+
+@dataclass(kw_only=True)
+class TableFrame(Frame):
+    """The rows of tables, which have coordinates and no order. The examples come first."""
+
+    points: Tensor  # [tables, heads, size, columns]
+    others: Tensor  # [examples, examples]: added to scores, it hides each example from itself
+
+    @classmethod
+    def of(cls, points: Tensor, examples: int) -> "TableFrame":
+        start, size = points.new_zeros(1, dtype=torch.long), points.shape[2]
+        others = points.new_zeros(examples, examples).fill_diagonal_(-torch.inf)
+        return cls(start, start + size, size, points=points, others=others)
+
+    @property
+    def examples(self) -> int:
+        return len(self.others)
 
 
 class NeighbourAttention(nn.Module):

@@ -20,7 +20,7 @@ from loopfold.tabular.table_file import TableFile, class_names, is_identifier
 
 log = logging.getLogger(__name__)
 
-MOST_NUMBERED_CLASSES = 10  # more different whole numbers are a quantity
+MOST_NUMBERED_CLASSES = 10  # a target with more distinct whole numbers is a regression
 ROWS_AT_ONCE = 8192
 
 
@@ -77,7 +77,7 @@ def table(options: Table) -> Result:
 
 
 def _new_rows(file: TableFile, readings: dict[Column, Reading]) -> np.ndarray:
-    """What a few new rows leave open about their dialect, the file of examples settles."""
+    """Where the new rows do not show their decimal mark or date order, the examples' is used."""
     columns = file.matching(list(readings))
     for column, reading in zip(columns, readings.values(), strict=True):
         dialect = dialect_for(column, reading, file.dialect)
@@ -161,11 +161,11 @@ def _note(column: Column, reading: Reading) -> str:
         is_date = reading["kind"] == "dates"
         low, high = (np.datetime64(int(end // 1), "D") if is_date else f"{end:g}" for end in ends)
         note = f"{reading['kind']} from {low} to {high}"
-    return note + f"; {gaps:,} missing" * bool(gaps)
+    return f"{note}; {gaps:,} missing" if gaps else note
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(f"{name:.20}" for name in names[:5]) + ", ..." * (len(names) > 5)
+    return ", ".join(f"{name:.20}" for name in names[:5]) + (", ..." if len(names) > 5 else "")
 
 
 def _answers(estimator: Any, x: np.ndarray, quiet: bool) -> dict[str, list[Any]]:

@@ -12,8 +12,8 @@ from loopfold.config.schedule import Loops
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.base import Model
-from loopfold.nn.frame import TableFrame
 from loopfold.nn.trunk import Trunk
+from loopfold.tabular.attention import TableFrame
 from loopfold.tabular.config import FACTS, NORMAL_QUANTILES, OUTPUTS, ROW_INPUTS, Neighbours
 from loopfold.tabular.input_map import GAP, STANDARD, ColumnNetwork, Scale, expand, ranks, softened
 
@@ -78,7 +78,7 @@ class TableLearner(Model):
             facts[:, None].expand(-1, rows, -1),
         ]
         embedded = self.input(torch.cat(inputs, -1)) + self.summary(summary)[:, None]
-        hidden, _ = self.trunk(embedded, loops=loops, table=TableFrame.of(points, n))
+        hidden, _ = self.trunk(embedded, loops=loops, frame=TableFrame.of(points, n))
         logit, mean, spread, shifts = self.head(hidden[:, n:]).split([1, 1, 1, OUTPUTS - 3], -1)
         normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
         quantiles = mean + spread.exp() * (normal + shifts / 4)

@@ -35,15 +35,11 @@ class Bundle(NamedTuple):
 
 class TablePrior(Objective):
     model: TableLearner
-    metric, unit = "loss", "rows"
+    unit = "rows"
     is_regular, shapes = False, "many"  # each bundle has a shape of its own
 
-    def __init__(self, model: TableLearner, batch_size: int, seed: int) -> None:
-        super().__init__()
-        self.model, self.batch_size, self.seed = model, batch_size, seed
-
-    def batch(self, step: int, rows: range) -> list[tuple[Bundle, Loops]]:
-        seeds = {row: mix(self.seed, step, row) for row in rows}
+    def batch(self, step: int, indices: range) -> list[tuple[Bundle, Loops]]:
+        seeds = {row: mix(self.seed, step, row) for row in indices}
         return [
             (self._bundle(seed, row, self.batch_size), draw_loops(self.model.config, seed) or None)
             for row, seed in seeds.items()
@@ -58,16 +54,16 @@ class TablePrior(Objective):
         return Loss(total, count, torch.zeros_like(total))
 
     @torch.no_grad()
-    def validate(self, rows: int) -> dict[str, float]:
+    def validate(self, micro_batch: int) -> dict[str, float]:
         """On the same tables whatever the seed, so that runs can be compared."""
         bundles = [self._bundle(mix(-1, row), row, VALIDATED) for row in range(VALIDATED)]
-        bundles = tree_map_only(Tensor, lambda t: t.to(self.model.head.weight.device), bundles)
+        bundles = tree_map_only(Tensor, lambda t: t.to(self.model.device), bundles)
         loops = tuple(shape.loops for shape in self.model.config.shapes if shape.looped) or None
         losses = [self._losses(bundle, loops).mean() for bundle in bundles]
         return {"loss": float(torch.stack(losses).mean())}
 
     def _bundle(self, seed: int, stratum: int, strata: int) -> Bundle:
-        """The strata part the logarithm of the examples, so every step has all sizes."""
+        """Its size is log-uniform within its stratum, so that every step has all sizes."""
         rng, most = np.random.default_rng(seed), self.model.config.context
         fewest = min(FEWEST_EXAMPLES, most)
         examples = round(fewest * (most / fewest) ** ((stratum + rng.random()) / strata))
@@ -83,9 +79,8 @@ class TablePrior(Objective):
         ]
         arrays = np.stack([table.x for table in tables]), np.stack(ys).astype(float), binary
         x, y, flags = map(torch.from_numpy, arrays)
-        return Bundle(
-            *expand(x.double(), examples, self.model.head.weight.dtype), y, flags, examples
-        )
+        bases, ties = expand(x.double(), examples, self.model.head.weight.dtype)
+        return Bundle(bases, ties, y, flags, examples)
 
     def _losses(self, bundle: Bundle, loops: Loops) -> Tensor:
         """[tables]. A regression's errors count by their logarithm, as a likelihood's would."""

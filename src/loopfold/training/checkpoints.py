@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 KEPT = 2
 
-Placed = Callable[[Tensor], Tensor]  # gives what this process holds of a tensor
+LocalCopy = Callable[[Tensor], Tensor]  # gives what this process holds of a tensor
 
 
 class Checkpoints:
@@ -36,11 +36,10 @@ class Checkpoints:
             checkpoint.write(path, state, _write)
         else:
             _write(path.with_suffix(".pt"), state)
-        world().on_rank_zero(
-            lambda: self._remove_old(path.with_suffix(".pt" * world().is_distributed))
-        )
+        twin = path.with_suffix(".pt") if world().is_distributed else path
+        world().on_rank_zero(lambda: self._remove_old(twin))
 
-    def load(self, placed: Placed) -> dict[str, Any] | None:
+    def load(self, local_copy: LocalCopy) -> dict[str, Any] | None:
         """The newest one that is whole. Damaged ones are set aside, never deleted."""
         damaged: list[Path] = []
         for path in world().on_rank_zero(self._newest_first):
@@ -57,7 +56,7 @@ class Checkpoints:
                 damaged.append(path)
                 continue
             world().on_rank_zero(partial(_set_aside, damaged, path))
-            state = tree_map_only(Tensor, placed, state)
+            state = tree_map_only(Tensor, local_copy, state)
             if is_folder:
                 checkpoint.fill(path, state)
             return state
@@ -72,7 +71,7 @@ class Checkpoints:
         return sorted((p for p in paths if re.fullmatch(r"step-\d+(\.pt)?", p.name)), reverse=True)
 
     def _remove_old(self, twin: Path) -> None:
-        """`twin` is the new one's step in the other form."""
+        """`twin` is the same step as a file in place of a folder, or the other way round."""
         with writing(self.folder):
             _remove(twin)
             for old in [*self._newest_first()[KEPT:], *self.folder.glob(".*.partial")]:

@@ -23,7 +23,7 @@ class Compiled:
     def __init__(self, objective: Objective) -> None:
         settings = torch._dynamo.config
         settings.recompile_limit = max(settings.recompile_limit, MOST_GRAPHS)
-        # Shapes are fixed or free from the start, so a recomputed visit meets its first graph.
+        # Never automatic: a recomputed visit must run the graph that its first run did.
         self._dynamic = objective.shapes != "one"
         # Only `forward` is replaced, so that FSDP's hooks stay outside.
         self._methods: dict[tuple[nn.Module, str], Callable[..., Any]] = {

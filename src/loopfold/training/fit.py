@@ -59,7 +59,7 @@ def _train(job: Job, objective: Objective, run: RunFolder, entries: Result) -> P
             module.recompute = options.recompute
     log.info("%s: %s.", job.describe(), _describe(hardware))
     updater = Updater(objective, job.recipe, hardware, job.micro_batch(), job.budget)
-    with lost_ranks(), out_of_memory(hardware.device, lambda: updater.rows_at_once):
+    with lost_ranks(), out_of_memory(hardware.device, lambda: updater.micro_batch_size):
         loop = TrainingLoop(updater, run, job.budget, options)
         run.update(**entries, result=None)
         run.forget_probe()

@@ -82,13 +82,13 @@ class Job(ABC):
         (config, length), hardware = self.largest(), self.hardware
         counted = cost(config, recompute=self.options.recompute, length=length)
         weights = Footprint(config, "adamw", world().size, hardware.shard).peak_bytes(0, 1)
-        fitting = hardware.rows_at_once(length, weights, counted.activation_bytes_per_token)
+        fitting = hardware.micro_batch(length, weights, counted.activation_bytes_per_token)
         return self.options.micro_batch or fitting
 
     def with_flags(self, recipe: Recipe) -> Recipe:
         given = {name: getattr(self.options, name) for name in field_types(RecipeOptions)}
         recipe = override(recipe, **given)
-        recipe.rows_for_each(world().size)  # refused now, before any long work
+        recipe.batch_per_rank(world().size)  # refused now, before any long work
         return recipe
 
     @property

@@ -52,7 +52,7 @@ class TrainingLoop:
     ) -> None:
         self.updater, self.run, self.budget, self.options = updater, run, budget, options
         self.at = Position()
-        if state := run.resume(updater.parallel.placed):
+        if state := run.resume(updater.parallel.local_copy):
             try:
                 updater.load_state_dict(state)
             except (RuntimeError, ValueError, KeyError):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from loopfold.training.distributed.shards import is_sharded, local, own_part, whole
+from loopfold.training.distributed.shards import is_sharded, local, own_shard, whole
 
 MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # pushes every singular value towards 1
@@ -63,11 +63,11 @@ class Muon(torch.optim.Optimizer):
 
 
 def _move(weight: Tensor, update: Tensor, rate: Tensor, kept: Tensor | None) -> None:
-    """`update` is wide, as `_direction` gave its matrices. Decay leaves the share `kept`."""
+    """`update` has rows ≤ columns, as from `_wide`. Weight decay leaves the share `kept`."""
     size = 0.2 * update.shape[-1] ** 0.5
     update = update.mT if weight.shape[-2] > weight.shape[-1] else update
     if weight.ndim == 2:
-        update = own_part(update[0]) if is_sharded(weight) else update[0]
+        update = own_shard(update[0]) if is_sharded(weight) else update[0]
     if kept is not None:
         local(weight).mul_(kept)
     local(weight).addcmul_(update, rate, value=-size)

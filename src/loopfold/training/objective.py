@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
+from loopfold.config.schedule import draw_loops
+from loopfold.data.text.windows import mix, permute
 from loopfold.models.base import Model
 
 T = TypeVar("T")
@@ -22,19 +24,35 @@ class Loss:
 class Objective(nn.Module, ABC):
     """Owns every module that it trains or consults. Its `state_dict` is checkpointed."""
 
-    model: Model  # the one that is saved
-    metric: str  # the key in `validate`'s result that decides the best model; lower is better
+    metric = "loss"  # the key in `validate`'s result that decides the best model; lower is better
     unit = "tokens"  # what its losses count
-    # Whether every micro-batch is one call of the model. If not, its blocks cannot be gathered one
-    # by one, since the processes might not ask for them in step.
+    # Whether every micro-batch is one call of the model. If not, FSDP gathers the whole model at
+    # once, since the ranks might make different numbers of calls.
     is_regular = True
     # How many shapes its batches come in. A step can be recorded for each of a few.
     shapes: Literal["one", "few", "many"] = "one"
     compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
-    distinct_rows: int | None = None  # that it can train on, unless they never run out
+    distinct_examples: int | None = None  # that it can train on, unless they never run out
+
+    def __init__(self, model: Model, batch_size: int, seed: int) -> None:
+        """`model` is the one that is saved. `batch_size` is over all ranks."""
+        super().__init__()
+        self.model, self.batch_size, self.seed = model, batch_size, seed
+
+    def loops_at(self, step: int) -> tuple[int, ...]:
+        return draw_loops(self.model.config, mix(self.seed, step))
+
+    def example_numbers(self, step: int, indices: range) -> range:
+        """Counted from the start of the run."""
+        return range(step * self.batch_size + indices.start, step * self.batch_size + indices.stop)
+
+    def shuffled(self, step: int, indices: range, count: int) -> list[int]:
+        """Places among `count` examples, in a new random order for each epoch."""
+        turns = (divmod(number, count) for number in self.example_numbers(step, indices))
+        return [permute(turn, count, mix(self.seed, epoch)) for epoch, turn in turns]
 
     def consult(self, work: Callable[[], T]) -> T:
-        """Runs whatever reads the model outside `forward`. Sharding puts its own in this place."""
+        """Runs code that reads the model outside `forward`. FSDP replaces it, to gather weights."""
         return work()
 
     def adjust_gradients(self) -> None:
@@ -56,8 +74,8 @@ class Objective(nn.Module, ABC):
         return []
 
     @abstractmethod
-    def batch(self, step: int, rows: range) -> Any:
-        """Some rows of a step's batch, made on the host. How it is cut must not matter.
+    def batch(self, step: int, indices: range) -> Any:
+        """Some examples of a step's batch, made on the host. They must not depend on the others.
 
         The tensors in its tuples, lists and dicts are moved to the device.
         """
@@ -67,5 +85,5 @@ class Objective(nn.Module, ABC):
         """It must read no value of a tensor, since that would make the host wait."""
 
     @abstractmethod
-    def validate(self, rows: int) -> dict[str, float]:
-        """Scores held-out data, `rows` at a time."""
+    def validate(self, micro_batch: int) -> dict[str, float]:
+        """Scores held-out data."""

@@ -24,7 +24,7 @@ MAX_ROUTED_VISITS = 96
 def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict[str, Any]:
     """`score` is the last validation's. No further loop count is begun after `seconds`."""
     visits = _Visits(objective.model.config)
-    # Only the first call is wanted, and a list that keeps nothing takes its passes.
+    # Only the first forward call is traced, and the states of its passes are not kept.
     trace = Trace(visits, _Nothing())
     stop = objective.model.trunk.register_forward_hook(_stop)
     with suppress(_Seen), stop, _steered(objective, trace=trace):
@@ -98,6 +98,6 @@ class _Visits(list[VisitRecord]):
 
 
 def _real(values: Tensor, real: Tensor) -> Tensor:
-    """Values read from a finer stream than the queries' keep their padding."""
+    """Drops the padding, unless the values are of unpooled keys, which `real` does not cover."""
     fits = values.shape[1] == real.shape[1]
     return values[real.expand(values.shape[:2])] if fits else values.flatten(0, 1)

@@ -14,7 +14,7 @@ from loopfold.config.records import differences
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import make_folder, read_record, write_record, writing
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
-from loopfold.training.checkpoints import Checkpoints, Placed
+from loopfold.training.checkpoints import Checkpoints, LocalCopy
 from loopfold.training.distributed.group import world
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
@@ -127,8 +127,8 @@ class RunFolder:
         """For when it no longer describes the folder's model."""
         world().on_rank_zero(lambda: (self.path / PROBE).unlink(missing_ok=True))
 
-    def resume(self, placed: Placed) -> dict[str, Any] | None:
-        state = self.checkpoints.load(placed)
+    def resume(self, local_copy: LocalCopy) -> dict[str, Any] | None:
+        state = self.checkpoints.load(local_copy)
         require(
             state or not (self.path / WEIGHTS).exists(),
             f"{self.path} has a model but no checkpoint to go on from; use another --out",

@@ -71,7 +71,7 @@ class Updater:
         budget: Budget | None = None,
     ) -> None:
         """The `budget` only decides whether compiling is worth its time."""
-        supply, processes = objective.distinct_rows, world().size
+        supply, processes = objective.distinct_examples, world().size
         require(
             processes == 1 or supply is None or supply >= recipe.batch_size,
             f"the data makes only {supply} rows, and {processes} processes need "
@@ -79,7 +79,7 @@ class Updater:
             "processes and a smaller --batch-size",
         )
         self.objective, self.recipe, self.hardware = objective, recipe, hardware
-        self.rows = world().own_rows(recipe.batch_size)
+        self.rows = world().own_indices(recipe.batch_size)
         self.micro_batch = world().broadcast(micro_batch)
         with lost_ranks(), out_of_memory(hardware.device, lambda: 1):
             self.parallel = parallel(objective.to(hardware.device), hardware)
@@ -93,7 +93,7 @@ class Updater:
         self._is_half_moved = False
 
     @property
-    def rows_at_once(self) -> int:
+    def micro_batch_size(self) -> int:
         return min(self.micro_batch, len(self.rows))
 
     def step(self, step: int, learning_rate: float) -> PendingStep:
@@ -106,12 +106,12 @@ class Updater:
                 vector = self.path.run(self._take, StepInputs(batches, rate, is_dry))
                 break
             except RuntimeError as error:
-                can_retry = self.rows_at_once > 1 and not (
+                can_retry = self.micro_batch_size > 1 and not (
                     world().is_distributed or self._is_half_moved
                 )
                 if not (is_out_of_memory(error) and can_retry):
                     raise
-            self._halve_micro_batch()  # out here, the error no longer holds on to any tensor
+            self._halve_micro_batch()  # after the except block, whose error keeps tensors alive
         if device.type == "cuda":
             self._run_ahead(step + 1)
         return PendingStep(vector, learning_rate)
@@ -125,7 +125,7 @@ class Updater:
             self._in_flight.popleft().synchronize()
 
     def _halve_micro_batch(self) -> None:
-        self.micro_batch = (self.rows_at_once + 1) // 2
+        self.micro_batch = (self.micro_batch_size + 1) // 2
         self.objective.zero_grad()
         self.path.forget_graphs()
         log.warning(
@@ -135,8 +135,8 @@ class Updater:
         )
 
     def _batches(self, step: int) -> list[Any]:
-        rows, size = self.rows, self.micro_batch
-        parts = (rows[first : first + size] for first in range(0, len(rows), size))
+        indices, size = self.rows, self.micro_batch
+        parts = (indices[first : first + size] for first in range(0, len(indices), size))
         batches = [self.objective.batch(step, part) for part in parts]
         return tree_map_only(Tensor, partial(to_device, device=self.hardware.device), batches)
 
@@ -166,7 +166,7 @@ class Updater:
         return Outcome(total, count, macs, grad_norm, norms).vector()
 
     def gradients(self, batches: list[Any]) -> tuple[Tensor, Tensor]:
-        """Leaves the team's mean in `.grad`, and returns this process's loss and count."""
+        """Leaves the mean over the ranks in `.grad`, and returns this rank's loss and count."""
         device = self.hardware.device
         precise = torch.float32 if device.type == "mps" else torch.float64
         total = count = torch.zeros((), device=device, dtype=precise)

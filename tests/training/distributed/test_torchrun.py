@@ -30,21 +30,21 @@ def free_port():
 
 
 def together(folder, jobs):
-    """What the lead saw of each job."""
+    """What rank 0 saw of each job."""
     plan = folder / "plan"
     plan.write_bytes(pickle.dumps(jobs))
     shared = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "MASTER_PORT": free_port()}
     command = [sys.executable, "-m", "tests.training.distributed.rank", plan]
-    members = [
+    ranks = [
         subprocess.Popen(command, env=shared | {"RANK": rank}, cwd=Path(__file__).parents[3])
         for rank in "01"
     ]
     try:
-        for member in members:
-            member.wait(240)
+        for rank_process in ranks:
+            rank_process.wait(240)
     finally:
-        for member in members:
-            member.kill()
+        for rank_process in ranks:
+            rank_process.kill()
     return torch.load(plan.with_suffix(".0"))
 
 

@@ -36,7 +36,7 @@ def experts_of(config: ModelConfig) -> list[Any]:
 
 
 def matched(entry: Entry, build: Callable[[Entry], ModelConfig], goal: Goal) -> Entry:
-    """Experts come first, since more of them leave all else about a model as it was."""
+    """It tries the number of experts before the width, since that changes nothing else."""
     config, (match, target, tolerance) = build(entry), goal
     as_given, nearest = _Choice("width", config.width, size_of(config, match)), []
 
@@ -53,7 +53,7 @@ def matched(entry: Entry, build: Callable[[Entry], ModelConfig], goal: Goal) -> 
         at = bisect_left(values, target, key=lambda value: choice(value).size)
         near = [choice(value) for value in values[max(0, at - NEAR) : at + NEAR]]
         near.sort(key=lambda one: abs(one.size - target))
-        if fitting := list(filter(fits, near)):  # whole vectors run faster
+        if fitting := list(filter(fits, near)):  # widths that are multiples of 8 run faster
             best = min(fitting, key=lambda one: name == "width" and one.value % 8 > 0)
             return entry.given(**{name: best.value})
         nearest += sorted(near[:2])

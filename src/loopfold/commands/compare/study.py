@@ -13,7 +13,7 @@ import torch
 from loopfold.commands.compare import ranking
 from loopfold.commands.compare.entries import Entry, entries_of
 from loopfold.commands.compare.matching import UNITS, Goal, experts_of, matched, size_of
-from loopfold.commands.compare.workers import Order, carry_out
+from loopfold.commands.compare.workers import RunRequest, run_all
 from loopfold.commands.options import OBJECTIVES, STUDY_STEPS, Compare
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
@@ -102,13 +102,13 @@ class _Study:
             if self.corpus:
                 self._tokenise(self.corpus)
             self._size()
-            self._enrol()
+            self._register()
             self._announce()
             for number in range(options.tune):
                 due = [entry for entry in self._tuned() if len(self._trials(entry)) == number]
-                self._carry_out([self._trial(entry, self._next_rate(entry)) for entry in due])
+                self._run_all([self._trial(entry, self._next_rate(entry)) for entry in due])
             # Seed by seed, so that a machine whose speed drifts treats all layouts alike.
-            self._carry_out([self._final(e, seed) for seed in self._seeds() for e in self.entries])
+            self._run_all([self._final(e, seed) for seed in self._seeds() for e in self.entries])
             self._write()
             write_study_report(options.out, self.record)
         result = {"out": str(options.out), "report": str(options.out / REPORT)}
@@ -187,7 +187,7 @@ class _Study:
     def _config(self, entry: Entry) -> ModelConfig:
         return self._job(entry).config
 
-    def _enrol(self) -> None:
+    def _register(self) -> None:
         """Layouts and seeds may be added to a study, but none that it has may change."""
         for entry in self.entries:
             with entry.named():
@@ -229,30 +229,34 @@ class _Study:
         trials = self._trials(entry)
         return ranking.best_rate(trials) if trials else self.jobs[entry.name].recipe.learning_rate
 
-    def _trial(self, entry: Entry, rate: float) -> Order:
+    def _trial(self, entry: Entry, rate: float) -> RunRequest:
         steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
         budget = Budget(
             steps=steps and math.ceil(steps * share), minutes=minutes and minutes * share
         )
-        return self._order(f"tuning/{entry.folder}/rate-{rate}", entry, rate, 0, budget)
+        return self._request(f"tuning/{entry.folder}/rate-{rate}", entry, rate, 0, budget)
 
-    def _final(self, entry: Entry, seed: int) -> Order:
+    def _final(self, entry: Entry, seed: int) -> RunRequest:
         folder, options = f"runs/{entry.folder}/seed-{seed}", self.options
-        order = self._order(folder, entry, self._rate(entry), seed, self.budget)
+        request = self._request(folder, entry, self._rate(entry), seed, self.budget)
         test = {name: getattr(options, name) for name in ("field", "encoding", "device")}
-        return order._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
+        return request._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
 
-    def _order(self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget) -> Order:
+    def _request(
+        self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget
+    ) -> RunRequest:
         own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
         if self.corpus:  # or a trial's shorter budget would get other defaults
             job = self.jobs[entry.name]
             own |= {"batch_size": job.recipe.batch_size, "context": job.config.context}
-        return Order(folder, self.options.objective, entry.keywords | to_plain(budget) | own, {})
+        return RunRequest(
+            folder, self.options.objective, entry.keywords | to_plain(budget) | own, {}
+        )
 
-    def _carry_out(self, orders: Sequence[Order]) -> None:
+    def _run_all(self, requests: Sequence[RunRequest]) -> None:
         options, outcomes = self.options, self.record["outcomes"]
-        due = [order for order in orders if order.folder not in outcomes]
-        for folder, outcome in carry_out(due, options.out, options.workers, self.threads):
+        due = [request for request in requests if request.folder not in outcomes]
+        for folder, outcome in run_all(due, options.out, options.workers, self.threads):
             outcomes[folder] = outcome
             self._write()
             score = f"{self.metric.replace('_', ' ')} {format_number(outcome['score'])}"

@@ -1,4 +1,4 @@
-"""Carries out a study's runs, one after another or several at a time."""
+"""Trains a study's runs, one after another or several at a time."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -16,7 +16,7 @@ from loopfold.registry import find
 from loopfold.training.signals import handled_by
 
 
-class Order(NamedTuple):
+class RunRequest(NamedTuple):
     folder: str  # within the study's
     objective: str
     keywords: dict[str, Any]
@@ -26,14 +26,14 @@ class Order(NamedTuple):
 Outcome = dict[str, Any]  # its score is None if the run diverged
 
 
-def carry_out(
-    orders: Sequence[Order], out: Path, workers: int, threads: int
+def run_all(
+    requests: Sequence[RunRequest], out: Path, workers: int, threads: int
 ) -> Iterator[tuple[str, Outcome]]:
     """Yields each as it ends."""
     if workers == 1:
-        yield from (_run(order, out) for order in orders)
+        yield from (_run(request, out) for request in requests)
         return
-    quiet = (order._replace(keywords=order.keywords | {"quiet": True}) for order in orders)
+    quiet = (request._replace(keywords=request.keywords | {"quiet": True}) for request in requests)
     with handled_by(_stop), joblib.parallel_config("loky", inner_max_num_threads=threads):
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
         try:
@@ -45,23 +45,27 @@ def carry_out(
             ) from None
 
 
-def _run(order: Order, out: Path) -> tuple[str, Outcome]:
-    command, folder = OBJECTIVES[order.objective], out / order.folder
+def _run(request: RunRequest, out: Path) -> tuple[str, Outcome]:
+    command, folder = OBJECTIVES[request.objective], out / request.folder
     try:
-        result = find(command.function)(out=folder, **order.keywords)
+        result = find(command.function)(out=folder, **request.keywords)
     except Diverged:
-        return order.folder, {"score": None}
-    score = (evaluate(folder, **order.test) if order.test else result)[
+        return request.folder, {"score": None}
+    score = (evaluate(folder, **request.test) if request.test else result)[
         command.job_class().metrics[0]
     ]
-    return order.folder, {"score": score, "tokens": result["tokens"], "seconds": result["seconds"]}
+    return request.folder, {
+        "score": score,
+        "tokens": result["tokens"],
+        "seconds": result["seconds"],
+    }
 
 
-def _run_apart(order: Order, out: Path, cwd: Path, threads: int) -> tuple[str, Outcome]:
+def _run_apart(request: RunRequest, out: Path, cwd: Path, threads: int) -> tuple[str, Outcome]:
     """A worker may be left from an earlier study, which ran in another folder."""
     torch.set_num_threads(threads)
     with chdir(cwd):
-        return _run(order, out)
+        return _run(request, out)
 
 
 def _stop(signal: int, frame: Any) -> None:

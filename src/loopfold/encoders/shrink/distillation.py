@@ -9,14 +9,13 @@ from torch import Tensor
 
 from loopfold.config.schedule import Visit, schedule
 from loopfold.data.files.rows import Row
-from loopfold.data.text.windows import mix, permute
 from loopfold.encoders.shrink.agreement import Agreement, ratio
 from loopfold.encoders.tasks.running import PieceOutput, read_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.encoder import Encoder
 from loopfold.training.objective import Loss, Objective
 
-STATE_WEIGHT = 10.0  # against the logits: it gave 0.6 of the held-out divergence that 1 gave
+STATE_WEIGHT = 10.0  # of the states' loss, where that of the logits has weight 1
 MAX_KEPT_BYTES = 2 << 30  # of the teacher's outputs
 
 
@@ -26,14 +25,14 @@ class TeacherBatch(NamedTuple):
 
 
 class Teacher:
-    """Runs on a row once, as long as there is room to keep what it gave."""
+    """Caches the original model's outputs for each row, up to MAX_KEPT_BYTES."""
 
     def __init__(self, model: Encoder, student: Encoder) -> None:
         self.model, self._bytes = model, 0
         self._kept: dict[int, list[PieceOutput]] = {}
         ours, theirs = map(_last_strides, (student, model))
         self._ratio = max(1, ours[-1] // theirs[-1])
-        # Before a fold or an unfold, a state is not what the last block reads.
+        # The last two visits are matched only if no fold stands between them in either model.
         aligned = [self._ratio * stride for stride in theirs] == ours == [ours[-1]] * 2
         self.visits = 2 if aligned and student.settings.reads_first_only else 1
 
@@ -41,7 +40,7 @@ class Teacher:
     def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[PieceOutput]]:
         new = {n: one for n, one in zip(numbers, examples, strict=True) if n not in self._kept}
         made = {}
-        with torch.autocast(self.model.input.embedding.weight.device.type, enabled=False):
+        with torch.autocast(self.model.device.type, enabled=False):
             readings = read_examples(self.model, list(new.values()), self.visits)
         for number, pieces in zip(new, readings, strict=True):
             made[number] = pieces = [
@@ -54,7 +53,7 @@ class Teacher:
         return [made.get(number) or self._kept[number] for number in numbers]
 
     def _pooled(self, states: Tensor) -> Tensor:
-        """As the student has them."""
+        """Pooled to the stride of the student's states."""
         first, rest = states.tensor_split([int(self.model.settings.separate_cls)])
         if len(rest):
             rest = F.avg_pool1d(rest.T, self._ratio, ceil_mode=True).T
@@ -65,7 +64,6 @@ class Distillation(Objective):
     """Matches the teacher's logits, and its states after the last visits."""
 
     model: Encoder
-    metric = "loss"
     unit = "rows"
     is_regular, shapes = False, "many"  # rows are batched by their length
 
@@ -79,21 +77,19 @@ class Distillation(Objective):
         batch_size: int,
         seed: int,
     ) -> None:
-        super().__init__()
-        self.model, self.agreement = model, agreement
+        super().__init__(model, batch_size, seed)
+        self.agreement, self.rows = agreement, rows
         if model.head is not None and model.head.config.pretrains:
             model.head.requires_grad_(False)  # it is not read, and DDP would wait for its gradient
-        self.teacher = Teacher(teacher, model)  # no module of ours, so that it is not checkpointed
-        self.rows, self.batch_size, self.seed = rows, batch_size, seed
-        self.valid, self.distinct_rows = agreement.task.examples(valid), len(rows)
+        self.teacher = Teacher(teacher, model)  # not a submodule, so that it is not checkpointed
+        self.valid, self.distinct_examples = agreement.task.examples(valid), len(rows)
 
     def train(self, mode: bool = True) -> Self:
         """Dropout would only blur what there is to imitate."""
         return super().train(False)
 
-    def batch(self, step: int, rows: range) -> TeacherBatch:
-        turns = (divmod(step * self.batch_size + row, len(self.rows)) for row in rows)
-        numbers = [permute(turn, len(self.rows), mix(self.seed, epoch)) for epoch, turn in turns]
+    def batch(self, step: int, indices: range) -> TeacherBatch:
+        numbers = self.shuffled(step, indices, len(self.rows))
         examples = self.agreement.task.examples([self.rows[number] for number in numbers])
         return TeacherBatch(examples, self.teacher.read(numbers, examples))
 
@@ -111,7 +107,7 @@ class Distillation(Objective):
         return Loss(torch.stack(of_logits).sum(), len(readings), penalty)
 
     @torch.no_grad()
-    def validate(self, rows: int) -> dict[str, float]:
+    def validate(self, micro_batch: int) -> dict[str, float]:
         targets = self.teacher.read(range(-len(self.valid), 0), self.valid)
         readings = read_examples(self.model, self.valid, 0)
         pairs = list(zip(self.valid, map(_logits, readings), map(_logits, targets), strict=True))

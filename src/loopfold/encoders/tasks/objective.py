@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from loopfold.config.schedule import Loops, draw_loops
+from loopfold.config.schedule import Loops
 from loopfold.data.files.rows import Row
-from loopfold.data.text.windows import mix, permute
 from loopfold.encoders.tasks.packing import Packed, pack
 from loopfold.encoders.tasks.running import Scorer, outputs, served
 from loopfold.encoders.tasks.task import LabelledTask
 from loopfold.models.encoder import Encoder
+from loopfold.nn.block import Block
 from loopfold.training.objective import Loss, Objective
 
 
@@ -28,7 +28,6 @@ class LabelledBatch(NamedTuple):
 
 class FineTuning(Objective):
     model: Encoder
-    metric = "loss"
     unit = "labels"
     is_regular, shapes = False, "few"  # rows are batched by their length
 
@@ -41,33 +40,23 @@ class FineTuning(Objective):
         seed: int,
         layer_decay: float,
     ) -> None:
-        super().__init__()
-        self.model, self.batch_size, self.seed = model, batch_size, seed
+        super().__init__(model, batch_size, seed)
         self.train_part, self.valid_part, self.layer_decay = train, valid, layer_decay
-        self.distinct_rows = len(train.rows)
+        self.distinct_examples = len(train.rows)
 
     def rate_shares(self) -> dict[Tensor, float]:
-        """Each block learns more slowly than the next, and the input map more than the first."""
-        layers: list[nn.Module] = [self.model.input]
-        layers += [
-            block
-            for stage in self.model.trunk.stages
-            for block in stage.get_submodule("blocks").children()
-        ]
+        """Each block learns more slowly than the next one, and the input map most slowly."""
+        layers = [self.model.input, *(m for m in self.model.modules() if isinstance(m, Block))]
         return {
             weight: self.layer_decay ** (len(layers) - depth)
             for depth, layer in enumerate(layers)
             for weight in layer.parameters()
         }
 
-    def batch(self, step: int, rows: range) -> LabelledBatch:
+    def batch(self, step: int, indices: range) -> LabelledBatch:
         task, all_rows = self.train_part
-        turns = (divmod(step * self.batch_size + row, len(all_rows)) for row in rows)
-        chosen = [
-            all_rows[permute(turn, len(all_rows), mix(self.seed, epoch))] for epoch, turn in turns
-        ]
-        loops = draw_loops(self.model.config, mix(self.seed, step))
-        return LabelledBatch(pack(self.model, task, task.examples(chosen)), loops)
+        chosen = [all_rows[place] for place in self.shuffled(step, indices, len(all_rows))]
+        return LabelledBatch(pack(self.model, task, task.examples(chosen)), self.loops_at(step))
 
     def forward(self, batch: LabelledBatch) -> Loss:
         packed = batch.packed
@@ -79,7 +68,7 @@ class FineTuning(Objective):
         aux_loss = sum(mean * len(own) for own, mean in found) / packed.pieces
         return Loss(total, packed.units, aux_loss * packed.units)
 
-    def validate(self, rows: int) -> dict[str, float]:
+    def validate(self, micro_batch: int) -> dict[str, float]:
         task, scorer, total, count = self.valid_part.task, Scorer(), 0.0, 0
         for example, logits in served(self.model, *self.valid_part):
             loss, over = task.loss(example, logits)

@@ -29,7 +29,7 @@ MAX_HEAD_SIZE = 256
 WEIGHTS_AT_ONCE = 4096  # in a program
 
 
-def takes(x: Tensor) -> bool:
+def can_decode(x: Tensor) -> bool:
     """Whether the kernels may decode these states [batch, sequence, width]."""
     if x.is_cpu and not IS_INTERPRETED:  # first, since there each microsecond of a token counts
         return False

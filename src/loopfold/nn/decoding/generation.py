@@ -39,7 +39,8 @@ def continue_rows(
     if too_long := sum(len(prompt) > context for prompt in prompts):
         log.warning(
             "%d of the prompts passed the model's context, so it read only the last %d tokens.",
-            *(too_long, context),
+            too_long,
+            context,
         )
     ends = end_tokens(model, sampling)
     generator = None
@@ -91,7 +92,7 @@ def next_logits(
 def prefill(
     model: CausalModel, rows: Sequence[Sequence[int]], cache: Cache, depth: Depth
 ) -> Tensor:
-    """The same short of the head: each row's last state."""
+    """Reads more tokens into the cache, and gives each row's last hidden state."""
     ids, mask = left_padded(rows, model.head.weight.device)
     size = max(1, TOKENS_AT_ONCE // len(rows))
     for first in range(0, ids.shape[1], size):

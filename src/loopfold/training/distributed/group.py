@@ -1,4 +1,4 @@
-"""The processes that torchrun started together, or this one alone, and how they agree."""
+"""The processes that torchrun started together, or this one alone, and their collectives."""
 
 import atexit
 import functools
@@ -18,13 +18,13 @@ from loopfold.launch import launched_rank
 T = TypeVar("T")
 
 STEP_TIMEOUT = timedelta(minutes=10)  # for a process that hangs
-WAIT_TIMEOUT = timedelta(days=7)  # while the lead tokenises, searches or writes
+WAIT_TIMEOUT = timedelta(days=7)  # while rank 0 tokenises, searches or writes
 _LOST = re.compile(r"by peer|Broken pipe|Timed out|remote process|Connection closed", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every member must make the same calls, in the same order. The lead alone writes files."""
+    """Every rank must make the same calls, in the same order. Only rank 0 writes files."""
 
     rank: int = 0
     size: int = 1
@@ -38,8 +38,8 @@ class ProcessGroup:
     def is_distributed(self) -> bool:
         return self.control is not None
 
-    def own_rows(self, rows: int) -> range:
-        return range(self.rank * rows // self.size, (self.rank + 1) * rows // self.size)
+    def own_indices(self, batch: int) -> range:
+        return range(self.rank * batch // self.size, (self.rank + 1) * batch // self.size)
 
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place and on the tensor's device, so the host does not wait for a GPU."""
@@ -55,7 +55,7 @@ class ProcessGroup:
         return tensor.tolist()
 
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """The results by rank. If one member is refused, all are, in its words."""
+        """The results by rank. A `LoopfoldError` on one rank is raised on all of them."""
         if not self.is_distributed:
             return [work()]
         own: tuple[T | None, str | None]
@@ -71,7 +71,7 @@ class ProcessGroup:
         return [result for result, _ in outcomes]
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """The others wait, and get its result."""
+        """The other ranks wait, and get its result."""
         return cast(T, self.on_every_rank(lambda: work() if self.is_rank_zero else None)[0])
 
     def broadcast(self, value: T) -> T:

@@ -12,7 +12,7 @@ from loopfold.hardware import Hardware
 from loopfold.nn.block import Block
 from loopfold.nn.trunk import Trunk
 from loopfold.training.distributed.group import world
-from loopfold.training.distributed.shards import local, own_part
+from loopfold.training.distributed.shards import local, own_shard
 from loopfold.training.objective import Objective
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class _Root(nn.Module):
 
 
 class SingleProcess:
-    """After a step's last micro-batch, the gradients are their mean over the team."""
+    """After a step's last micro-batch, the gradients are their mean over the ranks."""
 
     def __init__(self, objective: Objective) -> None:
         self.root: nn.Module = _Root(objective)
@@ -40,11 +40,11 @@ class SingleProcess:
         return nullcontext()
 
     def consult(self, work: Callable[[], T]) -> T:
-        """Runs the model outside a step. All members get the lead's result, and so stay agreed."""
+        """Runs the model outside a step. Every rank gets the result of rank 0."""
         with torch.no_grad():
             return world().broadcast(self._with_weights(work))
 
-    def placed(self, tensor: Tensor) -> Tensor:
+    def local_copy(self, tensor: Tensor) -> Tensor:
         """A checkpoint's tensor as this process holds it. For a meta tensor, room for one."""
         return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
 
@@ -69,11 +69,11 @@ class _Sharded(SingleProcess):
 
         super().__init__(objective)
         self.mesh, self.device = init_device_mesh(device.type, (world().size,)), device
-        parts = _set_parts_aside(objective)
-        brief, lasting = _units(objective)
-        self.lasting: list[Any] = [*lasting, self.root]  # gathered from first use to last
-        for unit in [*brief, *self.lasting]:
-            fully_shard(unit, mesh=self.mesh, reshard_after_forward=unit in brief)
+        parts = _set_shards_aside(objective)
+        per_use, per_step = _units(objective)
+        self.per_step: list[Any] = [*per_step, self.root]  # gathered from first use to last
+        for unit in [*per_use, *self.per_step]:
+            fully_shard(unit, mesh=self.mesh, reshard_after_forward=unit in per_use)
         for block, saved in parts.items():
             block.to_empty(device=device)
             for weight in block.parameters():
@@ -81,42 +81,44 @@ class _Sharded(SingleProcess):
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
-        for unit in self.lasting:
+        for unit in self.per_step:
             unit.set_requires_gradient_sync(is_last, recurse=False)
             unit.set_reshard_after_backward(is_last, recurse=False)
         yield
 
-    def placed(self, tensor: Tensor) -> Tensor:
+    def local_copy(self, tensor: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, Shard
 
         if tensor.ndim == 0:  # an optimiser's count of steps
-            return super().placed(tensor)
-        part = super().placed(own_part(tensor)).to(self.device, copy=True)
+            return super().local_copy(tensor)
+        part = super().local_copy(own_shard(tensor)).to(self.device, copy=True)
         return DTensor.from_local(
             part, self.mesh, [Shard(0)], shape=tensor.shape, stride=tensor.stride()
         )
 
     def _with_weights(self, work: Callable[[], T]) -> T:
         result = self.root(work)
-        for unit in self.lasting:
+        for unit in self.per_step:
             unit.reshard()
         return result
 
 
 def _units(objective: Objective) -> tuple[list[nn.Module], list[nn.Module]]:
     """The blocks that are gathered for each use, and the stages that are gathered once a step."""
-    brief: list[nn.Module] = []
-    lasting: list[nn.Module] = []
+    per_use: list[nn.Module] = []
+    per_step: list[nn.Module] = []
     for trunk in objective.modules():
         if isinstance(trunk, Trunk) and objective.is_regular:
             for stage, how in zip(trunk.stages, stage_sharding(trunk.config), strict=True):
-                brief += [*stage.get_submodule("blocks").children()] * (how == "blocks")
-                lasting += [stage] * (how == "stage")
-    return brief, lasting
+                if how == "blocks":
+                    per_use += stage.get_submodule("blocks").children()
+                elif how == "stage":
+                    per_step.append(stage)
+    return per_use, per_step
 
 
-def _set_parts_aside(objective: Objective) -> dict[Block, list[Tensor]]:
-    """Blocks that were cut as they were made get their whole shapes back, without values."""
+def _set_shards_aside(objective: Objective) -> dict[Block, list[Tensor]]:
+    """Takes the shards out of blocks that were built as shards, leaving full-size meta weights."""
     parts = {}
     for block in objective.modules():
         if isinstance(block, Block) and hasattr(next(block.parameters()), "whole_shape"):
@@ -131,8 +133,8 @@ def _set_parts_aside(objective: Objective) -> dict[Block, list[Tensor]]:
 def parallel(objective: Objective, hardware: Hardware) -> SingleProcess:
     """Sharding replaces the objective's parameters, so optimisers are made after this."""
     if hardware.shard:
-        spread: SingleProcess = _Sharded(objective, hardware.device)
+        wrapper: SingleProcess = _Sharded(objective, hardware.device)
     else:
-        spread = _Replicated(objective) if world().is_distributed else SingleProcess(objective)
-    objective.consult = spread.consult  # type: ignore[method-assign]
-    return spread
+        wrapper = _Replicated(objective) if world().is_distributed else SingleProcess(objective)
+    objective.consult = wrapper.consult  # type: ignore[method-assign]
+    return wrapper

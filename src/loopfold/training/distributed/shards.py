@@ -1,4 +1,4 @@
-"""Tensors that may be cut along their first axis among the team. Others pass through."""
+"""Tensors that FSDP may have sharded along their first axis. Plain tensors pass through."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def own_part(tensor: Tensor) -> Tensor:
+def own_shard(tensor: Tensor) -> Tensor:
     """Of a whole tensor, as FSDP cuts it: the last parts may be shorter, or empty."""
     size = -(-len(tensor) // world().size)
     return tensor[world().rank * size :][:size]
@@ -34,14 +34,14 @@ def own_part(tensor: Tensor) -> Tensor:
 @torch.no_grad()
 def assign(tensor: Tensor, values: Tensor) -> None:
     """`values` are whole."""
-    local(tensor).copy_(own_part(values) if is_sharded(tensor) else values)
+    local(tensor).copy_(own_shard(values) if is_sharded(tensor) else values)
 
 
 @contextmanager
 def building_own_shards() -> Iterator[None]:
-    """Cuts each block's weights as soon as it is made, so that a model is never whole.
+    """Shards each block's weights as soon as it is built, so that no rank holds the whole model.
 
-    The draws are those of a single process. Such a model is fit only to be sharded.
+    The weights are drawn as in a single process. Such a model can only be given to FSDP.
     """
 
     def cut(parent: nn.Module, name: str, block: nn.Module) -> None:
@@ -49,7 +49,7 @@ def building_own_shards() -> Iterator[None]:
             for weight in block.parameters():
                 if not (weight.is_meta or hasattr(weight, "whole_shape")):
                     vars(weight)["whole_shape"] = weight.shape
-                    weight.data = own_part(weight.data).clone()
+                    weight.data = own_shard(weight.data).clone()
 
     with register_module_module_registration_hook(cut):
         yield
