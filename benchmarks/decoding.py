@@ -1,4 +1,8 @@
-"""Tokens a second at batch 1: 128 prompt tokens and 128 new ones, the prompt's time included."""
+"""Tokens a second at batch 1: 128 prompt tokens and 128 new ones, the prompt's time included.
+
+Our own layouts have random weights, and the folded one and its flat peer have width 512. SmolLM2's
+weights are stored as bfloat16 and are read as such, while the arithmetic is float32.
+"""
 
 import argparse
 import tempfile

@@ -1,4 +1,9 @@
-"""Feed-forward experts against a dense MLP of equal MACs: forward and backward, 4,096 tokens."""
+"""Feed-forward experts against a dense MLP of equal MACs: forward and backward, 4,096 tokens.
+
+Routes come from a fresh router, and their sorting is included. Times are medians of 11 rounds. The
+ratio to the MLP on our own kernel is the true cost of routing, and a better guide to other machines
+than the ratio to torch's MLP.
+"""
 
 from unittest import mock
 

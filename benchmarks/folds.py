@@ -1,4 +1,9 @@
-"""Funnel's question at a small size: flat, folded, and folded but deeper, for equal minutes."""
+"""Funnel's question at a small size: flat, folded, and folded but deeper, for equal minutes.
+
+Each has three minutes of `train mlm` at width 128 on the Gutenberg books, then 400 steps of
+`finetune` on SST-2. The default learning rates were chosen on the folded layout, by held-out text
+and held-out training rows.
+"""
 
 import argparse
 from pathlib import Path

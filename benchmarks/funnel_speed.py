@@ -1,4 +1,8 @@
-"""B4-4-4: inference against transformers' Funnel, and a training step against our own L12."""
+"""B4-4-4: inference against transformers' Funnel, and a training step against our own L12.
+
+Inference is a classifier with the same random weights on both sides, on 1, 4 and 8 sequences of 512
+tokens. A training step is forward, backward, clipping and AdamW on 2,048 tokens, with dropout.
+"""
 
 import tempfile
 from dataclasses import replace

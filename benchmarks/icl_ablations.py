@@ -1,4 +1,9 @@
-"""Linear functions in ten dimensions: looped against standard, and one change at a time."""
+"""Linear functions in ten dimensions: looped against standard, and one change at a time.
+
+`1x10` and `12` train for 2,000 steps at the same width, each with the best of three learning rates
+by its validation prompts. The ablations train for 1,000 steps, and change one thing from 8 loops.
+The published errors are after 20 examples.
+"""
 
 import argparse
 from pathlib import Path

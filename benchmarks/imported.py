@@ -1,4 +1,10 @@
-"""Checkpoints from the hub against transformers: speed on SST-2, and the same answers and tags."""
+"""Checkpoints from the hub against transformers: speed on SST-2, and the same answers and tags.
+
+Speed is from texts to logits on the 872 dev sentences. transformers runs on length-sorted batches
+of 16, 32 or 64, whichever is fastest. Answers are compared on every 100th SQuAD dev question and
+the 20 longest contexts, and tags on every fifth WNUT-17 dev sentence. transformers' answers and
+tags are decoded from its logits by our rules, in separate code.
+"""
 
 import argparse
 import json

@@ -1,4 +1,9 @@
-"""Our dense training step with Llama's parts, against transformers' Llama with equal weights."""
+"""Our dense training step with Llama's parts, against transformers' Llama with equal weights.
+
+The model has 8 layers, width 512, an MLP of 1,408 and a vocabulary of 8,000. A step is forward,
+backward, clipping and AdamW on 4 × 1,024 tokens. Ours is also timed on torch's BLAS, as it runs on
+processors other than AMD's.
+"""
 
 import tempfile
 from unittest import mock

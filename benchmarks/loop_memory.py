@@ -1,4 +1,8 @@
-"""Peak memory of a training step at 32 loops against 8, with a gradient window of 4."""
+"""Peak memory of a training step at 32 loops against 8, with a gradient window of 4.
+
+The model is `2xNe` at width 256, on 4 × 1,024 tokens. Memory is the peak resident size above the
+level just before the step, in a new process, with glibc set to return freed tensors at once.
+"""
 
 import os
 

@@ -1,4 +1,8 @@
-"""A MoEUT training step against its dense baseline's, on 4 × 1,024 tokens."""
+"""A MoEUT training step against its dense baseline's, on 4 × 1,024 tokens.
+
+A step is forward, backward, clipping and AdamW. The baseline's dense layers run on our kernel too.
+It needs 13 GB of memory.
+"""
 
 import argparse
 

@@ -1,4 +1,9 @@
-"""DistilBERT on MRPC: `finetune` against a plain transformers loop with the same recipe."""
+"""DistilBERT on MRPC: `finetune` against a plain transformers loop with the same recipe.
+
+That is one epoch in batches of 16 at 3e-5. The two run once, one after the other, and are timed
+from loading to the last score. `finetune` validates and saves ten times, while the plain loop
+scores once and saves nothing.
+"""
 
 import argparse
 import math

@@ -1,4 +1,13 @@
-"""The looped paper's experiment on real tables: train on all but one, and test on that one."""
+"""The looped paper's experiment on real tables: train on all but one, and test on that one.
+
+Our learners have width 64 and train for 300 steps of 32 prompts. The paper's have width 256 and
+train for 100,000 steps.
+
+Its tables have the OpenML ids 720 (abalone), 725 (bank8FM), 737 (space_ga), 803 (delta_ailerons),
+807 (kin8nm), 816 (puma8NH), 819 (delta_elevators), 847 (wind), 871 (pollen) and 42192 (compas).
+Ours were rebuilt from their originals, and so may differ: numeric columns only, with a label of 1
+where the target is at or above its mean. Pollen's label is noise.
+"""
 
 import argparse
 from pathlib import Path

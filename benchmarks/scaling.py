@@ -1,4 +1,11 @@
-"""Two processes against one: speed, bytes sent, and peak memory beside the plan's. Linux only."""
+"""Two processes against one: speed, bytes sent, and peak memory beside the plan's. Linux only.
+
+Ranks talk through gloo over the loopback interface, with one thread each. Sequences have 256 random
+tokens, and the optimiser is Muon. Speed is on one batch of 32 at width 256, under DDP and FSDP2,
+taking turns for five rounds. gloo has no true reduce-scatter, so under FSDP2 it sends more than the
+plan says. Memory is the peak resident size over three steps, above that of a process which has
+trained a tiny model.
+"""
 
 import argparse
 import os

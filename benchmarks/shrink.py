@@ -1,4 +1,10 @@
-"""`shrink` on five tasks, beside dropping blocks alone. Each run resumes, and is read if done."""
+"""`shrink` on five tasks, beside dropping blocks alone. Each run resumes, and is read if done.
+
+Speed is against transformers, and scores are on rows that recovery never saw. Where the exact gain
+reaches a case's goal, `shrink` keeps the layout, and the case says nothing about folds. The
+published shrunk DistilBERT is from `--only sst2 --speedup 4 --minutes 6`, with and without
+`--no-folds`. Recovery's defaults were chosen on sentences held out from SST-2's training file.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""ONNX Runtime on an original classifier and on its shrunk form, each in float32 and in int8."""
+"""ONNX Runtime on an original classifier and on its shrunk form, each in float32 and in int8.
+
+int8 is ONNX Runtime's dynamic quantisation, by channel. The Zen 5 of the published figures has
+instructions for it.
+"""
 
 import argparse
 import logging

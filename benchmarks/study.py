@@ -1,6 +1,20 @@
 """The study on Gutenberg books: which of loops, experts and folds pays on two cores.
 
 Each part is one `compare`, resumes when run again, and leaves a report.html in its folder.
+
+The folder holds train.jsonl.gz (178 books, 75.8 MB of text) and valid.jsonl.gz (8 other books, 2.1
+MB), as records with a title and a text of up to about 24,000 characters, hard line wraps joined.
+Another selection of books will give other scores. Eight books of the training file are held out as
+the tuning books, of which an even sample of 65,536 tokens is scored. They score the ablations, the
+trials and the choice of the default. The validation books choose nothing, and every token of them
+is scored.
+
+A step has 8 × 256 tokens of a 4,096-token BPE. At equal time, all 28 runs share the two cores for
+26 minutes. Each layout first has three trials of its learning rate, and all chose 0.016, the
+highest that they tried. The shapes were picked in about 35 single runs on the tuning books, in
+which flat models had depths of two to four and widths of 64 to 128. At equal parameters, models
+have about 1.23 million, and MoEUT has the best settings of the ablations. The whole study takes
+about 85 minutes.
 """
 
 import argparse

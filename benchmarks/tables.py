@@ -1,4 +1,14 @@
-"""The table learner beside classical models: scores on real and synthetic tables, time, memory."""
+"""The table learner beside classical models: scores on real and synthetic tables, time, memory.
+
+The ten tables are those of `benchmarks.openml`. All models get the same draws: 50 of 40 examples
+with 400 rows scored, and 3 of 1,000 with 2,000. Regression has 200 examples and up to 500 rows
+scored, on six of scikit-learn's sets and on unseen tables from our prior. An R² below -1 counts as
+-1. The baselines are those of `loopfold table`.
+
+The looped and the unshared learner each trained once, for 49 minutes on one thread; the unshared
+run was planned for 41 and then continued. The layout and learning rate were chosen for the looped
+one alone, on synthetic tables and scikit-learn's classification sets.
+"""
 
 import argparse
 import warnings

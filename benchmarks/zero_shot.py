@@ -1,4 +1,8 @@
-"""SmolLM2-135M through our adapter and through the harness's own, on the same items."""
+"""SmolLM2-135M through our adapter and through the harness's own, on the same items.
+
+These are the first 30 to 134 items of each task but CBT, too few to rank the model by. The
+harness's adapter runs at the faster of the batch sizes 8 and 32.
+"""
 
 import argparse
 import time
