@@ -7,7 +7,7 @@ KERNEL := $(wildcard src/loopfold/kernels/cpu/csrc/*)
 ON_GPU = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)/python),$(PYTHON)) \
 	-m benchmarks.gpu $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test lint demo gpu gpu-tests gpu-benchmarks
+.PHONY: test lint reference demo gpu gpu-tests gpu-benchmarks
 
 test: lint
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -17,6 +17,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+reference: .venv/installed
+	$(BIN)/python docs/reference.py
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")

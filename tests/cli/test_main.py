@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 import loopfold
+from docs import reference
+from loopfold.cli.flags import parse
 from loopfold.cli.main import main
+from loopfold.language.options import Generate
 from loopfold.registry import COMMANDS
 from tests.support import python
 
@@ -56,8 +59,12 @@ def test_a_flag_beats_the_config_file(encoding, command):
         ("plan", "LAYOUT"),
         ("plan 2y", "not a stage"),
         ("train lm --data bad.toml --out run --layout 2-2/2", "must end at stride 1"),
-        ("plan 4 --widht 3", "--widht"),
-        ("plan 4 --width x", "--width"),
+        ("plan 4 --widht 3", "--widht; did you mean --width"),
+        ("plan 4 --width x", "--width: 'x' is not a whole number"),
+        ("plan 4 --width auto", "width must be a whole number"),
+        ("plan 4 --norm batch", "--norm"),
+        ("plan 4 5", "unknown option 5"),
+        ("compare 1 2 --out o --objective ml", "unknown objective"),
         ("plan 4 --experts 8", "needs a stage with e"),
         ("plan moeut-44m --width 8", "has width 412"),
         ("plan 4 --config none.toml", "none.toml"),
@@ -106,5 +113,32 @@ def test_the_reference_page_lists_every_public_name_and_flag():
         field.name for command in COMMANDS.values() for field in fields(command.options_class())
     }
     flags = [f"--{name.replace('_', '-')}" for name in options - POSITIONAL]
-    assert [name for name in [*loopfold.__all__, *flags] if name not in page] == []
+    names = {*loopfold.__all__} - {name.replace(" ", "_") for name in COMMANDS}
+    assert [name for name in [*names, *flags, *COMMANDS] if name not in page] == []
     assert all(getattr(loopfold, name) for name in loopfold.__all__)
+
+
+def test_the_reference_page_is_up_to_date():
+    assert reference.page() == reference.PAGE.read_text("utf-8"), "run make reference"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("m --prompt a --prompt=-x --stop ---", {"prompt": ["a", "-x"], "stop": ["---"]}),
+        ("--top_k 3 m --prompt a_b", {"top_k": 3, "prompt": ["a_b"], "model": "m"}),
+        ("m --prompt auto --loops auto", {"prompt": ["auto"], "loops": "auto"}),
+        ("m --prompt a --loops 2 3 --no-stream", {"loops": [2, 3], "stream": False}),
+        ("m --prompt a --threshold -1e-3", {"threshold": -0.001}),
+    ],
+)
+def test_flags_are_read_as_they_are_typed(line, expected):
+    keywords, _ = parse(Generate, "generate", line.split())
+    assert expected.items() <= keywords.items()
+
+
+def test_help_shows_each_commands_own_default(capsys):
+    for line, default in (("train lm", "0.1"), ("train table", "0.02"), ("shrink", "0.01")):
+        with pytest.raises(SystemExit):
+            main([*line.split(), "--help"])
+        assert re.search(rf"--weight-decay X +Default: {default}\.\n", capsys.readouterr().out)

@@ -33,7 +33,7 @@ class Plan(ModelOptions, kw_only=False):
     encoder: bool = option("Count it as an encoder with no head.", False)
     batch_size: Size | None = option("As in train.")
     micro_batch: Size | None = option("As in train.")
-    processes: Size = option("That train together.", 1)
+    processes: Size = option("Ranks under torchrun.", 1)
     shard: bool = option("As in train.", False)
     recompute: bool = option("As in train.", False)
     optimizer: Optimizer | None = option("")
@@ -67,12 +67,14 @@ class Compare(ModelOptions, RunOptions, TextOptions):
     )
     data: tuple[Path, ...] = option("As in train: text, a prepared folder or tables.", ())
     objective: str = option(f"What to train: {', '.join(OBJECTIVES)}.", "lm")
-    match: Match | None = option("What all have equal.", unset="the budget")
+    match: Match | None = option("What is held equal.", unset="the budget")
     tolerance: Share = option("How far a matched size may be off, as a share.", 0.02)
     seeds: int = option("Runs of each layout, from --seed on.", 3)
     tune: Annotated[int, Between(0, 32)] = option("Learning rates to try for each layout.", 0)
     tune_share: Annotated[float, Between(0.001, 1)] = option("Of the budget, for a trial.", 0.25)
-    test: tuple[Path, ...] = option("Text to rank by, which no tuning sees.", (), unset="held-out")
+    test: tuple[Path, ...] = option(
+        "Text to rank by, which no tuning sees.", (), unset="the held-out text"
+    )
     workers: Annotated[int, Between(1, 256)] = option("Runs at a time, sharing the threads.", 1)
     task: TaskName | None = option("As in train icl.")
     dims: int | None = option("As in train icl.")
@@ -115,7 +117,7 @@ class Export(Options, kw_only=False):
 
     model: Path = argument(MODEL)
     out: Path = required("The folder to write.")
-    format: Literal["onnx", "transformers"] | None = option("", unset="onnx only for an encoder")
+    format: Literal["onnx", "transformers"] | None = option("", unset="onnx for an encoder")
 
 
 class ImportMoeut(Options, kw_only=False):

@@ -40,10 +40,14 @@ class ModelOptions(Options):
     context: int | None = option("Tokens in a sequence.", unset=f"{CPU_CONTEXT}; more on a GPU")
     heads: int | None = option("Attention heads.", unset=f"the width / {HEAD_SIZE}")
     experts: int | None = option("Feed-forward experts in a block.", unset="8 × those active")
-    ff_active: int | None = option("Those that a token uses.", unset="enough for twice the width")
+    ff_active: int | None = option(
+        "Of those, how many a token uses.", unset="enough for twice the width"
+    )
     expert_width: int | None = option("The hidden width of each.", unset="the width, up to 128")
     attention_experts: int | None = option("For each head.", unset=SwitchHead.experts)
-    attention_active: int | None = option("Those that a token uses.", unset=SwitchHead.active)
+    attention_active: int | None = option(
+        "Of those, how many a token uses.", unset=SwitchHead.active
+    )
     expert_dropout: float | None = option("The chance that an expert is barred from a token.")
     dropout: float | None = option("On what each sublayer adds to the residual stream.")
     norm: NormKind | None = option("", unset=Norm.kind)

@@ -48,6 +48,7 @@ def finetune(options: Finetune) -> Result:
 
 class _FineTuningJob(Job):
     options: Finetune
+    saves_tokenizer = True
 
     def __init__(self, options: Finetune) -> None:
         super().__init__(options)

@@ -90,7 +90,7 @@ class Finetune(Tuning):
     defaults = Tuning.defaults | {
         "learning_rate": "3e-5 × 768 / width if imported or a preset, or else 2e-3 × 128 / width",
         "batch_size": "32, or 16 for under 10,000 rows",
-        "minutes": "as --epochs take",
+        "minutes": "no limit",
     }
 
     data: Path = required(ROW_FILES)

@@ -30,8 +30,10 @@ class TrainICL(NewRunOptions, FileOptions):
         "linear, noisy-linear, sparse-linear, decision-tree, relu-network, or FILE.py:FUNCTION.",
         unset="linear",
     )
-    dims: int | None = option("Of x.", unset=PAPER_DIMS)
-    examples: int | None = option("The most in a prompt.", unset="2 × dims; 5 × for the last two")
+    dims: int | None = option("Dimensions of x.", unset=PAPER_DIMS)
+    examples: int | None = option(
+        "The most in a prompt.", unset="2 × dims; 5 × for trees and networks"
+    )
     data: tuple[Path, ...] = option("Tables with two classes, in place of a task.", ())
     hold_out: str | None = option("The one of those tables to leave for eval.")
     blocks: Count | None = option("In each pass.", unset=1)
@@ -64,7 +66,9 @@ class TrainICL(NewRunOptions, FileOptions):
 
 class _OnPrompts(Scoring, kw_only=False):
     task: TaskName | None = option("A learner's function class.", unset="that of its training")
-    prompts: Annotated[int, Between(2, 100_000)] | None = option("How many.", unset=PROMPTS)
+    prompts: Annotated[int, Between(2, 100_000)] | None = option(
+        "How many to score on.", unset=PROMPTS
+    )
     baselines: tuple[str, ...] | None = option("Names, all or none.", unset="the paper's")
     shifts: bool = option("Also score prompts that are unlike those of training.", False)
 

@@ -37,13 +37,15 @@ class Table(Options, kw_only=False):
     keep: tuple[str, ...] = option("Columns to use although they look like identifiers.", ())
     categories: tuple[str, ...] = option("Columns of numbers or dates to read as categories.", ())
     decimal: Literal["point", "comma"] | None = option("The decimal mark.", unset="inferred")
-    dates: Literal["day-first", "month-first"] | None = option("Of 01/02/2024.", unset="inferred")
+    dates: Literal["day-first", "month-first"] | None = option(
+        "How to read 01/02/2024.", unset="inferred"
+    )
     out: Path | None = option("The CSV file to write.", unset=STANDARD_OUTPUT)
     model: Path | None = option("A folder from train table.", unset="the learner in the package")
     loops: LoopCount | None = option("Fewer are faster.", unset="as written")
     permutations: Annotated[int, Between(1, MAX_PERMUTATIONS)] = option(
         "Runs to average.", PERMUTATIONS
     )
-    seed: Annotated[int, Between(0, 2**32 - 1)] = option("Of the permutations and the folds.", 0)
+    seed: Annotated[int, Between(0, 2**32 - 1)] = option("Of the permutations and splits.", 0)
     quiet: bool = option(QUIET, False)
     encoding: str | None = option(ENCODING, unset="detected")

@@ -31,7 +31,7 @@ def fit(job: Job) -> Result:
     out = job.options.out
     paths = {"out": str(out), "report": str(out / REPORT)}
     run = RunFolder.open(out, job.settings())
-    if result := run.finished(job.budget, has_tokenizer=bool(job.config.vocab_size)):
+    if result := run.finished(job.budget, job.saves_tokenizer):
         log.info("%s has finished already. A longer budget would continue it.", out)
         return paths | result
     job.check()

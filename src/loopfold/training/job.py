@@ -28,6 +28,7 @@ class Job(ABC):
     budget: Budget
     metrics: tuple[str, ...] = ("loss",)  # in the result. The first ranks a study; lower is better
     choices: Mapping[str, Any] = {}  # that move the score, besides the model and the recipe
+    saves_tokenizer = False
     prefers_float32 = False  # bfloat16 has too few digits for errors of a thousandth
 
     def __init__(self, options: RunOptions) -> None:

@@ -36,6 +36,7 @@ class TextJob(Job):
 
     options: TextRunOptions
     default_recipe = Recipe()
+    saves_tokenizer = True
 
     def __init__(self, options: TextRunOptions, stored: Result | None = None) -> None:
         """`stored` settings stand in for those in the run's folder."""

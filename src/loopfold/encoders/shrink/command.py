@@ -59,6 +59,7 @@ class _ShrinkJob(Job):
     """`prepare` searches for a layout, training recovers it, and `result` judges it."""
 
     options: Shrink
+    saves_tokenizer = True
 
     def __init__(self, options: Shrink) -> None:
         super().__init__(options)
