@@ -1,7 +1,7 @@
 """Dense layers on the native kernel, for processors on which torch's BLAS is slow.
 
 torch's x86 builds use MKL, which leaves much of an AMD processor idle. Without this, dense
-layers would hold back every model there, and flatter the experts in every comparison.
+layers would slow every model down there, and make experts look faster than they are.
 """
 
 import functools
@@ -18,7 +18,7 @@ from loopfold.errors import require
 from loopfold.kernels.cpu import native, structs
 
 FEW_ROWS = 32  # up to this, packing the weights costs more than it saves
-MIN_ROWS = 128  # in training, where fewer go to torch
+MIN_ROWS = 128  # in training; a smaller product is left to torch
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,7 +46,7 @@ def gelu_tanh_(x: Tensor) -> Tensor:
 
 @functools.cache
 def beats_blas() -> bool:
-    """Decided from the hardware and not by timing, so that a resumed run keeps its bits."""
+    """Decided from the hardware and not by timing, so that a resumed run is bit-identical."""
     cpuinfo = Path("/proc/cpuinfo")
     processor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
     if "AuthenticAMD" not in processor or not torch.backends.mkl.is_available():

@@ -73,7 +73,7 @@ def gradients(
     saved: tuple[Tensor | None, ...],
     so_far: tuple[Tensor | None, ...] = (None, None),
 ) -> Gradients:
-    """Adds the weights' gradients to `so_far` in place, if it has any."""
+    """If `so_far` holds gradients of the two weights, the new ones are added to them in place."""
     given, add = _operands(*saved), so_far[0] is not None
     require_fit(*given[:5], len(grad_y))
     new = [torch.empty_like(given.x), torch.empty_like(given.gates)]

@@ -1,4 +1,4 @@
-"""The one function behind all experts, and the choice of the best ones."""
+"""The expert product, which every expert layer calls, and the top-k choice of experts."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def expert_product(
         require_fit(*routed, first, second, rows)
         return gpu.expert_product(*routed, first, second, rows)
     latest = None
-    is_in_memory = x.is_cpu and type(x) is Tensor  # a fake tensor has none to add to
+    is_in_memory = x.is_cpu and type(x) is Tensor  # a fake tensor has no buffer to add to
     if relay and is_in_memory and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         latest = relay.latest
     if latest is not None and key in latest:
@@ -88,7 +88,7 @@ def top_k(scores: Tensor, active: int) -> Tensor:
 def _by_every_expert(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
 ) -> Tensor:
-    """In operators that any runtime has: every expert runs, and the chosen results are kept."""
+    """For export, in standard operators: every expert runs, and the chosen results are kept."""
     results = x @ first  # [experts, in rows, out]
     if second is not None:
         results = results.relu() @ second

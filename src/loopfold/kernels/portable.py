@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Operands(NamedTuple):
-    """What every path is given, all contiguous."""
+    """The inputs of an expert product, all contiguous. A route is one choice of an expert."""
 
     x: Tensor  # [in rows, in]
     chosen: Tensor  # [routes]
@@ -23,7 +23,7 @@ class Operands(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Where every path writes its gradients."""
+    """The buffers that a backward pass fills."""
 
     x: Tensor
     gates: Tensor

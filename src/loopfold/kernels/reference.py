@@ -1,4 +1,4 @@
-"""The expert product as its definition reads: slow, and what every fast path must equal."""
+"""The expert product in its simplest form. It is slow, and every fast path must equal it."""
 
 import torch
 from torch import Tensor

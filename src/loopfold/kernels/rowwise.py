@@ -1,9 +1,10 @@
-"""What a training step does between its matrix products, from the norms to the loss.
+"""The operators between a training step's matrix products: norms, RoPE, activations, the loss.
 
-torch spends several passes over memory on each, and the native kernel one. Each function ends with
-its definition, which runs wherever the kernel does not.
+torch makes several passes over memory for each, and the native kernel one. Each function ends with
+its definition in plain torch, which runs wherever the kernel does not.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from loopfold.kernels.cpu import native, structs
+from loopfold.kernels.cpu import native
 
 IGNORED = -100  # torch's mark for a target that does not count
 
@@ -20,20 +21,21 @@ Angles = tuple[Tensor, Tensor]  # cosines and sines, [batch or 1, sequence, 1, p
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.shape[-1:] == weight.shape and (kernel := native.vectorised(x, weight)):
-        return _Norm.apply(kernel, x, weight, eps, None)
+        return native.Differentiable.apply(partial(kernel.norm, eps), x, weight, None, None)
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
 def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
-    """x is [batch, sequence, heads, size]. With an `eps`, each head is scaled to unit size.
+    """x is [batch, sequence, heads, size]. With an `eps`, each head is RMS-normalised.
 
-    Then its channels j and j + pairs turn together, for j < pairs.
+    With `angles`, channels j and j + pairs of each head are then rotated together, for j < pairs.
     """
     if eps is None and angles is None:
         return x
     in_step = angles is None or angles[0].shape[1] == x.shape[1]
     if in_step and (kernel := native.vectorised(x, *angles or ())):
-        return _Norm.apply(kernel, x, None, eps, angles)
+        cos, sin = angles or (None, None)
+        return native.Differentiable.apply(partial(kernel.norm, eps), x, None, cos, sin)
     if eps is not None:
         x = F.rms_norm(x, x.shape[-1:], eps=eps)
     if angles is None:
@@ -44,18 +46,18 @@ def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Ten
 
 
 def convolve(x: Tensor, taps: Tensor) -> Tensor:
-    """State i of x [batch, sequence, width] becomes the sum of taps[k] times state i − k."""
+    """A causal depthwise convolution of x [batch, sequence, width]: y[i] = Σ taps[k] x[i − k]."""
     if x.shape[2:] == taps.shape[1:] and (kernel := native.vectorised(x, taps)):
-        return _Convolve.apply(kernel, x, taps)
-    span, states = taps.shape[0], x.shape[1]
+        return native.Differentiable.apply(kernel.convolve, x, taps)
+    span, length = taps.shape[0], x.shape[1]
     padded = F.pad(x, (0, 0, span - 1, 0))
-    shifted = (taps[k] * padded.narrow(1, span - 1 - k, states) for k in range(1, span))
+    shifted = (taps[k] * padded.narrow(1, span - 1 - k, length) for k in range(1, span))
     return sum(shifted, taps[0] * x)
 
 
 def squared_relu(x: Tensor) -> Tensor:
     kernel = native.vectorised(x)
-    return _SquaredReLU.apply(kernel, x) if kernel else F.relu(x).square()
+    return native.Differentiable.apply(kernel.squared_relu, x) if kernel else F.relu(x).square()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -63,59 +65,9 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     if kernel := native.vectorised(logits):
         numbers = targets.numpy()
         known = (numbers >= 0) & (numbers < logits.shape[1]) | (numbers == IGNORED)
-        if targets.shape == logits.shape[:1] and known.all():  # or torch says what is wrong
+        if targets.shape == logits.shape[:1] and known.all():  # else torch raises the error
             return _CrossEntropy.apply(kernel, logits, targets.long())
     return F.cross_entropy(logits, targets, reduction="sum")
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        kernel: native.Kernel,
-        x: Tensor,
-        weight: Tensor | None,
-        eps: float | None,
-        angles: Angles | None,
-    ) -> Tensor:
-        given = (x, weight, *(angles or (None, None)))
-        tensors = [None if tensor is None else tensor.contiguous() for tensor in given]
-        ctx.kernel, ctx.eps = kernel, eps
-        ctx.save_for_backward(*tensors)
-        return kernel.norm(structs.RowNorm.of(eps, *tensors), tensors[0], None)[0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        grads = ctx.kernel.norm(structs.RowNorm.of(ctx.eps, *tensors), tensors[0], grad)
-        return None, *grads, None, None
-
-
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: native.Kernel, x: Tensor, taps: Tensor) -> Tensor:
-        ctx.kernel = kernel
-        ctx.save_for_backward(x, taps)
-        return kernel.convolve(x, taps, None)[0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.kernel.convolve(*ctx.saved_tensors, grad)
-
-
-class _SquaredReLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: native.Kernel, x: Tensor) -> Tensor:
-        ctx.kernel = kernel
-        ctx.save_for_backward(x)
-        return kernel.squared_relu(x, None)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.kernel.squared_relu(*ctx.saved_tensors, grad)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""What a fast expert path must pass before its first use."""
+"""The check that a fast expert path must pass before its first use."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +10,8 @@ from loopfold.kernels import portable
 from loopfold.kernels.portable import Gradients, Operands
 
 CPU = torch.device("cpu")
-ROWS, EXPERTS = 70, 3  # the last gets no route
-RAGGED, ALIGNED = (70, 19, 131), (64, 32, 64)  # widths that fill no vector evenly, and that do
+ROWS, EXPERTS = 70, 3  # the last expert is never chosen
+RAGGED, ALIGNED = (70, 19, 131), (64, 32, 64)  # widths: multiples of a SIMD vector, or not
 
 
 def agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float = 1e-2) -> bool:
@@ -22,7 +22,7 @@ def agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float 
 
 
 def experts_agree(path: Any) -> bool:
-    """With the portable path, forward and backward."""
+    """Whether `path` gives the results of the portable path, forward and backward."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return all(
             agree(_results(path, layers, aligned), _results(portable, layers, aligned))
@@ -34,7 +34,7 @@ def _results(path: Any, layers: int, aligned: bool) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
 
     def drawn(*shape: int) -> Tensor:
-        """In quarters, so that no ReLU turns on rounding."""
+        """Multiples of 1/4 sum exactly, so rounding cannot flip a ReLU."""
         return torch.randint(-4, 5, shape, generator=generator, device=CPU).float() / 4
 
     routes, (width, hidden, out) = 2 * ROWS, ALIGNED if aligned else RAGGED
@@ -42,9 +42,9 @@ def _results(path: Any, layers: int, aligned: bool) -> list[Tensor]:
     x, gates, y, grad_y = drawn(ROWS, width), drawn(routes), drawn(ROWS, out), drawn(ROWS, out)
     first = drawn(EXPERTS, width, hidden if layers == 2 else out)
     second = drawn(EXPERTS, hidden, out) if layers == 2 else None
-    given = Operands(x, chosen, gates, first, second, drawn(routes, hidden * (layers == 2)))
-    grads = Gradients(x.clone(), gates.clone(), first.clone(), None)
-    grads = grads._replace(second=None if second is None else second.clone())
+    activations = drawn(routes, hidden if layers == 2 else 0)
+    given = Operands(x, chosen, gates, first, second, activations)
+    grads = Gradients._make(None if t is None else t.clone() for t in (x, gates, first, second))
     path.forward(given, y)
     path.backward(given, grad_y, grads, add=aligned)
     return [y, *(grad for grad in grads if grad is not None)]

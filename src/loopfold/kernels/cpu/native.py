@@ -5,15 +5,17 @@ import functools
 import importlib.util
 import logging
 import os
+from ctypes import POINTER
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu import structs
-from loopfold.kernels.cpu.structs import address, fields
+from loopfold.kernels.cpu.structs import address
 from loopfold.kernels.portable import Gradients, Operands
 from loopfold.kernels.self_check import agree, experts_agree
 
@@ -23,16 +25,27 @@ INSTRUCTIONS = ("avx512", "avx2", "plain")  # a CPU that runs one also runs thos
 
 _INT, _POINTER, _BOOL = ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool
 _PLAIN = Tensor, torch.nn.Parameter
-_SIZES = "threads routes experts in_rows out_rows in_width hidden_width out_width"
-_ARRAYS = "chosen gates x first second hidden"
-
-
-class _Problem(ctypes.Structure):
-    _fields_ = fields(_INT, _SIZES) + fields(_POINTER, _ARRAYS)
+_ARGUMENTS: dict[str, list[Any]] = {  # of the functions in csrc/kernel.cpp
+    "experts_forward": [POINTER(structs.Problem), _POINTER],
+    "experts_backward": [POINTER(structs.Problem)] + [_POINTER] * 6 + [_BOOL],
+    "dense_product": [_INT] * 4 + [_POINTER, _BOOL, _POINTER, _BOOL, _POINTER, _POINTER],
+    "causal_attention": [_INT] * 5 + [_POINTER] * 7,
+    "full_attention": [_INT] * 9 + [_POINTER] * 9,
+    "row_norm": [_INT, POINTER(structs.RowNorm)] + [_POINTER] * 4,
+    "convolve": [_INT] * 5 + [_POINTER] * 5,
+    "squared_relu": [_INT] * 2 + [_POINTER] * 3,
+    "row_log_sum_exp": [_INT] * 3 + [_POINTER] * 2,
+    "entropy_gradient": [_INT] * 3 + [_POINTER] * 4 + [ctypes.c_float],
+    "gelu_tanh": [_INT, _INT, _POINTER],
+    "few_product": [_INT, _INT, POINTER(structs.Dense), _POINTER, _POINTER],
+    "copy_as_bf16": [_INT, _INT, _POINTER, _POINTER],
+    "visit_block": [_INT, POINTER(structs.BlockStruct), POINTER(structs.Place), _POINTER, _POINTER],
+    "turn": [_INT, _POINTER, _POINTER],
+}
 
 
 class RelativeTerms(NamedTuple):
-    """What Funnel adds to the scores, already scaled. `nn.relative` has their meaning."""
+    """The scaled terms that Funnel adds to attention scores. `nn.relative` explains them."""
 
     by_distance: Tensor  # [batch, heads, queries, size]
     table: Tensor  # [heads, ratio × queries + keys, size]
@@ -43,123 +56,98 @@ class RelativeTerms(NamedTuple):
 
 
 class Kernel:
-    """One build of the library. It has the interface of `portable`, for float32 on a CPU."""
+    """One build of the C++ library, for float32 tensors on a CPU.
+
+    `forward` and `backward` are the expert product, with the interface of `portable`. A method
+    whose last argument is `grad` is a routine for `Differentiable`.
+    """
 
     def __init__(self, instructions: str) -> None:
         spec = importlib.util.find_spec(f"loopfold.kernels.cpu._native_{instructions}")
         if spec is None or spec.origin is None:
             raise FileNotFoundError("it was not built; reinstall loopfold with a C++ compiler")
         self.instructions = instructions
-        self._library = library = ctypes.CDLL(spec.origin)
-        problem = ctypes.POINTER(_Problem)
-        library.experts_forward.argtypes = [problem, _POINTER]
-        library.experts_backward.argtypes = [problem, *[_POINTER] * 6, _BOOL]
-        operand = _POINTER, _BOOL
-        library.dense_product.argtypes = [*[_INT] * 4, *operand, *operand, _POINTER, _POINTER]
-        library.causal_attention.argtypes = [*[_INT] * 5, *[_POINTER] * 7]
-        library.full_attention.argtypes = [*[_INT] * 9, *[_POINTER] * 9]
-        library.row_norm.argtypes = [_INT, ctypes.POINTER(structs.RowNorm), *[_POINTER] * 4]
-        library.convolve.argtypes = [*[_INT] * 5, *[_POINTER] * 5]
-        library.squared_relu.argtypes = [_INT, _INT, *[_POINTER] * 3]
-        library.row_log_sum_exp.argtypes = [*[_INT] * 3, _POINTER, _POINTER]
-        library.entropy_gradient.argtypes = [*[_INT] * 3, *[_POINTER] * 4, ctypes.c_float]
-        library.gelu_tanh.argtypes = [_INT, _INT, _POINTER]
-        library.few_product.argtypes = [
-            _INT,
-            _INT,
-            ctypes.POINTER(structs.Dense),
-            _POINTER,
-            _POINTER,
-        ]
-        library.copy_as_bf16.argtypes, library.copy_as_bf16.restype = (
-            [_INT, _INT, _POINTER, _POINTER],
-            _BOOL,
-        )
-        library.turn.argtypes, library.turn.restype = [_INT, _POINTER, _POINTER], ctypes.c_float
-        visit = map(ctypes.POINTER, (structs.BlockStruct, structs.Place))
-        library.visit_block.argtypes = [_INT, *visit, _POINTER, _POINTER]
+        self._library = ctypes.CDLL(spec.origin)
+        for name, types in _ARGUMENTS.items():
+            getattr(self._library, name).argtypes = types
+        self._library.copy_as_bf16.restype = _BOOL
+        self._library.turn.restype = ctypes.c_float
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        """Passes the thread count, and tensors as addresses. Decoding skips this, to save 1 µs."""
+        values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in arguments]
+        return getattr(self._library, name)(torch.get_num_threads(), *values)
 
     def forward(self, given: Operands, y: Tensor) -> None:
-        self._library.experts_forward(self._problem(given, y), y.data_ptr())
+        self._library.experts_forward(_problem(given, y), y.data_ptr())
 
     def backward(self, given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
         arrays = grad_y, *grads, torch.empty_like(given.hidden)
-        self._library.experts_backward(self._problem(given, grad_y), *map(address, arrays), add)
+        self._library.experts_backward(_problem(given, grad_y), *map(address, arrays), add)
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.to(a.dtype).expand(b.shape[1]).contiguous()
         a, b = (m if m.T.is_contiguous() else m.contiguous() for m in (a, b))
+        a_transposed, b_transposed = not a.is_contiguous(), not b.is_contiguous()
         c = a.new_empty(len(a), b.shape[1])
-        self._library.dense_product(
-            *(torch.get_num_threads(), *c.shape, len(b)),
-            *(a.data_ptr(), not a.is_contiguous(), b.data_ptr(), not b.is_contiguous()),
-            *(c.data_ptr(), address(bias)),
-        )
+        self._call("dense_product", *c.shape, len(b), a, a_transposed, b, b_transposed, c, bias)
         return c
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, grad: Tensor | None) -> list[Tensor]:
-        """The output or, given its gradient, the gradients of q, k and v."""
-        given = [tensor.contiguous() for tensor in (q, k, v, grad) if tensor is not None]
-        made = [torch.empty_like(given[0]) for _ in range(1 if grad is None else 3)]
-        arrays = [*given, *made, None, None, None][:7]
-        self._library.causal_attention(torch.get_num_threads(), *q.shape, *map(address, arrays))
+        """Causal attention. All tensors are [batch, sequence, heads, size]."""
+        made = [torch.empty_like(q) for _ in range(1 if grad is None else 3)]
+        arrays = [*made, None, None, None] if grad is None else [grad, *made]
+        self._call("causal_attention", *q.shape, q, k, v, *arrays)
         return made
+
+    def norm(
+        self, eps: float | None, x: Tensor, weight: Any, cos: Any, sin: Any, grad: Tensor | None
+    ) -> list[Tensor | None]:
+        """An RMS norm, a weight and a rotation. None for `eps`, `weight` or `cos` skips one."""
+        out, grad_weight = torch.empty_like(x), None if weight is None else torch.empty_like(weight)
+        norm = structs.RowNorm.of(eps, x, weight, cos, sin)
+        self._call("row_norm", norm, x, grad, out, grad_weight)
+        return [out, grad_weight, None, None]
+
+    def convolve(self, x: Tensor, taps: Tensor, grad: Tensor | None) -> list[Tensor]:
+        made = [torch.empty_like(x), torch.empty_like(taps)]
+        self._call("convolve", *x.shape, len(taps), x, taps, grad, *made)
+        return made
+
+    def squared_relu(self, x: Tensor, grad: Tensor | None) -> list[Tensor]:
+        out = torch.empty_like(x)
+        self._call("squared_relu", x.numel(), x, grad, out)
+        return [out]
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, seen: Tensor, terms: RelativeTerms | None = None
     ) -> Tensor:
-        """Of [batch, heads, sequence, size], over the keys that are `seen` [batch or 1, keys]."""
+        """q, k and v are [batch, heads, sequence, size]. `seen` [batch or 1, keys] masks keys."""
         q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
         out, seen = torch.empty_like(q), seen.expand(k.shape[:2]).contiguous()
-        sizes, more = [0, 0, 0], [None] * 4
+        sizes, arrays = [0, 0, 0], [None] * 4
         if terms is not None:
             table = terms.table if terms.table[0].is_contiguous() else terms.table.contiguous()
             by_distance, by_type = (x.transpose(1, 2).contiguous() for x in terms[:3:2])
             differ = None if terms.differ is None else terms.differ.contiguous()
             sizes = [terms.ratio, terms.apart, table.stride(0)]
-            more = [by_distance, table, by_type, differ]  # type: ignore[list-item]
-        arrays = map(address, (q, k, v, out, seen, *more))
-        self._library.full_attention(torch.get_num_threads(), *q.shape, k.shape[1], *sizes, *arrays)
+            arrays = [by_distance, table, by_type, differ]  # type: ignore[list-item]
+        self._call("full_attention", *q.shape, k.shape[1], *sizes, q, k, v, out, seen, *arrays)
         return out.transpose(1, 2)
 
-    def norm(
-        self, norm: structs.RowNorm, x: Any, grad: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output or, given its gradient, the gradients of the contiguous x and the weight."""
-        grad = None if grad is None else grad.contiguous()
-        made = torch.empty_like(x), x.new_empty(norm.width) if norm.weight else None
-        self._library.row_norm(torch.get_num_threads(), norm, *map(address, (x, grad, *made)))
-        return made
-
-    def convolve(self, x: Tensor, taps: Tensor, grad: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The same two ways, with the taps for the weight."""
-        given = [None if tensor is None else tensor.contiguous() for tensor in (x, taps, grad)]
-        made, sizes = (x.new_empty(x.shape), taps.new_empty(taps.shape)), (*x.shape, len(taps))
-        self._library.convolve(torch.get_num_threads(), *sizes, *map(address, (*given, *made)))
-        return made
-
-    def squared_relu(self, x: Tensor, grad: Tensor | None) -> Tensor:
-        x, grad = x.contiguous(), None if grad is None else grad.contiguous()
-        out = torch.empty_like(x)
-        self._library.squared_relu(
-            torch.get_num_threads(), x.numel(), *map(address, (x, grad, out))
-        )
-        return out
-
     def log_sum_exp(self, x: Tensor) -> Tensor:
-        x, totals = x.contiguous(), x.new_empty(len(x))
-        self._library.row_log_sum_exp(torch.get_num_threads(), *x.shape, *map(address, (x, totals)))
+        totals = x.new_empty(len(x))
+        self._call("row_log_sum_exp", *x.shape, x.contiguous(), totals)
         return totals
 
     def entropy_gradient(self, x: Tensor, totals: Tensor, targets: Tensor, scale: float) -> Tensor:
-        arrays = x.contiguous(), totals, targets.contiguous(), x.new_empty(x.shape)
-        threads = torch.get_num_threads()
-        self._library.entropy_gradient(threads, *x.shape, *map(address, arrays), scale)
-        return arrays[-1]
+        x, targets, grad_x = x.contiguous(), targets.contiguous(), x.new_empty(x.shape)
+        self._call("entropy_gradient", *x.shape, x, totals, targets, grad_x, scale)
+        return grad_x
 
     def gelu_tanh_(self, x: Tensor) -> Tensor:
         x = x.contiguous()
-        self._library.gelu_tanh(torch.get_num_threads(), x.numel(), x.data_ptr())
+        self._call("gelu_tanh", x.numel(), x)
         return x
 
     def few_product(self, layer: structs.Dense, x: Tensor) -> Tensor:
@@ -170,15 +158,12 @@ class Kernel:
         return y
 
     def bf16_copy(self, weight: Tensor) -> Tensor | None:
-        """A contiguous float32 tensor as bfloat16, if that loses nothing."""
-        copy, threads = torch.empty_like(weight, dtype=torch.bfloat16), torch.get_num_threads()
-        exact = self._library.copy_as_bf16(
-            threads, weight.numel(), weight.data_ptr(), copy.data_ptr()
-        )
-        return copy if exact else None
+        """A contiguous float32 tensor as bfloat16, or None if that would lose precision."""
+        copy = torch.empty_like(weight, dtype=torch.bfloat16)
+        return copy if self._call("copy_as_bf16", weight.numel(), weight, copy) else None
 
     def turn(self, a: Tensor, b: Tensor) -> float:
-        """`nn.exits.turn`, of one state."""
+        """`nn.exits.turn` for a single pair of vectors."""
         a, b = a.contiguous(), b.contiguous()
         return self._library.turn(min(a.numel(), b.numel()), a.data_ptr(), b.data_ptr())
 
@@ -189,20 +174,39 @@ class Kernel:
         self._library.visit_block(torch.get_num_threads(), block, place, x.data_ptr(), y.data_ptr())
         return y
 
+
+def _problem(given: Operands, y: Tensor) -> structs.Problem:
+    chosen, experts = given.chosen.numpy(), len(given.first)
+    # The library would follow a bad index into other memory.
+    require(0 <= chosen.min() <= chosen.max() < experts, "a chosen expert does not exist")
+    counts = torch.get_num_threads(), len(chosen), experts, len(given.x), len(y)
+    widths = given.x.shape[1], given.hidden.shape[1], y.shape[1]
+    arrays = given.chosen, given.gates, given.x, given.first, given.second, given.hidden
+    return structs.Problem(*counts, *widths, *map(address, arrays))
+
+
+class Differentiable(torch.autograd.Function):
+    """Autograd for a routine of `Kernel`, which must be given contiguous tensors.
+
+    `routine(*inputs, None)` returns a list whose first item is the output. Given the output's
+    gradient, `routine(*inputs, grad)` returns the gradients of the inputs.
+    """
+
     @staticmethod
-    def _problem(given: Operands, y: Tensor) -> _Problem:
-        x, chosen, gates, first, second, hidden = given
-        numbers = chosen.numpy()  # the library would follow a bad index into other memory
-        require(0 <= numbers.min() <= numbers.max() < len(first), "a chosen expert does not exist")
-        return _Problem(
-            *(torch.get_num_threads(), len(chosen), len(first), len(x), len(y)),
-            *(x.shape[1], hidden.shape[1], y.shape[1]),
-            *map(address, (chosen, gates, x, first, second, hidden)),
-        )
+    def forward(ctx: Any, routine: Any, *inputs: Tensor | None) -> Tensor:
+        tensors = [None if tensor is None else tensor.contiguous() for tensor in inputs]
+        ctx.routine = routine
+        ctx.save_for_backward(*tensors)
+        return routine(*tensors, None)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.routine(*ctx.saved_tensors, grad.contiguous())
 
 
 def may_take(*tensors: Tensor) -> bool:
-    """Whether a native stand-in for one of torch's own operators would go unnoticed here."""
+    """Whether the kernel can replace a torch operator: eager mode, and plain float32 on a CPU."""
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -222,7 +226,7 @@ def vectorised(*tensors: Tensor) -> "Kernel | None":
 
 
 def for_inference(*tensors: Tensor) -> "Kernel | None":
-    """The same, if no gradient will be asked of it."""
+    """Like `vectorised`, for routines without a backward pass: None while gradients are on."""
     watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()  # by a FLOP counter
     return None if watched else vectorised(*tensors)
 
@@ -235,7 +239,7 @@ def supported() -> tuple[str, ...]:
 
 @functools.cache
 def kernel() -> Kernel | None:
-    """The fastest build that loads and is right, or None, which is said once."""
+    """The fastest build that loads and passes its self-check. Without one, it warns once."""
     choices = supported()
     if wanted := os.environ.get("LOOPFOLD_KERNEL"):
         if wanted == "portable":
@@ -261,22 +265,20 @@ def kernel() -> Kernel | None:
 
 
 def _passes_self_check(candidate: Kernel) -> bool:
-    """Compares its routines with torch, on shapes that fill no vector evenly."""
+    """Compares its routines with torch, at sizes that are no multiple of a SIMD vector."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         drawn = torch.arange(23 * 83, dtype=torch.float32, device="cpu").square().sin().view(23, 83)
-        x = drawn[:, :42].reshape(1, 23, 2, 21)
-        h = x.transpose(1, 2)
-        found = [*candidate.attention(x, x, x, None)]
-        expected = [F.scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)]
-        found += [candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), candidate.gelu_tanh_(3 * x)]
-        expected += [F.scaled_dot_product_attention(h, h, h), F.gelu(3 * x, approximate="tanh")]
-        rows, weight = drawn[:5], drawn.cos().bfloat16()
-        found += [candidate.few_product(structs.Dense.of(weight, None), rows)]
-        expected += [rows @ weight.float().T]
-        found += [
-            candidate.norm(structs.RowNorm.of(1e-6, drawn, drawn[0], None, None), drawn, None)[0]
+        x = drawn[:, :42].reshape(1, 23, 2, 21).contiguous()
+        h, rows, weight = x.transpose(1, 2), drawn[:5], drawn.cos().bfloat16()
+        sdpa = F.scaled_dot_product_attention
+        normed = F.rms_norm(drawn, (83,), drawn[0], 1e-6)
+        pairs: list[Any] = [
+            (candidate.attention(x, x, x, None)[0], sdpa(h, h, h, is_causal=True).transpose(1, 2)),
+            (candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), sdpa(h, h, h)),
+            (candidate.gelu_tanh_(3 * x), F.gelu(3 * x, approximate="tanh")),
+            (candidate.few_product(structs.Dense.of(weight, None), rows), rows @ weight.float().T),
+            (candidate.norm(1e-6, drawn, drawn[0], None, None, None)[0], normed),
+            (candidate.squared_relu(drawn, None)[0], drawn.relu().square()),
+            (candidate.log_sum_exp(drawn), drawn.logsumexp(1)),
         ]
-        found += [candidate.squared_relu(drawn, None), candidate.log_sum_exp(drawn)]
-        expected += [F.rms_norm(drawn, (83,), drawn[0], 1e-6)]
-        expected += [drawn.relu().square(), drawn.logsumexp(1)]
-        return agree(found, expected) and experts_agree(candidate)
+        return agree(*zip(*pairs, strict=True)) and experts_agree(candidate)

@@ -1,6 +1,6 @@
-"""The native kernel's records, as csrc/few.h, csrc/block.h and csrc/rowwise.h have them.
+"""The native kernel's structs, field for field as the headers in csrc/ declare them.
 
-They hold bare addresses, so whoever makes one keeps its tensors alive.
+They hold bare addresses, so whoever makes one must keep its tensors alive.
 """
 
 from ctypes import Structure, c_double, c_int64, c_void_p
@@ -18,6 +18,13 @@ def address(tensor: Tensor | None) -> int | None:
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
+
+
+class Problem(Structure):
+    _fields_ = [
+        *fields(c_int64, "threads routes experts in_rows out_rows in_width hidden_width out_width"),
+        *fields(c_void_p, "chosen gates x first second hidden"),
+    ]
 
 
 class Dense(Structure):

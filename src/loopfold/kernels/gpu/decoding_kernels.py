@@ -1,7 +1,7 @@
-"""The Triton kernels that decode one token for each of a few rows.
+"""The Triton kernels that decode one token for each sequence of a small batch.
 
-At that size a launch costs more than its arithmetic, so a dense block is five of them. A program
-holds a whole input row, and all sums are in float32.
+At that size a launch costs more than its arithmetic, so a dense block is five launches. A
+program holds a whole input row, and all sums are in float32.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -56,7 +56,7 @@ def _activated(x, activation: tl.constexpr):
 
 @triton.jit
 def project(
-    x,  # [rows, width]
+    x,  # [batch, width]
     norm_weight,
     norm_bias,
     eps,
@@ -66,7 +66,7 @@ def project(
     key_bias,
     value,
     value_bias,
-    out,  # [rows, queries + 2 × keys]
+    out,  # [batch, queries + 2 × keys]
     width: tl.constexpr,
     queries: tl.constexpr,
     keys: tl.constexpr,
@@ -104,13 +104,13 @@ def _placed(head, cos, sin, unit: tl.constexpr, size: tl.constexpr, pairs: tl.co
 
 @triton.jit
 def attend(
-    projected,  # [rows, (heads + 2 × key_heads) × size]
-    cos,  # [rows, pairs]
+    projected,  # [batch, (heads + 2 × key_heads) × size]
+    cos,  # [batch, pairs]
     sin,
-    index,  # [rows]: where in the cache the new state goes
-    keys,  # [rows, key_heads, capacity, size]
+    index,  # [batch]: the new token's position in the cache
+    keys,  # [batch, key_heads, capacity, size]
     values,
-    out,  # [rows, heads × size]
+    out,  # [batch, heads × size]
     capacity,
     heads: tl.constexpr,
     key_heads: tl.constexpr,
@@ -120,7 +120,7 @@ def attend(
     S: tl.constexpr,
     D: tl.constexpr,
 ):
-    """One head of one row: stores its key and value, and attends with a running softmax."""
+    """One head of one sequence: stores its key and value, and attends with a running softmax."""
     head, row = tl.program_id(0), tl.program_id(1)
     group, channels = head // (heads // key_heads), tl.arange(0, D)
     own = projected + row * (heads + 2 * key_heads) * size
@@ -133,7 +133,7 @@ def attend(
         tl.store(keys + places + past * size, k.to(keys.dtype.element_ty), channels < size)
         tl.store(values + places + past * size, v.to(values.dtype.element_ty), channels < size)
 
-    best, total, mixed = tl.sum(q * k), 1.0, v  # of the new state, which no head reads back
+    best, total, mixed = tl.sum(q * k), 1.0, v  # the new token's term comes from registers
     for start in range(0, past, S):
         states = start + tl.arange(0, S)
         inside = (states < past)[:, None] & (channels < size)[None, :]
@@ -150,7 +150,7 @@ def attend(
 
 @triton.jit
 def expand(
-    x,  # [rows, width]
+    x,  # [batch, width]
     norm_weight,
     norm_bias,
     eps,
@@ -158,7 +158,7 @@ def expand(
     up_bias,
     gate,  # or None
     gate_bias,
-    out,  # [rows, hidden]
+    out,  # [batch, hidden]
     width: tl.constexpr,
     hidden: tl.constexpr,
     activation: tl.constexpr,
@@ -178,10 +178,10 @@ def expand(
 
 @triton.jit
 def write_back(
-    x,  # [rows, inputs]
+    x,  # [batch, inputs]
     weight,
     bias,
-    residual,  # [rows, width]
+    residual,  # [batch, width]
     out,  # the same shape
     inputs: tl.constexpr,
     width: tl.constexpr,

@@ -1,7 +1,7 @@
 """The Triton kernels of the expert product. None adds atomically, so all runs give the same bits.
 
-A route is one choice of an expert. `order` lists the routes sorted by expert, and a tile is a run
-of places in that list which belong to one expert. An operand has a row for every `share` routes.
+A route is one choice of an expert. `order` lists the routes sorted by expert, and a tile is a slice
+of that list which belongs to one expert. `share` consecutive routes read one row of an operand.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -43,8 +43,8 @@ def top_k(
 
 @triton.jit
 def cut_tiles(
-    bounds,  # [experts + 1]: each expert's first place
-    tiles,  # [routes // TILE + experts, 3]: expert, first place, the expert's end
+    bounds,  # [experts + 1]: where each expert's routes start in `order`
+    tiles,  # [routes // TILE + experts, 3]: expert, the tile's start, the expert's end
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -62,7 +62,7 @@ def cut_tiles(
 
 @triton.jit
 def _read_tile(tiles, number, TILE: tl.constexpr, M: tl.constexpr):
-    """The expert, first place and end of a part of M routes. A tile has TILE // M such parts."""
+    """The expert, start and end of a part of M routes. A tile has TILE // M such parts."""
     tile = tiles + 3 * (number // (TILE // M))
     first = tl.load(tile + 1) + number % (TILE // M) * M
     return tl.load(tile).to(tl.int64), first, tl.load(tile + 2)
@@ -70,7 +70,7 @@ def _read_tile(tiles, number, TILE: tl.constexpr, M: tl.constexpr):
 
 @triton.jit
 def _load(pointers, mask, whole: tl.constexpr):
-    """A block that is known to be whole is read without its mask, which is faster."""
+    """A block that lies wholly in bounds is read without its mask, which is faster."""
     return tl.load(pointers) if whole else tl.load(pointers, mask, other=0)
 
 

@@ -3,7 +3,7 @@
     routed(x, weights, plan, rows)[route // out_share] += x[route // in_share] @ weights[expert]
 
 Its gradient for x is the same operator on the transposed weights. Gates and activations are
-torch's own operators on the narrow side, where `torch.compile` fuses them.
+torch's own operators, applied to the narrower of input and output. `torch.compile` fuses them.
 """
 
 from typing import Any
@@ -40,7 +40,7 @@ def expert_product(
         return torch.ops.loopfold.routed(gated.flatten(0, 1), weights, *plan, rows)
 
     last = first if second is None else second
-    if torch.compiler.is_compiling():  # the backward pass then gates again, and keeps no copy
+    if torch.compiler.is_compiling():  # recomputing the gated input saves storing it
         return checkpoint(gated_product, x, gates, last, use_reentrant=False)
     return gated_product(x, gates, last)
 

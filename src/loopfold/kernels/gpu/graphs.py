@@ -1,4 +1,4 @@
-"""Keeps the host out of the device's way: copies that do not wait, and CUDA graphs."""
+"""Ways to keep the host from stalling a GPU: non-blocking copies, and CUDA graphs."""
 
 import functools
 import warnings
@@ -50,7 +50,7 @@ class Graph:
 
 @contextmanager
 def _own_workspaces() -> Iterator[None]:
-    """cuBLAS then takes its scratch memory from the graph's pool, where nothing else frees it."""
+    """Makes cuBLAS take its scratch memory from the graph's pool, where nothing else frees it."""
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
@@ -63,7 +63,7 @@ _stream = functools.cache(torch.cuda.Stream)  # one for each device, as a pool s
 
 @contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be recorded."""
+    """Switches to another CUDA stream, since the default one cannot be captured in a graph."""
     main, side = torch.cuda.current_stream(device), _stream(device)
     side.wait_stream(main)
     try:
@@ -75,7 +75,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def waits_forbidden() -> Iterator[None]:
-    """A wait for the device raises a plain error here, before it can spoil a recording."""
+    """Makes a synchronisation with the device raise an error, before it can corrupt a capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

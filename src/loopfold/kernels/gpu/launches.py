@@ -15,13 +15,13 @@ LARGE_SHARED_MEMORY = 200 << 10
 class RoutePlan(NamedTuple):
     """One routing, sorted once for all of its products and their gradients."""
 
-    order: Tensor  # [routes]: the route at each place
-    bounds: Tensor  # [experts + 1]: each expert's first place
+    order: Tensor  # [routes]: the routes, sorted by expert
+    bounds: Tensor  # [experts + 1]: where each expert's routes start in `order`
     tiles: Tensor  # [tiles, 3]
 
 
 class Blocks(NamedTuple):
-    """A kernel makes M × N results, and sums K terms at a time."""
+    """Block sizes: a program computes M × N results, and sums K terms at a time."""
 
     M: int
     N: int

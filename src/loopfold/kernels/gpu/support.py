@@ -24,16 +24,16 @@ def wants_triton(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    """For the expert product."""
+    """Whether the expert product runs on the Triton kernels."""
     return wants_triton(device, dtype) and experts_work(device, dtype)
 
 
-# What `torch.compiler.assume_constant_result` does, without its second of imports.
+# Equals `torch.compiler.assume_constant_result`, whose imports would take a second.
 uses_triton._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def fault_of(check: Callable[[], bool], device: torch.device) -> str | None:
-    """Runs a self-check apart from the caller's modes, and says why it failed, if it did."""
+    """Runs a self-check without autograd, autocast or dispatch modes. Returns why it failed."""
     try:
         with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
             return None if check() else "it gave wrong results in a self-check"
@@ -45,7 +45,7 @@ def fault_of(check: Callable[[], bool], device: torch.device) -> str | None:
 
 @functools.cache
 def experts_work(device: torch.device, dtype: torch.dtype) -> bool:
-    """If they do not, that is said once."""
+    """Whether the expert kernels pass their self-check. If not, it warns once."""
     if fault := fault_of(lambda: experts_agree(device, dtype), device):
         log.warning(
             "Using the slower portable expert path for %s on %s, not the Triton kernel: %s.",

@@ -1,4 +1,4 @@
-// Softmax attention, one head at a time: causal for short rows, and an encoder's in inference.
+// Softmax attention, one head at a time: causal, or bidirectional for inference.
 //
 // A block of queries lies across the vector lanes, so scores are stored [key][query] and the
 // softmax runs down whole vectors, with no sum across lanes.
@@ -20,7 +20,7 @@ struct Strided {
   i64 down, across;
 };
 
-// out (m x width) = or += a (m x depth) times b (depth x width), all where they lie in cache.
+// out (m x width) = or += a (m x depth) times b (depth x width), with no operand packed.
 template <int Vectors>
 void small_columns(i64 m, int width, i64 depth, Strided a, Rows b, Rows out, bool add) {
   const int last = width - (Vectors - 1) * kLanes;
@@ -63,7 +63,7 @@ inline void copy_rows(Rows from, Rows to, i64 rows, i64 width) {
   for (i64 i = 0; i < rows; ++i) std::copy_n(from[i], width, to[i]);
 }
 
-// Funnel's terms for one head of one row, already scaled. relative.py has their meaning.
+// Funnel's terms for one head of one sequence, already scaled. nn/relative.py explains them.
 struct RelativeTerms {
   Rows by_distance, table, by_type;
   const bool* differ;  // [queries, keys], or null
@@ -81,7 +81,7 @@ class QueryBlock {
         slopes_{weights_[states], kQueries},
         turned_{slopes_[states], kQueries} {}
 
-  // Makes the causal softmax weights. The backward pass makes them again, so nothing is kept for it.
+  // Computes the causal softmax weights. The backward pass recomputes them, so none are stored.
   void weigh(i64 first, i64 count, Rows q, Rows k) {
     first_ = first, count_ = count, keys_ = first + count;
     against(k, keys_, q, weights_);
@@ -89,7 +89,8 @@ class QueryBlock {
     softmax();
   }
 
-  // The same over all the keys that are `seen`. With terms it needs room for ratio * kQueries more.
+  // The softmax weights over all keys that are `seen`. With relative terms, the block must have
+  // been constructed with room for keys + ratio * kQueries positions.
   void weigh(i64 first, i64 count, Rows q, Rows k, i64 keys, const bool* seen,
              const RelativeTerms* terms) {
     first_ = first, count_ = count, keys_ = keys;
@@ -137,7 +138,8 @@ class QueryBlock {
     }
   }
 
-  // Scores only this block's own distances, of which each query's begin `ratio` before the last's.
+  // Adds the relative terms. Only the rows of the distance table that this block needs are scored:
+  // each query's rows start `ratio` earlier than those of the query before it.
   void add(const RelativeTerms& terms) {
     const Rows distances = terms.table.from(terms.ratio * (terms.queries - first_ - count_));
     against(distances, terms.ratio * (count_ - 1) + keys_, terms.by_distance, slopes_);

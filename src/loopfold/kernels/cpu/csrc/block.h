@@ -1,5 +1,5 @@
-// One visit of a causal block by a handful of cached states, in a single call. nn/block.py is its
-// definition. There the hundred small operators of a visit cost more than its arithmetic.
+// One visit of a causal block by a few tokens with a KV cache, in a single call. It equals
+// nn/block.py, whose hundred small operators cost more than their arithmetic at this size.
 #pragma once
 
 #include <algorithm>
@@ -11,14 +11,14 @@
 #include "few.h"
 #include "rowwise.h"
 
-// These are mirrored in records.py.
+// These are mirrored in structs.py.
 struct Norm {
   const float* weight;  // null for no norm
   const float* bias;    // null for an RMS norm
 };
 
 struct Experts {
-  i64 count, active;  // in a head. With no count the block has a dense layer instead
+  i64 count, active;  // per head. A count of 0 means that the block has a dense layer instead
   Dense router;       // without one, each head has a single expert
   float *first, *second;
 };
@@ -31,19 +31,19 @@ struct Block {
   Placement placement;
   Activation activation;
   double rotary_base, eps;
-  i64 span;           // of a convolution in place of attention, whose gate is `query`; or 0
+  i64 span;           // if not 0, a convolution replaces attention, and `query` is its gate
   const float* taps;  // [span, width]
   Norm attention_norm, feed_forward_norm;
   Dense query, key, value, output, gate, up, down;
   Experts value_experts, output_experts, feed_forward_experts;
 };
 
-// Where the states of a visit belong.
+// Where the tokens of a visit go in the KV cache.
 struct Place {
   i64 rows, size, stride, capacity;
-  const i64* count;  // [rows] real states, which come first
-  const i64* index;  // [rows, size] in the cache
-  float* slot;       // [keys and values, rows, key heads, capacity, head size]
+  const i64* count;  // [batch] the number of real tokens; padding follows them
+  const i64* index;  // [batch, sequence] positions in the cache
+  float* slot;       // [keys and values, batch, key heads, capacity, head size]
 };
 
 namespace {
@@ -131,7 +131,7 @@ class Visit {
     const i64 width = b_.width;
     Floats gate(x.size()), mixed(width), y(x.size());
     apply(threads_, n_, {{b_.query, routing.data(), gate.data()}});
-    for (i64 i = 0; i < n_; ++i) {  // in order, so a state's earlier ones are in the cache
+    for (i64 i = 0; i < n_; ++i) {  // in order, so that earlier tokens are already cached
       float* own = place_.slot + (real_[i] / place_.size * place_.capacity + index(i)) * width;
       std::copy_n(&x[i * width], width, own);
       convolve_row(own, -width, b_.taps, std::min(b_.span, index(i) + 1), width, mixed.data());
@@ -171,7 +171,7 @@ class Visit {
     return y;
   }
 
-  // Normalises and turns every head of state i's queries and keys.
+  // Applies QK-norm and RoPE to every head of token i's queries and keys.
   void position(i64 i, float* q, float* k) const {
     const i64 pairs = b_.rotated_pairs;
     Floats cos(pairs), sin(pairs);
@@ -199,7 +199,7 @@ class Visit {
                  {{q, b_.size}, false, &share});
   }
 
-  // Chooses experts for each state and head, and reads only those.
+  // Chooses experts for each token and head, and reads only their weights.
   Floats routed(const Experts& e, const Floats& routing, i64 heads, Floats& x, i64 in_width,
                 i64 out_rows, i64 out_width) const {
     Floats scores(n_ * heads * e.count), gates;
@@ -230,7 +230,7 @@ class Visit {
   i64 key_heads() const { return b_.key.outputs / b_.size; }
   i64 index(i64 i) const { return place_.index[real_[i]]; }
 
-  // The keys (part 0) or values (part 1) of one head in state i's row.
+  // The keys (part 0) or values (part 1) of one head in token i's sequence.
   float* cached(i64 part, i64 i, i64 head) const {
     const i64 row = part * place_.rows + real_[i] / place_.size;
     return place_.slot + (row * key_heads() + head) * place_.capacity * b_.size;
@@ -239,7 +239,7 @@ class Visit {
   const i64 threads_;
   const Block& b_;
   const Place& place_;
-  std::vector<i64> real_;  // the places of the real states among all
+  std::vector<i64> real_;  // the indices of the tokens that are not padding
   i64 n_;
 };
 

@@ -1,4 +1,4 @@
-// The expert product. experts.py has its maths.
+// The expert product. kernels/experts.py defines it.
 #pragma once
 
 #include <numeric>
@@ -8,7 +8,7 @@
 #include "gemm.h"
 #include "threads.h"
 
-// Mirrored by _Problem in native.py. All arrays are contiguous.
+// Mirrored by Problem in structs.py. All arrays are contiguous.
 struct Problem {
   i64 threads, routes, experts, in_rows, out_rows, in_width, hidden_width, out_width;
   const i64* chosen;  // [routes]
@@ -78,8 +78,8 @@ void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, con
   });
 }
 
-// `combine` for few routes, where a thread must read whole experts to read them fast. They are
-// summed in a fixed number of groups, whatever the threads.
+// `combine` for few routes. Each thread takes whole experts, whose weights it can then stream.
+// Experts are summed in a fixed number of groups, so the thread count does not change the result.
 void combine_few(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
   const i64 groups = std::min<i64>(8, p.routes), size = rows * w.width;
   std::vector<float> sums(groups * size);

@@ -1,8 +1,8 @@
-// Products for a handful of rows. Their time goes on reading the weights, so those are read once and
-// where they lie, and a dense layer's as bfloat16 if that is exact. The arithmetic is float32's.
+// Matrix products for a few rows. Reading the weights takes most of the time, so they are read once
+// without packing, and a dense layer's as bfloat16 if that is exact. The arithmetic is in float32.
 //
-// A matrix is read as four long streams side by side, which the processor fetches ahead by itself.
-// That is half as fast again as one stream, and prefetching by hand only slows it.
+// A matrix is read as four long streams side by side, which the processor prefetches by itself.
+// That is 1.5 times as fast as one stream, and explicit prefetching only slows it.
 #pragma once
 
 #include <algorithm>
@@ -12,9 +12,9 @@
 #include "gemm.h"
 #include "threads.h"
 
-// Mirrored by Dense in records.py.
+// Mirrored by Dense in structs.py.
 struct Dense {
-  i64 inputs, outputs, is_bf16;  // no outputs, if the block has no such layer
+  i64 inputs, outputs, is_bf16;  // outputs is 0 if the block has no such layer
   const void* weight;           // [outputs, inputs]
   const float* bias;            // or null
 };
@@ -22,7 +22,7 @@ struct Dense {
 namespace {
 
 constexpr int kStreams = 4, kDotRows = 3;  // 12 sums, 3 rows and a weight in 16 registers
-constexpr i64 kThreadMacs = 1 << 15;       // less work is done sooner than a thread is woken
+constexpr i64 kThreadMacs = 1 << 15;       // for less work, waking a thread costs more than it saves
 
 inline i64 threads_for(i64 macs, i64 threads) {
   return std::clamp<i64>(macs / kThreadMacs, 1, threads);
@@ -92,7 +92,7 @@ void add_columns(i64 m, i64 j, int last, const float* left, const float* const* 
   }
 }
 
-// The same over all n columns, for values of k that lie `apart`.
+// The same over all n columns, for values of k with a stride of `apart`.
 template <int Count>
 void add_rows(i64 m, i64 n, i64 k, i64 apart, Rows a, Rows b, float* left, Rows sums) {
   const float* from[Count];
@@ -129,7 +129,7 @@ struct Application {
   float* y;
 };
 
-// Several layers at once, so that the threads meet only once.
+// Several layers at once, so that the threads synchronise only once.
 inline void apply(i64 threads, i64 rows, std::initializer_list<Application> all) {
   i64 macs = 0;
   for (const auto& one : all) macs += rows * one.layer.inputs * one.layer.outputs;

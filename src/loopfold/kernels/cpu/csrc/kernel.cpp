@@ -1,7 +1,7 @@
 // The kernel's C interface: experts, dense products, attention, row-wise maps, a decoding block.
 //
 // Work is cut so that no two tasks write the same number and every sum has a fixed order. So
-// there are no locks and no per-thread outputs, and the thread count does not change a bit.
+// there are no locks and no per-thread outputs, and results do not depend on the thread count.
 #include <vector>
 
 #include "attention.h"
@@ -70,8 +70,8 @@ EXPORT void dense_product(i64 threads, i64 m, i64 n, i64 k, float* a, bool a_tra
   });
 }
 
-// Every array is [rows, states, heads, size]. With a null dq it sets `out`; otherwise `out` is the
-// output's gradient, and it sets dq, dk and dv.
+// Every array is [batch, sequence, heads, size]. With a null dq it sets `out`; otherwise `out` is
+// the output's gradient, and it sets dq, dk and dv.
 EXPORT void causal_attention(i64 threads, i64 rows, i64 states, i64 heads, i64 size, float* q,
                              float* k, float* v, float* out, float* dq, float* dk, float* dv) {
   const i64 stride = heads * size;
@@ -100,8 +100,8 @@ EXPORT void causal_attention(i64 threads, i64 rows, i64 states, i64 heads, i64 s
   });
 }
 
-// q, k, v, out and by_distance are [rows, states, heads, size], and `seen` is [rows, keys]. Without
-// by_distance there are no relative terms; by_type is [rows, queries, heads, 2].
+// q, k, v, out and by_distance are [batch, sequence, heads, size], and `seen` is [batch, keys].
+// Without by_distance there are no relative terms; by_type is [batch, queries, heads, 2].
 EXPORT void full_attention(i64 threads, i64 rows, i64 queries, i64 heads, i64 size, i64 keys,
                            i64 ratio, i64 apart, i64 table_stride, float* q, float* k, float* v,
                            float* out, const bool* seen, float* by_distance, float* table,
@@ -138,7 +138,7 @@ EXPORT void row_norm(i64 threads, const RowNorm* norm, const float* x, const flo
   dy ? norm_backward(threads, *norm, x, dy, out, dweight) : norm_forward(threads, *norm, x, out);
 }
 
-// The same two ways, for x [rows, states, width] and taps [span, width].
+// Forward or backward, as row_norm is. x is [batch, sequence, width] and taps [span, width].
 EXPORT void convolve(i64 threads, i64 rows, i64 states, i64 width, i64 span, const float* x,
                      const float* taps, const float* dy, float* out, float* dtaps) {
   std::vector<float> sums(dy ? kGroups * span * width : 0);
@@ -156,7 +156,7 @@ EXPORT void convolve(i64 threads, i64 rows, i64 states, i64 width, i64 span, con
   sum_groups(sums, dtaps);
 }
 
-// The same two ways.
+// Forward or backward, as row_norm is.
 EXPORT void squared_relu(i64 threads, i64 size, const float* x, const float* dy, float* out) {
   constexpr i64 kRow = 1024;
   for_rows(threads, ceil_div(size, kRow), kRow, [&](i64, i64 row) {
@@ -172,7 +172,7 @@ EXPORT void row_log_sum_exp(i64 threads, i64 rows, i64 width, const float* x, fl
   for_rows(threads, rows, width, [&](i64, i64 r) { totals[r] = log_sum_exp(x + r * width, width); });
 }
 
-// `scale` times the softmax less the target. A row whose target is negative gets zeros.
+// dx = scale * (softmax - one-hot target). A row whose target is negative gets zeros.
 EXPORT void entropy_gradient(i64 threads, i64 rows, i64 width, const float* x, const float* totals,
                              const i64* targets, float* dx, float scale) {
   for_rows(threads, rows, width, [&](i64, i64 row) {
@@ -212,13 +212,13 @@ EXPORT bool copy_as_bf16(i64 threads, i64 size, const std::uint32_t* from, BFloa
   return exact;
 }
 
-// x and y are [rows, size, width].
+// x and y are [batch, sequence, width].
 EXPORT void visit_block(i64 threads, const Block* block, const Place* place, const float* x,
                         float* y) {
   Visit(threads, *block, *place).run(x, y);
 }
 
-// The distance between two vectors, each at unit length.
+// The distance between two vectors after each is scaled to unit length.
 EXPORT float turn(i64 size, const float* a, const float* b) {
   const auto to_unit = [&](const float* x) { return 1 / std::max(std::sqrt(dot(x, x, size)), 1e-12f); };
   const float for_a = to_unit(a), for_b = to_unit(b);

@@ -1,4 +1,4 @@
-// What a training step does between its matrix products, each in one pass over its rows.
+// The operators between a training step's matrix products, each in one pass over its rows.
 // rowwise.py has the definitions.
 #pragma once
 
@@ -9,17 +9,17 @@
 #include "simd.h"
 #include "threads.h"
 
-// Mirrored in records.py. A row is scaled to unit size, weighted and turned, and each is optional.
+// Mirrored in structs.py. A row is RMS-normalised, weighted and rotated; each step is optional.
 struct RowNorm {
   i64 rows, width, unit, pairs;
-  i64 heads, places;  // so many rows share a place, and the angles repeat after so many places
+  i64 heads, places;  // `heads` rows share a position; the angles repeat every `places` positions
   double eps;
   const float *weight, *cos, *sin;
 };
 
 namespace {
 
-constexpr i64 kGroups = 16;  // of rows. They do not follow the threads, so neither does any sum
+constexpr i64 kGroups = 16;  // of rows; fixed, so that no sum depends on the thread count
 
 // Calls each(group, row) for every row.
 template <class Each>
@@ -42,7 +42,7 @@ inline float unit_factor(const float* x, i64 n, double eps) {
   return 1 / std::sqrt(dot(x, x, n) / n + static_cast<float>(eps));
 }
 
-// Channels j and j + pairs turn together. A `sign` of -1 turns them back.
+// Channels j and j + pairs are rotated together. A `sign` of -1 rotates them back.
 inline void turn_pairs(float* x, i64 pairs, const float* cos, const float* sin, float sign = 1) {
   for_lanes(pairs, [&](i64 j, int count) {
     const Vec a = load(x + j, count), b = load(x + pairs + j, count);

@@ -159,7 +159,7 @@ inline float dot(const float* a, const float* b, i64 n) {
 // e^x for x <= 0, and NaN for NaN. What is too small to count becomes 0, not a slow denormal.
 inline Vec exp_negative(Vec x) {
   constexpr float kFloor = -64, kLog2e = 1.44269504f, kLn2 = 0.693147181f;
-  x = larger(splat(kFloor * kLn2), x);  // of two operands, NaN wins as the second
+  x = larger(splat(kFloor * kLn2), x);  // `larger` passes on a NaN only as its second operand
   const Vec n = nearest(mul(x, splat(kLog2e))), rest = mul_add(n, splat(-kLn2), x);
   Vec series = splat(1.0f / 720);
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
