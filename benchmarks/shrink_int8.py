@@ -16,13 +16,12 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 import loopfold
 from benchmarks.imported import SENTIMENT
 from benchmarks.measure import THREADS, set_up
-from loopfold.data.batching import Limits, run_rows
 from loopfold.data.files.rows import RowFile
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.shrink.peer import transformers_peer
 from loopfold.encoders.shrink.timing import Stopwatch, run_of
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.running import labelled_task
+from loopfold.encoders.tasks.running import batches, labelled_task, pieces_of
 
 CPU = torch.device("cpu")
 
@@ -66,7 +65,7 @@ def main():
     columns = find_columns(file, ColumnOverrides(), head, labelled=True)
     task = labelled_task(columns, head, PairTokenizer(original.tokenizer_json, SENTIMENT, 512))
     examples = task.examples(list(file))
-    rows = [(example.pieces[0].ids, None) for example in examples]
+    calls = list(batches(pieces_of(examples), CPU, training=False))
     gold = torch.tensor([task.gold(example.row) for example in examples])
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         runs = runs_of("original", SENTIMENT, Path(folder))
@@ -74,8 +73,8 @@ def main():
         peer = transformers_peer(Path(SENTIMENT), original.config, CPU)
         seconds = Stopwatch(examples, CPU).race(runs | {"transformers": peer.run}, 45)
         for name, run in runs.items():
-            logits, _ = run_rows(run, rows, CPU, Limits.of(CPU, training=False))
-            accuracy = (torch.stack(logits).argmax(1) == gold).float().mean()
+            hits = [run(*inputs)[0].argmax(1) == gold[indices] for indices, inputs in calls]
+            accuracy = torch.cat(hits).float().mean()
             print(
                 f"{name}: {seconds['transformers'] / seconds[name]:.2f}×, {accuracy:.1%}",
                 flush=True,

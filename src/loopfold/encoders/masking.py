@@ -1,4 +1,4 @@
-"""Windows of text as an encoder's rows, with some tokens hidden from it."""
+"""Masks windows of text for pretraining an encoder, by tokens or by spans of words."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from loopfold.data.text.tokenizer import EncoderTokens
 
 TARGET_SHARE = 0.15
 MASKED_SHARE, RANDOM_SHARE = 0.8, 0.1  # of the targets; the rest are left as they are
-PAIR_SHARE = 0.5  # of the rows, which are cut into two segments
+PAIR_SHARE = 0.5  # of the sequences, which are cut into two segments
 SPAN_WORDS = np.arange(1, 6)
 SPAN_CHANCES = 1 / (SPAN_WORDS + 1) / (1 / (SPAN_WORDS + 1)).sum()
 
@@ -25,7 +25,7 @@ class Masked(NamedTuple):
     targets: Tensor  # boolean
 
     def target_places(self) -> Tensor:
-        """[batch, slots]: each row's targets, and then other tokens, so that the shape is fixed."""
+        """[batch, slots]: the targets' positions, padded with others to a fixed shape."""
         slots = _budget(self.targets.shape[1])
         return (~self.targets).byte().argsort(dim=1, stable=True)[:, :slots]
 
@@ -43,7 +43,7 @@ class Masker:
         self.ordinary_ids = self.ordinary.nonzero()[0]
 
     def __call__(self, windows: Tensor, seeds: Iterable[int]) -> Masked:
-        """Each row is two tokens longer than its window, and depends on its own seed alone."""
+        """Adds [CLS] and [SEP] to each window, and masks it by its own seed alone."""
         rows = [
             self._row(window, np.random.default_rng(seed))
             for window, seed in zip(windows.numpy(), seeds, strict=True)
@@ -64,7 +64,7 @@ class Masker:
         ordinary = self.ordinary[original]
         budget = _budget(ordinary.sum())
         targets = self._spans(original, budget, rng) if self.spans else np.zeros_like(ordinary)
-        if not targets.any():  # also for text without spaces, whose words fit no budget
+        if not targets.any():  # also when no word fits the budget, as in text without spaces
             targets[rng.choice(ordinary.nonzero()[0], budget, replace=False)] = True
         chance, random = rng.random(len(original)), rng.choice(self.ordinary_ids, len(original))
         hidden = np.where(chance < MASKED_SHARE, tokens.mask, random)
@@ -77,15 +77,11 @@ class Masker:
         begins = self.starts_word[row] | ~ordinary | ~np.roll(ordinary, 1)
         edges, targets = begins.nonzero()[0], np.zeros_like(ordinary)
         firsts = rng.permutation(len(edges) - 1)
-        for first, words in zip(
-            firsts, rng.choice(SPAN_WORDS, len(firsts), p=SPAN_CHANCES), strict=True
-        ):
+        lengths = rng.choice(SPAN_WORDS, len(firsts), p=SPAN_CHANCES)
+        for first, words in zip(firsts, lengths, strict=True):
             start, stop = edges[first], edges[min(first + words, len(edges) - 1)]
-            if (
-                stop - start <= budget
-                and ordinary[start:stop].all()
-                and not targets[start - 1 : stop + 1].any()
-            ):
+            fits = stop - start <= budget and ordinary[start:stop].all()
+            if fits and not targets[start - 1 : stop + 1].any():
                 targets[start:stop] = True
                 budget -= stop - start
                 if not budget:

@@ -1,4 +1,4 @@
-"""Texts as an encoder's input, in the pattern of special tokens that its tokenizer has."""
+"""Tokenizes a text or a pair for an encoder, with special tokens such as [CLS] and [SEP]."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from loopfold.errors import require
 
 
 class Piece(NamedTuple):
-    """One row of a batch."""
+    """One input sequence, with its special tokens."""
 
     ids: list[int]
     types: list[int] | None  # None for a single text
@@ -22,7 +22,7 @@ class PairTokenizer:
         self._backend = backend = read_backend(tokenizer_json, source)
         as_plain_text(backend)
         self.size: int = max(backend.get_vocab().values()) + 1
-        # The post-processor shows its pattern when it is given texts of one token.
+        # Post-processing texts of one token shows where the special tokens go.
         probe = self.encode(["a"])[0]
         require(probe.ids, f"{source} makes no token of the text 'a'; use another tokenizer")
         probe.truncate(1)
@@ -34,13 +34,13 @@ class PairTokenizer:
         )
 
     def _pattern(self, probe: Encoding, count: int) -> list[tuple[int | None, int]]:
-        """Ids with their types, and None in the place of each text."""
+        """The template for `count` texts, as (id, token type). An id of None stands for a text."""
         whole = self._backend.post_process(probe, probe if count == 2 else None)
         marks = zip(whole.ids, whole.type_ids, whole.special_tokens_mask, strict=True)
         return [(id_ if special else None, type_) for id_, type_, special in marks]
 
     def room(self, texts: int) -> int:
-        """The tokens that so many texts may have together."""
+        """How many tokens are left for 1 or 2 texts, beside the special tokens."""
         return self.limit - len(self._patterns[texts]) + texts
 
     def encode(self, texts: Sequence[str]) -> list[Encoding]:
@@ -65,7 +65,7 @@ class PairTokenizer:
         return Piece(ids, types if len(texts) > 1 else None, start)
 
     def fit(self, *texts: list[int]) -> tuple[Piece, bool]:
-        """Joins them, less the end of the longer one if need be, and says whether it was."""
+        """Joins the texts, truncating the longer one first. Also returns whether it truncated."""
         room = self.room(len(texts))
         if sum(map(len, texts)) <= room:
             return self.join(*texts), False

@@ -16,20 +16,18 @@ _IN_STAGE = re.compile(r"trunk\.stages\.(?P<stage>\d+)\.(blocks\.(?P<block>\d+)\
 
 
 def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
-    """A model of `config` around `model`'s own weights, as far as it has a place for them."""
+    """A new model of `config`, which shares those of `model`'s weights whose names it has."""
     fresh = Encoder(config)
-    kept = {
-        name: weight
-        for name, weight in model.state_dict().items()
-        if keep_head or not name.startswith("head.")
-    }
+    kept = model.state_dict()
+    if not keep_head:
+        kept = {name: weight for name, weight in kept.items() if not name.startswith("head.")}
     fresh.load_state_dict(kept, strict=False, assign=True)
     fresh.tokenizer_json = model.tokenizer_json
     return fresh
 
 
 def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Encoder:
-    """A model of another layout on the very same tensors, in eval mode and with all frozen."""
+    """A frozen model in eval mode, with the plan's layout, that shares `model`'s tensors."""
     config, sources = relayout(model.config, plan)
     if max_length is not None:
         config = replace(config, encoder=replace(model.settings, max_length=max_length))
@@ -54,7 +52,7 @@ def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Enco
 def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Strides) -> None:
     """Gives a relaid model its own weights to train, from just before the first change onwards.
 
-    What comes earlier computes what it always did, so a backward pass through it would be wasted.
+    The earlier blocks still match the teacher, so a backward pass through them would be wasted.
     """
     own, all_units = own_plan(teacher.config), units(teacher.config)
     same = next((at for at, stride in enumerate(plan) if stride != own[at]), len(plan))

@@ -14,11 +14,11 @@ Strides = tuple[int, ...]  # the stride of each unit, or DROPPED
 DROPPED = 0
 
 FOLDS = ((2,), (3,), (4,), (8,), (2, 4), (3, 6), (2, 8), (4, 8))  # the strides that are tried
-MAX_PLACES = 12  # for a fold, and as many depths, however deep the model
+MAX_PLACES = 12  # the most positions that are tried for a fold, and the most depths
 
 
 class Unit(NamedTuple):
-    """What a fold cannot go into: a block, a pass of a loop, or a stage that injects its input."""
+    """The smallest part that a fold cannot split: a block, a pass, or a stage with injection."""
 
     stage: int
     blocks: tuple[int, ...]
@@ -31,7 +31,7 @@ class Unit(NamedTuple):
 
 class Relayout(NamedTuple):
     config: ModelConfig
-    sources: list[tuple[int, tuple[int, ...]]]  # of each new stage: the old one, and which blocks
+    sources: list[tuple[int, tuple[int, ...]]]  # for each new stage, its old stage and blocks
 
 
 def units(config: ModelConfig) -> list[Unit]:
@@ -64,13 +64,8 @@ def relayout(config: ModelConfig, plan: Strides) -> Relayout:
         owner = owners.setdefault((config.owner(index), blocks), len(stages))
         same_fold = stride * old_strides[index] == before * old_strides[index + 1]
         shapes.append(config.shapes[index]._replace(blocks=len(blocks), loops=loops, stride=stride))
-        stages.append(
-            replace(
-                stage,
-                pool=stage.pool if same_fold else "mean",
-                shares=owner if owner < len(stages) else None,
-            )
-        )
+        pool, shares = stage.pool if same_fold else "mean", owner if owner < len(stages) else None
+        stages.append(replace(stage, pool=pool, shares=shares))
         sources.append((index, blocks))
         before = stride
     layout = "-".join(map(str, shapes))
@@ -109,7 +104,7 @@ def plans_for(config: ModelConfig, layout: str) -> list[Strides]:
 
 
 def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
-    """Those that a search chooses from."""
+    """The plans that a search chooses from, with or without folds and dropped blocks."""
     assert config.encoder
     own, head = own_plan(config), config.encoder.head
     unfolds = bool(head and head.per_token) or config.encoder.summary == "mean"
@@ -126,7 +121,10 @@ def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
 
 
 def _ways_to_keep(total: int, count: int) -> list[tuple[int, ...]]:
-    """Less the top ones, less some below those, or evenly spaced. The head reads the last."""
+    """Choices of `count` units: the first few with the last few, or evenly spaced ones.
+
+    The last unit is always kept, because the head was trained on its output.
+    """
     last = total - 1
     tails = sorted({1, min(2, count), max(1, count // 2)})
     ways = [(*range(count - tail), *range(total - tail, total)) for tail in tails]
@@ -135,7 +133,7 @@ def _ways_to_keep(total: int, count: int) -> list[tuple[int, ...]]:
 
 
 def _foldings(count: int, unfolds: bool) -> Iterator[list[int]]:
-    """A fold just before the last unit would save nothing, or be undone at once."""
+    """Strides for `count` units. No fold goes just before the last, where it would save nothing."""
     yield [1] * count
     for strides in FOLDS:
         for places in combinations(_spread(range(count - 1)), len(strides)):
@@ -149,5 +147,5 @@ def _foldings(count: int, unfolds: bool) -> Iterator[list[int]]:
 
 
 def _spread(values: range) -> range:
-    """At most MAX_PLACES of them, with the last."""
+    """At most MAX_PLACES evenly spaced values, including the last."""
     return values[:: -max(1, -(-len(values) // MAX_PLACES))][::-1]

@@ -13,7 +13,14 @@ from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import packing
 from loopfold.encoders.tasks.objective import FineTuning
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.running import Scorer, labelled_task, run_examples
+from loopfold.encoders.tasks.running import (
+    Scorer,
+    batches,
+    labelled_task,
+    outputs,
+    pieces_of,
+    run_examples,
+)
 from loopfold.encoders.tasks.tagging import entities
 from tests.support import gradients, randomised, write_jsonl
 
@@ -74,7 +81,7 @@ def test_answers_are_scored_as_squad_scores_them(tmp_path):
             scorer.add(task, example, logits)
         assert list(scorer.scores(task).values()) == pytest.approx(expected)
     with pytest.raises(LoopfoldError, match=r"line 1, column 'answers': .* not in the context"):
-        task.check(examples[0])
+        task.targets(examples[0])
 
 
 @pytest.mark.parametrize("labels", [[0, 2], [1, 3], ["A", "c"], ["7", "1"]])
@@ -112,7 +119,9 @@ def test_a_packed_batch_has_the_loss_of_its_examples(kind, is_rounded, tmp_path,
     objective = FineTuning(model, part, part, batch_size=4, seed=0, layer_decay=1)
     found = objective(objective.batch(0, range(4)))
 
-    logits, aux_loss = run_examples(model, examples, None)
+    logits, pieces = run_examples(model, examples, None), pieces_of(examples)
+    calls = batches(pieces, torch.device("cpu"), training=True)
+    aux_loss = sum(outputs(model, *inputs)[1] * len(own) for own, inputs in calls) / len(pieces)
     losses, counts = zip(*map(task.loss, examples, logits), strict=True)
     assert found.count == sum(counts)
     expected = sum(losses) + aux_loss * sum(counts)

@@ -1,7 +1,6 @@
-"""The model of transformers that an encoder's speed is measured against."""
+"""The transformers model that is the baseline for an encoder's speed."""
 
 import logging
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.attention import Attention
-from loopfold.config.feed_forward import MLP
 from loopfold.config.model import ModelConfig
+from loopfold.encoders.shrink.timing import Forward
 from loopfold.errors import first_line
 from loopfold.files import read_json
 from loopfold.models.folder import CONFIG
@@ -22,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class Peer(NamedTuple):
     name: str
-    run: Callable[[Tensor, Tensor | None, Tensor | None], object]
+    run: Forward
 
 
 def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -> Peer | None:
@@ -36,7 +34,7 @@ def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -
     transformers.logging.disable_progress_bar()
     try:
         model = _bert_like(config) if ours else _checkpoint(source, config)
-    except Exception as error:  # it has many ways to refuse
+    except Exception as error:  # transformers raises many kinds
         log.warning(
             "transformers cannot load %s (%s), so it is no baseline.", source, first_line(error)
         )
@@ -49,7 +47,8 @@ def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -
             ids, mask = F.pad(ids, (0, shortest - ids.shape[1])), None
         return model(input_ids=ids, attention_mask=mask)
 
-    return Peer(f"transformers' {type(model).__name__}" + " of the same sizes" * ours, run)
+    name = f"transformers' {type(model).__name__}"
+    return Peer(f"{name} of the same sizes" if ours else name, run)
 
 
 def _checkpoint(source: Path, config: ModelConfig) -> Any:
@@ -58,14 +57,14 @@ def _checkpoint(source: Path, config: ModelConfig) -> Any:
     theirs = transformers.AutoConfig.from_pretrained(source.as_posix())
     cls = getattr(transformers, (theirs.architectures or [""])[0], transformers.AutoModel)
     head = config.encoder and config.encoder.head
-    if head and (head.pretrains or head.task == "choose"):  # we run neither head on plain rows
+    if head and (head.pretrains or head.task == "choose"):  # these heads are not part of our timing
         cls = transformers.AutoModel
     return cls.from_pretrained(source.as_posix(), dtype=torch.float32)
 
 
 def _is_bert(config: ModelConfig) -> bool:
-    stage = config.stages[0]
-    dense = isinstance(stage.attention, Attention) and isinstance(stage.feed_forward, MLP)
+    stage: Any = config.stages[0]
+    dense = stage.attention.kind == "dense" and stage.feed_forward.kind == "mlp"
     flat = len(config.shapes) == 1 and config.shapes[0].stride == 1
     return dense and flat and config.init == "bert" and config.learned_positions
 
@@ -73,12 +72,11 @@ def _is_bert(config: ModelConfig) -> bool:
 def _bert_like(config: ModelConfig) -> Any:
     import transformers
 
-    shape, stage = config.shapes[0], config.stages[0]
-    assert isinstance(stage.attention, Attention) and stage.feed_forward
+    stage: Any = config.stages[0]
     sizes: dict[str, Any] = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
-        "num_hidden_layers": shape.blocks * shape.loops,
+        "num_hidden_layers": config.shapes[0].blocks * config.shapes[0].loops,
         "num_attention_heads": stage.attention.heads,
         "intermediate_size": stage.feed_forward.hidden,
         "max_position_embeddings": config.context,

@@ -1,5 +1,6 @@
 """What `shrink` says of its result: where the speed came from, and whether the goal is met."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from loopfold.config.options import Result
@@ -12,7 +13,7 @@ from loopfold.models.encoder import Encoder
 from loopfold.report.plots import save_frontier
 
 PLOT = "shrink.png"
-MAX_SECONDS = 90  # of the last timing
+MAX_SECONDS = 90  # for the final timing
 
 
 def gains(
@@ -23,7 +24,7 @@ def gains(
     stopwatch: Stopwatch,
     seconds: float,
 ) -> Result:
-    """The three gains multiply to the speed-up. Each step adds one kind of change."""
+    """Splits the speed-up into three factors: our exact runtime, dropped blocks, and folds."""
     own = own_plan(teacher.config)
     unfolded = tuple(old if new else new for old, new in zip(own, plan, strict=True))
     runs = {step: run_of(relaid(teacher, step)) for step in (own, unfolded)}
@@ -78,16 +79,16 @@ def _percent(result: Result, name: str) -> str:
 
 
 def plot(path: Path, result: Result) -> None:
-    series: dict[str, list[tuple[float, float, str]]] = {}
+    series: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     ranked = sorted(result["candidates"], key=lambda one: -one["rows"])
     for place, one in enumerate(ranked):
         kind = "with dropped blocks" if one["dropped"] else "with every block"
         label = one["layout"] if place < 3 or one["chosen"] else ""
-        series.setdefault(f"untrained, {kind}", []).append(
-            (one["speedup"], one["agreement"], label)
-        )
-    series["the result, on unseen rows"] = [
-        (result["speedup"], result["agreement"], result["layout"])
-    ]
-    labels = f"speed against {result['baseline']}", f"agreement ({result['agreement_is']})"
-    save_frontier(path, series, "The layouts that were tried", *labels, joined=False)
+        series[f"untrained, {kind}"].append((one["speedup"], one["agreement"], label))
+    final = result["speedup"], result["agreement"], result["layout"]
+    series["the result, on unseen rows"].append(final)
+    x_label, y_label = (
+        f"speed against {result['baseline']}",
+        f"agreement ({result['agreement_is']})",
+    )
+    save_frontier(path, series, "The layouts that were tried", x_label, y_label, joined=False)

@@ -1,27 +1,28 @@
-"""Chooses among layouts by their speed, and by how well they agree with the original untrained."""
+"""Chooses a layout by its speed, and by its agreement with the original before any training."""
 
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from loopfold.encoders.refit import relaid
-from loopfold.encoders.relayout import Strides, own_plan, units
+from loopfold.encoders.relayout import DROPPED, Strides, own_plan, units
 from loopfold.encoders.shrink.agreement import Agreement, ratio
-from loopfold.encoders.shrink.timing import Run, Stopwatch, run_of
+from loopfold.encoders.shrink.timing import Forward, Stopwatch, run_of
 from loopfold.encoders.tasks.running import run_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
 from loopfold.progress import ReportProgress
 
-MARGIN = 1.06  # over the speed that is asked for, since the last timing is another draw
-LEVEL = 1.25  # from one speed to the next, under --max-drop
+MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
+LEVEL = 1.25  # under --max-drop, each speed that is tried is this multiple of the last
 MIN_ROWS, MAX_RIVALS = 6, 32
-KEY_SHARE = 1 / 6  # of a block's arithmetic
+KEY_SHARE = 1 / 6  # of a block's arithmetic, which goes on its keys and values
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Candidate:
     rows: int = 0  # that it has been scored on
     seconds: float = 0.0  # that those took
     speedup: float | None = None  # once it has been timed on whole batches
-    # Over those rows: the agreement's part and whole, then the three products of a cosine.
+    # Summed over those rows: the agreement's tally, then a·b, a·a and b·b for the cosine.
     sums: Tensor = field(default_factory=lambda: torch.zeros(5, dtype=torch.float64))
 
     @property
@@ -41,7 +42,7 @@ class Candidate:
 
     @property
     def likeness(self) -> float:
-        """Of the logits. It ranks on few rows, and forgives a scale that recovery soon mends."""
+        """The cosine with the original's logits. It ignores their scale, which training fixes."""
         both, ours, theirs = self.sums[2:].tolist()
         return both / max(math.sqrt(ours * theirs), 1e-30) if math.isfinite(ours) else -1.0
 
@@ -55,7 +56,7 @@ class Search:
         agreement: Agreement,
         probe: Sequence[Example],
         stopwatch: Stopwatch,
-        baseline: Run | None,
+        baseline: Forward | None,
         plans: Sequence[Strides],
         seconds: float,
         report: ReportProgress,
@@ -64,7 +65,11 @@ class Search:
         self.stopwatch, self.baseline, self.report = stopwatch, baseline, report
         self.seconds, self.deadline = seconds, time.monotonic() + seconds
         self._visits = [unit.visits for unit in units(teacher.config)]
-        self._shares: dict[int, float] = {}
+        lengths, states = stopwatch.lengths, teacher.settings.states
+        self._shares = {  # of the sequence that is left at each stride
+            stride: sum(states(length, stride) for length in lengths) / sum(lengths)
+            for stride in {1}.union(own_plan(teacher.config), *plans) - {DROPPED}
+        }
         self.works = {plan: self._work(plan) for plan in plans}
         self.candidates: dict[Strides, Candidate] = {}
         self._targets: list[list[Tensor]] = []  # the original's logits, as far as they are needed
@@ -72,11 +77,11 @@ class Search:
         self._calibrate()
 
     def for_speed(self, speedup: float) -> Candidate:
-        """The most faithful of those that are fast enough."""
+        """Of the layouts that are fast enough, the one that is closest to the original."""
         most = self._speed_at(min(self.works.values()))
         require(
             speedup <= most,
-            f"no layout of this model is {speedup:g}× as fast here; the least of it reaches about "
+            f"no layout of this model is {speedup:g}× as fast here; the smallest reaches about "
             f"{most:.1f}×, so ask for less",
         )
         if self._speed_at(self.original.work) >= MARGIN * speedup:
@@ -91,7 +96,7 @@ class Search:
         return best
 
     def for_agreement(self, least: float) -> Candidate:
-        """The fastest that agrees so well. The original always does."""
+        """The fastest layout whose agreement is at least `least`, or else the original."""
         chosen, speed = self.original, self._speed_at(self.original.work)
         while self._left() and chosen.work > min(self.works.values()):
             speed *= LEVEL
@@ -127,17 +132,15 @@ class Search:
         return max(0.0, self.deadline - time.monotonic())
 
     def _work(self, plan: Strides) -> float:
-        """In full-length visits. It only has to be about proportional to the time."""
-        settings, lengths = self.teacher.settings, self.stopwatch.lengths
-        strides = [
-            s for s, visits in zip(plan, self._visits, strict=True) for _ in range(visits) if s
-        ]
-        for stride in {1, *strides} - set(self._shares):
-            self._shares[stride] = sum(settings.states(n, stride) for n in lengths) / sum(lengths)
+        """The cost in full-length block visits. It need only be about proportional to time."""
+        settings, strides = self.teacher.settings, []
+        for stride, visits in zip(plan, self._visits, strict=True):
+            if stride != DROPPED:
+                strides += [stride] * visits
+        if settings.reads_first_only:  # the last visit then computes only one position
+            strides = strides[:-1]
         work = 0.0
-        for before, stride in zip(
-            [1, *strides], strides[: -settings.reads_first_only or None], strict=False
-        ):
+        for before, stride in pairwise([1, *strides]):
             keys = min(before, stride) if settings.query_only else stride
             work += (1 - KEY_SHARE) * self._shares[stride] + KEY_SHARE * self._shares[keys]
         return work
@@ -151,14 +154,13 @@ class Search:
         """Fits a line from work to time, through the original and the lightest plan."""
         lightest = self._candidate(min(self.works, key=self.works.__getitem__))
         runs = {"original": run_of(self.teacher), "lightest": run_of(lightest.model)}
-        runs |= {"baseline": self.baseline} if self.baseline else {}
+        if self.baseline:
+            runs["baseline"] = self.baseline
         self.report(0, "timing the original")
         times = self.stopwatch.race(runs, 0.15 * self.seconds)
         self._baseline_time = times.get("baseline", times["original"])
-        self._least_work, self._least_time = (
-            lightest.work,
-            min(times["lightest"], times["original"]),
-        )
+        self._least_work = lightest.work
+        self._least_time = min(times["lightest"], times["original"])
         span = max(self.original.work - lightest.work, 1e-9)
         self._slope = (times["original"] - self._least_time) / span
         self.original.speedup = self._baseline_time / times["original"]
@@ -176,16 +178,14 @@ class Search:
         return candidate.speedup
 
     def _rivals(self, speed: float) -> list[Strides]:
-        """The slowest plans that are so fast, less any that another keeps more of in every unit."""
+        """The slowest plans that reach `speed`, without those that another one dominates."""
         ranked = sorted(self.works, key=lambda plan: -self.works[plan])
         fast = [plan for plan in ranked if self._speed_at(self.works[plan]) >= speed] or ranked[-1:]
         rivals: list[Strides] = []
         for plan in fast:
             if self.works[plan] < 0.85 * self.works[fast[0]] and len(rivals) > 1:
                 break
-            if not any(
-                all(not b or 0 < a <= b for a, b in zip(r, plan, strict=True)) for r in rivals
-            ):
+            if not any(_dominates(rival, plan) for rival in rivals):
                 rivals.append(plan)
         return rivals
 
@@ -194,7 +194,7 @@ class Search:
         return 1.3 * self._time_at(work) * tokens / len(self.probe)  # small batches are slower
 
     def _affordable(self, rivals: Sequence[Candidate], seconds: float) -> int:
-        """How many rows they can all have been scored on, so many seconds from now."""
+        """The number of rows that every rival can have been scored on after `seconds` more."""
         each = sum(self._row_seconds(one.work) for one in (*rivals, self.original))
         done = min(rival.rows for rival in rivals)
         rows = max(done + int(seconds / each), MIN_ROWS, *(rival.rows for rival in rivals))
@@ -208,9 +208,8 @@ class Search:
         for rival in rivals:
             first = rival.rows
             found = self._run(rival, rows) if rows > first else []
-            for example, ours, theirs in zip(
-                self.probe[first:], found, self._targets[first:], strict=False
-            ):
+            for index, ours in enumerate(found, first):
+                example, theirs = self.probe[index], self._targets[index]
                 a, b = (self.agreement.direction(example, logits) for logits in (ours, theirs))
                 tally = self.agreement.tally(example, ours, theirs)
                 rival.sums += torch.tensor([*tally, float(a @ b), float(a @ a), float(b @ b)])
@@ -218,7 +217,12 @@ class Search:
 
     def _run(self, candidate: Candidate, rows: int) -> list[list[Tensor]]:
         began = time.perf_counter()
-        logits, _ = run_examples(candidate.model, self.probe[candidate.rows : rows], None)
+        logits = run_examples(candidate.model, self.probe[candidate.rows : rows], None)
         candidate.seconds += time.perf_counter() - began
         candidate.rows = rows
         return logits
+
+
+def _dominates(plan: Strides, other: Strides) -> bool:
+    """Whether `plan` keeps every unit that `other` keeps, at the same or a smaller stride."""
+    return all(b == DROPPED or 0 < a <= b for a, b in zip(plan, other, strict=True))

@@ -9,42 +9,40 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from loopfold.data.batching import Inputs, Limits, batch_inputs, by_length
-from loopfold.encoders.tasks.running import outputs
+from loopfold.encoders.tasks.running import Inputs, batches, outputs, pieces_of
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.encoder import Encoder
 
-Run = Callable[[Tensor, Tensor | None, Tensor | None], object]  # of ids, mask and types
+Forward = Callable[[Tensor, Tensor | None, Tensor | None], object]  # of ids, mask and types
 K = TypeVar("K")
 
 MAX_TURNS, MAX_BATCHES = 96, 24
 
 
-def run_of(model: Encoder) -> Run:
+def run_of(model: Encoder) -> Forward:
     return partial(outputs, model)
 
 
 class Stopwatch:
     def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
-        rows = [(piece.ids, piece.types) for example in examples for piece in example.pieces]
-        batches = by_length([len(ids) for ids, _ in rows], Limits.of(device, training=False))
-        self.batches = [batch_inputs([rows[i] for i in batch], device) for batch in batches]
-        self.lengths, self.device = [len(ids) for ids, _ in rows], device
+        pieces = pieces_of(examples)
+        self.batches = [inputs for _, inputs in batches(pieces, device, training=False)]
+        self.lengths, self.device = [len(piece.ids) for piece in pieces], device
 
     @torch.no_grad()
-    def race(self, runs: Mapping[K, Run], seconds: float) -> dict[K, float]:
-        """Seconds a token. The runs take turns on each batch, so that drift hits all alike.
+    def race(self, runs: Mapping[K, Forward], seconds: float) -> dict[K, float]:
+        """Seconds per token. The runs take turns on each batch, so that drift affects all alike.
 
-        Batches are drawn evenly over the tokens, until the time is up or each has had a few turns.
+        Batches are sampled in proportion to their tokens, for `seconds` or at most MAX_TURNS turns.
         """
         deadline = time.monotonic() + seconds
         sizes = torch.tensor([batch[0].numel() for batch in self.batches])
         ends = sizes.cumsum(0) / sizes.sum()
-        for run in runs.values():  # a first call sets things up
+        for run in runs.values():  # warm-up
             run(self.batches[0][0][:1, :16], None, None)
         times: dict[int, dict[K, list[float]]] = {}
         for turn in range(MAX_TURNS):
-            place = (0.5 + turn % MAX_BATCHES * 0.618034) % 1  # the golden ratio spreads any few
+            place = (0.5 + turn % MAX_BATCHES * 0.618034) % 1  # golden-ratio steps spread evenly
             number = int(torch.searchsorted(ends, place))
             for name, run in runs.items():
                 own = times.setdefault(number, {}).setdefault(name, [])
@@ -58,7 +56,7 @@ class Stopwatch:
             for name in runs
         }
 
-    def _time(self, run: Run, batch: Inputs) -> float:
+    def _time(self, run: Forward, batch: Inputs) -> float:
         began = time.perf_counter()
         run(*batch)
         if self.device.type != "cpu":

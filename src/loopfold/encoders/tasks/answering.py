@@ -13,7 +13,7 @@ from torch import Tensor
 from loopfold.data.files.rows import Row
 from loopfold.encoders.pair_tokenizer import window_starts
 from loopfold.encoders.tasks.cells import structured, tidy, whole_number
-from loopfold.encoders.tasks.task import Answer, Decisions, Example, LabelledTask
+from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
 
 WINDOW, OVERLAP = 384, 128  # tokens
 MAX_QUESTION, MAX_ANSWER = 64, 30
@@ -33,6 +33,8 @@ class _Gold(NamedTuple):
 
 
 class AnswerQuestions(LabelledTask):
+    weight = 0.5  # a start and an end make one label
+
     def learn_head(self) -> dict[str, Any]:
         return {"abstains": any(not self.gold(row).texts for row in self.columns.file)}
 
@@ -43,9 +45,8 @@ class AnswerQuestions(LabelledTask):
             texts, starts = (_as_list(cell.get(name, [])) for name in ("text", "answer_start"))
         else:
             records = [a if isinstance(a, dict) else {"text": a} for a in _as_list(cell)]
-            texts, starts = (
-                [a.get(name, "") for a in records] for name in ("text", "answer_start")
-            )
+            texts = [record.get("text", "") for record in records]
+            starts = [record.get("answer_start", "") for record in records]
         texts = [tidy(str(text)) for text in texts]
         if "" in texts:
             raise self.bad_label(row, "an answer is empty; write [] for a question that has none")
@@ -65,9 +66,6 @@ class AnswerQuestions(LabelledTask):
             context = _Context(text, np.array(encodings[text].offsets).reshape(-1, 2), windows)
             examples.append(Example(row, pieces, len(question) > longest, context))
         return examples
-
-    def check(self, example: Example) -> None:
-        self._span(example)
 
     def _span(self, example: Example) -> tuple[int, int]:
         """The first and last token of the answer, or -1 for none."""
@@ -91,22 +89,25 @@ class AnswerQuestions(LabelledTask):
         last = np.searchsorted(context.offsets[:, 0], start + len(gold.texts[0])) - 1
         return int(min(first, last)), int(last)
 
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
-        (first, last), decisions = self._span(example), []
-        for piece, window, found in zip(example.pieces, example.notes.windows, logits, strict=True):
-            shift = piece.start - window.start
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Tensor]:
+        """For each window, its start and end logits [2, sequence]."""
+        pairs = zip(example.pieces, logits, strict=True)
+        return [found[: max(1, len(piece.ids))].T for piece, found in pairs]
+
+    def targets(self, example: Example) -> list[Sequence[float]]:
+        first, last = self._span(example)
+        targets: list[Sequence[float]] = []
+        for piece, window in zip(example.pieces, example.notes.windows, strict=True):
+            shift, holds_answer = piece.start - window.start, first in window and last in window
             # A window without the whole answer points at its first token.
-            places = [first + shift, last + shift] if first in window and last in window else [0, 0]
-            decisions.append(Decisions(found[: max(1, len(piece.ids))].T, places, weight=0.5))
-        return decisions
+            targets.append([first + shift, last + shift] if holds_answer else [0, 0])
+        return targets
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         context = example.notes
-        spans, nulls = [], []  # each a score, its chance and its text
+        spans, nulls = [], []  # (score, probability, text) of each window's answer, and of none
         for piece, window, found in zip(example.pieces, context.windows, logits, strict=True):
-            scores = (
-                torch.cat([found[:1], found[piece.start : piece.start + len(window)]]).float().cpu()
-            )
+            scores = torch.cat([found[:1], found[piece.start :][: len(window)]]).float().cpu()
             chances = scores.softmax(0)
             nulls.append((float(scores[0].sum()), float(chances[0].prod()), ""))
             if window:
@@ -116,14 +117,14 @@ class AnswerQuestions(LabelledTask):
                 start, stop = context.offsets[[window[first], window[last]], [0, 1]]
                 chance = float(chances[1 + first, 0] * chances[1 + last, 1])
                 spans.append((float(pairs[first, last]), chance, context.text[start:stop].strip()))
-        _, chance, text = max(spans + [min(nulls)] * (self.head.abstains or not spans))
+        if self.head.abstains or not spans:
+            spans.append(min(nulls))
+        _, chance, text = max(spans)
         return {"prediction": text, "confidence": chance}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
-        ours, golds = (
-            _words(answer["prediction"]),
-            list(map(_words, self.gold(example.row).texts or [""])),
-        )
+        ours = _words(answer["prediction"])
+        golds = [_words(text) for text in self.gold(example.row).texts or [""]]
         return ours in golds, max(_overlap(ours, gold) for gold in golds)
 
     def scores(self, tallies: np.ndarray) -> dict[str, float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfold.data.files.rows import Row
 from loopfold.encoders.tasks.cells import label_key, structured, tidy, whole_number
-from loopfold.encoders.tasks.task import Answer, Decisions, Example, LabelledTask
+from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
 from loopfold.errors import require
 
 
@@ -59,9 +59,11 @@ class Choose(LabelledTask):
         label, choices = label_key(self.single_label(row)), list(map(label_key, self.choices(row)))
         listed = structured(row.cells[self.columns.choices[0]])
         marks = listed.get("label", []) if isinstance(listed, dict) else []
-        headings = [self.columns.file.names[column] for column in self.columns.choices]
-        for known in (marks, choices * self._labels_are_choices, headings * (len(headings) > 1)):
-            if label in (keys := [label_key(str(key)) for key in known[: len(choices)]]):
+        namings = [marks, choices] if self._labels_are_choices else [marks]
+        if len(self.columns.choices) > 1:
+            namings.append([self.columns.file.names[column] for column in self.columns.choices])
+        for names in namings:
+            if label in (keys := [label_key(str(name)) for name in names[: len(choices)]]):
                 return keys.index(label)
         number = whole_number(label)
         letter = ord(label) - ord("a") if len(label) == 1 else -1
@@ -72,9 +74,6 @@ class Choose(LabelledTask):
                 f"{label!r:.40} is none of its {len(choices)} choices, by number, letter or text",
             )
         return index if 0 <= index < len(choices) else choices.index(label)
-
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
-        return [Decisions(torch.cat(list(logits))[None], [self.gold(example.row)])]
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         chance, index = torch.cat(list(logits)).float().softmax(0).max(0)

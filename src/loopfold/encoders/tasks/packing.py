@@ -1,6 +1,6 @@
 """Labelled examples as a few tensors, so that a training step does nothing row by row.
 
-For a GPU every size is rounded up. Then few shapes occur, and a step can be recorded for each.
+For a GPU every size is rounded up. Then few shapes occur, and each can have its CUDA graph.
 """
 
 import math
@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from loopfold.data.batching import Inputs, Limits, Row, batch_inputs, by_length
+from loopfold.encoders.pair_tokenizer import Piece
+from loopfold.encoders.tasks.running import Inputs, batch_inputs, batches, by_example, pieces_of
 from loopfold.encoders.tasks.task import Example, LabelledTask
 from loopfold.models.encoder import Encoder
 
@@ -20,53 +21,50 @@ LENGTH_STEP = 32
 
 class Packed(NamedTuple):
     inputs: list[Inputs]  # for each call of the model
-    places: Tensor  # [decisions, alternatives], in all the calls' flat logits; -1 is padding
+    places: Tensor  # [decisions, alternatives]: indices into all calls' flat logits; -1 pads
     gold: Tensor  # [decisions]
     weights: Tensor  # [decisions], and 0 for padding
-    pieces: Tensor  # how many rows of the inputs are real
+    pieces: Tensor  # how many of the input sequences are not padding
     units: Tensor  # how many labels there are
 
 
 def pack(model: Encoder, task: LabelledTask, examples: Sequence[Example]) -> Packed:
-    rows = [(piece.ids, piece.types) for example in examples for piece in example.pieces]
-    is_rounded = rounds_shapes(model)
+    pieces, is_rounded = pieces_of(examples), rounds_shapes(model)
     if is_rounded:
-        groups, inputs = [list(range(len(rows)))], [_rounded(rows, task.tokenizer.limit)]
+        calls = [(list(range(len(pieces))), _rounded(pieces, task.tokenizer.limit))]
     else:
-        groups = list(by_length([len(ids) for ids, _ in rows], Limits.of(CPU, training=True)))
-        inputs = [batch_inputs([rows[index] for index in group], CPU) for group in groups]
+        calls = list(batches(pieces, CPU, training=True))
 
-    places_of: dict[int, Tensor] = {}
+    # Number all the logits, and let the task select from those numbers.
+    numbered: dict[int, Tensor] = {}
     first = 0
-    for group, (ids, _, _) in zip(groups, inputs, strict=True):
+    for indices, (ids, _, _) in calls:
         shape = *ids.shape[: 2 if task.head.per_token else 1], task.head.outputs(0)
         numbers = torch.arange(first, first + math.prod(shape)).view(shape)
-        places_of.update(zip(group, numbers, strict=False))
+        numbered.update(zip(indices, numbers, strict=False))
         first += numbers.numel()
-    in_order = (places_of[index] for index in range(len(rows)))
-    parts = [
-        part
-        for example in examples
-        for part in task.decisions(example, [next(in_order) for _ in example.pieces])
-    ]
+    groups, targets = [], []
+    for example, own in zip(examples, by_example(examples, numbered), strict=True):
+        groups += task.decisions(example, own)
+        targets += task.targets(example)
 
-    decisions = sum(len(part.gold) for part in parts)
-    alternatives = max(part.scores.shape[1] for part in parts)
+    gold = [float(value) for group in targets for value in group]
+    decisions, alternatives = len(gold), max(group.shape[1] for group in groups)
     if is_rounded:
         decisions, alternatives = _power_of_two(decisions), _power_of_two(alternatives)
     places, start = torch.full((decisions, alternatives), -1), 0
-    places[:, 0] = 0  # a softmax over nothing would not be a number
-    for part in parts:
-        places[start : start + len(part.gold), : part.scores.shape[1]] = part.scores
-        start += len(part.gold)
-    padding = [0.0] * (decisions - start)
+    places[:, 0] = 0  # a padded decision needs one alternative, or its softmax would be NaN
+    for group in groups:
+        places[start : start + len(group), : group.shape[1]] = group
+        start += len(group)
+    padding = [0.0] * (decisions - len(gold))
     return Packed(
-        inputs,
+        [inputs for _, inputs in calls],
         places,
-        gold=torch.tensor([float(value) for part in parts for value in part.gold] + padding),
-        weights=torch.tensor([part.weight for part in parts for _ in part.gold] + padding),
-        pieces=torch.tensor(len(rows)),
-        units=torch.tensor(sum(part.units for part in parts)),
+        gold=torch.tensor(gold + padding),
+        weights=torch.tensor([task.weight] * len(gold) + padding),
+        pieces=torch.tensor(len(pieces)),
+        units=torch.tensor(task.count_labels(targets)),
     )
 
 
@@ -74,11 +72,11 @@ def rounds_shapes(model: Encoder) -> bool:
     return not model.input.embedding.weight.is_cpu
 
 
-def _rounded(rows: Sequence[Row], limit: int) -> Inputs:
-    longest = max(len(ids) for ids, _ in rows)
+def _rounded(pieces: Sequence[Piece], limit: int) -> Inputs:
+    longest = max(len(piece.ids) for piece in pieces)
     step = max(LENGTH_STEP, _power_of_two(longest) // 4)
-    empty: list[Row] = [([], None)] * (-len(rows) % 8)
-    return batch_inputs([*rows, *empty], CPU, min(limit, longest + -longest % step))
+    empty = [Piece([], None, 0)] * (-len(pieces) % 8)
+    return batch_inputs([*pieces, *empty], CPU, min(limit, longest + -longest % step))
 
 
 def _power_of_two(size: int) -> int:

@@ -2,10 +2,9 @@
 
 import logging
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from loopfold.config.encoder import Head
 from loopfold.config.schedule import Loops
-from loopfold.data.batching import Limits, run_rows
+from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.files.rows import Row
 from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
 from loopfold.encoders.tasks.answering import AnswerQuestions
@@ -23,13 +22,17 @@ from loopfold.encoders.tasks.tagging import Tag
 from loopfold.encoders.tasks.task import Example, LabelledTask, Task
 from loopfold.encoders.tasks.texts import Classify, Embed, Regress
 from loopfold.errors import require
+from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.encoder import Encoder
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.stage import Trace
 
 log = logging.getLogger(__name__)
 
-ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19  # that are sorted by length together
+ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19  # in a chunk, which is sorted by length
+
+T = TypeVar("T")
+Inputs = tuple[Tensor, Tensor | None, Tensor | None]  # ids, attention mask and token types
 
 _LABELLED: dict[str, type[LabelledTask]] = {
     "classify": Classify,
@@ -61,11 +64,37 @@ def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
         yield task.examples(chunk)
 
 
-class PieceOutput(NamedTuple):
-    """What a model made of one piece."""
+def pieces_of(examples: Sequence[Example]) -> list[Piece]:
+    return [piece for example in examples for piece in example.pieces]
 
+
+def by_example(examples: Sequence[Example], by_piece: dict[int, T]) -> list[list[T]]:
+    """Groups values whose keys are indices into `pieces_of(examples)`."""
+    in_order = (by_piece[index] for index in range(len(by_piece)))
+    return [list(islice(in_order, len(example.pieces))) for example in examples]
+
+
+def batches(
+    pieces: Sequence[Piece], device: torch.device, training: bool
+) -> Iterator[tuple[list[int], Inputs]]:
+    """Batches of similar length, each with the indices of its pieces."""
+    for indices in by_length([len(piece.ids) for piece in pieces], Limits.of(device, training)):
+        yield indices, batch_inputs([pieces[index] for index in indices], device)
+
+
+def batch_inputs(pieces: Sequence[Piece], device: torch.device, size: int = 1) -> Inputs:
+    """Padded to the longest piece, or to `size` if that is more."""
+    ids, types = [piece.ids for piece in pieces], [piece.types or [] for piece in pieces]
+    lengths = np.array(list(map(len, ids)))
+    size, mask = max(size, lengths.max()), None
+    if lengths.min() < size:
+        mask = to_device(np.arange(size) < lengths[:, None], device)
+    return padded(ids, size, device), mask, padded(types, size, device) if any(types) else None
+
+
+class PieceOutput(NamedTuple):
     logits: Tensor
-    states: list[Tensor]  # the real ones, after each of the last visits
+    states: list[Tensor]  # [sequence, width] without padding, after each of the last visits
 
 
 def outputs(
@@ -78,7 +107,7 @@ def outputs(
 ) -> tuple[Tensor, Tensor]:
     """A batch's logits, or embeddings if there is no task, and its balancing loss."""
     head = model.settings.head
-    types = None if model.settings.token_types == 1 else types  # RoBERTa knows no second
+    types = None if model.settings.token_types == 1 else types  # RoBERTa has only one type
     if head is None or head.pretrains:
         out = model.encode(ids, mask, types, loops, trace=trace)
         return out.pooled.clone(), out.aux_loss  # a view would keep all the states alive
@@ -86,43 +115,26 @@ def outputs(
     return out.logits, out.aux_loss
 
 
-def run_examples(
-    model: Encoder, examples: Sequence[Example], loops: Loops
-) -> tuple[list[list[Tensor]], Tensor]:
-    """The `outputs` for each piece of each example, and the balancing loss."""
-    return _by_example(model, examples, partial(outputs, model, loops=loops))
-
-
 def read_examples(
-    model: Encoder, examples: Sequence[Example], visits: int
+    model: Encoder, examples: Sequence[Example], visits: int = 0, loops: Loops = None
 ) -> list[list[PieceOutput]]:
-    """The same with the states after so many last visits."""
-
-    def forward(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> tuple[Any, Tensor]:
-        logits, aux_loss = outputs(model, ids, mask, types, trace=(trace := Trace()))
-        last = [(v.state.unbind(), v.step.stride) for v in trace.visits[::-1][:visits][::-1]]
-        states = ([(own[row], stride) for own, stride in last] for row in range(len(ids)))
-        return zip(logits, states, strict=True), aux_loss
-
-    def without_padding(
-        piece: Piece, found: tuple[Tensor, list[tuple[Tensor, int]]]
-    ) -> PieceOutput:
-        logits, states = found
-        count = partial(model.settings.states, len(piece.ids))
-        return PieceOutput(logits, [state[: max(1, count(stride))] for state, stride in states])
-
-    by_example = zip(examples, _by_example(model, examples, forward)[0], strict=True)
-    return [list(map(without_padding, example.pieces, found)) for example, found in by_example]
+    """The `outputs` of each example's pieces, and their hidden states after the last `visits`."""
+    pieces, device = pieces_of(examples), model.input.embedding.weight.device
+    found = {}
+    for indices, inputs in batches(pieces, device, torch.is_grad_enabled()):
+        trace = Trace() if visits else None
+        logits, _ = outputs(model, *inputs, loops, trace)
+        found |= {index: PieceOutput(own, []) for index, own in zip(indices, logits, strict=True)}
+        for visit in trace.visits[-visits:] if trace else ():
+            for index, state in zip(indices, visit.state, strict=True):
+                length = model.settings.states(len(pieces[index].ids), visit.step.stride)
+                found[index].states.append(state[: max(1, length)])
+    return by_example(examples, found)
 
 
-def _by_example(
-    model: Encoder, examples: Sequence[Example], forward: Callable[..., tuple[Any, Tensor]]
-) -> tuple[list[list[Any]], Tensor]:
-    device = model.input.embedding.weight.device
-    rows = [(piece.ids, piece.types) for example in examples for piece in example.pieces]
-    results, aux_loss = run_rows(forward, rows, device, Limits.of(device, torch.is_grad_enabled()))
-    left: Iterator[Any] = iter(results)
-    return [list(islice(left, len(example.pieces))) for example in examples], aux_loss
+def run_examples(model: Encoder, examples: Sequence[Example], loops: Loops) -> list[list[Tensor]]:
+    """The logits of each example's pieces."""
+    return [[piece.logits for piece in own] for own in read_examples(model, examples, loops=loops)]
 
 
 def served(
@@ -131,7 +143,7 @@ def served(
     """Every row in turn, with its logits."""
     for examples in chunks(task, rows):
         with evaluating(model):
-            logits, _ = run_examples(model, examples, loops)
+            logits = run_examples(model, examples, loops)
         for example, own in zip(examples, logits, strict=True):
             require(
                 own[0].isfinite().all(),
@@ -142,7 +154,7 @@ def served(
 
 
 class Scorer:
-    """Keeps a few numbers for each row."""
+    """Collects each row's tally, so that a file of any size can be scored."""
 
     def __init__(self) -> None:
         self.tallies, self.rows = array("d"), 0
@@ -156,13 +168,13 @@ class Scorer:
 
 
 def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = True) -> int:
-    """Refuses a bad row before any long work. Gives the length that nine in ten keep to."""
+    """Refuses a bad row before any long work. Returns the 90th percentile of the lengths."""
     cut, lengths = 0, []
     for task, rows in parts:
         for examples in chunks(task, rows):
             for example in examples:
                 if to_train and isinstance(task, LabelledTask):
-                    task.check(example)
+                    task.targets(example)
                 cut += example.cut
                 lengths.append(example.tokens)
     note_cuts(cut, len(lengths), parts[0][0].tokenizer)
@@ -172,6 +184,6 @@ def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = Tru
 def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
     if cut:
         log.warning(
-            "%s of %s rows were too long for %d tokens, and lost the end of their longer text.",
-            *(f"{cut:,}", f"{rows:,}", tokenizer.limit),
+            f"{cut:,} of {rows:,} rows were too long for {tokenizer.limit} tokens, and lost the "
+            "end of their longer text."
         )

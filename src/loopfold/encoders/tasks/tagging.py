@@ -13,7 +13,7 @@ from loopfold.data.files.names import WORDS, plain
 from loopfold.data.files.rows import Row
 from loopfold.encoders.pair_tokenizer import window_starts
 from loopfold.encoders.tasks.cells import label_names, structured
-from loopfold.encoders.tasks.task import Answer, Decisions, Example, LabelledTask
+from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
 
@@ -25,11 +25,11 @@ _SPAN_TAG = re.compile(r"([BIESLU])-(.+)")
 
 class _Words(NamedTuple):
     words: list[str]
-    places: list[int]  # of their first tokens, in the example's pieces laid end to end
+    places: list[int]  # the index of each word's first token in the concatenated pieces
 
 
 def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Starts, stops and kinds, as conlleval reads them: an I- after anything else begins one."""
+    """Each entity's start, stop and kind. As in conlleval, a stray I- tag begins an entity."""
     found: list[tuple[int, int, str]] = []
     open_kind = None
     for index, tag in enumerate(tags):
@@ -42,16 +42,10 @@ def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     return found
 
 
-def by_word(example: Example, logits: Sequence[Tensor]) -> Tensor:
-    """[words, tags]"""
-    places = torch.tensor(example.notes.places, dtype=torch.long)
-    return torch.cat(list(logits))[to_device(places, logits[0].device)]
-
-
 class Tag(LabelledTask):
     @cached_property
     def _is_split(self) -> bool:
-        """Whether spaces alone part the words, or the column is running text."""
+        """Whether the column is already split into words by spaces, and is not running text."""
         name = self.columns.file.names[self.columns.texts[0]]
         return self.columns.label is not None or plain(name) in WORDS
 
@@ -95,31 +89,30 @@ class Tag(LabelledTask):
                 .searchsorted(range(len(words)))
                 .clip(0, max(0, len(ids) - 1))
             )
-            # Of two windows that hold a token, the one that has it further from an edge reads it.
+            # Where two windows overlap, use the one in which the token is further from the edge.
             windows = ((firsts - overlap // 2) // starts.step).clip(0, len(starts) - 1)
             places = firsts + windows * (self.tokenizer.limit - starts.step) + pieces[0].start
             examples.append(Example(row, pieces, notes=_Words(words, places.tolist())))
         return examples
 
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
-        return [Decisions(by_word(example, logits), self.gold(example.row))]
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Tensor]:
+        places = torch.tensor(example.notes.places, dtype=torch.long)
+        return [torch.cat(list(logits))[to_device(places, logits[0].device)]]
+
+    def targets(self, example: Example) -> list[Sequence[float]]:
+        return [self.gold(example.row)]
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
-        chances, indices = by_word(example, logits).float().softmax(1).max(1)
+        chances, indices = self.decisions(example, logits)[0].float().softmax(1).max(1)
         words, tags = example.notes.words, [self.head.labels[index] for index in indices.tolist()]
         answer = {"prediction": tags, "confidence": min(chances.tolist(), default=1.0)}
         if self._has_entities:
-            spans = entities(tags)
-            answer["entities"] = [
-                [" ".join(words[start:stop]), kind] for start, stop, kind in spans
-            ]
+            answer["entities"] = [[" ".join(words[a:b]), kind] for a, b, kind in entities(tags)]
         return answer if self._is_split else answer | {"words": words}
 
     def cells(self, answer: Answer) -> Answer:
-        spaced = {
-            name: " ".join(answer[name]) for name in ("prediction", "words") if name in answer
-        }
-        return answer | spaced
+        lists = answer.keys() & {"prediction", "words"}
+        return answer | {name: " ".join(answer[name]) for name in lists}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         gold, tags = [self.head.labels[i] for i in self.gold(example.row)], answer["prediction"]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,28 +27,15 @@ class Example:
     row: Row
     pieces: list[Piece]  # one, or one for each choice or window
     cut: bool = False
-    notes: Any = None  # what the task needs to find its way from logits back to the row
+    notes: Any = None  # what the task needs to map logits back to words or characters
 
     @property
     def tokens(self) -> int:
         return sum(len(piece.ids) for piece in self.pieces)
 
 
-class Decisions(NamedTuple):
-    """What an example's loss is made of. A regression has one decision, of one number."""
-
-    scores: Tensor  # [decisions, alternatives], picked from the logits
-    gold: Sequence[float]  # for each decision, the right alternative or the right number
-    weight: float = 1.0  # of each decision
-
-    @property
-    def units(self) -> int:
-        """The labels that it counts for."""
-        return max(1, round(self.weight * len(self.gold)))
-
-
 class Task(ABC):
-    """Serves one file. Wherever it takes `logits`, there is a tensor for each piece."""
+    """Turns a file's rows into examples, and `logits`, one tensor for each piece, into answers."""
 
     def __init__(self, columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> None:
         self.columns, self.tokenizer = columns, tokenizer
@@ -65,8 +52,15 @@ class Task(ABC):
     @abstractmethod
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer: ...
 
+    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Tensor]:
+        """The logits in groups [decisions, alternatives], with a softmax for each decision.
+
+        It may only select and reshape, because `pack` passes indices in place of logits.
+        """
+        return [torch.cat(list(logits))[None]]
+
     def cells(self, answer: Answer) -> Answer:
-        """As a CSV file shows it."""
+        """The answer as cells of a CSV file."""
         return answer
 
     def text(self, row: Row, column: int) -> str:
@@ -79,38 +73,39 @@ class Task(ABC):
 
 
 class LabelledTask(Task):
+    weight = 1.0  # of each decision in the loss
+
     @abstractmethod
     def gold(self, row: Row) -> Any:
         """The row's label as the task uses it, or an error that names the row."""
 
-    @abstractmethod
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
-        """It only picks from the logits, so it can be given their places in a batch instead."""
+    def targets(self, example: Example) -> list[Sequence[float]]:
+        """For each group of `decisions`, the right alternatives, or a regression's number."""
+        return [[self.gold(example.row)]]
 
     @abstractmethod
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
-        """All that the scores need to keep of a row."""
+        """The few numbers from one row that `scores` needs."""
 
     @abstractmethod
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
-        """From [parts of a tally, rows]."""
+        """The metrics, from all tallies as [numbers in a tally, rows]."""
 
     def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
         """One for each decision."""
         return F.cross_entropy(scores, gold.long(), reduction="none")
 
     def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        """A sum, and what it is a sum over."""
-        parts = self.decisions(example, logits)
+        """The example's summed loss, and its number of labels."""
+        targets = self.targets(example)
         sums = [
-            weight * self.losses(scores.float(), torch.tensor(gold, device=scores.device)).sum()
-            for scores, gold, weight in parts
+            self.losses(scores.float(), torch.tensor(gold, device=scores.device)).sum()
+            for scores, gold in zip(self.decisions(example, logits), targets, strict=True)
         ]
-        return torch.stack(sums).sum(), sum(part.units for part in parts)
+        return self.weight * torch.stack(sums).sum(), self.count_labels(targets)
 
-    def check(self, example: Example) -> None:
-        """Refuses a row that cannot be trained on."""
-        self.gold(example.row)
+    def count_labels(self, targets: Sequence[Sequence[float]]) -> int:
+        return sum(max(1, round(self.weight * len(gold))) for gold in targets)
 
     def label(self, row: Row) -> Any:
         assert self.columns.label is not None

@@ -14,12 +14,12 @@ from torch import Tensor
 from loopfold.data.files.numbers import GAPS, decimal_mark, looks_numeric, number
 from loopfold.data.files.rows import Row
 from loopfold.encoders.tasks.cells import label_key, label_names
-from loopfold.encoders.tasks.task import Answer, Decisions, Example, LabelledTask, Task
+from loopfold.encoders.tasks.task import Answer, Example, LabelledTask, Task
 from loopfold.errors import require
 
 log = logging.getLogger(__name__)
 
-_ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # what pandas and spreadsheets leave in a gap
+_ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # missing values of pandas and spreadsheets
 
 
 class _OfTexts(Task):
@@ -56,16 +56,15 @@ class Classify(_OfTexts, LabelledTask):
                 f"{file.path}, {place}: {label!r} is no label; fill it in, or remove the row",
             )
         if gaps := [(place, label) for place, label in given if label_key(label) in GAPS]:
-            log.warning("%s, %s: %r is taken for a class, and not for a gap.", file.path, *gaps[0])
+            log.warning(
+                "%s, %s: %r is taken for a class, not a missing value.", file.path, *gaps[0]
+            )
         if lone := [(place, label) for place, label in given if counts[label_key(label)] == 1]:
             log.warning("%s, %s: no other row has the label %.40r.", file.path, *lone[0])
         return {"labels": labels, "texts": len(self.columns.texts)}
 
     def gold(self, row: Row) -> int:
         return self.label_index(row, self.single_label(row))
-
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
-        return [Decisions(logits[0][None], [self.gold(example.row)])]
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
         chance, index = logits[0].float().softmax(0).max(0)
@@ -108,9 +107,6 @@ class Regress(_OfTexts, LabelledTask):
         if value is None or abs(value) > 1e30:
             raise self.bad_label(row, f"{label!r:.40} is not a number; mend it, or remove the row")
         return value
-
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Decisions]:
-        return [Decisions(logits[0][None], [self.gold(example.row)])]
 
     def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
         return ((scores[:, 0] - gold) / self.head.deviation).square()
