@@ -9,17 +9,13 @@ from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_json
 from loopfold.interop import encoders, exported, llama
 from loopfold.interop.families import Settings
-from loopfold.interop.vocabularies import read_tokenizer
+from loopfold.interop.vocabularies import TOKENIZER_FILES, read_tokenizer
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG, with_weights
 from loopfold.models.language import LanguageModel
 
-SMALL_FILES = [
-    *(CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
-    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
-]
+SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *encoders.SENTENCE_FILES]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 
 # Each has `read_config` and `read_weights`.
@@ -30,7 +26,7 @@ _MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDi
 
 
 def read_config(given: Settings, folder: Path, name: object) -> ModelConfig:
-    """Ours, from theirs. It needs no weights, so a refusal comes before their download."""
+    """Translates their config.json. An unsupported model is refused before its weights download."""
     kind = str(given.get("model_type"))
     require(
         kind in _READERS,
@@ -64,10 +60,7 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             listed = read_json(index)
-            shards = listed.get("weight_map") if isinstance(listed, dict) else None
+            shards: Any = listed.get("weight_map") if isinstance(listed, dict) else None
             require(isinstance(shards, dict), f"{index} has no weight_map; restore it")
-            return [
-                folder / Path(shard).name
-                for shard in sorted(set(map(str, (shards or {}).values())))
-            ]
+            return [folder / Path(shard).name for shard in sorted(set(map(str, shards.values())))]
     return []

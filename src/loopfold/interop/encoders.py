@@ -14,6 +14,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.files import read_json
 from loopfold.interop.families import FAMILIES, Family, Settings, head_of, position_offset
+from loopfold.interop.vocabularies import optional_json
 from loopfold.interop.weights import names_of, require_match
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG
@@ -21,6 +22,7 @@ from loopfold.models.folder import CONFIG
 log = logging.getLogger(__name__)
 
 TYPES = tuple(FAMILIES)
+SENTENCE_FILES = ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json"]
 
 _TASKS: dict[str, HeadKind | None] = {
     "Model": None,
@@ -32,15 +34,11 @@ _TASKS: dict[str, HeadKind | None] = {
     "ForPreTraining": "masked",
 }
 _BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
-_SPARE = ("pooler.", "cls.seq_relationship.", "sop_classifier.")  # that a head may have no use for
+_SPARE = ("pooler.", "cls.seq_relationship.", "sop_classifier.")  # weights that a head may not use
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 _TIED_WEIGHT = re.compile(
     r"((cls\.)?predictions\.decoder|lm_head(\.decoder)?|vocab_projector)\.weight"
 )
-
-
-def read_config(given: Settings, folder: Path) -> ModelConfig:
-    return _with_summary(_config(_settings(given)), folder)
 
 
 def _settings(given: Settings) -> Settings:
@@ -50,7 +48,8 @@ def _settings(given: Settings) -> Settings:
     return theirs | {usual: theirs[own] for usual, own in family.synonyms.items() if own in theirs}
 
 
-def _config(theirs: Settings) -> ModelConfig:
+def read_config(given: Settings, folder: Path) -> ModelConfig:
+    theirs = _settings(given)
     family, architecture = FAMILIES[theirs["model_type"]], theirs["architectures"][0]
     ending = next((end for end in _TASKS if architecture.endswith(end)), None)
     if ending is None or architecture.endswith("LMHeadModel"):
@@ -73,30 +72,26 @@ def _config(theirs: Settings) -> ModelConfig:
     if task == "classify" and (count == 1 or theirs.get("problem_type") == "regression"):
         require(count == 1, "regression with several outputs is not supported")
         task = "regress"
-    return family.config(theirs, task and head_of(family, task, theirs, labels))
+    config = family.config(theirs, task and head_of(family, task, theirs, labels))
+    return _with_summary(config, folder) if task is None else config
 
 
 def _with_summary(config: ModelConfig, folder: Path) -> ModelConfig:
-    """A sentence-transformers model says how its states make an embedding."""
+    """Adds the pooling by which a sentence-transformers model makes an embedding."""
     assert config.encoder
-    if config.encoder.head or not (folder / "modules.json").is_file():
+    if not (folder / "modules.json").is_file():
         return config
     steps = [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")]
     pooling = read_json(folder / "1_Pooling" / CONFIG)
-    modes = (
-        [pooling["pooling_mode"]]
-        if "pooling_mode" in pooling
-        else [
-            key.split("_")[2]
-            for key, on in pooling.items()
-            if key.startswith("pooling_mode_") and on
-        ]
-    )
+    if "pooling_mode" in pooling:
+        modes = [pooling["pooling_mode"]]
+    else:
+        flags = [key for key in pooling if key.startswith("pooling_mode_")]
+        modes = [flag.split("_")[2] for flag in flags if pooling[flag]]
     if set(steps) - {"Transformer", "Pooling", "Normalize"} or modes not in (["mean"], ["cls"]):
         log.warning("Its sentence-transformers modules are left out; it embeds by its first state.")
         return config
-    more = folder / "sentence_bert_config.json"
-    length = read_json(more).get("max_seq_length") if more.is_file() else None
+    length = optional_json(folder / "sentence_bert_config.json").get("max_seq_length")
     encoder = replace(
         config.encoder,
         summary="mean" if modes == ["mean"] else "first",

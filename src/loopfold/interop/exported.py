@@ -31,7 +31,7 @@ class LoopfoldForCausalLM(loopfold.TransformersModel):
 
 
 def is_export(folder: Path) -> bool:
-    """One of ours, and not one that transformers has saved again, perhaps with new weights."""
+    """Whether we wrote the folder. One that transformers saved again may hold new weights."""
     whole = all((folder / name).is_file() for name in (CONFIG, f"{CODE}.py"))
     return whole and "transformers_version" not in read_json(folder / CONFIG)
 

@@ -16,7 +16,7 @@ from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
 
 Settings = Mapping[str, Any]  # their config.json, over the family's defaults
-Names = dict[str, str]  # from our module or weight to theirs
+Names = dict[str, str]  # from our name for a module or weight to theirs
 
 _ACTIVATIONS = {
     **{name: name for name in ("gelu", "relu", "silu")},
@@ -26,15 +26,15 @@ _ACTIVATIONS = {
 
 
 class Family(NamedTuple):
-    prefix: str  # of the encoder's keys, under a head
+    prefix: str  # of the encoder's keys in a checkpoint that has a head
     defaults: Settings
     config: Callable[[Settings, Head | None], ModelConfig]
     inputs: Names
-    layer: Callable[[ModelConfig, int, int], str]  # the prefix of a stage's block
+    layer: Callable[[ModelConfig, int, int], str]  # the key prefix of a stage's block
     block: Names
-    heads: dict[str, Names]  # by task. With a "hidden" the head has a hidden layer
-    activation: str = "tanh"  # of the hidden layer of a head for whole texts
-    synonyms: Mapping[str, str] = {}  # its names for BERT's settings
+    heads: dict[str, Names]  # by task; a head has a hidden layer if "hidden" is among its names
+    activation: str = "tanh"  # in the hidden layer of a head for whole texts
+    synonyms: Mapping[str, str] = {}  # from BERT's names for settings to this family's
 
 
 def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str, ...]) -> Head:
@@ -115,7 +115,8 @@ def _albert(theirs: Settings, head: Head | None) -> ModelConfig:
 def _funnel(theirs: Settings, head: Head | None) -> ModelConfig:
     sizes = convert(tuple[int, ...], theirs["block_sizes"], "block_sizes")
     repeats = theirs.get("block_repeats") or [1] * len(sizes)
-    blocks = [f"{size}{f'x{n}' * (n > 1)}" for size, n in zip(sizes, repeats, strict=True)]
+    pairs = zip(sizes, repeats, strict=True)
+    blocks = [f"{size}x{loops}" if loops > 1 else str(size) for size, loops in pairs]
     decodes = head.per_token if head else theirs["architectures"] != ["FunnelBaseModel"]
     attention = Relative(
         heads=theirs["n_head"],
@@ -129,7 +130,7 @@ def _funnel(theirs: Settings, head: Head | None) -> ModelConfig:
         truncate=theirs["truncate_seq"] and theirs["separate_cls"],
         padding="all",
     )
-    layout = funnel_layout(blocks, theirs["num_decoder_layers"] * decodes)
+    layout = funnel_layout(blocks, theirs["num_decoder_layers"] if decodes else 0)
     config = _model(theirs, layout, attention, encoder)
     stage = replace(config.stages[0], loop=Loop(order="aabbcc"), pool=theirs["pooling_type"])
     return replace(config, stages=(stage,))
@@ -140,9 +141,11 @@ def _funnel_layer(config: ModelConfig, stage: int, block: int) -> str:
     return f"decoder.layers.{block}." if decodes else f"encoder.blocks.{stage}.{block}."
 
 
-def _block(*theirs: str) -> Names:
+def _block(attention: list[str], feed_forward: list[str], norms: list[str]) -> Names:
+    """From their names for query, key, value and output; up and down; and the two norms."""
     ours = [f"attention.{name}" for name in ("query", "key", "value", "output")]
-    ours += ["attention_norm", "feed_forward.up", "feed_forward.down", "feed_forward_norm"]
+    ours += ["feed_forward.up", "feed_forward.down", "attention_norm", "feed_forward_norm"]
+    theirs = [f"attention.{name}" for name in attention] + feed_forward + norms
     return dict(zip(ours, theirs, strict=True))
 
 
@@ -152,8 +155,8 @@ def _heads(hidden: str, output: str, **others: Names) -> dict[str, Names]:
     return {"classify": whole, "choose": whole, **usual, **others}
 
 
-def _masked(hidden: str, norm: str, bias: str) -> Names:
-    return {"hidden": hidden, "norm": norm, "bias": bias}
+def _masked(prefix: str, hidden: str, norm: str, bias: str) -> Names:
+    return {"hidden": prefix + hidden, "norm": prefix + norm, "bias": prefix + bias}
 
 
 _DEFAULTS = {
@@ -164,32 +167,27 @@ _DEFAULTS = {
     "hidden_dropout_prob": 0.1,
     "attention_probs_dropout_prob": 0.1,
 }
-_INPUTS = {
-    "embedding": "embeddings.word_embeddings",
-    "positions": "embeddings.position_embeddings",
-    "types": "embeddings.token_type_embeddings",
-    "norm": "embeddings.LayerNorm",
-    "projection": "encoder.embedding_hidden_mapping_in",
-}
 _BERT = Family(
-    "bert.",
-    _DEFAULTS,
-    _bert,
-    _INPUTS,
-    lambda config, stage, block: f"encoder.layer.{block}.",
-    _block(
-        *("attention.self.query", "attention.self.key", "attention.self.value"),
-        *("attention.output.dense", "attention.output.LayerNorm"),
-        *("intermediate.dense", "output.dense", "output.LayerNorm"),
+    prefix="bert.",
+    defaults=_DEFAULTS,
+    config=_bert,
+    inputs={
+        "embedding": "embeddings.word_embeddings",
+        "positions": "embeddings.position_embeddings",
+        "types": "embeddings.token_type_embeddings",
+        "norm": "embeddings.LayerNorm",
+        "projection": "encoder.embedding_hidden_mapping_in",
+    },
+    layer=lambda config, stage, block: f"encoder.layer.{block}.",
+    block=_block(
+        attention=["self.query", "self.key", "self.value", "output.dense"],
+        feed_forward=["intermediate.dense", "output.dense"],
+        norms=["attention.output.LayerNorm", "output.LayerNorm"],
     ),
-    _heads(
+    heads=_heads(
         "pooler.dense",
         "classifier",
-        masked=_masked(
-            "cls.predictions.transform.dense",
-            "cls.predictions.transform.LayerNorm",
-            "cls.predictions.bias",
-        ),
+        masked=_masked("cls.predictions.", "transform.dense", "transform.LayerNorm", "bias"),
     ),
 )
 _ROBERTA = _BERT._replace(
@@ -199,23 +197,22 @@ _ROBERTA = _BERT._replace(
         "classifier.dense",
         "classifier.out_proj",
         choose=_BERT.heads["choose"],
-        masked=_masked("lm_head.dense", "lm_head.layer_norm", "lm_head.bias"),
+        masked=_masked("lm_head.", "dense", "layer_norm", "bias"),
     ),
 )
-_DISTILBERT = Family(
-    "distilbert.",
-    _DEFAULTS | {"type_vocab_size": 0, "seq_classif_dropout": 0.2},
-    _bert,
-    _INPUTS,
-    lambda config, stage, block: f"transformer.layer.{block}.",
-    _block(
-        *("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),
-        *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+_DISTILBERT = _BERT._replace(
+    prefix="distilbert.",
+    defaults=_DEFAULTS | {"type_vocab_size": 0, "seq_classif_dropout": 0.2},
+    layer=lambda config, stage, block: f"transformer.layer.{block}.",
+    block=_block(
+        attention=["q_lin", "k_lin", "v_lin", "out_lin"],
+        feed_forward=["ffn.lin1", "ffn.lin2"],
+        norms=["sa_layer_norm", "output_layer_norm"],
     ),
-    _heads(
+    heads=_heads(
         "pre_classifier",
         "classifier",
-        masked=_masked("vocab_transform", "vocab_layer_norm", "vocab_projector.bias"),
+        masked=_masked("vocab_", "transform", "layer_norm", "projector.bias"),
     ),
     activation="relu",
     synonyms={
@@ -228,33 +225,32 @@ _DISTILBERT = Family(
         "attention_probs_dropout_prob": "attention_dropout",
     },
 )
-_ALBERT = Family(
-    "albert.",
-    _DEFAULTS | {"hidden_act": "gelu_new", "num_hidden_groups": 1, "inner_group_num": 1},
-    _albert,
-    _INPUTS,
-    lambda config, stage, block: f"encoder.albert_layer_groups.{stage}.albert_layers.{block}.",
-    _block(
-        *("attention.query", "attention.key", "attention.value", "attention.dense"),
-        *("attention.LayerNorm", "ffn", "ffn_output", "full_layer_layer_norm"),
+_ALBERT = _BERT._replace(
+    prefix="albert.",
+    defaults=_DEFAULTS | {"hidden_act": "gelu_new", "num_hidden_groups": 1, "inner_group_num": 1},
+    config=_albert,
+    layer=lambda _, stage, block: f"encoder.albert_layer_groups.{stage}.albert_layers.{block}.",
+    block=_block(
+        attention=["query", "key", "value", "dense"],
+        feed_forward=["ffn", "ffn_output"],
+        norms=["attention.LayerNorm", "full_layer_layer_norm"],
     ),
-    _heads(
-        "pooler",
-        "classifier",
-        masked=_masked("predictions.dense", "predictions.LayerNorm", "predictions.bias"),
+    heads=_heads(
+        "pooler", "classifier", masked=_masked("predictions.", "dense", "LayerNorm", "bias")
     ),
 )
 _FUNNEL = Family(
-    "funnel.",
-    _DEFAULTS
+    prefix="funnel.",
+    defaults=_DEFAULTS
     | {"hidden_act": "gelu_new", "layer_norm_eps": 1e-9, "num_decoder_layers": 2}
     | {"pooling_type": "mean", "separate_cls": True, "truncate_seq": True, "pool_q_only": True},
-    _funnel,
-    _INPUTS | {"norm": "embeddings.layer_norm"},
-    _funnel_layer,
-    _block(
-        *("attention.q_head", "attention.k_head", "attention.v_head", "attention.post_proj"),
-        *("attention.layer_norm", "ffn.linear_1", "ffn.linear_2", "ffn.layer_norm"),
+    config=_funnel,
+    inputs=_BERT.inputs | {"norm": "embeddings.layer_norm"},
+    layer=_funnel_layer,
+    block=_block(
+        attention=["q_head", "k_head", "v_head", "post_proj"],
+        feed_forward=["ffn.linear_1", "ffn.linear_2"],
+        norms=["attention.layer_norm", "ffn.layer_norm"],
     )
     | {
         "attention.distance.weight": "attention.r_kernel",
@@ -264,7 +260,7 @@ _FUNNEL = Family(
         "attention.other_type": "attention.seg_embed",
         "attention.same_type": "attention.seg_embed",
     },
-    _heads(
+    heads=_heads(
         "classifier.linear_hidden",
         "classifier.linear_out",
         masked={"bias": "lm_head.bias"},

@@ -13,9 +13,8 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.config.stage import Norm, StageConfig
 from loopfold.errors import require
-from loopfold.files import read_json
 from loopfold.interop.families import Settings, activation_of
-from loopfold.interop.vocabularies import read_tokenizer
+from loopfold.interop.vocabularies import optional_json, read_tokenizer
 from loopfold.interop.weights import names_of, require_match
 from loopfold.models.language import LanguageModel
 
@@ -44,7 +43,7 @@ def read_config(given: Settings, folder: Path) -> ModelConfig:
         architecture.endswith("ForCausalLM"),
         f"{architecture} is not supported; its name must end in ForCausalLM",
     )
-    _refuse_what_we_lack(theirs)
+    _require_supported(theirs)
     norm, heads = Norm(eps=theirs["rms_norm_eps"]), theirs["num_attention_heads"]
     attention = Attention(
         heads=heads,
@@ -84,7 +83,7 @@ def _rotary(theirs: Settings) -> dict[str, Any]:
     return top | (theirs.get("rope_parameters") or {}) | (theirs.get("rope_scaling") or {})
 
 
-def _refuse_what_we_lack(theirs: Settings) -> None:
+def _require_supported(theirs: Settings) -> None:
     rotary = _rotary(theirs)
     for kind in (rotary.get("rope_type"), rotary.get("type")):
         require(
@@ -104,15 +103,14 @@ def _refuse_what_we_lack(theirs: Settings) -> None:
 
 
 def _end_tokens(theirs: Settings, folder: Path) -> tuple[int, ...]:
-    more = folder / "generation_config.json"
-    ends = read_json(more).get("eos_token_id") if more.is_file() else None
+    ends = optional_json(folder / "generation_config.json").get("eos_token_id")
     ends = theirs.get("eos_token_id") if ends is None else ends
     ids = () if ends is None else convert(tuple[int, ...], ends, "eos_token_id")
     return tuple(token for token in ids if 0 <= token < theirs["vocab_size"])
 
 
 def _start_token(folder: Path) -> int | None:
-    """What the tokenizer puts before a text."""
+    """The BOS token, if the tokenizer puts one before a text."""
     last = json.loads(read_tokenizer(folder) or "{}").get("post_processor") or {}
     for step in last.get("processors", [last]):
         if first := step.get("single", [{}])[0].get("SpecialToken"):
@@ -120,7 +118,7 @@ def _start_token(folder: Path) -> int | None:
     return None
 
 
-def their_name(ours: str) -> str:
+def _their_name(ours: str) -> str:
     for part, theirs in _NAMES.items():
         ours = ours.replace(part, theirs)
     return ours
@@ -139,8 +137,8 @@ def read_weights(
             torch.equal(head, tensors.setdefault("embed_tokens.weight", head)),
             f"{name} has tie_word_embeddings, but its lm_head differs from its embeddings",
         )
-    names = {ours: their_name(ours) for ours in names_of(LanguageModel, config)}
-    if given["model_type"] == "qwen2":  # its attention has biases, but for the output's
+    names = {ours: _their_name(ours) for ours in names_of(LanguageModel, config)}
+    if given["model_type"] == "qwen2":  # its output projection has no bias, and ours needs one
         zeros = torch.zeros(config.width)
         tensors = {key: zeros for key in names.values() if key.endswith("o_proj.bias")} | tensors
     require_match(names.values(), tensors, f"{name}, as a {given['model_type']} model,")

@@ -49,14 +49,12 @@ _SOURCES = _CodeBase(1, "transformer.layers.", False), _CodeBase(2, "unique_laye
 
 
 def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) -> LanguageModel:
-    """The three numbers are those that the weights' shapes cannot tell."""
+    """The depth and the numbers of active experts must be given, as no weight's shape has them."""
     theirs = {k: value for k, value in read_tensors(path).items() if not k.endswith(_COUNTERS)}
     source = next((s for s in _SOURCES if any(k.startswith(s.block_prefix) for k in theirs)), None)
     if source is None:
-        raise LoopfoldError(
-            f"{path} is not a MoEUT checkpoint: no key starts with "
-            + " or ".join(s.block_prefix for s in _SOURCES)
-        )
+        prefixes = " or ".join(s.block_prefix for s in _SOURCES)
+        raise LoopfoldError(f"{path} is not a MoEUT checkpoint: no key starts with {prefixes}")
     in_blocks = (key for key in theirs if key.startswith(source.block_prefix))
     group = len({key.removeprefix(source.block_prefix).split(".")[0] for key in in_blocks})
     weights = _rename(theirs, source, group, path)

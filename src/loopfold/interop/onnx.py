@@ -1,4 +1,4 @@
-"""An encoder as an ONNX graph whose rows and tokens are free, checked against the model itself."""
+"""An encoder as an ONNX graph with dynamic batch and sequence axes, checked against the model."""
 
 import json
 import logging
@@ -20,18 +20,20 @@ class _Exported(nn.Module):
         super().__init__()
         self.model, head = model, model.settings.head
         typed = model.settings.token_types > 1 or model.config.has_relative_attention
-        self.inputs = ["input_ids", "attention_mask", "token_type_ids"][: 2 + typed]
-        self.outputs = ["logits"] * bool(head) + ["hidden", "pooled"] * (not head or head.pretrains)
+        self.inputs = ["input_ids", "attention_mask"] + (["token_type_ids"] if typed else [])
+        self.outputs = ["logits"] if head else []
+        if not head or head.pretrains:
+            self.outputs += ["hidden", "pooled"]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         out = self.model(*inputs)
         return tuple(getattr(out, name) for name in self.outputs)
 
-    def sample(self, rows: int, tokens: int) -> tuple[Tensor, ...]:
-        """Made-up inputs, with a padded last row."""
+    def sample(self, batch: int, tokens: int) -> tuple[Tensor, ...]:
+        """Random inputs, in which the last sequence is padded."""
         config, generator = self.model.config, torch.Generator().manual_seed(0)
         tokens = min(tokens, config.context) if config.learned_positions else tokens
-        ids = torch.randint(config.vocab_size, (rows, tokens), generator=generator)
+        ids = torch.randint(config.vocab_size, (batch, tokens), generator=generator)
         mask, types = torch.ones_like(ids), torch.zeros_like(ids)
         mask[-1, tokens // 2 + 1 :], types[:, tokens // 3 + 1 :] = 0, 1
         return (ids, mask, types)[: len(self.inputs)]

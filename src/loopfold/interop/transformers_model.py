@@ -18,23 +18,22 @@ require_extra("transformers", "this class", "transformers")
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel  # noqa: E402
 from transformers.modeling_outputs import CausalLMOutputWithPast  # noqa: E402
 
-# transformers has renamed it.
-_CACHE = (
-    "cache" if "cache" in {f.name for f in fields(CausalLMOutputWithPast)} else "past_key_values"
-)
+# The name of the output's cache field depends on the version of transformers.
+_OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
+_CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 
 
 class _Cache(Cache):
-    """Ours, with what `generate` asks of a cache."""
+    """Our cache, with the methods that transformers' `generate` calls."""
 
     is_compileable = False
-    columns = 0  # so far, padding included
+    columns = 0  # the sequence length so far, padding included
 
     def get_seq_length(self, layer: int = 0) -> int:
         return self.columns
 
-    def reorder_cache(self, rows: Tensor) -> None:
-        vars(self).update(vars(self.selected(rows)))
+    def reorder_cache(self, indices: Tensor) -> None:
+        vars(self).update(vars(self.selected(indices)))
 
 
 class TransformersConfig(PreTrainedConfig):
@@ -49,13 +48,12 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: TransformersConfig) -> None:
         super().__init__(config)
-        self.model = LanguageModel(
-            exported.read_config(vars(config), Path(config.name_or_path or ""))
-        )
+        folder = Path(config.name_or_path or "")
+        self.model = LanguageModel(exported.read_config(vars(config), folder))
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Our modules have drawn their own."""
+        """Does nothing, because our modules initialise themselves."""
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:

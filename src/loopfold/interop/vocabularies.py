@@ -8,6 +8,8 @@ from loopfold.errors import LoopfoldError, first_line
 from loopfold.files import read_json
 from loopfold.models.folder import TOKENIZER
 
+_OLDER_FILES = ["added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"]
+TOKENIZER_FILES = [TOKENIZER, "tokenizer_config.json", *_OLDER_FILES]
 _BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
 _FUNNEL = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}
 
@@ -19,12 +21,12 @@ def read_tokenizer(folder: Path, family: str | None = None) -> str | None:
     is_wordpiece = (folder / "vocab.txt").is_file()
     if family is None or not (is_wordpiece or (folder / "merges.txt").is_file()):
         return None
-    settings, added = _json(folder / "tokenizer_config.json"), _json(folder / "added_tokens.json")
+    settings = optional_json(folder / "tokenizer_config.json")
+    added = optional_json(folder / "added_tokens.json")
     try:
         backend = _wordpiece(folder, settings, family) if is_wordpiece else _bpe(folder, settings)
-        backend.add_tokens(
-            [t for t in sorted(added, key=added.get) if backend.token_to_id(t) is None]
-        )
+        in_order = sorted(added, key=added.get)
+        backend.add_tokens([token for token in in_order if backend.token_to_id(token) is None])
     except Exception as error:  # the library raises nothing narrower
         raise LoopfoldError(
             f"cannot read the vocabulary in {folder} ({first_line(error)}); put a {TOKENIZER} there"
@@ -32,20 +34,19 @@ def read_tokenizer(folder: Path, family: str | None = None) -> str | None:
     return backend.to_str()
 
 
-def _json(path: Path) -> Any:
+def optional_json(path: Path) -> Any:
     return read_json(path) if path.is_file() else {}
 
 
 def _wordpiece(folder: Path, settings: dict[str, Any], family: str) -> Any:
-    from tokenizers.implementations import BertWordPieceTokenizer  # a model itself needs none
+    from tokenizers.implementations import BertWordPieceTokenizer  # only needed for text
 
     from loopfold.data.text.tokenizer import encoder_template
 
-    usual = _FUNNEL if family == "funnel" else _BERT
-    given = {role: settings.get(role) or name for role, name in usual.items()}
-    names: dict[str, Any] = {
-        role: name["content"] if isinstance(name, dict) else name for role, name in given.items()
-    }
+    names: dict[str, Any] = {}
+    for role, usual in (_FUNNEL if family == "funnel" else _BERT).items():
+        name = settings.get(role) or usual
+        names[role] = name["content"] if isinstance(name, dict) else name
     backend = BertWordPieceTokenizer(
         str(folder / "vocab.txt"),
         lowercase=settings.get("do_lower_case", True),
@@ -53,10 +54,9 @@ def _wordpiece(folder: Path, settings: dict[str, Any], family: str) -> Any:
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         **names,
     )
-    first, separator = (
-        (n, backend.get_vocab()[n]) for n in (names["cls_token"], names["sep_token"])
-    )
-    backend.post_processor = encoder_template(first, separator, CLS_TYPE * (family == "funnel"))
+    ids, first_type = backend.get_vocab(), CLS_TYPE if family == "funnel" else 0
+    first, separator = ((name, ids[name]) for name in (names["cls_token"], names["sep_token"]))
+    backend.post_processor = encoder_template(first, separator, first_type)
     return backend
 
 

@@ -20,9 +20,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:
-        data: Any = (
-            read_safetensors(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-        )
+        if is_safetensors:
+            data: Any = read_safetensors(path)
+        else:
+            data = torch.load(path, "cpu", weights_only=True)
     except Exception:  # a damaged pickle can raise anything
         raise LoopfoldError(
             f"{path} is damaged, or holds more than tensors; save the model's state_dict() alone"
@@ -31,11 +32,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         if isinstance(data, dict) and isinstance(data.get(wrapper), dict):
             data = data[wrapper]
     require(isinstance(data, dict), f"{path} holds no state_dict")
-    return {
-        _WRAPPERS.sub("", str(key)): value
-        for key, value in data.items()
-        if isinstance(value, Tensor)
-    }
+    tensors = {key: value for key, value in data.items() if isinstance(value, Tensor)}
+    return {_WRAPPERS.sub("", str(key)): tensor for key, tensor in tensors.items()}
 
 
 def names_of(cls: Callable[[ModelConfig], nn.Module], config: ModelConfig) -> list[str]:
@@ -46,7 +44,7 @@ def names_of(cls: Callable[[ModelConfig], nn.Module], config: ModelConfig) -> li
 def require_match(wanted: Iterable[str], found: Iterable[str], who: str) -> None:
     wanted, found = set(wanted), set(found)
     for keys, problem in ((wanted - found, "lacks"), (found - wanted, "has no place for")):
-        more = f" and {len(keys) - 3} more" * (len(keys) > 3)
+        more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
         require(
             not keys,
             f"{who} {problem} the weights {', '.join(sorted(keys)[:3])}{more}; check "
