@@ -14,7 +14,7 @@ COLOURS = (
     "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #222222 #8c6d31 "
     "#7b52ab #999999 #b2182b #a6c83c #17406b #f4a582 #00cfc1 #e7298a"
 )
-WIDTH, HEIGHT = 4.2, 2.9  # inches, so that the type can be read on a telephone
+WIDTH, HEIGHT = 4.2, 2.9  # inches, so that the text is legible on a phone
 _STYLE = {
     "svg.hashsalt": "loopfold",  # the same records give the same bytes
     "svg.fonttype": "none",
@@ -63,7 +63,7 @@ def lines(
 
 
 def scores(by_rank: Sequence[Sequence[float]], x_label: str) -> bytes:
-    """A row of seeds for each layout, the best on top."""
+    """A row for each layout with its seeds' scores, and the best layout on top."""
     with _chart(x_label, "rank") as (axes, file):
         for rank, values in enumerate(by_rank):
             axes.plot(values, [rank + 1] * len(values), "o-", color=colour(rank), ms=5, lw=1)

@@ -20,13 +20,14 @@ MAX_POINTS = 60  # of a curve; more are averaged
 MAX_EXPERT_CHARTS = 12
 _AXES = {"seconds": "time", "tokens": "tokens", "macs": "MACs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
+_NO_PROBE = "Depth, experts and samples are shown of a finished, unsharded run's last step."
 
 
 class Run(NamedTuple):
     config: ModelConfig
     log: Sequence[Mapping[str, float]]
     result: Mapping[str, Any]  # empty until it has finished
-    probe: Mapping[str, Any]  # likewise, and if it was sharded
+    probe: Mapping[str, Any]  # empty until it has finished, and for a sharded run
     command: str
 
 
@@ -45,13 +46,11 @@ def run_page(run: Run) -> str:
         tag("dl", *listed),
         tag("pre", run.result["summary"]) if "summary" in run.result else None,
         tag("pre", diagram(run.config)),
-        *_section("Training", _grid(*_training([[run]]))),
-        *_section("Depth", _grid(*_depth([[run]]))),
+        *_section("Training", _training([[run]])),
+        *_section("Depth", _depth([[run]])),
         *_section("Experts", *_experts(run)),
         *_section("Samples", *_samples(run)),
-        None
-        if run.probe
-        else note("Depth, experts and samples are shown of a finished, unsharded run's last step."),
+        None if run.probe else note(_NO_PROBE),
         *_command(run.command),
     )
 
@@ -63,17 +62,11 @@ def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], com
     key = [tag("span", _swatch(series), name) for series, name in enumerate(runs)]
     scores = [[score for score in row["scores"] if score is not None] for row in ranking]
     trials = [Line(series, _finite(sorted(row["trials"]))) for series, row in enumerate(ranking)]
-    each = [
-        node
-        for series, (name, seeds) in enumerate(runs.items())
-        for run in seeds[:1]
-        for node in (
-            tag("h3", _swatch(series), name),
-            tag("pre", diagram(run.config)),
-            *_experts(run),
-            *_samples(run),
-        )
-    ]
+    each: list[Node] = []
+    for series, (name, seeds) in enumerate(runs.items()):
+        if seeds:
+            each += [tag("h3", _swatch(series), name), tag("pre", diagram(seeds[0].config))]
+            each += [*_experts(seeds[0]), *_samples(seeds[0])]
     return document(
         title_of(result),
         table(head, ([_label(n, row[0]), *row[1:]] for n, row in enumerate(rows))),
@@ -82,42 +75,41 @@ def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], com
             chart("Each seed's score", charts.scores(scores, metric)) if any(scores) else None,
             _lines("The shorter tuning runs", trials, "learning rate", metric, "rate"),
         ),
-        *_section("Training", _grid(*_training(groups)), key=key),
-        *_section("Depth", _grid(*_depth(groups)), key=key),
+        *_section("Training", _training(groups), key=key),
+        *_section("Depth", _depth(groups), key=key),
         *_section("Each layout's first seed", *each),
         *_command(command),
     )
 
 
-def _training(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
-    def curves(x: str, y: str) -> list[Line]:
-        return [
-            Line(series, _averaged(_finite([(e[x], e[y]) for e in _even(run.log, y) if x in e])))
-            for series, runs in enumerate(groups)
-            for run in runs
-        ]
+def _training(groups: Sequence[Sequence[Run]]) -> Node:
+    def against(x: str, y: str) -> list[Line]:
+        return [Line(n, _curve(run.log, x, y)) for n, runs in enumerate(groups) for run in runs]
 
+    figures = []
     for x, name in _AXES.items():
-        label = x if x == "seconds" else name
-        yield _lines(f"Loss against {name}", curves(x, "loss"), label, "training loss", zoom=True)
+        caption, label = f"Loss against {name}", x if x == "seconds" else name
+        figures.append(_lines(caption, against(x, "loss"), label, "training loss", zoom=True))
     names = {name for runs in groups for run in runs for entry in run.log for name in entry}
     for metric in ("bits_per_byte", "error", "loss"):
         if f"valid_{metric}" in names:
-            found = curves("seconds", f"valid_{metric}")
-            yield _lines("Held-out score", found, "seconds", metric.replace("_", " "), zoom=True)
+            found, label = against("seconds", f"valid_{metric}"), metric.replace("_", " ")
+            figures.append(_lines("Held-out score", found, "seconds", label, zoom=True))
             break
+    return _grid(*figures)
 
 
-def _depth(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
-    probes = [
-        (series, run.probe) for series, runs in enumerate(groups) for run in runs if run.probe
-    ]
-    if probes:
-        metric = probes[0][1]["metric"].replace("_", " ")
-        by_loops = [Line(series, probe["by_loops"]) for series, probe in probes]
-        yield _lines("Quality against loops", by_loops, "loops", f"held-out {metric}", "count")
-        norms = [Line(n, _finite(list(enumerate(probe["state_norms"], 1)))) for n, probe in probes]
-        yield _lines("State norm by visit", norms, "block visit", "root mean square", "count")
+def _depth(groups: Sequence[Sequence[Run]]) -> Node:
+    probes = [(n, run.probe) for n, runs in enumerate(groups) for run in runs if run.probe]
+    if not probes:
+        return None
+    metric = probes[0][1]["metric"].replace("_", " ")
+    by_loops = [Line(n, probe["by_loops"]) for n, probe in probes]
+    norms = [Line(n, _finite(list(enumerate(probe["state_norms"], 1)))) for n, probe in probes]
+    return _grid(
+        _lines("Quality against loops", by_loops, "loops", f"held-out {metric}", "count"),
+        _lines("State norm by visit", norms, "block visit", "root mean square", "count"),
+    )
 
 
 def _experts(run: Run) -> Iterator[Node]:
@@ -126,12 +118,11 @@ def _experts(run: Run) -> Iterator[Node]:
         maps[use["stage"], use["router"]][f"{use['block'] + 1} · {use['visit'] + 1}"] = use["load"]
     if maps:
         yield note("Expert use by block and visit, on held-out rows. An even share is 1×.")
-        yield _grid(
-            *(
-                chart(f"{_ROUTERS[router]} experts, stage {stage + 1}", charts.loads(rows))
-                for (stage, router), rows in sorted(maps.items())[:MAX_EXPERT_CHARTS]
-            )
-        )
+        figures = [
+            chart(f"{_ROUTERS[router]} experts, stage {stage + 1}", charts.loads(rows))
+            for (stage, router), rows in sorted(maps.items())[:MAX_EXPERT_CHARTS]
+        ]
+        yield _grid(*figures)
 
 
 def _samples(run: Run) -> Iterator[Node]:
@@ -174,21 +165,19 @@ def _swatch(series: int) -> Node:
     return tag("span", class_="swatch", style=f"background: {charts.colour(series)}")
 
 
-def _even(log: Sequence[Mapping[str, float]], name: str) -> list[Mapping[str, float]]:
-    """The entries with this value. A loss that a save cut short is of few steps, and so noisy."""
-    entries = [entry for entry in log if name in entry]
-    if name != "loss" or not entries:
-        return entries
-    gaps = [b - a for a, b in pairwise([0, *(entry["step"] for entry in entries)])]
-    usual = median(gaps)
-    return [entry for entry, gap in zip(entries, gaps, strict=True) if gap >= usual / 2]
+def _curve(log: Sequence[Mapping[str, float]], x: str, y: str) -> list[Sequence[float]]:
+    """The log's finite points of y against x, averaged down to at most MAX_POINTS."""
+    entries = [entry for entry in log if y in entry]
+    if y == "loss" and entries:
+        # A loss that was logged early, at a save, is the mean of few steps and too noisy to show.
+        gaps = [b - a for a, b in pairwise([0, *(entry["step"] for entry in entries)])]
+        usual = median(gaps)
+        entries = [entry for entry, gap in zip(entries, gaps, strict=True) if gap >= usual / 2]
+    points = _finite([(entry[x], entry[y]) for entry in entries if x in entry])
+    size = max(1, math.ceil(len(points) / MAX_POINTS))
+    parts = (points[first : first + size] for first in range(0, len(points), size))
+    return [[fmean(values) for values in zip(*part, strict=True)] for part in parts]
 
 
 def _finite(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:
     return [point for point in points if point[1] is not None and math.isfinite(point[1])]
-
-
-def _averaged(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:
-    size = max(1, math.ceil(len(points) / MAX_POINTS))
-    parts = (points[first : first + size] for first in range(0, len(points), size))
-    return [[fmean(values) for values in zip(*part, strict=True)] for part in parts]

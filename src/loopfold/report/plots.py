@@ -23,7 +23,7 @@ class Panel(NamedTuple):
     curves: Mapping[str, Curve]  # the first is the subject, and is drawn boldest
     log_x: bool = False
     log_y: bool = False
-    mark: tuple[str, float] | None = None  # a named place on the x axis
+    mark: tuple[str, float] | None = None  # a labelled vertical line
 
 
 def save_plot(path: Path, panels: Sequence[Panel], x_label: str, y_label: str) -> None:
@@ -46,12 +46,12 @@ def save_frontier(
     y_label: str,
     joined: bool = True,
 ) -> None:
-    """Named points of quality against speed, each an x, a y and a label."""
+    """Plots quality against speed. Each point is (x, y, label); `joined` draws lines between."""
     figure = Figure((7.5, 5), dpi=110, layout="constrained")
     axes = figure.add_subplot()
     for number, (name, points) in enumerate(series.items()):
         xs, ys, _ = zip(*points, strict=True)
-        style = "osD^"[number % 4] + "-" * joined
+        style = "osD^"[number % 4] + ("-" if joined else "")
         (line,) = axes.plot(xs, ys, style, label=name, ms=4, lw=1.2)
         offset, side = ((5, -9), "left") if number % 2 else ((-4, 4), "right")
         look: Any = {"color": line.get_color(), "fontsize": "x-small", "ha": side}
@@ -74,17 +74,14 @@ def _draw(axes: Axes, panel: Panel, legend: bool) -> None:
     for number, (name, curve) in enumerate(panel.curves.items()):
         width, layer = (1.2, 2) if number else (2.2, 3)
         marker = "o" if len(curve.x) < 10 else None
-        (line,) = axes.plot(
-            curve.x, curve.y, label=name, marker=marker, ms=3, lw=width, zorder=layer
-        )
-        if curve.low:
-            axes.fill_between(
-                curve.x, curve.low, curve.high, color=line.get_color(), alpha=0.2, linewidth=0
-            )
+        x, y, low, high = curve
+        (line,) = axes.plot(x, y, label=name, marker=marker, ms=3, lw=width, zorder=layer)
+        if low:
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if panel.mark:
         axes.axvline(panel.mark[1], label=panel.mark[0], color="grey", linestyle=":")
 
-    # A baseline may be exact, or blow up. The scale follows the subject, and lets those run off.
+    # A baseline's error may be zero or huge, so the y range follows the first curve alone.
     subject = next(iter(panel.curves.values())).y
     if panel.log_x:
         axes.set_xscale("log")

@@ -1,4 +1,4 @@
-"""CSV output that a spreadsheet opens as it is, and never runs."""
+"""CSV output that a spreadsheet opens correctly, with no cell that it would run as a formula."""
 
 import csv
 import io
@@ -20,13 +20,16 @@ _NUMBER = re.compile(r"[-+]?([0-9][0-9.,]*|[.,][0-9]+)([eE][-+]?[0-9]+)?%?|-")
 
 class Sheet:
     def __init__(self, file: TextIO) -> None:
-        self._writer, self.is_terminal = csv.writer(_UnixLines(file)), file.isatty()
+        self._file, self.is_terminal = file, file.isatty()
 
     def write_header(self, given: Sequence[str], added: Sequence[str]) -> None:
         self.write([*(f"input_{name}" if name in added else name for name in given), *added])
 
     def write(self, cells: Sequence[object]) -> None:
-        self._writer.writerow(map(_cell, cells))
+        # csv quotes a carriage return only if its lines end in one, so the ending is changed after.
+        line = io.StringIO()
+        csv.writer(line).writerow(map(_cell, cells))
+        self._file.write(line.getvalue().removesuffix("\r\n") + "\n")
 
 
 def require_writable(out: Path | None, *inputs: Path | None) -> None:
@@ -54,16 +57,6 @@ def opened_sheet(out: Path) -> Iterator[Sheet]:
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     yield Sheet(sys.stdout)
     sys.stdout.flush()
-
-
-class _UnixLines:
-    """csv quotes a carriage return only if its lines end in one, so that is removed here."""
-
-    def __init__(self, file: TextIO) -> None:
-        self.file = file
-
-    def write(self, line: str) -> None:
-        self.file.write(line.removesuffix("\r\n") + "\n")
 
 
 def _cell(value: object) -> str:

@@ -13,7 +13,7 @@ def title_of(result: Mapping[str, Any]) -> str:
 
 
 def standings(result: Mapping[str, Any]) -> list[list[str]]:
-    """A head, and a row for each layout. A column that would be empty is left out."""
+    """A header, and a row for each layout. A column that would be empty is left out."""
     ranks = {row["layout"]: rank for rank, row in enumerate(result["ranking"], 1)}
     rows = [
         {
@@ -59,13 +59,14 @@ def _verdict(ranking: Sequence[Mapping[str, Any]], metric: str) -> str:
     sound = [row["layout"] for row in ranking if not row["diverged"]]
     if not sound:
         return "Every layout diverged. Give a lower --learning-rate, or --tune, and a new --out."
-    best, among = ranking[0], " of those that never diverged" * (len(sound) < len(ranking))
+    best = ranking[0]
+    among = " of those that never diverged" if len(sound) < len(ranking) else ""
     said = f"{best['layout']} has the lowest {metric}{among}."
     if len(best["scores"]) == 1:
         return f"{said} One seed cannot tell a difference from noise; give --seeds 3."
     if close := [name for name in best["within_noise_of"] if name in sound]:
         return f"{said} Its lead over {' and '.join(close)} is within noise."
-    return said + " Its lead is larger than the noise." * (len(sound) > 1)
+    return f"{said} Its lead is larger than the noise." if len(sound) > 1 else said
 
 
 def summary(result: Mapping[str, Any]) -> str:
