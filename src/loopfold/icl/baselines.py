@@ -15,7 +15,7 @@ Fit = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def _least_squares(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    """Of least norm. Float32 inputs leave noise in their null space, which `rcond` cuts off."""
+    """Minimum-norm. Float32 inputs leave noise in their null space, which `rcond` cuts off."""
     solved = torch.linalg.lstsq(xs.double(), ys.double()[..., None], rcond=1e-6, driver="gelsd")
     return (solved.solution[..., 0] * queries).sum(-1).float()
 
@@ -31,11 +31,11 @@ def _neighbours(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
 
 def _network(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
     """A two-layer ReLU network for each prompt, all trained side by side."""
-    rows, k, dims = xs.shape
+    prompts, k, dims = xs.shape
     shapes = (dims, HIDDEN_UNITS), (1, HIDDEN_UNITS), (HIDDEN_UNITS, 1), (1, 1)
     with seeded(0), torch.enable_grad():
         weights = [
-            ((2 * torch.rand(rows, *shape) - 1) / fan_in**0.5).requires_grad_()
+            ((2 * torch.rand(prompts, *shape) - 1) / fan_in**0.5).requires_grad_()
             for shape, fan_in in zip(shapes, (dims, dims, HIDDEN_UNITS, HIDDEN_UNITS), strict=True)
         ]
         first, first_bias, second, second_bias = weights
@@ -53,6 +53,7 @@ def _network(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
 
 
 def _each(fit_one: Callable[..., Any], xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    """Fits every prompt separately, as numpy arrays."""
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         answers = threads.map(fit_one, xs.numpy(), ys.numpy(), queries[:, None].numpy())
         return torch.tensor([float(answer[0]) for answer in answers])
@@ -97,21 +98,20 @@ logistic_regression: Fit = partial(_each, _logistic_regression)  # gives log-odd
 
 class Baseline(NamedTuple):
     fit: Fit
-    tasks: tuple[str, ...] = ()  # on which it runs unasked; none means all
+    tasks: tuple[str, ...] = ()  # those on which it runs by default; empty means all
     parts: int | None = None  # if slow, it is fitted at this many evenly spaced numbers of examples
     needs: str | None = None  # an optional package
 
 
 _TREE = ("decision-tree",)
+_DEEP_TREE = partial(_each, partial(_greedy_tree, 4))
 BASELINES = {
     "least-squares": Baseline(_least_squares),
     "averaging": Baseline(_averaging),
     "3-nn": Baseline(_neighbours),
     "lasso": Baseline(partial(_each, _lasso), ("sparse-linear",), 8),
     "greedy-tree": Baseline(partial(_each, partial(_greedy_tree, 2)), _TREE, 4),
-    "greedy-tree-signs": Baseline(
-        partial(_on_signs, partial(_each, partial(_greedy_tree, 4))), _TREE, 4
-    ),
+    "greedy-tree-signs": Baseline(partial(_on_signs, _DEEP_TREE), _TREE, 4),
     "xgboost": Baseline(partial(_each, _xgboost), _TREE, 4, "xgboost"),
     "xgboost-signs": Baseline(partial(_on_signs, partial(_each, _xgboost)), _TREE, 4, "xgboost"),
     "network": Baseline(_network, ("relu-network",), 4),

@@ -16,12 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.presets.looped import PAPER_TASKS, TABLES
 from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 log = logging.getLogger(__name__)
 
-# Takes xs [batch, points, dims], draws a function for each row, and returns its ys [batch, points].
+# Takes xs [batch, points, dims], draws a function for each prompt, and returns ys [batch, points].
 FunctionClass = Callable[[Tensor], Any]
 
 SPARSITY, TREE_DEPTH, HIDDEN_UNITS, NOISE = 3, 4, 100, 0.1
@@ -96,7 +95,7 @@ class FunctionTask:
         return mean_square or self.variance()
 
     def identity(self) -> str:
-        """The name and, since any two lambdas share one, a sum over a user's function's values."""
+        """The name, and a checksum of a user's function's values, since lambdas share a name."""
         if self.name in _BUILT_IN:
             return self.name
         first, second = (self.prompts(16, 16, seed=0)[1].flatten() for _ in range(2))
@@ -108,19 +107,19 @@ class FunctionTask:
             )
         return f"{self.name} ({first @ torch.arange(256).cos():.3g})"
 
-    def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
-        return self.truncated(rows, points, self.dims, seed)
+    def prompts(self, batch: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
+        return self.truncated(batch, points, self.dims, seed)
 
-    def truncated(self, rows: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
+    def truncated(self, batch: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
         """The paper's easier prompts: the same functions, on inputs whose later entries are 0."""
         with seeded(seed):
-            xs = self._inputs(rows, points, active)
+            xs = self._inputs(batch, points, active)
             return xs, self.label(xs)
 
-    def reduced(self, rows: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
-        """Easier prompts whose functions use only the live entries, with y at its full scale."""
+    def reduced(self, batch: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
+        """Easier prompts whose functions use only `active` entries, with y at its full scale."""
         own = FunctionTask(self.name, self.function, active) if self.name in _BUILT_IN else self
-        xs, ys = own.truncated(rows, points, active, seed)
+        xs, ys = own.truncated(batch, points, active, seed)
         scale = (self.variance() / self.variance(active)) ** 0.5
         return F.pad(xs, (0, self.dims - own.dims)), ys * scale
 
@@ -136,15 +135,13 @@ class FunctionTask:
         require(ys.shape == xs.shape[:2], f"{wanted}, but {list(xs.shape)} gave {list(ys.shape)}")
         ys = ys.detach().to("cpu", torch.float32)
         if not ys.isfinite().all():
+            problem = f"the task {self.name} gave a y that is not a finite float32"
             hint = "; the curriculum sets some of x to 0, and --curriculum none does not"
-            raise LoopfoldError(
-                f"the task {self.name} gave a y that is not a finite float32"
-                + hint * (not xs[..., -1].any())
-            )
+            raise LoopfoldError(problem if xs[..., -1].any() else problem + hint)
         return ys
 
-    def _inputs(self, rows: int, points: int, active: int) -> Tensor:
-        return F.pad(torch.randn(rows, points, active), (0, self.dims - active))
+    def _inputs(self, batch: int, points: int, active: int) -> Tensor:
+        return F.pad(torch.randn(batch, points, active), (0, self.dims - active))
 
 
 def is_built_in(name: str | None) -> bool:
@@ -152,16 +149,15 @@ def is_built_in(name: str | None) -> bool:
 
 
 def find_task(task: str | FunctionClass, dims: int) -> FunctionTask:
-    """By one of our names, a callable, or the place of one: `file.py:name` or `module:name`."""
+    """By one of our names, a callable, or the path of one: `file.py:name` or `module:name`."""
     if callable(task):
         return FunctionTask(f"custom:{getattr(task, '__name__', type(task).__name__)}", task, dims)
     if ":" in task:
         return find_task(_imported(task), dims)
     name = task.strip().lower().replace("_", "-")
-    known = [name for name in PAPER_TASKS if name != TABLES]
     require(
         name in _BUILT_IN,
-        f"unknown task {task!r}; {suggest(name, known)}".removesuffix("?")
+        f"unknown task {task!r}; {suggest(name, _BUILT_IN)}".removesuffix("?")
         + ", or name your own as FILE.py:FUNCTION",
     )
     return FunctionTask(name, _BUILT_IN[name][0], dims)
@@ -176,9 +172,8 @@ def _imported(place: str) -> FunctionClass:
     try:
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     except Exception as error:  # the user's code may raise anything
-        raise LoopfoldError(
-            f"cannot import the task from {source!r}: {first_line(error)}"
-        ) from error
+        reason = first_line(error)
+        raise LoopfoldError(f"cannot import the task from {source!r}: {reason}") from error
     finally:
         sys.path.remove(folder)
     require(callable(names.get(name)), f"{source} has no function named {name!r}")

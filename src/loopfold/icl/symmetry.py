@@ -2,8 +2,8 @@
 
 Each axis of a weight is cut into channels of one unit for each coordinate, and some spare units.
 Entries that a permutation of the coordinates would exchange form an orbit, and share one value.
-So what one coordinate teaches, all learn, and a step is as good as one on every permutation of
-its batch. The model stays an ordinary dense one: only its values are special.
+A step on one batch then equals a step on that batch under every permutation of the
+coordinates. The model stays an ordinary dense one: only its values are special.
 """
 
 from functools import partial
@@ -32,33 +32,25 @@ class _Axis(NamedTuple):
         return cls(channels.unique(return_inverse=True)[1], coordinate.repeat(copies))
 
 
-class _Orbits(NamedTuple):
-    of_entry: Tensor  # flat
-    sizes: Tensor
-
-    def mean(self, values: Tensor) -> Tensor:
-        sums = values.new_zeros(len(self.sizes)).index_add_(0, self.of_entry, values.flatten())
-        return (sums / self.sizes).index_select(0, self.of_entry).view(values.shape)
-
-
 class Symmetry:
-    """Draws the weights again with their ties, which tied gradients then keep."""
+    """Initialises the weights again with their ties. Tying each gradient then preserves them."""
 
     def __init__(self, model: Learner) -> None:
         self.model = model
-        self.orbits: dict[str, _Orbits] = {}  # by name, since sharding replaces the parameters
+        # Each entry's orbit, and the orbits' sizes. By name, since sharding replaces parameters.
+        self.orbits: dict[str, tuple[Tensor, Tensor]] = {}
         for name, weight in model.named_parameters():
             rows, columns = _axes(model, name, weight)
             across = columns.coordinate >= 0
             same = across & (rows.coordinate[:, None] == columns.coordinate)
             keys = 2 * (rows.channel[:, None] * len(across) + columns.channel) + same
-            orbits = _Orbits(*keys.flatten().unique(return_inverse=True, return_counts=True)[1:])
+            _, orbit, sizes = keys.flatten().unique(return_inverse=True, return_counts=True)
             if weight.ndim == 2 and weight.any() and "inject" not in name:
-                # An entry that reads every coordinate is met `dims` times in one sum.
+                # A value that all coordinates share occurs `dims` times in one output's sum.
                 deviation = torch.where(across & ~same, 1 / model.prompt.dims, 1)
-                drawn = torch.randn(len(orbits.sizes))[orbits.of_entry].view(weight.shape)
+                drawn = torch.randn(len(sizes))[orbit].view(weight.shape)
                 weight.data.copy_(drawn * deviation / len(columns.channel.unique()) ** 0.5)
-            self.orbits[name] = orbits
+            self.orbits[name] = orbit, sizes
         self.restore()
 
     def tie_gradients(self) -> None:
@@ -68,18 +60,21 @@ class Symmetry:
 
     @torch.no_grad()
     def restore(self) -> None:
-        """The optimisers keep the ties, but for rounding, which no tied gradient would undo."""
+        """Ties the weights again, since rounding in the optimiser lets them drift apart."""
         for name, weight in self.model.named_parameters():
             assign(weight, self._mean(name, weight))
 
     def _mean(self, name: str, values: Tensor) -> Tensor:
-        # The orbits follow the model to its device, once.
-        self.orbits[name] = _Orbits._make(part.to(values.device) for part in self.orbits[name])
-        return self.orbits[name].mean(whole(values))
+        """Replaces each entry by the mean of its orbit."""
+        orbit, sizes = (part.to(values.device) for part in self.orbits[name])
+        self.orbits[name] = orbit, sizes  # so that they move to the device only once
+        values = whole(values)
+        sums = values.new_zeros(len(sizes)).index_add_(0, orbit, values.flatten())
+        return (sums / sizes).index_select(0, orbit).view(values.shape)
 
 
 def _axes(model: Learner, name: str, weight: Tensor) -> tuple[_Axis, _Axis]:
-    """Of a matrix's outputs and inputs. A vector is a matrix of one input."""
+    """The weight's output and input axes. A vector counts as a matrix with one input."""
     axis, width = partial(_Axis.of, dims=model.prompt.dims), model.config.width
     stream, plain = axis(width, spare=SPARE_IN_STREAM), axis(1, spare=1)
     path = name.split(".")[:-1]
