@@ -14,7 +14,7 @@ LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
 
 def states_at_once(model: CausalModel, states: Tensor) -> int:
-    """For the head."""
+    """How many hidden states [tokens, width] to put through the head at a time."""
     if states.is_cpu:
         return max(512, LOGITS_AT_ONCE // model.config.vocab_size)
     return max(2048, len(states) // 8)
@@ -23,7 +23,7 @@ def states_at_once(model: CausalModel, states: Tensor) -> int:
 def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
     """The cross-entropy, in nats, of `targets` [batch, sequence] under the model's head."""
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
-    if torch.compiler.is_compiling():  # which keeps no float32 copy of the logits
+    if torch.compiler.is_compiling():  # compiled, it needs no float32 copy of the logits
         return cross_entropy(model.head(hidden), targets)
     size = states_at_once(model, hidden)
     losses = [
@@ -36,7 +36,7 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
 def score(
     model: CausalModel, batches: Iterable[Tensor], end: int, loops: Depth
 ) -> tuple[float, int]:
-    """Nats and tokens over batches of windows. `end` pads and parts texts, and is not scored."""
+    """Nats and tokens over batches of windows. The end-of-text token `end` is not scored."""
     nats, tokens = 0.0, 0
     with evaluating(model):
         for windows in batches:

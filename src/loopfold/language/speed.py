@@ -1,4 +1,4 @@
-"""What a depth costs: the passes that states take, and the speed of decoding."""
+"""What a depth costs: the passes that tokens take, and the speed of decoding."""
 
 import random
 import time
@@ -15,7 +15,7 @@ from loopfold.nn.stage import Trace
 
 
 def mean_passes(model: CausalModel, ids: Tensor, depth: Depth) -> float:
-    """Under loops auto, over the states of all looped stages."""
+    """The mean number of passes under `loops="auto"`, over all positions and looped stages."""
     trace = Trace()
     with evaluating(model):
         model.hidden(ids.to(model.head.weight.device), None, depth, None, trace)
@@ -32,7 +32,8 @@ def decoding_speeds(
 
     Half of a text is the prompt. Its other half is fed token by token in place of the model's
     own choices, so that every depth decodes the same real text. The depths take turns on each
-    token, in a changing order, and a text that a pause of the machine has spoilt is outvoted.
+    token, in a changing order. Their shares of the time are medians over the texts, so that a
+    pause of the machine does not distort them.
     """
     seconds, tokens = torch.zeros(len(texts), len(depths)), 0
     order, shuffle = list(range(len(depths))), random.Random(0).shuffle

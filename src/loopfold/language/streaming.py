@@ -1,4 +1,4 @@
-"""Generation as text: whole characters only, and nothing of a stop string."""
+"""Streams generated text. It never emits half a character, or any part of a stop string."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,15 +14,15 @@ LOOK_BACK = 8  # tokens of the prompt, since a token's spacing may depend on tho
 
 
 class TextStream:
-    """Turns one row's tokens into pieces of text that will not change."""
+    """Turns one sequence's tokens into pieces of text that will not change."""
 
     def __init__(self, decode: Decode, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         self.decode, self.stops, self.stopped = decode, stops, False
-        # Begun inside a character, some decoders would spoil the whole run of bytes after it.
+        # Start between characters: some decoders garble all the bytes after a partial one.
         tails = (prompt[-size:] for size in range(LOOK_BACK, 2 * LOOK_BACK))
         whole = (tail for tail in tails if not decode(tail).startswith(UNFINISHED))
         self._ids = list(next(whole, prompt[-LOOK_BACK:]))
-        self._known = len(self._ids)  # how many of them are text already
+        self._known = len(self._ids)  # how many of the ids have been turned into text
         self._held = ""  # text that may turn out to begin a stop string
 
     def add(self, token: int) -> str:
@@ -37,7 +37,7 @@ class TextStream:
         return self._release(self._held + new)
 
     def close(self) -> str:
-        """The rest, less a character that the last token left unfinished."""
+        """The text that is still held back, without any unfinished last character."""
         return "" if self.stopped else self._held + self._new_text().rstrip(UNFINISHED)
 
     def _new_text(self) -> str:
@@ -63,7 +63,7 @@ def continue_texts(
     stops: Sequence[str],
     on_text: Callable[[int, str], object] | None = None,
 ) -> list[str]:
-    """The text after each prompt. `on_text` is given a row and each piece of it."""
+    """The text after each prompt. `on_text` gets the prompt's index and each new piece."""
     streams = [TextStream(decode, prompt, stops) for prompt in prompts]
     pieces: list[list[str]] = [[] for _ in prompts]
     ends = end_tokens(model, sampling)

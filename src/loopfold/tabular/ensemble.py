@@ -18,19 +18,19 @@ from loopfold.tabular.mechanisms import Array
 
 EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
 NEW_ROWS_AT_ONCE = 4096
-RARE_SHARE = 1 / 8  # of a sample of the examples, kept for the rarer side of a binary target
-STRONGEST_SHARE = 3 / 4  # of a sample of the columns
-EXACT_UP_TO = 256  # examples. So few cost no more in float64, where rounding does not show.
+RARE_SHARE = 1 / 8  # of sampled examples, reserved for the rarer class of a binary target
+STRONGEST_SHARE = 3 / 4  # of sampled columns, reserved for those most related to the target
+EXACT_UP_TO = 256  # examples; up to here float64 is no slower, and its rounding is negligible
 
 
 class _View(NamedTuple):
-    """What one run is shown."""
+    """The sample of the table that one ensemble member sees, and the signs that it flips."""
 
     rows: np.ndarray
     columns: np.ndarray
     signs: Array  # of the columns
     sign: int  # of the target
-    odds: float  # what the sample of rows took from the log-odds
+    odds: float  # added to the log-odds, to correct for oversampling the rarer class
 
 
 def in_own_order(x: Array, y: Array) -> tuple[Array, Array]:
@@ -53,22 +53,26 @@ class Ensemble:
 
     def __post_init__(self) -> None:
         self.model.to(torch.float64 if len(self.y) <= EXACT_UP_TO else torch.float32)
-        self.varying = np.flatnonzero(_varies(self.x))
+        gaps = np.isnan(self.x)
+        differs = np.fmax.reduce(self.x) > np.fmin.reduce(self.x)
+        self.varying = np.flatnonzero(differs | (gaps.any(0) & ~gaps.all(0)))
 
     def probabilities(self, new: Array, classes: int) -> Array:
-        """[new rows, classes]. Each of more than two is told from the rest, in runs of its own."""
+        """[new rows, classes]. More than two classes are predicted one-vs-rest."""
         if classes == 1 or not len(self.varying):
             return np.tile(np.bincount(self.y.astype(int)) / len(self.y), (len(new), 1))
         if classes == 2:
             odds = self._average(new, self.y, binary=True)
             return np.exp(log_expit(np.hstack([-odds, odds])))
-        each = [self._average(new, 1.0 * (self.y == one), binary=True) for one in range(classes)]
+        targets = ((self.y == one).astype(float) for one in range(classes))
+        each = [self._average(new, y, binary=True) for y in targets]
         return softmax(log_expit(np.hstack(each)), axis=1)
 
     def distribution(self, new: Array, levels: Array) -> tuple[Array, Array]:
         """The means [new rows] and the quantiles [new rows, levels]."""
-        scale = Scale.of(torch.from_numpy(self.y)[None, :, None])
-        y = scale.standard(torch.from_numpy(self.y)[None, :, None]).flatten().numpy()
+        column = torch.from_numpy(self.y)[None, :, None]
+        scale = Scale.of(column)
+        y = scale.standard(column).flatten().numpy()
         if not y.any():
             return np.full(len(new), self.y[0]), np.full((len(new), len(levels)), self.y[0])
         if len(self.varying):
@@ -89,7 +93,8 @@ class Ensemble:
     @torch.inference_mode()
     def _run(self, view: _View, new: Array, y: Array, binary: bool) -> Array:
         examples, parts = self.x[np.ix_(view.rows, view.columns)], []
-        targets = torch.from_numpy(view.sign * y[view.rows] + (binary and view.sign < 0))[None]
+        flipped = 1 - y[view.rows] if binary else -y[view.rows]
+        targets = torch.from_numpy(y[view.rows] if view.sign > 0 else flipped)[None]
         for first in range(0, len(new), NEW_ROWS_AT_ONCE):
             x = np.vstack([examples, new[first : first + NEW_ROWS_AT_ONCE, view.columns]])
             cells = torch.from_numpy(x * view.signs)[None]
@@ -110,14 +115,14 @@ class Ensemble:
         for number in range(self.permutations):
             rows, odds = self._rows(order, y, binary, number)
             columns = self._columns(rows, y, rng)
-            signs = np.full(len(columns), (-1.0) ** (number in (1, 2)))
+            signs = np.full(len(columns), -1.0 if number in (1, 2) else 1.0)
             signs = signs if number < 4 else rng.choice([-1.0, 1.0], len(columns))
             yield _View(rows, columns, signs, (-1) ** number, odds)
 
     def _rows(
         self, order: np.ndarray, y: Array, binary: bool, number: int
     ) -> tuple[np.ndarray, float]:
-        """Of too many examples, each run takes the next ones."""
+        """A view's rows and odds. With too many examples, each view takes the next slice."""
         most = EXAMPLES_FACTOR * self.model.config.context
         if len(y) <= most:
             return np.arange(len(y)), 0.0
@@ -131,7 +136,7 @@ class Ensemble:
         return rows, float(np.log(len(yes) / count * (most - count) / len(no)))
 
     def _columns(self, rows: np.ndarray, y: Array, rng: np.random.Generator) -> np.ndarray:
-        """Of too many columns, those that vary most with the target, and a draw of the others."""
+        """If there are too many columns: those most related to the target, and some random ones."""
         if len(self.varying) <= MOST_COLUMNS_SEEN:
             return self.varying
         target = torch.from_numpy(y[rows] - y[rows].mean())[None]
@@ -141,11 +146,6 @@ class Ensemble:
         kept = round(STRONGEST_SHARE * MOST_COLUMNS_SEEN)
         drawn = rng.choice(ranked[kept:], MOST_COLUMNS_SEEN - kept, replace=False)
         return np.concatenate([ranked[:kept], drawn])
-
-
-def _varies(x: Array) -> np.ndarray:
-    gaps = np.isnan(x)
-    return (np.fmax.reduce(x) > np.fmin.reduce(x)) | (gaps.any(0) & ~gaps.all(0))
 
 
 def _next(rows: np.ndarray, count: int, number: int) -> np.ndarray:

@@ -14,7 +14,7 @@ STANDARD, WHITENED, RANK, GAP = 0, 1, 2, 6  # among the bases; 3 to 5 are curves
 
 
 class Scale(NamedTuple):
-    """Each is [tables, 1, columns]. The unit comes first, so that no square overflows."""
+    """Each is [tables, 1, columns]. Cells are divided by `unit` first, so no square overflows."""
 
     unit: Tensor
     mean: Tensor
@@ -28,7 +28,7 @@ class Scale(NamedTuple):
         return cls(unit, mean, deviation.where(deviation > 1e-14, 0))
 
     def standard(self, x: Tensor) -> Tensor:
-        """Zero for a gap, and all through a constant column."""
+        """Z-scores, with zero for a missing value and for a constant column."""
         z = ((x / self.unit - self.mean) / self.deviation).where(self.deviation > 0, 0)
         return z.nan_to_num(0).clamp(-FARTHEST, FARTHEST)
 
@@ -43,7 +43,7 @@ def softened(z: Tensor) -> Tensor:
 
 
 def ranks(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    """Each cell's place from -1 to 1 among the first n of its column, and the share that tie."""
+    """Each cell's rank from -1 to 1 among its column's first n cells, and its share of ties."""
     cells = x.mT.nan_to_num(math.inf).contiguous()
     ordered = cells[..., :n].sort().values
     below, up_to = (torch.searchsorted(ordered, cells, right=right) for right in (False, True))
@@ -60,7 +60,7 @@ def expand(x: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     standard = softened(Scale.of(x[:, :n]).standard(x))
     covariance = standard[:, :n].mT @ standard[:, :n] / n
     values, vectors = torch.linalg.eigh(covariance)
-    floor = 0.005 + x.shape[2] / n  # few rows cannot tell the weak directions
+    floor = 0.005 + x.shape[2] / n  # small eigenvalues are unreliable with few rows
     whitening = vectors * ((1 + floor) / (values + floor)).sqrt()[:, None] @ vectors.mT
     u, ties = ranks(x, n)
     u, ties = u.to(dtype), ties.to(dtype)
@@ -86,7 +86,7 @@ def describe(bases: Tensor, ties: Tensor, y: Tensor) -> Tensor:
     apart = 1 - torch.eye(columns, device=y.device)
     pairs = (rank.mT @ (rank * y[..., None]) / n).square() * apart
     alike = (standard.mT @ standard / n).square() * apart
-    # n times a squared moment is about 1 by chance.
+    # For a column that is unrelated to y, n times a squared moment is about 1.
     evidence = with_y.square(), with_spread.square(), pairs.mean(-1, True), pairs.amax(-1, True)
     others = [
         pairs.amax(-1).sqrt(),

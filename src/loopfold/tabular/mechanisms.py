@@ -36,7 +36,7 @@ def standardised(x: Array) -> Array:
 
 
 def linear(rng: Generator, x: Array, weights: Array, outputs: int) -> Array:
-    """Each output has a few parents, or all."""
+    """A random linear map. Each output depends on all inputs, or mostly on a few."""
     matrix = rng.normal(size=(len(weights), outputs)) * weights[:, None]
     if outputs > 1:
         matrix *= np.abs(rng.normal(size=matrix.shape)) ** rng.choice([0, 2, 6])
@@ -44,7 +44,7 @@ def linear(rng: Generator, x: Array, weights: Array, outputs: int) -> Array:
 
 
 def network(rng: Generator, x: Array, weights: Array, outputs: int) -> Array:
-    for _ in range(1 + (rng.random() < 0.3)):
+    for _ in range(2 if rng.random() < 0.3 else 1):
         units = count(rng, 2, 24)
         inner = linear(rng, x, weights, units) * log_uniform(rng, 0.5, 2)
         x = standardised(_activated(rng, inner + rng.normal(size=units) * 0.7))

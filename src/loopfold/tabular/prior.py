@@ -1,6 +1,6 @@
 """The synthetic tables that the table learner is pretrained on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -11,23 +11,23 @@ MOST_LEVELS, MOST_CLASSES = 8, 10
 
 
 class Synthetic(NamedTuple):
-    x: Array  # [rows, columns], with NaN for gaps and a column for each level of a category
+    x: Array  # [rows, columns], with NaN for missing values and one-hot categories
     y: Array  # [rows]: numbers, or classes from 0
 
 
 class _Graph(NamedTuple):
     nodes: Array  # [rows, nodes], with the roots first
     roots: int
-    clusters: Array | None  # [rows]: what the roots were drawn around
+    clusters: Array | None  # [rows]: the cluster around whose centre the roots were drawn
 
 
 def draw_table(rng: Generator, rows: int, columns: int, classes: bool) -> Synthetic:
     widths = _widths(rng, columns)
-    hidden = count(rng, 1, 4) * (rng.random() < 0.4)
+    hidden = _or_zero(rng, count(rng, 1, 4), chance=0.4)
     graph = _graph(rng, rows, len(widths) + hidden)
     nodes = graph.nodes[:, rng.permutation(graph.nodes.shape[1])]  # the hidden ones come last
     blocks = []
-    steps, skews = (rng.random() * (rng.random() < chance) for chance in (0.4, 0.5))
+    steps, skews = (_or_zero(rng, rng.random(), chance) for chance in (0.4, 0.5))
     for index, width in enumerate(widths):
         if width > 1:
             levels = rng.permutation(width)[_binned(rng, nodes[:, index], width)]
@@ -44,9 +44,14 @@ def draw_table(rng: Generator, rows: int, columns: int, classes: bool) -> Synthe
     return Synthetic(_spoiled(rng, np.hstack(blocks), y), y)
 
 
+def _or_zero(rng: Generator, value: Any, chance: float) -> Any:
+    """`value` with probability `chance`, and otherwise zero."""
+    return value if rng.random() < chance else 0 * value
+
+
 def _widths(rng: Generator, columns: int) -> list[int]:
     """How many columns each feature takes."""
-    chance, widths = rng.uniform(0, 0.6) * (rng.random() < 0.3), list[int]()
+    chance, widths = _or_zero(rng, rng.uniform(0, 0.6), chance=0.3), list[int]()
     while left := columns - sum(widths):
         is_category = left > 2 and rng.random() < chance
         widths.append(count(rng, 3, min(left, MOST_LEVELS)) if is_category else 1)
@@ -80,14 +85,16 @@ def _roots(rng: Generator, rows: int, roots: int) -> Array:
 
 
 def _scores(rng: Generator, nodes: Array, graph: _Graph, outputs: int) -> Array:
-    """[rows, outputs]: an effect of the columns, or one of their causes, with noise."""
+    """[rows, outputs]: a noisy function of the columns, or sometimes of the graph's roots."""
     is_cause = graph.roots < nodes.shape[1] and rng.random() < 0.25
     causes = graph.nodes[:, : graph.roots] if is_cause else nodes
     size = causes.shape[1]
     weights = np.exp(rng.normal(size=size) * rng.uniform(0, 1))
     if rng.random() < 0.55:  # the others are irrelevant
         weights[rng.permutation(size)[count(rng, 1, size) :]] = 0
-    signal = mixed(rng, causes, weights, outputs, linear_chance=0.25) * (rng.random() > 0.015)
+    signal = mixed(rng, causes, weights, outputs, linear_chance=0.25)
+    if rng.random() <= 0.015:  # a target that is pure noise
+        signal *= 0
     noise = rng.normal(size=signal.shape) if rng.random() < 0.7 else rng.laplace(size=signal.shape)
     if rng.random() < 0.3:
         by = signal if rng.random() < 0.5 else nodes[:, rng.integers(nodes.shape[1]), None]
@@ -129,7 +136,7 @@ def _skewed(rng: Generator, node: Array) -> Array:
 
 
 def _spoiled(rng: Generator, x: Array, y: Array) -> Array:
-    """With columns turned to noise, outliers, and gaps that may or may not tell something."""
+    """Adds noise columns, outliers, and missing values, which may depend on x or y."""
     rows, columns = x.shape
     if rng.random() < 0.15:
         noise = rng.random(columns) < rng.uniform(0, 0.5)
@@ -138,6 +145,6 @@ def _spoiled(rng: Generator, x: Array, y: Array) -> Array:
         x[rng.random(x.shape) < 0.005] *= log_uniform(rng, 3, 100)
     if rng.random() < 0.2:
         rates = rng.uniform(0, 0.5, columns) * (rng.random(columns) < rng.random())
-        cause = standardised(x if rng.random() < 0.5 else y[:, None]) * (rng.random() < 0.5)
+        cause = _or_zero(rng, standardised(x if rng.random() < 0.5 else y[:, None]), chance=0.5)
         x[rng.random(x.shape) < rates * (1 + np.tanh(cause * rng.normal(size=columns)))] = np.nan
     return x * rng.choice([-1, 1], columns)

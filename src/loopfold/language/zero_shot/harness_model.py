@@ -1,4 +1,4 @@
-"""A language model as lm-evaluation-harness asks for one."""
+"""A language model behind the interface of lm-evaluation-harness."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ require_extra("lm-eval", "HarnessLM", "lm_eval")
 from lm_eval.api.model import TemplateLM  # noqa: E402
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window  # noqa: E402
 
-ROWS_AT_ONCE = 16  # in generation
+BATCH_SIZE = 16  # in generation
 DEFAULT_NEW_TOKENS = 256  # the harness's
 
 
@@ -34,9 +34,8 @@ class HarnessLM(TemplateLM):
             raise LoopfoldError("give a language model with a tokenizer, as from loopfold.load")
         self.model, self.quiet = model, quiet
         self._depth = depth_of(model.config, loops, threshold)
-        self._text = Tokenizer.from_json(
-            model.tokenizer_json, "its tokenizer", model.config.end_token
-        )
+        end = model.config.end_token
+        self._text = Tokenizer.from_json(model.tokenizer_json, "its tokenizer", end)
 
     @property
     def eot_token_id(self) -> int:
@@ -75,17 +74,14 @@ class HarnessLM(TemplateLM):
         alike: dict[tuple[Sampling, tuple[str, ...]], list[int]] = {}
         for number, request in enumerate(requests):
             alike.setdefault(_settings(request.args[1]), []).append(number)
+        prompts = [self.tok_encode(one.args[0]) or [self.prefix_token_id] for one in requests]
         texts: dict[int, str] = {}
         with progress("generating", self.quiet) as report:
             for (sampling, stops), numbers in alike.items():
-                for first in range(0, len(numbers), ROWS_AT_ONCE):
-                    some = numbers[first : first + ROWS_AT_ONCE]
-                    prompts = [
-                        self.tok_encode(requests[n].args[0]) or [self.prefix_token_id] for n in some
-                    ]
-                    made = continue_texts(
-                        self.model, self._text.decode, prompts, sampling, self._depth, stops
-                    )
+                for first in range(0, len(numbers), BATCH_SIZE):
+                    some = numbers[first : first + BATCH_SIZE]
+                    batch, decode = [prompts[number] for number in some], self._text.decode
+                    made = continue_texts(self.model, decode, batch, sampling, self._depth, stops)
                     texts.update(zip(some, made, strict=True))
                     report(len(texts) / len(requests), "")
         return [texts[number] for number in range(len(requests))]

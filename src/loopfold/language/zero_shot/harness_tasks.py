@@ -21,13 +21,14 @@ _FOLDERS = [OURS, *(THEIRS / name for name in ("lambada", "blimp", "hellaswag", 
 
 class Scores(NamedTuple):
     items: int
-    metrics: dict[str, float]  # of a task with parts, the harness's aggregate, or their mean
+    metrics: dict[str, float]  # with subtasks: the harness's aggregate, or else their mean
 
 
 def load_tasks(names: Sequence[str], folder: Path | None) -> dict[str, dict[str, Any]]:
     """For each name, the harness's `tasks` and `groups` that it stands for."""
     others = [name for name in names if name not in TASKS]
-    for name in others * bool(folder):
+    if folder and others:
+        name = others[0]
         raise LoopfoldError(f"unknown task {name!r} for a local folder; {suggest(name, TASKS)}")
     items = {name: read_task(folder, name) for name in names} if folder else {}
     with _hushed():
@@ -49,7 +50,9 @@ def _load(manager: Any, name: str, parts: dict[str, list[Item]] | None) -> dict[
         try:
             return manager.load(wanted if name == "cbt" else [own])
         except Exception as error:  # from the hub, the network or the task's own code
-            remedy = "; check the network, or give a local folder in --data" * (name in TASKS)
+            remedy = (
+                "; check the network, or give a local folder in --data" if name in TASKS else ""
+            )
             raise LoopfoldError(f"cannot load {name} ({first_line(error)}){remedy}") from None
     members = []
     for part, items in parts.items():
@@ -61,10 +64,8 @@ def _load(manager: Any, name: str, parts: dict[str, list[Item]] | None) -> dict[
 
 def _from_items(items: list[Item]) -> dict[str, Any]:
     """What to change in a task's config so that it scores these."""
-    changes = {
-        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(items)},
-        **{"training_split": None, "validation_split": None, "test_split": "test"},
-    }
+    changes: Any = {"training_split": None, "validation_split": None, "test_split": "test"}
+    changes["custom_dataset"] = lambda **_: {"test": datasets.Dataset.from_list(items)}
     return changes | ({"process_docs": None} if "query" in items[0] else {})
 
 
@@ -89,7 +90,7 @@ def score_tasks(model: Any, loaded: Any, limit: int | None) -> Scores:
 
 @contextmanager
 def _hushed() -> Iterator[None]:
-    """The harness logs advice for its own command, and draws a bar for each part of each task."""
+    """Silences the harness's advice about its own command, and its bar for every subtask."""
     log, bars = logging.getLogger("lm_eval"), lm_eval.api.task.tqdm
     level = log.level
     log.setLevel(logging.ERROR)

@@ -19,8 +19,8 @@ Pair = tuple[list[int], list[int]]  # a context of at least one token, and its c
 
 class _Request(NamedTuple):
     pair: int
-    inputs: list[int]  # those that are not in a cache
-    targets: list[int]  # of the last inputs
+    inputs: list[int]  # the tokens after the cached context
+    targets: list[int]  # what the last len(targets) inputs should predict
 
 
 def log_likelihoods(
@@ -42,7 +42,10 @@ def log_likelihoods(
 
 
 def _by_context(pairs: Sequence[Pair], limit: int) -> dict[tuple[int, ...], list[_Request]]:
-    """By what they share, which is nothing for most. Too long a context loses its beginning."""
+    """Groups requests by their shared context. Those that share none have the key ().
+
+    A context that is too long for `limit` loses its beginning.
+    """
     groups = defaultdict(list)
     for number, (context, continuation) in enumerate(pairs):
         size = limit if len(continuation) <= limit else max(1, limit // 2)
@@ -60,23 +63,22 @@ def _batches(
     model: CausalModel, groups: dict[tuple[int, ...], list[_Request]], depth: Depth
 ) -> Iterator[tuple[list[_Request], Cache | None]]:
     device = model.head.weight.device
-    limits = Limits.of(device, training=True)  # a large model repays large batches
+    limits = Limits.of(device, training=True)  # the larger batches are faster here
     alone, contexts = groups.get((), []), [shared for shared in groups if shared]
     for batch in by_length([len(request.inputs) for request in alone], limits):
         yield [alone[index] for index in batch], None
     for batch in by_length([len(shared) for shared in contexts], limits):
-        rows = [contexts[index] for index in batch]
-        requests = [(row, request) for row, shared in enumerate(rows) for request in groups[shared]]
-        lengths = [len(request.inputs) for _, request in requests]
-        cache = Cache(len(rows[0]))
-        prefill(model, rows, cache, depth)
-        for some in by_length(lengths, limits):
-            most = max(1, 2 * limits.tokens // len(rows[0]))  # each row copies its context's keys
+        prefixes = [contexts[index] for index in batch]
+        requests = [request for shared in prefixes for request in groups[shared]]
+        owners = [at for at, shared in enumerate(prefixes) for _ in groups[shared]]
+        cache = Cache(len(prefixes[0]))
+        prefill(model, prefixes, cache, depth)
+        most = max(1, 2 * limits.tokens // len(prefixes[0]))  # each request copies its KV cache
+        for some in by_length([len(request.inputs) for request in requests], limits):
             for first in range(0, len(some), most):
-                owners, chosen = zip(
-                    *(requests[i] for i in some[first : first + most]), strict=True
-                )
-                yield list(chosen), cache.selected(torch.tensor(owners, device=device))
+                chosen = some[first : first + most]
+                selected = cache.selected(torch.tensor([owners[i] for i in chosen], device=device))
+                yield [requests[i] for i in chosen], selected
 
 
 def _score(
