@@ -64,7 +64,8 @@ def relayout(config: ModelConfig, plan: Strides) -> Relayout:
         owner = owners.setdefault((config.owner(index), blocks), len(stages))
         same_fold = stride * old_strides[index] == before * old_strides[index + 1]
         shapes.append(config.shapes[index]._replace(blocks=len(blocks), loops=loops, stride=stride))
-        pool, shares = stage.pool if same_fold else "mean", owner if owner < len(stages) else None
+        pool = stage.pool if same_fold else "mean"
+        shares = owner if owner < len(stages) else None
         stages.append(replace(stage, pool=pool, shares=shares))
         sources.append((index, blocks))
         before = stride
@@ -88,7 +89,8 @@ def plans_for(config: ModelConfig, layout: str) -> list[Strides]:
             plan, strides = [DROPPED] * len(all_units), list(wanted)
             for at in kept:
                 own, strides = strides[: all_units[at].visits], strides[all_units[at].visits :]
-                plan[at] = own[0] if own == own[:1] * all_units[at].visits and own else DROPPED
+                if len(own) == all_units[at].visits and len(set(own)) == 1:  # no fold inside it
+                    plan[at] = own[0]
             if not strides and all(plan[at] for at in kept):
                 plans.append(tuple(plan))
     if any(shape.looped or shape.experts for shape in shapes):

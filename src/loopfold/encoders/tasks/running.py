@@ -120,7 +120,7 @@ def read_examples(
 ) -> list[list[PieceOutput]]:
     """The `outputs` of each example's pieces, and their hidden states after the last `visits`."""
     pieces, device = pieces_of(examples), model.input.embedding.weight.device
-    found = {}
+    found: dict[int, PieceOutput] = {}
     for indices, inputs in batches(pieces, device, torch.is_grad_enabled()):
         trace = Trace() if visits else None
         logits, _ = outputs(model, *inputs, loops, trace)

@@ -107,7 +107,9 @@ class Tag(LabelledTask):
         words, tags = example.notes.words, [self.head.labels[index] for index in indices.tolist()]
         answer = {"prediction": tags, "confidence": min(chances.tolist(), default=1.0)}
         if self._has_entities:
-            answer["entities"] = [[" ".join(words[a:b]), kind] for a, b, kind in entities(tags)]
+            answer["entities"] = [
+                [" ".join(words[start:stop]), kind] for start, stop, kind in entities(tags)
+            ]
         return answer if self._is_split else answer | {"words": words}
 
     def cells(self, answer: Answer) -> Answer:

@@ -281,4 +281,5 @@ def _passes_self_check(candidate: Kernel) -> bool:
             (candidate.squared_relu(drawn, None)[0], drawn.relu().square()),
             (candidate.log_sum_exp(drawn), drawn.logsumexp(1)),
         ]
-        return agree(*zip(*pairs, strict=True)) and experts_agree(candidate)
+        found, expected = zip(*pairs, strict=True)
+        return agree(found, expected) and experts_agree(candidate)
