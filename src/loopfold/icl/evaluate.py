@@ -1,12 +1,15 @@
 """`loopfold eval`, for a learner of a function class."""
 
 import logging
+import warnings
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
+from scipy import stats
 from torch import Tensor
 
 from loopfold.config.options import Result
@@ -14,7 +17,7 @@ from loopfold.errors import require, suggest
 from loopfold.files import make_folder
 from loopfold.icl.baselines import BASELINES, Baseline, errors_at
 from loopfold.icl.evaluate_openml import evaluate_on_tables
-from loopfold.icl.functions import FunctionTask, find_task, is_built_in, seeded
+from loopfold.icl.functions import FunctionTask, find_task, is_built_in
 from loopfold.icl.learner import Learner
 from loopfold.icl.options import PROMPTS, LearnerScoring
 from loopfold.icl.shifts import SHIFTS, shifted
@@ -118,13 +121,19 @@ def _spaced(examples: int, parts: int) -> list[int]:
 
 def _curve(errors: Errors, task: FunctionTask) -> Curve:
     """The mean, between the 5th and 95th percentiles of bootstrap means."""
-    values = torch.stack(list(errors.values())).double() / task.variance()  # [x, prompts]
-    rows = values.shape[1]
-    with seeded(SEED):
-        counts = (torch.randint(rows, (rows,)).bincount(minlength=rows) for _ in range(RESAMPLES))
-        means = torch.stack([values @ count.double() / rows for count in counts])
-    low, high = means.quantile(means.new_tensor([0.05, 0.95]), dim=0).tolist()
-    return Curve(list(errors), values.mean(1).tolist(), low, high)
+    values = torch.stack(list(errors.values())).double().numpy() / task.variance()  # [x, prompts]
+    with warnings.catch_warnings(action="ignore"):  # about a baseline that is exact
+        low, high = stats.bootstrap(
+            (values,),
+            np.mean,
+            n_resamples=RESAMPLES,
+            batch=20,
+            axis=1,
+            confidence_level=0.9,
+            method="percentile",
+            random_state=SEED,
+        ).confidence_interval
+    return Curve(list(errors), values.mean(1).tolist(), low.tolist(), high.tolist())
 
 
 def _sweep(

@@ -1,4 +1,4 @@
-"""What each process of `test_team.py` runs: a list of jobs, watched and perhaps cut short."""
+"""What each process of `test_torchrun.py` runs: a list of jobs, watched and perhaps cut short."""
 
 import os
 import pickle

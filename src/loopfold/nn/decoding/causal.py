@@ -1,6 +1,6 @@
 """What decoding and scoring ask of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -44,16 +44,3 @@ def evaluating(model: CausalModel | nn.Module) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
-
-
-def left_padded(
-    rows: Sequence[Sequence[int]], device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    """Ids, and their mask unless all rows are as long."""
-    size = max(map(len, rows))
-    gaps = [size - len(row) for row in rows]
-    padded = [[0] * gap + list(row) for gap, row in zip(gaps, rows, strict=True)]
-    ids = torch.tensor(padded, device=device)
-    if not any(gaps):
-        return ids, None
-    return ids, torch.arange(size, device=device) >= torch.tensor(gaps, device=device)[:, None]

@@ -11,7 +11,7 @@ from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth
 from loopfold.errors import require
 from loopfold.nn.cache import Cache
-from loopfold.nn.decoding.causal import CausalModel, evaluating, left_padded
+from loopfold.nn.decoding.causal import CausalModel, evaluating
 from loopfold.nn.decoding.replay import Replay, can_replay
 
 log = logging.getLogger(__name__)
@@ -120,3 +120,16 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator | None
         before = probabilities.cumsum(-1) - probabilities
         probabilities[:, 1:] *= before[:, 1:] < sampling.top_p
     return tokens.gather(1, torch.multinomial(probabilities, 1, generator=generator))[:, 0]
+
+
+def left_padded(
+    rows: Sequence[Sequence[int]], device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Ids, and their mask unless all rows are as long."""
+    size = max(map(len, rows))
+    gaps = [size - len(row) for row in rows]
+    padded = [[0] * gap + list(row) for gap, row in zip(gaps, rows, strict=True)]
+    ids = torch.tensor(padded, device=device)
+    if not any(gaps):
+        return ids, None
+    return ids, torch.arange(size, device=device) >= torch.tensor(gaps, device=device)[:, None]
