@@ -49,11 +49,11 @@ def table_name(path: Path) -> str:
     return _TABLE_NAME.sub("", path.name)
 
 
-def read_split(path: Path, dims: int, examples: int) -> TableSplit:
+def read_split(path: Path, dims: int, examples: int, encoding: str | None = None) -> TableSplit:
     """Numeric columns, standardised over the whole table, then split 95 to 5."""
     from sklearn.model_selection import train_test_split  # slow to import, and seldom needed
 
-    table = read_table(path)
+    table = read_table(path, encoding)
     names = [name.lower() for name in table.names]
     label = next((names.index(name) for name in LABEL_NAMES if name in names), len(names) - 1)
     ys, features = _labels(table, label), _features(table, label)

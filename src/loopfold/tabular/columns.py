@@ -13,7 +13,7 @@ import pandas as pd
 
 from loopfold.data.files import dates
 from loopfold.data.files.numbers import GAPS, looks_numeric, number, telling_mark
-from loopfold.data.files.workbook import as_text
+from loopfold.data.files.records import as_text
 from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.mechanisms import Array
 

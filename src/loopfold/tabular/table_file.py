@@ -31,8 +31,8 @@ _TIME = re.compile(r"year|month|week|day|hour|time|period|step")
 
 
 class TableFile:
-    def __init__(self, path: Path, given: Dialect) -> None:
-        table = _without_margins(read_table(path))
+    def __init__(self, path: Path, given: Dialect, encoding: str | None = None) -> None:
+        table = _without_margins(read_table(path, encoding))
         self.path, self.names, self.rows = path, table.names, len(table.places)
         self.columns = [
             Column(name, pd.Series(cells, dtype=object), partial(table.place, index), table.typed)

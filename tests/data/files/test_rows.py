@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from loopfold import LoopfoldError
-from loopfold.data.files.rows import RowFile
+from loopfold.data.files.rows import RowFile, read_table
 from tests.support import write_jsonl
 
 NAMES = ["text", "label"]
@@ -80,6 +80,14 @@ def test_parquet_and_workbooks_read_the_same(tmp_path):
         sheet.append(row)
     book.save(tmp_path / "w.xlsx")
     assert read(tmp_path / "p") == read(tmp_path / "w.xlsx") == (NAMES, ROWS)
+
+
+@pytest.mark.parametrize(
+    "content", ["text,label\nZażółć gęślą,1\n", '{"text": "Zażółć gęślą", "label": 1}']
+)
+def test_a_given_encoding_is_used(content, tmp_path):
+    (tmp_path / "t").write_bytes(content.encode("cp1250"))
+    assert read_table(tmp_path / "t", encoding="cp1250").columns == [("Zażółć gęślą",), ("1",)]
 
 
 def test_a_quoted_cell_may_hold_lines_and_delimiters(tmp_path):

@@ -28,9 +28,9 @@ def parquet(records):
 
 @pytest.fixture
 def read(tmp_path):
-    def documents(name, data, field=None):
+    def documents(name, data, field=None, encoding=None):
         (tmp_path / name).write_bytes(data)
-        pieces = read_pieces(find_files([tmp_path / name]), field)
+        pieces = read_pieces(find_files([tmp_path / name]), field, encoding)
         return "".join(p.text + "\0" * p.ends_document for p in pieces).split("\0")[:-1]
 
     return documents
@@ -131,6 +131,47 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
 @pytest.mark.parametrize("text", ["—" * 20, "„Das ist groß“, sagte er.", "« un café\xa0» à l’été"])
 def test_windows_1252_that_resembles_other_encodings(read, text):
     assert read("a.txt", text.encode("cp1252")) == [text]
+
+
+def test_a_guess_of_windows_1252_is_reported_once(read, caplog):
+    assert read("a.txt", "café".encode()) == read("b.txt", b"caf\xe9", encoding="cp1252")
+    assert not caplog.text
+    assert read("b.txt", b"caf\xe9") == read("b.txt", b"caf\xe9") == ["café"]
+    assert caplog.text.count("--encoding") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "saved_as", "given"),
+    [
+        ("Zażółć gęślą jaźń", "cp1250", "Windows-1250"),
+        ("今日は天気がいい", "shift_jis", "shift_jis"),
+        ("no mark", "utf-32-be", "utf-32-be"),
+        ("a mark", "utf-8-sig", "utf8"),
+        ("a mark", "utf-16", "utf-16"),
+        ("a mark", "utf-16", "utf-16-le"),
+        ("Ã© is valid UTF-8 too", "latin-1", "latin-1"),
+    ],
+)
+def test_a_given_encoding_beats_detection(read, text, saved_as, given):
+    assert read("a.txt", text.encode(saved_as), encoding=given) == [text]
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        (b"text", "klingon", "--encoding 'klingon' is unknown"),
+        (b"text", "hex", "--encoding 'hex' is unknown"),
+        (b"caf\xe9 noir", "utf-8", "a.txt is not utf-8.*--encoding"),
+        ("text".encode("utf-16"), "latin-1", "a.txt is not a text file; check --encoding"),
+    ],
+)
+def test_a_wrong_encoding_is_explained(read, data, encoding, message):
+    with pytest.raises(LoopfoldError, match=message):
+        read("a.txt", data, encoding=encoding)
+
+
+def test_gzip_may_be_padded_with_zeros(read):
+    assert read("a.txt.gz", gzip.compress(TEXT.encode()) + bytes(512)) == [TEXT]
 
 
 def test_linked_folders_are_read_once(tmp_path):

@@ -1,8 +1,9 @@
 """The records of JSON and Parquet files, each with its place in the file."""
 
+import datetime
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,13 +18,25 @@ JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|gzip|zst|zstd))?$", re.IGNO
 _NOT_SPACE = re.compile(r"\S")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-
-def whole_characters(text: str) -> str:
-    """JSON can spell half a character, which nothing can encode."""
-    return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
+Records = Iterator[tuple[str, Any]]  # each with its place, such as "line 12"
 
 
-def json_records(file: TextIO, first: str, path: Path) -> Iterator[tuple[str, Any]]:
+def as_text(value: object) -> str:
+    """A typed value as a CSV file would have it."""
+    if isinstance(value, str):  # JSON can spell a lone surrogate, which nothing can encode
+        return value if value.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
+    if value is None or value != value:
+        return ""
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def numbered(unit: str, records: Iterable[Any]) -> Records:
+    return ((f"{unit} {number}", record) for number, record in enumerate(records, 1))
+
+
+def json_records(file: TextIO, first: str, path: Path) -> Records:
     """`first` is the file's first line, if that has been read already."""
     number, seen = 0, False
     while line := first or file.readline(MAX_RECORD):
@@ -31,14 +44,14 @@ def json_records(file: TextIO, first: str, path: Path) -> Iterator[tuple[str, An
         if not line.strip():
             continue
         if not seen and (line.lstrip().startswith("[") or line.strip() == "{"):
-            # Not lines after all, but an array or indented records.
+            # An array or indented records, which do not end with the line.
             yield from _json_values("\n" * (number - 1) + line + file.read(MAX_RECORD), path, 1)
             return
         seen = True
         yield from _json_values(line.removeprefix("\ufeff").rstrip(), path, number)
 
 
-def _json_values(text: str, path: Path, line: int) -> Iterator[tuple[str, Any]]:
+def _json_values(text: str, path: Path, line: int) -> Records:
     """The records in `text`, which begins on `line`."""
     require(
         len(text) < MAX_RECORD,
@@ -56,20 +69,17 @@ def _json_values(text: str, path: Path, line: int) -> Iterator[tuple[str, Any]]:
                 f"{path}, line {line}: broken or cut-off JSON ({reason}); mend or remove the line"
             ) from None
         if isinstance(value, list):
-            yield from ((f"record {n}", record) for n, record in enumerate(value, 1))
+            yield from numbered("record", value)
         else:
             yield f"line {line}", value
 
 
-def parquet_records(
-    path: Path, choose: Callable[[list[str]], list[str]] = list
-) -> Iterator[tuple[str, Any]]:
+def parquet_records(path: Path, choose: Callable[[list[str]], list[str]] = list) -> Records:
     """`choose` picks the columns to read."""
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
             batches = table.iter_batches(batch_size=256, columns=choose(table.schema_arrow.names))
-            records = (record for batch in batches for record in batch.to_pylist())
-            yield from ((f"row {n}", record) for n, record in enumerate(records, 1))
+            yield from numbered("row", (row for batch in batches for row in batch.to_pylist()))
     except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         raise LoopfoldError(
             f"cannot read {path} as Parquet: {first_line(error)}; copy or write it again"

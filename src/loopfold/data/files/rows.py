@@ -1,6 +1,6 @@
 """The one reader of labelled files: CSV, TSV, xlsx, JSON, Parquet, CoNLL and SQuAD, as rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 
 from loopfold.data.files.conll import conll_records, is_conll
 from loopfold.data.files.delimited import MAX_LINE, Delimited
-from loopfold.data.files.encoding import decoded
 from loopfold.data.files.grid import SNIFFED_ROWS, Grid
-from loopfold.data.files.records import JSON_NAME, json_records, parquet_records, whole_characters
-from loopfold.data.files.sources import find_files, is_parquet, open_bytes
-from loopfold.data.files.workbook import Workbook, as_text
+from loopfold.data.files.records import (
+    JSON_NAME,
+    Records,
+    as_text,
+    json_records,
+    numbered,
+    parquet_records,
+)
+from loopfold.data.files.sources import find_files, is_parquet, open_bytes, open_text
+from loopfold.data.files.workbook import Workbook
 from loopfold.errors import LoopfoldError, require
 
 MAX_COLUMNS = 1 << 14
 MAX_NESTING = 32
 MAX_TABLE_CELLS = 1 << 26  # of a table that is held in memory
-
-_Records = Callable[[], Iterator[tuple[str, Any]]]
 
 
 class Row(NamedTuple):
@@ -29,12 +33,12 @@ class Row(NamedTuple):
 
 
 class RowFile:
-    """Each pass over it streams the file. Its form is checked in full when it is opened."""
+    """A file's rows. The whole file is checked when it is opened, and streamed on each pass."""
 
-    def __init__(self, path: Path, header: bool | None = None) -> None:
+    def __init__(self, path: Path, header: bool | None = None, encoding: str | None = None) -> None:
         require(not path.is_dir(), f"{path} is a folder; name a file in it")
         self.path = find_files([path])[0]
-        self._source = _source(path, header)
+        self._source = _source(path, header, encoding)
         self.names: list[str] = self._source.names
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
         self.count = self._source.count
@@ -54,15 +58,15 @@ class CellTable:
     names: list[str]
     places: list[str]
     columns: list[tuple[str, ...]]
-    typed: bool  # its format holds numbers as such, and not only as text
+    typed: bool  # whether the format stores numbers as numbers, as all but delimited text do
 
     def place(self, column: int, row: int) -> str:
         return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
 
 
-def read_table(path: Path) -> CellTable:
+def read_table(path: Path, encoding: str | None = None) -> CellTable:
     """A whole file, by columns."""
-    file = RowFile(path)
+    file = RowFile(path, encoding=encoding)
     require(
         file.count * len(file.names) <= MAX_TABLE_CELLS,
         f"{path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
@@ -72,7 +76,7 @@ def read_table(path: Path) -> CellTable:
     return CellTable(path, file.names, list(places), columns, file.typed)
 
 
-def _source(path: Path, header: bool | None) -> "Grid | _Fields":
+def _source(path: Path, header: bool | None, encoding: str | None) -> "Grid | _Fields":
     with open_bytes(path) as file:
         magic = file.read(4)
     require(magic != b"\xd0\xcf\x11\xe0", f"{path} is an old or locked workbook; save it as xlsx")
@@ -80,30 +84,27 @@ def _source(path: Path, header: bool | None) -> "Grid | _Fields":
         return Grid(Workbook(path), path, "row", header)
     if is_parquet(path):
         return _Fields(partial(parquet_records, path), path)
-    if JSON_NAME.search(path.name) or _begins_as_json(path):
-        return _Fields(partial(_json_records, path), path)
-    lines = partial(_lines, path)
+    with open_text(path, encoding) as text:
+        beginning = "".join(text.read(200).split())
+    if JSON_NAME.search(path.name) or beginning.startswith(('{"', '[{"')):
+        return _Fields(partial(_json_records, path, encoding), path)
+    lines = partial(_lines, path, encoding)
     if is_conll(path, list(islice(lines(), SNIFFED_ROWS))):
         return _Fields(lambda: conll_records(lines(), path), path)
     return Grid(Delimited(lines, path), path, "line", header)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with decoded(partial(open_bytes, path), path) as file:
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
             require(
                 len(line) <= MAX_LINE, f"{path}, line {number} has over {MAX_LINE:,} characters"
             )
-            yield line.rstrip("\x1a")
+            yield line.rstrip("\x1a")  # the end-of-file mark of DOS
 
 
-def _begins_as_json(path: Path) -> bool:
-    with decoded(partial(open_bytes, path), path) as file:
-        return "".join(file.read(200).split()).startswith(('{"', '[{"'))
-
-
-def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    with decoded(partial(open_bytes, path), path) as file:
+def _json_records(path: Path, encoding: str | None) -> Records:
+    with open_text(path, encoding) as file:
         records = json_records(file, "", path)
         first = list(islice(records, 2))
         whole = first[0][1] if len(first) == 1 and isinstance(first[0][1], dict) else {}
@@ -122,11 +123,10 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
                 yield place, record if isinstance(record, dict) else {"text": record}
 
 
-def _unwrapped(records: list[dict[str, Any]], path: Path) -> Iterator[tuple[str, Any]]:
+def _unwrapped(records: list[dict[str, Any]], path: Path) -> Records:
     """The records under "data". SQuAD's are articles, and give a row for each question."""
     if "paragraphs" not in records[0]:
-        yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
-        return
+        return numbered("record", records)
     try:
         questions = [
             {"id": asked.get("id"), "context": part["context"], "question": asked["question"]}
@@ -140,13 +140,13 @@ def _unwrapped(records: list[dict[str, Any]], path: Path) -> Iterator[tuple[str,
             f"{path} looks like SQuAD, but not every paragraph has a context and its qas, each "
             f"with a question ({error!r:.60})"
         ) from None
-    yield from ((f"question {number}", record) for number, record in enumerate(questions, 1))
+    return numbered("question", questions)
 
 
 class _Fields:
     """Records as rows, with a column for every key that any of them has."""
 
-    def __init__(self, records: _Records, path: Path) -> None:
+    def __init__(self, records: Callable[[], Records], path: Path) -> None:
         self.records, self.path = records, path
         names: dict[str, None] = {}
         self.count = 0
@@ -156,22 +156,16 @@ class _Fields:
             require(len(names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
         require(self.count, f"{path} is empty; give a file with rows in it")
         self.keys = list(names)
-        self.names = [whole_characters(key).strip() for key in names]
+        self.names = [as_text(key).strip() for key in names]
 
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
         for place, record in self.records():
-            yield place, self._cells((record.get(key) for key in self.keys), place, 0)
+            yield place, [self._cell(record.get(key), place, depth=1) for key in self.keys]
 
-    def _cells(self, values: Iterable[Any], place: str, depth: int) -> list[Any]:
+    def _cell(self, value: Any, place: str, depth: int) -> Any:
+        if not isinstance(value, dict | list | tuple):
+            return as_text(value)
         require(depth < MAX_NESTING, f"{self.path}, {place} is nested over {MAX_NESTING} deep")
-        cells: list[Any] = []
-        for value in values:
-            if isinstance(value, dict):
-                cells.append(
-                    dict(zip(value, self._cells(value.values(), place, depth + 1), strict=True))
-                )
-            elif isinstance(value, list | tuple):
-                cells.append(self._cells(value, place, depth + 1))
-            else:
-                cells.append(whole_characters(as_text(value)))
-        return cells
+        if isinstance(value, dict):
+            return {key: self._cell(item, place, depth + 1) for key, item in value.items()}
+        return [self._cell(item, place, depth + 1) for item in value]

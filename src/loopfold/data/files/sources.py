@@ -6,13 +6,13 @@ import io
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TextIO, cast
 
 import pyarrow
 
-from loopfold.data.files.encoding import SNIFF_BYTES, is_binary
+from loopfold.data.files.encoding import SNIFF_BYTES, decoded, is_binary
 from loopfold.errors import LoopfoldError, first_line, require
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,19 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             magic = file.peek(4)[:4]
-            if magic[:2] == b"\x1f\x8b":
+            if magic[:2] == b"\x1f\x8b":  # pyarrow refuses gzip that is padded with zeros
                 yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
             elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":
-                yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+                yield io.BufferedReader(pyarrow.input_stream(file, compression="zstd"))
             else:
                 yield file
     except (OSError, EOFError, zlib.error) as error:
         remedy = "check the file" if getattr(error, "errno", None) else "it is damaged or cut off"
         raise LoopfoldError(f"cannot read {path}: {first_line(error)}; {remedy}") from None
+
+
+def open_text(path: Path, encoding: str | None = None) -> AbstractContextManager[TextIO]:
+    return decoded(lambda: open_bytes(path), path, encoding)
 
 
 def is_parquet(path: Path) -> bool:
@@ -49,7 +53,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
-    """The named files, and those under the named folders in order, less folders in `skip`."""
+    """The named files, and those under the named folders in order, except under `skip`."""
     found: list[Path] = []
     skipped = {path.resolve() for path in skip}
     for path in paths:
@@ -82,26 +86,27 @@ def _is_our_output(folder: Path) -> bool:
 
 
 def _readable(folder: Path, paths: list[Path]) -> list[Path]:
-    texts: list[Path] = []
-    others: list[Path] = []
+    texts, binaries = [], []
     for path in paths:
         with open_bytes(path) as file:
             head = file.read(SNIFF_BYTES)
-        if head:
-            (others if is_binary(head) and not is_parquet(path) else texts).append(path)
+        if is_binary(head) and not is_parquet(path):
+            binaries.append(path)
+        elif head:
+            texts.append(path)
     require(texts, f"{folder} has no text, JSON Lines or Parquet files with anything in them")
-    if others:
-        log.warning("Left out %d files that are not text, such as %s.", len(others), others[0])
+    if binaries:
+        log.warning("Left out %d files that are not text, such as %s.", len(binaries), binaries[0])
     return texts
 
 
 def fingerprint(files: Sequence[Path]) -> str:
-    """Of the contents, so that data may move. A file over 64 MiB is sampled at 64 places."""
+    """A hash of the contents, so that data may move. A file over 64 MiB is sampled 64 times."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
-        with open_bytes(path), path.open("rb") as file:  # the first explains a failure
+        with open_bytes(path), path.open("rb") as file:  # open_bytes words any OSError
             for offset in range(0, size, max(_BLOCK, size // _BLOCKS_HASHED)):
                 file.seek(offset)
                 digest.update(file.read(_BLOCK))

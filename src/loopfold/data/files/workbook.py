@@ -1,6 +1,5 @@
 """The cells of an Excel workbook, as text."""
 
-import datetime
 import logging
 import warnings
 import zipfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loopfold.data.files.grid import Line
+from loopfold.data.files.records import as_text
 from loopfold.errors import LoopfoldError, first_line, require
 
 log = logging.getLogger(__name__)
@@ -57,12 +57,3 @@ def _lines(sheet: Any) -> Iterator[Line]:
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
         cells = [as_text(value) for value in values]
         yield number, cells if any(cells) else []
-
-
-def as_text(value: object) -> str:
-    """A typed value as a CSV file would have it."""
-    if value is None or value != value:
-        return ""
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

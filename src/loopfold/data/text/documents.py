@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from loopfold.data.files.encoding import decoded
 from loopfold.data.files.records import (
     JSON_NAME,
     MAX_RECORD,
+    Records,
+    as_text,
     json_records,
     parquet_records,
-    whole_characters,
 )
-from loopfold.data.files.sources import is_parquet, open_bytes
+from loopfold.data.files.sources import is_parquet, open_text
 from loopfold.errors import LoopfoldError, require
 
 PIECE = 1 << 14  # characters
@@ -31,14 +31,16 @@ class TextPiece(NamedTuple):
     ends_document: bool
 
 
-def read_pieces(files: Sequence[Path], field: str | None = None) -> Iterator[TextPiece]:
+def read_pieces(
+    files: Sequence[Path], field: str | None = None, encoding: str | None = None
+) -> Iterator[TextPiece]:
     """A text file is one document, and so is each record of the other formats."""
     for path in files:
         if is_parquet(path):
             records = parquet_records(path, partial(_text_column, field, path))
             yield from _record_pieces(records, path, field)
             continue
-        with decoded(partial(open_bytes, path), path) as file:
+        with open_text(path, encoding) as file:
             first = file.read(1)
             if first in "{[" or JSON_NAME.search(path.name):
                 first += "" if first == "\n" else file.readline(MAX_RECORD)
@@ -72,9 +74,7 @@ def _pieces(*parts: TextIO) -> Iterator[TextPiece]:
         yield TextPiece(text, True)
 
 
-def _record_pieces(
-    records: Iterator[tuple[str, Any]], path: Path, field: str | None
-) -> Iterator[TextPiece]:
+def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[TextPiece]:
     for place, record in records:
         where, text = f"{path}, {place}", record
         if isinstance(record, dict):
@@ -82,7 +82,7 @@ def _record_pieces(
             text, where = record[name], f"{where}: {name!r}"
         if text is not None:
             require(isinstance(text, str), f"{where} holds {text!r:.40}, which is not text")
-            text = whole_characters(text.removeprefix("\ufeff"))
+            text = as_text(text.removeprefix("\ufeff"))
             yield from _pieces(io.StringIO(text, newline=None))
 
 

@@ -76,17 +76,18 @@ def build_store(
     field: str | None,
     source: dict[str, Any],
     report: ReportProgress,
+    encoding: str | None = None,
 ) -> Store:
-    """Fills a claimed folder. The manifest is written last, so a store that has one is whole."""
+    """Fills a claimed folder. The manifest is written last, so a store with one is complete."""
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
-        size, density = write_tokens(file, tokenizer, train, field, report)
+        size, density = write_tokens(file, tokenizer, train, field, report, encoding)
         require(
             size >= MIN_TOKENS,
             f"{name_files(train)}: {size} tokens are too few to train on; give more text",
         )
         splits = {"train": {"spans": [[0, size]], "bytes_per_token": density}}
         if valid:
-            more, density = write_tokens(file, tokenizer, valid, field, report)
+            more, density = write_tokens(file, tokenizer, valid, field, report, encoding)
             splits["valid"] = {"spans": [[size, size + more]], "bytes_per_token": density}
             size += more
         else:
@@ -104,16 +105,19 @@ def write_tokens(
     files: Sequence[Path],
     field: str | None,
     report: ReportProgress,
+    encoding: str | None = None,
 ) -> tuple[int, float]:
-    """Writes an end token around each document. Returns the tokens, and text bytes a text token."""
+    """Writes each document between end tokens. Returns the token count, and bytes per token."""
     dtype = _dtype(tokenizer)
     file.write(np.array([tokenizer.end], dtype).tobytes())
     tokens, ends, text_bytes = 0, 1, 0
-    for done, batch in _batches(files, field):
+    for done, batch in _batches(files, field, encoding):
         for piece, ids in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
-            file.write(np.array(ids + [tokenizer.end] * piece.ends_document, dtype).tobytes())
             tokens += len(ids)
-            ends += piece.ends_document
+            if piece.ends_document:
+                ids.append(tokenizer.end)
+                ends += 1
+            file.write(np.array(ids, dtype).tobytes())
             text_bytes += len(piece.text.encode())
         report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
     require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
@@ -128,19 +132,21 @@ def whole_split(file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token
 
 
 def name_files(files: Sequence[Path]) -> str:
-    return f"{files[0]}" + f" and {len(files) - 1} more files" * (len(files) > 1)
+    return f"{files[0]} and {len(files) - 1} more files" if len(files) > 1 else str(files[0])
 
 
 def _dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
 
 
-def _batches(files: Sequence[Path], field: str | None) -> Iterator[tuple[float, list[TextPiece]]]:
-    """Enough pieces to keep the tokenizer's threads busy, with the share of files done."""
+def _batches(
+    files: Sequence[Path], field: str | None, encoding: str | None
+) -> Iterator[tuple[float, list[TextPiece]]]:
+    """Batches large enough to keep the tokenizer's threads busy, with the share of files done."""
     batch: list[TextPiece] = []
     characters = 0
     for done, path in enumerate(files):
-        for piece in read_pieces([path], field):
+        for piece in read_pieces([path], field, encoding):
             batch.append(piece)
             characters += len(piece.text) + 64  # short records cost memory too
             if characters >= BATCH_CHARACTERS:
@@ -152,7 +158,7 @@ def _batches(files: Sequence[Path], field: str | None) -> Iterator[tuple[float, 
 def _hold_out(
     path: Path, size: int, tokenizer: Tokenizer
 ) -> tuple[list[list[int]], dict[str, Any]]:
-    """Takes the end of each of several equal parts, so that a sorted corpus is sampled all over."""
+    """Holds out the end of each of several equal parts, since the corpus may be sorted."""
     held = max(8, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
     parts = max(1, held * MAX_HELD_OUT_SPANS // MAX_HELD_OUT)
     edges = [size * part // parts for part in range(parts + 1)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,43 +34,48 @@ class EncoderTokens(NamedTuple):
 
 
 class Tokenizer:
-    """A tokenizer with an end token, which parts documents and which no text can spell."""
+    """A tokenizer with an end token, which separates documents and which no text encodes to."""
 
     def __init__(self, backend: tokenizers.Tokenizer, model_end: int | None = None) -> None:
-        """`model_end` serves if it has none of the usual end tokens."""
+        """`model_end` is the id to use if the tokenizer has none of the usual end tokens."""
         self._backend = backend
         own = None if model_end is None else backend.id_to_token(model_end)
         self.end = self._special((*KNOWN_ENDS, own) if own else KNOWN_ENDS)[1]
-        self.size = self._measured()
+
+    @cached_property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
 
     def _special(self, names: Sequence[str]) -> tuple[str, int]:
-        """The first of these that it has, with its id. If it has none, the first is added."""
+        """The first of `names` in the vocabulary, and its id. Adds `names[0]` if none is there."""
         backend = self._backend
         name = next((name for name in names if backend.token_to_id(name) is not None), names[0])
         backend.add_special_tokens([name])
         as_plain_text(backend)
         return name, backend.get_vocab()[name]
 
-    def _measured(self) -> int:
-        return max(self._backend.get_vocab().values()) + 1
-
     def for_encoder(self, first_type: int) -> "EncoderTokens":
         """A copy that writes `<cls> A <sep> B <sep>`, and has a token for masks."""
         copy = Tokenizer.from_json(self.to_json(), "the tokenizer")
         first, separator, mask = map(copy._special, (KNOWN_FIRSTS, KNOWN_ENDS, KNOWN_MASKS))
         copy._backend.post_processor = encoder_template(first, separator, first_type)
-        added, size = copy._backend.get_added_tokens_decoder(), copy._measured()
+        added = copy._backend.get_added_tokens_decoder()
         return EncoderTokens(
-            *(copy.to_json(), size, first[1], separator[1], mask[1], first_type),
+            json=copy.to_json(),
+            size=copy.size,
+            first=first[1],
+            separator=separator[1],
+            mask=mask[1],
+            first_type=first_type,
             special=[id_ for id_, token in added.items() if token.special],
-            starts_word=copy._word_starts(size),
+            starts_word=copy._word_starts(),
         )
 
-    def _word_starts(self, size: int) -> list[bool]:
-        """A token goes on with a word if, decoded after a letter, it joins on with another."""
+    def _word_starts(self) -> list[bool]:
+        """A token continues a word if, decoded after "a", it adds a letter with no space."""
         anchor = self.encode(["a"])[0][-1:]
         before = len(self._backend.decode(anchor))
-        texts = self._backend.decode_batch([[*anchor, id_] for id_ in range(size)])
+        texts = self._backend.decode_batch([[*anchor, id_] for id_ in range(self.size)])
         rests = (text[before:] for text in texts)
         return [not (r[:1].isalnum() or r.startswith(("\ufffd", " ##"))) for r in rests]
 
@@ -86,7 +92,7 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def encode_prompt(self, text: str, start: int | None) -> list[int]:
-        """Here a special token may be written out, as the turns of a chat need."""
+        """Unlike `encode`, recognises special tokens in the text, as a chat's turns need."""
         self._backend.encode_special_tokens = False
         try:
             ids = self.encode([text])[0]
@@ -108,7 +114,7 @@ def read_backend(text: str, source: object) -> tokenizers.Tokenizer:
 
 
 def as_plain_text(backend: tokenizers.Tokenizer) -> None:
-    """Makes it encode a text whole, and take nothing in it for a special token."""
+    """Turns off truncation, padding and the recognition of special tokens in text."""
     backend.encode_special_tokens = True
     backend.no_truncation()
     backend.no_padding()
@@ -127,7 +133,7 @@ def encoding_errors() -> Iterator[None]:
 def encoder_template(
     first: tuple[str, int], separator: tuple[str, int], first_type: int
 ) -> processors.TemplateProcessing:
-    """Each token is a name and an id."""
+    """`first` and `separator` are each a token's text and its id."""
     tokens = [
         {"id": role, "ids": [id_], "tokens": [name]}
         for role, (name, id_) in (("cls", first), ("sep", separator))
@@ -136,7 +142,9 @@ def encoder_template(
     return processors.TemplateProcessing(single, f"{single} $B:1 sep:1", tokens)
 
 
-def train_bpe(files: Sequence[Path], field: str | None, size: int) -> Tokenizer:
+def train_bpe(
+    files: Sequence[Path], field: str | None, size: int, encoding: str | None = None
+) -> Tokenizer:
     """A byte-level BPE of at most `size` tokens; a small text gives fewer."""
     backend = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(
@@ -146,7 +154,7 @@ def train_bpe(files: Sequence[Path], field: str | None, size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(list(_sample(files, field)), trainer)
+    backend.train_from_iterator(list(_sample(files, field, encoding)), trainer)
     return Tokenizer(backend)
 
 
@@ -179,13 +187,13 @@ def _byte_vocabulary() -> dict[str, int]:
     return {chr(b) if chr(b) in alphabet else next(stand_ins): b for b in range(256)}
 
 
-def _sample(files: Sequence[Path], field: str | None) -> Iterator[str]:
-    """The beginnings of files from all over the corpus, so that its size does not matter."""
+def _sample(files: Sequence[Path], field: str | None, encoding: str | None) -> Iterator[str]:
+    """The beginnings of files from all over the corpus, up to `SAMPLE_CHARACTERS` in all."""
     chosen = sorted(files[:: -(-len(files) // SAMPLE_FILES)], key=lambda path: path.stat().st_size)
     left = SAMPLE_CHARACTERS
-    for done, path in enumerate(chosen):  # small files first, which leave more for the large
+    for done, path in enumerate(chosen):  # what a small file does not use goes to the larger
         stop_at = left - left // (len(chosen) - done)
-        for piece in read_pieces([path], field):
+        for piece in read_pieces([path], field, encoding):
             yield piece.text
             left -= len(piece.text)
             if left <= stop_at:

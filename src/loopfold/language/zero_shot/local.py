@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from loopfold.data.files.encoding import decoded
 from loopfold.data.files.rows import RowFile
-from loopfold.data.files.sources import open_bytes
+from loopfold.data.files.sources import open_text
 from loopfold.errors import LoopfoldError, require
 
 Item = dict[str, Any]
@@ -33,7 +32,9 @@ class _ItemFields:
         return value
 
     def among(self, name: str, choices: Sequence[str]) -> int:
-        value = self.get(name).strip().removesuffix(".0" * (name == "label"))
+        value = self.get(name).strip()
+        if name == "label":  # pandas may have saved it as a float
+            value = value.removesuffix(".0")
         require(
             value in choices, f"{self.where}: {name} is {value!r:.40}, and not one of {choices}"
         )
@@ -64,7 +65,7 @@ def _cbt(row: _ItemFields) -> Item:
 
 
 def _hellaswag(row: _ItemFields) -> Item:
-    """As published, or with the harness's own cleaning done already."""
+    """A row as published, or one that lm-eval has already turned into a query and choices."""
     if "endings" in row.cells:
         item = {name: row.get(name) for name in ("activity_label", "ctx_a")}
         item |= {"ctx_b": str(row.cells.get("ctx_b", "")), "endings": row.get("endings", list)}
@@ -89,7 +90,7 @@ def _arc(row: _ItemFields) -> Item:
     return {"question": row.get("question"), "choices": lettered, "answerKey": f"choice {answer}"}
 
 
-# How to read a row, and the words in the name of the split that is scored.
+# For each task: how to read a row, and the words that mark the scored split in a file's name.
 TASKS: dict[str, tuple[Callable[[_ItemFields], Item], set[str]]] = {
     "lambada": (_lambada, {"test"}),
     "blimp": (_blimp, set()),
@@ -101,16 +102,17 @@ TASKS: dict[str, tuple[Callable[[_ItemFields], Item], set[str]]] = {
 CBT_PARTS = ("cn", "ne", "v", "p")
 
 
-def read_task(folder: Path, task: str) -> dict[str, list[Item]]:
+def read_task(folder: Path, task: str, encoding: str | None = None) -> dict[str, list[Item]]:
     """The items by part: a paradigm of BLiMP, a class of words in CBT, and otherwise ""."""
     read, parts = TASKS[task][0], defaultdict(list)
     for path in _files(folder / task, task):
-        file, words = RowFile(path), _words(path, folder / task)
-        names, labels = [name.lower() for name in file.names], _labels(path, file.count)
+        file, words = RowFile(path, encoding=encoding), _words(path, folder / task)
+        names, labels = [name.lower() for name in file.names], _labels(path, file.count, encoding)
         part = next((part for part in CBT_PARTS if part in words), "cn") if task == "cbt" else ""
         for number, row in enumerate(file):
             cells = dict(zip(names, row.cells, strict=True))
-            cells |= {"label": labels[number]} if labels else {}
+            if labels:
+                cells["label"] = labels[number]
             item = read(_ItemFields(cells, f"{path}, {row.place}"))
             parts[item.pop("part", part)].append(item)
     return parts
@@ -135,12 +137,12 @@ def _files(folder: Path, task: str) -> list[Path]:
     return named or found
 
 
-def _labels(path: Path, rows: int) -> list[str]:
-    """PIQA's are published in a file of their own."""
+def _labels(path: Path, rows: int, encoding: str | None) -> list[str]:
+    """PIQA's labels are published in a separate file."""
     apart = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
     if not apart.is_file():
         return []
-    with decoded(lambda: open_bytes(apart), apart) as file:
+    with open_text(apart, encoding) as file:
         labels = file.read().split()
     require(len(labels) == rows, f"{apart} has {len(labels):,} labels for {rows:,} rows of {path}")
     return labels
