@@ -1,7 +1,9 @@
 import csv
+import datetime
 import gzip
 import io
 import json
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -80,6 +82,33 @@ def test_parquet_and_workbooks_read_the_same(tmp_path):
         sheet.append(row)
     book.save(tmp_path / "w.xlsx")
     assert read(tmp_path / "p") == read(tmp_path / "w.xlsx") == (NAMES, ROWS)
+
+
+def test_a_workbooks_cells_read_as_a_csv_files_would(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    book.active.append(["hidden"])
+    book.active.sheet_state = "hidden"
+    sheet = book.create_sheet("data")
+    sheet.append([])
+    sheet.append([None, 12, 2.5, "1.0", True, datetime.datetime(2024, 1, 31), "=1+1", "#N/A", "x"])
+    book.create_sheet("notes").append(["a note"])
+    book.save(tmp_path / "named wrongly.xls")
+    file = RowFile(tmp_path / "named wrongly.xls", header=False)
+    assert list(file) == [("row 2", ["12", "2.5", "1.0", "True", "2024-01-31", "x"])]
+    assert file.names[0] == "column 2" and "only 'data' is read" in caplog.text
+
+
+def test_an_ods_workbook_reads_the_same(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(
+        f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>"
+        for row in [NAMES, *ROWS]
+    )
+    with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="one">{rows}</table:table>')
+    assert read(tmp_path / "t.ods") == (NAMES, ROWS)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The one reader of labelled files: CSV, TSV, xlsx, JSON, Parquet, CoNLL and SQuAD, as rows."""
+"""The one reader of labelled files: CSV, TSV, workbooks, JSON, Parquet, CoNLL and SQuAD."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from loopfold.data.files.records import (
     parquet_records,
 )
 from loopfold.data.files.sources import find_files, is_parquet, open_bytes, open_text
-from loopfold.data.files.workbook import Workbook
+from loopfold.data.files.workbook import WORKBOOK_MAGIC, Workbook
 from loopfold.errors import LoopfoldError, require
 
 MAX_COLUMNS = 1 << 14
@@ -79,8 +79,7 @@ def read_table(path: Path, encoding: str | None = None) -> CellTable:
 def _source(path: Path, header: bool | None, encoding: str | None) -> "Grid | _Fields":
     with open_bytes(path) as file:
         magic = file.read(4)
-    require(magic != b"\xd0\xcf\x11\xe0", f"{path} is an old or locked workbook; save it as xlsx")
-    if magic == b"PK\x03\x04":
+    if magic in WORKBOOK_MAGIC:
         return Grid(Workbook(path), path, "row", header)
     if is_parquet(path):
         return _Fields(partial(parquet_records, path), path)

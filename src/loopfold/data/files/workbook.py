@@ -1,12 +1,11 @@
-"""The cells of an Excel workbook, as text."""
+"""The cells of an xlsx, xls or ods workbook, as text."""
 
 import logging
-import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+
+from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
 from loopfold.data.files.grid import Line
 from loopfold.data.files.records import as_text
@@ -14,46 +13,43 @@ from loopfold.errors import LoopfoldError, first_line, require
 
 log = logging.getLogger(__name__)
 
+WORKBOOK_MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # xlsx and ods are zip files, and xls is OLE
 MAX_UNPACKED_BYTES = 2 << 30
 
 
 class Workbook:
-    """Reads the first visible sheet that has anything in it."""
+    """The rows of the first visible sheet that has anything in it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._opened() as book:
-            sheets = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-            filled = [sheet.title for sheet in sheets if any(cells for _, cells in _lines(sheet))]
-        require(filled, f"{path} is empty; give a file with rows in it")
-        self.title = filled[0]
-        if len(filled) > 1:
-            log.warning("%s has several sheets, and only %r is read.", path, self.title)
+        try:
+            with path.open("rb") as file:
+                parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
+                size = sum(part.file_size for part in parts)
+                require(size <= MAX_UNPACKED_BYTES, "unpacked, it has over 2 GiB")
+                file.seek(0)
+                book = CalamineWorkbook.from_filelike(file)  # by content, not by the file's name
+            names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+            sheets = map(book.get_sheet_by_name, names)
+            filled = (s for s in sheets if any(row.count("") < len(row) for row in s.iter_rows()))
+            first, second = next(filled, None), next(filled, None)
+        except Exception as error:  # a damaged zip file can raise anything
+            raise LoopfoldError(
+                f"cannot read {path} as an xlsx workbook, or as xls or ods ({first_line(error)}); "
+                "save it as xlsx without a password, or as CSV"
+            ) from None
+        if first is None:
+            raise LoopfoldError(f"{path} is empty; give a file with rows in it")
+        if second is not None:
+            log.warning("%s has several sheets, and only %r is read.", path, first.name)
+        self.sheet = first
 
     def __iter__(self) -> Iterator[Line]:
-        with self._opened() as book:
-            yield from _lines(book[self.title])
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        from openpyxl import load_workbook  # slow to import, and seldom needed
-
-        try:
-            with self.path.open("rb") as file:
-                size = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
-                require(size <= MAX_UNPACKED_BYTES, "unpacked, it has over 2 GiB")
-                with warnings.catch_warnings(action="ignore"):  # about styles
-                    book = load_workbook(file, read_only=True, data_only=True)
-                with closing(book):
-                    yield book
-        except Exception as error:  # a damaged workbook can raise anything
-            raise LoopfoldError(
-                f"cannot read {self.path} as an xlsx workbook ({first_line(error)}); save it as CSV"
-            ) from None
+        _, left = self.sheet.start or (0, 0)  # calamine leaves out the empty columns at the left
+        for number, row in enumerate(self.sheet.iter_rows(), 1):
+            is_blank = row.count("") == len(row)
+            yield number, [] if is_blank else [""] * left + list(map(_cell, row))
 
 
-def _lines(sheet: Any) -> Iterator[Line]:
-    sheet.reset_dimensions()  # some writers state them wrongly
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = [as_text(value) for value in values]
-        yield number, cells if any(cells) else []
+def _cell(value: object) -> str:
+    """A workbook stores whole numbers as floats."""
+    return as_text(value).removesuffix(".0") if isinstance(value, float) else as_text(value)

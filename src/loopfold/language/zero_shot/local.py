@@ -13,7 +13,7 @@ from loopfold.errors import LoopfoldError, require
 Item = dict[str, Any]
 
 GAP = "XXXXX"  # in a question of CBT
-_DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|xlsx)(\.(gz|zst))?$", re.IGNORECASE)
+_DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|xlsx?|ods)(\.(gz|zst))?$", re.IGNORECASE)
 
 
 class _ItemFields:
