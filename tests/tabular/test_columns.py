@@ -51,6 +51,24 @@ def test_dates_however_they_are_written(cells):
     np.testing.assert_array_equal(x[:, 0], [19753, 19756, np.nan])
 
 
+@pytest.mark.parametrize(
+    ("cell", "days"),
+    [
+        ("Feb-70", 31),
+        ("1 Jan 45", -9131),
+        ("1 Jan 0001", -719_162),
+        ("9999-12-31 00:00:00.0000001", 2_932_896),
+    ],
+)
+def test_short_and_extreme_years(cell, days):
+    assert read([cell])[1][0, 0] == days
+
+
+@pytest.mark.parametrize("cells", [["March", "May"], ["1-2", "3-4"], ["10:30", "now"]])
+def test_what_only_resembles_a_date_is_a_category(cells):
+    assert read(cells)[0] == "categories"
+
+
 def test_categories_ignore_case_and_get_a_column_each():
     kind, x = read(["Red", "red ", "1", "1.0", "RED", "", "?", "rare"])
     assert kind == "categories"

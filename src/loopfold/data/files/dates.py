@@ -1,21 +1,25 @@
-"""Dates as people write them: 2024-01-31, 31.01.2024, 1/31/24 9:30 PM, 31 Jan 2024."""
+"""Dates as people write them: 2024-01-31, 31.01.2024, 1/31/24 9:30 PM, 31 Jan 2024.
+
+pandas parses them, but the patterns here say what a date is and which part comes first. Left to
+itself, it takes "March" and "1-2" for dates, and swaps day and month from one cell to the next.
+"""
 
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import date
 
-from dateutil import parser
+import pandas as pd
 
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 LAST_SHORT_YEAR = 2039  # so 40 is 1940
 
 _TIME = r"(?:(?:T|,? +)(\d\d?:\d\d[\d:.]* ?(?:[ap]m)? ?(?:Z|UTC|GMT|[-+]\d\d:?\d*)?))?"
+_NANOSECONDS = re.compile(r"(?<=:\d\d\.\d{6})\d+")  # with them, pandas ends at the year 2262
 _YEAR_FIRST = re.compile(rf"(\d{{4}})([-/.])(\d\d?)\2(\d\d?){_TIME}", re.I)
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d){_TIME}", re.I)
 _COMPACT = re.compile(r"((?:19|20)\d\d)()(\d\d)(\d\d)()")
 _MONTH = re.compile(r"((?:19|20)\d\d)(-)(\d\d)()()")
 _NAME = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_NAMED_MONTH = re.compile(rf"({_NAME})\.?[ -](\d{{4}}|(?<=-)\d\d)", re.I)
+_NAMED_MONTH = re.compile(rf"{_NAME}\.?[ -](\d{{4}}|(?<=-)\d\d)", re.I)
 _YEAR_AND_NAME = re.compile(rf"\d{{4}}[ /-]{_NAME}[ /-]\d\d?", re.I)
 _NAMED = re.compile(
     r"(?:[a-z]{3,9},? )?(?:\d\d?(?:st|nd|rd|th|\.)?[ /-]?[a-z]{3,9}\.?|[a-z]{3,9}\.?[ /-]"
@@ -25,36 +29,32 @@ _NAMED = re.compile(
 
 
 def days(cell: str, day_first: bool) -> float | None:
-    """Since 1970, or None if the cell is no date. A time without a zone counts as UTC."""
+    """Days since 1970, or None if the cell is no date. A time without a zone counts as UTC."""
     try:
-        if (moment := _moment(cell, day_first)) is None:
-            return None
-        return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH).total_seconds() / 86_400
+        moment = _moment(_NANOSECONDS.sub("", cell), day_first)
+        return None if moment is None else moment.timestamp() / 86_400
     except (ValueError, OverflowError):
         return None
 
 
-def _moment(cell: str, day_first: bool) -> datetime | None:
+def _moment(cell: str, day_first: bool) -> pd.Timestamp | None:
     if found := _YEAR_FIRST.fullmatch(cell) or _COMPACT.fullmatch(cell) or _MONTH.fullmatch(cell):
-        year, _, month, day, time = found.groups()
+        year, _, month, day, time = found.groups("")
     elif found := _YEAR_LAST.fullmatch(cell):
-        day, _, month, year, time = found.groups()
+        day, _, month, year, time = found.groups("")
         day, month = (day, month) if day_first else (month, day)
-    elif found := _NAMED_MONTH.fullmatch(cell):
-        return parser.parse(f"1 {found[1]} {_year(found[2])}")
-    elif _YEAR_AND_NAME.fullmatch(cell):
-        return parser.parse(cell)
-    elif found := _NAMED.fullmatch(cell):
-        return parser.parse(cell).replace(year=_year(found[1]))
+    elif found := _NAMED.fullmatch(cell) or _NAMED_MONTH.fullmatch(cell):
+        in_full = f"{cell[: found.start(1)]}{_year(found[1]):04}{cell[found.end(1) :]}"
+        return pd.Timestamp(in_full).replace(year=_year(found[1]))  # pandas reads 0001 as 2001
     else:
-        return None
-    date = datetime(_year(year), int(month), int(day or 1))
-    return parser.parse(time, default=date) if time else date
+        return pd.Timestamp(cell) if _YEAR_AND_NAME.fullmatch(cell) else None
+    return pd.Timestamp(f"{date(_year(year), int(month), int(day or 1))} {time.upper()}")
 
 
 def _year(digits: str) -> int:
-    year = int(digits) + 2000 * (len(digits) == 2)
-    return year - 100 * (len(digits) == 2 and year > LAST_SHORT_YEAR)
+    if len(digits) == 4:
+        return int(digits)
+    return int(digits) + (2000 if 2000 + int(digits) <= LAST_SHORT_YEAR else 1900)
 
 
 def is_date(cell: str) -> bool:
@@ -62,13 +62,13 @@ def is_date(cell: str) -> bool:
 
 
 def needs_order(cell: str) -> bool:
-    """With dots the day comes first, unless something says otherwise."""
+    """Whether the day and month could be swapped. A date with dots has its day first."""
     found = _YEAR_LAST.fullmatch(cell)
     return bool(found and found[2] != "." and days(cell, True) != days(cell, False))
 
 
 def is_day_first(cells: Iterable[str]) -> bool | None:
-    """By the first date that only one order can read."""
+    """Decided by the first date that is valid in only one order. None if there is none."""
     for cell in filter(_YEAR_LAST.fullmatch, cells):
         by_day, by_month = days(cell, True), days(cell, False)
         if (by_day is None) != (by_month is None):
