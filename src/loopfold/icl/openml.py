@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loopfold.data.files.names import find_column
 from loopfold.data.files.numbers import GAPS, decimal_mark, looks_numeric, number
 from loopfold.data.files.rows import CellTable, read_table
 from loopfold.data.files.sources import find_files
@@ -29,8 +30,8 @@ _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 
 
 class Rows(NamedTuple):
-    xs: Tensor  # [batch, dims], padded with zeros in front
-    ys: Tensor  # [batch], 0 or 1
+    xs: Tensor  # [rows, dims], padded with zeros in front
+    ys: Tensor  # [rows], 0 or 1
 
 
 class TableSplit(NamedTuple):
@@ -54,8 +55,8 @@ def read_split(path: Path, dims: int, examples: int, encoding: str | None = None
     from sklearn.model_selection import train_test_split  # slow to import, and seldom needed
 
     table = read_table(path, encoding)
-    names = [name.lower() for name in table.names]
-    label = next((names.index(name) for name in LABEL_NAMES if name in names), len(names) - 1)
+    named = find_column(table.names, LABEL_NAMES, path)
+    label = len(table.names) - 1 if named is None else named
     ys, features = _labels(table, label), _features(table, label)
     require(
         len(features) <= dims,
@@ -69,7 +70,8 @@ def read_split(path: Path, dims: int, examples: int, encoding: str | None = None
         "prompt; use a larger table, or train with fewer --examples",
     )
     xs = torch.tensor(features, dtype=torch.float64).T
-    xs = (xs - xs.mean(0)) / xs.std(0, correction=0).clamp_min(1e-300) * (xs != xs[0]).any(0)
+    varies = (xs != xs[0]).any(0)
+    xs = torch.where(varies, (xs - xs.mean(0)) / xs.std(0, correction=0).clamp_min(1e-300), 0)
     xs = F.pad(xs.float(), (dims - len(features), 0))
     parts = train_test_split(range(len(ys)), test_size=TEST_SHARE, random_state=SPLIT_SEED)
     return TableSplit(*(Rows(xs[part], ys[part]) for part in parts))
@@ -135,11 +137,11 @@ def held_out_prompts(
 
 
 def _distinct(rows: int, count: int, among: int) -> Tensor:
-    """[batch, count] numbers below `among`, with no repeat in a row."""
+    """[rows, count] numbers below `among`, with no repeat in a row."""
     if among < count * count:
         return torch.rand(rows, among).topk(count).indices
     drawn = torch.randint(among, (rows, count))
-    while (repeats := (drawn.sort().values.diff() == 0).any(1)).any():  # under half, each time
+    while (repeats := (drawn.sort().values.diff() == 0).any(1)).any():  # under half of the rows
         drawn[repeats] = torch.randint(among, (int(repeats.sum()), count))
     return drawn
 
@@ -151,7 +153,7 @@ class Tables:
     splits: Sequence[TableSplit]
 
     def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
-        """All from one table, and each of distinct rows."""
+        """A batch of prompts from one table. No prompt has a row twice."""
         with seeded(seed):
             xs, ys = self.splits[int(torch.randint(len(self.splits), ()))].train
             chosen = _distinct(rows, points, len(ys))

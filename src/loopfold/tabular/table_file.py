@@ -2,27 +2,24 @@
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from loopfold.data.files.names import IDENTIFIER, plain
+from loopfold.data.files.names import IDENTIFIER, find_column, given_column, no_column, plain
 from loopfold.data.files.numbers import looks_numeric, number
 from loopfold.data.files.rows import CellTable, read_table
-from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.columns import ALL_GAPS, Column, Dialect
 from loopfold.tabular.features import Reading, encode
 
 log = logging.getLogger(__name__)
 
-DISTINCT_SHARE = 0.9  # of an identifier's cells
-_KEYS = str, str.casefold, plain  # of a name, from the strictest on
+DISTINCT_SHARE = 0.9  # of a column's cells must differ for it to be an identifier
 _IDENTIFYING_END = re.compile(
     r"[a-z](I[dD]|No)$|(?i:(er|nt|ee|ct|on|em)id|number|[\W_](key|no|nr))$"
 )
@@ -39,45 +36,24 @@ class TableFile:
             for index, (name, cells) in enumerate(zip(table.names, table.columns, strict=True))
         ]
         self.dialect = given.otherwise(Dialect.common_to(self.columns))
-        self._named = defaultdict(list)
-        for column in self.columns:
-            for key in _KEYS:
-                self._named[key, key(column.name)].append(column)
 
     def dialect_of(self, column: Column) -> Dialect:
         return column.dialect.otherwise(self.dialect)
 
-    def find(self, name: str) -> Column | None:
-        """By its exact name, or else whatever the letter case and punctuation."""
-        for key in _KEYS:
-            if key(name) and (found := self._named[key, key(name)]):
-                require(len(found) == 1, f"{self.path} has several columns {name!r}; rename one")
-                return found[0]
-        return None
-
     def chosen(self, name: str) -> Column:
-        """As a user names it, which may be by its number."""
-        if column := self.find(name):
-            return column
-        if name.isdecimal() and 1 <= int(name) <= len(self.columns):
-            return self.columns[int(name) - 1]
-        raise self._lacks(name, f"choose from {', '.join(self.names)}")
+        return self.columns[given_column(self.names, name, self.path)]
 
     def matching(self, others: Sequence[Column]) -> list[Column]:
         """Its columns that have the names of another file's."""
-        found = [self.find(other.name) for other in others]
-        if None in found:
-            raise self._lacks(others[found.index(None)].name, "add it, or name it in --ignore")
-        return [column for column in found if column]
-
-    def _lacks(self, name: str, otherwise: str) -> LoopfoldError:
-        spellings = {plain(known): known for known in self.names}
-        close = get_close_matches(plain(name), spellings, n=1, cutoff=0.6)
-        remedy = f"did you mean {spellings[close[0]]!r}?" if close else otherwise
-        return LoopfoldError(f"{self.path} has no column {name!r}; {remedy:.400}")
+        columns = []
+        for other in others:
+            if (index := find_column(self.names, [other.name], self.path)) is None:
+                raise no_column(self.names, other.name, self.path, "add it, or name it in --ignore")
+            columns.append(self.columns[index])
+        return columns
 
     def with_points(self, column: Column) -> list[str]:
-        """Its cells as they were written, but that numbers lose their decimal commas."""
+        """The column's cells as they were written, but with decimal points for commas."""
         if self.dialect_of(column).mark != "," or column.kind != "numbers":
             return list(column.cells)
 
@@ -90,7 +66,7 @@ class TableFile:
 
 
 def _without_margins(table: CellTable) -> CellTable:
-    """A row of units below the header, and one of totals at the end, are no data."""
+    """Leaves out a row of units below the header, and a row of totals at the end."""
     if len(table.places) < 3:
         return table
     units, totals = _begins_with_units(table), _ends_in_totals(table)
@@ -102,7 +78,7 @@ def _without_margins(table: CellTable) -> CellTable:
 
 
 def _begins_with_units(table: CellTable) -> bool:
-    """It has words or dashes above the numbers, and nothing above the rest."""
+    """Whether the first row has words or dashes above numbers, and nothing above other cells."""
     heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in table.columns]
     units = [cell for cell, numeric in heads if numeric]
     others = [cell for cell, numeric in heads if not numeric]
@@ -121,7 +97,7 @@ def _ends_in_totals(table: CellTable) -> bool:
 
 
 def is_identifier(column: Column, reading: Reading) -> bool:
-    """Texts that hardly repeat, or such whole numbers if they count the rows or are named so."""
+    """Text that hardly repeats, or such whole numbers if they count rows or are named as ids."""
     filled = column.categories(Dialect()) != ""
     if sum(map(bool, column.texts)) < max(5, DISTINCT_SHARE * filled.sum()):
         return False
@@ -141,7 +117,7 @@ def class_names(column: Column, dialect: Dialect) -> np.ndarray:
     if column.kind == "numbers":
         keys = np.where(np.isnan(column.numbers(dialect)), "", keys)
     else:
-        for word in ("none", "-") if "+" in spelled else ("none",):  # here these are no gaps
+        for word in ("none", "-") if "+" in spelled else ("none",):  # classes here, not gaps
             keys = np.where([cell.lower() == word for cell in spelled], word, keys)
     names: dict[str, str] = {"": ""}
     counts = Counter(zip(keys, spelled, strict=True))
@@ -150,6 +126,7 @@ def class_names(column: Column, dialect: Dialect) -> np.ndarray:
     if changed := [f"{cell!r} as {names[key]!r}" for key, cell in counts if cell != names[key]]:
         log.warning(
             "The target %r is read with %.200s. Name it in --categories to take it as spelled.",
-            *(column.name, ", ".join(changed).replace("as ''", "as empty")),
+            column.name,
+            ", ".join(changed).replace("as ''", "as empty"),
         )
     return np.array([names[key] for key in keys], object)

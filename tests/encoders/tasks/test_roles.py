@@ -68,7 +68,7 @@ def test_flags_and_the_model_decide_what_the_file_cannot(tmp_path):
         ("text,a,b", "tls", {}, "holds the label; name it in --target"),
         ("id,text", "it", {}, "holds the label"),
         ("text,label", "ti", {}, "classes or amounts"),
-        ("text,label", "tl", {"label": "lable"}, "no column 'lable'; did you mean label"),
+        ("text,label", "tl", {"label": "lable"}, "no column 'lable'; did you mean 'label'"),
         ("text,text,label", "ttl", {}, "several columns 'text'"),
         ("a,b", "tt", {"labelled": False}, "holds the text"),
         ("text,label", "tl", {"head": Head(task="regress", texts=2)}, "first text of the pair"),

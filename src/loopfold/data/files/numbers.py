@@ -7,6 +7,7 @@ from unicodedata import normalize
 GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 
 _DECORATION = re.compile(r"^'|^=\"|\"$|[$€£¥%\s'’]")
+# Babel's parse_decimal takes 1_000 and nan for numbers, and either 1,2,3 too or not +1,234.
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(([1-9]\d{{0,2}}([{group}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
@@ -30,7 +31,7 @@ def looks_numeric(cell: str) -> bool:
 
 
 def telling_mark(cells: Iterable[str]) -> str | None:
-    """The decimal mark, by the first cell that only one can read."""
+    """The decimal mark, decided by the first cell that is a number under only one of them."""
     for cell in cells:
         if "," in cell or "." in cell:
             by_point, by_comma = number(cell, "."), number(cell, ",")

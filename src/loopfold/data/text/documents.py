@@ -4,10 +4,10 @@ import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from loopfold.data.files.names import find_column
 from loopfold.data.files.records import (
     JSON_NAME,
     MAX_RECORD,
@@ -35,19 +35,22 @@ def read_pieces(
     files: Sequence[Path], field: str | None = None, encoding: str | None = None
 ) -> Iterator[TextPiece]:
     """A text file is one document, and so is each record of the other formats."""
-    for path in files:
-        if is_parquet(path):
-            records = parquet_records(path, partial(_text_column, field, path))
-            yield from _record_pieces(records, path, field)
-            continue
-        with open_text(path, encoding) as file:
-            first = file.read(1)
-            if first in "{[" or JSON_NAME.search(path.name):
-                first += "" if first == "\n" else file.readline(MAX_RECORD)
-            if JSON_NAME.search(path.name) or _is_record(first, field):
-                yield from _record_pieces(json_records(file, first, path), path, field)
-            else:
-                yield from _pieces(io.StringIO(first), file)
+    return (piece for path in files for piece in _file_pieces(path, field, encoding))
+
+
+def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
+    if is_parquet(path):
+        records = parquet_records(path, lambda names: [_text_field(names, field, path)])
+        yield from _record_pieces(records, path, field)
+        return
+    with open_text(path, encoding) as file:
+        first = file.read(1)
+        if first != "\n" and (first in "{[" or JSON_NAME.search(path.name)):
+            first += file.readline(MAX_RECORD)
+        if JSON_NAME.search(path.name) or _is_record(first, field):
+            yield from _record_pieces(json_records(file, first, path), path, field)
+        else:
+            yield from _pieces(io.StringIO(first), file)
 
 
 def _is_record(line: str, field: str | None) -> bool:
@@ -86,16 +89,10 @@ def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[
             yield from _pieces(io.StringIO(text, newline=None))
 
 
-def _text_column(field: str | None, path: Path, names: list[str]) -> list[str]:
-    return [_text_field(names, field, str(path))]
-
-
-def _text_field(names: list[str], field: str | None, where: str) -> str:
+def _text_field(names: list[str], field: str | None, where: object) -> str:
     wanted = (field,) if field else DEFAULT_FIELDS
-    loosely = {name.strip().lower(): name for name in names}
-    for name in wanted:
-        if found := name if name in names else loosely.get(name.lower()):
-            return found
+    if (found := find_column(names, wanted, where)) is not None:
+        return names[found]
     raise LoopfoldError(
         f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
         "name the one with the text in --field"

@@ -33,7 +33,7 @@ def structured(cell: Any) -> Any:
 
 
 def label_key(label: str) -> str:
-    """The same for labels that differ only as spreadsheets and typists make them differ."""
+    """Equal for labels that differ only in case, spacing or a number's form, as 1 and 1.0."""
     key = " ".join(normalize("NFKC", label).casefold().replace("−", "-").split())
     whole = _WHOLE.fullmatch(key)
     return whole[1] + whole[2] if whole else key
@@ -48,9 +48,8 @@ def label_names(labels: Iterable[str]) -> tuple[str, ...]:
     """Each label once, in its commonest spelling: numbers by value, then words by the alphabet."""
     names: dict[str, str] = {}
     for label, _ in Counter(labels).most_common():
-        names.setdefault(
-            label_key(label), label if whole_number(label) is None else label_key(label)
-        )
+        key = label_key(label)
+        names.setdefault(key, label if whole_number(key) is None else key)
 
     def order(name: str) -> tuple[bool, int, str]:
         return whole_number(name) is None, whole_number(name) or 0, label_key(name)
@@ -59,7 +58,7 @@ def label_names(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 class Labels:
-    """Finds a label among a model's by name or, unless those are numbers themselves, by index."""
+    """Finds a label among a model's: by name, or by index if none of them is a number."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names

@@ -1,9 +1,9 @@
-"""Which task a file is for, and which column plays which part: by flag, by name, or by content."""
+"""A file's task, and its text, choice and label columns: by flag, by name, or by content."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from statistics import mean
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from loopfold.data.files import names
 from loopfold.data.files.numbers import looks_numeric
 from loopfold.data.files.rows import RowFile
 from loopfold.encoders.tasks.cells import Labels, label_key, structured, whole_number
-from loopfold.errors import LoopfoldError, require, suggest
+from loopfold.errors import LoopfoldError, require
 
 SAMPLED_ROWS = 2000  # spread over the file, which may be sorted by its label
 MAX_NUMBERED_CLASSES = 20  # more whole numbers may as well be amounts
@@ -51,7 +51,7 @@ class Columns:
 def find_columns(
     file: RowFile, overrides: ColumnOverrides, head: Head | None, labelled: bool
 ) -> Columns:
-    """A `head` fixes the task, and helps to tell the columns. Unlabelled, no head means embed."""
+    """A `head` fixes the task. With neither a head nor labels, the task is to embed."""
     search = _Search(file, overrides, head)
     task: Job | None = head.task if head else overrides.task  # type: ignore[assignment]
     task = task or (search.structured_task() if labelled else "embed")
@@ -108,7 +108,7 @@ class _Column:
     def is_prose(self) -> bool:
         if not self.texts or self.is_list or self.is_numeric or self.is_identifier:
             return False
-        # Scripts without spaces count by their characters.
+        # In scripts without spaces, two characters count as a word.
         words = mean(
             max(len(text.split()), sum(c > "\u0e00" for c in text[:40]) / 2) for text in self.texts
         )
@@ -128,29 +128,17 @@ class _Search:
         )
 
     def given(self, name: str) -> int:
-        """By its name, its name as it may have been typed, or its number."""
-        path, known = self.file.path, self.file.names
-        found = [i for i, other in enumerate(known) if other == name] or self.all_named(
-            names.plain(name)
-        )
-        require(len(found) < 2, f"{path} has several columns {name!r}; give the number of one")
-        if not found and name.isascii() and name.isdigit() and len(name) < 9:
-            found = self.all_named(f"column{name}") or [int(name) - 1] * (
-                0 < int(name) <= len(known)
-            )
-        require(found, f"{path} has no column {name!r}; {suggest(name, known[:50])}")
-        return found[0]
-
-    def all_named(self, plain: str) -> list[int]:
-        return [index for index, column in enumerate(self.columns) if column.plain == plain]
+        return names.given_column(self.file.names, name, self.file.path)
 
     def named(self, usual: Iterable[str], taken: Sequence[int | None] = ()) -> int | None:
-        for name in usual:
-            if found := [index for index in self.all_named(name) if index not in taken]:
-                return self.given(self.file.names[found[0]])
+        """The column with the first of the `usual` names, among those not `taken`."""
+        for name, (index, column) in product(usual, enumerate(self.columns)):
+            if column.plain == name and index not in taken:
+                return self.given(column.name)  # which refuses two of the same name
         return None
 
     def structured_task(self) -> TaskKind | None:
+        """The task, if it is to choose, to answer or to tag."""
         words = self.named(names.WORDS)
         if self.overrides.choices or (not self.overrides.label and self.choices()):
             return "choose"
@@ -173,13 +161,13 @@ class _Search:
         plains = [column.plain for column in self.columns]
         numbered = [i for i, plain in enumerate(plains) if names.NUMBERED_CHOICE.fullmatch(plain)]
         lettered = [plains.index(letter) for letter in "abcdef" if letter in plains]
-        found = numbered or lettered * ("question" in plains)
+        found = numbered or (lettered if "question" in plains else [])
         return found if len(found) > 1 else []
 
     def named_label(self, task: Job | None, taken: list[int]) -> int | None:
         if self.overrides.label:
             return self.given(self.overrides.label)
-        if task == "classify" and self.head:  # the model's own words say more than a column's name
+        if task == "classify" and self.head:  # a column of the model's labels beats a usual name
             own = {label_key(name) for name in self.head.labels if not looks_numeric(name)}
             found = [i for i, c in enumerate(self.columns) if len(c.values) > 1 and c.values <= own]
             if len(found) == 1 and self.named(["label"]) is None:
@@ -210,18 +198,18 @@ class _Search:
             pair = [self.named(["question"]), self.named(names.CONTEXTS)]
             require(None not in pair, self.missing("question, and which its context", "--text"))
             return [index for index in pair if index is not None]
-        for both in names.PAIRS * (count != 1):
+        for both in names.PAIRS if count != 1 else ():
             first, second = (self.named([name], taken) for name in both)
             if first is not None and second is not None:
                 return [first, second]
-        single = self.named(names.WORDS * (task == "tag") + names.TEXTS, taken)
+        single = self.named(names.WORDS + names.TEXTS if task == "tag" else names.TEXTS, taken)
         if single is not None and count != 2:
             return [single]
         worded = [
             i for i in free if not (self.columns[i].is_numeric or self.columns[i].is_identifier)
         ]
-        found = prose or worded or free * (len(self.columns) == 1)
-        # Two columns of prose are a pair to train on. A trained model must be known to take one.
+        found = prose or worded or (free if len(self.columns) == 1 else [])
+        # Two columns of prose are taken for a pair only in training, or if the head takes pairs.
         allowed = [count] if count else [1] if self.head or task == "embed" else [1, 2]
         part = "first text of the pair, and which the second" if count == 2 else "text"
         require(len(found) in allowed and (prose or len(found) == 1), self.missing(part, "--text"))
@@ -237,21 +225,17 @@ class _Search:
         if len(self.columns) > len(taken) + 1:
             columns = {i: c for i, c in columns.items() if not (c.is_identifier or c.is_prose)}
         known = Labels(self.head.labels if self.head and self.head.labels else "0123456789")
-        fitting = [
-            index
-            for index, column in columns.items()
-            if (
-                column.is_numeric
-                if task == "regress"
-                else None not in map(known.find, column.values)
-            )
-        ]
+        if task == "regress":
+            fitting = [i for i, column in columns.items() if column.is_numeric]
+        else:
+            fitting = [i for i, c in columns.items() if None not in map(known.find, c.values)]
         found = list(columns) if len(columns) == 1 else fitting
         if len(found) != 1 or names.IDENTIFIER.search(self.file.names[found[0]]):
             raise LoopfoldError(self.missing("label", "--target"))
         return found[0]
 
     def sentence_task(self, label: int) -> TaskKind:
+        """Whether the labels are classes or amounts."""
         column = self.columns[label]
         numbers = [value for value in column.values if looks_numeric(value)]
         if 2 * sum(map(looks_numeric, column.texts)) <= len(column.texts):
