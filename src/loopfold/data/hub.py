@@ -12,34 +12,24 @@ def is_hub_name(name: str) -> bool:
 
 
 def download(name: str, patterns: list[str], otherwise: str) -> Path:
-    """The folder that has those of a model's files. `otherwise` is what else `name` might be."""
+    """The folder with a model's files that match. `otherwise` is what else `name` may mean."""
     from huggingface_hub import snapshot_download, utils  # slow to import, and seldom needed
+
+    class QuietBar(utils.tqdm):
+        """Shows only on a terminal, and only if the wait is long."""
+
+        def __init__(self, *arguments: object, **keywords: object) -> None:
+            super().__init__(*arguments, **keywords | {"disable": None, "delay": 2, "leave": False})
 
     log = logging.getLogger("huggingface_hub")
     level = log.level
     log.setLevel(logging.ERROR)  # it would report each attempt to connect
     try:
-        try:
-            folder = Path(
-                snapshot_download(name, allow_patterns=patterns, tqdm_class=_bar(utils.tqdm))
-            )
-        except Exception:  # the hub's client and its HTTP library share no base class
-            folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-    except Exception:
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=QuietBar))
+    except Exception:  # the hub's client and its HTTP library share no base class
         raise LoopfoldError(
             f"{name} is not {otherwise}, and the Hugging Face hub did not give it; check the "
             "name, the network and, for a gated model, your login"
         ) from None
     finally:
         log.setLevel(level)
-    return folder
-
-
-def _bar(base: type) -> type:
-    """A progress bar that shows only on a terminal, and only if the wait is long."""
-
-    class Bar(base):
-        def __init__(self, *arguments: object, **keywords: object) -> None:
-            super().__init__(*arguments, **keywords | {"disable": None, "delay": 2, "leave": False})
-
-    return Bar

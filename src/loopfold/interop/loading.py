@@ -22,10 +22,11 @@ def load(folder: str | os.PathLike[str]) -> Any:
     given = read_json(path / CONFIG) if (path / CONFIG).is_file() else None
     foreign = isinstance(given, dict) and "model_type" in given and "format_version" not in given
     config = checkpoints.read_config(given, path, name) if given and foreign else None
-    for file in checkpoints.WEIGHT_FILES * from_hub:
-        if not (files := checkpoints.weight_files(path)) or not all(map(Path.exists, files)):
-            patterns = [file, f"{file}.index.json", file.replace(".", "-*-of-*.")]
-            path = download(name.as_posix(), patterns, "a folder")
+    if from_hub:
+        for file in checkpoints.WEIGHT_FILES:  # the second format only if the first is missing
+            if not (files := checkpoints.weight_files(path)) or not all(map(Path.exists, files)):
+                patterns = [file, f"{file}.index.json", file.replace(".", "-*-of-*.")]
+                path = download(name.as_posix(), patterns, "a folder")
     return (
         checkpoints.read_model(given, config, path, name) if given and config else read_model(path)
     )
