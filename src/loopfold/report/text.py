@@ -1,5 +1,6 @@
-"""Figures and tables for a terminal."""
+"""Numbers and tables for a terminal."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -19,9 +20,17 @@ def format_number(value: object) -> str:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """The first column is ranged left, and the others right."""
-    cells = [[format_number(value) for value in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, values, widths)]) for name, *values in cells
+    """The first column is aligned left, and the others right."""
+    from rich.console import Console  # slow to import, and `--help` does not need it
+    from rich.table import Column, Table
+
+    numbers = (Column(justify="right") for _ in rows[0][1:])
+    grid = Table.grid(Column(), *numbers, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(format_number, row))
+    text = io.StringIO()
+    plain = Console(
+        file=text, width=1 << 16, markup=False, emoji=False, color_system=None, force_jupyter=False
     )
+    plain.print(grid)
+    return text.getvalue().removesuffix("\n")
