@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy import stats
 from sklearn import metrics
 from sklearn.base import clone, is_classifier
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
@@ -57,7 +58,7 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
     )
     x, y = in_own_order(x.clip(-1e150, 1e150), y.astype(float))
     y = y.astype(int) if classifies else y
-    # Dealt in the order of the target, each fold gets its share of every class or size.
+    # Rows are dealt out in the order of the target, which stratifies classes and numbers alike.
     shuffled = np.random.default_rng(seed).permutation(len(y))
     dealt = shuffled[np.argsort(y[shuffled], kind="stable")]
     fold = np.argsort(dealt) % FOLDS
@@ -68,8 +69,12 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
         for done, (name, model) in enumerate(models.items()):
             began = time.monotonic()
             predicted = _held_out(
-                *(model, x, y, fold, scored),
-                lambda part: report((done + part) / len(models), name),  # noqa: B023
+                model,
+                x,
+                y,
+                fold,
+                scored,
+                report=lambda part: report((done + part) / len(models), name),  # noqa: B023
             )
             scores[name], losses[name] = _scores(predicted, y[scored])
             scores[name]["seconds"] = time.monotonic() - began
@@ -91,7 +96,10 @@ def _held_out(
     scored: np.ndarray,
     report: Callable[[float], None],
 ) -> Array:
-    """Each scored row's prediction, or its probabilities, by a model that has not seen it."""
+    """Each scored row's prediction, or its probabilities, by a model that has not seen it.
+
+    cross_val_predict cannot score only some rows, and fails on a fold with a single class.
+    """
     classifies = is_classifier(model)
     predicted = np.zeros((len(y), y.max() + 1) if classifies else len(y))
     for number in range(FOLDS):
@@ -109,13 +117,11 @@ def _held_out(
 
 
 def _scores(predicted: Array, y: np.ndarray) -> tuple[dict[str, float], Array]:
-    """And each row's loss."""
+    """The scores, and each row's loss."""
     if predicted.ndim == 1:
         errors = np.abs(predicted - y)
-        return {
-            "r2": metrics.r2_score(y, predicted),
-            "mean_absolute_error": errors.mean(),
-        }, errors**2
+        scores = {"r2": metrics.r2_score(y, predicted), "mean_absolute_error": errors.mean()}
+        return scores, errors**2
     losses = -np.log(predicted[np.arange(len(y)), y].clip(1e-15))
     return {"accuracy": (predicted.argmax(1) == y).mean(), "log_loss": losses.mean()}, losses
 
@@ -123,8 +129,8 @@ def _scores(predicted: Array, y: np.ndarray) -> tuple[dict[str, float], Array]:
 def _advice(losses: dict[str, Array], classifies: bool) -> str:
     best, second = sorted(losses, key=lambda name: losses[name].mean())[:2]
     other = second if best == OURS else OURS
-    lead = losses[other] - losses[best]
-    clear = lead.mean() > 2 * lead.std() / len(lead) ** 0.5
+    with warnings.catch_warnings(action="ignore"):  # about equal losses, whose p-value is NaN
+        clear = stats.ttest_rel(losses[other], losses[best]).pvalue < 0.05
     measure = "log loss" if classifies else "squared error"
     if not clear:
         return f"By {measure}, {best} leads {other}, but by no more than chance would explain."

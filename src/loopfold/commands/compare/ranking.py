@@ -1,6 +1,7 @@
 """The statistics of a study: which rate to try next, and which differences are more than noise."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -13,7 +14,7 @@ Trials = Mapping[float, float | None]  # each rate's score; None if it diverged
 
 
 def best_rate(trials: Trials) -> float:
-    """If all diverged, the lowest."""
+    """The rate with the lowest score, or the lowest rate if all diverged."""
     return min(sorted(trials), key=lambda rate: _or_worst(trials[rate]))
 
 
@@ -48,12 +49,9 @@ def ranked(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _alike(a: Sequence[float], b: Sequence[float]) -> bool:
-    if min(len(a), len(b)) < 2:
-        return False
-    freedom = len(a) + len(b) - 2
-    variance = sum((len(x) - 1) * stdev(x) ** 2 for x in (a, b)) / freedom
-    error = math.sqrt(variance * (1 / len(a) + 1 / len(b)))
-    return bool(abs(fmean(a) - fmean(b)) <= stats.t.ppf(1 - LEVEL / 2, freedom) * error)
+    """Whether Student's t-test finds no difference. Equal constants give a p-value of NaN."""
+    with warnings.catch_warnings(action="ignore"):
+        return min(len(a), len(b)) > 1 and not stats.ttest_ind(a, b).pvalue < LEVEL
 
 
 def _or_worst(score: float | None) -> float:

@@ -1,9 +1,10 @@
-"""Agreement and scores on rows that nothing has seen, with 95% intervals from resampled rows."""
+"""Agreement and scores on held-out rows, with 95% bootstrap intervals."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from loopfold.data.files.rows import Row
 from loopfold.encoders.shrink.agreement import Agreement, ratio
@@ -29,11 +30,11 @@ def judge(
     both = zip(served(student, task, rows), served(teacher, task, rows), strict=True)
     for done, ((example, ours), (_, theirs)) in enumerate(both, 1):
         tallies.append([*agreement.tally(example, ours, theirs)])
-        for logits in (ours, theirs) if labelled else ():
-            assert labelled
-            tallies[-1] += labelled.tally(example, labelled.answer(example, logits))
+        if labelled:
+            for logits in ours, theirs:
+                tallies[-1] += labelled.tally(example, labelled.answer(example, logits))
         report(done / len(rows), "")
-    table = np.array(tallies, float)  # [rows, the agreement's tally, ours and then theirs]
+    table = np.array(tallies, float)  # [rows, tallies]: the agreement's two, student's, teacher's
 
     def agreed(some: np.ndarray) -> float:
         return float(ratio(*some[:, :2].sum(0)))
@@ -58,6 +59,12 @@ def judge(
 def _with_interval(
     name: str, measure: Callable[[np.ndarray], float], table: np.ndarray
 ) -> dict[str, Any]:
-    draws = np.random.default_rng(0)  # the same for every measure, so that they are paired
-    values = [measure(table[draws.integers(len(table), size=len(table))]) for _ in range(RESAMPLES)]
-    return {name: measure(table), f"{name}_interval": np.quantile(values, [0.025, 0.975]).tolist()}
+    interval = stats.bootstrap(
+        [np.arange(len(table))],
+        lambda rows: measure(table[rows.astype(int)]),
+        n_resamples=RESAMPLES,
+        batch=1,
+        method="percentile",
+        random_state=np.random.default_rng(0),  # the same rows for every measure
+    ).confidence_interval
+    return {name: measure(table), f"{name}_interval": list(map(float, interval))}
