@@ -19,12 +19,12 @@ from loopfold.tabular.mechanisms import Array
 
 Kind = Literal["numbers", "dates", "categories", "empty"]
 
-# Among numbers or dates, other cells are mistakes and not categories if those make up
-MANY, MOSTLY = 12, 0.8  # of over so many different cells, this share, or
-SOME, NEARLY_ALL = 6, 0.95  # of over so many, this share of the rows.
+# A column holds numbers or dates, and its other cells are mistakes, in either of two cases:
+MANY, MOSTLY = 12, 0.8  # it has over 12 distinct cells, and 80% of those fit;
+SOME, NEARLY_ALL = 6, 0.95  # it has over 6, and 95% of its rows fit.
 ALL_GAPS = GAPS | {"--", "\u2013", "\u2014", ".", "n.a.", "n.a", "<na>", "nat", "nil", "\\n"}
 ALL_GAPS |= {"missing", "(blank)", "(null)", "#null!", "#div/0!", "#value!", "#num!", "#ref!"}
-_UNKNOWN = frozenset(["unknown", "not available", "not applicable", "tbd"])  # among values, a gap
+_UNKNOWN = frozenset(["unknown", "not available", "not applicable", "tbd"])  # gaps, or a category
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ["inf", "-inf", "infinity", "-infinity"], np.inf
 )
@@ -32,7 +32,7 @@ _PLAIN = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")  # as Python writes a float
 
 
 class Dialect(NamedTuple):
-    """How numbers and dates are written. None means that nothing tells."""
+    """How numbers and dates are written. None means unknown."""
 
     mark: str | None = None  # or "both", where a file's columns differ
     day_first: bool | None = None
@@ -51,12 +51,12 @@ class Dialect(NamedTuple):
 
 
 class Column:
-    """Each different cell is parsed once."""
+    """A column's cells. Each distinct one is parsed only once."""
 
     def __init__(
         self, name: str, cells: pd.Series, place: Callable[[int], str], typed: bool
     ) -> None:
-        """If it is `typed`, its source holds numbers as such, and those have decimal points."""
+        """`typed` means that the source stored numbers as numbers, so they have decimal points."""
         self.name, self.cells, self.place, self.typed = name, cells, place, typed
         self.stored_as: Kind | None = None
         if isinstance(cells.dtype, pd.CategoricalDtype):
@@ -66,14 +66,14 @@ class Column:
 
     @cached_property
     def _written(self) -> tuple[np.ndarray, list[str]]:
-        """Each cell's number among the different ones, and those."""
+        """Each row's index into the distinct cells, and those cells as text."""
         filled = self.cells.astype(object).where(self.cells.notna(), None)
         codes, texts = pd.factorize(np.array([as_text(cell) for cell in filled], object))
         return codes, list(texts)
 
     @cached_property
     def texts(self) -> list[str]:
-        """The different cells, with "" for every spelling of a gap."""
+        """The distinct cells, with "" for every spelling of a gap."""
         cleaned = (" ".join(normalize("NFKC", text).split()) for text in self._written[1])
         return ["" if text.lower() in ALL_GAPS else text for text in cleaned]
 
@@ -100,7 +100,7 @@ class Column:
 
     @cached_property
     def dialect(self) -> Dialect:
-        """What its own cells tell."""
+        """The dialect that the column's own cells show."""
         if self.stored_as is None and self.kind == "numbers":
             return Dialect(mark=telling_mark(t for t in self.texts if not self._is_stored(t)))
         if self.stored_as is None and self.kind == "dates":
@@ -144,7 +144,7 @@ class Column:
         return float(text) if self._is_stored(text) else number(text, "," if mark == "," else ".")
 
     def days(self, dialect: Dialect) -> Array:
-        """Since 1970."""
+        """Days since 1970."""
         if self.stored_as == "dates":
             since = pd.to_datetime(self.cells, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
             return since.dt.total_seconds().to_numpy(float, na_value=np.nan) / 86_400
@@ -157,10 +157,12 @@ class Column:
         return self._parsed(lambda text: dates.days(text, dialect.day_first is not False), "date")
 
     def categories(self, dialect: Dialect, literal: bool = False) -> np.ndarray:
-        """Unless `literal`: without case or a full stop, and with 1, 1.0 and 1,0 the same."""
+        """Each row's category. Unless `literal`, Red and red. are one, as are 1, 1.0 and 1,0."""
 
         def name(text: str) -> str:
-            is_plain = re.fullmatch(r"-?(0|[1-9]\d{0,13})([.,]\d+)*", text)  # unlike a code
+            is_plain = re.fullmatch(
+                r"-?(0|[1-9]\d{0,13})([.,]\d+)*", text
+            )  # not a code such as 007
             value = self._number(text, dialect.mark) if is_plain else None
             return text.casefold().removesuffix(".") if value is None else f"{value:.15g}"
 

@@ -35,7 +35,7 @@ SHIPPED_LEARNER = Path(__file__).with_name("weights")
 
 
 class _WrongType(LoopfoldError, TypeError):
-    """Ours, and still what scikit-learn's users catch."""
+    """A LoopfoldError that is also the TypeError which scikit-learn's users expect."""
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def _as_our_errors() -> Iterator[None]:
 
 
 class _Looped(BaseEstimator):
-    """What `fit` keeps is plain data, the weights too, so a pickle predicts as it did."""
+    """`fit` stores only plain data, weights included, so that a pickle outlives a release."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class _Looped(BaseEstimator):
         return hasattr(self, "_state")
 
     def _read_examples(self, X: Any, y: Any) -> tuple[dict[str, Any], np.ndarray]:
-        """All of the state but the targets, and those as they were given."""
+        """The fitted state without its targets, and `y` as an array."""
         self.__dict__.pop("_state", None)
         self._check_settings()
         folder = Path(self.model or SHIPPED_LEARNER)
@@ -116,8 +116,8 @@ class _Looped(BaseEstimator):
         weights = {name: torch.tensor(value) for name, value in state["weights"].items()}
         learner = with_weights(TableLearner, read_config(state["config"], source), weights, source)
         loops = None if self.loops is None else int(self.loops)
-        settings = loops, int(self.permutations), state["seed"]
-        return Ensemble(learner, state["x"], state["y"], *settings), new
+        x, y, seed = state["x"], state["y"], state["seed"]
+        return Ensemble(learner, x, y, loops, int(self.permutations), seed), new
 
     def _columns(self, X: Any, reset: bool) -> list[Column]:
         with _as_our_errors():
@@ -137,7 +137,7 @@ def _require_count(name: str, value: Any, most: int) -> None:
 
 
 def _as_given(values: Any) -> Any:
-    """numpy would turn numbers beside a text into texts, and pandas' integers into floats."""
+    """Keeps each cell's type. numpy makes mixed lists text, and nullable integers floats."""
     if isinstance(values, np.ma.MaskedArray):
         return np.array(values.tolist(), object)  # with None for what is masked
     is_extended = isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype)

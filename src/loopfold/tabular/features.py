@@ -9,7 +9,7 @@ import numpy as np
 from loopfold.tabular.columns import Column, Dialect, Kind
 from loopfold.tabular.mechanisms import Array
 
-MOST_LEVELS = 32  # of a category, that get a column each
+MOST_LEVELS = 32  # categories of one column that get an indicator each
 DAYS_IN_YEAR = 365.2425
 
 
@@ -24,7 +24,7 @@ class Reading(TypedDict):
 
 
 def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Reading:
-    """`around` settles what the column's own cells leave open."""
+    """`around` is the file's dialect, which settles what the column's own cells leave open."""
     kind, literal = kind or column.kind, column.stored_as == "categories"
     mark, day_first = dialect = column.dialect.otherwise(around)
     counts = Counter(column.categories(dialect, literal) if kind == "categories" else ())
@@ -33,7 +33,7 @@ def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Rea
 
 
 def dialect_for(column: Column, reading: Reading, around: Dialect | None) -> Dialect:
-    """Another file has a dialect `around` it. More rows of the same source keep the reading's."""
+    """New rows keep the reading's dialect, unless they are in a file whose own is `around`."""
     known = Dialect(reading["mark"], reading["day_first"])
     if around is None:
         return known.otherwise(column.dialect)
@@ -66,11 +66,12 @@ def _features(column: Column, reading: Reading, dialect: Dialect) -> list[np.nda
 
 
 def _indicators(cells: np.ndarray, counts: dict[str, int]) -> list[np.ndarray]:
-    """Rare categories are told apart only by how often they occur."""
+    """An indicator for each common category and, if there are more, the log of each count."""
     places = {name: place for place, name in enumerate(counts)}
     codes = np.array([places.get(cell, np.nan) for cell in cells])
     common = min(sum(count > 1 for count in counts.values()), MOST_LEVELS)
-    shown, unseen = 1 if len(counts) == 2 else common, np.isnan(codes)
+    shown = 1 if len(counts) == 2 else common
+    unseen = np.isnan(codes)
     features = [np.where(unseen, np.nan, codes == at).astype(np.float16) for at in range(shown)]
     if common == MOST_LEVELS < len(counts):
         features.append(np.log([counts.get(cell, 1) for cell in cells]))
