@@ -85,6 +85,7 @@ def _source(path: Path, header: bool | None, encoding: str | None) -> "Grid | _F
         return _Fields(partial(parquet_records, path), path)
     with open_text(path, encoding) as text:
         beginning = "".join(text.read(200).split())
+        encoding = text.encoding  # so that no later pass detects it again
     if JSON_NAME.search(path.name) or beginning.startswith(('{"', '[{"')):
         return _Fields(partial(_json_records, path, encoding), path)
     lines = partial(_lines, path, encoding)
