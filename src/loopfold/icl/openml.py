@@ -94,17 +94,12 @@ def _labels(table: CellTable, column: int) -> Tensor:
 
 
 def _features(table: CellTable, label: int) -> list[list[float]]:
-    mark = decimal_mark(chain(*table.columns))
-    if mark is None:
-        raise LoopfoldError(
-            f"{table.path}: its commas, as in 1,234, may mark decimals or thousands; write its "
-            "numbers with decimal points"
-        )
+    mark = decimal_mark(chain(*table.columns), table.path)
     features, left_out = [], []
     for column, cells in enumerate(table.columns):
-        filled = [cell for cell in cells[:1000] if cell.lower() not in GAPS]
         if column == label:
             continue
+        filled = [cell for cell in cells[:1000] if cell.lower() not in GAPS]
         if 2 * sum(map(looks_numeric, filled)) <= len(filled):
             left_out.append(table.names[column])
             continue

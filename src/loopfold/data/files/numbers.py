@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from unicodedata import normalize
 
+from loopfold.errors import require
+
 GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 
 _DECORATION = re.compile(r"^'|^=\"|\"$|[$€£¥%\s'’]")
@@ -40,9 +42,12 @@ def telling_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """A point if nothing tells, but None if that is in doubt, as with 1,234."""
+def decimal_mark(cells: Iterable[str], where: object) -> str:
+    """A point if no cell decides it, but an error if that leaves a doubt, as with 1,234."""
     marked = [cell for cell in cells if "," in cell or "." in cell]
-    if mark := telling_mark(marked):
-        return mark
-    return None if any("," in cell and looks_numeric(cell) for cell in marked) else "."
+    mark = telling_mark(marked)
+    require(
+        mark or not any("," in cell and looks_numeric(cell) for cell in marked),
+        f"{where}: commas, as in 1,234, may mark decimals or thousands; use decimal points",
+    )
+    return mark or "."

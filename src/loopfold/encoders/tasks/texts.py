@@ -89,13 +89,8 @@ class Classify(_OfTexts, LabelledTask):
 class Regress(_OfTexts, LabelledTask):
     @cached_property
     def _mark(self) -> str:
-        mark = decimal_mark(map(self.single_label, self.columns.file))
-        require(
-            mark,
-            f"{self.columns.file.path}: the commas in its labels, as in 1,234, may mark decimals "
-            "or thousands; write them with decimal points",
-        )
-        return mark or "."
+        file = self.columns.file
+        return decimal_mark(map(self.single_label, file), f"{file.path}, in its labels")
 
     def learn_head(self) -> dict[str, Any]:
         values = np.array([self.gold(row) for row in self.columns.file])
