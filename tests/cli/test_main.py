@@ -9,6 +9,7 @@ import loopfold
 from docs import reference
 from loopfold.cli.flags import parse
 from loopfold.cli.main import main
+from loopfold.data.text.store import open_store
 from loopfold.language.options import Generate
 from loopfold.registry import COMMANDS
 from tests.support import python
@@ -142,3 +143,16 @@ def test_help_shows_each_commands_own_default(capsys):
         with pytest.raises(SystemExit):
             main([*line.split(), "--help"])
         assert re.search(rf"--weight-decay X +Default: {default}\.\n", capsys.readouterr().out)
+
+
+def test_every_reader_takes_an_encoding(command, classifier):
+    Path("t.txt").write_bytes(("Привет, дорогой мир. " * 200).encode("cp1251"))
+    rows = [f"{'Москва' if n % 2 else 'Пермь'} город,{n % 2}\n" for n in range(20)]
+    Path("t.csv").write_bytes("".join(["text,y\n", *rows]).encode("cp1251"))
+    assert "--encoding" in command("prepare --data t.txt --out tokens")[2]
+    assert command("prepare --data t.txt --out tokens --tokenizer bytes --encoding cp1251")[0] == 0
+    assert "Привет".encode() in bytes(open_store(Path("tokens")).train.tokens[:40].tolist()[1:])
+    other = command("prepare --data t.txt --out tokens --tokenizer bytes --encoding koi8-r")
+    assert other[0] == 2 and "another encoding" in other[2]
+    assert "Москва город" in command(f"predict {classifier} t.csv --encoding cp1251")[1]
+    assert "москва" in command("table t.csv --target y --permutations 1 --encoding cp1251")[2]

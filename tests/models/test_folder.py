@@ -35,7 +35,7 @@ def edit(**changes):
         ("config.json", edit(format_version=2), "upgrade"),
         ("config.json", edit(widht=2), "did you mean width"),
         ("config.json", edit(width=64), "does not fit its config"),
-        ("config.json", edit(stages=[{"attention": {"kind": "x"}}]), "attention must be"),
+        ("config.json", edit(stages=[{"attention": {"kind": "x"}}]), "unknown kind of part 'x'"),
         ("tokenizer.json", lambda data: data[:40], "not a whole tokenizer.json"),
     ],
 )

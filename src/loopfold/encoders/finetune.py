@@ -73,6 +73,7 @@ class _FineTuningJob(Job):
         return {
             "source": digest(self.source),
             "data": fingerprint([options.data]),
+            "encoding": options.encoding,
             "valid": options.valid and fingerprint([options.valid]),
             "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
             "layer_decay": options.layer_decay,

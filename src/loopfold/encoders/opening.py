@@ -41,6 +41,8 @@ def open_columns(
     labelled: bool = True,
 ) -> Columns:
     overrides = ColumnOverrides(task, options.text, options.target, options.choices)
-    columns = find_columns(RowFile(path, options.header), overrides, head, labelled)
+    columns = find_columns(
+        RowFile(path, options.header, options.encoding), overrides, head, labelled
+    )
     log.info("%s.", columns)
     return columns

@@ -24,7 +24,10 @@ def evaluate_on_tables(model: Learner, options: LearnerScoring) -> Result:
     paths = options.data or tuple(map(Path, held_out))
     require(paths, f"{options.model} has no held-out table; name some in --data")
     prompt, scores = model.prompt, {}
-    splits = {path: read_split(path, prompt.dims, prompt.examples) for path in find_tables(paths)}
+    splits = {
+        path: read_split(path, prompt.dims, prompt.examples, options.encoding)
+        for path in find_tables(paths)
+    }
     with progress("scoring", options.quiet) as report:
         for number, (path, split) in enumerate(splits.items()):
             report(number / len(splits), path.name)

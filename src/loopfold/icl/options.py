@@ -8,7 +8,7 @@ from loopfold.config.options import FileOptions, Plots, Scoring, option
 from loopfold.config.presets.looped import PAPER_DIMS
 from loopfold.config.records import Between, Count
 from loopfold.config.stage import Injection
-from loopfold.errors import require
+from loopfold.errors import flag, require
 from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored
 from loopfold.training.options import NewRunOptions
 
@@ -61,7 +61,10 @@ class TrainICL(NewRunOptions, FileOptions):
             self.layout is None or (self.blocks, self.loops) == (None, None),
             "--layout gives the blocks and the loops, so leave out --blocks and --loops",
         )
-        require(self.data or self.hold_out is None, "--hold-out needs the tables, in --data")
+        for name in ("hold_out", "encoding"):
+            require(
+                self.data or not getattr(self, name), f"{flag(name)} needs the tables, in --data"
+            )
 
 
 class _OnPrompts(Scoring, kw_only=False):

@@ -53,7 +53,11 @@ class InContextJob(Job):
         return self.task.identity() if self.task else self.prompt.task
 
     def settings(self) -> Result:
-        data = {"task": self.identity, "data": fingerprint(self.files)}
+        data = {
+            "task": self.identity,
+            "data": fingerprint(self.files),
+            "encoding": self.options.encoding,
+        }
         return data | super().settings() | {"syllabus": to_plain(self.curriculum)}
 
     def largest(self) -> tuple[ModelConfig, int]:
@@ -61,8 +65,10 @@ class InContextJob(Job):
         return with_last_loop(self.config, loops, window), self.config.context
 
     def check(self) -> None:
-        dims, examples = self.prompt.dims, self.prompt.examples
-        self.splits = [read_split(path, dims, examples) for path in self.files + self.held_out]
+        dims, examples, encoding = self.prompt.dims, self.prompt.examples, self.options.encoding
+        self.splits = [
+            read_split(path, dims, examples, encoding) for path in self.files + self.held_out
+        ]
 
     def prepare(self, run: RunFolder) -> Result:
         return {"held_out": [str(path.resolve()) for path in self.held_out]}

@@ -57,12 +57,13 @@ def _text(options: LanguageScoring, tokenizer: Tokenizer) -> Iterator[Split]:
     files = find_files(options.data)
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         with progress("tokenising", options.quiet) as report:
-            written = write_tokens(file, tokenizer, files, options.field, report)
+            written = write_tokens(file, tokenizer, files, options.field, report, options.encoding)
         yield whole_split(file, tokenizer, *written)
 
 
 def _held_out(options: LanguageScoring, tokenizer: Tokenizer) -> Split:
     require(len(options.data) <= 1, "a prepared folder must be the only --data")
+    options.refuse("scored on text that is tokenised already", "encoding")
     run = {} if options.data else RunFolder(options.model).record
     folder = options.data[0] if options.data else options.model / run.get("store", "")
     require(is_store(folder), f"{options.model} has no held-out text; name some in --data")

@@ -38,7 +38,7 @@ def table(options: Table) -> Result:
         options.decimal and {"point": ".", "comma": ","}[options.decimal],
         options.dates and options.dates == "day-first",
     )
-    file = TableFile(options.file, given)
+    file = TableFile(options.file, given, options.encoding)
     require(options.target, f"name the column to predict in --target: {', '.join(file.names):.400}")
     column = file.chosen(options.target)
     target = _target(column, file, options)
@@ -60,7 +60,7 @@ def table(options: Table) -> Result:
     examples = x[target.known], target.values[target.known]
     keep_freed_memory()
     if options.new is not None:
-        asked = TableFile(options.new, given)
+        asked = TableFile(options.new, given, options.encoding)
         rows = np.arange(asked.rows)
         x = _new_rows(asked, readings)
     elif target.known.all():

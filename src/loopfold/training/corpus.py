@@ -39,9 +39,9 @@ class Corpus:
         if self.ready:
             others = options.data[1:], options.valid, options.field, options.tokenizer
             require(
-                not any(others) and not options.vocab_size,
+                not any(others) and not (options.vocab_size or options.encoding),
                 f"{self.ready} is tokenised already, so it takes no other --data, --valid, "
-                "--field, --tokenizer or --vocab-size; give those to prepare",
+                "--field, --encoding, --tokenizer or --vocab-size; give those to prepare",
             )
             store = open_store(self.ready)
             if tokenizer:
@@ -62,6 +62,7 @@ class Corpus:
             "data": fingerprint(self.train),
             "valid": fingerprint(self.valid) if self.valid else None,
             "field": options.field,
+            "encoding": options.encoding,
             "tokenizer": name,
             "vocab_size": None if self.tokenizer else options.vocab_size or default_vocabulary,
         }
@@ -83,11 +84,13 @@ class Corpus:
 
     def _build(self, folder: Path) -> None:
         claim_folder(folder)
-        train, field = self.train, self.options.field
+        train, field, encoding = self.train, self.options.field, self.options.encoding
         log.info("Tokenising %s.", name_files(train))
         with progress("tokenising", self.options.quiet) as report:
-            tokenizer = self.tokenizer or train_bpe(train, field, self.source["vocab_size"])
-            build_store(folder, tokenizer, train, self.valid, field, self.source, report)
+            tokenizer = self.tokenizer or train_bpe(
+                train, field, self.source["vocab_size"], encoding
+            )
+            build_store(folder, tokenizer, train, self.valid, field, self.source, report, encoding)
 
 
 def require_tokenizer(store: Store, tokenizer: Tokenizer, folder: Path) -> None:

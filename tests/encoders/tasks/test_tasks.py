@@ -5,13 +5,12 @@ import torch
 from torch.testing import assert_close
 
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
-from loopfold.config.parts import Part
 from loopfold.data.batching import Limits, by_length
 from loopfold.data.files.rows import RowFile
 from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import packing
-from loopfold.encoders.tasks.objective import FineTuning
+from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.running import (
     Scorer,
@@ -115,7 +114,10 @@ def test_a_packed_batch_has_the_loss_of_its_examples(kind, is_rounded, tmp_path,
     head = Head(task=kind, labels=tuple("xyz") if kind in ("classify", "tag") else ())
     task, examples = task_of(tmp_path, [LABELLED[kind](n) for n in (1, 2, 5, 30)], head)
     config = ModelConfig(layout="1e", width=8, vocab_size=300, encoder=EncoderConfig(head=head))
-    model, part = randomised(config, torch.float32), Part(task, [one.row for one in examples])
+    model, part = (
+        randomised(config, torch.float32),
+        LabelledRows(task, [one.row for one in examples]),
+    )
     objective = FineTuning(model, part, part, batch_size=4, seed=0, layer_decay=1)
     found = objective(objective.batch(0, range(4)))
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -129,8 +130,8 @@ class _Study:
                 path.resolve() not in seen,
                 f"{path} is in --test, so keep it out of --data and --valid",
             )
-        for _ in read_pieces(files, self.options.field):  # to refuse now, and not after a run
-            pass
+        # A bad file is refused now, and not after a run.
+        deque(read_pieces(files, self.options.field, self.options.encoding), maxlen=0)
         return files
 
     def _read(self) -> dict[str, Any]:

@@ -88,6 +88,7 @@ class _ShrinkJob(Job):
         return {
             "source": self.source,
             "data": fingerprint([options.data]),
+            "encoding": options.encoding,
             "test": options.test and fingerprint([options.test]),
             "columns": [texts.task.columns.texts, texts.judged_task.columns.label],
             "max_length": self.tokenizer.limit,

@@ -61,10 +61,8 @@ def _columns(
     path: Path, options: Shrink, head: Head | None, tokenizer: PairTokenizer, labels: bool
 ) -> Columns:
     """With the labels, if they are wanted, and the file has some that are all the model's."""
-    file, overrides = (
-        RowFile(path, options.header),
-        ColumnOverrides(None, options.text, None, options.choices),
-    )
+    file = RowFile(path, options.header, options.encoding)
+    overrides = ColumnOverrides(text=options.text, choices=options.choices)
     columns = find_columns(file, overrides, head, labelled=False)
     require(head or not options.target, f"{options.model} has no task, so it takes no --target")
     overrides = overrides._replace(label=options.target)

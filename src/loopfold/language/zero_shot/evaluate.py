@@ -27,7 +27,7 @@ def evaluate_on_tasks(model: LanguageModel, options: LanguageScoring) -> Result:
 
     adapter = HarnessLM(model, options.loops, options.threshold, options.quiet)
     results = {}
-    for name, tasks in load_tasks(_names(options.tasks, folder), folder).items():
+    for name, tasks in load_tasks(_names(options.tasks, folder), folder, options.encoding).items():
         log.info("Scoring %s.", name)
         items, metrics = score_tasks(adapter, tasks, options.limit)
         results[name] = {"items": items, **metrics}

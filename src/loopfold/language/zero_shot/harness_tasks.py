@@ -24,13 +24,15 @@ class Scores(NamedTuple):
     metrics: dict[str, float]  # with subtasks: the harness's aggregate, or else their mean
 
 
-def load_tasks(names: Sequence[str], folder: Path | None) -> dict[str, dict[str, Any]]:
+def load_tasks(
+    names: Sequence[str], folder: Path | None, encoding: str | None = None
+) -> dict[str, dict[str, Any]]:
     """For each name, the harness's `tasks` and `groups` that it stands for."""
     others = [name for name in names if name not in TASKS]
     if folder and others:
         name = others[0]
         raise LoopfoldError(f"unknown task {name!r} for a local folder; {suggest(name, TASKS)}")
-    items = {name: read_task(folder, name) for name in names} if folder else {}
+    items = {name: read_task(folder, name, encoding) for name in names} if folder else {}
     with _hushed():
         # Listing all its thousands of tasks takes many seconds.
         paths: Any = [OURS] if others else _FOLDERS
