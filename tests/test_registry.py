@@ -59,8 +59,8 @@ class Copying(Objective):
         return Loss(total, batch.numel(), torch.zeros(()))
 
     def validate(self, micro_batch):
-        with torch.no_grad():
-            loss = self(self.batch(0, range(7)))
+        assert not self.model.training and not torch.is_grad_enabled()
+        loss = self(self.batch(0, range(7)))
         return {"loss": float(loss.total / loss.count)}
 
 
@@ -68,6 +68,7 @@ class TrainCopy(RunOptions):
     """Learn to copy."""
 
     layout: str = option("", "1")
+    flavour: str = option("", "plain")
 
 
 class CopyJob(Job):
@@ -75,6 +76,7 @@ class CopyJob(Job):
         super().__init__(options)
         self.config = ModelConfig(layout=options.layout, width=16, vocab_size=7, context=4)
         self.recipe = self.with_flags(Recipe(learning_rate=0.05, warmup_steps=0))
+        self.choices = {"flavour": options.flavour}
 
     def objective(self):
         model = loopfold.LanguageModel(self.config)
@@ -129,6 +131,7 @@ def test_a_new_objective_trains_resumes_and_reports(as_new_folder, monkeypatch, 
     assert "finished already" in again["err"] and "Resuming from step 4" in longer["err"]
     assert longer["loss"] < first["loss"] == again["loss"] and (tmp_path / "report.html").exists()
     assert "another model.layout" in train("--layout=2")["err"]
+    assert "another flavour" in train("--flavour=other")["err"]
 
 
 def test_every_place_exists():

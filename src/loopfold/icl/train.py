@@ -58,7 +58,9 @@ class InContextJob(Job):
             "data": fingerprint(self.files),
             "encoding": self.options.encoding,
         }
-        return data | super().settings() | {"syllabus": to_plain(self.curriculum)}
+        # The choices are stored as part of the syllabus.
+        common = {name: one for name, one in super().settings().items() if name not in self.choices}
+        return data | common | {"syllabus": to_plain(self.curriculum)}
 
     def largest(self) -> tuple[ModelConfig, int]:
         loops, window = Curriculum(self.curriculum, self.prompt).deepest()

@@ -49,7 +49,7 @@ class Slot(NamedTuple):
     """The parts that one visit keeps: keys and values, or a convolution's values alone."""
 
     store: StageCache
-    number: int
+    number: int  # of the pass, from 0
     block: int
 
     def extend(self, parts: list[Tensor], index: Tensor, end: int) -> list[Tensor]:

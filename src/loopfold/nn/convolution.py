@@ -24,6 +24,13 @@ class GatedConvolution(nn.Module):
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
     ) -> tuple[Tensor, dict[str, Routes]]:
+        """The interface of every part in attention's place.
+
+        The inputs are states, [batch, sequence, width], which the part projects itself. With a
+        cache they hold only the new positions, and `scope.slot.extend` stores what the part keeps
+        of them and returns all that it has kept. It returns what is added to the state, and the
+        routes of its routers, if it has any.
+        """
         if scope.slot is None:
             mixed = convolve(values, self.taps)
         else:

@@ -133,7 +133,7 @@ class Scope:
     queries: Frame
     keys: Frame  # the same, unless there is a separate context stream
     visible: Literal["causal", "full"] | Tensor = "causal"  # or [batch, keys]: the context rows
-    number: int = 0  # how often the stage has run this block before
+    number: int = 0  # of the pass, from 0
     slot: Slot | None = None
     relay: GradientRelay | None = None
 

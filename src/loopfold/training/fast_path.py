@@ -35,7 +35,7 @@ MOST_RECORDINGS = 128
 class StepInputs(NamedTuple):
     batches: list[Any]  # one for each micro-batch
     rate: Tensor
-    is_dry: Tensor
+    is_dry: Tensor  # 1 in a rehearsal, which leaves the weights as they are; else 0
 
 
 class Outcome(NamedTuple):

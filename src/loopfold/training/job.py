@@ -27,7 +27,9 @@ class Job(ABC):
     recipe: Recipe
     budget: Budget
     metrics: tuple[str, ...] = ("loss",)  # in the result. The first ranks a study; lower is better
-    choices: Mapping[str, Any] = {}  # that move the score, besides the model and the recipe
+    # The job's own flags that change the result. A run resumes only if they are the same, and a
+    # study lists them.
+    choices: Mapping[str, Any] = {}
     saves_tokenizer = False
     prefers_float32 = False  # bfloat16 has too few digits for errors of a thousandth
 
@@ -46,6 +48,7 @@ class Job(ABC):
     def settings(self) -> Result:
         """What must be the same for a run to resume."""
         return {
+            **self.choices,
             "seed": self.options.seed,
             "model": to_plain(self.config),
             "recipe": to_plain(self.recipe),

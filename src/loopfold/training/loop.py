@@ -184,7 +184,7 @@ class TrainingLoop:
     def _validate(self) -> None:
         at, objective, began = self.at, self.updater.objective, time.monotonic()
         with self.updater.hardware.autocast():
-            metrics = objective.consult(lambda: objective.validate(self.updater.micro_batch))
+            metrics = objective.consult(lambda: objective.held_out_scores(self.updater.micro_batch))
         self.validating += time.monotonic() - began
         value = metrics[objective.metric]
         if not math.isfinite(value):

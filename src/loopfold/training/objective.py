@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from loopfold.config.schedule import draw_loops
 from loopfold.data.text.windows import mix, permute
 from loopfold.models.base import Model
+from loopfold.nn.decoding.causal import evaluating
 
 T = TypeVar("T")
 
@@ -55,6 +56,10 @@ class Objective(nn.Module, ABC):
         """Runs code that reads the model outside `forward`. FSDP replaces it, to gather weights."""
         return work()
 
+    def held_out_scores(self, micro_batch: int) -> dict[str, float]:
+        with evaluating(self):
+            return self.validate(micro_batch)
+
     def adjust_gradients(self) -> None:
         """Called once a step, when they are complete. They may be sharded."""
 
@@ -86,4 +91,4 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def validate(self, micro_batch: int) -> dict[str, float]:
-        """Scores held-out data."""
+        """Scores held-out data. It is called in eval mode, without gradients."""

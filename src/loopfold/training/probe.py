@@ -28,7 +28,7 @@ def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict
     trace = Trace(visits, _Nothing())
     stop = objective.model.trunk.register_forward_hook(_stop)
     with suppress(_Seen), stop, _steered(objective, trace=trace):
-        objective.validate(rows)
+        objective.held_out_scores(rows)
     return {
         "metric": objective.metric,
         "by_loops": _by_loops(objective, rows, score, time.monotonic() + seconds),
@@ -47,7 +47,7 @@ def _by_loops(objective: Objective, rows: int, score: float, end: float) -> list
     for count in (1, 2 * most, max(1, most // 2), most, 3 * most // 2):
         if count not in scores and (len(scores) < 2 or time.monotonic() < end):
             with suppress(LoopfoldError), _steered(objective, loops=count):  # past the limits
-                scores[count] = objective.validate(rows)[objective.metric]
+                scores[count] = objective.held_out_scores(rows)[objective.metric]
     return [[count, value] for count, value in sorted(scores.items()) if math.isfinite(value)]
 
 

@@ -80,7 +80,7 @@ class TextJob(Job):
         return Corpus(self.options, preset(name).vocab_size if name else DEFAULT_VOCABULARY)
 
     def settings(self) -> Result:
-        return self.corpus.source | dict(self.choices) | super().settings()
+        return self.corpus.source | super().settings()
 
     def prepare(self, run: RunFolder) -> Result:
         self.store, ready = self.corpus.store(run.tokens), self.corpus.ready

@@ -1,5 +1,7 @@
 """The cells of delimited text, whichever program or person wrote it.
 
+Which row is the header is decided in grid.py.
+
 CleverCSV and DuckDB's sniffer are not used. Both cut a single column of prose at its commas, and
 CleverCSV takes the bare quotation marks of GLUE's files for quoting.
 """
