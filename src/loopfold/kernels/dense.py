@@ -16,6 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import require
 from loopfold.kernels.cpu import native, structs
+from loopfold.kernels.derivatives import needs_definition
 
 FEW_ROWS = 32  # up to this, packing the weights costs more than it saves
 MIN_ROWS = 128  # in training; a smaller product is left to torch
@@ -66,7 +67,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
-    matmul = torch.ops.loopfold.matmul
+    matmul: Any = torch.matmul if needs_definition(grad) else torch.ops.loopfold.matmul
     # b is a transposed weight, and its gradient is laid out likewise to save a copy.
     return matmul(grad, b.T) if for_a else None, matmul(grad.T, a).T if for_b else None
 

@@ -1,5 +1,6 @@
 """`loopfold::experts`: the torch operator of the native and the portable path."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.utils.flop_counter import register_flop_formula
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels import portable
 from loopfold.kernels.cpu import native
+from loopfold.kernels.derivatives import gradients_of, needs_definition
 from loopfold.kernels.gpu.support import uses_triton
 from loopfold.kernels.portable import Gradients, Operands
+from loopfold.kernels.reference import by_every_expert
 
 
 def path_name(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
@@ -74,10 +77,12 @@ def gradients(
     so_far: tuple[Tensor | None, ...] = (None, None),
 ) -> Gradients:
     """If `so_far` holds gradients of the two weights, the new ones are added to them in place."""
-    given, add = _operands(*saved), so_far[0] is not None
+    given, add = _operands(*saved), any(total is not None for total in so_far)
     require_fit(*given[:5], len(grad_y))
     new = [torch.empty_like(given.x), torch.empty_like(given.gates)]
-    if not add:
+    if add:
+        so_far = tuple(map(_buffer, so_far, given[3:5]))
+    else:
         so_far = tuple(None if t is None else torch.empty_like(t) for t in given[3:5])
     grads = Gradients._make((*new, *so_far))
     if len(given.chosen) == 0:
@@ -88,6 +93,20 @@ def gradients(
     with torch.autocast(grad_y.device.type, enabled=False):
         _path(grad_y.device, grad_y.dtype).backward(given, grad_y.contiguous(), grads, add)
     return grads
+
+
+def _buffer(total: Tensor | None, weight: Tensor | None) -> Tensor | None:
+    """In a second derivative, autograd may bring only one of the totals, and in any layout."""
+    if weight is None:
+        return None
+    return torch.zeros_like(weight) if total is None else total.contiguous()
+
+
+def defined_gradients(grad_y: Tensor, saved: tuple[Any, ...]) -> list[Tensor | None]:
+    """Those of x, chosen, gates, first and second, in operators that autograd can follow."""
+    if len(saved[1]) == 0:
+        return [None] * 5
+    return gradients_of(partial(by_every_expert, rows=len(grad_y)), saved[:5], grad_y)
 
 
 def _backward(grad_y: Tensor, *saved: Tensor | None) -> list[Tensor]:
@@ -108,6 +127,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad_y is None:
         return (None,) * 6
+    if needs_definition(grad_y):
+        return *defined_gradients(grad_y, ctx.saved_tensors), None
     x, gates, first, *second = torch.ops.loopfold.experts_backward(grad_y, *ctx.saved_tensors)
     return x, None, gates, first, second[0] if second else None, None
 

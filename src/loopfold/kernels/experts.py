@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfold.kernels.expert_operator import gradients, require_fit
+from loopfold.kernels.derivatives import is_transformed, needs_definition
+from loopfold.kernels.expert_operator import defined_gradients, gradients, require_fit
 from loopfold.kernels.gpu import experts as gpu
 from loopfold.kernels.gpu.launches import MAX_TOP_K_EXPERTS
 from loopfold.kernels.gpu.support import uses_triton
+from loopfold.kernels.reference import by_every_expert
 
 
 class GradientRelay:
@@ -51,12 +53,16 @@ def expert_product(
         attention output   x: tokens × heads    chosen: [tokens, heads, k]   rows: tokens
     """
     if torch.compiler.is_exporting():
-        return _by_every_expert(x, chosen, gates, first, second, rows)
+        return by_every_expert(x, chosen, gates, first, second, rows)
     dtype, device = first.dtype, x.device.type
     if device != "cpu" and dtype == torch.float32 and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)  # a CPU is faster on the native float32 path
     key, weights = id(first), [first, second]
     routed = x.to(dtype), chosen.flatten(), gates.flatten().to(dtype)
+    if chosen.numel() and is_transformed():
+        first, second = first.to(dtype), None if second is None else second.to(dtype)
+        with torch.autocast(device, enabled=False):
+            return by_every_expert(*routed, first, second, rows)
     if chosen.numel() and uses_triton(x.device, dtype):
         first, second = first.to(dtype), None if second is None else second.to(dtype)
         require_fit(*routed, first, second, rows)
@@ -77,25 +83,14 @@ def expert_product(
 def top_k(scores: Tensor, active: int) -> Tensor:
     """The indices of the `active` highest scores along the last axis, in no particular order."""
     fits = scores.shape[-1] <= MAX_TOP_K_EXPERTS and not torch.compiler.is_exporting()
-    if not (fits and uses_triton(scores.device, scores.dtype) and scores.numel()):
+    if is_transformed() or not (
+        fits and uses_triton(scores.device, scores.dtype) and scores.numel()
+    ):
         return scores.topk(active, sorted=False).indices
     if active == scores.shape[-1]:
         return torch.arange(active, device=scores.device).expand(scores.shape)
     chosen = torch.ops.loopfold.top_k(scores.detach().flatten(0, -2), active)
     return chosen.view(*scores.shape[:-1], active)
-
-
-def _by_every_expert(
-    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
-) -> Tensor:
-    """For export, in standard operators: every expert runs, and the chosen results are kept."""
-    results = x @ first  # [experts, in rows, out]
-    if second is not None:
-        results = results.relu() @ second
-    sources = torch.arange(x.shape[0], device=x.device)[:, None]
-    places = chosen.reshape(x.shape[0], -1) * x.shape[0] + sources
-    routed = results.flatten(0, 1).index_select(0, places.flatten()) * gates.reshape(-1, 1)
-    return routed.view(rows, -1, routed.shape[1]).sum(1)
 
 
 class _Relayed(torch.autograd.Function):
@@ -109,9 +104,15 @@ class _Relayed(torch.autograd.Function):
         return y, *inputs[3:5]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_y: Tensor | None, *so_far: Tensor | None) -> tuple[Any, ...]:
         if grad_y is None:
             return None, None, None, *so_far, None
+        if any(grad is not None and needs_definition(grad) for grad in (grad_y, *so_far)):
+            *grads_of_routes, first, second = defined_gradients(grad_y, ctx.saved_tensors)
+            return *grads_of_routes, *map(_sum, (first, second), so_far), None
         grads = gradients(grad_y, ctx.saved_tensors, so_far)
         return grads.x, None, grads.gates, grads.first, grads.second, None
+
+
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b

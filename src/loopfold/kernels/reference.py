@@ -1,4 +1,4 @@
-"""The expert product in its simplest form. It is slow, and every fast path must equal it."""
+"""The expert product in its simplest forms. They are slow, and every fast path must equal them."""
 
 import torch
 from torch import Tensor
@@ -14,3 +14,16 @@ def expert_product(
     if second is not None:
         outputs = torch.einsum("rf,rfo->ro", outputs.relu(), second[chosen])
     return (outputs * gates.reshape(-1, 1)).unflatten(0, (rows, -1)).sum(1)
+
+
+def by_every_expert(
+    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
+) -> Tensor:
+    """Every expert runs, and the chosen results are kept. No weights are copied for each route."""
+    results = x @ first  # [experts, in rows, out]
+    if second is not None:
+        results = results.relu() @ second
+    sources = torch.arange(x.shape[0], device=x.device)[:, None]
+    places = chosen.reshape(x.shape[0], -1) * x.shape[0] + sources
+    routed = results.flatten(0, 1).index_select(0, places.flatten()) * gates.reshape(-1, 1)
+    return routed.view(rows, -1, routed.shape[1]).sum(1)

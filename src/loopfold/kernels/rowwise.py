@@ -1,7 +1,7 @@
 """The operators between a training step's matrix products: norms, RoPE, activations, the loss.
 
-torch makes several passes over memory for each, and the native kernel one. Each function ends with
-its definition in plain torch, which runs wherever the kernel does not.
+torch makes several passes over memory for each, and the native kernel one. Each has a definition
+in plain torch, which runs wherever the kernel does not.
 """
 
 from functools import partial
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from loopfold.kernels.cpu import native
+from loopfold.kernels.derivatives import gradients_of, needs_definition
 
 IGNORED = -100  # torch's mark for a target that does not count
 
@@ -20,8 +20,9 @@ Angles = tuple[Tensor, Tensor]  # cosines and sines, [batch or 1, sequence, 1, p
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.shape[-1:] == weight.shape and (kernel := native.vectorised(x, weight)):
-        return native.Differentiable.apply(partial(kernel.norm, eps), x, weight, None, None)
+    fits = eps is not None and x.shape[-1:] == weight.shape  # to torch, None is a default eps
+    if fits and (kernel := native.vectorised(x, weight)):
+        return _native_norm(kernel, eps, x, weight, None, None)
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
@@ -33,14 +34,22 @@ def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Ten
     if eps is None and angles is None:
         return x
     in_step = angles is None or angles[0].shape[1] == x.shape[1]
+    cos, sin = angles or (None, None)
     if in_step and (kernel := native.vectorised(x, *angles or ())):
-        cos, sin = angles or (None, None)
-        return native.Differentiable.apply(partial(kernel.norm, eps), x, None, cos, sin)
+        return _native_norm(kernel, eps, x, None, cos, sin)
+    return _norm(eps, x, None, cos, sin)
+
+
+def _native_norm(kernel: native.Kernel, eps: float | None, *inputs: Tensor | None) -> Tensor:
+    return native.differentiable(partial(kernel.norm, eps), partial(_norm, eps), *inputs)
+
+
+def _norm(eps: float | None, x: Tensor, weight: Tensor | None, cos: Any, sin: Any) -> Tensor:
     if eps is not None:
-        x = F.rms_norm(x, x.shape[-1:], eps=eps)
-    if angles is None:
+        x = F.rms_norm(x, x.shape[-1:], weight, eps)
+    if cos is None:
         return x
-    (cos, sin), pairs = angles, angles[0].shape[-1]
+    pairs = cos.shape[-1]
     a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
@@ -48,7 +57,11 @@ def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Ten
 def convolve(x: Tensor, taps: Tensor) -> Tensor:
     """A causal depthwise convolution of x [batch, sequence, width]: y[i] = Σ taps[k] x[i − k]."""
     if x.shape[2:] == taps.shape[1:] and (kernel := native.vectorised(x, taps)):
-        return native.Differentiable.apply(kernel.convolve, x, taps)
+        return native.differentiable(kernel.convolve, _convolve, x, taps)
+    return _convolve(x, taps)
+
+
+def _convolve(x: Tensor, taps: Tensor) -> Tensor:
     span, length = taps.shape[0], x.shape[1]
     padded = F.pad(x, (0, 0, span - 1, 0))
     shifted = (taps[k] * padded.narrow(1, span - 1 - k, length) for k in range(1, span))
@@ -56,8 +69,13 @@ def convolve(x: Tensor, taps: Tensor) -> Tensor:
 
 
 def squared_relu(x: Tensor) -> Tensor:
-    kernel = native.vectorised(x)
-    return native.Differentiable.apply(kernel.squared_relu, x) if kernel else F.relu(x).square()
+    if kernel := native.vectorised(x):
+        return native.differentiable(kernel.squared_relu, _squared_relu, x)
+    return _squared_relu(x)
+
+
+def _squared_relu(x: Tensor) -> Tensor:
+    return F.relu(x).square()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -67,6 +85,10 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         known = (numbers >= 0) & (numbers < logits.shape[1]) | (numbers == IGNORED)
         if targets.shape == logits.shape[:1] and known.all():  # else torch raises the error
             return _CrossEntropy.apply(kernel, logits, targets.long())
+    return _cross_entropy(logits, targets)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="sum")
 
 
@@ -79,7 +101,9 @@ class _CrossEntropy(torch.autograd.Function):
         return (totals - right).masked_fill(targets == IGNORED, 0).sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, totals, targets = ctx.saved_tensors
+        if needs_definition(grad):
+            return None, *gradients_of(_cross_entropy, (logits, targets), grad)
         scale = float(grad.numpy())
-        return None, ctx.kernel.entropy_gradient(*ctx.saved_tensors, scale), None
+        return None, ctx.kernel.entropy_gradient(logits, totals, targets, scale), None

@@ -1,11 +1,10 @@
 """Dense attention and SwitchHead. They differ only in how values are made and written back."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.attention import Heads, SwitchHead
-from loopfold.kernels.attention import attention
+from loopfold.kernels.attention import attention, sdpa
 from loopfold.kernels.experts import expert_product
 from loopfold.kernels.rowwise import qk_norm_and_rope
 from loopfold.nn.frame import Frame, Scope
@@ -81,9 +80,7 @@ class DenseAttention(HeadedAttention):
         by_head = self.heads, self.size
         q = self.query(query).unflatten(-1, by_head)
         q = torch.einsum("rihs,hsw->rihw", q, self.key.weight.unflatten(0, by_head))
-        mixed = F.scaled_dot_product_attention(
-            q, keys[:, None], values[:, None], _mask(scope), scale=self.size**-0.5
-        )
+        mixed = sdpa(q, keys[:, None], values[:, None], _mask(scope), scale=self.size**-0.5)
         v = torch.einsum("rihw,hsw->rihs", mixed, self.value.weight.unflatten(0, by_head))
         return v.flatten(2) if self.value.bias is None else v.flatten(2) + self.value.bias
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loopfold.kernels.derivatives import is_transformed
 from loopfold.nn.attention import SwitchHeadAttention
 from loopfold.nn.feed_forward import ExpertFeedForward
 from loopfold.nn.layers import Linear
@@ -25,7 +26,7 @@ class SharedCasts:
 
     @classmethod
     def if_mixed(cls, x: Tensor) -> "SharedCasts | None":
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        traced = torch.compiler.is_compiling() or is_transformed()
         if traced or x.is_meta or not torch.is_autocast_enabled(x.device.type):
             return None
         return cls(torch.get_autocast_dtype(x.device.type))

@@ -20,6 +20,7 @@ from loopfold.config.schedule import (
 )
 from loopfold.errors import require
 from loopfold.kernels.cpu.native import Kernel
+from loopfold.kernels.derivatives import is_transformed
 from loopfold.nn.cache import Cache
 from loopfold.nn.casts import SharedCasts
 from loopfold.nn.decoding import fused_cpu, fused_gpu
@@ -104,7 +105,7 @@ class Trunk(nn.Module):
             cache=cache,
             trace=trace,
             watch=watch,
-            recompute=self.recompute,
+            recompute=self.recompute and not is_transformed(),
             auto=auto,
             kernel=kernel,
             fused_visit=fused_visit,

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from loopfold.kernels.attention import sdpa
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
@@ -74,7 +75,7 @@ class NeighbourAttention(nn.Module):
         k = torch.cat([k, examples, examples.square().sum(-1, keepdim=True) / -2], -1)
         v = F.pad(v, (0, k.shape[-1] - self.size))  # the fused kernels want one size for all three
         parts = [
-            F.scaled_dot_product_attention(some, k, v, mask, scale=1)[..., : self.size]
+            sdpa(some, k, v, mask, scale=1)[..., : self.size]
             for some, mask in ((q[:, :, :n], others), (q[:, :, n:], None))
         ]
         return torch.cat(parts, 2)

@@ -5,17 +5,18 @@ import functools
 import importlib.util
 import logging
 import os
+from collections.abc import Callable
 from ctypes import POINTER
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu import structs
 from loopfold.kernels.cpu.structs import address
+from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
 from loopfold.kernels.portable import Gradients, Operands
 from loopfold.kernels.self_check import agree, experts_agree
 
@@ -59,7 +60,7 @@ class Kernel:
     """One build of the C++ library, for float32 tensors on a CPU.
 
     `forward` and `backward` are the expert product, with the interface of `portable`. A method
-    whose last argument is `grad` is a routine for `Differentiable`.
+    whose last argument is `grad` is a routine for `differentiable`.
     """
 
     def __init__(self, instructions: str) -> None:
@@ -185,24 +186,30 @@ def _problem(given: Operands, y: Tensor) -> structs.Problem:
     return structs.Problem(*counts, *widths, *map(address, arrays))
 
 
-class Differentiable(torch.autograd.Function):
-    """Autograd for a routine of `Kernel`, which must be given contiguous tensors.
+def differentiable(
+    routine: Callable[..., Any], definition: Callable[..., Tensor], *inputs: Tensor | None
+) -> Tensor:
+    """Equals `definition(*inputs)`, by a routine of `Kernel`.
 
     `routine(*inputs, None)` returns a list whose first item is the output. Given the output's
     gradient, `routine(*inputs, grad)` returns the gradients of the inputs.
     """
+    tensors = (None if tensor is None else tensor.contiguous() for tensor in inputs)
+    return _Routine.apply(routine, definition, *tensors)
+
+
+class _Routine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, routine: Any, definition: Any, *inputs: Tensor | None) -> Tensor:
+        ctx.routine, ctx.definition = routine, definition
+        ctx.save_for_backward(*inputs)
+        return routine(*inputs, None)[0]
 
     @staticmethod
-    def forward(ctx: Any, routine: Any, *inputs: Tensor | None) -> Tensor:
-        tensors = [None if tensor is None else tensor.contiguous() for tensor in inputs]
-        ctx.routine = routine
-        ctx.save_for_backward(*tensors)
-        return routine(*tensors, None)[0]
-
-    @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.routine(*ctx.saved_tensors, grad.contiguous())
+        if needs_definition(grad):
+            return None, None, *gradients_of(ctx.definition, ctx.saved_tensors, grad)
+        return None, None, *ctx.routine(*ctx.saved_tensors, grad.contiguous())
 
 
 def may_take(*tensors: Tensor) -> bool:
@@ -210,7 +217,7 @@ def may_take(*tensors: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or is_transformed()
         or torch.is_autocast_enabled("cpu")
     ) and all(
         # A subclass, such as a fake tensor, may have no memory to point to.
