@@ -62,3 +62,36 @@ def test_a_wrapped_model_is_saved_under_its_own_names(tmp_path):
     torch.testing.assert_close(loopfold.load(tmp_path).state_dict(), model.state_dict())
     with pytest.raises(LoopfoldError, match="cannot save a Linear"):
         loopfold.save(torch.nn.Linear(1, 1), tmp_path)
+
+
+class OwnNorm(torch.nn.LayerNorm):
+    pass
+
+
+class OwnModel(loopfold.LanguageModel):
+    def logits(self, states, cache=None):
+        return 2 * self.head(states)
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value", "named"),
+    [
+        ("trunk", "norm", torch.nn.RMSNorm(8), "trunk.norm"),
+        ("trunk.norm", "__class__", OwnNorm, "trunk.norm"),
+        ("trunk.norm", "eps", 0.5, "trunk.norm.eps"),
+        ("trunk.norm", "forward", torch.tanh, "trunk.norm.forward"),
+        ("trunk", "adapter", torch.nn.Tanh(), "trunk.adapter"),
+        ("", "head", torch.nn.Linear(8, 3, bias=False), "head.out_features"),
+        ("", "__class__", OwnModel, "logits"),
+    ],
+)
+def test_a_model_that_would_load_as_another_is_refused(path, name, value, named, tmp_path):
+    norm = loopfold.Norm(kind="layer")
+    model = randomised(loopfold.ModelConfig(layout="1", width=8, vocab_size=9, final_norm=norm))
+    model.note, model.trunk.recompute = "these do no harm", True
+    model.head = torch.nn.Linear(8, 9, bias=False)
+    loopfold.save(model, tmp_path / "same")
+    setattr(model.get_submodule(path), name, value)
+    with pytest.raises(LoopfoldError, match=f"its {named} is not what its config builds"):
+        loopfold.save(model, tmp_path / "other")
+    assert not (tmp_path / "other").exists()

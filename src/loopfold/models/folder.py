@@ -20,6 +20,7 @@ from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
 from loopfold.models.base import Model
+from loopfold.nn.surgery import first_change, outline
 from loopfold.registry import MODELS, find
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ M = TypeVar("M", bound=Model)
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the model, with its tokenizer if it has one, over any model that is there."""
     model = _unwrapped(model)
+    _require_as_configured(model)
     write_model(model, model.state_dict(), Path(convert(Path, folder, "folder")))
 
 
@@ -71,6 +73,23 @@ def _unwrapped(model: nn.Module) -> Model:
         require(inner, f"cannot save a {type(model).__name__}; give a loopfold model")
         model = inner[0]
     return model
+
+
+def _require_as_configured(model: Model) -> None:
+    """Only the config and the weights are stored, so any other change would be lost."""
+    cls = find(kind_named(model.kind).model)
+    with torch.device("meta"):
+        built = cls(model.config)
+    methods = (name for name in dir(cls) if name[:2] != "__" and callable(getattr(cls, name)))
+    overridden = (name for name in methods if getattr(type(model), name) != getattr(cls, name))
+    stored = built.state_dict().keys()
+    extra = (name for name in model.state_dict() if name not in stored)
+    name = next(overridden, None) or first_change(model, outline(built)) or next(extra, None)
+    require(
+        name is None,
+        f"cannot save this model: its {name} is not what its config builds, so it would load as "
+        "another model. Put the change in the config, or torch.save its state_dict()",
+    )
 
 
 def read_model(folder: Path) -> Model:

@@ -11,6 +11,7 @@ from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.rotary import angles_of
 from loopfold.nn.routing import Router, Routes
+from loopfold.nn.surgery import is_plain_linear
 
 
 class HeadedAttention(nn.Module):
@@ -70,7 +71,8 @@ class DenseAttention(HeadedAttention):
             return False
         linear_keys = config.kind == "dense" and not (config.rotary or config.query_key_norm)
         alone = scope.queries.size == 1 and isinstance(scope.visible, Tensor)
-        return linear_keys and alone and config.cached_heads == self.heads
+        fits = linear_keys and alone and config.cached_heads == self.heads
+        return fits and is_plain_linear(self.key) and is_plain_linear(self.value)
 
     def _for_one_query(self, query: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
         """Carries the query back through the key map, and maps the values after mixing them.

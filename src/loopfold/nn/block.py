@@ -7,9 +7,12 @@ from loopfold.config.stage import StageConfig
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Routes
+from loopfold.nn.surgery import Outline, first_change, outline
 
 
 class Block(nn.Module):
+    _built: Outline | None = None  # one that release 1 pickled has none
+
     def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
         super().__init__()
         attention, feed_forward = config.parts
@@ -22,6 +25,10 @@ class Block(nn.Module):
         self.feed_forward = feed_forward.build(width, scales)
         if scales.redraw:
             scales.redraw(self)
+        self._built = outline(self)
+
+    def is_as_built(self) -> bool:
+        return type(self) is Block and bool(self._built and not first_change(self, self._built))
 
     def forward(
         self, x: Tensor, scope: Scope, context: Tensor | None = None

@@ -13,9 +13,11 @@ from loopfold.config.attention import Relative
 from loopfold.config.encoder import CLS_TYPE
 from loopfold.kernels.attention import attention
 from loopfold.kernels.cpu import native
+from loopfold.kernels.derivatives import is_transformed
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.frame import EncoderFrame, Scope
 from loopfold.nn.layers import InitScales, Linear
+from loopfold.nn.surgery import is_plain_linear
 
 # A block of queries needs only its own distances, about half of them all, and stays in the cache.
 QUERIES_AT_ONCE = 128
@@ -70,6 +72,7 @@ class RelativeAttention(DenseAttention):
         """[heads, count, size]: the projected sinusoids of falling distances, in key strides."""
         weight = self.distance.weight
         is_fixed = not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_fixed = is_fixed and is_plain_linear(self.distance) and not is_transformed()
         if not (is_fixed and weight.is_cpu):  # comparing weights would wait for a GPU
             return self._project(farthest, count, keys.stride)
         if not _same(self._kept_for, weight):

@@ -72,3 +72,20 @@ def test_a_failed_recording_is_named_and_decoding_goes_on(replaying, monkeypatch
     monkeypatch.setattr(replay, "Graph", lambda *_: torch.empty(1 << 58))
     assert torch.equal(model.generate(ids, 20), expected)
     assert caplog.text.count("without a CUDA graph") == 1
+
+
+def test_replaying_ends_when_the_model_changes(replaying):
+    def generated():
+        torch.manual_seed(0)
+        model, tokens = randomised(ModelConfig(layout="1x2", width=8, vocab_size=VOCABULARY)), []
+
+        def on_token(row, token):
+            tokens.append(token)
+            if len(tokens) == 6:
+                model.head.weight.data = -model.head.weight.data
+
+        return model.generate(random_ids(1, 2), 12, on_token=on_token)
+
+    expected = generated()
+    replaying()
+    assert torch.equal(generated(), expected) and Recorded.replays == 4

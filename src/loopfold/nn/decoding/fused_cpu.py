@@ -1,8 +1,6 @@
-"""Decoding's fast path on a CPU: a block's visit, or the head, as one call of the native kernel.
+"""Decoding's fast path on a CPU: a block's visit, or the head, as one call of the native kernel."""
 
-What is derived from a module lives in the cache, so a new cache sees new weights.
-"""
-
+import ctypes
 import functools
 import logging
 from typing import Any
@@ -13,25 +11,21 @@ from torch import Tensor, nn
 from loopfold.config.feed_forward import MLP, SigmaMoE
 from loopfold.config.stage import StageConfig
 from loopfold.kernels.cpu import native, structs
-from loopfold.kernels.self_check import CPU
-from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
+from loopfold.kernels.cpu.structs import address
+from loopfold.nn.attention import SwitchHeadAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.convolution import GatedConvolution
-from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
+from loopfold.nn.decoding.binding import Binding, has_room
+from loopfold.nn.feed_forward import ExpertFeedForward
 from loopfold.nn.frame import Frame, Scope
-from loopfold.nn.layers import InitScales, Linear, RMSNorm, TiedLinear
-from loopfold.nn.routing import Router
+from loopfold.nn.layers import InitScales
 
 log = logging.getLogger(__name__)
 
 MAX_STATES = 64  # in a call; for more, packed products and torch's attention are faster
 BF16_COPY_AFTER = 3  # uses, so that a cache that soon ends does not pay for the copy
-
-_KNOWN = (
-    *(Block, DenseAttention, SwitchHeadAttention, DenseFeedForward, ExpertFeedForward, Router),
-    *(GatedConvolution, Linear, TiedLinear, RMSNorm, nn.LayerNorm, nn.Identity),
-)
+SAMPLED = 32  # values of a copied weight, which are compared at every token
 
 
 def kernel_for(x: Tensor) -> native.Kernel | None:
@@ -44,9 +38,11 @@ def visit(
 ) -> Tensor | None:
     """What the block would give, or None if this visit is not for the kernel."""
     batch, size, _ = x.shape
-    record = _record(kernel, block, cache) if batch * size <= MAX_STATES else None
-    if record is None:
+    fits = batch * size <= MAX_STATES and has_room(slot)
+    binding = _NativeBinding.of(block, x, cache, frame) if fits else None
+    if binding is None:
         return None
+    record = binding.use(kernel)
     heads, parts = (1, 1) if record.span else (record.key.outputs // record.size, 2)
     data = slot.store.with_room(x, heads, frame.past + size, record.size, parts)
     strides = data.stride()
@@ -61,87 +57,85 @@ def visit(
 def linear(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     """Equals `layer(x)`."""
     few_rows = cache is not None and x.numel() <= MAX_STATES * x.shape[-1]
-    if cache and few_rows and (kernel := native.for_inference(x)):
-        record = _record(kernel, layer, cache)
-        if record is not None:
-            return kernel.few_product(record, x)
+    kernel = native.for_inference(x) if few_rows else None
+    if cache and kernel and (binding := _NativeBinding.of(layer, x, cache)):
+        return kernel.few_product(binding.use(kernel), x)
     return layer(x)
 
 
-def _record(kernel: native.Kernel, module: nn.Module, cache: Cache) -> Any:
-    if module not in cache.bound:
-        cache.bound[module] = _Binding(module) if is_plain(module, CPU, torch.float32) else None
-    binding = cache.bound[module]
-    if binding is None:
-        return None
-    binding.uses += 1
-    if binding.uses == BF16_COPY_AFTER:
-        binding.use_bf16_copies(kernel)
-    return binding.record
+class _Copy:
+    """A weight's bfloat16 copy, and the means to notice that the weight has been written to."""
+
+    def __init__(self, weight: Tensor, copy: Tensor) -> None:
+        self.weight, self.copy, self._is_versioned = weight, copy, not weight.is_inference()
+        # A write through `.data` raises no version, so some values are watched as well.
+        values = (ctypes.c_float * weight.numel()).from_address(weight.data_ptr())
+        self._sample = memoryview(values)[:: weight.numel() // SAMPLED | 1]
+        self._then = self._state()
+
+    def is_current(self) -> bool:
+        """It reads the weight's old address, so ask only once that is known to be the same."""
+        return self._state() == self._then
+
+    def _state(self) -> tuple[int, bytes]:
+        return self.weight._version if self._is_versioned else 0, self._sample.tobytes()
 
 
-def is_plain(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    """An adapter, a hook or a quantised layer that a user has put in must still run."""
-    everywhere = nn.modules.module._global_forward_hooks
-    return not everywhere and all(
-        type(part) in _KNOWN
-        and not (part.training or part._forward_hooks or part._forward_pre_hooks)
-        and "forward" not in vars(part)
-        and all(
-            type(weight) is nn.Parameter and (weight.device, weight.dtype) == (device, dtype)
-            for weight in part.parameters(recurse=False)
-        )
-        for part in module.modules()
-    )
+class _NativeBinding(Binding):
+    """A module's record for the kernel, which points to the weights themselves or to copies."""
 
-
-class _Binding:
-    """A module's record for the kernel, and the tensors that it points to."""
-
-    def __init__(self, module: Any) -> None:
-        self.uses = 0
-        self._tensors: list[Tensor] = []
+    def __init__(self, module: Any, x: Tensor) -> None:
+        super().__init__(module, x)
+        self._uses = 0
         self._layers: list[tuple[structs.Dense, Tensor]] = []
-        if isinstance(module, Block):
+        self._copies: list[_Copy] = []
+        activation = getattr(getattr(module, "feed_forward", None), "activation", "relu")
+        self.fits = self.fits and activation in structs.ACTIVATIONS
+        if self.fits and isinstance(module, Block):
             self.record: Any = structs.BlockStruct()
             self._bind_attention(module.attention)
             self._bind_feed_forward(module.feed_forward)
             self._bind_norms(module)
-        else:
+        elif self.fits:
             self.record = structs.Dense()
             self._bind(self.record, module)
 
-    def use_bf16_copies(self, kernel: native.Kernel) -> None:
+    def holds(self, x: Tensor) -> bool:
+        return super().holds(x) and all(map(_Copy.is_current, self._copies))
+
+    def use(self, kernel: native.Kernel) -> Any:
+        """The record, for one call of the kernel."""
+        self._uses += 1
+        if self._uses == BF16_COPY_AFTER:
+            self._use_bf16_copies(kernel)
+        return self.record
+
+    def _use_bf16_copies(self, kernel: native.Kernel) -> None:
         """Weights from a bfloat16 file lose nothing in that form, and are half as much to read."""
         for record, weight in self._layers:
             if (copy := kernel.bf16_copy(weight)) is not None:
-                record.weight, record.is_bf16 = self._hold(copy), True
-
-    def _hold(self, tensor: Tensor | None) -> int | None:
-        if tensor is None:
-            return None
-        self._tensors.append(tensor.detach().contiguous())
-        return self._tensors[-1].data_ptr()
+                record.weight, record.is_bf16 = address(copy), True
+                self._copies.append(_Copy(weight, copy))
 
     def _bind(self, record: structs.Dense, layer: Any) -> None:
         if layer is not None:
             record.outputs, record.inputs = layer.weight.shape
-            record.bias = self._hold(getattr(layer, "bias", None))
-            record.weight = self._hold(layer.weight)
-            self._layers.append((record, self._tensors[-1]))
+            record.bias = address(getattr(layer, "bias", None))
+            record.weight = address(layer.weight)
+            self._layers.append((record, layer.weight))
 
     def _bind_experts(
         self, record: structs.Experts, router: Any, first: Tensor, second: Tensor | None = None
     ) -> None:
         record.count, record.active = (1, 1) if router is None else (router.experts, router.active)
-        record.first, record.second = self._hold(first), self._hold(second)
+        record.first, record.second = address(first), address(second)
         self._bind(record.router, router)
 
     def _bind_attention(self, part: Any) -> None:
         record = self.record
         if isinstance(part, GatedConvolution):
             record.span, record.width = part.taps.shape
-            record.taps, record.size = self._hold(part.taps), record.width
+            record.taps, record.size = address(part.taps), record.width
             self._bind(record.query, part.gate)
             self._bind(record.output, part.output)
             return
@@ -171,7 +165,7 @@ class _Binding:
         self.record.eps = block.attention_norm.eps
         for name in ("attention_norm", "feed_forward_norm"):
             weights = (getattr(getattr(block, name), part, None) for part in ("weight", "bias"))
-            setattr(self.record, name, structs.NormStruct(*map(self._hold, weights)))
+            setattr(self.record, name, structs.NormStruct(*map(address, weights)))
 
 
 @functools.cache

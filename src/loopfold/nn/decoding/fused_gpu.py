@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from loopfold.config.feed_forward import MLP
 from loopfold.config.stage import StageConfig
+from loopfold.kernels.derivatives import is_transformed
 from loopfold.kernels.gpu.launches import block_size, cdiv, device_of
 from loopfold.kernels.gpu.support import IS_INTERPRETED, fault_of, wants_triton
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, StageCache
-from loopfold.nn.decoding.fused_cpu import is_plain
+from loopfold.nn.decoding.binding import Binding, has_room
 from loopfold.nn.feed_forward import DenseFeedForward
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales
@@ -33,7 +34,7 @@ def can_decode(x: Tensor) -> bool:
     """Whether the kernels may decode these states [batch, sequence, width]."""
     if x.is_cpu and not IS_INTERPRETED:  # first, since there each microsecond of a token counts
         return False
-    is_watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()
+    is_watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or is_transformed()
     if is_watched or torch.compiler.is_compiling() or not wants_triton(x.device, x.dtype):
         return False
     fits = len(x) <= MAX_ROWS and x.shape[1] == 1 and not torch.is_autocast_enabled(x.device.type)
@@ -42,9 +43,7 @@ def can_decode(x: Tensor) -> bool:
 
 def visit(block: Any, x: Tensor, frame: Frame, slot: Slot, cache: Cache) -> Tensor | None:
     """What the block would give, or None if it is not for the kernels."""
-    if block not in cache.bound:
-        cache.bound[block] = _is_known(block, x) or None
-    if cache.bound[block] is None:
+    if not (has_room(slot) and _TritonBinding.of(block, x, cache, frame)):
         return None
     from loopfold.kernels.gpu import decoding_kernels
 
@@ -53,14 +52,19 @@ def visit(block: Any, x: Tensor, frame: Frame, slot: Slot, cache: Cache) -> Tens
         return _feed_forward(decoding_kernels, block, x)
 
 
-def _is_known(block: Any, x: Tensor) -> bool:
+class _TritonBinding(Binding):
+    def __init__(self, block: Any, x: Tensor) -> None:
+        super().__init__(block, x)
+        self.fits = self.fits and _is_known(block)
+
+
+def _is_known(block: Any) -> bool:
     return (
-        is_plain(block, x.device, x.dtype)
-        and type(block.attention) is DenseAttention
+        type(block.attention) is DenseAttention
         and type(block.feed_forward) is DenseFeedForward
         and block.placement == "pre"
         and block.attention.size <= MAX_HEAD_SIZE
-        and all(w.is_contiguous() and max(w.shape) <= MAX_INPUTS for w in block.parameters())
+        and all(max(w.shape) <= MAX_INPUTS for w in block.parameters())
     )
 
 

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loopfold.config.schedule import Auto, Depth
 from loopfold.errors import first_line
 from loopfold.kernels.gpu.graphs import Graph
 from loopfold.kernels.gpu.support import uses_triton
+from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding.causal import CausalModel
 from loopfold.nn.layers import Positions
+from loopfold.nn.surgery import Snapshot, has_global_hooks, is_hooked
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +50,15 @@ class Replay:
         self.has_failed = False
         self._graphs: dict[frozenset[int], Graph | None] = {}  # None after one plain run
         self._lengths: Tensor | None = None  # the tensor of the cache that they were made for
+        self._snapshot: Snapshot | None = None
 
     def next_logits(
         self, rows: Sequence[Sequence[int]], lengths: Sequence[int], cache: Cache
     ) -> Tensor | None:
         """`lengths` are the tokens in each row of the cache. None leaves the step to the caller."""
+        self._snapshot = self._snapshot or Snapshot(self.model.modules())
+        if has_global_hooks() or not self._snapshot.holds():  # `on_token` has changed the model
+            self.has_failed = True
         is_one_token = cache.lengths is not None and max(map(len, rows)) == 1
         if self.has_failed or not is_one_token or max(lengths) >= self.longest:
             return None
@@ -88,13 +94,13 @@ class Replay:
 
 
 def can_replay(model: Any, depth: Depth) -> bool:
-    """Not if states leave their loops early, nor past a hook, which a replay would not call."""
+    """Not if states leave their loops early, nor past a user's code, which it would not call."""
     weight = model.head.weight
     has_experts = any(shape.experts for shape in model.config.shapes)
     return (
         weight.is_cuda
         and not isinstance(depth, Auto)
-        and not nn.modules.module._global_forward_hooks
-        and not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
+        and not is_hooked(model)
+        and all(part.is_as_built() for part in model.modules() if isinstance(part, Block))
         and (not has_experts or uses_triton(weight.device, weight.dtype))
     )
