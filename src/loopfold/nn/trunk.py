@@ -119,6 +119,10 @@ class Trunk(nn.Module):
         if cache is not None:
             cache.lengths, cache.loops, cache.steps = tokens.start + tokens.count, counts, by_stage
 
+        if places is not None and x.requires_grad:
+            # Padding is zeros, at which each norm multiplies a gradient until float16 overflows.
+            real = frames[self.config.shapes[-1].stride].real[:, : x.shape[1]]
+            x = x.where(real[..., None], x.detach())
         if places is not None and self.gives_every_token:
             x = take(x, places)
         return TrunkOutput(self.norm(x), call.balance.loss(x.new_zeros(())))
