@@ -1,8 +1,6 @@
 """The device and precision to run on, and how much fits there."""
 
-import ctypes
 import os
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -13,6 +11,7 @@ import torch
 
 from loopfold.config.devices import Speed, peak_flops
 from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.launch import keep_freed_memory as keep_freed_memory  # where release 1 had it
 from loopfold.launch import launched_rank, on_this_host
 
 
@@ -146,12 +145,3 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing memory back after every step, only to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)

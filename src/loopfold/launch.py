@@ -1,6 +1,8 @@
 """What torchrun, or a launcher like it, tells a process about its place."""
 
+import ctypes
 import os
+import platform
 
 
 def launched_rank() -> int | None:
@@ -12,3 +14,15 @@ def launched_rank() -> int | None:
 def on_this_host() -> tuple[int, int]:
     """The local rank and the local world size."""
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing memory back after every step, only to fault it in again.
+
+    It cannot be undone, so it is only for processes of our own.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)

@@ -11,7 +11,7 @@ from typing import Any
 import loopfold
 from loopfold.cli.flags import parse
 from loopfold.errors import Interrupted, LoopfoldError, suggest
-from loopfold.launch import launched_rank
+from loopfold.launch import keep_freed_memory, launched_rank
 from loopfold.registry import COMMANDS, Command, find
 from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.report.text import BETWEEN_TEXTS, format_number, show
@@ -72,6 +72,7 @@ def _call(command: Command, keywords: dict[str, Any], as_json: bool) -> tuple[st
         keywords.setdefault("out", STANDARD_OUTPUT)
     if "stream" in declared:
         keywords["stream"] = keywords.get("stream", True) and not as_json
+    keep_freed_memory()
     result = find(command.function)(**keywords)
     if keywords.get("stream") or result.get("out") == str(STANDARD_OUTPUT):
         return "", 0

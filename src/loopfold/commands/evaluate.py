@@ -7,7 +7,6 @@ from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes
 from loopfold.config.records import field_types
 from loopfold.errors import LoopfoldError
-from loopfold.hardware import keep_freed_memory
 from loopfold.interop.opening import open_model
 from loopfold.registry import find
 
@@ -22,5 +21,4 @@ def evaluate(options: Evaluate) -> Result:
     score = find(kind.evaluate)
     honoured = field_types(get_type_hints(score)["options"])
     options.refuse(kind.noun, *(name for name in field_types(Evaluate) if name not in honoured))
-    keep_freed_memory()
     return score(model, options)

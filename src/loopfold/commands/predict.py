@@ -4,7 +4,6 @@ from loopfold.commands.options import Predict
 from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes
 from loopfold.errors import LoopfoldError
-from loopfold.hardware import keep_freed_memory
 from loopfold.interop.opening import open_model
 from loopfold.registry import find
 from loopfold.report.sheet import require_writable
@@ -18,5 +17,4 @@ def predict(options: Predict) -> Result:
     kind = kind_named(model.config.kind)
     if kind.predict is None:
         raise LoopfoldError(f"{options.model} is {kind.noun}; give an encoder")
-    keep_freed_memory()
     return find(kind.predict)(model, options)

@@ -8,7 +8,6 @@ import numpy as np
 
 from loopfold.config.options import Result, takes
 from loopfold.errors import require
-from loopfold.hardware import keep_freed_memory
 from loopfold.progress import progress
 from loopfold.report.sheet import STANDARD_OUTPUT, opened_sheet, require_writable
 from loopfold.tabular.columns import Column, Dialect
@@ -58,7 +57,6 @@ def table(options: Table) -> Result:
         model=options.model,
     )
     examples = x[target.known], target.values[target.known]
-    keep_freed_memory()
     if options.new is not None:
         asked = TableFile(options.new, given, options.encoding)
         rows = np.arange(asked.rows)

@@ -6,7 +6,7 @@ import torch
 
 from loopfold.config.options import Result
 from loopfold.files import write_record
-from loopfold.hardware import Hardware, has_bfloat16, keep_freed_memory, out_of_memory
+from loopfold.hardware import Hardware, has_bfloat16, out_of_memory
 from loopfold.kernels.expert_operator import path_name
 from loopfold.nn.trunk import Trunk
 from loopfold.progress import progress
@@ -36,7 +36,6 @@ def fit(job: Job) -> Result:
         return paths | result
     job.check()
     job.micro_batch()
-    keep_freed_memory()
     with locked(out):
         run = RunFolder.open(out, job.settings())  # again, now that no one else can change it
         entries = job.prepare(run)

@@ -12,6 +12,7 @@ import torch
 from loopfold.commands.evaluate import evaluate
 from loopfold.commands.options import OBJECTIVES
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
+from loopfold.launch import keep_freed_memory
 from loopfold.registry import find
 from loopfold.training.signals import handled_by
 
@@ -64,6 +65,7 @@ def _run(request: RunRequest, out: Path) -> tuple[str, Outcome]:
 def _run_apart(request: RunRequest, out: Path, cwd: Path, threads: int) -> tuple[str, Outcome]:
     """A worker may be left from an earlier study, which ran in another folder."""
     torch.set_num_threads(threads)
+    keep_freed_memory()
     with chdir(cwd):
         return _run(request, out)
 
