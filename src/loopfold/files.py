@@ -2,7 +2,11 @@
 
 import errno
 import json
+import math
 import os
+import shutil
+import stat
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +16,7 @@ from loopfold.errors import LoopfoldError, first_line, require
 
 FORMAT_VERSION = 1
 MAX_JSON_BYTES = 64 << 20
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -19,8 +24,10 @@ def writing(path: Path) -> Iterator[None]:
     """Turns a failure to write into a message."""
     try:
         yield
+    except BrokenPipeError:
+        raise  # the reader has had enough, which is no fault
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in DISK_FULL
         remedy = "free some disk space and run the command again" if full else "check the path"
         raise LoopfoldError(f"cannot write {path}: {first_line(error)}; {remedy}") from None
 
@@ -32,22 +39,56 @@ def make_folder(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which replaces `path` once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with writing(path):
+def atomic(path: Path, through_links: bool = True) -> Iterator[Path]:
+    """Yields a file to write, which takes the place and permissions of `path` once it is whole.
+
+    A pipe or a device is written directly. A folder's own files are not written `through_links`,
+    since a link there, as in the hub's cache, leads to a file that another model may share.
+    """
+    with writing(path):
+        old = path.stat() if path.exists() else None
+        if old and not stat.S_ISREG(old.st_mode):
+            yield path
+            return
+        if old and through_links and not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, "it is read-only")
+        target = Path(os.path.realpath(path)) if through_links else path
+        partial = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex[:12]}.partial")
+        partial.touch(0o600 if old else 0o666, exist_ok=False)
+        try:
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
+            if old and through_links and old.st_nlink != 1:  # a rename would miss its other names
+                shutil.copyfile(partial, path)
+                return
+            if old:
+                _take_permissions(partial, old)
+            partial.replace(target)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _take_permissions(path: Path, old: os.stat_result) -> None:
+    """As far as the system allows: only root gives a file away, and FAT has no modes."""
+    for owner in (-1, old.st_uid) if os.name == "posix" else ():
         with suppress(OSError):
-            partial.unlink()
+            os.chown(path, owner, old.st_gid)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+def remove_partials(folder: Path, *names: str) -> None:
+    """What a killed process left of these files. Only for the holder of the folder's lock."""
+    with writing(folder):
+        for name in names:
+            for path in folder.glob(f".{name}*.partial"):
+                path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
+    with atomic(path, through_links=False) as partial:
         partial.write_bytes(text.encode())
 
 
@@ -64,9 +105,33 @@ def read_json(path: Path) -> Any:
         raise LoopfoldError(f"cannot read {path}: {first_line(error)}; restore it") from None
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, shape: dict[str, Any] | None = None) -> dict[str, Any]:
     """What `write_record` was given."""
-    return versioned(read_json(path), path)
+    record = versioned(read_json(path), path)
+    require_shape(record, shape or {}, path)
+    return record
+
+
+def require_shape(value: Any, shape: Any, path: Path, name: str = "") -> None:
+    """Refuses a stored value that its reader could not use.
+
+    A shape is a type, a list of one shape, or a dict of shapes. In a dict, a key that ends in "?"
+    may be absent or null, and the key "*" stands for every key.
+    """
+    kind = type(shape) if isinstance(shape, list | dict) else shape
+    is_finite = not isinstance(value, float) or math.isfinite(value)
+    require(
+        isinstance(value, kind) and is_finite,
+        f"{path} is damaged: its {name[1:]} is {'missing' if value is None else 'wrong'}; "
+        "restore the file",
+    )
+    if isinstance(shape, list):
+        for number, item in enumerate(value):
+            require_shape(item, shape[0], path, f"{name}.{number}")
+    for pattern, inner in shape.items() if isinstance(shape, dict) else ():
+        for key in value if pattern == "*" else [pattern.removesuffix("?")]:
+            if value.get(key) is not None or not pattern.endswith("?"):
+                require_shape(value.get(key), inner, path, f"{name}.{key}")
 
 
 def versioned(data: Any, path: Path) -> dict[str, Any]:

@@ -55,7 +55,9 @@ def test_a_wholly_masked_row_is_finite_in_half_precision(dtype, attention):
 
 @pytest.mark.parametrize("layout", ["2", "1-1/2-1", "1-1x3e/2-1/4"])
 def test_a_wholly_masked_row_has_finite_gradients_under_float16_autocast(layout):
-    config = ModelConfig(layout=layout, width=32, vocab_size=VOCABULARY, encoder=loopfold.EncoderConfig())
+    config = ModelConfig(
+        layout=layout, width=32, vocab_size=VOCABULARY, encoder=loopfold.EncoderConfig()
+    )
     model = randomised(config, torch.float32)
     with torch.autocast("cpu", torch.float16):
         out = model(random_ids(3, 9), torch.arange(9) < torch.tensor([[9], [0], [4]]))

@@ -4,17 +4,22 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import loopfold
 from loopfold.cli.flags import parse
-from loopfold.errors import Interrupted, LoopfoldError, suggest
+from loopfold.errors import Interrupted, LoopfoldError, first_line, require, suggest
+from loopfold.files import DISK_FULL
 from loopfold.launch import keep_freed_memory, launched_rank
+from loopfold.progress import tell
 from loopfold.registry import COMMANDS, Command, find
 from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.report.text import BETWEEN_TEXTS, format_number, show
+from loopfold.training.signals import raising_signals
 
 _DRAWN = ("diagram", "table")  # results that are text to be shown as it is, above the figures
 
@@ -23,30 +28,54 @@ class _ToStderr(logging.Handler):
     """Looks up stderr for each message, because a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        tell(record.getMessage())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("loopfold"), _ToStderr()
     log.addHandler(handler)
     try:
-        text, status = _run(list(sys.argv[1:] if arguments is None else arguments), log)
-        if text and not launched_rank():
-            show(text)
+        with _standard_output():
+            text, status = _run(list(sys.argv[1:] if arguments is None else arguments), log)
+            if text and not launched_rank():
+                show(text)
     except LoopfoldError as error:
-        print(f"loopfold: {error}", file=sys.stderr)
+        tell(f"loopfold: {error}")
         return 2
     except Interrupted as stop:
-        print(stop, file=sys.stderr)
+        tell(stop)
         return 128 + stop.signal
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's exit complains
         return 141
     finally:
         log.removeHandler(handler)
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # Python's exit would try again, complain and change the status
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     return status
+
+
+@contextmanager
+def _standard_output() -> Iterator[None]:
+    """A full disk under any file of ours has its message already, so this one is the shell's."""
+    require(sys.stdout, "standard output is closed; send it to /dev/null instead")
+    try:
+        try:
+            yield
+        except SystemExit:  # after --help
+            sys.stdout.flush()
+            raise
+    except OSError as error:
+        require(
+            error.errno not in DISK_FULL,
+            f"cannot write the output: {first_line(error)}; free some disk space and run the "
+            "command again",
+        )
+        raise
 
 
 def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
@@ -68,15 +97,25 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
 def _call(command: Command, keywords: dict[str, Any], as_json: bool) -> tuple[str, int]:
     """Rows and generated text go to standard output as they come, unless JSON is wanted."""
     declared = {one.name: one.metadata.get("unset") for one in fields(command.options_class())}
-    if declared.get("out") == STANDARD_OUTPUT and not as_json:
-        keywords.setdefault("out", STANDARD_OUTPUT)
+    writes_rows = declared.get("out") == STANDARD_OUTPUT
+    if writes_rows and not as_json and _is_standard_output(keywords.get("out")):
+        keywords["out"] = STANDARD_OUTPUT
     if "stream" in declared:
         keywords["stream"] = keywords.get("stream", True) and not as_json
     keep_freed_memory()
-    result = find(command.function)(**keywords)
+    function = find(command.function)
+    with raising_signals("Stopped.") if writes_rows else nullcontext():
+        result = function(**keywords)
     if keywords.get("stream") or result.get("out") == str(STANDARD_OUTPUT):
         return "", 0
     return json.dumps(result) if as_json else _as_text(result), int(result.get("met") is False)
+
+
+def _is_standard_output(out: Any) -> bool:
+    """Also under a name such as /dev/stdout, where a summary would mix with the rows."""
+    with suppress(OSError, TypeError, ValueError):
+        return out is None or os.path.samestat(Path(out).stat(), os.fstat(sys.stdout.fileno()))
+    return False
 
 
 def _overview() -> str:

@@ -43,7 +43,7 @@ def write_model(model: Model, weights: dict[str, Tensor], folder: Path) -> None:
     if model.config.vocab_size and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     # The weights are written first and put in place last, so a full disk changes nothing.
-    with atomic(folder / WEIGHTS) as partial:
+    with atomic(folder / WEIGHTS, through_links=False) as partial:
         write_weights(weights, partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)

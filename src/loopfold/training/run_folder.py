@@ -12,7 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from loopfold.config.recipe import Budget
 from loopfold.config.records import differences
 from loopfold.errors import LoopfoldError, require
-from loopfold.files import make_folder, read_record, write_record, writing
+from loopfold.files import make_folder, read_record, remove_partials, write_record, writing
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints, LocalCopy
 from loopfold.training.distributed.group import world
@@ -21,6 +21,15 @@ RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study.json"
 LOCK = ".lock"
 SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
+
+_SPENT = {"steps": int, "seconds": int | float}
+_SHAPE = {
+    "settings": {"model?": dict, "recipe?": dict},
+    "result?": _SPENT | {"budget?": _SPENT},
+    "command?": str,
+    "store?": str,
+    "held_out?": [str],
+}
 
 
 @contextmanager
@@ -95,11 +104,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
         self.best = path / CHECKPOINTS / "best"
         self.tokens = path / "tokens"
-        self.record: dict[str, Any] = read_record(path / RECORD) if (path / RECORD).exists() else {}
-        require(
-            not self.record or isinstance(self.record.get("settings"), dict),
-            f"{path / RECORD} is damaged; restore it, or use another --out",
-        )
+        self.record = read_record(path / RECORD, _SHAPE) if (path / RECORD).exists() else {}
 
     @classmethod
     def open(cls, path: Path, settings: dict[str, Any]) -> Self:
@@ -128,12 +133,17 @@ class RunFolder:
         world().on_rank_zero(lambda: (self.path / PROBE).unlink(missing_ok=True))
 
     def resume(self, local_copy: LocalCopy) -> dict[str, Any] | None:
+        world().on_rank_zero(self._remove_partials)
         state = self.checkpoints.load(local_copy)
         require(
             state or not (self.path / WEIGHTS).exists(),
             f"{self.path} has a model but no checkpoint to go on from; use another --out",
         )
         return state
+
+    def _remove_partials(self) -> None:
+        for folder in (self.path, self.best):
+            remove_partials(folder, CONFIG, WEIGHTS, TOKENIZER, RECORD, PROBE)
 
     def log(self, entry: dict[str, Any]) -> None:
         if world().is_rank_zero:

@@ -1,10 +1,11 @@
-"""Puts off Ctrl-C and SIGTERM until the loop has saved."""
+"""Puts off Ctrl-C, SIGTERM and SIGHUP until the loop has saved."""
 
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 from loopfold.errors import Interrupted
@@ -29,11 +30,22 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
 
 
+def raising_signals(message: str) -> AbstractContextManager[None]:
+    """Turns a signal into an exception, so that workers are ended and partial files removed."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise Interrupted(number, message)
+
+    return handled_by(stop)
+
+
 @contextmanager
 def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:

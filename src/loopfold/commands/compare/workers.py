@@ -11,10 +11,10 @@ import torch
 
 from loopfold.commands.evaluate import evaluate
 from loopfold.commands.options import OBJECTIVES
-from loopfold.errors import Diverged, Interrupted, LoopfoldError
+from loopfold.errors import Diverged, LoopfoldError
 from loopfold.launch import keep_freed_memory
 from loopfold.registry import find
-from loopfold.training.signals import handled_by
+from loopfold.training.signals import raising_signals
 
 
 class RunRequest(NamedTuple):
@@ -35,7 +35,8 @@ def run_all(
         yield from (_run(request, out) for request in requests)
         return
     quiet = (request._replace(keywords=request.keywords | {"quiet": True}) for request in requests)
-    with handled_by(_stop), joblib.parallel_config("loky", inner_max_num_threads=threads):
+    stoppable = raising_signals("Stopped. The same command resumes from the last checkpoints.")
+    with stoppable, joblib.parallel_config("loky", inner_max_num_threads=threads):
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
         try:
             yield from pool(joblib.delayed(_run_apart)(o, out, Path.cwd(), threads) for o in quiet)
@@ -68,8 +69,3 @@ def _run_apart(request: RunRequest, out: Path, cwd: Path, threads: int) -> tuple
     keep_freed_memory()
     with chdir(cwd):
         return _run(request, out)
-
-
-def _stop(signal: int, frame: Any) -> None:
-    """The workers are ended by an exception in this process, so a signal must become one."""
-    raise Interrupted(signal, "Stopped. The same command resumes from the last checkpoints.")

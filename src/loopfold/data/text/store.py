@@ -7,10 +7,18 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from loopfold.data.files.sources import fingerprint
 from loopfold.data.text.documents import TextPiece, read_pieces
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.files import (
+    atomic,
+    make_folder,
+    read_record,
+    remove_partials,
+    write_record,
+    write_text,
+)
 from loopfold.progress import ReportProgress
 
 MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
@@ -18,6 +26,9 @@ UNFINISHED = ".unfinished"
 MIN_TOKENS = 40
 HELD_OUT_SHARE, MAX_HELD_OUT, MAX_HELD_OUT_SPANS = 0.05, 1 << 16, 16
 BATCH_CHARACTERS = 1 << 20
+
+_SPLIT = {"spans": [[int]], "bytes_per_token": int | float}
+_SHAPE = {"source": dict, "tokens": int, "train": _SPLIT, "valid": _SPLIT, "checksum?": str}
 
 
 @dataclass(frozen=True)
@@ -45,10 +56,17 @@ def is_store(folder: Path) -> bool:
 
 def open_store(folder: Path) -> Store:
     try:
-        manifest, tokenizer = read_record(folder / MANIFEST), given_tokenizer(str(folder))
+        manifest, tokenizer = read_record(folder / MANIFEST, _SHAPE), given_tokenizer(str(folder))
         tokens = np.memmap(folder / TOKENS, dtype=_dtype(tokenizer), mode="r")
         require(len(tokens) == manifest["tokens"], f"{TOKENS} is cut off")
+        require(
+            manifest.get("checksum") in (None, _checksum(folder)),  # release 1 stored none
+            f"{TOKENS} or {TOKENIZER} has changed since it was written",
+        )
         train, valid = (Split(tokens, end=tokenizer.end, **manifest[s]) for s in ("train", "valid"))
+        for split in (train, valid):
+            fits = all(0 <= start < stop <= len(tokens) for start, stop in split.spans)
+            require(fits and split and split.bytes_per_token > 0, f"{MANIFEST} has a wrong split")
         return Store(tokenizer, train, valid, manifest["source"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = first_line(error).partition(";")[0]
@@ -66,6 +84,7 @@ def claim_folder(folder: Path) -> None:
             f"{folder} has a {name}, which would be overwritten; use another --out",
         )
     write_text(folder / UNFINISHED, "")
+    remove_partials(folder, TOKENS, TOKENIZER, MANIFEST)
 
 
 def build_store(
@@ -94,7 +113,8 @@ def build_store(
             file.flush()
             splits["train"]["spans"], splits["valid"] = _hold_out(partial, size, tokenizer)
     write_text(folder / TOKENIZER, tokenizer.to_json())
-    write_record(folder / MANIFEST, {"source": source, "tokens": size, **splits})
+    manifest = {"source": source, "tokens": size, "checksum": _checksum(folder), **splits}
+    write_record(folder / MANIFEST, manifest)
     (folder / UNFINISHED).unlink()
     return open_store(folder)
 
@@ -133,6 +153,10 @@ def whole_split(file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token
 
 def name_files(files: Sequence[Path]) -> str:
     return f"{files[0]} and {len(files) - 1} more files" if len(files) > 1 else str(files[0])
+
+
+def _checksum(folder: Path) -> str:
+    return fingerprint([folder / TOKENS, folder / TOKENIZER])
 
 
 def _dtype(tokenizer: Tokenizer) -> str:
