@@ -70,3 +70,21 @@ def test_an_export_replaces_only_an_export(trained, classifier, tmp_path):
     with pytest.raises(LoopfoldError, match="is an encoder"):
         loopfold.export(classifier, out=tmp_path / "other", format="transformers")
     assert contents(run) == before
+
+
+def test_an_argument_is_honoured_or_refused(trained, tmp_path):
+    loopfold.export(trained, out=tmp_path)
+    model, ids = loopfold.TransformersModel.from_pretrained(tmp_path), random_ids(2, 4)
+    mask = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]])
+    usual = {"position_ids": (mask.cumsum(1) - 1).clamp_min(0), "output_attentions": False}
+    (logits,) = model(ids, mask, return_dict=False, inputs_embeds=None, **usual)
+    assert torch.equal(logits, model(ids, mask).logits)
+    for arguments, message in [
+        ({"loop": 1}, "'loop'; did you mean loops"),
+        ({"output_hidden_states": True}, "does not support output_hidden_states"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "packing"),
+    ]:
+        with pytest.raises(LoopfoldError, match=message):
+            model(ids, **arguments)
+    with pytest.raises(ValueError, match="'loop'"):
+        model.generate(ids, max_new_tokens=1, loop=1)

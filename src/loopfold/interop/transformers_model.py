@@ -1,14 +1,16 @@
 """The classes behind an exported folder: a thin shell of transformers around our model."""
 
 from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.schedule import LoopsOrAuto, depth_of
-from loopfold.errors import require, require_extra
+from loopfold.errors import LoopfoldError, require, require_extra, suggest
 from loopfold.interop import exported
 from loopfold.models.language import LanguageModel
 from loopfold.nn.cache import Cache
@@ -21,6 +23,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast  # noqa: E402
 # The name of the output's cache field depends on the version of transformers.
 _OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
 _CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+
+# Arguments that transformers' generate and Trainer, tokenizers or PEFT pass to any model.
+_HARMLESS = ("cache_position", "num_items_in_batch", "token_type_ids")
+_UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states")
 
 
 class _Cache(Cache):
@@ -73,8 +79,13 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
         logits_to_keep: int = 0,
         loops: LoopsOrAuto = None,
         threshold: float | None = None,
-        **unused: Any,
-    ) -> CausalLMOutputWithPast:
+        position_ids: Tensor | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> CausalLMOutputWithPast | tuple[Any, ...]:
+        _require_harmless(others)
+        if position_ids is not None:
+            _require_consecutive(position_ids, attention_mask)
         cache = past_key_values if cache is None else cache
         require(
             cache is None or isinstance(cache, _Cache),
@@ -90,4 +101,24 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
         if labels is not None:
             logits, targets = outputs["logits"][:, :-1].flatten(0, 1), labels[:, 1:].flatten()
             outputs["loss"] = F.cross_entropy(logits.float(), targets) + aux_loss
-        return CausalLMOutputWithPast(**outputs, **{_CACHE: cache})
+        output = CausalLMOutputWithPast(**outputs, **{_CACHE: cache})
+        return output.to_tuple() if return_dict is False else output
+
+
+def _require_harmless(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in _UNSUPPORTED:
+            require(value is None or value is False, f"this model does not support {name}")
+        elif name not in _HARMLESS:
+            known = list(signature(TransformersModel.forward).parameters)[1:-1]
+            raise LoopfoldError(f"unknown argument {name!r}; {suggest(name, known)}")
+
+
+def _require_consecutive(positions: Tensor, mask: Tensor | None) -> None:
+    """The model numbers the real tokens itself, so it cannot keep packed sequences apart."""
+    real = torch.ones_like(positions) if mask is None else mask[:, -positions.shape[1] :]
+    for row, kept in zip(positions.expand_as(real), real.bool(), strict=True):
+        require(
+            (row[kept].diff() == 1).all(),
+            "position_ids must count the real tokens one by one; packing is not supported",
+        )
