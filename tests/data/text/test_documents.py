@@ -14,6 +14,7 @@ from tests.support import prose
 TEXT = prose(40)
 RECORDS = [{"id": n, "text": prose(3, n)} for n in range(5)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+LONG_WINDOW = b"\x28\xb5\x2f\xfd\x00\xa8\x11\x00\x00hi"  # a zstd frame with a window of 2 GiB
 
 
 def zstd(data):
@@ -103,6 +104,7 @@ def test_a_long_document_comes_in_bounded_pieces(text, tmp_path):
         ("a.jsonl", b'{"text": "x"}\n{"text": 3}', "line 2: 'text' holds 3"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "cut off"),
         ("a.txt.zst", zstd(TEXT.encode())[:-20], "cut off"),
+        ("a.txt.zst", LONG_WINDOW, "compressed with --long"),
         ("a.parquet", parquet(RECORDS)[:-20], "as Parquet"),
         ("a.txt", TEXT.encode("utf-16")[:-1], "cut off"),
         ("a.txt", TEXT.encode() + b"\n\xe9", "line \\d+: .*save the file as UTF-8"),
@@ -125,7 +127,7 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
     (tmp_path / "cover.png").write_bytes(bytes(range(256)))
     found = find_files([tmp_path, tmp_path / "b.txt"], skip=[tmp_path / "out"])
     assert [path.name for path in found] == ["a.md", "b.txt", "c.txt"]
-    assert "cover.png" in caplog.text
+    assert "cover.png" in caplog.text and "b.txt is, is read once" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["—" * 20, "„Das ist groß“, sagte er.", "« un café\xa0» à l’été"])

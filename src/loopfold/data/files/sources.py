@@ -5,6 +5,7 @@ import hashlib
 import io
 import logging
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -40,6 +41,8 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
                 yield file
     except (OSError, EOFError, zlib.error) as error:
         remedy = "check the file" if getattr(error, "errno", None) else "it is damaged or cut off"
+        if "requires too much memory" in str(error):  # pyarrow's zstd has a window of 128 MiB
+            remedy = "it was compressed with --long, so unpack it first with zstd -d --long=31"
         raise LoopfoldError(f"cannot read {path}: {first_line(error)}; {remedy}") from None
 
 
@@ -64,7 +67,11 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
             require(path.is_file(), f"{path} is a pipe or a device; save its text to a file first")
             require(path.stat().st_size, f"{path} is empty; give a file with text in it")
             found.append(path)
-    return list({path.resolve(): path for path in found}.values())
+    distinct = {path.resolve(): path for path in found}
+    if len(distinct) < len(found):
+        repeated = Counter(path.resolve() for path in found).most_common(1)[0][0]
+        log.warning("A file that is named more than once, as %s is, is read once.", repeated)
+    return list(distinct.values())
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
