@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
-from numbers import Real
 from typing import Literal, NamedTuple
 from unicodedata import normalize
 
@@ -12,8 +11,16 @@ import numpy as np
 import pandas as pd
 
 from loopfold.data.files import dates
-from loopfold.data.files.numbers import GAPS, looks_numeric, number, telling_mark
-from loopfold.data.files.records import as_text
+from loopfold.data.files.numbers import (
+    ALL_GAPS,
+    StoredNumber,
+    is_doubtful,
+    looks_numeric,
+    may_group_by_points,
+    number,
+    telling_mark,
+)
+from loopfold.data.files.records import as_cell
 from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.mechanisms import Array
 
@@ -22,13 +29,12 @@ Kind = Literal["numbers", "dates", "categories", "empty"]
 # A column holds numbers or dates, and its other cells are mistakes, in either of two cases:
 MANY, MOSTLY = 12, 0.8  # it has over 12 distinct cells, and 80% of those fit;
 SOME, NEARLY_ALL = 6, 0.95  # it has over 6, and 95% of its rows fit.
-ALL_GAPS = GAPS | {"--", "\u2013", "\u2014", ".", "n.a.", "n.a", "<na>", "nat", "nil", "\\n"}
-ALL_GAPS |= {"missing", "(blank)", "(null)", "#null!", "#div/0!", "#value!", "#num!", "#ref!"}
 _UNKNOWN = frozenset(["unknown", "not available", "not applicable", "tbd"])  # gaps, or a category
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ["inf", "-inf", "infinity", "-infinity"], np.inf
 )
-_PLAIN = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")  # as Python writes a float
+_CODE = re.compile(r"0\d+")
+_DECIMALS = re.compile(r"\d+[.,](\d*[1-9]0*)")
 
 
 class Dialect(NamedTuple):
@@ -54,10 +60,19 @@ class Column:
     """A column's cells. Each distinct one is parsed only once."""
 
     def __init__(
-        self, name: str, cells: pd.Series, place: Callable[[int], str], typed: bool
+        self,
+        name: str,
+        cells: pd.Series,
+        place: Callable[[int], str],
+        typed: bool = False,
+        doubts_points: bool = False,
     ) -> None:
-        """`typed` means that the source stored numbers as numbers, so they have decimal points."""
-        self.name, self.cells, self.place, self.typed = name, cells, place, typed
+        """`typed` means that the file could have stored a number where it stores a text.
+
+        `doubts_points` means that its kind of file often has decimal commas.
+        """
+        self.name, self.cells, self.place = name, cells, place
+        self.typed, self.doubts_points = typed, doubts_points
         self.stored_as: Kind | None = None
         if isinstance(cells.dtype, pd.CategoricalDtype):
             self.stored_as = "categories"
@@ -68,14 +83,30 @@ class Column:
     def _written(self) -> tuple[np.ndarray, list[str]]:
         """Each row's index into the distinct cells, and those cells as text."""
         filled = self.cells.astype(object).where(self.cells.notna(), None)
-        codes, texts = pd.factorize(np.array([as_text(cell) for cell in filled], object))
-        return codes, list(texts)
+        distinct: dict[tuple[type, str], int] = {}  # the number 1.234 is not the text 1.234
+        cells = (cell if isinstance(cell, StoredNumber) else as_cell(cell) for cell in filled)
+        codes = [distinct.setdefault((type(cell), cell), len(distinct)) for cell in cells]
+        return np.array(codes, np.intp), [cell for _, cell in distinct]
 
     @cached_property
     def texts(self) -> list[str]:
         """The distinct cells, with "" for every spelling of a gap."""
-        cleaned = (" ".join(normalize("NFKC", text).split()) for text in self._written[1])
-        return ["" if text.lower() in ALL_GAPS else text for text in cleaned]
+
+        def cleaned(cell: str) -> str:
+            text = " ".join(normalize("NFKC", cell).split())
+            return "" if text.lower() in ALL_GAPS else text
+
+        return [
+            cell if isinstance(cell, StoredNumber) else cleaned(cell) for cell in self._written[1]
+        ]
+
+    @cached_property
+    def is_literal(self) -> bool:
+        """Whether its categories are to be taken as spelled, as the versions 1.1 and 1.10 are."""
+        if self.stored_as:
+            return self.stored_as == "categories"
+        decimals = {found[1] for found in map(_DECIMALS.fullmatch, self.texts) if found}
+        return len(set(map(len, decimals))) > 1 and any(d.endswith("0") for d in decimals)
 
     @cached_property
     def kind(self) -> Kind:
@@ -92,7 +123,10 @@ class Column:
             by_rows = len(fits) > SOME and np.average(fits, weights=rows) >= NEARLY_ALL
             return bool(all(fits) or by_cells or by_rows)
 
-        dated = [dates.is_date(text) for text in sample]
+        stored = [isinstance(text, StoredNumber) for text in sample]
+        if self.typed and not any(stored) and any(map(_CODE.fullmatch, sample)):
+            return "categories"  # stored as text to keep their zeros, as postcodes are
+        dated = [not isinstance(text, StoredNumber) and dates.is_date(text) for text in sample]
         numeric = [text.lower() in _WORDS or looks_numeric(text) for text in sample]
         if all(dated) or (prevail(dated) and not prevail(numeric)):
             return "dates"
@@ -102,7 +136,7 @@ class Column:
     def dialect(self) -> Dialect:
         """The dialect that the column's own cells show."""
         if self.stored_as is None and self.kind == "numbers":
-            return Dialect(mark=telling_mark(t for t in self.texts if not self._is_stored(t)))
+            return Dialect(mark=telling_mark(self.texts))
         if self.stored_as is None and self.kind == "dates":
             return Dialect(day_first=dates.is_day_first(self.texts))
         return Dialect()
@@ -121,27 +155,16 @@ class Column:
         return values
 
     def _written_numbers(self, mark: str | None) -> Array:
-        if mark in (None, "."):
-            with suppress(ValueError):  # the usual case, and many times faster
-                return np.array([float(text or "nan") for text in self.texts])[self._written[0]]
         if mark in (None, "both"):
+            asks = mark == "both" or self.doubts_points or may_group_by_points(self.texts)
             self._refuse_any(
-                lambda text: self._is_doubtful(text) and (mark == "both" or "," in text),
+                lambda text: ("," in text or (asks and "." in text)) and is_doubtful(text),
                 "has a mark that may be for decimals or for thousands; say which with --decimal",
             )
-        return self._parsed(
-            lambda text: _WORDS.get(text.lower(), self._number(text, mark)), "number"
-        )
-
-    def _is_stored(self, text: str) -> bool:
-        return self.typed and bool(_PLAIN.fullmatch(text))
-
-    def _is_doubtful(self, text: str) -> bool:
-        readings = {self._number(text, mark) for mark in ".,"}
-        return len(readings - {None}) > 1
-
-    def _number(self, text: str, mark: str | None) -> float | None:
-        return float(text) if self._is_stored(text) else number(text, "," if mark == "," else ".")
+        if mark != ",":
+            with suppress(ValueError):  # the usual case, and many times faster
+                return np.array([float(text or "nan") for text in self.texts])[self._written[0]]
+        return self._parsed(lambda text: _WORDS.get(text.lower(), _number(text, mark)), "number")
 
     def days(self, dialect: Dialect) -> Array:
         """Days since 1970."""
@@ -163,28 +186,35 @@ class Column:
             is_plain = re.fullmatch(
                 r"-?(0|[1-9]\d{0,13})([.,]\d+)*", text
             )  # not a code such as 007
-            value = self._number(text, dialect.mark) if is_plain else None
+            value = _number(text, dialect.mark) if is_plain else None
             return text.casefold().removesuffix(".") if value is None else f"{value:.15g}"
 
         codes, written = self._written
-        return np.array(written if literal else list(map(name, self.texts)), object)[codes]
+        return np.array(list(map(str, written) if literal else map(name, self.texts)), object)[
+            codes
+        ]
 
     def _parsed(self, parse: Callable[[str], float | None], what: str) -> Array:
-        values = {
-            text: np.nan if not text or text.lower() in _UNKNOWN else parse(text)
-            for text in self.texts
-        }
-        self._refuse_any(
-            lambda text: values[text] is None,
-            f"is not a {what} in the form of the column's others; mend it, or leave it empty",
-        )
-        return np.array([values[text] for text in self.texts], float)[self._written[0]]
+        values = [np.nan if not t or t.lower() in _UNKNOWN else parse(t) for t in self.texts]
+        if None in values:
+            self._refuse(
+                values.index(None),
+                f"is not a {what} in the form of the column's others; mend it, or leave it empty",
+            )
+        return np.array(values, float)[self._written[0]]
 
     def _refuse_any(self, is_wrong: Callable[[str], bool], complaint: str) -> None:
         for code, text in enumerate(self.texts):
             if is_wrong(text):
-                place = self.place(int((self._written[0] == code).argmax()))
-                raise LoopfoldError(f"{place}: {text!r:.40} {complaint}")
+                self._refuse(code, complaint)
+
+    def _refuse(self, code: int, complaint: str) -> None:
+        place = self.place(int((self._written[0] == code).argmax()))
+        raise LoopfoldError(f"{place}: {self.texts[code]!r:.40} {complaint}")
+
+
+def _number(text: str, mark: str | None) -> float | None:
+    return number(text, "," if mark == "," else ".")
 
 
 def frame_columns(frame: pd.DataFrame) -> list[Column]:
@@ -192,7 +222,6 @@ def frame_columns(frame: pd.DataFrame) -> list[Column]:
         name, cells = frame.columns[index], frame.iloc[:, index].infer_objects()
         require(cells.dtype.kind != "c", "Complex data not supported")
         cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
-        typed = cells.dtype == object and any(isinstance(c, Real) and c == c for c in cells)
-        return Column(str(name), cells, lambda row: f"row {row}, column {name!r}", typed)
+        return Column(str(name), cells, lambda row: f"row {row}, column {name!r}")
 
     return [column(index) for index in range(frame.shape[1])]

@@ -15,7 +15,7 @@ from loopfold.tabular.cross_validation import cross_validate
 from loopfold.tabular.estimators import MAX_CLASSES, LoopedClassifier, LoopedRegressor
 from loopfold.tabular.features import Reading, dialect_for, encode, reading_of
 from loopfold.tabular.options import Table
-from loopfold.tabular.table_file import TableFile, class_names, is_identifier
+from loopfold.tabular.table_file import TableFile, class_names, is_identifier, open_table
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def table(options: Table) -> Result:
         options.decimal and {"point": ".", "comma": ","}[options.decimal],
         options.dates and options.dates == "day-first",
     )
-    file = TableFile(options.file, given, options.encoding)
+    file = open_table(options.file, given, options)
     require(options.target, f"name the column to predict in --target: {', '.join(file.names):.400}")
     column = file.chosen(options.target)
     target = _target(column, file, options)
@@ -58,7 +58,7 @@ def table(options: Table) -> Result:
     )
     examples = x[target.known], target.values[target.known]
     if options.new is not None:
-        asked = TableFile(options.new, given, options.encoding)
+        asked = open_table(options.new, given, options)
         rows = np.arange(asked.rows)
         x = _new_rows(asked, readings)
     elif target.known.all():

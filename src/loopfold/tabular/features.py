@@ -25,7 +25,7 @@ class Reading(TypedDict):
 
 def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Reading:
     """`around` is the file's dialect, which settles what the column's own cells leave open."""
-    kind, literal = kind or column.kind, column.stored_as == "categories"
+    kind, literal = kind or column.kind, column.is_literal
     mark, day_first = dialect = column.dialect.otherwise(around)
     counts = Counter(column.categories(dialect, literal) if kind == "categories" else ())
     ordered = dict(sorted(counts.items(), key=lambda level: (-level[1], level[0])))

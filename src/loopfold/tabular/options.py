@@ -36,6 +36,8 @@ class Table(Options, kw_only=False):
     ignore: tuple[str, ...] = option("Columns to leave out.", ())
     keep: tuple[str, ...] = option("Columns to use although they look like identifiers.", ())
     categories: tuple[str, ...] = option("Columns of numbers or dates to read as categories.", ())
+    sheet: str | None = option("The sheet of a workbook.", unset="the first")
+    header: bool | None = option("Whether the files name their columns.", unset="inferred")
     decimal: Literal["point", "comma"] | None = option("The decimal mark.", unset="inferred")
     dates: Literal["day-first", "month-first"] | None = option(
         "How to read 01/02/2024.", unset="inferred"

@@ -4,7 +4,6 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +11,13 @@ import numpy as np
 import pandas as pd
 
 from loopfold.data.files.names import IDENTIFIER, find_column, given_column, no_column, plain
-from loopfold.data.files.numbers import looks_numeric, number
-from loopfold.data.files.rows import CellTable, read_table
-from loopfold.tabular.columns import ALL_GAPS, Column, Dialect
+from loopfold.data.files.numbers import StoredNumber, number
+from loopfold.data.files.rows import read_table
+from loopfold.data.files.workbook import has_sheet
+from loopfold.errors import LoopfoldError, require
+from loopfold.tabular.columns import Column, Dialect
 from loopfold.tabular.features import Reading, encode
+from loopfold.tabular.options import Table
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +25,34 @@ DISTINCT_SHARE = 0.9  # of a column's cells must differ for it to be an identifi
 _IDENTIFYING_END = re.compile(
     r"[a-z](I[dD]|No)$|(?i:(er|nt|ee|ct|on|em)id|number|[\W_](key|no|nr))$"
 )
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale):?", re.I)
 _TIME = re.compile(r"year|month|week|day|hour|time|period|step")
 
 
 class TableFile:
-    def __init__(self, path: Path, given: Dialect, encoding: str | None = None) -> None:
-        table = _without_margins(read_table(path, encoding))
-        self.path, self.names, self.rows = path, table.names, len(table.places)
+    def __init__(
+        self,
+        path: Path,
+        given: Dialect,
+        encoding: str | None = None,
+        header: bool | None = None,
+        sheet: str | None = None,
+    ) -> None:
+        table = read_table(path, encoding, header, sheet)
+        self.path, self.rows, self._sheet_hint = path, len(table.places), table.sheet_hint
+        require(
+            len(table.names) > 1 or not table.sheet_hint,
+            f"{path} has no table on its first sheet{table.sheet_hint}",
+        )
+        self._given_names, self.names = table.names, _distinct(table.names, path)
         self.columns = [
-            Column(name, pd.Series(cells, dtype=object), partial(table.place, index), table.typed)
-            for index, (name, cells) in enumerate(zip(table.names, table.columns, strict=True))
+            Column(
+                name,
+                pd.Series(cells, dtype="category" if name in table.categories else object),
+                partial(table.place, index),
+                typed=table.delimiter is None,
+                doubts_points=table.delimiter == ";",
+            )
+            for index, (name, cells) in enumerate(zip(self.names, table.columns, strict=True))
         ]
         self.dialect = given.otherwise(Dialect.common_to(self.columns))
 
@@ -41,7 +60,11 @@ class TableFile:
         return column.dialect.otherwise(self.dialect)
 
     def chosen(self, name: str) -> Column:
-        return self.columns[given_column(self.names, name, self.path)]
+        find_column(self._given_names, [name], self.path)  # refuses a name that several have
+        try:
+            return self.columns[given_column(self.names, name, self.path)]
+        except LoopfoldError as error:
+            raise LoopfoldError(f"{error}{self._sheet_hint}") from None
 
     def matching(self, others: Sequence[Column]) -> list[Column]:
         """Its columns that have the names of another file's."""
@@ -58,42 +81,34 @@ class TableFile:
             return list(column.cells)
 
         def rewritten(cell: str) -> str:
-            is_marked = "," in cell or ("." in cell and not column.typed)
+            is_marked = not isinstance(cell, StoredNumber) and ("," in cell or "." in cell)
             value = number(cell, ",") if is_marked else None
             return cell if value is None else f"{value:.15g}"
 
         return list(map(rewritten, column.cells))
 
 
-def _without_margins(table: CellTable) -> CellTable:
-    """Leaves out a row of units below the header, and a row of totals at the end."""
-    if len(table.places) < 3:
-        return table
-    units, totals = _begins_with_units(table), _ends_in_totals(table)
-    for found, row, what in (units, 0, "units"), (totals, -1, "totals"):
-        if found:
-            log.warning("%s, %s holds %s, and is left out.", table.path, table.places[row], what)
-    kept = slice(int(units), len(table.places) - totals)
-    return replace(table, places=table.places[kept], columns=[c[kept] for c in table.columns])
+def open_table(path: Path, given: Dialect, options: Table) -> TableFile:
+    """One of the command's two files. --sheet is for each of them that has such a sheet."""
+    sheet, other = options.sheet, options.new if path == options.file else options.file
+    if sheet and other and not has_sheet(path, sheet) and has_sheet(other, sheet):
+        sheet = None
+    return TableFile(path, given, options.encoding, options.header, sheet)
 
 
-def _begins_with_units(table: CellTable) -> bool:
-    """Whether the first row has words or dashes above numbers, and nothing above other cells."""
-    heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in table.columns]
-    units = [cell for cell, numeric in heads if numeric]
-    others = [cell for cell, numeric in heads if not numeric]
-    worded = any(cell.lower() not in ALL_GAPS for cell in units)
-    return (
-        sum(map(bool, units)) > 1
-        and not any(map(looks_numeric, units))
-        and (worded or (set(units) == {"-"} and set(others) == {""}))
-        and all(cell in ("", "-") or cell[0] in "([" for cell in others)
-    )
-
-
-def _ends_in_totals(table: CellTable) -> bool:
-    cells = next((cells for cells in table.columns if cells[-1]), ("",))
-    return bool(_TOTAL.fullmatch(cells[-1])) and cells.count(cells[-1]) == 1
+def _distinct(names: list[str], path: Path) -> list[str]:
+    """The second column called "x" becomes "x (2)"."""
+    distinct: dict[str, str] = {}
+    counts = Counter[str]()
+    for name in names:
+        own = name
+        while own in distinct:
+            counts[name] += 1
+            own = f"{name} ({counts[name] + 1})"
+        distinct[own] = name
+    if renamed := [own for own, name in distinct.items() if own != name]:
+        log.warning("%s repeats names of columns, so it gets %.200s.", path, ", ".join(renamed))
+    return list(distinct)
 
 
 def is_identifier(column: Column, reading: Reading) -> bool:

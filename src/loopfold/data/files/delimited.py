@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from loopfold.data.files.grid import SNIFFED_ROWS, Line
+from loopfold.data.files.header import is_header, names_numbers
 from loopfold.data.files.names import is_known_name
-from loopfold.data.files.numbers import looks_numeric
+from loopfold.data.files.numbers import GAPS, looks_numeric
 from loopfold.errors import LoopfoldError
 
 DELIMITERS = "\t;,|"  # in a tie the first wins, since commas also occur in numbers
 MAX_LINE = 1 << 24  # characters, in a line or in a quoted cell
+ROW_NAMES = "row index"
 
 _QUOTED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
 _HINT = re.compile(r'"?sep=(.)"?\n')  # names the delimiter for Excel
@@ -39,11 +41,34 @@ class Delimited:
         hint = _HINT.fullmatch(sample[0]) if sample else None
         self.skipped = 1 if hint else 0
         self.delimiter = hint[1] if hint else _delimiter(sample)
+        if self.delimiter == _NO_DELIMITER and _is_spaced(sample, path):
+            self.delimiter = " "
         self.escape = _escape(lines, self.delimiter)
         self.quoted = bool(self.escape) or self._is_quoted(sample[self.skipped :])
+        self.has_row_names = self._has_row_names(sample[-1] if sample else "")
 
     def __iter__(self) -> Iterator[Line]:
         """A blank line has no cells."""
+        lines = self._parsed()
+        if self.has_row_names:
+            number, names = next(line for line in lines if line[1])
+            yield number, [ROW_NAMES, *names]
+        yield from lines
+
+    def _has_row_names(self, line: str) -> bool:
+        """Whether each row begins with a name of its own that the header omits, as R writes it."""
+        if self.delimiter == "," and not line.startswith('"'):  # it may be a decimal comma
+            return False
+        first, *rows = [cells for _, cells in islice(self._parsed(), SNIFFED_ROWS) if cells] or [[]]
+        return (
+            {len(cells) for cells in rows} == {len(first) + 1}
+            and (len(first) > 1 and any(cells[-1] for cells in rows))
+            and len({cells[0] for cells in rows}) == len(rows)
+            and is_header(first, [cells[1:] for cells in rows])
+            and not (names_numbers(rows[0], rows[1:]) or any(map(is_known_name, rows[0])))
+        )
+
+    def _parsed(self) -> Iterator[Line]:
         lines, copy = tee(islice(self.lines(), self.skipped, None))
         quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = _reader(lines, self.delimiter, quoting=quoting, escapechar=self.escape)
@@ -53,7 +78,8 @@ class Delimited:
                 record = list(islice(copy, 1 + self.skipped + reader.line_num - number))
                 if len(record) > 1:  # only a well-formed cell may span lines, or rows could merge
                     next(_reader(record, self.delimiter, strict=True, escapechar=self.escape))
-                if not (len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0])):
+                is_comment = self.delimiter == " " and record[0].startswith("#")
+                if not (is_comment or (len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0]))):
                     yield number, cells if "".join(record).strip() else []
                 number += len(record)
         except csv.Error:
@@ -115,6 +141,25 @@ def _delimiter(sample: list[str]) -> str:
             if fit > most and not _is_prose(rows, sample, delimiter):
                 best, most = delimiter, fit
     return best
+
+
+def _is_spaced(sample: list[str], path: Path) -> bool:
+    """Whether spaces part the columns of a table, and not the words of a text."""
+    lines = (line.strip() for line in sample if not line.startswith("#"))
+    try:
+        first, *rows = _reader(lines, " ")
+    except (csv.Error, ValueError):
+        return False
+    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+    if width < 2 or count < 0.9 * len(rows) or len(first) < max(2, width - 1):
+        return False
+    cells = list(chain(*rows))
+    coded = sum(cell.lower() in GAPS or any(map(str.isdigit, cell)) for cell in cells)
+    named = (
+        not any(map(looks_numeric, first)) and names_numbers(first, rows) and len(first) == width
+    )
+    quoted = '" "' in sample[0]
+    return 2 * coded > len(cells) or named or quoted or path.suffix.lower() in (".data", ".dat")
 
 
 def _is_prose(rows: list[list[str]], sample: list[str], delimiter: str) -> bool:

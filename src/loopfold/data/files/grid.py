@@ -1,20 +1,19 @@
 """Finds the table in a grid of cells: below any title, with or without a header."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
-from statistics import median
 
-from loopfold.data.files.names import TEXTS, is_known_name, plain
-from loopfold.data.files.numbers import GAPS, looks_numeric
+from loopfold.data.files.header import count_titles, is_header, is_in_doubt
+from loopfold.data.files.names import is_known_name
+from loopfold.data.files.numbers import stripped
 from loopfold.errors import require
 
 log = logging.getLogger(__name__)
 
 SNIFFED_ROWS = 200
-MAX_TITLE_ROWS = 20
 
 Line = tuple[int, list[str]]  # the number of its first line, and its cells
 
@@ -30,10 +29,16 @@ class Grid:
         rows = [cells for _, cells in sample]
         counts = Counter(map(len, rows))
         usual = max(counts, key=lambda width: (counts[width], width))
-        first = 0 if header is False else _titles(rows, usual)
-        headed = _is_header(rows[first], rows[first + 1 :]) if header is None else header
+        first = 0 if header is False else count_titles(rows, usual)
+        headed = is_header(rows[first], rows[first + 1 :]) if header is None else header
         if header is None and usual == 1 and ".txt" in path.suffixes:  # a list of texts
             headed = any(map(is_known_name, rows[first]))
+        elif header is None and is_in_doubt(rows[first], rows[first + 1 :]):
+            taken, flag = ("the header", "--no-header") if headed else ("a row", "--header")
+            log.warning(
+                "%s, %s %d: %.60r is taken for %s. If it is not, give %s.",
+                path, unit, sample[first][0], ", ".join(rows[first]), taken, flag,
+            )  # fmt: skip
         if first:
             log.info("%s: the table begins at %s %d, below a title.", path, unit, sample[first][0])
         self.header = rows[first] if headed else []
@@ -43,9 +48,10 @@ class Grid:
         span = sample[-1][0] - sample[0][0]
         self.keeps_blanks = self.width == 1 and (len(sample) < 4 or span < 2 * (len(sample) - 1))
         filled = {index for index, name in enumerate(self.header) if name}
-        self.count = 0
+        self.count, self._last = 0, deque[Line](maxlen=SNIFFED_ROWS)
         for number, cells in self._body():
             self.count += 1
+            self._last.append((number, cells))
             require(
                 len(cells) <= self.width,
                 f"{path}, {unit} {number} has {len(cells)} cells, and the table {self.width} "
@@ -58,9 +64,15 @@ class Grid:
         self.names = [named[index] or f"column {index + 1}" for index in self.kept]
 
     def __iter__(self) -> Iterator[tuple[str, list[str]]]:
-        for number, cells in self._body():
-            cells += [""] * (self.width - len(cells))
-            yield f"{self.unit} {number}", [cells[index] for index in self.kept]
+        return map(self._row, self._body())
+
+    def last_rows(self) -> list[tuple[str, list[str]]]:
+        return list(map(self._row, self._last))
+
+    def _row(self, line: Line) -> tuple[str, list[str]]:
+        number, cells = line
+        cells += [""] * (self.width - len(cells))
+        return f"{self.unit} {number}", [cells[index] for index in self.kept]
 
     def _untrimmed_width(self) -> int:
         """Without a header, a last column that is mostly empty shows only in its delimiters."""
@@ -70,7 +82,7 @@ class Grid:
     def _trimmed(self) -> Iterator[tuple[int, list[str] | None]]:
         """Each line without spaces around its cells or empty cells at its end. None if blank."""
         for number, given in self.lines:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in given]
+            cells = list(map(stripped, given))
             while cells and not cells[-1]:
                 cells.pop()
             yield number, cells if given else None
@@ -87,50 +99,3 @@ class Grid:
                 blanks, begun = [], True
             elif self.keeps_blanks and begun:
                 blanks.append(number)
-
-
-def _titles(rows: list[list[str]], width: int) -> int:
-    """How many rows stand above the table."""
-    for index, (cells, below) in enumerate(pairwise(rows[: MAX_TITLE_ROWS + 1])):
-        if any(map(is_known_name, cells)) and (len(cells) > 1 or width == 1):
-            return index
-        if index == 0 and sum(map(is_known_name, set(below))) > 1:
-            return 1  # the upper of two header rows
-        short = len(cells) == 1 and width > 2
-        if not (short or (len(cells) < width and _has_header(rows[index + 1 :], width))):
-            return 1 if width == 1 and index == 0 and plain(below[0]) in TEXTS else index
-    return min(len(rows) - 1, MAX_TITLE_ROWS)
-
-
-def _has_header(rows: list[list[str]], width: int) -> bool:
-    """Whether the first row of full width is a header."""
-    at = next((index for index, cells in enumerate(rows) if len(cells) >= width), 0)
-    return _is_header(rows[at], rows[at + 1 :])
-
-
-def _is_header(first: list[str], rows: list[list[str]]) -> bool:
-    numbers = first if first[0] else first[1:]  # pandas writes 0, 1, ... after its unnamed index
-    if len(numbers) > 1 and numbers == [str(index) for index in range(len(numbers))]:
-        return len(numbers) > 2 or not all(looks_numeric(cell) for row in rows for cell in row)
-    rows = [cells for cells in rows if cells != first]
-    columns = [
-        (name, [row[i] for row in rows if i < len(row) and row[i].lower() not in GAPS])
-        for i, name in enumerate(first)
-        if name.lower() not in GAPS
-    ]
-    if any(_is_numeric(below) and not looks_numeric(name) for name, below in columns):
-        return True
-    if any(name in below or looks_numeric(name) for name, below in columns):
-        repeated = sum(name in below for name, below in columns)
-        return sum(map(is_known_name, first)) > repeated
-    if any(map(is_known_name, first)):
-        return True
-    # Judge by length: a name has up to three words, or one word above a single column.
-    most = 3 if len(first) > 1 else 1
-    short = all(len(name.split()) <= most and name[-1] not in ".!" for name, _ in columns)
-    wordy = any(below and median(len(cell.split()) for cell in below) > 1 for _, below in columns)
-    return short and (wordy or len(first) > 1)
-
-
-def _is_numeric(cells: list[str]) -> bool:
-    return bool(cells) and sum(map(looks_numeric, cells)) >= 0.9 * len(cells)

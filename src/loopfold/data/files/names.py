@@ -28,7 +28,9 @@ LABELS = (
     "topic", "quality", "isduplicate", "score", "similarity", "rating", "stars",
 )  # fmt: skip
 WORDS = ("tokens", "words")
-TAGS = ("tags", "nertags", "labels", "label", "ner", "upos", "postags")
+SINGLE_WORDS = ("token", "word")
+SENTENCE_KEY = re.compile(r"sent(ence)?(id|idx|index|no|nr|num|number)?")
+TAGS = ("tags", "nertags", "labels", "label", "ner", "upos", "postags", "tag", "nertag")
 CONTEXTS = ("context", "passage", "paragraph", "article")
 PROMPTS = ("question", "query", "goal", "prompt", "premise", "sentence", "text", "ctx")
 ANSWERS = ("answers", "answer", "answertext")
@@ -72,7 +74,9 @@ def given_column(names: Sequence[str], name: str, where: object) -> int:
             return names.index(f"column {name}")
         if 1 <= int(name) <= len(names):
             return int(name) - 1
-    raise no_column(names, name, where, f"choose from {', '.join(names)}")
+    has_header = not all(re.fullmatch(r"column \d+", known) for known in names)
+    remedy = "" if has_header else "no header was found, so give --header, or "
+    raise no_column(names, name, where, f"{remedy}choose from {', '.join(names)}")
 
 
 def no_column(names: Sequence[str], name: str, where: object, remedy: str) -> LoopfoldError:

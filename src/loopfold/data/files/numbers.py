@@ -7,6 +7,8 @@ from unicodedata import normalize
 from loopfold.errors import require
 
 GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
+ALL_GAPS = GAPS | {"--", "\u2013", "\u2014", ".", "n.a.", "n.a", "<na>", "nat", "nil", "\\n"}
+ALL_GAPS |= {"missing", "(blank)", "(null)", "#null!", "#div/0!", "#value!", "#num!", "#ref!"}
 
 _DECORATION = re.compile(r"^'|^=\"|\"$|[$€£¥%\s'’]")
 # Babel's parse_decimal takes 1_000 and nan for numbers, and either 1,2,3 too or not +1,234.
@@ -18,8 +20,28 @@ _FORMS = {
 }
 
 
+class StoredNumber(str):
+    """The text of a cell that its file stores as a number, so that no decimal mark applies."""
+
+    __slots__ = ("value",)
+    value: float
+
+    @classmethod
+    def of(cls, text: str, value: float) -> "StoredNumber":
+        cell = cls(text)
+        cell.value = value
+        return cell
+
+
+def stripped(cell: str) -> str:
+    """Without spaces and invisible marks around it. A stored number stays one."""
+    return cell if isinstance(cell, StoredNumber) else cell.strip().strip("\ufeff\u200b")
+
+
 def number(cell: str, mark: str) -> float | None:
     """The cell's value if `mark` is the decimal mark, or None if it is then no number."""
+    if isinstance(cell, StoredNumber):
+        return cell.value
     text = _DECORATION.sub("", normalize("NFKC", cell)).replace("−", "-")
     text = re.sub(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", text)  # accountants' negatives
     if not _FORMS[mark].fullmatch(text):
@@ -42,12 +64,23 @@ def telling_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
+def is_doubtful(cell: str) -> bool:
+    """Whether its value depends on the decimal mark, as that of 1,234 or 1.234 does."""
+    return len({number(cell, mark) for mark in _FORMS} - {None}) > 1
+
+
+def may_group_by_points(cells: Iterable[str]) -> bool:
+    """Whether a column has numbers such as 950, beside which 1.201 may well mean 1201."""
+    plain = (cell for cell in cells if isinstance(cell, StoredNumber) or "." not in cell)
+    return any(abs(number(cell, ".") or 0) >= 10 for cell in plain)
+
+
 def decimal_mark(cells: Iterable[str], where: object) -> str:
     """A point if no cell decides it, but an error if that leaves a doubt, as with 1,234."""
     marked = [cell for cell in cells if "," in cell or "." in cell]
     mark = telling_mark(marked)
     require(
-        mark or not any("," in cell and looks_numeric(cell) for cell in marked),
+        mark or not any("," in cell and is_doubtful(cell) for cell in marked),
         f"{where}: commas, as in 1,234, may mark decimals or thousands; use decimal points",
     )
     return mark or "."

@@ -1,26 +1,33 @@
 """The one reader of labelled files: CSV, TSV, workbooks, JSON, Parquet, CoNLL and SQuAD."""
 
+import logging
+from collections import deque
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from loopfold.data.files.conll import conll_records, is_conll
 from loopfold.data.files.delimited import MAX_LINE, Delimited
 from loopfold.data.files.grid import SNIFFED_ROWS, Grid
+from loopfold.data.files.json_table import json_rows
+from loopfold.data.files.margins import begins_with_units, footer
 from loopfold.data.files.records import (
     JSON_NAME,
     Records,
+    as_cell,
     as_text,
-    json_records,
-    numbered,
+    parquet_categories,
     parquet_records,
 )
-from loopfold.data.files.sources import find_files, is_parquet, open_bytes, open_text
-from loopfold.data.files.workbook import WORKBOOK_MAGIC, Workbook
+from loopfold.data.files.sources import find_files, is_parquet, open_text
+from loopfold.data.files.workbook import Workbook, is_workbook
 from loopfold.errors import LoopfoldError, require
+
+log = logging.getLogger(__name__)
 
 MAX_COLUMNS = 1 << 14
 MAX_NESTING = 32
@@ -35,18 +42,54 @@ class Row(NamedTuple):
 class RowFile:
     """A file's rows. The whole file is checked when it is opened, and streamed on each pass."""
 
-    def __init__(self, path: Path, header: bool | None = None, encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        header: bool | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> None:
         require(not path.is_dir(), f"{path} is a folder; name a file in it")
         self.path = find_files([path])[0]
-        self._source = _source(path, header, encoding)
-        self.names: list[str] = self._source.names
+        book = Workbook(path, sheet) if is_workbook(path) else None
+        require(book or sheet is None, f"{path} is not a workbook, so it has no --sheet")
+        # The end of an error's message, since the table may be on another sheet.
+        self.sheet_hint = f" ({book.choice}; table takes --sheet)" if book and book.others else ""
+        try:
+            source = Grid(book, path, "row", header) if book else _source(path, header, encoding)
+            require(source.count, f"{path} has a header but no rows")
+        except LoopfoldError as error:
+            raise LoopfoldError(f"{error}{self.sheet_hint}") from None
+        self.names: list[str] = source.names
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
-        self.count = self._source.count
-        self.typed = not isinstance(getattr(self._source, "lines", None), Delimited)
-        require(self.count, f"{path} has a header but no rows")
+        self.delimiter: str | None = getattr(getattr(source, "lines", None), "delimiter", None)
+        kept = _without_margins(source, path)
+        self._rows: Callable[[], Iterator[tuple[str, list[Any]]]]
+        self._rows, self.count = lambda: islice(source, kept.start, kept.stop), len(kept)
+        if book and isinstance(source, Grid):
+            book.warn_of_merges(source.start, source.start + kept.stop - 1)
 
     def __iter__(self) -> Iterator[Row]:
-        return map(Row._make, self._source)
+        return map(Row._make, self._rows())
+
+    def grouped(self, key: int) -> "RowFile":
+        """With one row, of lists, for each run of rows in which `key` repeats or is empty."""
+
+        def groups() -> Iterator[tuple[str, list[Any]]]:
+            run: list[Row] = []
+            for row in chain(self, [None]):
+                if run and (row is None or row.cells[key] not in ("", run[0].cells[key])):
+                    columns = zip(*(member.cells for member in run), strict=True)
+                    yield (
+                        run[0].place,
+                        [c[0] if i == key else list(c) for i, c in enumerate(columns)],
+                    )
+                    run = []
+                run += [row] if row else []
+
+        file = copy(self)
+        file._rows, file.count = groups, sum(1 for _ in groups())
+        return file
 
     def place(self, row: Row, column: int) -> str:
         return f"{self.path}, {row.place}, column {self.names[column]!r}"
@@ -58,39 +101,59 @@ class CellTable:
     names: list[str]
     places: list[str]
     columns: list[tuple[str, ...]]
-    typed: bool  # whether the format stores numbers as numbers, as all but delimited text do
+    delimiter: str | None  # None for the formats that store each cell's type
+    categories: set[str]  # the columns that the file stores as categories
+    sheet_hint: str
 
     def place(self, column: int, row: int) -> str:
         return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
 
 
-def read_table(path: Path, encoding: str | None = None) -> CellTable:
+def read_table(
+    path: Path, encoding: str | None = None, header: bool | None = None, sheet: str | None = None
+) -> CellTable:
     """A whole file, by columns."""
-    file = RowFile(path, encoding=encoding)
+    file = RowFile(path, header, encoding, sheet)
     require(
         file.count * len(file.names) <= MAX_TABLE_CELLS,
         f"{path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
     )
     places, rows = zip(*file, strict=True)
-    columns = [tuple(map(str, column)) for column in zip(*rows, strict=True)]
-    return CellTable(path, file.names, list(places), columns, file.typed)
+    columns = [tuple(map(_flat, column)) for column in zip(*rows, strict=True)]
+    categories = parquet_categories(path) if is_parquet(path) else set()
+    return CellTable(
+        path, file.names, list(places), columns, file.delimiter, categories, file.sheet_hint
+    )
+
+
+def _flat(cell: Any) -> str:
+    return cell if isinstance(cell, str) else str(cell)
+
+
+def _without_margins(source: "Grid | _Fields", path: Path) -> range:
+    """The rows that are data. Each of the others is named in a warning."""
+    if source.count < 3 or len(source.names) < 2:
+        return range(source.count)
+    first, last = list(islice(source, 20)), source.last_rows()
+    has_units = begins_with_units([list(map(_flat, cells)) for _, cells in first])
+    below = footer([list(map(_flat, cells)) for _, cells in last])
+    margins = [(first[0], "units")] if has_units else []
+    for (place, _), what in margins + list(zip(last[len(last) - len(below) :], below, strict=True)):
+        log.warning("%s, %s holds %s, and is left out.", path, place, what)
+    return range(int(has_units), source.count - len(below))
 
 
 def _source(path: Path, header: bool | None, encoding: str | None) -> "Grid | _Fields":
-    with open_bytes(path) as file:
-        magic = file.read(4)
-    if magic in WORKBOOK_MAGIC:
-        return Grid(Workbook(path), path, "row", header)
     if is_parquet(path):
         return _Fields(partial(parquet_records, path), path)
     with open_text(path, encoding) as text:
         beginning = "".join(text.read(200).split())
         encoding = text.encoding  # so that no later pass detects it again
     if JSON_NAME.search(path.name) or beginning.startswith(('{"', '[{"')):
-        return _Fields(partial(_json_records, path, encoding), path)
+        return _Fields(partial(json_rows, path, encoding), path)
     lines = partial(_lines, path, encoding)
     if is_conll(path, list(islice(lines(), SNIFFED_ROWS))):
-        return _Fields(lambda: conll_records(lines(), path), path)
+        return _Fields(partial(conll_records, lines, path), path)
     return Grid(Delimited(lines, path), path, "line", header)
 
 
@@ -103,55 +166,16 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
             yield line.rstrip("\x1a")  # the end-of-file mark of DOS
 
 
-def _json_records(path: Path, encoding: str | None) -> Records:
-    with open_text(path, encoding) as file:
-        records = json_records(file, "", path)
-        first = list(islice(records, 2))
-        whole = first[0][1] if len(first) == 1 and isinstance(first[0][1], dict) else {}
-        inner, columns = whole.get("data"), list(whole.values())
-        if isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
-            yield from _unwrapped(inner, path)
-        elif columns and all(isinstance(column, dict) for column in columns):  # as pandas saves
-            for key in columns[0]:
-                yield f"row {key}", {name: column.get(key) for name, column in whole.items()}
-        else:
-            for place, record in chain(first, records):
-                require(
-                    isinstance(record, dict | str),
-                    f"{path}, {place} holds {record!r:.40}; give records with named fields",
-                )
-                yield place, record if isinstance(record, dict) else {"text": record}
-
-
-def _unwrapped(records: list[dict[str, Any]], path: Path) -> Records:
-    """The records under "data". SQuAD's are articles, and give a row for each question."""
-    if "paragraphs" not in records[0]:
-        return numbered("record", records)
-    try:
-        questions = [
-            {"id": asked.get("id"), "context": part["context"], "question": asked["question"]}
-            | ({"answers": asked["answers"]} if "answers" in asked else {})
-            for article in records
-            for part in article["paragraphs"]
-            for asked in part["qas"]
-        ]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise LoopfoldError(
-            f"{path} looks like SQuAD, but not every paragraph has a context and its qas, each "
-            f"with a question ({error!r:.60})"
-        ) from None
-    return numbered("question", questions)
-
-
 class _Fields:
     """Records as rows, with a column for every key that any of them has."""
 
     def __init__(self, records: Callable[[], Records], path: Path) -> None:
         self.records, self.path = records, path
         names: dict[str, None] = {}
-        self.count = 0
-        for _, record in records():
+        self.count, self._last = 0, deque[tuple[str, Any]](maxlen=SNIFFED_ROWS)
+        for place, record in records():
             self.count += 1
+            self._last.append((place, record))
             names.update(dict.fromkeys(record))
             require(len(names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
         require(self.count, f"{path} is empty; give a file with rows in it")
@@ -159,12 +183,17 @@ class _Fields:
         self.names = [as_text(key).strip() for key in names]
 
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
-        for place, record in self.records():
-            yield place, [self._cell(record.get(key), place, depth=1) for key in self.keys]
+        return starmap(self._row, self.records())
+
+    def last_rows(self) -> list[tuple[str, list[Any]]]:
+        return list(starmap(self._row, self._last))
+
+    def _row(self, place: str, record: dict[str, Any]) -> tuple[str, list[Any]]:
+        return place, [self._cell(record.get(key), place, depth=1) for key in self.keys]
 
     def _cell(self, value: Any, place: str, depth: int) -> Any:
         if not isinstance(value, dict | list | tuple):
-            return as_text(value)
+            return as_cell(value) if depth == 1 else as_text(value)
         require(depth < MAX_NESTING, f"{self.path}, {place} is nested over {MAX_NESTING} deep")
         if isinstance(value, dict):
             return {key: self._cell(item, place, depth + 1) for key, item in value.items()}

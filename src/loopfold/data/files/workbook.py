@@ -1,55 +1,148 @@
-"""The cells of an xlsx, xls or ods workbook, as text."""
+"""The cells of one sheet of an xlsx, xls or ods workbook. The sheet is held in memory."""
 
 import logging
+import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 
-from python_calamine import CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
+from loopfold.data.files.formulas import uncalculated
 from loopfold.data.files.grid import Line
-from loopfold.data.files.records import as_text
-from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.data.files.numbers import StoredNumber
+from loopfold.data.files.records import as_cell
+from loopfold.data.files.sources import open_bytes
+from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 log = logging.getLogger(__name__)
 
-WORKBOOK_MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # xlsx and ods are zip files, and xls is OLE
 MAX_UNPACKED_BYTES = 2 << 30
+
+_MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # xlsx and ods are zip files, and xls is OLE
+_TOO_FAR = re.compile("number overflow|limit exceeded")  # in calamine's words
+_TOO_LARGE = (
+    "a sheet may span 1,048,576 rows and 100 million cells; delete any stray cell far from "
+    "the table, or save the table as CSV"
+)
+
+
+def is_workbook(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return file.read(4) in _MAGIC
+
+
+def has_sheet(path: Path, name: str) -> bool:
+    if not (path.is_file() and is_workbook(path)):
+        return False
+    with _opened(path) as book:
+        return name.casefold() in map(str.casefold, book.sheet_names)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[CalamineWorkbook]:
+    try:
+        with path.open("rb") as file:
+            parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
+            size = sum(part.file_size for part in parts)
+            require(size <= MAX_UNPACKED_BYTES, f"{path} has over 2 GiB unpacked; save it as CSV")
+            file.seek(0)
+            yield CalamineWorkbook.from_filelike(file)  # by content, not by the file's name
+    except LoopfoldError:
+        raise
+    except Exception as error:  # a damaged zip file can raise anything
+        require(not _TOO_FAR.search(str(error)), f"{path}: {_TOO_LARGE}")
+        raise LoopfoldError(
+            f"cannot read {path} as an xlsx workbook, or as xls or ods ({first_line(error)}); "
+            "save it as xlsx without a password, or as CSV"
+        ) from None
 
 
 class Workbook:
-    """The rows of the first visible sheet that has anything in it."""
+    """The rows of the named sheet, or else of the first visible one that has anything in it."""
 
-    def __init__(self, path: Path) -> None:
-        try:
-            with path.open("rb") as file:
-                parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
-                size = sum(part.file_size for part in parts)
-                require(size <= MAX_UNPACKED_BYTES, "unpacked, it has over 2 GiB")
-                file.seek(0)
-                book = CalamineWorkbook.from_filelike(file)  # by content, not by the file's name
-            names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            sheets = map(book.get_sheet_by_name, names)
-            filled = (s for s in sheets if any(row.count("") < len(row) for row in s.iter_rows()))
-            first, second = next(filled, None), next(filled, None)
-        except Exception as error:  # a damaged zip file can raise anything
-            raise LoopfoldError(
-                f"cannot read {path} as an xlsx workbook, or as xls or ods ({first_line(error)}); "
-                "save it as xlsx without a password, or as CSV"
-            ) from None
-        if first is None:
-            raise LoopfoldError(f"{path} is empty; give a file with rows in it")
-        if second is not None:
-            log.warning("%s has several sheets, and only %r is read.", path, first.name)
-        self.sheet = first
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path = path
+        with _opened(path) as book:
+            names = _sheet_names(book, name, path)
+            first = next(filter(_is_filled, map(book.get_sheet_by_name, names)), None)
+            if first is None:
+                what = f"{path}, sheet {name!r}" if name else path
+                raise LoopfoldError(f"{what} is empty; give one with rows in it")
+            self.sheet, later = first, names[names.index(first.name) + 1 :]
+            # Listed from the second filled sheet on, so that the rest need not be loaded.
+            self.others = list(
+                dropwhile(lambda n: not _is_filled(book.get_sheet_by_name(n)), later)
+            )
+            formulas = uncalculated(path, first.name)
+        if self.others:
+            log.warning("%s: %s.", path, self.choice)
+        if formulas:
+            log.warning(
+                "%s: %d formulas, from %s on, have no stored result and read as empty or 0. Open "
+                "the file in a spreadsheet program, and save it.",
+                path, len(formulas), formulas[0],
+            )  # fmt: skip
+
+    @property
+    def choice(self) -> str:
+        others = ", ".join(map(repr, self.others))
+        return f"of its sheets, only {self.sheet.name!r} is read, and not {others:.300}"
+
+    def warn_of_merges(self, start: int, end: int) -> None:
+        """Of those in the rows `start` to `end` that leave some of their cells empty."""
+        merges = self.sheet.merged_cell_ranges
+        for (top, left), (_, right) in merges or ():
+            if left < right and start <= top + 1 <= end:
+                log.warning("%s, row %d: merged columns fill only the first.", self.path, top + 1)
+                return
+        if merges is None and _ods_merges_rows(self.path):
+            log.warning(
+                "%s has merged rows, which fill only the first; save it as xlsx.", self.path
+            )
 
     def __iter__(self) -> Iterator[Line]:
-        _, left = self.sheet.start or (0, 0)  # calamine leaves out the empty columns at the left
-        for number, row in enumerate(self.sheet.iter_rows(), 1):
-            is_blank = row.count("") == len(row)
-            yield number, [] if is_blank else [""] * left + list(map(_cell, row))
+        """A cell that is merged down over several rows belongs to each of them."""
+        _, margin = self.sheet.start or (0, 0)  # calamine leaves out the empty columns at the left
+        continued: dict[int, list[int]] = {}  # for a row, the columns that repeat the row above
+        for (top, left), (bottom, _) in self.sheet.merged_cell_ranges or ():
+            for index in range(top + 1, min(bottom, self.sheet.total_height) + 1):
+                continued.setdefault(index, []).append(left)
+        cells: list[str] = []
+        for index, row in enumerate(self.sheet.iter_rows()):
+            if row.count("") == len(row):
+                yield index + 1, []
+                cells = cells if index in continued else []
+                continue
+            above, cells = cells, [""] * margin + list(map(_cell, row))
+            for column in continued.get(index, ()):
+                cells[column : column + 1] = above[column : column + 1] or [""]
+            yield index + 1, cells
+
+
+def _sheet_names(book: CalamineWorkbook, name: str | None, path: Path) -> list[str]:
+    if name is None:
+        return [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+    names = [own for own in book.sheet_names if own.casefold() == name.casefold()]
+    require(names, f"{path} has no sheet {name!r}; {suggest(name, book.sheet_names):.400}")
+    return names
+
+
+def _is_filled(sheet: CalamineSheet) -> bool:
+    return any(row.count("") < len(row) for row in sheet.iter_rows())
+
+
+def _ods_merges_rows(path: Path) -> bool:
+    """calamine reports no merged cells of ods files."""
+    with zipfile.ZipFile(path) as book:
+        content = book.read("content.xml") if "content.xml" in book.namelist() else b""
+    return bool(re.search(rb'number-rows-spanned="(?!1")', content))
 
 
 def _cell(value: object) -> str:
     """A workbook stores whole numbers as floats."""
-    return as_text(value).removesuffix(".0") if isinstance(value, float) else as_text(value)
+    if isinstance(value, float):
+        return StoredNumber.of(str(value).removesuffix(".0"), value)
+    return as_cell(value)

@@ -71,7 +71,7 @@ def _columns(
             task = labelled_task(
                 find_columns(file, overrides, head, labelled=True), head, tokenizer
             )
-            for row in file:
+            for row in task.columns.file:
                 task.gold(row)
             columns = task.columns
         except LoopfoldError as error:

@@ -49,7 +49,7 @@ def label_names(labels: Iterable[str]) -> tuple[str, ...]:
     names: dict[str, str] = {}
     for label, _ in Counter(labels).most_common():
         key = label_key(label)
-        names.setdefault(key, label if whole_number(key) is None else key)
+        names.setdefault(key, str(label) if whole_number(key) is None else key)
 
     def order(name: str) -> tuple[bool, int, str]:
         return whole_number(name) is None, whole_number(name) or 0, label_key(name)

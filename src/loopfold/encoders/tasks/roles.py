@@ -11,6 +11,7 @@ from loopfold.config.encoder import Head, TaskKind
 from loopfold.data.files import names
 from loopfold.data.files.numbers import looks_numeric
 from loopfold.data.files.rows import RowFile
+from loopfold.data.files.tags import is_entity_tag, marks_entities
 from loopfold.encoders.tasks.cells import Labels, label_key, structured, whole_number
 from loopfold.errors import LoopfoldError, require
 
@@ -54,6 +55,9 @@ def find_columns(
     """A `head` fixes the task. With neither a head nor labels, the task is to embed."""
     search = _Search(file, overrides, head)
     task: Job | None = head.task if head else overrides.task  # type: ignore[assignment]
+    if task == "tag" or (task is None and labelled and search.has_entity_tags()):
+        task, search = "tag", search.by_sentence(labelled)
+        file = search.file
     task = task or (search.structured_task() if labelled else "embed")
     choices = search.choices() if task == "choose" else []
     require(choices or not overrides.choices, f"--choices is for multiple choice, not to {task}")
@@ -136,6 +140,36 @@ class _Search:
             if column.plain == name and index not in taken:
                 return self.given(column.name)  # which refuses two of the same name
         return None
+
+    def single_words(self) -> int | None:
+        """The column of the words, if each row has only one."""
+        given = list(map(self.given, self.overrides.text))
+        index = given[0] if given else self.named(names.SINGLE_WORDS + names.WORDS)
+        if index is None or self.columns[index].is_list:
+            return None
+        texts = self.columns[index].texts
+        return index if sum(" " in text for text in texts) < 0.05 * len(texts) else None
+
+    def has_entity_tags(self) -> bool:
+        """Whether each row is one word, with a tag such as B-PER."""
+        index = self.named_label("tag", [])
+        tags = set() if index is None else set(self.columns[index].texts)
+        is_tagged = "O" in tags and all(map(is_entity_tag, tags)) and marks_entities(tags)
+        return is_tagged and self.single_words() is not None
+
+    def by_sentence(self, labelled: bool) -> "_Search":
+        """The search in a file of sentences, where this file has a row for each word."""
+        if (words := self.single_words()) is None:
+            return self
+        keys = [i for i, c in enumerate(self.columns) if names.SENTENCE_KEY.fullmatch(c.plain)]
+        keys = [index for index in keys if index != words]
+        require(
+            keys or not labelled,
+            f"{self.file.path} has one word in each row; add a column 'sentence_id', or save it "
+            "as CoNLL, with a blank line between sentences",
+        )
+        overrides = self.overrides._replace(text=self.overrides.text or (self.file.names[words],))
+        return _Search(self.file.grouped(keys[0]), overrides, self.head) if keys else self
 
     def structured_task(self) -> TaskKind | None:
         """The task, if it is to choose, to answer or to tag."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loopfold.data.files.names import WORDS, plain
 from loopfold.data.files.rows import Row
+from loopfold.data.files.tags import entities, marks_entities, require_known_scheme
 from loopfold.encoders.pair_tokenizer import window_starts
 from loopfold.encoders.tasks.cells import label_names, structured
 from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
@@ -20,26 +21,11 @@ from loopfold.kernels.gpu.graphs import to_device
 _WORD = re.compile(
     r"[\u3400-\u9fff]|[^\s\u3400-\u9fff!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002«»¿¡]+|\S"
 )
-_SPAN_TAG = re.compile(r"([BIESLU])-(.+)")
 
 
 class _Words(NamedTuple):
     words: list[str]
     places: list[int]  # the index of each word's first token in the concatenated pieces
-
-
-def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Each entity's start, stop and kind. As in conlleval, a stray I- tag begins an entity."""
-    found: list[tuple[int, int, str]] = []
-    open_kind = None
-    for index, tag in enumerate(tags):
-        match = _SPAN_TAG.fullmatch(tag)
-        if match and match[1] in "IEL" and match[2] == open_kind:
-            found[-1] = found[-1][0], index + 1, match[2]
-        elif match:
-            found.append((index, index + 1, match[2]))
-        open_kind = match[2] if match and match[1] in "BI" else None
-    return found
 
 
 class Tag(LabelledTask):
@@ -51,7 +37,7 @@ class Tag(LabelledTask):
 
     @cached_property
     def _has_entities(self) -> bool:
-        return bool(entities(self.head.labels))
+        return marks_entities(self.head.labels)
 
     def words(self, row: Row) -> list[str]:
         cell = structured(row.cells[self.columns.texts[0]])
@@ -71,6 +57,7 @@ class Tag(LabelledTask):
     def learn_head(self) -> dict[str, Any]:
         labels = label_names(tag for row in self.columns.file for tag in self.tags(row))
         require(len(labels) > 1, f"{self.columns.file.path} has fewer than two different tags")
+        require_known_scheme(labels, self.columns.file.path)
         return {"labels": labels}
 
     def gold(self, row: Row) -> list[int]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.encoder import Head
+from loopfold.data.files.numbers import stripped
 from loopfold.data.files.rows import Row
 from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
 from loopfold.encoders.tasks.cells import Labels, structured, tidy
@@ -110,7 +111,7 @@ class LabelledTask(Task):
     def label(self, row: Row) -> Any:
         assert self.columns.label is not None
         cell = row.cells[self.columns.label]
-        cell = cell.strip() if isinstance(cell, str) else cell
+        cell = stripped(cell) if isinstance(cell, str) else cell
         if cell == "":
             raise self.bad_label(row, "the label is empty; fill it in, or remove the row")
         return cell

@@ -6,20 +6,30 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from statistics import median_high
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from loopfold.data.files.numbers import GAPS, decimal_mark, looks_numeric, number
+from loopfold.data.files.numbers import (
+    GAPS,
+    decimal_mark,
+    is_doubtful,
+    looks_numeric,
+    may_group_by_points,
+    number,
+    telling_mark,
+)
 from loopfold.data.files.rows import Row
-from loopfold.encoders.tasks.cells import label_key, label_names
+from loopfold.encoders.tasks.cells import label_key, label_names, whole_number
 from loopfold.encoders.tasks.task import Answer, Example, LabelledTask, Task
 from loopfold.errors import require
 
 log = logging.getLogger(__name__)
 
 _ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # missing values of pandas and spreadsheets
+_UNLABELLED = ("unlabeled", "unlabelled", "unknown", "unsup", "missing", "todo", "tbd")
 
 
 class _OfTexts(Task):
@@ -59,8 +69,14 @@ class Classify(_OfTexts, LabelledTask):
             log.warning(
                 "%s, %s: %r is taken for a class, not a missing value.", file.path, *gaps[0]
             )
-        if lone := [(place, label) for place, label in given if counts[label_key(label)] == 1]:
-            log.warning("%s, %s: no other row has the label %.40r.", file.path, *lone[0])
+        if strays := _stray_labels(counts):
+            place = next(place for place, label in given if label_key(label) in strays)
+            listed = ", ".join(f"{key!r:.40} ({counts[key]:,})" for key in strays[:10])
+            log.warning(
+                "%s, %s: these labels become classes, but may be slips or mark unlabelled rows: "
+                "%s. If so, mend or remove their rows.",
+                file.path, place, listed,
+            )  # fmt: skip
         return {"labels": labels, "texts": len(self.columns.texts)}
 
     def gold(self, row: Row) -> int:
@@ -86,11 +102,35 @@ class Classify(_OfTexts, LabelledTask):
             }
 
 
+def _stray_labels(counts: Counter[str]) -> list[str]:
+    """Those that are far rarer than the others, or that are usual marks of a missing label."""
+    usual, numbers = median_high(counts.values()), {whole_number(key) for key in counts}
+
+    def is_stray(key: str) -> bool:
+        if counts[key] == 1 or 10 * counts[key] < usual or key in _UNLABELLED:
+            return True
+        value = whole_number(key)
+        if value == -1:  # a class of its own in -1 and 1, or in a scale from -2 to 2
+            return len(counts) > 2 and -2 not in numbers
+        if value in (-100, -99, -9, 99, 999, -999):
+            return not numbers & {value - 1, value + 1}
+        return False
+
+    return list(filter(is_stray, counts))
+
+
 class Regress(_OfTexts, LabelledTask):
     @cached_property
     def _mark(self) -> str:
         file = self.columns.file
-        return decimal_mark(map(self.single_label, file), f"{file.path}, in its labels")
+        labels, where = list(map(self.single_label, file)), f"{file.path}, in its labels"
+        mark = decimal_mark(labels, where)
+        require(
+            telling_mark(labels)
+            or not (may_group_by_points(labels) and any(map(is_doubtful, labels))),
+            f"{where}: points, as in 1.234, may mark decimals or thousands; write 1234 or 1.2340",
+        )
+        return mark
 
     def learn_head(self) -> dict[str, Any]:
         values = np.array([self.gold(row) for row in self.columns.file])
