@@ -51,7 +51,7 @@ class Evaluate(LearnerScoring, LanguageScoring, EncoderScoring):
 
 
 class Predict(EncoderPrediction):
-    """Write a file's rows as CSV, each with an encoder's prediction or embedding."""
+    """Write a file's rows, each with an encoder's prediction or embedding."""
 
 
 class Compare(ModelOptions, RunOptions, TextOptions):

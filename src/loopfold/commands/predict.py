@@ -11,8 +11,8 @@ from loopfold.report.sheet import require_writable
 
 @takes(Predict)
 def predict(options: Predict) -> Result:
-    """Streams CSV to `out`. Without it, the result holds a list for each of the new columns."""
-    require_writable(options.out, options.file)
+    """Streams rows to `out`. Without it, the result holds a list for each of the new columns."""
+    require_writable(options.out, options.file, model=options.model)
     model = open_model(options.model, options.device, options.loops)
     kind = kind_named(model.config.kind)
     if kind.predict is None:

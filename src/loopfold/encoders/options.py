@@ -19,7 +19,7 @@ from loopfold.config.options import (
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import Between, Share, Size
 from loopfold.errors import require, require_range
-from loopfold.report.sheet import STANDARD_OUTPUT
+from loopfold.report.sheet import OUT, STANDARD_OUTPUT
 from loopfold.training.options import RECIPE_DEFAULTS, RunOptions, TextRunOptions
 
 DEFAULT_CONTEXT, DEFAULT_EPOCHS, DEFAULT_SPEEDUP = 128, 3, 2.0
@@ -163,5 +163,5 @@ class EncoderScoring(Serving, Scoring):
 class EncoderPrediction(Serving, kw_only=False):
     model: Path = argument(MODEL)
     file: Path = argument(ROW_FILES)
-    out: Path | None = option("The CSV file to write.", unset=STANDARD_OUTPUT)
+    out: Path | None = option(OUT, unset=STANDARD_OUTPUT)
     loops: LoopCounts | None = option(LOOPS, unset="as written")

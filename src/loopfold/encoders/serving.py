@@ -15,7 +15,7 @@ from loopfold.encoders.tasks.task import Example, Task
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.encoder import Encoder
 from loopfold.progress import progress
-from loopfold.report.sheet import opened_sheet
+from loopfold.report.sheet import opened_sheet, require_room
 
 
 def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
@@ -31,6 +31,7 @@ def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
             for name, value in task.answer(example, logits).items():
                 result.setdefault(name.removesuffix("s") + "s", []).append(value)
         return result
+    require_room(out, (row.cells for row in columns.file), columns.file.count)
     with opened_sheet(out) as sheet:
         # A bar would mix with the rows.
         shown = replace(options, quiet=options.quiet or sheet.is_terminal)

@@ -1,18 +1,22 @@
 """`loopfold table`"""
 
 import logging
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from loopfold.config.options import Result, takes
 from loopfold.errors import require
-from loopfold.progress import progress
-from loopfold.report.sheet import STANDARD_OUTPUT, opened_sheet, require_writable
+from loopfold.report.sheet import STANDARD_OUTPUT, require_room, require_writable
+from loopfold.tabular.answers import AskedRows, as_numerals, as_result, predict_rows
 from loopfold.tabular.columns import Column, Dialect
 from loopfold.tabular.cross_validation import cross_validate
-from loopfold.tabular.estimators import MAX_CLASSES, LoopedClassifier, LoopedRegressor
+from loopfold.tabular.estimators import (
+    MAX_CLASSES,
+    SHIPPED_LEARNER,
+    LoopedClassifier,
+    LoopedRegressor,
+)
 from loopfold.tabular.features import Reading, dialect_for, encode, reading_of
 from loopfold.tabular.options import Table
 from loopfold.tabular.table_file import TableFile, class_names, is_identifier, open_table
@@ -20,19 +24,19 @@ from loopfold.tabular.table_file import TableFile, class_names, is_identifier, o
 log = logging.getLogger(__name__)
 
 MOST_NUMBERED_CLASSES = 10  # a target with more distinct whole numbers is a regression
-ROWS_AT_ONCE = 8192
 
 
 class _Target(NamedTuple):
     values: np.ndarray  # names of classes, or numbers
     known: np.ndarray
     classifies: bool
+    numbered: bool = False  # its classes are numbers, spelled with decimal points
 
 
 @takes(Table)
 def table(options: Table) -> Result:
     """Predicts to `out`, or to a list in the result for each new column, or cross-validates."""
-    require_writable(options.out, options.file, options.new)
+    require_writable(options.out, options.file, options.new, model=options.model or SHIPPED_LEARNER)
     given = Dialect(
         options.decimal and {"point": ".", "comma": ","}[options.decimal],
         options.dates and options.dates == "day-first",
@@ -41,6 +45,11 @@ def table(options: Table) -> Result:
     require(options.target, f"name the column to predict in --target: {', '.join(file.names):.400}")
     column = file.chosen(options.target)
     target = _target(column, file, options)
+    require(
+        target.classifies or not options.probabilities,
+        f"--probabilities is for classes, and {column.name!r} is predicted as a number; leave it "
+        "out, or give --task classify",
+    )
     readings, notes = _readings(file, column, options)
     task = "classify" if target.classifies else "regress"
     notes[column] = _target_note(target)
@@ -58,32 +67,39 @@ def table(options: Table) -> Result:
     )
     examples = x[target.known], target.values[target.known]
     if options.new is not None:
-        asked = open_table(options.new, given, options)
-        rows = np.arange(asked.rows)
-        x = _new_rows(asked, readings)
-    elif target.known.all():
+        asked = _new_rows(open_table(options.new, given, options), readings)
+        x = encode(asked.file.matching(list(readings)), list(readings.values()), asked.file.dialect)
+    elif options.score or target.known.all():
         require(
-            options.out in (None, STANDARD_OUTPUT),
-            f"every row has its {column.name!r}, so there is nothing to write to --out; give a "
-            "file of new rows, or leave out --out to cross-validate",
+            options.out in (None, STANDARD_OUTPUT) and not options.probabilities,
+            f"every row has its {column.name!r}, so there is nothing to write; give a file of new "
+            "rows, or leave out --out and --probabilities to cross-validate",
         )
         return result | cross_validate(estimator, *examples, options.seed, options.quiet)
     else:
-        asked, rows = file, np.flatnonzero(~target.known)
-    answers = _answers(estimator.fit(*examples), x[rows], options.quiet)
-    return result | {"rows": len(rows)} | _deliver(answers, asked, rows, options)
+        asked = AskedRows(file, np.flatnonzero(~target.known), readings)
+    require_room(options.out, asked.cells(), len(asked.rows))
+    estimator.fit(*examples)
+    answers = predict_rows(estimator, x[asked.rows], options.probabilities, options.quiet)
+    result["rows"] = len(asked.rows)
+    if options.out is None:
+        return result | as_result(answers)
+    if target.numbered:
+        answers["prediction"] = as_numerals(answers["prediction"])
+    asked.write(options.out, answers)
+    return result | {"out": str(options.out)}
 
 
-def _new_rows(file: TableFile, readings: dict[Column, Reading]) -> np.ndarray:
+def _new_rows(file: TableFile, readings: dict[Column, Reading]) -> AskedRows:
     """Where the new rows do not show their decimal mark or date order, the examples' is used."""
-    columns = file.matching(list(readings))
-    for column, reading in zip(columns, readings.values(), strict=True):
+    matched = dict(zip(file.matching(list(readings)), readings.values(), strict=True))
+    for column, reading in matched.items():
         dialect = dialect_for(column, reading, file.dialect)
         cells = column.categories(dialect) if reading["kind"] == "categories" else ()
         if unseen := sorted(set(cells) - {"", *reading["counts"]}):
             where = f"{file.path}, column {column.name!r}"
             log.warning("%s: no example has %s, so that counts as unknown.", where, _some(unseen))
-    return encode(columns, list(readings.values()), file.dialect)
+    return AskedRows(file, np.arange(file.rows), matched)
 
 
 def _target(column: Column, file: TableFile, options: Table) -> _Target:
@@ -103,7 +119,10 @@ def _target(column: Column, file: TableFile, options: Table) -> _Target:
         few = len(distinct) <= min(MOST_NUMBERED_CLASSES, known.sum() / 2)
         if options.task or not (len(distinct) <= 2 or (few and not (distinct % 1).any())):
             return _Target(values, known, classifies=False)
-    return _classes(class_names(column, file.dialect_of(column)), where)
+    dialect = file.dialect_of(column)
+    names = class_names(column, dialect)
+    has_thousands = dialect.mark == "," and any("." in cell for cell in column.cells)
+    return _classes(names, where)._replace(numbered=kind == "numbers" and not has_thousands)
 
 
 def _classes(names: np.ndarray, where: str) -> _Target:
@@ -164,38 +183,3 @@ def _note(column: Column, reading: Reading) -> str:
 
 def _some(names: list[str]) -> str:
     return ", ".join(f"{name:.20}" for name in names[:5]) + (", ..." if len(names) > 5 else "")
-
-
-def _answers(estimator: Any, x: np.ndarray, quiet: bool) -> dict[str, list[Any]]:
-    answers: dict[str, list[Any]] = {}
-    with progress("predicting", quiet) as report:
-        for first in range(0, len(x), ROWS_AT_ONCE):
-            for name, values in _answer(estimator, x[first : first + ROWS_AT_ONCE]):
-                answers.setdefault(name, []).extend(values.tolist())
-            report(len(answers["prediction"]) / len(x), f"{len(answers['prediction']):,} rows")
-    return answers
-
-
-def _answer(estimator: Any, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(estimator, LoopedClassifier):
-        probabilities = estimator.predict_proba(x)
-        yield "prediction", estimator.classes_[probabilities.argmax(1)]
-        yield "confidence", probabilities.max(1)
-    else:
-        mean, interval = estimator._distribution(x, (0.1, 0.9))
-        yield from zip(("prediction", "low", "high"), (mean, *interval.T), strict=True)
-
-
-def _deliver(
-    answers: dict[str, list[Any]], file: TableFile, rows: np.ndarray, options: Table
-) -> Result:
-    if options.out is None:
-        return {f"{name}s": values for name, values in answers.items()}
-    if "low" in answers:  # a quantity may be large beside its spread, as a timestamp is
-        answers = {name: [f"{v:.10g}" for v in values] for name, values in answers.items()}
-    columns = [file.with_points(column) for column in file.columns]
-    with opened_sheet(options.out) as sheet:
-        sheet.write_header(file.names, list(answers))
-        for row, *cells in zip(rows, *answers.values(), strict=True):
-            sheet.write([*(column[row] for column in columns), *cells])
-    return {"out": str(options.out)}

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import stats
-from sklearn import metrics
 from sklearn.base import clone, is_classifier
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.impute import SimpleImputer
@@ -19,14 +17,13 @@ from sklearn.preprocessing import StandardScaler
 from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.progress import progress
-from loopfold.report.text import table
 from loopfold.tabular.ensemble import in_own_order
 from loopfold.tabular.mechanisms import Array
+from loopfold.tabular.scores import OURS, class_scores, number_scores
 
 log = logging.getLogger(__name__)
 
 FOLDS, FEWEST_ROWS, MOST_SCORED = 5, 10, 10_000
-OURS = "looped learner"
 
 
 def baselines(classifies: bool, rows: int, seed: int = 0) -> dict[str, Any]:
@@ -51,7 +48,7 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
     )
     classifies = is_classifier(estimator)
     if classifies:
-        y = np.unique(y, return_inverse=True)[1]
+        classes, y = np.unique(y, return_inverse=True)
     require(np.ptp(y) > 0, "the target is the same in every row, so there is nothing to score")
     require(
         np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
@@ -64,11 +61,11 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
     fold = np.argsort(dealt) % FOLDS
     scored = np.sort(shuffled[:MOST_SCORED])
     models = {OURS: estimator} | baselines(classifies, len(y), seed)
-    scores, losses = {}, {}
+    predicted, seconds = {}, {}
     with progress("cross-validating", quiet) as report, warnings.catch_warnings(action="ignore"):
         for done, (name, model) in enumerate(models.items()):
             began = time.monotonic()
-            predicted = _held_out(
+            predicted[name] = _held_out(
                 model,
                 x,
                 y,
@@ -76,16 +73,13 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
                 scored,
                 report=lambda part: report((done + part) / len(models), name),  # noqa: B023
             )
-            scores[name], losses[name] = _scores(predicted, y[scored])
-            scores[name]["seconds"] = time.monotonic() - began
-    heading = [name.replace("_", " ").replace("r2", "R²") for name in scores[OURS]]
-    drawn = table([["", *heading], *([name, *row.values()] for name, row in scores.items())])
+            seconds[name] = time.monotonic() - began
+    if classifies:
+        result = class_scores(predicted, y[scored], seconds, classes.tolist(), np.bincount(y))
+    else:
+        result = number_scores(predicted, y[scored], seconds)
     method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows:"
-    return {name: value for name, value in scores[OURS].items() if name != "seconds"} | {
-        "rows": len(scored),
-        "scores": scores,
-        "summary": "\n\n".join([method, drawn, _advice(losses, classifies)]),
-    }
+    return result | {"rows": len(scored), "summary": f"{method}\n\n{result['summary']}"}
 
 
 def _held_out(
@@ -114,26 +108,3 @@ def _held_out(
             fitted = clone(model).fit(filled[known], y[known])
             predicted[np.ix_(asked, classes)] = fitted.predict_proba(filled[asked])
     return predicted[scored]
-
-
-def _scores(predicted: Array, y: np.ndarray) -> tuple[dict[str, float], Array]:
-    """The scores, and each row's loss."""
-    if predicted.ndim == 1:
-        errors = np.abs(predicted - y)
-        scores = {"r2": metrics.r2_score(y, predicted), "mean_absolute_error": errors.mean()}
-        return scores, errors**2
-    losses = -np.log(predicted[np.arange(len(y)), y].clip(1e-15))
-    return {"accuracy": (predicted.argmax(1) == y).mean(), "log_loss": losses.mean()}, losses
-
-
-def _advice(losses: dict[str, Array], classifies: bool) -> str:
-    best, second = sorted(losses, key=lambda name: losses[name].mean())[:2]
-    other = second if best == OURS else OURS
-    with warnings.catch_warnings(action="ignore"):  # about equal losses, whose p-value is NaN
-        clear = stats.ttest_rel(losses[other], losses[best]).pvalue < 0.05
-    measure = "log loss" if classifies else "squared error"
-    if not clear:
-        return f"By {measure}, {best} leads {other}, but by no more than chance would explain."
-    return f"By {measure}, {best} is clearly ahead of {other}" + (
-        "." if best == OURS else ", and is the better choice for this table."
-    )

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from loopfold.config.options import ENCODING, QUIET, Options, argument, option
 from loopfold.config.records import Between
 from loopfold.config.stage import LoopCount
-from loopfold.report.sheet import STANDARD_OUTPUT
+from loopfold.errors import require
+from loopfold.report.sheet import OUT, STANDARD_OUTPUT
 from loopfold.tabular.config import EXAMPLES, LAYOUT, RECIPE, WIDTH
 from loopfold.training.options import RunOptions
 
@@ -42,7 +43,9 @@ class Table(Options, kw_only=False):
     dates: Literal["day-first", "month-first"] | None = option(
         "How to read 01/02/2024.", unset="inferred"
     )
-    out: Path | None = option("The CSV file to write.", unset=STANDARD_OUTPUT)
+    out: Path | None = option(OUT, unset=STANDARD_OUTPUT)
+    probabilities: bool = option("Add every class's probability.", False)
+    score: bool = option("Cross-validate on the rows with a target, though others lack one.", False)
     model: Path | None = option("A folder from train table.", unset="the learner in the package")
     loops: LoopCount | None = option("Fewer are faster.", unset="as written")
     permutations: Annotated[int, Between(1, MAX_PERMUTATIONS)] = option(
@@ -51,3 +54,10 @@ class Table(Options, kw_only=False):
     seed: Annotated[int, Between(0, 2**32 - 1)] = option("Of the permutations and splits.", 0)
     quiet: bool = option(QUIET, False)
     encoding: str | None = option(ENCODING, unset="detected")
+
+    def check(self) -> None:
+        predicts = self.new or self.probabilities or self.out not in (None, STANDARD_OUTPUT)
+        require(
+            not (self.score and predicts),
+            "--score predicts no rows, so it takes no second file, --out or --probabilities",
+        )

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from loopfold.data.files.names import IDENTIFIER, find_column, given_column, no_column, plain
-from loopfold.data.files.numbers import StoredNumber, number
 from loopfold.data.files.rows import read_table
 from loopfold.data.files.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
@@ -74,18 +73,6 @@ class TableFile:
                 raise no_column(self.names, other.name, self.path, "add it, or name it in --ignore")
             columns.append(self.columns[index])
         return columns
-
-    def with_points(self, column: Column) -> list[str]:
-        """The column's cells as they were written, but with decimal points for commas."""
-        if self.dialect_of(column).mark != "," or column.kind != "numbers":
-            return list(column.cells)
-
-        def rewritten(cell: str) -> str:
-            is_marked = not isinstance(cell, StoredNumber) and ("," in cell or "." in cell)
-            value = number(cell, ",") if is_marked else None
-            return cell if value is None else f"{value:.15g}"
-
-        return list(map(rewritten, column.cells))
 
 
 def open_table(path: Path, given: Dialect, options: Table) -> TableFile:
