@@ -5,6 +5,10 @@ with 400 rows scored, and 3 of 1,000 with 2,000. Regression has 200 examples and
 scored, on six of scikit-learn's sets and on unseen tables from our prior. An R² below -1 counts as
 -1. The baselines are those of `loopfold table`.
 
+The tables with many categories are synthetic: four normal columns, and a normal effect for each
+category. The target statistics were designed on such tables with other seeds. Here the linear model
+has an indicator for every category, and "32 indicators" is the learner without target statistics.
+
 The looped and the unshared learner each trained once, for 49 minutes on one thread; the unshared
 run was planned for 41 and then continued. The layout and learning rate were chosen for the looped
 one alone, on synthetic tables and scikit-learn's classification sets.
@@ -26,10 +30,19 @@ from benchmarks.measure import in_new_process, peak_and_seconds, race, set_up, s
 from loopfold import LoopedClassifier, LoopedRegressor
 from loopfold.report.text import table
 from loopfold.tabular.cross_validation import baselines
+from loopfold.tabular.features import for_estimator
 from loopfold.tabular.prior import draw_table
 
 CONTEXTS = {40: (50, 400), 1000: (3, 2000)}  # by its rows: how many, and the rows scored for each
 REGRESSION_ROWS, REGRESSION_DRAWS, SYNTHETIC_TABLES = 200, 10, 100
+CATEGORY_ROWS, CATEGORY_DRAWS = 1000, 5
+CATEGORY_CASES = {  # how each differs from `categorical_table`'s defaults
+    "100 categories": {},
+    "three such columns": {"columns": 3},
+    "300, a few of them common": {"levels": 300, "skew": 1},
+    "100 without effect": {"effect": 0},
+    "60 that also set a slope": {"levels": 60, "slope": 2},
+}
 
 
 def learners(kind, arguments):
@@ -127,6 +140,54 @@ def regression(arguments):
     show(f"{REGRESSION_ROWS} rows", scores, ["R²", "coverage"])
 
 
+def categorical_table(seed, classifies, levels=100, columns=1, skew=0, effect=2, slope=0):
+    """The categories' numbers are the last columns."""
+    rng, rows = np.random.default_rng([2024, seed]), 2 * CATEGORY_ROWS
+    shares = np.arange(1.0, levels + 1) ** -skew
+    codes = rng.choice(levels, (rows, columns), p=shares / shares.sum())
+    x = rng.normal(size=(rows, 4))
+    effects, slopes = rng.normal(size=(2, columns, levels))[:, np.arange(columns), codes].sum(-1)
+    y = x.sum(1) / 2 + effect * effects + slope * slopes * x[:, 0] + rng.logistic(size=rows)
+    return np.hstack([x, codes]), y > 0 if classifies else y
+
+
+def with_indicators(known, new, coded):
+    """The 32 commonest categories of each coded column, and the log of every category's count."""
+    x = np.vstack([known, new])
+    features = [x[:, :-coded]]
+    for codes in x[:, -coded:].T.astype(int):
+        counts = np.bincount(codes[: len(known)], minlength=codes.max() + 1)
+        common = np.argsort(-counts, kind="stable")[:32]
+        features += [codes[:, None] == common, np.log(counts[codes].clip(1))]
+    return np.split(np.column_stack(features), [len(known)])
+
+
+def category_scores(model, classifies, case):
+    """Accuracy or R², by model."""
+    warnings.simplefilter("ignore")
+    learner = (LoopedClassifier if classifies else LoopedRegressor)(model=model)
+    scores, coded = defaultdict(list), case.get("columns", 1)
+    for seed in range(CATEGORY_DRAWS):
+        x, y = categorical_table(seed, classifies, **case)
+        known, targets, new, truth = split(x, y, CATEGORY_ROWS, CATEGORY_ROWS, seed)
+        runs = {
+            "looped": (learner, for_estimator(known, coded), for_estimator(new, coded)),
+            "32 indicators": (learner, *with_indicators(known, new, coded)),
+        }
+        for name, other in baselines(classifies, CATEGORY_ROWS, coded=coded).items():
+            runs[name] = other, known, new
+        for name, (one, examples, asked) in runs.items():
+            scores[name].append([clone(one).fit(examples, targets).score(asked, truth)])
+    return {name: np.mean(values, 0) for name, values in scores.items()}
+
+
+def categories(arguments):
+    for classifies, measure in (True, "accuracy"), (False, "R²"):
+        jobs = [(arguments.models[0], classifies, case) for case in CATEGORY_CASES.values()]
+        scores = dict(zip(CATEGORY_CASES, side_by_side(category_scores, jobs), strict=True))
+        show(f"{CATEGORY_ROWS:,} rows", scores, [measure])
+
+
 def speed(arguments):
     set_up()
     x, y = datasets.make_classification(2000, 20, random_state=0)
@@ -152,7 +213,7 @@ def memory(arguments):
         print(f"{rows:,} rows: {seconds:.1f} s, and {megabytes:,.0f} MB more at the peak")
 
 
-PARTS = {part.__name__: part for part in (ten, bundled, regression, speed, memory)}
+PARTS = {part.__name__: part for part in (ten, bundled, regression, categories, speed, memory)}
 
 
 def main():

@@ -17,7 +17,14 @@ from loopfold.tabular.estimators import (
     LoopedClassifier,
     LoopedRegressor,
 )
-from loopfold.tabular.features import Reading, dialect_for, encode, reading_of
+from loopfold.tabular.features import (
+    Reading,
+    count_coded,
+    dialect_for,
+    encode,
+    for_estimator,
+    reading_of,
+)
 from loopfold.tabular.options import Table
 from loopfold.tabular.table_file import TableFile, class_names, is_identifier, open_table
 
@@ -57,7 +64,7 @@ def table(options: Table) -> Result:
     log.info("\n".join(f"{one.name:{width}}  {notes[one]}" for one in file.columns) + "\n")
     result: Result = {"task": task, "columns": {one.name: notes[one] for one in file.columns}}
 
-    x = encode(list(readings), list(readings.values()))
+    x, coded = encode(list(readings), list(readings.values())), count_coded(readings.values())
     kind = LoopedClassifier if target.classifies else LoopedRegressor
     estimator = kind(
         loops=options.loops,
@@ -65,7 +72,7 @@ def table(options: Table) -> Result:
         random_state=options.seed,
         model=options.model,
     )
-    examples = x[target.known], target.values[target.known]
+    examples, y = x[target.known], target.values[target.known]
     if options.new is not None:
         asked = _new_rows(open_table(options.new, given, options), readings)
         x = encode(asked.file.matching(list(readings)), list(readings.values()), asked.file.dialect)
@@ -75,12 +82,13 @@ def table(options: Table) -> Result:
             f"every row has its {column.name!r}, so there is nothing to write; give a file of new "
             "rows, or leave out --out and --probabilities to cross-validate",
         )
-        return result | cross_validate(estimator, *examples, options.seed, options.quiet)
+        return result | cross_validate(estimator, examples, y, coded, options.seed, options.quiet)
     else:
         asked = AskedRows(file, np.flatnonzero(~target.known), readings)
     require_room(options.out, asked.cells(), len(asked.rows))
-    estimator.fit(*examples)
-    answers = predict_rows(estimator, x[asked.rows], options.probabilities, options.quiet)
+    estimator.fit(for_estimator(examples, coded), y)
+    new = for_estimator(x[asked.rows], coded)
+    answers = predict_rows(estimator, new, options.probabilities, options.quiet)
     result["rows"] = len(asked.rows)
     if options.out is None:
         return result | as_result(answers)

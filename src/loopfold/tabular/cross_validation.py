@@ -8,40 +8,56 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.tabular.ensemble import in_own_order
+from loopfold.tabular.features import for_estimator
 from loopfold.tabular.mechanisms import Array
 from loopfold.tabular.scores import OURS, class_scores, number_scores
 
 log = logging.getLogger(__name__)
 
 FOLDS, FEWEST_ROWS, MOST_SCORED = 5, 10, 10_000
+MOST_INDICATORS = 2000  # of the linear model, for all coded columns together
 
 
-def baselines(classifies: bool, rows: int, seed: int = 0) -> dict[str, Any]:
+def baselines(classifies: bool, rows: int, seed: int = 0, coded: int = 0) -> dict[str, Any]:
+    """Each takes the last `coded` columns as categories, in the way that suits it."""
     leaf = min(20, max(1, rows // 10))  # with the default of 20, few rows grow no tree at all
     if classifies:
         name, linear = "logistic regression", LogisticRegression(max_iter=1000)
     else:
         name, linear = "ridge regression", RidgeCV(np.logspace(-3, 4, 15))
-    boosting = HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor
+    kind = HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor
+    boosting = kind(min_samples_leaf=leaf, early_stopping=False, random_state=seed)
+    scaled = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    if not coded:
+        return {name: make_pipeline(scaled, linear), "gradient boosting": boosting}
+    last = slice(-coded, None)
+    one_hot = OneHotEncoder(handle_unknown="ignore", max_categories=MOST_INDICATORS // coded + 2)
+    ordinal = OrdinalEncoder(
+        handle_unknown="use_encoded_value", unknown_value=np.nan, max_categories=boosting.max_bins
+    )
     return {
-        name: make_pipeline(SimpleImputer(add_indicator=True), StandardScaler(), linear),
-        "gradient boosting": boosting(
-            min_samples_leaf=leaf, early_stopping=False, random_state=seed
+        name: make_pipeline(make_column_transformer((one_hot, last), remainder=scaled), linear),
+        "gradient boosting": make_pipeline(
+            make_column_transformer((ordinal, last), remainder="passthrough"),
+            boosting.set_params(categorical_features=list(range(coded))),
         ),
     }
 
 
-def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bool) -> Result:
+def cross_validate(
+    estimator: Any, x: Array, y: np.ndarray, coded: int, seed: int, quiet: bool
+) -> Result:
     require(
         len(y) >= FEWEST_ROWS,
         f"{len(y)} rows are too few to cross-validate; give {FEWEST_ROWS}, or some to predict",
@@ -60,7 +76,8 @@ def cross_validate(estimator: Any, x: Array, y: np.ndarray, seed: int, quiet: bo
     dealt = shuffled[np.argsort(y[shuffled], kind="stable")]
     fold = np.argsort(dealt) % FOLDS
     scored = np.sort(shuffled[:MOST_SCORED])
-    models = {OURS: estimator} | baselines(classifies, len(y), seed)
+    ours = make_pipeline(FunctionTransformer(for_estimator, kw_args={"coded": coded}), estimator)
+    models = {OURS: ours} | baselines(classifies, len(y), seed, coded)
     predicted, seconds = {}, {}
     with progress("cross-validating", quiet) as report, warnings.catch_warnings(action="ignore"):
         for done, (name, model) in enumerate(models.items()):

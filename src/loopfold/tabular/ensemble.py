@@ -1,7 +1,7 @@
 """Runs a table learner on tables of any size, and averages over permutations."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from loopfold.tabular.config import NORMAL_QUANTILES
 from loopfold.tabular.input_map import Scale, expand, moments
 from loopfold.tabular.learner import MOST_COLUMNS_SEEN, TableLearner
 from loopfold.tabular.mechanisms import Array
+from loopfold.tabular.target_statistics import with_statistics
 
 EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
 NEW_ROWS_AT_ONCE = 4096
@@ -50,6 +51,7 @@ class Ensemble:
     loops: int | None
     permutations: int
     seed: int
+    coded: int = 0  # the last columns, whose numbers stand for categories
 
     def __post_init__(self) -> None:
         self.model.to(torch.float64 if len(self.y) <= EXACT_UP_TO else torch.float32)
@@ -87,6 +89,9 @@ class Ensemble:
 
     def _average(self, new: Array, y: Array, binary: bool) -> Array:
         """[new rows, 1] log-odds, or a mean and the quantiles side by side."""
+        if self.coded:
+            x = with_statistics(np.vstack([self.x, new]), y, self.coded, self.seed)
+            return replace(self, x=x[: len(y)], coded=0)._average(x[len(y) :], y, binary)
         runs = (self._run(view, new, y, binary) for view in self._views(y, binary))
         return sum(runs, np.zeros(())) / self.permutations
 

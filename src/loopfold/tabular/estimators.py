@@ -23,7 +23,7 @@ from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.folder import read_config, with_weights
 from loopfold.tabular.columns import Column, Dialect, frame_columns
 from loopfold.tabular.ensemble import Ensemble, in_own_order
-from loopfold.tabular.features import encode, reading_of
+from loopfold.tabular.features import count_coded, encode, reading_of
 from loopfold.tabular.learner import TableLearner
 from loopfold.tabular.mechanisms import Array
 from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
@@ -117,7 +117,8 @@ class _Looped(BaseEstimator):
         learner = with_weights(TableLearner, read_config(state["config"], source), weights, source)
         loops = None if self.loops is None else int(self.loops)
         x, y, seed = state["x"], state["y"], state["seed"]
-        return Ensemble(learner, x, y, loops, int(self.permutations), seed), new
+        coded = count_coded(state["readings"])
+        return Ensemble(learner, x, y, loops, int(self.permutations), seed, coded), new
 
     def _columns(self, X: Any, reset: bool) -> list[Column]:
         with _as_our_errors():

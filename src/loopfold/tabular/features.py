@@ -1,10 +1,11 @@
 """From columns of any kind to the numbers that the table learner reads."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import TypedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+import pandas as pd
 
 from loopfold.tabular.columns import Column, Dialect, Kind
 from loopfold.tabular.mechanisms import Array
@@ -21,6 +22,7 @@ class Reading(TypedDict):
     day_first: bool | None
     literal: bool  # its categories are taken as they are spelled
     counts: dict[str, int]  # of each category, the commonest first; "" is the gap
+    coded: NotRequired[bool]  # its many categories are numbered, for target statistics
 
 
 def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Reading:
@@ -29,7 +31,10 @@ def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Rea
     mark, day_first = dialect = column.dialect.otherwise(around)
     counts = Counter(column.categories(dialect, literal) if kind == "categories" else ())
     ordered = dict(sorted(counts.items(), key=lambda level: (-level[1], level[0])))
-    return Reading(kind=kind, mark=mark, day_first=day_first, literal=literal, counts=ordered)
+    coded = len(counts) > MOST_LEVELS and sum(n > 1 for n in counts.values()) >= MOST_LEVELS
+    return Reading(
+        kind=kind, mark=mark, day_first=day_first, literal=literal, counts=ordered, coded=coded
+    )
 
 
 def dialect_for(column: Column, reading: Reading, around: Dialect | None) -> Dialect:
@@ -43,13 +48,26 @@ def dialect_for(column: Column, reading: Reading, around: Dialect | None) -> Dia
 def encode(
     columns: Sequence[Column], readings: Sequence[Reading], around: Dialect | None = None
 ) -> Array:
-    """[rows, features], with NaN for gaps."""
+    """[rows, features], with NaN for gaps. The coded columns come last."""
+    pairs = sorted(
+        zip(columns, readings, strict=True), key=lambda pair: pair[1].get("coded", False)
+    )
     features = [
         feature
-        for column, reading in zip(columns, readings, strict=True)
+        for column, reading in pairs
         for feature in _features(column, reading, dialect_for(column, reading, around))
     ]
     return np.stack(features or [np.zeros(len(columns[0].cells))], 1, dtype=np.float64)
+
+
+def count_coded(readings: Iterable[Reading]) -> int:
+    return sum(reading.get("coded", False) for reading in readings)
+
+
+def for_estimator(x: Array, coded: int) -> Any:
+    """What `encode` gave, in a form that tells an estimator which numbers stand for categories."""
+    columns = range(x.shape[1] - coded, x.shape[1])
+    return pd.DataFrame(x).astype(dict.fromkeys(columns, "category")) if coded else x
 
 
 def _features(column: Column, reading: Reading, dialect: Dialect) -> list[np.ndarray]:
@@ -61,18 +79,23 @@ def _features(column: Column, reading: Reading, dialect: Dialect) -> list[np.nda
             season, weekday = 2 * np.pi * days / DAYS_IN_YEAR, (np.floor(days) + 3) % 7
             return [days, np.sin(season), np.cos(season), weekday, days % 1]
         case "categories":
-            return _indicators(column.categories(dialect, reading["literal"]), reading["counts"])
+            cells, counts = column.categories(dialect, reading["literal"]), reading["counts"]
+            return [_codes(cells, counts)] if reading.get("coded") else _indicators(cells, counts)
     return []
 
 
-def _indicators(cells: np.ndarray, counts: dict[str, int]) -> list[np.ndarray]:
-    """An indicator for each common category and, if there are more, the log of each count."""
+def _codes(cells: np.ndarray, counts: dict[str, int]) -> Array:
     places = {name: place for place, name in enumerate(counts)}
-    codes = np.array([places.get(cell, np.nan) for cell in cells])
+    return np.array([places.get(cell, np.nan) for cell in cells])
+
+
+def _indicators(cells: np.ndarray, counts: dict[str, int]) -> list[np.ndarray]:
+    """An indicator for each common category."""
+    codes = _codes(cells, counts)
     common = min(sum(count > 1 for count in counts.values()), MOST_LEVELS)
     shown = 1 if len(counts) == 2 else common
     unseen = np.isnan(codes)
     features = [np.where(unseen, np.nan, codes == at).astype(np.float16) for at in range(shown)]
-    if common == MOST_LEVELS < len(counts):
+    if common == MOST_LEVELS < len(counts):  # in an estimator pickled before columns were coded
         features.append(np.log([counts.get(cell, 1) for cell in cells]))
     return features
