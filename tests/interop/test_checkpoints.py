@@ -1,34 +1,19 @@
 """Against transformers' own models, with random weights, so that nothing is downloaded."""
 
-import json
-import os
+import errno
+from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.testing import assert_close
 
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.encoders.pair_tokenizer import PairTokenizer
-from tests.support import python
+from tests.interop.checkpoints import SIZES, edit, require_match, saved
 
-BERT = {
-    "hidden_size": 16,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "intermediate_size": 24,
-}
-SIZES = {
-    "Bert": BERT,
-    "Roberta": BERT | {"type_vocab_size": 1},
-    "XLMRoberta": BERT,
-    "Albert": BERT
-    | {"embedding_size": 8, "num_hidden_layers": 5, "num_hidden_groups": 2, "inner_group_num": 2},
-    "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24},
-    "Funnel": {"d_model": 16, "n_head": 2, "d_head": 6, "d_inner": 24, "block_sizes": [2, 1, 2]},
-}
 HEADS = [
     "Model",
     "ForSequenceClassification",
@@ -37,38 +22,6 @@ HEADS = [
     "ForMultipleChoice",
     "ForMaskedLM",
 ]
-
-
-def saved(folder, family="Bert", head="ForSequenceClassification", **settings):
-    config = getattr(transformers, f"{family}Config")(vocab_size=40, **SIZES[family] | settings)
-    model = getattr(transformers, family + head)(config).eval()
-    for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, float("norm.weight" in name.lower()), 0.3)
-    model.save_pretrained(folder)
-    return model
-
-
-def require_match(theirs, ours, tokens=13, types=True):
-    ids, mask = torch.randint(5, 40, (4, tokens)), torch.ones(4, tokens, dtype=torch.long)
-    for row in range(1, 4):
-        mask[row, max(5, tokens - 3 * row) :] = 0
-    given = {"input_ids": ids.masked_fill(mask == 0, 1), "attention_mask": mask}
-    if types:
-        given["token_type_ids"] = (torch.arange(tokens) > 3).long().repeat(4, 1)
-        given["token_type_ids"][:, 0] = 2 * (theirs.config.model_type == "funnel")
-    if "Choice" in type(theirs).__name__:
-        given = {name: tensor.view(2, 2, -1) for name, tensor in given.items()}
-    with torch.no_grad():
-        expected, found = theirs(**given), ours(**given)
-    names = {"last_hidden_state": "hidden", "prediction_logits": "logits"}
-    for name in set(expected) - {"pooler_output", "seq_relationship_logits", "sop_logits"}:
-        a, b = getattr(found, names.get(name, name)), expected[name]
-        real = (
-            mask.bool()
-            if a.shape[:2] == mask.shape and "Sequence" not in type(theirs).__name__
-            else ...
-        )
-        assert_close(a[real], b[real], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -164,8 +117,7 @@ def test_missing_and_extra_weights_are_never_silent(tmp_path, caplog):
 )
 def test_what_is_not_supported_is_named(change, message, tmp_path):
     saved(tmp_path)
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edit(tmp_path / "config.json", **change)
     with pytest.raises(LoopfoldError, match=message):
         loopfold.load(tmp_path)
 
@@ -202,27 +154,26 @@ def test_a_checkpoint_is_fine_tuned_for_another_task(family, tmp_path):
     assert loopfold.finetune(tmp_path, out=tmp_path / "run", **options)["f1"] == 1
 
 
-def test_a_sentence_transformer_keeps_its_pooling(tmp_path):
-    theirs, ids = saved(tmp_path, head="Model"), torch.randint(40, (1, 6))
-    steps = [{"type": f"models.{name}"} for name in ("Transformer", "Pooling", "Normalize")]
-    (tmp_path / "modules.json").write_text(json.dumps(steps))
-    (tmp_path / "1_Pooling").mkdir()
-    (tmp_path / "1_Pooling" / "config.json").write_text('{"pooling_mode_mean_tokens": true}')
-    mean = theirs(ids).last_hidden_state.mean(1)
-    assert_close(loopfold.load(tmp_path)(ids).pooled, mean / mean.norm())
+def test_without_a_network_only_what_the_cache_settles_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    commit = "a" * 40
+    for name, head in {"tiny": "ForSequenceClassification", "bare": "Model"}.items():
+        home = tmp_path / f"models--someone--{name}"
+        saved(home / "snapshots" / commit, head=head)
+        (home / "refs").mkdir()
+        (home / "refs" / "main").write_text(commit)
+    assert loopfold.load("someone/tiny").config.layout == "2"
+    with pytest.raises(LoopfoldError, match="someone/else is not a folder, and the Hugging Face"):
+        loopfold.load("someone/else")
+    with pytest.raises(LoopfoldError, match=r"whether someone/bare has a modules\.json"):
+        loopfold.load("someone/bare")
+    (home / ".no_exist" / commit).mkdir(parents=True)
+    (home / ".no_exist" / commit / "modules.json").touch()
+    assert loopfold.load("someone/bare").settings.summary == "first"
 
 
-def test_without_a_network_a_cached_name_loads_and_another_gets_one_line(tmp_path):
-    home, commit = tmp_path / "hub" / "models--someone--tiny", "a" * 40
-    saved(home / "snapshots" / commit)
-    (home / "refs").mkdir()
-    (home / "refs" / "main").write_text(commit)
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
-    script = (
-        "import loopfold.cli.main as cli, loopfold;"
-        "print(loopfold.load('someone/tiny').config.layout);"
-        "exit(cli.main(['eval', 'someone/else']))"
-    )
-    done = python("-c", script, env=offline, cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "2\n", 1)
-    assert "someone/else is not a folder, and the Hugging Face hub" in done.stderr
+def test_a_full_disk_is_not_blamed_on_the_hub(monkeypatch):
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", full)
+    with pytest.raises(LoopfoldError, match=r"No space left.*free some disk space"):
+        loopfold.load("someone/tiny")

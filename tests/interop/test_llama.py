@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import tokenizers
 import torch
@@ -9,6 +7,7 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
+from tests.interop.checkpoints import edit
 
 SIZES = {
     **{"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 300},
@@ -34,10 +33,6 @@ def saved(folder, kind="plain"):
     return model
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_logits_and_greedy_text_also_after_saving(kind, tmp_path):
     theirs, ids = saved(tmp_path / "theirs", kind), torch.randint(3, 300, (2, 9))
@@ -60,6 +55,8 @@ def test_the_same_logits_and_greedy_text_also_after_saving(kind, tmp_path):
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rotary scaling 'linear'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rotary scaling 'yarn'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"model_type": "mistral", "sliding_window": 8}, "sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -93,3 +90,22 @@ def test_a_prompt_gets_the_tokenizers_start_token_and_every_end_token_stops(trai
     edit(tmp_path / "generation_config.json", eos_token_id=[2, new[-1]])
     text = loopfold.generate(tmp_path, prompt, temperature=0, max_new_tokens=30)["text"]
     assert text == prompt + backend.decode(new[: new.index(new[-1])]).rstrip("\ufffd")
+
+
+def test_rope_scaling_replaces_rope_parameters(tmp_path):
+    saved(tmp_path, "tied")
+    edit(tmp_path / "config.json", rope_scaling={"rope_type": "default"})
+    theirs, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(9)[None]
+    assert_close(loopfold.load(tmp_path)(ids).logits, theirs(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_settings_that_are_not_honoured_get_a_warning(kind, tmp_path, caplog):
+    saved(tmp_path, kind)
+    edit(tmp_path / "generation_config.json", num_beams=1)
+    loopfold.load(tmp_path)
+    assert not caplog.text
+    edit(tmp_path / "generation_config.json", repetition_penalty=1.1)
+    edit(tmp_path / "config.json", attention_chunk_size=4)
+    loopfold.load(tmp_path)
+    assert "repetition_penalty" in caplog.text and "attention_chunk_size" in caplog.text

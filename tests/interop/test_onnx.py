@@ -3,11 +3,14 @@ from dataclasses import replace
 import onnxruntime
 import pytest
 import torch
+from tokenizers import Tokenizer
 from torch.testing import assert_close
 
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
-from tests.support import VOCABULARY, random_ids, randomised
+from loopfold.encoders.refit import refitted
+from tests.interop.checkpoints import TEXTS, saved, with_tokenizer
+from tests.support import VOCABULARY, contents, random_ids, randomised, write_jsonl
 
 FUNNEL = replace(loopfold.preset("B1-1-1H16D1"), vocab_size=VOCABULARY)
 CLASSES = Head(task="classify", labels=("a", "b", "c"), activation="tanh")
@@ -36,6 +39,29 @@ def test_an_export_runs_at_any_batch_size_and_length(name, tmp_path):
         for output, value in zip(session.get_outputs(), found, strict=True):
             expected = getattr(model(**feed), output.name)
             assert_close(torch.from_numpy(value), expected, atol=1e-4, rtol=0)
+
+
+def test_an_export_embeds_a_text_as_predict_does(tmp_path):
+    saved(tmp_path, head="Model", num_hidden_layers=1)
+    with_tokenizer(tmp_path)
+    model = loopfold.load(tmp_path)
+    settings = replace(model.settings, summary="max", text_prefix="query: ", max_length=12)
+    ours = refitted(model, replace(model.config, encoder=settings), keep_head=False)
+    stale = Tokenizer.from_str(ours.tokenizer_json)
+    stale.enable_truncation(5)
+    stale.enable_padding(length=5)
+    ours.tokenizer_json = stale.to_str()
+    loopfold.save(ours, folder := tmp_path / "ours")
+    texts = [*TEXTS, "a [SEP] a"]
+    rows = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    expected, before = loopfold.predict(folder, rows)["embeddings"], contents(folder)
+
+    session = onnxruntime.InferenceSession(loopfold.export(folder, out=folder)["out"])
+    assert before.items() <= contents(folder).items()
+    found = Tokenizer.from_file(str(folder / "onnx_tokenizer.json")).encode_batch(texts)
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    feed = {name: [getattr(one, field) for one in found] for name, field in fields.items()}
+    assert_close(session.run(["pooled"], feed)[0].tolist(), expected, atol=1e-4, rtol=0)
 
 
 def test_only_encoders_export_and_nothing_is_overwritten(trained, classifier, tmp_path):

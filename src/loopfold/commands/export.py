@@ -1,5 +1,6 @@
 """`loopfold export`"""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,15 +9,19 @@ from pathlib import Path
 from loopfold.commands.options import Export
 from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes
+from loopfold.data.text.tokenizer import read_backend
 from loopfold.errors import require, require_extra
 from loopfold.files import make_folder, write_text, writing
 from loopfold.interop import exported
 from loopfold.interop.onnx import write_onnx
 from loopfold.interop.opening import as_kind, open_model
+from loopfold.interop.tokenizer_edits import for_serving
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import TOKENIZER
+from loopfold.models.folder import CONFIG, TOKENIZER, stored_tokenizer
 from loopfold.models.language import LanguageModel
 from loopfold.training.run_folder import require_no_model
+
+log = logging.getLogger(__name__)
 
 GRAPH = "model.onnx"
 
@@ -44,24 +49,36 @@ def _for_transformers(model: LanguageModel, out: Path) -> Result:
 
 def _for_onnx(model: Encoder, out: Path) -> Result:
     require_extra("onnx", "exporting to ONNX", "onnx", "onnxscript", "onnxruntime")
-    tokenizer = out / TOKENIZER
-    same = (
-        tokenizer.is_file() and tokenizer.read_text("utf-8-sig", "replace") == model.tokenizer_json
-    )
+    stored, tokenizer = stored_tokenizer(out), None
     require(
-        same or not tokenizer.exists(),
+        stored is None or _vocabulary(stored) == _vocabulary(model.tokenizer_json),
         f"{out} has another model's {TOKENIZER}, which would be overwritten; use another --out",
     )
+    if model.tokenizer_json is not None:
+        length, prefix = model.settings.max_length, model.settings.text_prefix
+        tokenizer = for_serving(
+            model.tokenizer_json, TOKENIZER, length or model.config.context, prefix
+        )
+    name = TOKENIZER
+    if stored is not None and (out / CONFIG).exists():
+        name = f"onnx_{TOKENIZER}"
+        log.warning(
+            "%s belongs to the model, so the graph's tokenizer is %s.", TOKENIZER, out / name
+        )
     with _staged(out) as scratch:
         inputs, outputs, difference = write_onnx(model, scratch / GRAPH)
-        if model.tokenizer_json is not None:
-            write_text(scratch / TOKENIZER, model.tokenizer_json)
+        if tokenizer is not None:
+            write_text(scratch / name, tokenizer)
     return {
         "out": str(out / GRAPH),
         "inputs": " ".join(inputs),
         "outputs": " ".join(outputs),
         "largest_difference": difference,
     }
+
+
+def _vocabulary(tokenizer_json: str | None) -> dict[str, int] | None:
+    return None if tokenizer_json is None else read_backend(tokenizer_json, TOKENIZER).get_vocab()
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """What makes a model an encoder: its folds, its input map and its head."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
 from loopfold.config.records import Between, Record, Share, Size, SizeOrZero
 from loopfold.config.stage import Norm
@@ -26,9 +26,13 @@ class Head(Record):
     # A regression's output is mean + deviation × the last layer's.
     mean: Annotated[float, Between(-1e30, 1e30)] = 0.0
     deviation: Annotated[float, Between(1e-30, 1e30)] = 1.0
+    score_activation: Literal["sigmoid", "tanh"] | None = None  # from that output to a prediction
     abstains: bool = False  # a question may have no answer
 
     def check(self) -> None:
+        require(
+            self.task == "regress" or not self.score_activation, "only a score has an activation"
+        )
         labelled = self.task in ("classify", "tag")
         require(labelled or not self.labels, f"the task {self.task} takes no labels")
         require_range("the number of labels", len(self.labels), 2 if labelled else 0, MAX_LABELS)
@@ -56,14 +60,17 @@ class EncoderConfig(Record):
     token_types: SizeOrZero = 0  # rows of a learned table
     embed_norm: Norm | None = None
     embed_dropout: Share = 0.0
-    summary: Literal["first", "mean"] = "first"  # which states make `pooled`
+    # How the states make `pooled`. "sqrt" is their sum over the square root of their number.
+    summary: Literal["first", "mean", "max", "sqrt"] = "first"
     unit_summary: bool = False
+    summary_width: Size | None = None  # if given, `pooled` is then cut to so many numbers
+    text_prefix: str | None = None  # goes before each text that is embedded
     max_length: Size | None = None  # at which texts are cut; the context, unless given
 
     def check(self) -> None:
         require(self.separate_cls or not self.truncate, "truncate needs separate_cls")
         require(
-            self.summary == "first" or not self.reads_first_only,
+            (self.summary == "first" and not self.summary_width) or not self.reads_first_only,
             "a head for whole texts reads the first state, so summary must be 'first'",
         )
 
@@ -74,6 +81,11 @@ class EncoderConfig(Record):
     @property
     def reads_first_only(self) -> bool:
         return self.head is not None and not self.head.per_token
+
+    def without_task(self) -> "EncoderConfig":
+        """Without the head, or whatever else makes its embeddings."""
+        plain: dict[str, Any] = dict.fromkeys(["head", "summary_width", "text_prefix"])
+        return replace(self, summary="first", unit_summary=False, **plain)
 
     def states(self, tokens: int, stride: int) -> int:
         """How many states a row has at a stride."""

@@ -36,6 +36,7 @@ class ModelConfig(Record):
     tied_head: bool = False  # a language model's head is its embeddings
     init: Init = "zero-output"
     start_token: int | None = None  # goes before a prompt that is given as text
+    prefix_token: int | None = None  # stands for an empty context, if the start token does not
     end_token: int | None = None
     stop_tokens: tuple[int, ...] = ()  # others that end a generation
 
@@ -43,7 +44,7 @@ class ModelConfig(Record):
         if self.prompt:
             object.__setattr__(self, "context", self.prompt.context)
         require_range("context", self.context, 1, MAX_SIZE)
-        for name in ("start_token", "end_token"):
+        for name in ("start_token", "prefix_token", "end_token"):
             require_range(name, getattr(self, name), 0, self.vocab_size - 1)
         for token in self.stop_tokens:
             require_range("stop_tokens", token, 0, self.vocab_size - 1)

@@ -28,8 +28,8 @@ class EncoderKind(ModelKind):
         require_range("vocab_size", config.vocab_size, 1, MAX_VOCABULARY)
         if encoder.head and encoder.head.per_token:
             config.require_full_length_output("a head for each token")
-        if encoder.summary == "mean":
-            config.require_full_length_output("a mean summary")
+        if encoder.summary != "first":
+            config.require_full_length_output(f"a {encoder.summary} summary")
         if encoder.head and encoder.head.task == "masked" and not encoder.head.activation:
             require(config.embed_width == config.width, "this masked head needs a hidden layer")
         if config.learned_positions:

@@ -128,7 +128,7 @@ def _head(
 
 
 def _config(source: Encoder, head: Head, max_length: int, options: Finetune) -> ModelConfig:
-    bare = replace(source.settings, head=None, summary="first", unit_summary=False)
+    bare = source.settings.without_task()
     config = replace(source.config, encoder=bare)
     if head.per_token or options.decoder:
         config = with_decoder(config)

@@ -28,7 +28,9 @@ def pair_tokenizer_of(
     if task == "answer" and not (stored and head and head.task == task):
         usual = min(WINDOW, config.context)
     limit = max_length or usual
-    tokenizer = PairTokenizer(tokenizer_json_of(model, folder), folder / TOKENIZER, limit)
+    prefix = model.settings.text_prefix if task == "embed" else None
+    text = tokenizer_json_of(model, folder)
+    tokenizer = PairTokenizer(text, folder / TOKENIZER, limit, prefix or "")
     require_vocabulary(model, tokenizer.size, folder / TOKENIZER)
     return tokenizer
 

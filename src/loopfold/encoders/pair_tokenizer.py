@@ -1,12 +1,16 @@
 """Tokenizes a text or a pair for an encoder, with special tokens such as [CLS] and [SEP]."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tokenizers import Encoding, pre_tokenizers
 
-from loopfold.data.text.tokenizer import as_plain_text, encoding_errors, read_backend
+from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
 from loopfold.errors import require
+
+MIN_READ, READ_PER_TOKEN = 100_000, 100  # characters of a text that is cut anyway
+
+T = TypeVar("T", str, list[int])
 
 
 class Piece(NamedTuple):
@@ -18,8 +22,10 @@ class Piece(NamedTuple):
 
 
 class PairTokenizer:
-    def __init__(self, tokenizer_json: str, source: object, limit: int) -> None:
+    def __init__(self, tokenizer_json: str, source: object, limit: int, prefix: str = "") -> None:
+        """`prefix` is for each text that is embedded."""
         self._backend = backend = read_backend(tokenizer_json, source)
+        self.prefix, self.cuts_left = prefix, cut_side(backend) == "left"
         as_plain_text(backend)
         self.size: int = max(backend.get_vocab().values()) + 1
         # Post-processing texts of one token shows where the special tokens go.
@@ -47,6 +53,14 @@ class PairTokenizer:
         with encoding_errors():
             return self._backend.encode_batch(texts, add_special_tokens=False)
 
+    def leading_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Enough tokens of each text for `fit`. Tokenizing takes 250 bytes for each character."""
+        size = max(MIN_READ, READ_PER_TOKEN * self.limit)
+        return [found.ids for found in self.encode([self._kept(text, size) for text in texts])]
+
+    def _kept(self, items: T, size: int) -> T:
+        return items[max(0, len(items) - size) :] if self.cuts_left else items[:size]
+
     def encode_words(self, sentences: Sequence[list[str]]) -> list[Encoding]:
         splitter = self._backend.pre_tokenizer
         if isinstance(splitter, pre_tokenizers.ByteLevel):  # a word's space is part of its token
@@ -70,10 +84,10 @@ class PairTokenizer:
         if sum(map(len, texts)) <= room:
             return self.join(*texts), False
         if len(texts) == 1:
-            return self.join(texts[0][:room]), True
+            return self.join(self._kept(texts[0], room)), True
         shorter = min(*map(len, texts), room // 2)
         first = shorter if len(texts[0]) <= len(texts[1]) else room - shorter
-        return self.join(texts[0][:first], texts[1][: room - first]), True
+        return self.join(self._kept(texts[0], first), self._kept(texts[1], room - first)), True
 
 
 def window_starts(tokens: int, room: int, overlap: int) -> range:

@@ -7,15 +7,15 @@ from typing import Any
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_json
-from loopfold.interop import encoders, exported, llama
-from loopfold.interop.families import Settings
-from loopfold.interop.vocabularies import TOKENIZER_FILES, read_tokenizer
+from loopfold.interop import encoders, exported, llama, sentence_models
+from loopfold.interop.settings import Settings
+from loopfold.interop.vocabularies import TOKENIZER_FILES
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG, with_weights
 from loopfold.models.language import LanguageModel
 
-SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *encoders.SENTENCE_FILES]
+SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *sentence_models.FILES]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 
 # Each has `read_config` and `read_weights`.
@@ -25,8 +25,8 @@ _READERS: dict[str, ModuleType] = {
 _MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError
 
 
-def read_config(given: Settings, folder: Path, name: object) -> ModelConfig:
-    """Translates their config.json. An unsupported model is refused before its weights download."""
+def read_config(given: Settings, folder: Path, name: object) -> tuple[ModelConfig, str | None]:
+    """Our config and tokenizer.json. It needs no weights, so a refusal spares their download."""
     kind = str(given.get("model_type"))
     require(
         kind in _READERS,
@@ -49,9 +49,7 @@ def read_model(given: Settings, config: ModelConfig, folder: Path, name: object)
     tensors = {key: tensor for file in files for key, tensor in read_tensors(file).items()}
     weights = _READERS[kind].read_weights(tensors, given, config, name)
     cls: Any = Encoder if config.encoder else LanguageModel
-    model = with_weights(cls, config, weights, Path(str(name)))
-    model.tokenizer_json = read_tokenizer(folder, kind if config.encoder else None)
-    return model
+    return with_weights(cls, config, weights, Path(str(name)))
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -12,9 +12,10 @@ from torch import Tensor
 from loopfold.config.encoder import MAX_LABELS, HeadKind
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require, require_range
-from loopfold.files import read_json
-from loopfold.interop.families import FAMILIES, Family, Settings, head_of, position_offset
-from loopfold.interop.vocabularies import optional_json
+from loopfold.interop.families import FAMILIES, Family, head_of, position_offset
+from loopfold.interop.sentence_models import SentenceFiles
+from loopfold.interop.settings import ANY_MODEL, GENERATION, Keys, Settings
+from loopfold.interop.vocabularies import read_vocabulary
 from loopfold.interop.weights import names_of, require_match
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG
@@ -22,8 +23,15 @@ from loopfold.models.folder import CONFIG
 log = logging.getLogger(__name__)
 
 TYPES = tuple(FAMILIES)
-SENTENCE_FILES = ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json"]
 
+_KEYS = ANY_MODEL.plus(
+    Keys(
+        honoured="id2label num_labels _num_labels problem_type sentence_transformers "
+        "sbert_ce_default_activation_function",
+        harmless=" ".join([GENERATION.harmless, *GENERATION.assumed]),
+        required={"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False},
+    )
+)
 _TASKS: dict[str, HeadKind | None] = {
     "Model": None,
     "ForSequenceClassification": "classify",
@@ -34,23 +42,48 @@ _TASKS: dict[str, HeadKind | None] = {
     "ForPreTraining": "masked",
 }
 _BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
-_SPARE = ("pooler.", "cls.seq_relationship.", "sop_classifier.")  # weights that a head may not use
+# Weights that a head may not use.
+_SPARE: tuple[str, ...] = ("pooler.", "cls.seq_relationship.", "sop_classifier.")
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 _TIED_WEIGHT = re.compile(
     r"((cls\.)?predictions\.decoder|lm_head(\.decoder)?|vocab_projector)\.weight"
 )
 
 
-def _settings(given: Settings) -> Settings:
+def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]:
+    family, sentences = FAMILIES[given["model_type"]], SentenceFiles(folder)
+    theirs = _with_defaults(_KEYS.plus(family.keys).check(given, CONFIG))
+    task = _task_of(theirs)
+    # sentence-transformers keeps the name of the class that its model was pretrained as.
+    task = None if task == "masked" and sentences.pools else task
+    named = theirs.get("id2label", {})
+    count = len(named) or theirs.get("num_labels", theirs.get("_num_labels", 2))
+    require_range("num_labels", count, 1, MAX_LABELS)
+    labels = tuple(str(named[str(i)]) if named else f"LABEL_{i}" for i in range(count))
+    if task == "classify" and (count == 1 or theirs.get("problem_type") == "regression"):
+        require(count == 1, "regression with several outputs is not supported")
+        task = "regress"
+    config = family.config(theirs, task and head_of(family, task, theirs, labels))
+    assert config.encoder
+    lower_case = sentences.transformer.get("do_lower_case", False)
+    vocabulary = read_vocabulary(folder, given["model_type"], lower_case)
+    length = sentences.transformer.get("max_seq_length") or vocabulary.max_length or config.context
+    encoder = replace(
+        sentences.applied(config.encoder, given),
+        max_length=length if length < config.context else None,
+    )
+    return replace(config, encoder=encoder), vocabulary.json
+
+
+def _with_defaults(given: Settings) -> Settings:
     family = FAMILIES[given["model_type"]]
     theirs = {**family.defaults, "architectures": ["Model"]}
-    theirs |= {key: value for key, value in given.items() if value is not None}
+    theirs |= {key: value for key, value in given.items() if value not in (None, [])}
     return theirs | {usual: theirs[own] for usual, own in family.synonyms.items() if own in theirs}
 
 
-def read_config(given: Settings, folder: Path) -> ModelConfig:
-    theirs = _settings(given)
-    family, architecture = FAMILIES[theirs["model_type"]], theirs["architectures"][0]
+def _task_of(theirs: Settings) -> HeadKind | None:
+    architecture = theirs["architectures"][0]
     ending = next((end for end in _TASKS if architecture.endswith(end)), None)
     if ending is None or architecture.endswith("LMHeadModel"):
         raise LoopfoldError(
@@ -65,49 +98,19 @@ def read_config(given: Settings, folder: Path) -> ModelConfig:
         task != "masked" or theirs.get("tie_word_embeddings", True),
         "a masked-token head that is not tied to the embeddings is not supported",
     )
-    named = theirs.get("id2label", {})
-    count = len(named) or theirs.get("num_labels", theirs.get("_num_labels", 2))
-    require_range("num_labels", count, 1, MAX_LABELS)
-    labels = tuple(str(named[str(i)]) if named else f"LABEL_{i}" for i in range(count))
-    if task == "classify" and (count == 1 or theirs.get("problem_type") == "regression"):
-        require(count == 1, "regression with several outputs is not supported")
-        task = "regress"
-    config = family.config(theirs, task and head_of(family, task, theirs, labels))
-    return _with_summary(config, folder) if task is None else config
-
-
-def _with_summary(config: ModelConfig, folder: Path) -> ModelConfig:
-    """Adds the pooling by which a sentence-transformers model makes an embedding."""
-    assert config.encoder
-    if not (folder / "modules.json").is_file():
-        return config
-    steps = [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")]
-    pooling = read_json(folder / "1_Pooling" / CONFIG)
-    if "pooling_mode" in pooling:
-        modes = [pooling["pooling_mode"]]
-    else:
-        flags = [key for key in pooling if key.startswith("pooling_mode_")]
-        modes = [flag.split("_")[2] for flag in flags if pooling[flag]]
-    if set(steps) - {"Transformer", "Pooling", "Normalize"} or modes not in (["mean"], ["cls"]):
-        log.warning("Its sentence-transformers modules are left out; it embeds by its first state.")
-        return config
-    length = optional_json(folder / "sentence_bert_config.json").get("max_seq_length")
-    encoder = replace(
-        config.encoder,
-        summary="mean" if modes == ["mean"] else "first",
-        unit_summary="Normalize" in steps,
-        max_length=min(length or config.context, config.context),
-    )
-    return replace(config, encoder=encoder)
+    return task
 
 
 def read_weights(
     tensors: dict[str, Tensor], given: Settings, config: ModelConfig, name: object
 ) -> dict[str, Tensor]:
-    theirs, family = _settings(given), FAMILIES[given["model_type"]]
+    theirs, family = _with_defaults(given), FAMILIES[given["model_type"]]
     tensors = _standard_names(tensors, family, name)
     names = {ours: _their_name(ours, family, config) for ours in names_of(Encoder, config)}
-    extra = sorted(key for key in set(tensors) - set(names.values()) if key.startswith(_SPARE))
+    unused = _SPARE
+    if _task_of(theirs) == "masked" and config.encoder and not config.encoder.head:
+        unused += tuple(family.heads["masked"].values())
+    extra = sorted(key for key in set(tensors) - set(names.values()) if key.startswith(unused))
     found = set(tensors) - set(extra)
     require_match(names.values(), found, f"{name}, as a {theirs['architectures'][0]},")
     if extra:

@@ -8,8 +8,8 @@ from torch import Tensor
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import from_plain, to_plain
 from loopfold.files import FORMAT_VERSION, read_json, versioned, write_text
-from loopfold.interop.families import Settings
-from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
+from loopfold.interop.settings import Settings
+from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, stored_tokenizer, write_weights
 from loopfold.models.language import LanguageModel
 
 TYPES = ("loopfold",)
@@ -73,7 +73,8 @@ def _tokenizer_files(tokenizer: dict, config: ModelConfig) -> dict[str, object]:
     if config.start_token is None:  # a borrowed tokenizer may add tokens that the model never saw
         tokenizer["post_processor"] = None
     added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
-    roles = {"bos": config.start_token, "eos": config.end_token, "pad": config.end_token}
+    bos = config.start_token if config.prefix_token is None else config.prefix_token
+    roles = {"bos": bos, "eos": config.end_token, "pad": config.end_token}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
@@ -84,7 +85,11 @@ def _tokenizer_files(tokenizer: dict, config: ModelConfig) -> dict[str, object]:
     return {TOKENIZER: tokenizer, "tokenizer_config.json": settings}
 
 
-def read_config(given: Settings, folder: Path) -> ModelConfig:
+def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]:
+    return own_config(given, folder), stored_tokenizer(folder)
+
+
+def own_config(given: Settings, folder: Path) -> ModelConfig:
     return from_plain(ModelConfig, versioned(given.get("loopfold"), folder / CONFIG))
 
 

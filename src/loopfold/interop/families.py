@@ -14,8 +14,8 @@ from loopfold.config.presets.funnel import funnel_layout
 from loopfold.config.records import convert
 from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
+from loopfold.interop.settings import Keys, Settings
 
-Settings = Mapping[str, Any]  # their config.json, over the family's defaults
 Names = dict[str, str]  # from our name for a module or weight to theirs
 
 _ACTIVATIONS = {
@@ -27,6 +27,7 @@ _ACTIVATIONS = {
 
 class Family(NamedTuple):
     prefix: str  # of the encoder's keys in a checkpoint that has a head
+    keys: Keys  # of its config.json, besides those of any encoder
     defaults: Settings
     config: Callable[[Settings, Head | None], ModelConfig]
     inputs: Names
@@ -34,6 +35,7 @@ class Family(NamedTuple):
     block: Names
     heads: dict[str, Names]  # by task; a head has a hidden layer if "hidden" is among its names
     activation: str = "tanh"  # in the hidden layer of a head for whole texts
+    masked_activation: str | None = None  # in that of a masked head, if it is not the blocks'
     synonyms: Mapping[str, str] = {}  # from BERT's names for settings to this family's
 
 
@@ -43,8 +45,12 @@ def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str,
     rates = [theirs.get(name) for name in ("classifier_dropout", "classifier_dropout_prob")]
     if task in ("classify", "regress", "choose"):
         rates.append(theirs.get("seq_classif_dropout"))
+    if task == "answer":
+        rates.append(theirs.get("qa_dropout"))
     dropout = next((rate for rate in rates if rate is not None), theirs["hidden_dropout_prob"])
-    activation: Any = activation_of(theirs) if pretrains else family.activation
+    activation: Any = family.activation
+    if pretrains:
+        activation = family.masked_activation or activation_of(theirs)
     return Head(
         task=task,
         labels=labels if task in ("classify", "tag") else (),
@@ -91,8 +97,6 @@ def position_offset(theirs: Settings) -> int:
 
 
 def _bert(theirs: Settings, head: Head | None, layout: str | None = None) -> ModelConfig:
-    for name, plain in {"position_embedding_type": "absolute", "is_decoder": False}.items():
-        require(theirs.get(name, plain) == plain, f"{name} {theirs.get(name)} is not supported")
     attention = Attention(
         heads=theirs["num_attention_heads"], bias=True, rotary=0, query_key_norm=False
     )
@@ -167,8 +171,17 @@ _DEFAULTS = {
     "hidden_dropout_prob": 0.1,
     "attention_probs_dropout_prob": 0.1,
 }
+_BERT_KEYS = Keys(
+    honoured="hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act "
+    "layer_norm_eps type_vocab_size hidden_dropout_prob attention_probs_dropout_prob "
+    "classifier_dropout",
+    # These come from Google's first checkpoints, and nothing reads them.
+    harmless="directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers "
+    "pooler_size_per_head pooler_type",
+)
 _BERT = Family(
     prefix="bert.",
+    keys=_BERT_KEYS,
     defaults=_DEFAULTS,
     config=_bert,
     inputs={
@@ -192,6 +205,8 @@ _BERT = Family(
 )
 _ROBERTA = _BERT._replace(
     prefix="roberta.",
+    keys=_BERT_KEYS.plus(Keys(honoured="pad_token_id")),
+    masked_activation="gelu",
     defaults=_DEFAULTS | {"pad_token_id": 1},
     heads=_heads(
         "classifier.dense",
@@ -202,6 +217,11 @@ _ROBERTA = _BERT._replace(
 )
 _DISTILBERT = _BERT._replace(
     prefix="distilbert.",
+    keys=Keys(
+        honoured="dim n_layers n_heads hidden_dim activation dropout attention_dropout "
+        "seq_classif_dropout qa_dropout",
+        harmless="sinusoidal_pos_embds tie_weights_",  # the sinusoids are among the weights
+    ),
     defaults=_DEFAULTS | {"type_vocab_size": 0, "seq_classif_dropout": 0.2},
     layer=lambda config, stage, block: f"transformer.layer.{block}.",
     block=_block(
@@ -227,6 +247,12 @@ _DISTILBERT = _BERT._replace(
 )
 _ALBERT = _BERT._replace(
     prefix="albert.",
+    keys=_BERT_KEYS.plus(
+        Keys(
+            honoured="embedding_size num_hidden_groups inner_group_num classifier_dropout_prob",
+            harmless="down_scale_factor gap_size net_structure_type num_memory_blocks",
+        )
+    ),
     defaults=_DEFAULTS | {"hidden_act": "gelu_new", "num_hidden_groups": 1, "inner_group_num": 1},
     config=_albert,
     layer=lambda _, stage, block: f"encoder.albert_layer_groups.{stage}.albert_layers.{block}.",
@@ -241,6 +267,13 @@ _ALBERT = _BERT._replace(
 )
 _FUNNEL = Family(
     prefix="funnel.",
+    keys=Keys(
+        honoured="block_sizes block_repeats num_decoder_layers d_model n_head d_head d_inner "
+        "hidden_act hidden_dropout attention_dropout layer_norm_eps pooling_type separate_cls "
+        "truncate_seq pool_q_only",
+        harmless="attention_type rel_attn_type initializer_std type_vocab_size",
+        assumed={"activation_dropout": 0},
+    ),
     defaults=_DEFAULTS
     | {"hidden_act": "gelu_new", "layer_norm_eps": 1e-9, "num_decoder_layers": 2}
     | {"pooling_type": "mean", "separate_cls": True, "truncate_seq": True, "pool_q_only": True},

@@ -24,10 +24,15 @@ class _Exported(nn.Module):
         self.outputs = ["logits"] if head else []
         if not head or head.pretrains:
             self.outputs += ["hidden", "pooled"]
+        self.activation = head and head.score_activation
+        if self.activation:
+            self.outputs += ["prediction"]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        out = self.model(*inputs)
-        return tuple(getattr(out, name) for name in self.outputs)
+        out = self.model(*inputs)._asdict()
+        if self.activation:
+            out["prediction"] = getattr(out["logits"], self.activation)()
+        return tuple(out[name] for name in self.outputs)
 
     def sample(self, batch: int, tokens: int) -> tuple[Tensor, ...]:
         """Random inputs, in which the last sequence is padded."""

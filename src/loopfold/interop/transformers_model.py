@@ -55,7 +55,7 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
     def __init__(self, config: TransformersConfig) -> None:
         super().__init__(config)
         folder = Path(config.name_or_path or "")
-        self.model = LanguageModel(exported.read_config(vars(config), folder))
+        self.model = LanguageModel(exported.own_config(vars(config), folder))
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:

@@ -1,72 +1,87 @@
-"""A checkpoint's tokenizer as a tokenizer.json, also from the older files of its vocabulary."""
+"""A checkpoint's tokenizer as one tokenizer.json, with its other files' settings applied."""
 
+import json
+import logging
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from loopfold.config.encoder import CLS_TYPE
 from loopfold.errors import LoopfoldError, first_line
-from loopfold.files import read_json
+from loopfold.interop.settings import Keys, Settings, read_settings
 from loopfold.models.folder import TOKENIZER
 
-_OLDER_FILES = ["added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"]
-TOKENIZER_FILES = [TOKENIZER, "tokenizer_config.json", *_OLDER_FILES]
-_BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
-_FUNNEL = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}
+log = logging.getLogger(__name__)
+
+SETTINGS, ROLES, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+TOKENIZER_FILES = [TOKENIZER, SETTINGS, ROLES, ADDED, "vocab.txt", "vocab.json", "merges.txt"]
+
+_KEYS = Keys(
+    honoured="tokenizer_class model_max_length max_len model_input_names truncation_side "
+    "do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space "
+    "added_tokens_decoder unk_token sep_token cls_token bos_token eos_token",
+    # Padding is masked, special tokens in a text stay text, tokenizer.json says which of them go
+    # around a text, and the rest is for decoding or chat.
+    harmless="pad_token mask_token padding_side pad_to_multiple_of pad_token_type_id max_length "
+    "stride truncation_strategy padding truncation split_special_tokens additional_special_tokens "
+    "extra_special_tokens model_specific_special_tokens add_bos_token add_eos_token trim_offsets "
+    "clean_up_tokenization_spaces errors spaces_between_special_tokens chat_template "
+    "use_default_system_prompt name_or_path special_tokens_map_file tokenizer_file vocab_size "
+    "backend is_local local_files_only use_fast from_slow legacy",
+    assumed={
+        **dict.fromkeys(["do_basic_tokenize", "clean_text", "remove_space"], True),
+        "wordpieces_prefix": "##",
+    },
+)
+_ASKED = "model_max_length", "model_input_names", "truncation_side", "bos_token", "eos_token"
 
 
-def read_tokenizer(folder: Path, family: str | None = None) -> str | None:
-    """The older files are read only for a `family` of encoders, whose rules for them we know."""
-    if (folder / TOKENIZER).is_file():
-        return (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
-    is_wordpiece = (folder / "vocab.txt").is_file()
-    if family is None or not (is_wordpiece or (folder / "merges.txt").is_file()):
-        return None
-    settings = optional_json(folder / "tokenizer_config.json")
-    added = optional_json(folder / "added_tokens.json")
+class Vocabulary(NamedTuple):
+    """What a checkpoint's tokenizer files say."""
+
+    json: str | None = None
+    max_length: int | None = None
+    prefix_token: int | None = None  # BOS, or else EOS
+
+
+def read_vocabulary(folder: Path, family: str, lower_case: bool = False) -> Vocabulary:
+    if not any((folder / name).is_file() for name in (TOKENIZER, "vocab.txt", "merges.txt")):
+        return Vocabulary()
+    from loopfold.interop import tokenizer_edits as edits  # tokenizers is only needed for text
+
+    settings: Settings = _KEYS.check(read_settings(folder / SETTINGS), SETTINGS)
     try:
-        backend = _wordpiece(folder, settings, family) if is_wordpiece else _bpe(folder, settings)
-        in_order = sorted(added, key=added.get)
-        backend.add_tokens([token for token in in_order if backend.token_to_id(token) is None])
-    except Exception as error:  # the library raises nothing narrower
+        if (folder / TOKENIZER).is_file() and not (folder / SETTINGS).is_file():
+            backend = edits.read_file(folder / TOKENIZER)
+        elif find_spec("transformers") and (asked := _ask_transformers(folder)):
+            backend, settings = asked
+        else:
+            settings = {**read_settings(folder / ROLES), **settings}
+            backend, settings = edits.rebuilt(
+                folder, family, settings, read_settings(folder / ADDED)
+            )
+        edits.apply_settings(backend, settings, lower_case)
+        prefix = edits.token_of(settings, "bos_token") or edits.token_of(settings, "eos_token")
+        length = settings.get("model_max_length", settings.get("max_len"))
+        plain = json.loads(backend.to_str())
+        if "token_type_ids" not in settings.get("model_input_names", ["token_type_ids"]):
+            plain["post_processor"] = edits.without_types(plain["post_processor"])
+        return Vocabulary(
+            json=json.dumps(plain, ensure_ascii=False),
+            max_length=length and int(length),
+            prefix_token=backend.token_to_id(prefix) if prefix else None,
+        )
+    except Exception as error:  # the tokenizers library raises nothing narrower
         raise LoopfoldError(
-            f"cannot read the vocabulary in {folder} ({first_line(error)}); put a {TOKENIZER} there"
+            f"cannot read its tokenizer ({first_line(error)}); put a whole {TOKENIZER} there"
         ) from None
-    return backend.to_str()
 
 
-def optional_json(path: Path) -> Any:
-    return read_json(path) if path.is_file() else {}
+def _ask_transformers(folder: Path) -> tuple[Any, Settings] | None:
+    from transformers import AutoTokenizer  # slow to import
 
-
-def _wordpiece(folder: Path, settings: dict[str, Any], family: str) -> Any:
-    from tokenizers.implementations import BertWordPieceTokenizer  # only needed for text
-
-    from loopfold.data.text.tokenizer import encoder_template
-
-    names: dict[str, Any] = {}
-    for role, usual in (_FUNNEL if family == "funnel" else _BERT).items():
-        name = settings.get(role) or usual
-        names[role] = name["content"] if isinstance(name, dict) else name
-    backend = BertWordPieceTokenizer(
-        str(folder / "vocab.txt"),
-        lowercase=settings.get("do_lower_case", True),
-        strip_accents=settings.get("strip_accents"),
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        **names,
-    )
-    ids, first_type = backend.get_vocab(), CLS_TYPE if family == "funnel" else 0
-    first, separator = ((name, ids[name]) for name in (names["cls_token"], names["sep_token"]))
-    backend.post_processor = encoder_template(first, separator, first_type)
-    return backend
-
-
-def _bpe(folder: Path, settings: dict[str, Any]) -> Any:
-    from tokenizers.implementations import ByteLevelBPETokenizer
-    from tokenizers.processors import RobertaProcessing
-
-    spaced = settings.get("add_prefix_space", False)
-    backend = ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), spaced)
-    backend.add_special_tokens(["<s>", "</s>"])
-    separator, first = ((name, backend.get_vocab()[name]) for name in ("</s>", "<s>"))
-    backend.post_processor = RobertaProcessing(separator, first, add_prefix_space=spaced)
-    return backend
+    try:
+        theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return theirs.backend_tokenizer, {name: getattr(theirs, name) for name in _ASKED}
+    except Exception as error:  # transformers raises many kinds
+        log.warning("transformers cannot read the model's tokenizer (%s).", first_line(error))
+        return None

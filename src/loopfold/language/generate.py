@@ -37,10 +37,8 @@ def generate(options: Generate) -> Result:
             show("".join(unshown) + piece, end="")
             unshown.clear()
 
-    # A special token never shows in the text, so as a stop string it stands for its id.
-    spelt = (tokenizer.encode_prompt(stop, None) for stop in options.stop)
-    unseen = [ids[0] for ids in spelt if len(ids) == 1 and not tokenizer.decode(ids)]
-    sampling = replace(options, seed=seed, stop_tokens=(*options.stop_tokens, *unseen))
+    stop_tokens = (*options.stop_tokens, *tokenizer.unseen(options.stop))
+    sampling = replace(options, seed=seed, stop_tokens=stop_tokens)
     new = continue_texts(model, tokenizer.decode, prompts, sampling, depth, options.stop, on_text)
     texts = [prompt + text for prompt, text in zip(options.prompt, new, strict=True)]
     if options.stream:

@@ -103,14 +103,20 @@ class Encoder(Model):
 
     def _summarise(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
         settings = self.settings
-        if settings.summary == "mean":
+        if settings.summary != "first":
             real = torch.ones_like(hidden[..., :1]) if mask is None else mask[..., None]
-            pooled = (hidden * real).sum(1) / real.sum(1).clamp_min(1)
+            count = real.sum(1).clamp_min(1)
+            if settings.summary == "max":
+                pooled = hidden.where(real != 0, torch.finfo(hidden.dtype).min).amax(1)
+            else:
+                pooled = (hidden * real).sum(1)
+                pooled = pooled / (count if settings.summary == "mean" else count.to(pooled).sqrt())
         elif mask is None or settings.reads_padding or not self.trunk.gives_every_token:
             pooled = hidden[:, 0]
         else:  # after any padding on the left
             pooled = take(hidden, (mask.long().cumsum(1) == 0).sum(1, keepdim=True))[:, 0]
-        return F.normalize(pooled, dim=-1) if settings.unit_summary else pooled
+        pooled = F.normalize(pooled, dim=-1) if settings.unit_summary else pooled
+        return pooled[:, : settings.summary_width] if settings.summary_width else pooled
 
 
 class _Head(nn.Module):

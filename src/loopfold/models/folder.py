@@ -105,9 +105,14 @@ def read_model(folder: Path) -> Model:
     config = read_config(data, folder / CONFIG)
     weights = read_safetensors(folder / WEIGHTS)
     model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS)
-    if config.vocab_size and (folder / TOKENIZER).is_file():
-        model.tokenizer_json = (folder / TOKENIZER).read_text("utf-8-sig", errors="replace")
+    if config.vocab_size:
+        model.tokenizer_json = stored_tokenizer(folder)
     return model
+
+
+def stored_tokenizer(folder: Path) -> str | None:
+    path = folder / TOKENIZER
+    return path.read_text("utf-8-sig", errors="replace") if path.is_file() else None
 
 
 def read_config(data: dict[str, Any], source: Path) -> ModelConfig:

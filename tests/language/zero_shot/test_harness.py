@@ -1,5 +1,7 @@
 """Our adapter against the harness's own, on made-up items."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -55,13 +57,13 @@ def adapters(trained, tmp_path_factory):
     torch.manual_seed(0)
     out = tmp_path_factory.mktemp("llama")
     config = transformers.LlamaConfig(
-        **{"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "vocab_size": 300},
+        **{"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "vocab_size": 301},
         **{"num_attention_heads": 2, "max_position_embeddings": 96, "initializer_range": 0.5},
         **{"bos_token_id": 0, "eos_token_id": 0},
     )
     model = transformers.LlamaForCausalLM(config).eval()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(trained / "tokenizer.json"), eos_token="<|endoftext|>"
+        tokenizer_file=str(trained / "tokenizer.json"), eos_token="<|endoftext|>", bos_token="<s>"
     )
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)
@@ -97,6 +99,41 @@ def test_whole_texts_and_generation(adapters):
         adapter.generate_until(requests("generate_until", *asked)) for adapter in adapters
     )
     assert [text.rstrip("\ufffd") for text in ours] == [text.rstrip("\ufffd") for text in theirs]
+
+
+def test_odd_pairs_score_alike(adapters):
+    pairs = [("", "The"), ("", "<s>The"), ("The ", "boats"), (prose(40), " a"), ("a<s>", "<s>b")]
+    ours, theirs = (a.loglikelihood(requests("loglikelihood", *pairs)) for a in adapters)
+    assert torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings"),
+    [
+        (prose(40), {"max_gen_toks": 20}),
+        ("The", {"max_tokens": 3}),
+        ("The", {"max_new_tokens": 5, "until": "e", "num_beams": 1}),
+        ("The", {"max_gen_toks": 5, "temperature": 0.7, "do_sample": False}),
+        ("The", {"max_gen_toks": 5, "temperature": 3.0, "top_k": 1}),
+    ],
+    ids=range(5),
+)
+def test_odd_generations_are_alike(prompt, settings, adapters):
+    ours, theirs = (
+        a.generate_until(requests("generate_until", (prompt, settings))) for a in adapters
+    )
+    assert ours[0].rstrip("\ufffd") == theirs[0].rstrip("\ufffd")
+
+
+def test_a_special_token_stops_a_generation_and_an_unknown_argument_is_refused(adapters):
+    ours = loopfold.HarnessLM(copy.deepcopy(adapters[0].model))
+    first = ours.model.generate(torch.tensor([ours.tok_encode("The")]), 1)[0, -1]
+    ours.model.head.weight.data[300] = 1.01 * ours.model.head.weight.data[first]
+    asked = [("The", {"max_gen_toks": 9, "until": until}) for until in ([], ["<s>"])]
+    free, stopped = ours.generate_until(requests("generate_until", *asked))
+    assert free and not stopped
+    with pytest.raises(LoopfoldError, match="num_beams is not supported"):
+        ours.generate_until(requests("generate_until", ("The", {"num_beams": 2})))
 
 
 def test_eval_gives_a_row_for_each_task(trained, folder):

@@ -11,7 +11,8 @@ Cells = Sequence[str]
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale):?", re.I)
 _MEAN = re.compile(r"(average|mean):?", re.I)
 _NOTE = re.compile(
-    r"(data )?(sources?|notes?|quelle|fuente|exported|generated|updated|printed)( \w+)? ?:|©|[*#]+ \w",
+    r"(data )?(sources?|notes?|quelle|fuente|exported|generated|updated|printed)( \w+)? ?:"
+    r"|©|[*#]+ \w",
     re.I,
 )
 MAX_FOOTER_ROWS = 20

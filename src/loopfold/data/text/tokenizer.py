@@ -100,6 +100,11 @@ class Tokenizer:
             self._backend.encode_special_tokens = True
         return ids if start is None or ids[:1] == [start] else [start, *ids]
 
+    def unseen(self, texts: Sequence[str]) -> list[int]:
+        """The ids of those texts that are special tokens, which decoding does not show."""
+        spelt = (self.encode_prompt(text, None) for text in texts)
+        return [ids[0] for ids in spelt if len(ids) == 1 and not self.decode(ids)]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)
 
@@ -111,6 +116,11 @@ def read_backend(text: str, source: object) -> tokenizers.Tokenizer:
         raise LoopfoldError(
             f"{source} is not a whole tokenizer.json of the tokenizers library: {first_line(error)}"
         ) from None
+
+
+def cut_side(backend: tokenizers.Tokenizer) -> str:
+    """At which side a text that is too long is cut: "left" or "right"."""
+    return (backend.truncation or {}).get("direction", "right")
 
 
 def as_plain_text(backend: tokenizers.Tokenizer) -> None:

@@ -55,6 +55,8 @@ class AnswerQuestions(LabelledTask):
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         tokenizer, (asked, told) = self.tokenizer, self.columns.texts
         texts = [self.text(row, told) for row in rows]
+        for row, text in zip(rows, texts, strict=True):
+            self.require_readable(row, told, len(text))
         distinct = list(dict.fromkeys(texts))  # a context usually serves several questions
         encodings = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
         longest, examples = min(MAX_QUESTION, tokenizer.room(2) // 2), []

@@ -34,8 +34,8 @@ class Choose(LabelledTask):
         examples = []
         for row in rows:
             prompt = " ".join(self.text(row, column) for column in self.columns.texts)
-            first, *others = self.tokenizer.encode([prompt, *self.choices(row)])
-            pieces, cuts = zip(*(self.tokenizer.fit(first.ids, c.ids) for c in others), strict=True)
+            first, *others = self.tokenizer.leading_ids([prompt, *self.choices(row)])
+            pieces, cuts = zip(*(self.tokenizer.fit(first, ids) for ids in others), strict=True)
             examples.append(Example(row, list(pieces), any(cuts)))
         return examples
 

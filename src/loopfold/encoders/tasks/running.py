@@ -56,7 +56,7 @@ def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
     characters = 0
     for row in rows:
         chunk.append(row)
-        characters += sum(map(len, row.cells))
+        characters += sum(len(str(cell)) for cell in row.cells)
         if len(chunk) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
             yield task.examples(chunk)
             chunk, characters = [], 0
@@ -183,7 +183,8 @@ def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = Tru
 
 def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
     if cut:
+        side = "beginning" if tokenizer.cuts_left else "end"
         log.warning(
             f"{cut:,} of {rows:,} rows were too long for {tokenizer.limit} tokens, and lost the "
-            "end of their longer text."
+            f"{side} of their longer text."
         )

@@ -66,6 +66,8 @@ class Tag(LabelledTask):
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         sentences, room = list(map(self.words, rows)), self.tokenizer.room(1)
         overlap, examples = room // 4, []
+        for row, words in zip(rows, sentences, strict=True):
+            self.require_readable(row, self.columns.texts[0], sum(map(len, words)))
         encodings = self.tokenizer.encode_words(sentences)
         for row, words, encoding in zip(rows, sentences, encodings, strict=True):
             ids, starts = encoding.ids, window_starts(len(encoding), room, overlap)

@@ -18,6 +18,8 @@ from loopfold.encoders.tasks.cells import Labels, structured, tidy
 from loopfold.encoders.tasks.roles import Columns
 from loopfold.errors import LoopfoldError, require
 
+MAX_WHOLE_TEXT = 1_000_000  # characters
+
 Answer = dict[str, Any]  # by the name of its column in the output
 
 
@@ -70,7 +72,16 @@ class Task(ABC):
         return tidy(cell)
 
     def tokens(self, rows: Sequence[Row], column: int) -> list[list[int]]:
-        return [found.ids for found in self.tokenizer.encode([self.text(r, column) for r in rows])]
+        prefix = self.tokenizer.prefix if column == self.columns.texts[0] else ""
+        return self.tokenizer.leading_ids([prefix + self.text(row, column) for row in rows])
+
+    def require_readable(self, row: Row, column: int, characters: int) -> None:
+        """For a text that is read whole, in windows."""
+        require(
+            characters <= MAX_WHOLE_TEXT,
+            f"{self.columns.file.place(row, column)} has over {MAX_WHOLE_TEXT:,} characters; "
+            "split it into several rows",
+        )
 
 
 class LabelledTask(Task):

@@ -147,7 +147,8 @@ class Regress(_OfTexts, LabelledTask):
         return ((scores[:, 0] - gold) / self.head.deviation).square()
 
     def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
-        return {"prediction": float(logits[0][0])}
+        score, activation = logits[0][0], self.head.score_activation
+        return {"prediction": float(getattr(score, activation)() if activation else score)}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return self.gold(example.row), answer["prediction"]

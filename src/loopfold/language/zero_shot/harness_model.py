@@ -6,7 +6,8 @@ from typing import Any
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import LoopsOrAuto, depth_of
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.errors import LoopfoldError, require_extra
+from loopfold.errors import LoopfoldError, require, require_extra
+from loopfold.interop.settings import GENERATION
 from loopfold.language.streaming import continue_texts
 from loopfold.language.zero_shot.likelihoods import Pair, log_likelihoods
 from loopfold.models.language import LanguageModel
@@ -15,10 +16,13 @@ from loopfold.progress import progress
 require_extra("lm-eval", "HarnessLM", "lm_eval")
 
 from lm_eval.api.model import TemplateLM  # noqa: E402
+from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window  # noqa: E402
 
 BATCH_SIZE = 16  # in generation
-DEFAULT_NEW_TOKENS = 256  # the harness's
+DEFAULT_NEW_TOKENS, DEFAULT_TOP_K = 256, 50  # the harness's, and transformers'
+
+_HONOURED = "until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"
 
 
 class HarnessLM(TemplateLM):
@@ -39,18 +43,24 @@ class HarnessLM(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self._text.end
+        end = self.model.config.end_token
+        return self._text.end if end is None else end
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.model.config.start_token
-        return self._text.end if start is None else start
+        known = self.model.config.prefix_token, self.model.config.start_token
+        return next((token for token in known if token is not None), self.eot_token_id)
 
     def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
+        self,
+        string: str,
+        add_special_tokens: bool | None = None,
+        left_truncate_len: int | None = None,
+        **others: Any,
     ) -> list[int]:
+        require(not others, f"tok_encode does not take {', '.join(others)}")
         start = None if add_special_tokens is False else self.model.config.start_token
-        return self._text.encode_prompt(string, start)
+        return self._text.encode_prompt(string, start)[-(left_truncate_len or 0) :]
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
         return super().loglikelihood(requests, disable_tqdm=True)
@@ -68,36 +78,49 @@ class HarnessLM(TemplateLM):
             for request in requests
         ]
         scores = iter(self._score([make_disjoint_window(w) for text in texts for w in text]))
-        return [sum(next(scores)[0] for _ in text) for text in texts]
+        sums = [sum(next(scores)[0] for _ in text) for text in texts]
+        for request, total in zip(requests, sums, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return sums
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
         alike: dict[tuple[Sampling, tuple[str, ...]], list[int]] = {}
         for number, request in enumerate(requests):
-            alike.setdefault(_settings(request.args[1]), []).append(number)
+            alike.setdefault(self._settings(request.args[1]), []).append(number)
         prompts = [self.tok_encode(one.args[0]) or [self.prefix_token_id] for one in requests]
         texts: dict[int, str] = {}
         with progress("generating", self.quiet) as report:
             for (sampling, stops), numbers in alike.items():
                 for first in range(0, len(numbers), BATCH_SIZE):
                     some = numbers[first : first + BATCH_SIZE]
-                    batch, decode = [prompts[number] for number in some], self._text.decode
+                    room = self.model.config.context - sampling.max_new_tokens
+                    # The harness refuses so many new tokens. Here the context slides instead.
+                    batch = [prompts[number][-max(0, room) :] for number in some]
+                    decode = self._text.decode
                     made = continue_texts(self.model, decode, batch, sampling, self._depth, stops)
                     texts.update(zip(some, made, strict=True))
                     report(len(texts) / len(requests), "")
+        for number, request in enumerate(requests):
+            self.cache_hook.add_partial("generate_until", request.args, texts[number])
         return [texts[number] for number in range(len(requests))]
 
     def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
         with progress("scoring", self.quiet) as report:
             return log_likelihoods(self.model, pairs, self._depth, report)
 
-
-def _settings(asked: dict[str, Any]) -> tuple[Sampling, tuple[str, ...]]:
-    samples = asked.get("do_sample", bool(asked.get("temperature")))
-    sampling = Sampling(
-        max_new_tokens=asked.get("max_gen_toks", asked.get("max_new_tokens", DEFAULT_NEW_TOKENS)),
-        temperature=asked.get("temperature", 1.0) if samples else 0.0,
-        top_k=asked.get("top_k") or None,
-        top_p=asked.get("top_p", 1.0),
-    )
-    until = asked.get("until") or ()
-    return sampling, tuple(filter(None, [until] if isinstance(until, str) else until))
+    def _settings(self, given: dict[str, Any]) -> tuple[Sampling, tuple[str, ...]]:
+        asked: Any = normalize_gen_kwargs(given, DEFAULT_NEW_TOKENS)
+        for name, value in asked.items():
+            require(
+                name in _HONOURED or value in (None, GENERATION.assumed.get(name)),
+                f"the generation argument {name} is not supported; use {', '.join(_HONOURED)}",
+            )
+        stops = tuple(filter(None, asked["until"]))
+        sampling = Sampling(
+            max_new_tokens=asked["max_gen_toks"],
+            temperature=float(asked.get("temperature", 1)) if asked["do_sample"] else 0.0,
+            top_k=asked.get("top_k", DEFAULT_TOP_K) or None,
+            top_p=asked.get("top_p", 1.0),
+            stop_tokens=tuple(self._text.unseen(stops)),
+        )
+        return sampling, stops

@@ -29,7 +29,7 @@ class Binding:
         """None if the module must run as written. Visits in one `call` share one check of it."""
         if has_global_hooks():
             return None
-        binding = cache.bound.get((cls, module))
+        binding: Any = cache.bound.get((cls, module))
         is_checked = binding and call is not None and binding._checked_for is call
         if not (is_checked or (binding and binding.holds(x))):
             binding = cache.bound[cls, module] = cls(module, x)
