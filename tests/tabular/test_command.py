@@ -91,7 +91,7 @@ def test_without_new_rows_it_cross_validates_beside_two_others(files, capsys):
         ({"target": "plan"}, "new.csv has no column 'churned'"),
         ({"ignore": ["plan", "joined", "spend"]}, "no column to predict"),
         ({"new": None, "out": "out.csv"}, "nothing to write"),
-        ({"out": "out.xlsx"}, "is CSV"),
+        ({"out": "out.npy"}, r"cannot write rows as \.npy"),
     ],
 )
 def test_bad_input(files, options, message):

@@ -15,7 +15,7 @@ from loopfold.models.folder import TOKENIZER
 
 _BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
 _FUNNEL = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}
-_WITH_TYPES = ("bert", "electra", "funnel")  # the classes that give the model token types
+_WITH_TYPES = ("bert", "electra")  # the classes that give the model token types
 
 
 def read_file(path: Path) -> Tokenizer:
@@ -39,7 +39,7 @@ def rebuilt(
     else:
         require(kind == "roberta", "its merges.txt needs transformers to be installed")
         backend = _bpe(folder)
-    if kind in (*_WITH_TYPES, "distilbert"):
+    if kind in (*_WITH_TYPES, "distilbert", "funnel"):
         backend.normalizer = normalizers.BertNormalizer(
             lowercase=settings.get("do_lower_case", True),
             strip_accents=settings.get("strip_accents"),

@@ -81,9 +81,9 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
         threshold: float | None = None,
         position_ids: Tensor | None = None,
         return_dict: bool | None = None,
-        **others: Any,
+        **unused: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
-        _require_harmless(others)
+        _require_harmless(unused)
         if position_ids is not None:
             _require_consecutive(position_ids, attention_mask)
         cache = past_key_values if cache is None else cache

@@ -49,8 +49,9 @@ def read_vocabulary(folder: Path, family: str, lower_case: bool = False) -> Voca
     from loopfold.interop import tokenizer_edits as edits  # tokenizers is only needed for text
 
     settings: Settings = _KEYS.check(read_settings(folder / SETTINGS), SETTINGS)
+    has_settings = (folder / SETTINGS).is_file()
     try:
-        if (folder / TOKENIZER).is_file() and not (folder / SETTINGS).is_file():
+        if (folder / TOKENIZER).is_file() and not has_settings:
             backend = edits.read_file(folder / TOKENIZER)
         elif find_spec("transformers") and (asked := _ask_transformers(folder)):
             backend, settings = asked
@@ -63,7 +64,7 @@ def read_vocabulary(folder: Path, family: str, lower_case: bool = False) -> Voca
         prefix = edits.token_of(settings, "bos_token") or edits.token_of(settings, "eos_token")
         length = settings.get("model_max_length", settings.get("max_len"))
         plain = json.loads(backend.to_str())
-        if "token_type_ids" not in settings.get("model_input_names", ["token_type_ids"]):
+        if has_settings and "token_type_ids" not in settings["model_input_names"]:
             plain["post_processor"] = edits.without_types(plain["post_processor"])
         return Vocabulary(
             json=json.dumps(plain, ensure_ascii=False),

@@ -37,15 +37,11 @@ class Table(Options, kw_only=False):
     ignore: tuple[str, ...] = option("Columns to leave out.", ())
     keep: tuple[str, ...] = option("Columns to use although they look like identifiers.", ())
     categories: tuple[str, ...] = option("Columns of numbers or dates to read as categories.", ())
-    sheet: str | None = option("The sheet of a workbook.", unset="the first")
-    header: bool | None = option("Whether the files name their columns.", unset="inferred")
     decimal: Literal["point", "comma"] | None = option("The decimal mark.", unset="inferred")
     dates: Literal["day-first", "month-first"] | None = option(
         "How to read 01/02/2024.", unset="inferred"
     )
     out: Path | None = option(OUT, unset=STANDARD_OUTPUT)
-    probabilities: bool = option("Add every class's probability.", False)
-    score: bool = option("Cross-validate on the rows with a target, though others lack one.", False)
     model: Path | None = option("A folder from train table.", unset="the learner in the package")
     loops: LoopCount | None = option("Fewer are faster.", unset="as written")
     permutations: Annotated[int, Between(1, MAX_PERMUTATIONS)] = option(
@@ -54,6 +50,10 @@ class Table(Options, kw_only=False):
     seed: Annotated[int, Between(0, 2**32 - 1)] = option("Of the permutations and splits.", 0)
     quiet: bool = option(QUIET, False)
     encoding: str | None = option(ENCODING, unset="detected")
+    sheet: str | None = option("The sheet of a workbook.", unset="the first")
+    header: bool | None = option("Whether the files name their columns.", unset="inferred")
+    probabilities: bool = option("Add every class's probability.", False)
+    score: bool = option("Cross-validate on the rows with a target, though others lack one.", False)
 
     def check(self) -> None:
         predicts = self.new or self.probabilities or self.out not in (None, STANDARD_OUTPUT)
