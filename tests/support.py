@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import openpyxl
 import pytest
 import torch
 
@@ -84,6 +85,17 @@ def reviews(count, seed=0):
 def write_csv(path, rows, **dialect):
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
     return path
 
 

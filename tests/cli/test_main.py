@@ -1,7 +1,10 @@
 import json
 import re
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,7 +15,7 @@ from loopfold.cli.main import main
 from loopfold.data.text.store import open_store
 from loopfold.language.options import Generate
 from loopfold.registry import COMMANDS
-from tests.support import python
+from tests.support import python, run_job
 
 POSITIONAL = {"model", "file", "new", "layouts", "folder"}
 
@@ -156,3 +159,21 @@ def test_every_reader_takes_an_encoding(command, classifier):
     assert other[0] == 2 and "another encoding" in other[2]
     assert "Москва город" in command(f"predict {classifier} t.csv --encoding cp1251")[1]
     assert "москва" in command("table t.csv --target y --permutations 1 --encoding cp1251")[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_on_standard_output_gets_one_line():
+    with Path("/dev/full").open("w") as full:
+        line = [sys.executable, "-m", "loopfold", "plan", "2x2"]
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "disk space" in done.stderr
+
+
+def test_only_the_command_changes_the_allocator(command, classifier, jobs, tmp_path):
+    with mock.patch("loopfold.launch.ctypes") as c, mock.patch("platform.libc_ver") as libc:
+        libc.return_value = "glibc", ""
+        loopfold.predict(classifier, jobs["finetune"]["data"])
+        run_job(**jobs["shrink"], out=tmp_path / "small")
+        assert not c.CDLL.called
+        command("plan 2x2")
+        assert c.CDLL.called

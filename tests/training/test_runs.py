@@ -153,6 +153,17 @@ def test_with_no_whole_checkpoint_the_model_is_kept(train, copy, trained):
     assert train()["steps"] == 60
 
 
+@pytest.mark.parametrize(
+    "damage", [{"settings": []}, {"result": {"steps": "60"}}, {"result": 3}, {"store": 1}], ids=str
+)
+def test_a_record_that_was_edited_wrongly_is_named(damage, train, copy):
+    path = copy / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    for command in train, lambda: loopfold.evaluate(copy):
+        with pytest.raises(LoopfoldError, match=r"run\.json is damaged"):
+            command()
+
+
 def test_a_deleted_model_comes_back_from_the_checkpoint(train, copy, trained):
     (copy / "model.safetensors").unlink()
     train()
@@ -190,9 +201,9 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(limit, train, trained, tmp
 
 
 @posix
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(number, train, book, trained, tmp_path):
-    process = started(book, tmp_path / "run")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_saves_first(name, train, book, trained, tmp_path):
+    process, number = started(book, tmp_path / "run"), getattr(signal, name)
     process.send_signal(number)
     message = process.communicate()[1]
     step = int(checkpoints(tmp_path / "run")[-1].stem.removeprefix("step-"))

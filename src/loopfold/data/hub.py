@@ -17,11 +17,7 @@ def is_hub_name(name: str) -> bool:
 
 def download(name: str, patterns: list[str], otherwise: str) -> Path:
     """The folder with a model's files that match. `otherwise` is what else `name` may mean."""
-    from huggingface_hub import (
-        constants,
-        snapshot_download,
-        utils,
-    )  # slow to import, and seldom needed
+    from huggingface_hub import constants, snapshot_download, utils  # slow to import
 
     class QuietBar(utils.tqdm):
         """Shows only on a terminal, and only if the wait is long."""

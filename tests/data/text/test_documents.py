@@ -183,3 +183,7 @@ def test_linked_folders_are_read_once(tmp_path):
     (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "data")
     assert [path.parent.name for path in find_files([tmp_path / "data"])] == ["more", "data"]
+
+
+def test_a_file_that_is_named_twice_is_read_once_with_a_warning(book, caplog):
+    assert find_files([book, book.parent]) == [book] and "more than once" in caplog.text

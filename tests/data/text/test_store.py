@@ -79,9 +79,10 @@ def test_preparing_again_changes_nothing_and_other_settings_are_refused(book, tm
     assert contents(tmp_path) == before
 
 
-def test_a_cut_off_store_is_refused(book, tmp_path):
+@pytest.mark.parametrize("damage", [slice(10), slice(None, None, -1)], ids=["cut", "same size"])
+def test_a_changed_store_is_refused(damage, book, tmp_path):
     loopfold.prepare(data=book, out=tmp_path, tokenizer="bytes")
-    (tmp_path / "tokens.bin").write_bytes(b"\0" * 10)
+    (tmp_path / "tokens.bin").write_bytes((tmp_path / "tokens.bin").read_bytes()[damage])
     with pytest.raises(LoopfoldError, match="damaged"):
         open_store(tmp_path)
 
