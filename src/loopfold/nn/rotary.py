@@ -26,4 +26,6 @@ def _angles(frame: Frame, half: int, base: float) -> Angles:
     precise = torch.float32 if positions.is_mps else torch.float64
     steps = torch.arange(half, device=positions.device, dtype=precise)
     angles = positions[..., None, None] * base ** (-steps / half)
+    if torch.compiler.is_exporting():  # most versions of ONNX Runtime have no cosine in float64
+        return (angles + torch.pi / 2).sin(), angles.sin()
     return angles.cos(), angles.sin()
