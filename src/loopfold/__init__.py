@@ -9,9 +9,9 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `import loopfold` does not load torch.
 _MODULES = {
     "errors": "LoopfoldError",
-    "config.model": "ModelConfig",
-    "config.stage": "StageConfig Norm Loop",
-    "config.attention": "Attention Relative Convolution SwitchHead",
+    "config.model": "ModelConfig DigitPositions",
+    "config.stage": "StageConfig Norm Loop CopyGate HaltingGate",
+    "config.attention": "Attention Relative Convolution SwitchHead StickBreaking Window",
     "config.feed_forward": "MLP SigmaMoE",
     "config.prompt": "Prompt",
     "config.encoder": "EncoderConfig Head",
@@ -20,6 +20,7 @@ _MODULES = {
     "models.encoder": "Encoder",
     "models.folder": "save",
     "interop.loading": "load",
+    "reasoning.model": "Reasoner",
     "icl.learner": "Learner",
     "tabular.estimators": "LoopedClassifier LoopedRegressor",
 }
@@ -44,14 +45,19 @@ if TYPE_CHECKING:
     from loopfold.config.attention import Attention as Attention
     from loopfold.config.attention import Convolution as Convolution
     from loopfold.config.attention import Relative as Relative
+    from loopfold.config.attention import StickBreaking as StickBreaking
     from loopfold.config.attention import SwitchHead as SwitchHead
+    from loopfold.config.attention import Window as Window
     from loopfold.config.encoder import EncoderConfig as EncoderConfig
     from loopfold.config.encoder import Head as Head
     from loopfold.config.feed_forward import MLP as MLP
     from loopfold.config.feed_forward import SigmaMoE as SigmaMoE
+    from loopfold.config.model import DigitPositions as DigitPositions
     from loopfold.config.model import ModelConfig as ModelConfig
     from loopfold.config.presets import preset as preset
     from loopfold.config.prompt import Prompt as Prompt
+    from loopfold.config.stage import CopyGate as CopyGate
+    from loopfold.config.stage import HaltingGate as HaltingGate
     from loopfold.config.stage import Loop as Loop
     from loopfold.config.stage import Norm as Norm
     from loopfold.config.stage import StageConfig as StageConfig
@@ -71,6 +77,8 @@ if TYPE_CHECKING:
     from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel
+    from loopfold.reasoning.model import Reasoner as Reasoner
+    from loopfold.reasoning.train import train_reasoning as train_reasoning
     from loopfold.tabular.command import table as table
     from loopfold.tabular.estimators import LoopedClassifier as LoopedClassifier
     from loopfold.tabular.estimators import LoopedRegressor as LoopedRegressor

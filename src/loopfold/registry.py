@@ -25,6 +25,7 @@ COMMANDS = {
     "plan": Command("commands.plan:plan", "Plan"),
     "prepare": Command("commands.prepare:prepare", "Prepare"),
     "train lm": Command("language.train:train_lm", "TrainLM", "LanguageJob"),
+    "train reasoning": Command("reasoning.train:train_reasoning", "TrainReasoning", "ReasoningJob"),
     "train mlm": Command("encoders.pretrain:train_mlm", "TrainMLM", "MaskedJob"),
     "train electra": Command("encoders.pretrain:train_electra", "TrainElectra", "ElectraJob"),
     "train icl": Command("icl.train:train_icl", "TrainICL", "InContextJob"),
@@ -43,6 +44,7 @@ COMMANDS = {
 
 MODELS = {  # by the name in config.json: a `ModelKind`
     "language": "language.config:LanguageKind",
+    "reasoner": "reasoning.config:ReasonerKind",
     "encoder": "encoders.config:EncoderKind",
     "learner": "icl.config:LearnerKind",
     "table": "tabular.config:TableKind",
@@ -51,6 +53,11 @@ MODELS = {  # by the name in config.json: a `ModelKind`
 PARTS = {  # by the `kind` of a part's config: the config, and the module that it builds
     "dense": ("config.attention:Attention", "nn.attention:DenseAttention"),
     "switchhead": ("config.attention:SwitchHead", "nn.attention:SwitchHeadAttention"),
+    "window": ("config.attention:Window", "nn.window:WindowAttention"),
+    "stick-breaking": (
+        "config.attention:StickBreaking",
+        "nn.stick_breaking:StickBreakingAttention",
+    ),
     "relative": ("config.attention:Relative", "nn.relative:RelativeAttention"),
     "convolution": ("config.attention:Convolution", "nn.convolution:GatedConvolution"),
     "neighbours": ("tabular.config:Neighbours", "tabular.attention:NeighbourAttention"),

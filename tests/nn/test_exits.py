@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from loopfold import Loop, LoopfoldError, ModelConfig, StageConfig
 from loopfold.nn.cache import Slot, StageCache
-from loopfold.nn.exits import turn
 from loopfold.nn.frame import Frame, Scope
+from loopfold.nn.halting import turn
 from loopfold.nn.stage import Trace
 from tests.support import VOCABULARY, random_config, random_ids, randomised
 

@@ -1,11 +1,9 @@
 """`loopfold eval`"""
 
-from typing import get_type_hints
 
 from loopfold.commands.options import Evaluate
 from loopfold.config.kind import kind_named
-from loopfold.config.options import Result, takes
-from loopfold.config.records import field_types
+from loopfold.config.options import Result, takes, unknown_to
 from loopfold.errors import LoopfoldError
 from loopfold.interop.opening import open_model
 from loopfold.registry import find
@@ -19,6 +17,5 @@ def evaluate(options: Evaluate) -> Result:
     if kind.evaluate is None:
         raise LoopfoldError(f"{options.model} is {kind.noun}; {kind.advice}")
     score = find(kind.evaluate)
-    honoured = field_types(get_type_hints(score)["options"])
-    options.refuse(kind.noun, *(name for name in field_types(Evaluate) if name not in honoured))
+    options.refuse(kind.noun, *unknown_to(score, options))
     return score(model, options)

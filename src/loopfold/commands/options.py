@@ -3,15 +3,25 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from loopfold.config.options import LOOPS, MODEL, LoopCounts, Options, argument, option, required
+from loopfold.config.options import (
+    LOOPS,
+    MODEL,
+    LoopCounts,
+    Options,
+    TaskName,
+    argument,
+    option,
+    required,
+)
 from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
 from loopfold.config.recipe import Optimizer
 from loopfold.config.records import MAX_SEED, Between, Count, Share, Size
 from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.encoders.options import EncoderPrediction, EncoderScoring
 from loopfold.errors import require, require_range, suggest
-from loopfold.icl.options import LearnerScoring, TaskName
+from loopfold.icl.options import LearnerScoring
 from loopfold.language.options import LanguageScoring
+from loopfold.reasoning.options import ReasonerScoring
 from loopfold.registry import COMMANDS
 from loopfold.training.options import RECIPE_DEFAULTS, CorpusOptions, RunOptions, TextOptions
 
@@ -46,12 +56,12 @@ class Prepare(CorpusOptions):
     """Tokenise text ahead of time, into a folder that `train --data` takes."""
 
 
-class Evaluate(LearnerScoring, LanguageScoring, EncoderScoring):
-    """Score a language model on text, an encoder on a labelled file, or a learner on prompts."""
+class Evaluate(ReasonerScoring, LearnerScoring, LanguageScoring, EncoderScoring):
+    """Score a model on text, a labelled file, prompts or problems."""
 
 
 class Predict(EncoderPrediction):
-    """Write a file's rows, each with an encoder's prediction or embedding."""
+    """Write a file's rows, each with its prediction, embedding or answer."""
 
 
 class Compare(ModelOptions, RunOptions, TextOptions):
@@ -76,7 +86,8 @@ class Compare(ModelOptions, RunOptions, TextOptions):
         "Text to rank by, which no tuning sees.", (), unset="the held-out text"
     )
     workers: Annotated[int, Between(1, 256)] = option("Runs at a time, sharing the threads.", 1)
-    task: TaskName | None = option("As in train icl.")
+    task: TaskName | None = option("As in train icl or train reasoning.")
+    max_length: int | None = option("As in train reasoning.")
     dims: int | None = option("As in train icl.")
     examples: int | None = option("As in train icl or train table.")
 

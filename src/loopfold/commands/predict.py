@@ -2,7 +2,7 @@
 
 from loopfold.commands.options import Predict
 from loopfold.config.kind import kind_named
-from loopfold.config.options import Result, takes
+from loopfold.config.options import Result, takes, unknown_to
 from loopfold.errors import LoopfoldError
 from loopfold.interop.opening import open_model
 from loopfold.registry import find
@@ -16,5 +16,7 @@ def predict(options: Predict) -> Result:
     model = open_model(options.model, options.device, options.loops)
     kind = kind_named(model.config.kind)
     if kind.predict is None:
-        raise LoopfoldError(f"{options.model} is {kind.noun}; give an encoder")
-    return find(kind.predict)(model, options)
+        raise LoopfoldError(f"{options.model} is {kind.noun}; give an encoder or a reasoner")
+    answer = find(kind.predict)
+    options.refuse(kind.noun, *unknown_to(answer, options))
+    return answer(model, options)

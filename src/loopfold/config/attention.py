@@ -98,6 +98,44 @@ class Attention(Heads):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Window(Heads):
+    """Softmax attention over the nearest states. It masks the others, and so saves no work."""
+
+    kind: Literal["window"] = "window"
+    span: Size = 4  # states that it reads on a side, its own among them
+
+    label = "in a window"
+    flags: ClassVar = {"heads": "heads", "span": "span"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StickBreaking(Heads):
+    """Attention to the nearest key that matches, which needs no positions."""
+
+    kind: Literal["stick-breaking"] = "stick-breaking"
+    rotary: Share = 0.0
+    query_key_norm: bool = False
+    two_sided: bool = False  # an encoder sets it. A query then adds a term for left or for right
+
+    label = "stick-breaking"
+
+    def for_encoder(self) -> Self:
+        return replace(self, two_sided=True)
+
+    def check_model(self, model: "ModelConfig") -> None:
+        require(model.encoder or not self.two_sided, "two-sided attention is for encoders")
+
+    def cost(self, width: int) -> PartCost:
+        dense, sides = super().cost(width), 2 * self.shape[0] if self.two_sided else 0
+        return dense._replace(
+            parameters=dense.parameters + (width + 1) * sides, macs=dense.macs + width * sides
+        )
+
+    def kept_scores(self, keys: float) -> float:
+        return 3 * self.shape[0] * keys
+
+
+@dataclass(frozen=True, kw_only=True)
 class Relative(Heads):
     """Funnel's attention, whose scores have terms for distance and for token types."""
 
@@ -173,6 +211,7 @@ class Convolution(AttentionPart):
     span: Annotated[int, Between(1, 256)] = 4  # states that it reads, its own among them
 
     label = "convolution"
+    flags: ClassVar = {"span": "span"}
 
     def check_model(self, model: "ModelConfig") -> None:
         require(

@@ -61,11 +61,12 @@ def _trunk_parameters(config: ModelConfig) -> int:
     width = config.width
     total = norm_parameters(config.final_norm, width)
     total += config.context * config.embed_width if config.learned_positions else 0
+    total += config.digit_positions.places * config.embed_width if config.digit_positions else 0
     for stage, shape in zip(config.stages, config.shapes, strict=True):
         total += shape.blocks * stage.block_cost(width).parameters if stage.shares is None else 0
         total += norm_parameters(stage.norm, width) if stage.loop.norm else 0
         total += 2 * width * width if stage.loop.inject == "linear" else 0
-        total += stage.loop.positions * width
+        total += stage.loop.positions * width + (width + 1 if stage.loop.gate else 0)
     return total
 
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.kind import kind_named
 from loopfold.config.layout import StageShape, parse_layout
+from loopfold.config.problems import Problems
 from loopfold.config.prompt import Prompt
-from loopfold.config.records import MAX_SIZE, Between, Record, Weight
+from loopfold.config.records import MAX_SIZE, Between, Record, Size, SizeOrZero, Weight
 from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
 
@@ -15,6 +16,21 @@ MAX_WIDTH = 1 << 16
 MAX_VOCABULARY = 1 << 24
 
 Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DigitPositions(Record):
+    """A learned vector for each place in a number. See `nn.digits`."""
+
+    tokens: tuple[int, ...]  # the ids of the digits
+    places: Size = 128
+    most_offset: SizeOrZero = 64  # by which training shifts a row's places
+
+    def check(self) -> None:
+        require_range("the number of digit tokens", len(self.tokens), 1, 1024)
+        require_range(
+            f"with {self.places} places, most_offset", self.most_offset, 0, self.places - 1
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +42,14 @@ class ModelConfig(Record):
     vocab_size: int = 0  # of a language model or an encoder
     encoder: EncoderConfig | None = None  # without it the model is causal
     prompt: Prompt | None = None  # of an in-context learner, whose context it also sets
+    problems: Problems | None = None  # of a reasoner, which sees both ways if it has an encoder
     column_width: Annotated[int, Between(0, MAX_WIDTH)] = 0  # of a table learner's column network
     context: int = 1024  # the length that it is trained, scored and decoded at
     stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
     final_norm: Norm | None = field(default_factory=Norm)
     embed_scale: Weight | None = None  # the square root of the embeddings' width
     learned_positions: bool = False
+    digit_positions: DigitPositions | None = None
     head_bias: bool = False
     tied_head: bool = False  # a language model's head is its embeddings
     init: Init = "zero-output"
@@ -48,6 +66,8 @@ class ModelConfig(Record):
             require_range(name, getattr(self, name), 0, self.vocab_size - 1)
         for token in self.stop_tokens:
             require_range("stop_tokens", token, 0, self.vocab_size - 1)
+        for token in self.digit_positions.tokens if self.digit_positions else ():
+            require_range("the digit tokens", token, 0, self.vocab_size - 1)
         object.__setattr__(self, "_shapes", parse_layout(self.layout))
         object.__setattr__(self, "layout", "-".join(map(str, self.shapes)))
         object.__setattr__(self, "stages", self._resolved_stages())
@@ -64,7 +84,8 @@ class ModelConfig(Record):
 
         It is no field, so that `dataclasses.replace` can give a language model's config an encoder.
         """
-        marks = {"table": self.column_width, "learner": self.prompt, "encoder": self.encoder}
+        marks: dict[str, object] = {"table": self.column_width, "learner": self.prompt}
+        marks |= {"reasoner": self.problems, "encoder": self.encoder}
         return next((name for name, mark in marks.items() if mark), "language")
 
     @property
@@ -130,8 +151,13 @@ class ModelConfig(Record):
                 shape.looped or not (stage.loop.window or stage.loop.min_loops),
                 f"{where} has no loop, so it takes no window or min_loops; write it with x",
             )
+            require(
+                not stage.loop.gate or (shape.looped and index == len(shapes) - 1),
+                f"{where} takes no halting gate: that scores each pass, so it is for a last stage "
+                "with x",
+            )
             require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
-            resolved.append(stage.resolve(self.width, shape.experts))
+            resolved.append(stage.resolve(self.width, shape.experts, self.encoder is not None))
         return tuple(resolved)
 
 

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, dataclass_transform, get_type_hints
 
-from loopfold.config.records import Record
+from loopfold.config.records import Record, field_types
 from loopfold.config.stage import LoopCount
 from loopfold.errors import LoopfoldError, first_line, flag, require
 
@@ -20,10 +20,12 @@ _Options = TypeVar("_Options")
 _Keywords = ParamSpec("_Keywords")
 
 LoopCounts = tuple[int, ...]
+TaskName = str | Callable[..., Any]  # in Python, a task may be given as a function
 MODEL = "The folder of a model or a run, or a hub name."
 LOOPS = "One count for all looped stages, or one for each."
 DEVICE = "Such as cpu, cuda, cuda:1 or mps."
 QUIET = "Show only warnings and the result."
+ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
 ENCODING = "Of the text files, such as cp1251."
 
 
@@ -78,17 +80,20 @@ def takes(
     return decorate
 
 
+def unknown_to(function: Callable[..., Result], options: Options) -> list[str]:
+    """The fields that the type of the function's `options` parameter lacks."""
+    honoured = field_types(get_type_hints(function)["options"])
+    return [name for name in field_types(type(options)) if name not in honoured]
+
+
 class FileOptions(Options):
     encoding: str | None = option(ENCODING, unset="detected")
 
 
-class Scoring(FileOptions, kw_only=False):
-    """The options of `eval` that are no one application's."""
+class ModelUse(FileOptions, kw_only=False):
+    """The options of a command that serves several kinds of model."""
 
     model: Path = argument(MODEL)
-    data: tuple[Path, ...] = option("Files or folders.", (), unset="what the run held out")
-    field: str | None = option("The field or column with the text.", unset="text, or else content")
-    loops: Literal["auto"] | LoopCounts | None = option(f"{LOOPS} Or auto.", unset="as written")
     _: KW_ONLY
     device: str = option(DEVICE, "auto")
     quiet: bool = option(QUIET, False)
@@ -96,7 +101,28 @@ class Scoring(FileOptions, kw_only=False):
     def refuse(self, noun: str, *names: str) -> None:
         """Options that mean nothing to this kind of model."""
         for name in names:
-            require(not getattr(self, name), f"{self.model} is {noun}, so it takes no {flag(name)}")
+            require(
+                getattr(self, name) in (getattr(type(self), name), ()),
+                f"{self.model} is {noun}, so it takes no {flag(name)}",
+            )
+
+
+class Prediction(ModelUse, kw_only=False):
+    """The options of `predict` that are no one application's."""
+
+    file: Path = argument(ROW_FILES)
+    out: Path | None = option("The CSV file to write.", unset=Path("-"))
+    loops: LoopCounts | None = option(LOOPS, unset="as written; for a reasoner auto")
+
+
+class Scoring(ModelUse, kw_only=False):
+    """The options of `eval` that are no one application's."""
+
+    data: tuple[Path, ...] = option("Files or folders.", (), unset="what the run held out")
+    field: str | None = option("The field or column with the text.", unset="text, or else content")
+    loops: Literal["auto"] | LoopCounts | None = option(
+        f"{LOOPS} Or auto.", unset="as written; for a reasoner auto"
+    )
 
 
 class Plots(Options, kw_only=False):

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from loopfold.config.attention import HEAD_SIZE, Convolution, SwitchHead
+from loopfold.config.attention import HEAD_SIZE, Convolution, StickBreaking, SwitchHead, Window
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Options, option
+from loopfold.config.parts import AttentionPart
 from loopfold.config.presets import preset
 from loopfold.config.records import override
 from loopfold.config.sizing import CPU_CONTEXT
 from loopfold.config.stage import (
+    CopyGate,
+    HaltingGate,
     Injection,
     Loop,
     LoopOrder,
@@ -26,8 +29,11 @@ from loopfold.errors import flag, require
 DEFAULT_VOCABULARY = 4096
 _NEEDS = {  # by a layout's mark, the options that mean nothing without it
     "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",
-    "x": "loop_order window min_loops",
+    "x": "loop_order window min_loops halting_gate",
     "/": "pool",
+}
+_ATTENTION: dict[str | None, AttentionPart] = {
+    part.kind: part for part in (Window(), StickBreaking(), Convolution())
 }
 
 
@@ -39,6 +45,11 @@ class ModelOptions(Options):
     width: int | None = option("Of the residual stream.", unset="by the layout and the budget")
     context: int | None = option("Tokens in a sequence.", unset=f"{CPU_CONTEXT}; more on a GPU")
     heads: int | None = option("Attention heads.", unset=f"the width / {HEAD_SIZE}")
+    attention: Literal["softmax", "window", "stick-breaking", "convolution"] | None = option(
+        "Only softmax attention has experts.", unset="softmax"
+    )
+    span: int | None = option("States that a window or a convolution reads.", unset=Window.span)
+    copy_gate: bool | None = option("Let each block leave a state as it was.")
     experts: int | None = option("Feed-forward experts in a block.", unset="8 × those active")
     ff_active: int | None = option(
         "Of those, how many a token uses.", unset="enough for twice the width"
@@ -62,6 +73,7 @@ class ModelOptions(Options):
     loop_order: LoopOrder | None = option("", unset=Loop.order)
     window: int | None = option("The last passes, which keep gradients.", unset="all")
     min_loops: int | None = option("Draw each step's loop count from here to the written count.")
+    halting_gate: bool | None = option("Learn when to leave the last stage's loop.")
 
 
 def mark_needed_by(name: str) -> str:
@@ -70,7 +82,11 @@ def mark_needed_by(name: str) -> str:
 
 
 def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int) -> ModelConfig:
-    stages = [StageConfig().with_default_parts(shape.experts) for shape in parse_layout(layout)]
+    first = StageConfig(
+        attention=_ATTENTION.get(options.attention),
+        copy_gate=CopyGate() if options.copy_gate else None,
+    )
+    stages = [first.with_default_parts(shape.experts) for shape in parse_layout(layout)]
     if options.outer == "convolution":
         require(len(stages) > 1, f"--outer would leave {layout!r} no attention; write more stages")
         for index in (0, -1) if len(stages) > 2 else (0,):
@@ -95,7 +111,11 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
         config.vocab_size or (vocab_size, options.context) == (None, None),
         f"the preset {name} reads examples and not text; train it with train icl",
     )
-    require(options.outer is None, f"--outer is for a layout; the preset's is {config.layout}")
+    for name in ("outer", "attention", "copy_gate"):
+        require(
+            getattr(options, name) is None,
+            f"{flag(name)} is for a layout; the preset's is {config.layout}",
+        )
     return override(
         config,
         vocab_size=vocab_size,
@@ -115,11 +135,21 @@ def override_stages(
                 getattr(options, name) is None or any(mark in str(shape) for shape in shapes),
                 f"{flag(name)} needs a stage with {mark}, and {layout!r} has none",
             )
+    honoured = {name for stage in stages for part in stage.parts for name in part.flags.values()}
+    for name in ("span", "heads", "attention_experts", "attention_active"):
+        require(
+            getattr(options, name) is None
+            or name in honoured
+            or not (options.attention or name == "span"),
+            f"{options.attention or 'softmax'} attention takes no {flag(name)}",
+        )
     has_loop = any(shape.looped for shape in shapes)
-    return tuple(
+    *earlier, last = (
         _override_stage(stage, options, takes_loop=shape.looped or not has_loop)
         for stage, shape in zip(stages, shapes, strict=True)
     )
+    gate = HaltingGate() if options.halting_gate else None
+    return *earlier, replace(last, loop=override(last.loop, gate=gate))
 
 
 def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool) -> StageConfig:

@@ -63,6 +63,10 @@ class AttentionPart(Part):
     label: ClassVar[str] = ""  # in a layout's diagram
     can_be_causal: ClassVar[bool] = True
 
+    def for_encoder(self) -> Self:
+        """As it is in a model whose tokens see both ways."""
+        return self
+
     def cached_numbers(self, width: int) -> int:
         """What decoding keeps of each state."""
         return width

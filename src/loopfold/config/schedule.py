@@ -12,6 +12,7 @@ from typing import Any, Literal
 from loopfold.config.layout import MAX_LOOPS, MAX_VISITS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
+from loopfold.config.stage import LoopCount
 from loopfold.errors import require, require_range
 
 DEFAULT_THRESHOLD = 0.15
@@ -19,14 +20,21 @@ DEFAULT_THRESHOLD = 0.15
 
 @dataclass(frozen=True)
 class Auto:
-    """Each state leaves a loop after a pass that turns it by less than this. See `nn.exits`."""
+    """Each state leaves a loop when it settles, or when the stage's gate says. See `nn.halting`."""
 
     threshold: float = DEFAULT_THRESHOLD
 
 
+@dataclass(frozen=True)
+class PerRow:
+    """A count for each row, in all stages that have passes."""
+
+    counts: tuple[int, ...]
+
+
 Loops = int | Sequence[int] | None
 LoopsOrAuto = Loops | Literal["auto"]
-Depth = Loops | Auto
+Depth = Loops | Auto | PerRow
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,16 @@ def depth_of(config: ModelConfig, loops: LoopsOrAuto, threshold: float | None) -
         return Auto()
     require_range("threshold", convert(float, threshold, "threshold"), 0)
     return Auto(threshold)
+
+
+def per_row(config: ModelConfig, counts: Any) -> PerRow:
+    looped = [index for index, shape in enumerate(config.shapes) if shape.looped]
+    require(
+        looped and all(map(config.has_passes, looped)),
+        f"a count for each row needs loops in the abcabc order, unlike {config.layout!r}",
+    )
+    require(isinstance(counts, list), "a tensor of loops must have the shape [batch]")
+    return PerRow(convert(tuple[LoopCount, ...], counts, "loops"))
 
 
 def draw_loops(config: ModelConfig, seed: int) -> tuple[int, ...]:

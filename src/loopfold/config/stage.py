@@ -7,7 +7,7 @@ from loopfold.config.attention import Attention, SwitchHead
 from loopfold.config.feed_forward import MLP, SigmaMoE
 from loopfold.config.layout import MAX_LOOPS
 from loopfold.config.parts import AttentionPart, FeedForwardPart, PartCost
-from loopfold.config.records import Between, Record, Share, SizeOrZero
+from loopfold.config.records import Between, Record, Share, Size, SizeOrZero, Weight
 from loopfold.errors import require
 
 Injection = Literal["none", "add", "multiply", "linear"]
@@ -21,12 +21,31 @@ LoopCount = Annotated[int, Between(1, MAX_LOOPS)]
 @dataclass(frozen=True, kw_only=True)
 class Norm(Record):
     kind: NormKind = "rms"
-    placement: Placement | None = None  # peri in an expert stage, otherwise pre
+    placement: Placement | None = None  # post with a copy gate, peri with experts, or else pre
     eps: Share = 1e-5
 
 
 def norm_parameters(norm: Norm | None, width: int) -> int:
     return 0 if norm is None else width * (2 if norm.kind == "layer" else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyGate(Record):
+    """Lets a block leave any channel of a state as it was. See `nn.copy_gate`."""
+
+    hidden: Size | None = None  # of the gate's MLP; the model's width unless given
+
+    def cost(self, width: int) -> PartCost:
+        assert self.hidden
+        weights = 2 * width * self.hidden
+        return PartCost(weights + self.hidden + width, weights, self.hidden + 2 * width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HaltingGate(Record):
+    """Learns after which pass to stop, from the loss of every pass. See `nn.halting`."""
+
+    entropy: Weight = 0.05  # rewards spreading the chance of stopping, or the last pass takes all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +59,7 @@ class Loop(Record):
     norm: bool = False
     positions: SizeOrZero = 0  # rows of a learned table
     damping: float = 0.0  # the share of the old Z that a pass keeps
+    gate: HaltingGate | None = None
 
     def check(self) -> None:
         require(0 <= self.damping < 1, f"damping must be from 0 to below 1, not {self.damping}")
@@ -47,11 +67,11 @@ class Loop(Record):
             not (self.window and self.inject == "none"),
             "a gradient window needs injection, or earlier stages get no gradient; use inject add",
         )
-        extras = self.window, self.min_loops, self.norm, self.positions, self.damping
+        extras = self.window, self.min_loops, self.norm, self.positions, self.damping, self.gate
         require(
             self.order == "abcabc" or not (any(extras) or self.inject not in (None, "none")),
             "the aabbcc order has no passes, so it takes no injection, window, drawn loops, "
-            "damping, pass norm or pass positions",
+            "damping, pass norm, pass positions or halting gate",
         )
 
     def resolve(self) -> Self:
@@ -63,6 +83,7 @@ class Loop(Record):
 class StageConfig(Record):
     attention: AttentionPart | None = None  # by default each has experts if the stage has an e
     feed_forward: FeedForwardPart | None = None
+    copy_gate: CopyGate | None = None
     norm: Norm = Norm()
     loop: Loop = Loop()
     pool: Pooling = "mean"  # of the fold that leads into this stage
@@ -80,17 +101,23 @@ class StageConfig(Record):
         feed_forward = self.feed_forward or (SigmaMoE() if experts else MLP())
         return replace(self, attention=attention, feed_forward=feed_forward)
 
-    def resolve(self, width: int, experts: bool) -> Self:
+    def resolve(self, width: int, experts: bool, is_encoder: bool = False) -> Self:
         attention, feed_forward = self.with_default_parts(experts).parts
         require(
             experts == (attention.has_experts or feed_forward.has_experts),
             "a stage has SwitchHead or SigmaMoE parts exactly when the layout marks it with e",
         )
-        default: Placement = "peri" if experts else "pre"
+        gate = self.copy_gate
+        default: Placement = "post" if gate else "peri" if experts else "pre"
+        require(
+            not gate or self.norm.placement in (None, "post"),
+            f"a copy gate has its norms after the sublayers, not {self.norm.placement}",
+        )
         return replace(
             self,
-            attention=attention.resolve(width),
+            attention=(attention.for_encoder() if is_encoder else attention).resolve(width),
             feed_forward=feed_forward.resolve(width),
+            copy_gate=gate and CopyGate(hidden=gate.hidden or width),
             norm=replace(self.norm, placement=self.norm.placement or default),
             loop=self.loop.resolve(),
         )
@@ -102,5 +129,6 @@ class StageConfig(Record):
 
     def block_cost(self, width: int) -> PartCost:
         norms = (2 if self.normalises_feed_forward else 1) * norm_parameters(self.norm, width)
-        costs = PartCost(norms, 0, 4 * width), *(part.cost(width) for part in self.parts)
+        parts = (*self.parts, self.copy_gate) if self.copy_gate else self.parts
+        costs = PartCost(norms, 0, 4 * width), *(part.cost(width) for part in parts)
         return PartCost._make(map(sum, zip(*costs, strict=True)))

@@ -5,12 +5,10 @@ from typing import Annotated, Literal
 
 from loopfold.config.encoder import TaskKind
 from loopfold.config.options import (
-    DEVICE,
-    LOOPS,
     MODEL,
-    QUIET,
+    ROW_FILES,
     FileOptions,
-    LoopCounts,
+    Prediction,
     Scoring,
     argument,
     option,
@@ -19,7 +17,6 @@ from loopfold.config.options import (
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import Between, Share, Size
 from loopfold.errors import require, require_range
-from loopfold.report.sheet import OUT, STANDARD_OUTPUT
 from loopfold.training.options import RECIPE_DEFAULTS, RunOptions, TextRunOptions
 
 DEFAULT_CONTEXT, DEFAULT_EPOCHS, DEFAULT_SPEEDUP = 128, 3, 2.0
@@ -33,7 +30,6 @@ TUNING = Recipe(
     decay_share=0.9,
     final_share=0.0,
 )
-ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
 
 
 class TrainElectra(TextRunOptions):
@@ -152,16 +148,11 @@ class Shrink(Tuning):
 
 class Serving(ColumnOptions):
     abstain: bool | None = option("Whether a question may go unanswered.", unset="as trained")
-    device: str = option(DEVICE, "auto")
-    quiet: bool = option(QUIET, False)
 
 
 class EncoderScoring(Serving, Scoring):
     pass
 
 
-class EncoderPrediction(Serving, kw_only=False):
-    model: Path = argument(MODEL)
-    file: Path = argument(ROW_FILES)
-    out: Path | None = option(OUT, unset=STANDARD_OUTPUT)
-    loops: LoopCounts | None = option(LOOPS, unset="as written")
+class EncoderPrediction(Serving, Prediction):
+    pass

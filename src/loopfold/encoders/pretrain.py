@@ -70,6 +70,10 @@ class MaskedJob(TextJob):
         if options.preset is not None:
             config = with_decoder(config)
         positions = options.positions or ("relative" if config.has_relative_attention else "rotary")
+        require(
+            options.attention in (None, "softmax") or positions != "relative",
+            f"{options.attention} attention takes no relative positions",
+        )
         encoder = override(
             config.encoder or EncoderConfig(),
             head=Head(task=self.head, activation="gelu_tanh"),
@@ -107,6 +111,8 @@ class ElectraJob(MaskedJob):
 
 def _with_positions(stage: StageConfig, positions: str) -> StageConfig:
     attention: Any = stage.attention
+    if attention.kind in ("stick-breaking", "convolution"):  # their order is built in
+        return stage
     if (attention.kind == "relative") != (positions == "relative"):
         names = "heads", "head_size", "dropout", "query_key_norm"
         shared = {name: getattr(attention, name) for name in names}

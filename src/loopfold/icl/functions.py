@@ -1,14 +1,10 @@
 """Function classes to learn in context: the paper's five, and a user's own."""
 
 import functools
-import importlib
 import logging
-import runpy
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.errors import LoopfoldError, first_line, require, suggest
+from loopfold.user_code import imported_task
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +150,7 @@ def find_task(task: str | FunctionClass, dims: int) -> FunctionTask:
     if callable(task):
         return FunctionTask(f"custom:{getattr(task, '__name__', type(task).__name__)}", task, dims)
     if ":" in task:
-        return find_task(_imported(task), dims)
+        return find_task(imported_task(task), dims)
     name = task.strip().lower().replace("_", "-")
     require(
         name in _BUILT_IN,
@@ -161,20 +158,3 @@ def find_task(task: str | FunctionClass, dims: int) -> FunctionTask:
         + ", or name your own as FILE.py:FUNCTION",
     )
     return FunctionTask(name, _BUILT_IN[name][0], dims)
-
-
-def _imported(place: str) -> FunctionClass:
-    source, _, name = place.rpartition(":")
-    is_file = source.endswith(".py")
-    require(not is_file or Path(source).is_file(), f"{source} does not exist; check the path")
-    folder = str(Path(source).parent.resolve() if is_file else Path.cwd())
-    sys.path.insert(0, folder)  # as `python FILE` and `python -m MODULE` would
-    try:
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    except Exception as error:  # the user's code may raise anything
-        reason = first_line(error)
-        raise LoopfoldError(f"cannot import the task from {source!r}: {reason}") from error
-    finally:
-        sys.path.remove(folder)
-    require(callable(names.get(name)), f"{source} has no function named {name!r}")
-    return names[name]

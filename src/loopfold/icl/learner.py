@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets.looped import ends_in_loop, with_last_loop
-from loopfold.config.schedule import EndPass, Loops, LoopsOrAuto, loop_counts
+from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.models.base import Model
 from loopfold.nn.decoding.causal import evaluating
+from loopfold.nn.halting import Halting, Select, Watching
 from loopfold.nn.trunk import Trunk
 
 TOKENS_AT_ONCE = 4096
@@ -26,21 +27,29 @@ class LearnerOutput(NamedTuple):
     aux_loss: Tensor
 
 
-class Settling:
+class SettledPredictions(Halting):
     """The rule of `loops="auto"`: a prediction is final once two passes in a row barely move it."""
 
     def __init__(self, readout: Callable[[Tensor], Tensor], scale: float, ys: Tensor) -> None:
         self.readout, self.tolerance = readout, TOLERANCE * scale
-        self.predictions = torch.full_like(ys, torch.inf)
-        self.passes = self._calm = torch.zeros_like(ys)
+        self.predictions, self.passes = torch.full_like(ys, torch.inf), torch.zeros_like(ys)
+        self._calm = torch.zeros_like(ys)  # of the prompts that are still looping
+        self._rows = torch.arange(len(ys), device=ys.device)
 
-    def __call__(self, state: Tensor) -> bool:
-        predictions, moving = self.readout(state), self._calm < CALM_PASSES
-        calm = (predictions - self.predictions).abs() <= self.tolerance
+    def stops(self, passes: int, before: Tensor, after: Tensor) -> Tensor:
+        old, new, moving = (
+            self.predictions[self._rows],
+            self.readout(after),
+            self._calm < CALM_PASSES,
+        )
+        calm = (new - old).abs() <= self.tolerance
         self._calm = torch.where(moving, (self._calm + 1).where(calm, 0), self._calm)
-        self.predictions = torch.where(moving, predictions, self.predictions)
-        self.passes = self.passes + moving
-        return bool((self._calm >= CALM_PASSES).all())
+        self.predictions[self._rows] = torch.where(moving, new, old)
+        self.passes[self._rows] += moving
+        return (self._calm >= CALM_PASSES).all(1, keepdim=True)
+
+    def keep(self, select: Select) -> None:
+        self._calm, self._rows = select(self._calm), select(self._rows)
 
 
 class Learner(Model):
@@ -79,20 +88,16 @@ class Learner(Model):
         `watch` is shown the last stage's state after each pass, and may stop it with True.
         """
         self._require_fit(xs, ys)
-        return self.unchecked(xs, ys, loops, watch)
+        return self.unchecked(xs, ys, loops, Watching(watch) if watch else None)
 
     def unchecked(
-        self, xs: Tensor, ys: Tensor, loops: Loops, watch: Callable[[Tensor], bool | None] | None
+        self, xs: Tensor, ys: Tensor, loops: Loops, rule: Halting | None
     ) -> LearnerOutput:
         """`forward` for prompts that are known to be good, so that no value need be read."""
         xs, ys = xs.to(self.input.weight.dtype), ys.to(self.input.weight.dtype)
-        last = len(self.config.stages) - 1
-
-        def watch_state(end: EndPass, state: Tensor) -> bool:
-            return bool(watch and end.stage == last and watch(state))
-
+        halting = {len(self.config.stages) - 1: rule} if rule else None
         embedded = self.input(self._tokens(xs, ys))
-        hidden, aux_loss = self.trunk(embedded, loops=loops, watch=watch_state)
+        hidden, aux_loss = self.trunk(embedded, loops=loops, halting=halting)
         return LearnerOutput(self._head(hidden), aux_loss)
 
     def readout(self, state: Tensor) -> Tensor:
@@ -109,9 +114,10 @@ class Learner(Model):
         with evaluating(self):
             for x, y in self._batches(xs, ys):
                 if loops == "auto":
-                    rule = Settling(self.readout, self.prompt.scale, y)
+                    rule = SettledPredictions(self.readout, self.prompt.scale, y)
                     most = max(MOST_PASSES, self.config.shapes[-1].loops)
-                    self(x, y, self._ending_in(most), watch=rule)
+                    self._require_fit(x, y)
+                    self.unchecked(x, y, self._ending_in(most), rule)
                     answers.append((rule.predictions, rule.passes))
                 else:
                     answers.append((self(x, y, loops).predictions, torch.zeros_like(y)))

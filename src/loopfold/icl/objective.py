@@ -14,6 +14,7 @@ from loopfold.icl.functions import FunctionTask
 from loopfold.icl.learner import Learner
 from loopfold.icl.openml import Tables
 from loopfold.icl.symmetry import Symmetry
+from loopfold.nn.halting import Watching
 from loopfold.training.objective import Loss, Objective
 
 PROBED, VALIDATED = 48, 256  # prompts
@@ -89,7 +90,7 @@ class InContext(Objective):
             states.append(state)
             del states[: -max(2, scored)]  # so that memory does not grow with the loops
 
-        predictions, aux_loss = model.unchecked(xs, ys, loops, keep)
+        predictions, aux_loss = model.unchecked(xs, ys, loops, Watching(keep))
         passes = [model.readout(state) for state in states[-scored:-1]]
         losses = self._losses(torch.stack([*passes, predictions]), ys).mean(0)  # [batch, points]
 

@@ -1,10 +1,9 @@
 """The options of the commands for in-context learners."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from loopfold.config.options import FileOptions, Plots, Scoring, option
+from loopfold.config.options import FileOptions, Plots, Scoring, TaskName, option
 from loopfold.config.presets.looped import PAPER_DIMS
 from loopfold.config.records import Between, Count
 from loopfold.config.stage import Injection
@@ -12,7 +11,6 @@ from loopfold.errors import flag, require
 from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored
 from loopfold.training.options import NewRunOptions
 
-TaskName = str | Callable[..., Any]  # in Python, a function class may be given as it is
 PROMPTS = 1280
 _USUAL = CurriculumConfig()
 
@@ -68,7 +66,7 @@ class TrainICL(NewRunOptions, FileOptions):
 
 
 class _OnPrompts(Scoring, kw_only=False):
-    task: TaskName | None = option("A learner's function class.", unset="that of its training")
+    task: TaskName | None = option("A model's task.", unset="that of its training")
     prompts: Annotated[int, Between(2, 100_000)] | None = option(
         "How many to score on.", unset=PROMPTS
     )

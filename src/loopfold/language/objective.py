@@ -10,6 +10,7 @@ from loopfold.data.text.windows import Windows
 from loopfold.language.scoring import score, summed_loss, text_metrics
 from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
+from loopfold.training.gated_loss import gated_loss
 from loopfold.training.objective import Loss, Objective
 
 SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
@@ -40,8 +41,11 @@ class NextToken(Objective):
 
     def forward(self, batch: TokenBatch) -> Loss:
         inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
-        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops)
         count = targets.numel()
+        if self.model.config.stages[-1].loop.gate:
+            embedded = self.model.input(inputs, None, None)
+            return gated_loss(self.model, embedded, None, batch.loops, targets.flatten())
+        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops)
         return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
 
     def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
 from loopfold.nn.cache import Cache
+from loopfold.nn.digits import DigitEmbedding
 from loopfold.nn.frame import take
 from loopfold.nn.layers import Linear, Positions, build_norm
 from loopfold.nn.trunk import token_frame
@@ -22,6 +23,8 @@ class TokenInput(nn.Module):
         self.embedding = nn.Embedding(config.vocab_size, width)
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
         self.positions = Positions(config.context, width) if config.learned_positions else None
+        digits = config.digit_positions
+        self.digits = DigitEmbedding(digits, width) if digits else None
         self.types = Positions(extras.token_types, width) if extras.token_types else None
         self.norm = build_norm(extras.embed_norm, width)
         self.projection = Linear(width, config.width, True) if extras.embed_width else nn.Identity()
@@ -35,6 +38,8 @@ class TokenInput(nn.Module):
         if self.positions is not None:
             found = self.positions.of(token_frame(x, mask, cache))  # for the real tokens in turn
             x = x + (found if mask is None else take(found, mask.long().cumsum(1) - 1))
+        if self.digits is not None:
+            x = x + self.digits.of(ids, mask, cache)
         if self.types is not None and types is None:
             x = x + self.types.weight[0]
         elif self.types is not None and types is not None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import MAX_SIZE
 from loopfold.config.sampling import Sampling
-from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of
+from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of, per_row
 from loopfold.errors import require, require_range
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
@@ -49,14 +49,19 @@ class LanguageModel(Model):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        loops: LoopsOrAuto = None,
+        loops: LoopsOrAuto | Tensor = None,
         cache: Cache | None = None,
         *,
         threshold: float | None = None,
         trace: Trace | None = None,
     ) -> LanguageOutput:
-        """The mask marks the real tokens. With a cache it may also cover the earlier calls."""
-        depth = depth_of(self.config, loops, threshold)
+        """The mask marks the real tokens. With a cache it may also cover the earlier calls.
+
+        A tensor of `loops` has a count for each row.
+        """
+        depth = depth_of(self.config, None if isinstance(loops, Tensor) else loops, threshold)
+        if isinstance(loops, Tensor):
+            depth = per_row(self.config, loops.tolist())
         hidden, aux_loss = self.hidden(input_ids, attention_mask, depth, cache, trace)
         return LanguageOutput(self.logits(hidden, cache), aux_loss)
 

@@ -26,12 +26,18 @@ class HeadedAttention(nn.Module):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
         """Projects queries and keys, and mixes the values into [batch, sequence, heads, size]."""
+        return self.mix(*self.heads_of(queries, keys, values, scope), scope).transpose(1, 2)
+
+    def heads_of(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each is [batch, heads, sequence, size]. Keys and values begin with the cached ones."""
         q = self._norm_and_rotate(self.query(queries), scope.queries)
         k = self._norm_and_rotate(self.key(keys), scope.keys)
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
             k, v = scope.slot.extend([k, v], scope.keys.index, scope.keys.past + scope.keys.size)
-        return self.mix(q, k, v, scope).transpose(1, 2)
+        return q, k, v
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
         return attention(q, k, v, _mask(scope), self.config.dropout if self.training else 0)
@@ -48,8 +54,18 @@ def _mask(scope: Scope) -> Tensor | None:
         return scope.seen[:, None, None]
     if queries is keys and keys.past == 0:
         return None  # padding comes last, so no real state can see it
-    positions = keys.stride * torch.arange(keys.past + keys.size, device=keys.start.device)
-    return positions <= queries.positions[:, None, :, None]
+    return _key_positions(keys) <= queries.positions[:, None, :, None]
+
+
+def distances(scope: Scope) -> Tensor:
+    """[batch or 1, 1, queries, keys]: how many tokens each key lies before each query."""
+    return scope.queries.positions[:, None, :, None] - _key_positions(scope.keys)
+
+
+def _key_positions(keys: Frame) -> Tensor:
+    if not keys.cached:
+        return keys.positions[0]
+    return keys.stride * torch.arange(keys.past + keys.size, device=keys.start.device)
 
 
 class DenseAttention(HeadedAttention):

@@ -1,7 +1,7 @@
 """Where a stream's states sit in their rows, and what a block is told about a visit."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -58,6 +58,16 @@ class Frame:
         frame.past, frame._is_part = spare + 1 - frame.size, True
         frame._index = self.index.gather(1, slots).where(frame.real, spare)
         return frame
+
+    def of_rows(self, rows: Tensor) -> Self:
+        """An uncached frame with only the rows of these numbers."""
+        own = {one.name: getattr(self, one.name) for one in fields(self)}
+        by_row: dict[str, Any] = {
+            name: value[rows]
+            for name, value in own.items()
+            if isinstance(value, Tensor) and len(value) > 1
+        }
+        return replace(self, **by_row)
 
     @property
     def index(self) -> Tensor:

@@ -71,10 +71,15 @@ class Balance:
 
     def __init__(self) -> None:
         self.by_router: dict[Hashable, tuple[float, list[Tensor]]] = {}
+        self.only: tuple[Tensor, int] | None = None  # the rows still looping, and the batch size
 
     def add(self, router: Hashable, routes: Routes) -> None:
-        if routes.usage is not None:
-            self.by_router.setdefault(router, (routes.balance, []))[1].append(routes.usage)
+        if (usage := routes.usage) is None:
+            return
+        if self.only:
+            rows, batch = self.only
+            usage = usage.new_zeros(batch, *usage.shape[1:]).index_put((rows,), usage)
+        self.by_router.setdefault(router, (routes.balance, []))[1].append(usage)
 
     def loss(self, zero: Tensor) -> Tensor:
         routers = self.by_router.values()

@@ -3,27 +3,27 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.schedule import Auto, EndPass, Inject, Pool, Step, Unpool, Visit
-from loopfold.kernels.cpu.native import Kernel
+from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
 from loopfold.kernels.experts import GradientRelay
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.casts import SharedCasts
+from loopfold.nn.copy_gate import CopyGateBlock
 from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
-from loopfold.nn.exits import Exits
+from loopfold.nn.exits import RowExits, StateExits
 from loopfold.nn.fold import CausalPool, CausalUnpool
 from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
+from loopfold.nn.halting import Gate, Halting
 from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
 from loopfold.nn.routing import Balance, Routes
 
-Watch = Callable[[EndPass, Tensor], bool]
 FusedVisit = Callable[[nn.Module, Tensor, Frame, Slot, Cache], Tensor | None]
 
 
@@ -34,13 +34,20 @@ class VisitRecord(NamedTuple):
     real: Tensor  # [batch or 1, sequence]
 
 
+class Discarded(list[Any]):
+    """For a part of a trace that is not wanted, since a long loop's states would fill memory."""
+
+    def append(self, record: Any) -> None:
+        pass
+
+
 @dataclass
 class Trace:
     """Give one to a forward call to be handed its states, with each row's real ones first."""
 
     visits: list[VisitRecord] = field(default_factory=list)
     passes: list[tuple[EndPass, Tensor]] = field(default_factory=list)
-    exits: dict[int, Tensor] = field(default_factory=dict)  # by stage: each state's passes, in auto
+    exits: dict[int, Tensor] = field(default_factory=dict)  # by stage: each state's passes
 
 
 @dataclass
@@ -52,10 +59,8 @@ class Call:
     latest: dict[int, Tensor]  # by stride, for the skips
     cache: Cache | None
     trace: Trace | None
-    watch: Watch | None
+    halting: Mapping[int, Halting]  # by stage
     recompute: bool
-    auto: Auto | None
-    kernel: Kernel | None  # when decoding on a CPU
     fused_visit: FusedVisit | None  # stands in for a block, unless it returns None
     balance: Balance
     casts: SharedCasts | None  # when training in mixed precision
@@ -75,8 +80,10 @@ class Stage(nn.Module):
         self.inject = Injector(width, stage.loop.inject)
         self.positions = Positions(stage.loop.positions, width) if stage.loop.positions else None
         owned = config.shapes[index].blocks if self.owner == index else 0
-        self.blocks = nn.ModuleList(Block(width, stage, scales) for _ in range(owned))
+        block = CopyGateBlock if stage.copy_gate else Block
+        self.blocks = nn.ModuleList(block(width, stage, scales) for _ in range(owned))
         self.norm = build_norm(stage.norm if stage.loop.norm else None, width)
+        self.gate = Gate(width) if stage.loop.gate else None
 
     def forward(
         self,
@@ -97,36 +104,22 @@ class Stage(nn.Module):
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
             reserved = ceil_div(call.cache.reserved, frame.stride)
             call.cache.stores[index] = StageCache(passes, len(blocks), reserved)
-        if call.auto and call.config.has_passes(index):
-            return self._until_settled(state, x, steps, blocks, call)
-        window = call.config.stages[index].loop.window
+        exits, window = _exits(index, frame, x, call), call.config.stages[index].loop.window
         with GradientRelay() as relay:
-            for one_pass in _passes(steps):
-                end = one_pass[-1]
+            for passes, one_pass in enumerate(_passes(steps), 1):
+                end, before = one_pass[-1], state if passes > 1 else x
                 early = isinstance(end, EndPass) and window and end.remaining >= window
                 with torch.no_grad() if early else nullcontext():
                     state = self._pass(state, x, frame, one_pass, blocks, call, relay)
-                    if isinstance(end, EndPass) and call.watch and call.watch(end, state):
-                        break
-        return state
-
-    def _until_settled(
-        self, state: Tensor, entry: Tensor, steps: Sequence[Step], blocks: nn.ModuleList, call: Call
-    ) -> Tensor:
-        assert call.cache and call.auto
-        index, frame = steps[0].stage, call.frames[steps[0].stride]
-        exits = Exits(frame, entry, call.cache.stores[index], call.auto.threshold, call.kernel)
-        for number, one_pass in enumerate(_passes(steps)):
-            before = state if number else entry
-            state = self._pass(state, exits.entry, exits.frame, one_pass, blocks, call, None)
-            if one_pass[-1] is steps[-1]:
-                break
-            state, done = exits.after_pass(number, before, state)
-            if done:
-                break
-        state = exits.finish(state, number + 1)
-        if call.trace:
-            call.trace.exits[index] = exits.passes()
+                    if exits:
+                        state, done = exits.after_pass(passes, before, state, end is steps[-1])
+                        if done:
+                            break
+                        x, frame = exits.entry, exits.frame
+        if exits:
+            state = exits.finish(state, passes)
+            if call.trace:
+                call.trace.exits[index] = exits.passes()
         return state
 
     def _fold(self, x: Tensor, step: Pool | Unpool, call: Call) -> Tensor:
@@ -199,6 +192,14 @@ class Stage(nn.Module):
         return x
 
 
+def _exits(stage: int, frame: Frame, entry: Tensor, call: Call) -> RowExits | StateExits | None:
+    if (rule := call.halting.get(stage)) is None:
+        return None
+    if call.cache:
+        return StateExits(rule, frame, entry, call.cache.stores[stage])
+    return RowExits(rule, frame, entry, call.balance)
+
+
 def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
     sizes = config.width, step.ratio, config.stages[step.stage].pool
     if isinstance(step, Unpool):
@@ -209,7 +210,7 @@ def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
 def _scope(
     step: Visit, queries: Frame, call: Call, slot: Slot | None, relay: GradientRelay | None
 ) -> Scope:
-    keys = call.frames[step.key_stride]
+    keys = queries if step.key_stride == step.stride else call.frames[step.key_stride]
     if isinstance(queries, EncoderFrame) and isinstance(keys, EncoderFrame):
         queries = queries.first() if step.first_only else queries
         return Scope(queries, keys, keys.readable, step.number, None, relay)

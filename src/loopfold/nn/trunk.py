@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from loopfold.config.schedule import (
     Auto,
     Depth,
     Loops,
+    PerRow,
     Step,
     Visit,
     draw_loops,
@@ -26,9 +27,10 @@ from loopfold.nn.casts import SharedCasts
 from loopfold.nn.decoding import fused_cpu, fused_gpu
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import FixedFrame, Frame, take, to_front
+from loopfold.nn.halting import Gated, Halting, RowCounts, Settling
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Balance
-from loopfold.nn.stage import Call, FusedVisit, Stage, Trace, Watch
+from loopfold.nn.stage import Call, FusedVisit, Stage, Trace
 
 
 class TrunkOutput(NamedTuple):
@@ -63,24 +65,26 @@ class Trunk(nn.Module):
         cache: Cache | None = None,
         trace: Trace | None = None,
         initial: Mapping[int, Tensor] | None = None,
-        watch: Watch | None = None,
+        halting: Mapping[int, Halting] | None = None,
         types: Tensor | None = None,
         readable: Tensor | None = None,
         frame: Frame | None = None,
     ) -> TrunkOutput:
         """x is [batch, sequence, width], and the boolean `mask` marks its real tokens.
 
-        `initial` gives a stage, by its index, the state before its first pass. `watch` is shown
-        the state at the end of each pass, and ends that stage by returning True. An encoder
-        also takes token `types`, and which real tokens are `readable` as keys. A model whose
-        attention needs more than positions passes its own `frame`.
+        `initial` gives a stage, by its index, the state before its first pass. `halting` gives it
+        a rule that may end its loop sooner. An encoder also takes token `types`, and which real
+        tokens are `readable` as keys. A model whose attention needs more than positions passes
+        its own `frame`.
         """
-        require(watch is None or cache is None, "a stage that stops early cannot fill a cache")
-        auto = None
+        depth = loops
         if isinstance(loops, Auto):
             require(not self.training, "loops auto is for inference; call eval() first")
             # The states that go on read the keys of those that have left, from a cache.
-            auto, loops, cache = loops, None, cache or Cache(x.shape[1] + 1)
+            loops, cache = None, cache or Cache(x.shape[1] + 1)
+        elif isinstance(loops, PerRow):
+            self._require_counts(loops, len(x))
+            loops = max(loops.counts)
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
         tokens = frame or token_frame(x, mask, cache)
@@ -104,10 +108,8 @@ class Trunk(nn.Module):
             latest={1: x},
             cache=cache,
             trace=trace,
-            watch=watch,
+            halting=halting or self._rules(depth, kernel),
             recompute=self.recompute and not is_transformed(),
-            auto=auto,
-            kernel=kernel,
             fused_visit=fused_visit,
             balance=Balance(),
             casts=SharedCasts.if_mixed(x) if torch.is_grad_enabled() else None,
@@ -131,6 +133,27 @@ class Trunk(nn.Module):
     def gives_every_token(self) -> bool:
         encoder = self.config.encoder
         return self.config.shapes[-1].stride == 1 and not (encoder and encoder.reads_first_only)
+
+    def _rules(self, depth: Depth, kernel: Kernel | None) -> dict[int, Halting]:
+        if not isinstance(depth, Auto | PerRow):
+            return {}
+
+        def rule(stage: Any) -> Halting:
+            if isinstance(depth, PerRow):
+                return RowCounts(depth.counts)
+            if stage.gate:
+                return Gated(stage.gate, depth.threshold)
+            return Settling(depth.threshold, kernel)
+
+        return {n: rule(stage) for n, stage in enumerate(self.stages) if self.config.has_passes(n)}
+
+    def _require_counts(self, loops: PerRow, rows: int) -> None:
+        given, windows = len(loops.counts), [stage.loop.window for stage in self.config.stages]
+        require(given == rows, f"{given} loop counts are given for {rows} rows")
+        require(
+            not (torch.is_grad_enabled() and any(windows)),
+            "a count for each row cannot train with a gradient window",
+        )
 
     def _loop_counts(self, loops: Loops, cache: Cache | None) -> tuple[int, ...]:
         if cache is not None and cache.loops is not None:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -24,6 +24,7 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
 }
+_CELLS: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
 
 
 class Line(NamedTuple):
@@ -78,13 +79,30 @@ def loads(rows: Mapping[str, Sequence[float]]) -> bytes:
     """Each row has every expert's share of the routes, as a multiple of an even share."""
     with _chart("expert", "block · visit") as (axes, file):
         most = max(2, *map(max, rows.values()))
-        image = axes.imshow(
-            list(rows.values()), "Blues", aspect="auto", interpolation="none", vmin=0, vmax=most
-        )
+        image = axes.imshow(list(rows.values()), "Blues", vmin=0, vmax=most, **_CELLS)
         every = len(rows) // 13 + 1
         axes.set_yticks(range(0, len(rows), every), list(rows)[::every])
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.figure.colorbar(image, ticks=MaxNLocator(4), format="{x:g}×", pad=0.03)
+    return file.getvalue()
+
+
+def accuracies(by_length: Mapping[int, Sequence[float]], passes: Sequence[int]) -> bytes:
+    with _chart("passes", "length") as (axes, file):
+        image = axes.imshow(list(by_length.values()), "Blues", vmin=0, vmax=1, **_CELLS)
+        axes.set_xticks(range(len(passes)), map(str, passes))
+        axes.set_yticks(range(len(by_length)), map(str, by_length))
+        axes.figure.colorbar(image, ticks=MaxNLocator(4), pad=0.03)
+    return file.getvalue()
+
+
+def spread(by_pass: Sequence[Sequence[float]]) -> bytes:
+    with _chart("position", "pass") as (axes, file):
+        edges = 0.5, len(by_pass[0]) + 0.5, len(by_pass) + 0.5, 0.5
+        image = axes.imshow(by_pass, "Oranges", vmin=0, extent=edges, **_CELLS)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        axes.figure.colorbar(image, ticks=MaxNLocator(4), pad=0.03)
     return file.getvalue()
 
 

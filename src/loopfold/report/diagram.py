@@ -26,6 +26,8 @@ def diagram(config: ModelConfig, loops: Loops = None) -> str:
         notes = {
             f"{size} × {_counted(passes, 'loop')}" if shape.looped else size: True,
             (label := config.stages[stage].parts[0].label): label,
+            "copy gate": config.stages[stage].copy_gate,
+            "halting gate": config.stages[stage].loop.gate,
             "each repeated in turn": config.stages[stage].loop.order == "aabbcc",
             "input injected": any(isinstance(step, Inject) for step in steps),
             f"shared with stage {config.owner(stage)}": config.owner(stage) != stage,

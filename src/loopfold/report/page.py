@@ -47,6 +47,7 @@ def run_page(run: Run) -> str:
         tag("pre", run.result["summary"]) if "summary" in run.result else None,
         tag("pre", diagram(run.config)),
         *_section("Training", _training([[run]])),
+        *_section("Longer problems", *_lengths([[run]]), _passes(run)),
         *_section("Depth", _depth([[run]])),
         *_section("Experts", *_experts(run)),
         *_section("Samples", *_samples(run)),
@@ -66,7 +67,7 @@ def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], com
     for series, (name, seeds) in enumerate(runs.items()):
         if seeds:
             each += [tag("h3", _swatch(series), name), tag("pre", diagram(seeds[0].config))]
-            each += [*_experts(seeds[0]), *_samples(seeds[0])]
+            each += [_passes(seeds[0]), *_experts(seeds[0]), *_samples(seeds[0])]
     return document(
         title_of(result),
         table(head, ([_label(n, row[0]), *row[1:]] for n, row in enumerate(rows))),
@@ -76,6 +77,7 @@ def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], com
             _lines("The shorter tuning runs", trials, "learning rate", metric, "rate"),
         ),
         *_section("Training", _training(groups), key=key),
+        *_section("Longer problems", *_lengths(groups), key=key),
         *_section("Depth", _depth(groups), key=key),
         *_section("Each layout's first seed", *each),
         *_command(command),
@@ -110,6 +112,35 @@ def _depth(groups: Sequence[Sequence[Run]]) -> Node:
         _lines("Quality against loops", by_loops, "loops", f"held-out {metric}", "count"),
         _lines("State norm by visit", norms, "block visit", "root mean square", "count"),
     )
+
+
+def _lengths(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
+    probes = [(n, run.probe) for n, runs in enumerate(groups) for run in runs]
+    probes = [(n, probe) for n, probe in probes if "lengths" in probe]
+
+    def against_length(name: str) -> list[Line]:
+        return [Line(n, [[row["length"], row[name]] for row in p["lengths"]]) for n, p in probes]
+
+    if probes:
+        yield note(
+            f"Held-out problems. Training went up to length {probes[0][1]['trained_length']}."
+        )
+        yield _grid(
+            _lines("Exact match", against_length("accuracy"), "length", "accuracy", "count"),
+            _lines("Passes taken", against_length("passes"), "length", "passes", "count"),
+        )
+
+
+def _passes(run: Run) -> Node:
+    counts, spread = run.probe.get("pass_counts"), run.probe.get("spread")
+    figures = []
+    if counts:
+        rows = {row["length"]: row["by_passes"] for row in run.probe["lengths"]}
+        figures.append(chart("Exact match with fixed passes", charts.accuracies(rows, counts)))
+    if spread:
+        caption = "One problem: each state's distance from its last value"
+        figures.append(chart(caption, charts.spread(spread)))
+    return _grid(*figures)
 
 
 def _experts(run: Run) -> Iterator[Node]:

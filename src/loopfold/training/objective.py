@@ -33,6 +33,7 @@ class Objective(nn.Module, ABC):
     # How many shapes its batches come in. A step can be recorded for each of a few.
     shapes: Literal["one", "few", "many"] = "one"
     compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
+    sweeps_loops = True  # whether the report scores it at other loop counts
     distinct_examples: int | None = None  # that it can train on, unless they never run out
 
     def __init__(self, model: Model, batch_size: int, seed: int) -> None:
@@ -77,6 +78,10 @@ class Objective(nn.Module, ABC):
     def samples(self) -> list[tuple[str, str]]:
         """For the report: held-out inputs, each with what the model makes of it."""
         return []
+
+    def figures(self, end: float) -> dict[str, Any]:
+        """Plain data for the report. It should be done by `end`, in `time.monotonic`."""
+        return {}
 
     @abstractmethod
     def batch(self, step: int, indices: range) -> Any:

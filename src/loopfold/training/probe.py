@@ -15,7 +15,7 @@ from torch import Tensor
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import loop_counts
 from loopfold.errors import LoopfoldError
-from loopfold.nn.stage import Trace, VisitRecord
+from loopfold.nn.stage import Discarded, Trace, VisitRecord
 from loopfold.training.objective import Objective
 
 MAX_ROUTED_VISITS = 96
@@ -25,22 +25,24 @@ def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict
     """`score` is the last validation's. No further loop count is begun after `seconds`."""
     visits = _Visits(objective.model.config)
     # Only the first forward call is traced, and the states of its passes are not kept.
-    trace = Trace(visits, _Nothing())
+    trace = Trace(visits, Discarded())
     stop = objective.model.trunk.register_forward_hook(_stop)
     with suppress(_Seen), stop, _steered(objective, trace=trace):
         objective.held_out_scores(rows)
+    end = time.monotonic() + seconds
     return {
         "metric": objective.metric,
-        "by_loops": _by_loops(objective, rows, score, time.monotonic() + seconds),
+        "by_loops": _by_loops(objective, rows, score, end),
         "state_norms": visits.norms,
         "expert_use": visits.use,
         "samples": objective.samples(),
+        **objective.figures(end),
     }
 
 
 def _by_loops(objective: Objective, rows: int, score: float, end: float) -> list[list[float]]:
     written = loop_counts(objective.model.config, None)
-    if not written:
+    if not (written and objective.sweeps_loops):
         return []
     most = max(written)
     scores = {most: score} if min(written) == most else {}
@@ -66,11 +68,6 @@ class _Seen(Exception):
 
 def _stop(*_: Any) -> None:
     raise _Seen
-
-
-class _Nothing(list[Any]):
-    def append(self, record: Any) -> None:
-        pass
 
 
 class _Visits(list[VisitRecord]):

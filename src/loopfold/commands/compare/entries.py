@@ -20,7 +20,7 @@ STUDY_ONLY = {"layouts", "objective", "match", "tolerance", "seeds", "tune", "tu
 STUDY_ONLY |= {"test", "workers", "out", "seed", "minutes", "steps", "quiet"}
 # These make up the data, the budget and the machine, which all layouts must have alike.
 _COMMON = {*field_types(CorpusOptions), *field_types(RunOptions), "task", "dims", "examples"}
-_COMMON |= {"hold_out", "layout", "preset", "init"}
+_COMMON |= {"hold_out", "max_length", "symbols", "layout", "preset", "init"}
 _COMMON -= {*field_types(RecipeOptions), "recompute", "micro_batch"}
 
 

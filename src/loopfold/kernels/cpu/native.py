@@ -164,7 +164,7 @@ class Kernel:
         return copy if self._call("copy_as_bf16", weight.numel(), weight, copy) else None
 
     def turn(self, a: Tensor, b: Tensor) -> float:
-        """`nn.exits.turn` for a single pair of vectors."""
+        """`nn.halting.turn` for a single pair of vectors."""
         a, b = a.contiguous(), b.contiguous()
         return self._library.turn(min(a.numel(), b.numel()), a.data_ptr(), b.data_ptr())
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfold.config.schedule import Auto, Depth
+from loopfold.config.schedule import Auto, Depth, PerRow
 from loopfold.errors import first_line
 from loopfold.kernels.gpu.graphs import Graph
 from loopfold.kernels.gpu.support import uses_triton
@@ -99,7 +99,7 @@ def can_replay(model: Any, depth: Depth) -> bool:
     has_experts = any(shape.experts for shape in model.config.shapes)
     return (
         weight.is_cuda
-        and not isinstance(depth, Auto)
+        and not isinstance(depth, Auto | PerRow)
         and not is_hooked(model)
         and all(part.is_as_built() for part in model.modules() if isinstance(part, Block))
         and (not has_experts or uses_triton(weight.device, weight.dtype))

@@ -1,0 +1,46 @@
+"""Stick-breaking attention: a query attends to the nearest key that matches it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loopfold.config.attention import StickBreaking
+from loopfold.nn.attention import DenseAttention, distances
+from loopfold.nn.frame import Scope
+from loopfold.nn.layers import InitScales, Linear
+from loopfold.nn.routing import Routes
+
+
+class StickBreakingAttention(DenseAttention):
+    """A key's weight is its chance of matching, times the chance that no nearer key has matched.
+
+    Nothing is renormalised, and a state does not see itself.
+    """
+
+    def __init__(self, width: int, config: StickBreaking, scales: InitScales) -> None:
+        super().__init__(width, config, scales)
+        self.sides = Linear(width, 2 * self.heads, True, scales.inner) if config.two_sided else None
+
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
+    ) -> tuple[Tensor, dict[str, Routes]]:
+        q, k, v = self.heads_of(queries, keys, self.value(values), scope)
+        scores, back = (q * self.size**-0.5) @ k.mT, distances(scope)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if self.sides is None:
+            weights = _broken(scores.flip(-1), (back > 0).flip(-1)).flip(-1)
+        else:
+            left, right = self.sides(queries).mT[..., None].chunk(2, 1)
+            seen = (back != 0) & scope.seen[:, None, None]
+            order = (2 * back.abs() + (back > 0)).argsort(-1)  # of two as near, the right first
+            scores = (scores + left.where(back > 0, right)).take_along_dim(order, -1)
+            weights = _broken(scores, seen.take_along_dim(order, -1))
+            weights = weights.take_along_dim(order.argsort(-1), -1)
+        weights = F.dropout(weights, self.config.dropout, self.training)
+        return self.output((weights.to(v.dtype) @ v).transpose(1, 2).flatten(2)), {}
+
+
+def _broken(scores: Tensor, seen: Tensor) -> Tensor:
+    """The weights of keys that come nearest first. log σ(z) is z − softplus(z)."""
+    scores = scores.masked_fill(~seen, -torch.inf)
+    return (scores - F.softplus(scores).cumsum(-1)).exp()

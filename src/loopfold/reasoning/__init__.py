@@ -1,0 +1,1 @@
+"""Models that train on short problems and solve long ones."""

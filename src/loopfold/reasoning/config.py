@@ -1,0 +1,30 @@
+"""The reasoner as a kind of model, and its default shape and recipe."""
+
+from loopfold.config.kind import ModelKind
+from loopfold.config.model import ModelConfig
+from loopfold.config.parts import PartCost
+from loopfold.config.recipe import Recipe
+from loopfold.errors import require
+
+WIDTH, HEADS = 64, 4
+RECIPE = Recipe(learning_rate=0.01, batch_size=48, weight_decay=0.05, warmup_steps=30)
+
+
+class ReasonerKind(ModelKind):
+    noun = "a reasoner"
+    model = "reasoning.model:Reasoner"
+    evaluate = "reasoning.evaluate:evaluate_reasoner"
+    predict = "reasoning.evaluate:predict_file"
+
+    def check(self, config: ModelConfig) -> None:
+        assert config.problems
+        size = config.problems.vocab_size
+        require(config.vocab_size == size, f"these symbols need a vocab_size of {size}")
+        require(not (config.encoder and config.encoder.head), "a reasoner has a head of its own")
+        require(not config.tied_head, "a reasoner's head cannot be tied")
+        config.require_full_length_output("a reasoner")
+
+    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+        outputs, weights = config.vocab_size, config.width * config.vocab_size
+        head = PartCost(weights + (outputs if config.head_bias else 0), weights, outputs)
+        return PartCost(weights, 0, 0), head

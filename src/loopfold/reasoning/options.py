@@ -1,0 +1,63 @@
+"""The options of the commands for reasoners."""
+
+from pathlib import Path
+from typing import Annotated
+
+from loopfold.config.options import FileOptions, Scoring, TaskName, option
+from loopfold.config.overrides import ModelOptions
+from loopfold.config.problems import Unit
+from loopfold.config.records import Between, Count
+from loopfold.errors import flag, require
+from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
+from loopfold.reasoning.tasks import TASKS
+from loopfold.training.options import RunOptions
+
+PROBLEMS = 1000
+
+
+class TrainReasoning(ModelOptions, RunOptions, FileOptions):
+    """Train a model on short problems, to solve long ones."""
+
+    defaults = vars(RECIPE) | {
+        "width": WIDTH,
+        "heads": HEADS,
+        "attention": "stick-breaking",
+        "copy_gate": "by the task",
+        "inject": "add",
+    }
+
+    task: TaskName | None = option(f"{', '.join(TASKS)}, or FILE.py:FUNCTION.")
+    data: tuple[Path, ...] = option("Files of prompts and completions, in place of a task.", ())
+    valid: tuple[Path, ...] = option("Files to validate on.", (), unset="held out from the data")
+    max_length: Count | None = option("Of a task's training problems.", unset="by the task")
+    symbols: Unit | None = option("What a prompt is split into.", unset="inferred")
+    layout: str | None = option(
+        "Its loop count is that of the longest training problem.", unset="one looped block"
+    )
+    two_sided: bool | None = option("Let tokens see later ones.", unset="by the task")
+    digit_positions: bool | None = option("Mark each digit's place.", unset="by the task")
+
+    def check(self) -> None:
+        super().check()
+        require((self.task is None) == bool(self.data), "give either --task or --data")
+        for name in ("valid", "encoding"):
+            require(self.data or not getattr(self, name), f"{flag(name)} is for files, in --data")
+        require(
+            not (self.data and self.max_length), "--max-length is for a task; a file has its own"
+        )
+        for name in ("context", "min_loops", "loop_order"):
+            require(
+                getattr(self, name) is None,
+                f"a reasoner's lengths and loops follow its problems; leave out {flag(name)}",
+            )
+
+
+class ReasonerScoring(Scoring, kw_only=False):
+    task: TaskName | None = option("A model's task.", unset="that of its training")
+    threshold: float | None = option("With --loops auto, a higher one leaves the loop sooner.")
+    lengths: tuple[int, ...] = option(
+        "Of a reasoner's problems.", (), unset="1, 2 and 4 times the longest in training"
+    )
+    problems: Annotated[int, Between(1, 1_000_000)] | None = option(
+        "How many at each length.", unset=PROBLEMS
+    )

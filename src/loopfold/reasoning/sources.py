@@ -1,0 +1,211 @@
+"""Where problems come from: a generator, or the rows of files."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from loopfold.config.options import TaskName
+from loopfold.config.problems import Problems, Unit
+from loopfold.data.files.names import find_column
+from loopfold.data.files.rows import Row, RowFile
+from loopfold.data.files.sources import find_files
+from loopfold.errors import LoopfoldError, first_line, require, require_range, suggest
+from loopfold.reasoning.symbols import (
+    Problem,
+    clean,
+    digest,
+    format_of,
+    is_held_out,
+    split,
+    unit_of,
+)
+from loopfold.reasoning.tasks import TASKS, BuiltIn
+from loopfold.user_code import imported_task
+
+PROMPTS = ("prompt", "question", "problem", "input", "source", "text")
+COMPLETIONS = ("completion", "answer", "solution", "output", "target", "label")
+MAX_ROWS = 10_000_000
+SAMPLED = 2000  # problems that tell a generator's symbols
+VALIDATED = 256
+PLOTTED, PLOTTED_LENGTHS = 24, 8  # problems at each length, and lengths of a file
+PATIENCE = 1000  # draws in a row that bring no wanted problem
+
+
+class Generated:
+    """A built-in task, or a user's function of a length and a `random.Random`."""
+
+    def __init__(self, task: TaskName) -> None:
+        if isinstance(task, str) and ":" not in task:
+            self.name = task.strip().lower().replace("_", "-")
+            require(
+                self.name in TASKS,
+                f"unknown task {task!r}; {suggest(self.name, TASKS)}".removesuffix("?")
+                + ", or name your own as FILE.py:FUNCTION",
+            )
+            self.traits = TASKS[self.name]
+        else:
+            function = imported_task(task) if isinstance(task, str) else task
+            self.name = f"custom:{getattr(function, '__name__', type(function).__name__)}"
+            self.traits = BuiltIn(function)
+
+    def require_length(self, length: int) -> None:
+        require_range(f"the length of a problem of {self.name}", length, 1, self.traits.longest)
+
+    def multiples(self, length: int, factors: Sequence[float]) -> list[int]:
+        return sorted({min(math.ceil(factor * length), self.traits.longest) for factor in factors})
+
+    def draw(self, length: int, rng: Random) -> Problem:
+        place = f"the task {self.name} at length {length}"
+        try:
+            pair = self.traits.generator(length, rng)
+        except Exception as error:  # the user's code may raise anything
+            raise LoopfoldError(f"{place}: {first_line(error)}") from error
+        require(
+            isinstance(pair, tuple | list) and len(pair) == 2,
+            f"{place} must give a prompt and its answer, not {pair!r:.60}",
+        )
+        return _problem(_text(pair[0]), _text(pair[1]), place)
+
+    def for_training(self, length: int, rng: Random, unit: Unit) -> Problem:
+        for _ in range(PATIENCE):
+            if not is_held_out((problem := self.draw(length, rng)).prompt, unit):
+                return problem
+        raise LoopfoldError(f"{problem.place} has too few problems to keep some for testing")
+
+    def fresh(self, length: int, count: int, seed: int, trained: Problems) -> list[Problem]:
+        """Different problems that training never sees, or as many as there are."""
+        self.require_length(length)
+        # A user's function may give one prompt at several lengths.
+        is_new = length > trained.max_length and self.name in TASKS
+        rng, idle = Random(f"{seed} {length}"), 0
+        found: dict[str, Problem] = {}
+        while len(found) < count and idle < PATIENCE:
+            problem, idle = self.draw(length, rng), idle + 1
+            if problem.prompt not in found and (
+                is_new or is_held_out(problem.prompt, trained.unit)
+            ):
+                found[problem.prompt], idle = problem, 0
+        return list(found.values())
+
+    def sample(self, max_length: int) -> list[Problem]:
+        self.require_length(max_length)
+        rng = Random(0)
+        problems = [self.draw(1 + n % max_length, rng) for n in range(max(SAMPLED, max_length))]
+        _distinct(problems)
+        return problems
+
+
+def read_problems(paths: Sequence[Path], encoding: str | None) -> list[Problem]:
+    """Each prompt once."""
+    problems: list[Problem] = []
+    for path in find_files(paths):
+        file = RowFile(path, encoding=encoding)
+        require(len(problems) + file.count <= MAX_ROWS, f"{path}: there are over {MAX_ROWS:,} rows")
+        problems += (problem for _, problem in rows_of(file, answered=True))
+    return _distinct(problems)
+
+
+def rows_of(file: RowFile, answered: bool) -> Iterator[tuple[Row, Problem]]:
+    """Without the usual names, a file of two columns has the prompt first."""
+    prompt = find_column(file.names, PROMPTS, file.path)
+    answer = find_column(file.names, COMPLETIONS, file.path)
+    if len(file.names) == 2 and prompt is None and answer is None:
+        prompt, answer = 0, 1
+    elif len(file.names) == 1 and not answered:
+        prompt = 0
+    if prompt is None or (answered and answer is None):
+        missing = "prompt" if prompt is None else "completion"
+        raise LoopfoldError(
+            f"{file.path} has no column {missing!r}; rename one of {', '.join(file.names):.200}"
+        )
+    for row in file:
+        wanted = _text(row.cells[answer]) if answered and answer is not None else None
+        yield row, _problem(_text(row.cells[prompt]), wanted, f"{file.path}, {row.place}")
+
+
+def by_length(problems: Sequence[Problem], unit: Unit) -> dict[int, list[Problem]]:
+    """The length of a row is the number of symbols in its prompt."""
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[len(split(problem.prompt, unit))].append(problem)
+    return dict(sorted(groups.items()))
+
+
+def _text(value: Any) -> str:
+    return clean(" ".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+
+
+def _problem(prompt: str, answer: str | None, place: str) -> Problem:
+    require(prompt, f"{place}: the prompt is empty")
+    require(answer != "", f"{place}: the completion is empty")
+    return Problem(prompt, answer or "", place)
+
+
+def _distinct(problems: Sequence[Problem]) -> list[Problem]:
+    firsts: dict[str, Problem] = {}
+    for problem in problems:
+        first = firsts.setdefault(problem.prompt, problem)
+        require(
+            first.answer == problem.answer,
+            f"{problem.place}: the prompt {problem.prompt!r:.60} has the answer "
+            f"{problem.answer!r:.30}, but {first.answer!r:.30} in {first.place}",
+        )
+    return list(firsts.values())
+
+
+class TaskSource:
+    """What a run trains and validates on, from a generator."""
+
+    def __init__(self, task: Generated, max_length: int, unit: Unit | None) -> None:
+        self.task, self.sample = task, task.sample(max_length)
+        default = "words" if task.name in TASKS else unit_of(self.sample)
+        self.format = format_of(self.sample, unit or default, task.name, max_length)
+        self.lengths: Sequence[int] = range(1, max_length + 1)
+        self.identity = f"{task.name} ({digest(repr(self.sample[:64])):x})"
+
+    def draw(self, length: int, rng: Random) -> Problem:
+        return self.task.for_training(length, rng, self.format.unit)
+
+    def to_validate(self) -> list[Problem]:
+        return [one for group in self._held_out((1, 1.5), VALIDATED // 2).values() for one in group]
+
+    def to_plot(self) -> dict[int, list[Problem]]:
+        return self._held_out((0.5, 1, 1.5, 2, 3, 4), PLOTTED)
+
+    def _held_out(self, factors: Sequence[float], count: int) -> dict[int, list[Problem]]:
+        """At multiples of the longest training length."""
+        lengths = self.task.multiples(self.format.max_length, factors)
+        found = {n: self.task.fresh(n, count, -1, self.format) for n in lengths}
+        return {length: problems for length, problems in found.items() if problems}
+
+
+class FileSource:
+    """The same from files. `valid` rows may be longer, but need no other symbols."""
+
+    def __init__(self, rows: list[Problem], valid: list[Problem], unit: Unit | None) -> None:
+        unit = unit or unit_of(rows)
+        self.valid = valid or [row for row in rows if is_held_out(row.prompt, unit)]
+        tested = {row.prompt for row in self.valid}
+        self.sample = [row for row in rows if row.prompt not in tested]
+        require(
+            self.valid and self.sample,
+            f"{len(rows)} different problems are too few to train on some and test on others",
+        )
+        self._train = by_length(self.sample, unit)
+        self.lengths = list(self._train)
+        self.format = format_of(rows, unit, None, self.lengths[-1])
+        self.identity = None
+
+    def draw(self, length: int, rng: Random) -> Problem:
+        return rng.choice(self._train[length])
+
+    def to_validate(self) -> list[Problem]:
+        return Random(0).sample(self.valid, min(len(self.valid), VALIDATED))
+
+    def to_plot(self) -> dict[int, list[Problem]]:
+        groups = by_length(self.valid, self.format.unit)
+        lengths = list(groups)[:: -math.ceil(len(groups) / PLOTTED_LENGTHS)]
+        return {length: groups[length][:PLOTTED] for length in reversed(lengths)}

@@ -1,0 +1,145 @@
+"""The built-in tasks. Each takes a length and a generator, and gives a prompt and its answer."""
+
+from collections.abc import Callable
+from functools import cache
+from random import Random
+from typing import Any, NamedTuple
+
+Generator = Callable[[int, Random], tuple[Any, Any]]
+
+MAX_EXPRESSION = 50  # symbols
+BIJECTIONS = {name: Random(name).sample(range(8), 8) for name in "abcdefghi"}
+OPERAND_NESTS, ARGUMENT_NESTS = 0.2, 0.3  # the chances, in arithmetic and in ListOps
+
+
+def parity(length: int, rng: Random) -> tuple[str, str]:
+    bits = _bits(length, rng)
+    return " ".join(bits), str(bits.count("1") % 2)
+
+
+def copy(length: int, rng: Random) -> tuple[str, str]:
+    text = " ".join(_bits(length, rng))
+    return text, text
+
+
+def addition(length: int, rng: Random) -> tuple[str, str]:
+    """Two binary numbers of that many bits, with the high bit first."""
+    a, b = _bits(length, rng), _bits(length, rng)
+    return " ".join(f"{a}+{b}"), " ".join(f"{int(a, 2) + int(b, 2):0{length + 1}b}")
+
+
+def _bits(length: int, rng: Random) -> str:
+    return f"{rng.getrandbits(length):0{length}b}"
+
+
+def lookup(length: int, rng: Random) -> tuple[str, str]:
+    """One of eight symbols, and a chain of bijections to apply from left to right."""
+    first = value = rng.randrange(8)
+    names = rng.choices(list(BIJECTIONS), k=length)
+    for name in names:
+        value = BIJECTIONS[name][value]
+    return " ".join([str(first), *names]), str(value)
+
+
+def reversed_lookup(length: int, rng: Random) -> tuple[str, str]:
+    prompt, answer = lookup(length, rng)
+    return prompt[::-1], answer
+
+
+class _Expression(NamedTuple):
+    symbols: list[str]
+    value: int
+    depth: int
+
+
+def _digit(rng: Random) -> _Expression:
+    value = rng.randrange(10)
+    return _Expression([str(value)], value, 0)
+
+
+def arithmetic(depth: int, rng: Random) -> tuple[str, str]:
+    """Bracketed sums and products, modulo 10."""
+    while len((found := _operation(depth, rng)).symbols) > MAX_EXPRESSION:
+        pass
+    return " ".join(found.symbols), str(found.value)
+
+
+def _operation(depth: int, rng: Random) -> _Expression:
+    """Drawn as if all of another depth were rejected, which would take thousands of tries."""
+    if depth == 0:
+        return _digit(rng)
+    pairs = [(a, b) for a in range(depth) for b in range(depth) if depth - 1 in (a, b)]
+    chances = [_depth_chance(a) * _depth_chance(b) for a, b in pairs]
+    left, right = (_operation(inner, rng) for inner in rng.choices(pairs, chances)[0])
+    sign = rng.choice("+*")
+    value = left.value + right.value if sign == "+" else left.value * right.value
+    return _Expression(["(", *left.symbols, sign, *right.symbols, ")"], value % 10, depth)
+
+
+@cache
+def _depth_chance(depth: int) -> float:
+    """That an operand is exactly so deep."""
+    if depth == 0:
+        return 1 - OPERAND_NESTS
+    shallower = sum(map(_depth_chance, range(depth - 1)))
+    return OPERAND_NESTS * ((shallower + _depth_chance(depth - 1)) ** 2 - shallower**2)
+
+
+def listops(depth: int, rng: Random) -> tuple[str, str]:
+    """Nested min, max, floored median and sum. The depth is that on which the answer depends.
+
+    It is built from the inside out, since a free draw is almost never both deep and short.
+    """
+    found = _digit(rng)
+    while found.depth < depth:
+        room = MAX_EXPRESSION - 4 * (depth - found.depth - 1)  # a level adds at least four symbols
+        outer = _list(rng, room, found)
+        if outer is None:
+            found = _digit(rng)
+        elif outer.depth == found.depth + 1:
+            found = outer
+    return " ".join(found.symbols), str(found.value)
+
+
+def _list(rng: Random, room: int, inner: _Expression | None = None) -> _Expression | None:
+    """One of its arguments is `inner`, if that is given. None if it outgrows `room`."""
+    arguments, name = [inner] if inner else [], rng.choice(["min", "max", "med", "sum"])
+    room -= 3 + sum(len(argument.symbols) for argument in arguments)
+    for _ in range(rng.randint(2, 5) - len(arguments)):
+        if room < 1:
+            return None
+        argument = _list(rng, room) if rng.random() < ARGUMENT_NESTS else _digit(rng)
+        if argument is None:
+            return None
+        arguments.append(argument)
+        room -= len(argument.symbols)
+    rng.shuffle(arguments)
+    symbols = ["(", name, *(symbol for one in arguments for symbol in one.symbols), ")"]
+    values = sorted(one.value for one in arguments)
+    if name == "sum":
+        return _Expression(symbols, sum(values) % 10, 1 + max(one.depth for one in arguments))
+    middle = values[(len(values) - 1) // 2], values[len(values) // 2]
+    chosen = {"min": values[:1], "max": values[-1:], "med": middle}[name]
+    needed = max(min(one.depth for one in arguments if one.value == value) for value in chosen)
+    return _Expression(symbols, sum(chosen) // len(chosen), 1 + needed)
+
+
+class BuiltIn(NamedTuple):
+    generator: Generator
+    max_length: int = 12  # that it trains on by default
+    longest: int = 600  # that it can have
+    passes_per_length: int = 1
+    two_sided: bool = False
+    digit_positions: bool = False
+    copy_gate: bool = False
+
+
+TASKS = {
+    "parity": BuiltIn(parity),
+    "lookup": BuiltIn(lookup),
+    "reversed-lookup": BuiltIn(reversed_lookup, two_sided=True),
+    "copy": BuiltIn(copy, 19, digit_positions=True),
+    "addition": BuiltIn(addition, 19, two_sided=True, digit_positions=True),
+    "arithmetic": BuiltIn(arithmetic, 5, 12, 2, two_sided=True),
+    "listops": BuiltIn(listops, 5, 9, 2, two_sided=True),
+}

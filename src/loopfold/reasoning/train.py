@@ -1,0 +1,120 @@
+"""`loopfold train reasoning`"""
+
+from dataclasses import replace
+
+from loopfold.config.encoder import EncoderConfig
+from loopfold.config.model import DigitPositions, ModelConfig
+from loopfold.config.options import Result, takes
+from loopfold.config.overrides import from_layout
+from loopfold.config.records import override
+from loopfold.data.files.sources import find_files, fingerprint
+from loopfold.errors import require
+from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
+from loopfold.reasoning.model import Reasoner
+from loopfold.reasoning.objective import Answering
+from loopfold.reasoning.options import TrainReasoning
+from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems
+from loopfold.reasoning.split import write_split
+from loopfold.reasoning.symbols import split
+from loopfold.reasoning.tasks import TASKS
+from loopfold.training.distributed.group import world
+from loopfold.training.fit import fit
+from loopfold.training.job import Job
+from loopfold.training.run_folder import RunFolder
+
+
+@takes(TrainReasoning)
+def train_reasoning(options: TrainReasoning) -> Result:
+    """Trains a reasoner in the folder `out`, or resumes the run that is there."""
+    return fit(ReasoningJob(options))
+
+
+class ReasoningJob(Job):
+    options: TrainReasoning
+    metrics = ("error", "accuracy")
+    prefers_float32 = True
+
+    def __init__(self, options: TrainReasoning) -> None:
+        super().__init__(options)
+        self.source: TaskSource | FileSource
+        if options.task is None:
+            rows, valid = (
+                read_problems(p, options.encoding) for p in (options.data, options.valid)
+            )
+            self.source, self.traits = FileSource(rows, valid, options.symbols), TASKS["parity"]
+        else:
+            task = Generated(options.task)
+            max_length, self.traits = options.max_length or task.traits.max_length, task.traits
+            self.source = TaskSource(task, max_length, options.symbols)
+        self.config, self.recipe = self._config(), self.with_flags(RECIPE)
+
+    def _config(self) -> ModelConfig:
+        problems, given = self.source.format, self.options
+        traits = self.traits._replace(
+            **{
+                name: getattr(given, name)
+                for name in ("two_sided", "digit_positions", "copy_gate")
+                if getattr(given, name) is not None
+            }
+        )
+        layout = given.layout or f"1x{traits.passes_per_length * problems.max_length}"
+        injects = "x" in layout.lower() and not traits.copy_gate
+        options = replace(
+            given,
+            attention=given.attention or "stick-breaking",
+            heads=given.heads or (None if given.attention == "convolution" else HEADS),
+            inject=given.inject or ("add" if injects else None),
+            copy_gate=traits.copy_gate,
+        )
+        config = from_layout(layout, options, given.width or WIDTH, problems.vocab_size)
+        stages = tuple(
+            replace(stage, loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate))
+            for stage, shape in zip(config.stages, config.shapes, strict=True)
+        )
+        prompt = max(len(split(one.prompt, problems.unit)) for one in self.source.sample)
+        both_ways = EncoderConfig(separate_cls=False, query_only=False)
+        return override(
+            config,
+            problems=problems,
+            stages=stages,
+            context=prompt + problems.room(prompt),
+            encoder=both_ways if traits.two_sided else None,
+            digit_positions=self._digit_positions() if traits.digit_positions else None,
+        )
+
+    def _digit_positions(self) -> DigitPositions:
+        """The blanks count as digits, so that an answer's places match its prompt's."""
+        problems = self.source.format
+        digits = [n for n, symbol in enumerate(problems.symbols) if symbol.isdecimal()]
+        require(digits, "--digit-positions needs symbols that are digits, and there are none")
+        return DigitPositions(tokens=(*digits, problems.blank), places=64, most_offset=44)
+
+    def settings(self) -> Result:
+        files = {
+            name: fingerprint(find_files(getattr(self.options, name))) for name in ("data", "valid")
+        }
+        data = {"task": self.source.identity, **files, "encoding": self.options.encoding}
+        return data | super().settings()
+
+    def prepare(self, run: RunFolder) -> Result:
+        if isinstance(source := self.source, FileSource):
+            world().on_rank_zero(lambda: write_split(run.path, source.sample, source.valid))
+        return {}
+
+    def objective(self) -> Answering:
+        model = Reasoner(self.config)
+        objective = Answering(model, self.source, self.recipe.batch_size, self.options.seed)
+        require(objective.held_out, "the task has too few problems to test on; raise --max-length")
+        for problem in objective.held_out:  # an unknown symbol is refused now
+            model.encode(problem)
+        return objective
+
+    def describe(self) -> str:
+        problems = self.source.format
+        data = problems.task or f"{len(self.source.sample):,} problems"
+        symbols = " ".join(symbol.replace(" ", "␣") for symbol in problems.symbols[:40])
+        symbols += " …" if len(problems.symbols) > 40 else ""
+        return (
+            f"Training {self.model_name} on {data} up to length {problems.max_length}, whose "
+            f"symbols are the {problems.unit} {symbols}"
+        )

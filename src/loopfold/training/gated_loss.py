@@ -1,0 +1,34 @@
+"""The loss of a model that learns when to stop looping."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loopfold.config.schedule import Loops
+from loopfold.nn.halting import Watching
+from loopfold.training.objective import Loss
+
+
+def gated_loss(
+    model: Any,
+    embedded: Tensor,
+    mask: Tensor | None,
+    loops: Loops,
+    targets: Tensor,
+    places: Tensor | slice = slice(None),
+) -> Loss:
+    """The cross-entropy of each pass, weighted by the gate's chance of stopping there.
+
+    `targets` are those of the `places` among all the batch's tokens. Any padding must come last.
+    """
+    trunk, last, count = model.trunk, len(model.config.stages) - 1, len(targets)
+    states: list[Tensor] = []
+    rule = Watching(lambda state: states.append(state.flatten(0, 1)[places]))
+    aux_loss = trunk(embedded, mask, loops=loops, halting={last: rule}).aux_loss
+    logits = (model.head(trunk.norm(state)) for state in states)
+    losses = torch.stack([F.cross_entropy(one, targets, reduction="none") for one in logits])
+    expected, entropy = trunk.stages[last].gate.expected(torch.stack(states), losses)
+    reward = model.config.stages[last].loop.gate.entropy * entropy
+    return Loss(expected, count, aux_loss * count - reward)
