@@ -111,7 +111,7 @@ class Prediction(ModelUse, kw_only=False):
     """The options of `predict` that are no one application's."""
 
     file: Path = argument(ROW_FILES)
-    out: Path | None = option("The CSV file to write.", unset=Path("-"))
+    out: Path | None = option("The file to write: .csv, .tsv or .xlsx.", unset=Path("-"))
     loops: LoopCounts | None = option(LOOPS, unset="as written; for a reasoner auto")
 
 

@@ -33,11 +33,15 @@ class StickBreakingAttention(DenseAttention):
             left, right = self.sides(queries).mT[..., None].chunk(2, 1)
             seen = (back != 0) & scope.seen[:, None, None]
             order = (2 * back.abs() + (back > 0)).argsort(-1)  # of two as near, the right first
-            scores = (scores + left.where(back > 0, right)).take_along_dim(order, -1)
-            weights = _broken(scores, seen.take_along_dim(order, -1))
-            weights = weights.take_along_dim(order.argsort(-1), -1)
+            scores = _reordered(scores + left.where(back > 0, right), order)
+            weights = _reordered(_broken(scores, _reordered(seen, order)), order.argsort(-1))
         weights = F.dropout(weights, self.config.dropout, self.training)
         return self.output((weights.to(v.dtype) @ v).transpose(1, 2).flatten(2)), {}
+
+
+def _reordered(values: Tensor, order: Tensor) -> Tensor:
+    """Faster than `take_along_dim`, which wraps every index."""
+    return values.gather(-1, order.expand_as(values))
 
 
 def _broken(scores: Tensor, seen: Tensor) -> Tensor:

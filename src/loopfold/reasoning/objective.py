@@ -21,9 +21,9 @@ from loopfold.reasoning.symbols import Problem
 from loopfold.training.gated_loss import gated_loss
 from loopfold.training.objective import Loss, Objective
 
-LONGEST_BY = 0.4  # the share of the budget by which all lengths are drawn
+LONGEST_BY = 0.7  # the share of the budget by which all lengths are drawn
 SPARE_PASSES = 1, 4  # the fewest and the most, beyond what a problem's length earns
-SETTLE = 1.0  # the weight of a penalty on how far the last pass moves the state
+SETTLE = 0.1  # the weight of a penalty on how far the last pass moves the state
 
 
 class ProblemBatch(NamedTuple):

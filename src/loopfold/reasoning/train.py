@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from loopfold.config.encoder import EncoderConfig
+from loopfold.config.feed_forward import MLP
 from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import from_layout
 from loopfold.config.records import override
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.errors import require
-from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
+from loopfold.reasoning.config import HEADS, MLP_RATIO, RECIPE, WIDTH
 from loopfold.reasoning.model import Reasoner
 from loopfold.reasoning.objective import Answering
 from loopfold.reasoning.options import TrainReasoning
@@ -68,7 +69,11 @@ class ReasoningJob(Job):
         )
         config = from_layout(layout, options, given.width or WIDTH, problems.vocab_size)
         stages = tuple(
-            replace(stage, loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate))
+            replace(
+                stage,
+                feed_forward=stage.feed_forward if shape.experts else MLP(hidden=MLP_RATIO * config.width),
+                loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate),
+            )
             for stage, shape in zip(config.stages, config.shapes, strict=True)
         )
         prompt = max(len(split(one.prompt, problems.unit)) for one in self.source.sample)
