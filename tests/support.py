@@ -17,6 +17,8 @@ from loopfold import (
     MLP,
     Attention,
     Convolution,
+    CopyGate,
+    DigitPositions,
     Encoder,
     EncoderConfig,
     Head,
@@ -28,13 +30,15 @@ from loopfold import (
     Relative,
     SigmaMoE,
     StageConfig,
+    StickBreaking,
     SwitchHead,
+    Window,
 )
 from loopfold.encoders.config import without_decoder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY = 23
-OBJECTIVES = ["lm", "mlm", "electra", "icl", "table", "finetune", "shrink"]
+OBJECTIVES = ["lm", "mlm", "electra", "icl", "table", "reasoning", "finetune", "shrink"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TINY = {
     "layout": "1-1x2e/2-1",
@@ -117,6 +121,8 @@ def training_jobs(folder, book, encoder, classifier):
         "electra": TINY_ENCODER | {"job": "train_electra", "data": book},
         "icl": small | {"job": "train_icl", "dims": 2, "width": 32, "loops": 2},
         "table": small | {"job": "train_table", "layout": "1x2", "width": 16, "examples": 12},
+        "reasoning": small
+        | {"job": "train_reasoning", "task": "lookup", "max_length": 4, "width": 16},
         "finetune": small | {"job": "finetune", "model": encoder, "data": labelled, "dropout": 0},
         "shrink": small | {"job": "shrink", **shrink},
     }
@@ -152,6 +158,9 @@ def random_config(seed, causal=True):
         span = random.Random(100 * seed + index).choice([1, 2, 4, *[None] * 6])
         if causal and span and isinstance(stage.attention, Attention):
             stages[index] = replace(stage, attention=Convolution(span=span))
+    later = random.Random(f"parts {seed}")  # its own stream, so that no other draw depends on it
+    stages = [_with_reasoning_parts(stage, later) for stage in stages]
+    digits = DigitPositions(tokens=tuple(range(15)), places=4, most_offset=0)
     return ModelConfig(
         layout="-".join(texts),
         width=draw([7, 12]),
@@ -161,7 +170,17 @@ def random_config(seed, causal=True):
         final_norm=draw([None, Norm(), Norm(kind="layer")]),
         learned_positions=draw([False, True]),
         head_bias=draw([False, True]),
+        digit_positions=later.choice([digits, None, None, None]),
     )
+
+
+def _with_reasoning_parts(stage, rng):
+    if isinstance(stage.attention, Attention):
+        heads = {"heads": 2, "head_size": 4, "bias": rng.random() < 0.5}
+        others = StickBreaking(**heads), Window(span=rng.choice([1, 3]), **heads)
+        stage = replace(stage, attention=rng.choice([*others, *[stage.attention] * 3]))
+    gates = stage.norm.placement == "post" and rng.random() < 0.4
+    return replace(stage, copy_gate=CopyGate(hidden=5) if gates else None)
 
 
 def _random_stage(rng, experts, loops, shares):

@@ -1,6 +1,5 @@
 """`loopfold eval`"""
 
-
 from loopfold.commands.options import Evaluate
 from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes, unknown_to

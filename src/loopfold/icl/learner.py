@@ -37,11 +37,8 @@ class SettledPredictions(Halting):
         self._rows = torch.arange(len(ys), device=ys.device)
 
     def stops(self, passes: int, before: Tensor, after: Tensor) -> Tensor:
-        old, new, moving = (
-            self.predictions[self._rows],
-            self.readout(after),
-            self._calm < CALM_PASSES,
-        )
+        old, new = self.predictions[self._rows], self.readout(after)
+        moving = self._calm < CALM_PASSES
         calm = (new - old).abs() <= self.tolerance
         self._calm = torch.where(moving, (self._calm + 1).where(calm, 0), self._calm)
         self.predictions[self._rows] = torch.where(moving, new, old)

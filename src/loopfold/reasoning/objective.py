@@ -1,6 +1,7 @@
 """The objective of a reasoner."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from random import Random
 from typing import Any, NamedTuple
@@ -9,19 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import loop_counts
 from loopfold.data.text.windows import mix
 from loopfold.errors import require
+from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Watching
 from loopfold.reasoning.figures import length_figures
 from loopfold.reasoning.model import Reasoner
 from loopfold.reasoning.sources import FileSource, TaskSource
 from loopfold.reasoning.symbols import Problem
+from loopfold.training.distributed.group import world
 from loopfold.training.gated_loss import gated_loss
 from loopfold.training.objective import Loss, Objective
 
-LONGEST_BY = 0.7  # the share of the budget by which all lengths are drawn
+PROBE_EVERY, PROBED = 20, 32  # steps and problems
+MASTERED = 0.4  # the loss of an answer at which lengths go up
+FORCED = 0.5, 0.8  # the shares of the budget between which lengths go up in any case
+LEVELS = 16  # the most rises; with more lengths than that, each brings several
 SPARE_PASSES = 1, 4  # the fewest and the most, beyond what a problem's length earns
 SETTLE = 0.1  # the weight of a penalty on how far the last pass moves the state
 
@@ -47,18 +54,41 @@ class Answering(Objective):
         self, model: Reasoner, source: TaskSource | FileSource, batch_size: int, seed: int
     ) -> None:
         super().__init__(model, batch_size, seed)
-        self.source, self.drawn = source, source.lengths
+        self.source, self.reached = source, 2  # how many of the lengths are drawn
+
+    @property
+    def drawn(self) -> Sequence[int]:
+        return self.source.lengths[: self.reached]
+
+    def get_extra_state(self) -> int:
+        return self.reached
+
+    def set_extra_state(self, reached: int) -> None:
+        self.reached = reached
 
     def prepare(self, step: int, progress: float) -> None:
-        lengths = self.source.lengths
-        self.drawn = lengths[: max(2, math.ceil(len(lengths) * progress / LONGEST_BY))]
+        """Longer problems come once the present ones are learnt. Sooner, they would be noise."""
+        lengths, (first, last) = len(self.source.lengths), FORCED
+        self.reached = max(self.reached, math.ceil(lengths * (progress - first) / (last - first)))
+        is_due = self.reached < lengths and step % PROBE_EVERY == PROBE_EVERY - 1
+        if is_due and world().broadcast(self.consult(lambda: self._probe(step))) < MASTERED:
+            self.reached += math.ceil(lengths / LEVELS)
+
+    def _probe(self, step: int) -> float:
+        batch = self._of_length(self.drawn[-1], SPARE_PASSES[1], step, range(PROBED))
+        batch = tree_map_only(Tensor, lambda part: part.to(self.model.device), batch)
+        with evaluating(self):
+            return float(self.forward(batch).total) / PROBED
 
     def status(self) -> dict[str, int]:
         return {"length": self.drawn[-1]}
 
     def batch(self, step: int, indices: range) -> ProblemBatch:
-        model, rng = self.model, Random(mix(self.seed, step))
-        length, spare = rng.choice(self.drawn), rng.randint(*SPARE_PASSES)
+        rng = Random(mix(self.seed, step))
+        return self._of_length(rng.choice(self.drawn), rng.randint(*SPARE_PASSES), step, indices)
+
+    def _of_length(self, length: int, spare: int, step: int, indices: range) -> ProblemBatch:
+        model = self.model
         share = length / model.problems.max_length
         loops = tuple(math.ceil(n * share) + spare for n in loop_counts(model.config, None))
         problems = (self.source.draw(length, Random(mix(self.seed, step, n))) for n in indices)
@@ -73,10 +103,8 @@ class Answering(Objective):
         return ProblemBatch(ids, mask, torch.tensor(places), targets, loops)
 
     def _encode(self, problem: Problem) -> tuple[list[int], list[int]]:
-        (ids, room), answer = (
-            self.model.encode(problem),
-            self.model.ids_of(problem.answer, problem.place),
-        )
+        ids, room = self.model.encode(problem)
+        answer = self.model.ids_of(problem.answer, problem.place)
         require(
             len(answer) <= room,
             f"{problem.place}: the answer to {problem.prompt!r:.60} is longer than those of the "
@@ -94,7 +122,7 @@ class Answering(Objective):
         hidden, aux_loss = model.trunk(embedded, batch.mask, loops=batch.loops, halting=halting)
         logits = model.head(hidden.flatten(0, 1)[batch.places])
         if len(states) > 1:
-            aux_loss = aux_loss + SETTLE * _movement(*states[-2:], batch.mask)
+            aux_loss = aux_loss + SETTLE * _movement(states[-2], states[-1], batch.mask)
         return Loss(
             F.cross_entropy(logits, batch.targets, reduction="sum"), count, aux_loss * count
         )

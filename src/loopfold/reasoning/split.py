@@ -21,5 +21,6 @@ def write_split(folder: Path, trained: Sequence[Problem], held_out: Sequence[Pro
 
 
 def were_trained_on(folder: Path, problems: Sequence[Problem]) -> list[bool]:
-    trained = np.fromfile(folder / TRAINED, _DIGEST) if (folder / TRAINED).exists() else []
+    path = folder / TRAINED
+    trained = np.frombuffer(path.read_bytes() if path.exists() else b"", _DIGEST)
     return np.isin([digest(problem.prompt) for problem in problems], trained).tolist()

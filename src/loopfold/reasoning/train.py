@@ -71,7 +71,9 @@ class ReasoningJob(Job):
         stages = tuple(
             replace(
                 stage,
-                feed_forward=stage.feed_forward if shape.experts else MLP(hidden=MLP_RATIO * config.width),
+                feed_forward=stage.feed_forward
+                if shape.experts
+                else MLP(hidden=MLP_RATIO * config.width),
                 loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate),
             )
             for stage, shape in zip(config.stages, config.shapes, strict=True)
