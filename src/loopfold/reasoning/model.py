@@ -53,7 +53,7 @@ class Reasoner(Model):
         """The logits at the separator and the blanks are those of the answer."""
         mask = checked_mask(input_ids, attention_mask)
         hidden, aux_loss = self.trunk(self.input(input_ids, mask, None), mask, loops=loops)
-        return LanguageOutput(self.head(hidden), aux_loss)
+        return LanguageOutput(self.head(self.to_read(hidden)), aux_loss)
 
     def solve(
         self, prompts: Sequence[str], loops: LoopsOrAuto = "auto", threshold: float | None = None
@@ -98,9 +98,13 @@ class Reasoner(Model):
         usual = max(loop_counts(self.config, None)) * max(1, tokens / self.config.context)
         return LIMIT_FACTOR * math.ceil(usual) + LIMIT_SPARE
 
+    def to_read(self, hidden: Tensor) -> Tensor:
+        """With both sides in view, a chain may as well end on the left, so that is read too."""
+        return hidden + hidden[:, :1] if self.config.encoder else hidden
+
     def answers(self, hidden: Tensor, room: int) -> list[str]:
         symbols, unit = self.problems.symbols, self.problems.unit
-        rows = self.head(hidden[:, -room:]).argmax(-1).tolist()
+        rows = self.head(self.to_read(hidden)[:, -room:]).argmax(-1).tolist()
         ended = (takewhile(lambda token: token < len(symbols), row) for row in rows)
         return [joined([symbols[token] for token in row], unit) for row in ended]
 
@@ -122,7 +126,8 @@ class Reasoner(Model):
         prompt = self.ids_of(problem.prompt, problem.place)
         room = self.problems.room(len(prompt))
         require_size(len(prompt) + room, problem.place)
-        return [*prompt, self.problems.separator, *[self.problems.blank] * (room - 1)], room
+        opening = [self.problems.separator] if self.config.encoder else []
+        return [*opening, *prompt, self.problems.separator, *[self.problems.blank] * (room - 1)], room
 
     def ids_of(self, text: str, place: str) -> list[int]:
         try:

@@ -116,11 +116,12 @@ class Answering(Objective):
         model, count = self.model, len(batch.targets)
         embedded = model.input(batch.ids, batch.mask, None)
         if model.config.stages[-1].loop.gate:
-            return gated_loss(model, embedded, batch.mask, batch.loops, batch.targets, batch.places)
+            scored = batch.targets, batch.places, model.to_read
+            return gated_loss(model, embedded, batch.mask, batch.loops, *scored)
         states: list[Tensor] = []
         halting = {model.looped[-1]: Watching(states.append)} if model.looped else None
         hidden, aux_loss = model.trunk(embedded, batch.mask, loops=batch.loops, halting=halting)
-        logits = model.head(hidden.flatten(0, 1)[batch.places])
+        logits = model.head(model.to_read(hidden).flatten(0, 1)[batch.places])
         if len(states) > 1:
             aux_loss = aux_loss + SETTLE * _movement(states[-2], states[-1], batch.mask)
         return Loss(

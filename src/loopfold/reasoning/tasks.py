@@ -128,7 +128,7 @@ class BuiltIn(NamedTuple):
     generator: Generator
     max_length: int = 12  # that it trains on by default
     longest: int = 600  # that it can have
-    passes_per_length: int = 1
+    passes_per_length: float = 1
     two_sided: bool = False
     digit_positions: bool = False
     copy_gate: bool = False
@@ -138,7 +138,7 @@ TASKS = {
     "parity": BuiltIn(parity),
     "lookup": BuiltIn(lookup),
     "reversed-lookup": BuiltIn(reversed_lookup, two_sided=True),
-    "copy": BuiltIn(copy, 19, digit_positions=True),
+    "copy": BuiltIn(copy, 19, 600, 0.1, digit_positions=True),
     "addition": BuiltIn(addition, 19, two_sided=True, digit_positions=True),
     "arithmetic": BuiltIn(arithmetic, 5, 12, 2, two_sided=True),
     "listops": BuiltIn(listops, 5, 9, 2, two_sided=True),

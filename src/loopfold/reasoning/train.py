@@ -1,5 +1,6 @@
 """`loopfold train reasoning`"""
 
+import math
 from dataclasses import replace
 
 from loopfold.config.encoder import EncoderConfig
@@ -58,7 +59,7 @@ class ReasoningJob(Job):
                 if getattr(given, name) is not None
             }
         )
-        layout = given.layout or f"1x{traits.passes_per_length * problems.max_length}"
+        layout = given.layout or f"1x{math.ceil(traits.passes_per_length * problems.max_length)}"
         injects = "x" in layout.lower() and not traits.copy_gate
         options = replace(
             given,
@@ -84,7 +85,7 @@ class ReasoningJob(Job):
             config,
             problems=problems,
             stages=stages,
-            context=prompt + problems.room(prompt),
+            context=traits.two_sided + prompt + problems.room(prompt),
             encoder=both_ways if traits.two_sided else None,
             digit_positions=self._digit_positions() if traits.digit_positions else None,
         )

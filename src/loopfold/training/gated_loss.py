@@ -1,5 +1,6 @@
 """The loss of a model that learns when to stop looping."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,17 +19,20 @@ def gated_loss(
     loops: Loops,
     targets: Tensor,
     places: Tensor | slice = slice(None),
+    to_read: Callable[[Tensor], Tensor] = lambda hidden: hidden,
 ) -> Loss:
     """The cross-entropy of each pass, weighted by the gate's chance of stopping there.
 
-    `targets` are those of the `places` among all the batch's tokens. Any padding must come last.
+    `targets` are those of the `places` among all the batch's tokens, and `to_read` leads from the
+    trunk's output to the head's input. Any padding must come last.
     """
     trunk, last, count = model.trunk, len(model.config.stages) - 1, len(targets)
     states: list[Tensor] = []
-    rule = Watching(lambda state: states.append(state.flatten(0, 1)[places]))
+    rule = Watching(states.append)
     aux_loss = trunk(embedded, mask, loops=loops, halting={last: rule}).aux_loss
-    logits = (model.head(trunk.norm(state)) for state in states)
+    logits = (model.head(to_read(trunk.norm(state)).flatten(0, 1)[places]) for state in states)
     losses = torch.stack([F.cross_entropy(one, targets, reduction="none") for one in logits])
-    expected, entropy = trunk.stages[last].gate.expected(torch.stack(states), losses)
+    asked = torch.stack([state.flatten(0, 1)[places] for state in states])
+    expected, entropy = trunk.stages[last].gate.expected(asked, losses)
     reward = model.config.stages[last].loop.gate.entropy * entropy
     return Loss(expected, count, aux_loss * count - reward)
