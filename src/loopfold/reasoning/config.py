@@ -6,7 +6,7 @@ from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
 from loopfold.errors import require
 
-WIDTH, HEADS, MLP_RATIO = 64, 4, 4
+WIDTH, HEADS = 64, 4
 RECIPE = Recipe(learning_rate=0.005, batch_size=48, weight_decay=0.05, warmup_steps=30)
 
 

@@ -127,7 +127,12 @@ class Reasoner(Model):
         room = self.problems.room(len(prompt))
         require_size(len(prompt) + room, problem.place)
         opening = [self.problems.separator] if self.config.encoder else []
-        return [*opening, *prompt, self.problems.separator, *[self.problems.blank] * (room - 1)], room
+        return [
+            *opening,
+            *prompt,
+            self.problems.separator,
+            *[self.problems.blank] * (room - 1),
+        ], room
 
     def ids_of(self, text: str, place: str) -> list[int]:
         try:

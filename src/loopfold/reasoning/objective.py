@@ -29,8 +29,8 @@ PROBE_EVERY, PROBED = 20, 32  # steps and problems
 MASTERED = 0.4  # the loss of an answer at which lengths go up
 FORCED = 0.5, 0.8  # the shares of the budget between which lengths go up in any case
 LEVELS = 16  # the most rises; with more lengths than that, each brings several
-SPARE_PASSES = 1, 4  # the fewest and the most, beyond what a problem's length earns
-SETTLE = 0.1  # the weight of a penalty on how far the last pass moves the state
+SPARE_PASSES = 1, 6  # the fewest and the most, beyond what a problem's length earns
+SETTLE = 1.0  # the weight of a penalty on how far the last pass moves the state
 
 
 class ProblemBatch(NamedTuple):

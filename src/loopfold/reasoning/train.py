@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
+from itertools import groupby
 
 from loopfold.config.encoder import EncoderConfig
-from loopfold.config.feed_forward import MLP
 from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import from_layout
 from loopfold.config.records import override
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.errors import require
-from loopfold.reasoning.config import HEADS, MLP_RATIO, RECIPE, WIDTH
+from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
 from loopfold.reasoning.model import Reasoner
 from loopfold.reasoning.objective import Answering
 from loopfold.reasoning.options import TrainReasoning
@@ -23,6 +23,8 @@ from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit
 from loopfold.training.job import Job
 from loopfold.training.run_folder import RunFolder
+
+PLACES_PER_DIGIT = 3  # of the longest number in training, so three times as long a one has places
 
 
 @takes(TrainReasoning)
@@ -70,13 +72,7 @@ class ReasoningJob(Job):
         )
         config = from_layout(layout, options, given.width or WIDTH, problems.vocab_size)
         stages = tuple(
-            replace(
-                stage,
-                feed_forward=stage.feed_forward
-                if shape.experts
-                else MLP(hidden=MLP_RATIO * config.width),
-                loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate),
-            )
+            replace(stage, loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate))
             for stage, shape in zip(config.stages, config.shapes, strict=True)
         )
         prompt = max(len(split(one.prompt, problems.unit)) for one in self.source.sample)
@@ -95,7 +91,13 @@ class ReasoningJob(Job):
         problems = self.source.format
         digits = [n for n, symbol in enumerate(problems.symbols) if symbol.isdecimal()]
         require(digits, "--digit-positions needs symbols that are digits, and there are none")
-        return DigitPositions(tokens=(*digits, problems.blank), places=64, most_offset=44)
+        prompts = (split(one.prompt, problems.unit) for one in self.source.sample)
+        runs = (run for prompt in prompts for run in groupby(prompt, str.isdecimal))
+        longest = max((len(list(run)) for is_number, run in runs if is_number), default=1)
+        places = PLACES_PER_DIGIT * longest
+        return DigitPositions(
+            tokens=(*digits, problems.blank), places=places, most_offset=places - longest
+        )
 
     def settings(self) -> Result:
         files = {
