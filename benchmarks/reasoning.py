@@ -8,7 +8,7 @@ what validates best. Scores are the median exact match on 1,000 fresh problems o
 
 "Needed" is the fewest fixed passes that solve 99 of 100 problems of the greatest length.
 
-Finished runs and scores are kept in --out, so the same command goes on where it stopped.
+Runs, scores and plots are kept in --out, so the same command goes on where it stopped.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 import torch
+from matplotlib.figure import Figure
 
 import loopfold
 from benchmarks.measure import keep_freed_memory, side_by_side
@@ -128,8 +129,12 @@ def unshared_options(cases, out):
     return {name: best(by_rate[name] + injected[name]) for name in cases}
 
 
+def medians(runs, lengths):
+    return [median(run["accuracy_by_length"][str(n)] for run in runs) for n in lengths]
+
+
 def summary(runs, lengths):
-    by_length = [median(run["accuracy_by_length"][str(n)] for run in runs) for n in lengths]
+    by_length = medians(runs, lengths)
     needed = [run["needed"] for run in runs if run["needed"]]
     return [
         " ".join(f"{n}: {score:.3f}" for n, score in zip(lengths, by_length, strict=True)),
@@ -140,6 +145,21 @@ def summary(runs, lengths):
     ]
 
 
+def draw(scores, case, path):
+    """`scores` has each model's runs."""
+    figure = Figure((5.6, 2.6), layout="constrained")
+    axes = figure.subplots()
+    axes.axvspan(0, case.max_length, color="0.92")
+    axes.text(case.max_length / 2, 0.03, "trained", ha="center", color="0.35", size=9)
+    for label, runs in scores.items():
+        axes.plot(case.lengths, medians(runs, case.lengths), "o-", label=label)
+    axes.set(xlabel=f"length of a {case.task} problem", ylabel="exact match", xticks=case.lengths)
+    axes.set(xlim=(0, None), ylim=(0, 1.05))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="center right")
+    figure.savefig(path, dpi=110)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
@@ -148,6 +168,7 @@ def main():
     cases, out = {name: CASES[name] for name in arguments.only}, arguments.out
     out.mkdir(parents=True, exist_ok=True)
     write_rows(out / "rows.jsonl")
+    scores = {}
     for model in "looped", "unshared":
         options = unshared_options(cases, out) if model == "unshared" else {n: {} for n in cases}
         jobs = [
@@ -155,13 +176,16 @@ def main():
             for name, case in cases.items()
             for seed in case.seeds
         ]
-        runs = iter(side_by_side(scored, jobs))
+        found = iter(side_by_side(scored, jobs))
+        runs = scores[model] = {name: [next(found) for _ in c.seeds] for name, c in cases.items()}
         rows = [
-            [name, *summary([next(runs) for _ in case.seeds], case.lengths), str(options[name])]
+            [name, *summary(runs[name], case.lengths), str(options[name])]
             for name, case in cases.items()
         ]
         heading = [model, "exact match", "worst seed", "passes", "needed", "steps", "settings"]
         print(table([heading, *rows]), end="\n\n", flush=True)
+    for name, case in cases.items():
+        draw({model: runs[name] for model, runs in scores.items()}, case, out / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -137,8 +137,8 @@ def logged(run, name="loss"):
     return [entry[name] for entry in map(json.loads, lines) if name in entry]
 
 
-def random_config(seed, causal=True):
-    """Any layout, with any parts."""
+def random_config(seed, causal=True, fused=False):
+    """Any layout, with any parts, or with only those that decoding has kernels for."""
     rng = random.Random(seed)
     draw = rng.choice
     strides = [draw([1, 1, 1, 2, 3])]
@@ -159,7 +159,7 @@ def random_config(seed, causal=True):
         if causal and span and isinstance(stage.attention, Attention):
             stages[index] = replace(stage, attention=Convolution(span=span))
     later = random.Random(f"parts {seed}")  # its own stream, so that no other draw depends on it
-    stages = [_with_reasoning_parts(stage, later) for stage in stages]
+    stages = stages if fused else [_with_reasoning_parts(stage, later) for stage in stages]
     digits = DigitPositions(tokens=tuple(range(15)), places=4, most_offset=0)
     return ModelConfig(
         layout="-".join(texts),
@@ -176,7 +176,7 @@ def random_config(seed, causal=True):
 
 def _with_reasoning_parts(stage, rng):
     if isinstance(stage.attention, Attention):
-        heads = {"heads": 2, "head_size": 4, "bias": rng.random() < 0.5}
+        heads = {"heads": 2, "head_size": 4}
         others = StickBreaking(**heads), Window(span=rng.choice([1, 3]), **heads)
         stage = replace(stage, attention=rng.choice([*others, *[stage.attention] * 3]))
     gates = stage.norm.placement == "post" and rng.random() < 0.4

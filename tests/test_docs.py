@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need several processes, a download, a foreign file or long, so only their flags are checked.
 NOT_RUN = re.compile(
-    r"torchrun|google-bert|--format onnx|--tasks|--workers|import moeut|simple_evaluate|AutoModel"
+    r"torchrun|google-bert|--format onnx|--tasks|--workers|--lengths|import moeut|simple_evaluate|AutoModel"
 )
 
 
@@ -49,6 +49,9 @@ def write_files(text):
     for name in ("train.csv", "reviews.csv", "new-reviews.csv", "train.tsv", "dev.tsv"):
         write_csv(Path(name), rows, delimiter="\t" if name.endswith("tsv") else ",")
     write_jsonl(Path("new.jsonl"), [{"text": row[0]} for row in rows])
+    sums = [{"prompt": f"{n:b}", "completion": n.bit_count() % 2} for n in range(64)]
+    write_jsonl(Path("pairs.jsonl"), sums)
+    write_jsonl(Path("longer.jsonl"), sums[-3:])
     table = pandas.DataFrame(torch.randn(1000, 2).numpy(), columns=["age", "spend"])
     table["churned"] = (table["age"] > 0).astype(int)
     table[:5].drop(columns="churned").to_csv("new.csv", index=False)

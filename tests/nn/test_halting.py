@@ -52,7 +52,7 @@ def test_the_gates_loss_is_the_expected_loss_less_the_entropy():
     losses = -logits.log_softmax(-1)[:, range(6), targets[0]]
     loss = gated_loss(model, model.input(ids, None, None), None, None, targets[0])
     assert_close(loss.total, (masses * losses).sum())
-    assert_close(loss.aux, 0.1 * (masses * masses.log()).sum())
+    assert_close(loss.penalty, 0.1 * (masses * masses.log()).sum())
 
 
 def test_a_state_leaves_once_the_gate_has_probably_stopped_it():

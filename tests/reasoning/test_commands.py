@@ -101,7 +101,7 @@ def test_an_interrupted_run_ends_with_the_same_bits(task, tmp_path, fail_at_step
 def test_a_loop_is_compared_with_its_flat_control(tmp_path):
     options = {"objective": "reasoning", "task": "parity", "max_length": 5, "seeds": 1}
     result = loopfold.compare(["1x2", "2"], out=tmp_path, **options | QUICK)
-    assert result["metric"] == "error" and "1x2" in result["table"]
+    assert result["metric"] == "error" and len(result["ranking"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def takes(
 def unknown_to(function: Callable[..., Result], options: Options) -> list[str]:
     """The fields that the type of the function's `options` parameter lacks."""
     honoured = field_types(get_type_hints(function)["options"])
-    return [one.name for one in dataclasses.fields(options) if one.name not in honoured]
+    return [name for name in vars(options) if name not in honoured]
 
 
 class FileOptions(Options):

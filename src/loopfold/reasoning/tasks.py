@@ -88,15 +88,15 @@ def _depth_chance(depth: int) -> float:
 def listops(depth: int, rng: Random) -> tuple[str, str]:
     """Nested min, max, floored median and sum. The depth is that on which the answer depends.
 
-    It is built from the inside out, since a free draw is almost never both deep and short.
+    It is built from the inside out, since a free draw is almost never both deep and short. A level
+    may take up to twice its share of the spare symbols.
     """
     found = _digit(rng)
     while found.depth < depth:
-        room = MAX_EXPRESSION - 4 * (depth - found.depth - 1)  # a level adds at least four symbols
-        outer = _list(rng, room, found)
-        if outer is None:
-            found = _digit(rng)
-        elif outer.depth == found.depth + 1:
+        size, levels = len(found.symbols), depth - found.depth
+        spare = MAX_EXPRESSION - size - 4 * levels  # a level adds at least four symbols
+        outer = _list(rng, size + 4 + min(spare, 2 * spare // levels), found)
+        if outer and outer.depth == found.depth + 1:
             found = outer
     return " ".join(found.symbols), str(found.value)
 

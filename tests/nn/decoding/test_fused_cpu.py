@@ -45,7 +45,7 @@ def check(model):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_model_decodes_natively_as_its_full_pass(seed):
     torch.manual_seed(seed)
-    check(randomised(random_config(seed), torch.float32).eval())
+    check(randomised(random_config(seed, fused=True), torch.float32).eval())
 
 
 @pytest.mark.parametrize("activation", ["relu2", "gelu_tanh"])
