@@ -27,8 +27,8 @@ INSTRUCTIONS = ("avx512", "avx2", "plain")  # a CPU that runs one also runs thos
 _INT, _POINTER, _BOOL = ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool
 _PLAIN = Tensor, torch.nn.Parameter
 _ARGUMENTS: dict[str, list[Any]] = {  # of the functions in csrc/kernel.cpp
-    "experts_forward": [POINTER(structs.Problem), _POINTER],
-    "experts_backward": [POINTER(structs.Problem)] + [_POINTER] * 6 + [_BOOL],
+    "experts_forward": [POINTER(structs.ExpertProblem), _POINTER],
+    "experts_backward": [POINTER(structs.ExpertProblem)] + [_POINTER] * 6 + [_BOOL],
     "dense_product": [_INT] * 4 + [_POINTER, _BOOL, _POINTER, _BOOL, _POINTER, _POINTER],
     "causal_attention": [_INT] * 5 + [_POINTER] * 7,
     "full_attention": [_INT] * 9 + [_POINTER] * 9,
@@ -176,14 +176,14 @@ class Kernel:
         return y
 
 
-def _problem(given: Operands, y: Tensor) -> structs.Problem:
+def _problem(given: Operands, y: Tensor) -> structs.ExpertProblem:
     chosen, experts = given.chosen.numpy(), len(given.first)
     # The library would follow a bad index into other memory.
     require(0 <= chosen.min() <= chosen.max() < experts, "a chosen expert does not exist")
     counts = torch.get_num_threads(), len(chosen), experts, len(given.x), len(y)
     widths = given.x.shape[1], given.hidden.shape[1], y.shape[1]
     arrays = given.chosen, given.gates, given.x, given.first, given.second, given.hidden
-    return structs.Problem(*counts, *widths, *map(address, arrays))
+    return structs.ExpertProblem(*counts, *widths, *map(address, arrays))
 
 
 def differentiable(

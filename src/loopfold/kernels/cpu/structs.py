@@ -20,7 +20,7 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Problem(Structure):
+class ExpertProblem(Structure):
     _fields_ = [
         *fields(c_int64, "threads routes experts in_rows out_rows in_width hidden_width out_width"),
         *fields(c_void_p, "chosen gates x first second hidden"),

@@ -8,7 +8,7 @@
 #include "gemm.h"
 #include "threads.h"
 
-// Mirrored by Problem in structs.py. All arrays are contiguous.
+// Mirrored by ExpertProblem in structs.py. All arrays are contiguous.
 struct Problem {
   i64 threads, routes, experts, in_rows, out_rows, in_width, hidden_width, out_width;
   const i64* chosen;  // [routes]
