@@ -32,7 +32,9 @@ def main():
         loopfold(f"{name}, on more bits", "eval", out, "--lengths", 12, 24, 96, "--problems", 100)
     run /= "language"
     training = "--layout", LAYOUT, "--minutes", 2, "--out", run
-    loopfold("A looped, sparse and folded language model", "train", "lm", "--data", *data, *training)
+    loopfold(
+        "A looped, sparse and folded language model", "train", "lm", "--data", *data, *training
+    )
     loopfold("A sample", "generate", run, "--prompt", prompt, "--top-k", 20, "--seed", 0)
     loopfold("The score on held-out text", "eval", run)
 

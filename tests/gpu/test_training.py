@@ -47,7 +47,9 @@ def test_the_default_path_never_waits_and_equals_the_eager_one(
     monkeypatch.setattr(FastPath, "_prepare", lenient)
     monkeypatch.setattr(objective, "VALIDATED", 1)
     run_job(**jobs[name] | ON_GPU, out=tmp_path / "default")
-    assert ("replayed as a CUDA graph" in caplog.text) == (name not in ("table", "reasoning", "shrink"))
+    assert ("replayed as a CUDA graph" in caplog.text) == (
+        name not in ("table", "reasoning", "shrink")
+    )
     run_job(**jobs[name] | ON_GPU, out=tmp_path / "eager", compile=False)
     assert logged(tmp_path / "default") == pytest.approx(logged(tmp_path / "eager"), rel=0.02)
 
