@@ -156,7 +156,7 @@ def draw(scores, case, path):
     axes.set(xlabel=f"length of a {case.task} problem", ylabel="exact match", xticks=case.lengths)
     axes.set(xlim=(0, None), ylim=(0, 1.05))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
 
 
