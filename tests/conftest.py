@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import loopfold
+from loopfold.reasoning import sources
 from loopfold.report import charts
 from loopfold.training.update import Updater
 from tests.support import TINY, TINY_ENCODER, prose, reviews, training_jobs, write_csv
@@ -28,6 +29,13 @@ def blank_charts(request, monkeypatch):
     if request.path.parent.name != "report":
         for name in ("lines", "scores", "loads"):
             monkeypatch.setattr(charts, name, lambda *_: b"<svg/>")
+
+
+@pytest.fixture(autouse=True)
+def few_problems(monkeypatch):
+    """An untrained reasoner never settles, so each held-out problem costs it many passes."""
+    monkeypatch.setattr(sources, "VALIDATED", 8)
+    monkeypatch.setattr(sources, "PLOTTED", 1)
 
 
 @pytest.fixture(scope="session")

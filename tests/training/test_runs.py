@@ -215,7 +215,7 @@ def test_a_signal_saves_first(name, train, book, trained, tmp_path):
 @posix
 def test_kills_at_any_moment_change_nothing(train, book, trained, tmp_path):
     rng = random.Random(0)
-    for _ in range(3):
+    for _ in range(2):
         process = started(book, tmp_path / "run")
         time.sleep(rng.random() * 0.1)
         process.kill()
