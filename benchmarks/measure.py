@@ -89,10 +89,16 @@ def peak_and_seconds(work):
     return megabytes("VmHWM") - before, time.perf_counter() - began
 
 
+def count_core_time():
+    """A budget of minutes then counts the time that this process has on a core."""
+    mock.patch("loopfold.training.loop.time", monotonic=time.process_time).start()
+    keep_freed_memory()
+
+
 def side_by_side(function, jobs):
-    """For work that is counted in steps and not timed: one thread each, and one job to a core."""
+    """For runs with a budget of steps or minutes: one thread each, and one job to a core."""
     one_thread = mock.patch.dict(os.environ, OMP_NUM_THREADS="1")  # for every library
-    with one_thread, multiprocessing.get_context("spawn").Pool(THREADS) as pool:
+    with one_thread, multiprocessing.get_context("spawn").Pool(THREADS, count_core_time) as pool:
         return pool.starmap(function, jobs, chunksize=1)
 
 

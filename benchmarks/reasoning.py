@@ -3,8 +3,8 @@
 Both have the same parts, curriculum and minutes, on one thread each with two runs side by side.
 The looped model has the default settings, which were chosen with seed 0 on other problems, and it
 finds its own number of passes. The unshared one has two blocks more than the loop's written count.
-It tries three learning rates, and then injection, with seed 0 and half the minutes each, and keeps
-what validates best. Scores are the median exact match on 1,000 fresh problems of each length.
+It tries three learning rates, and then injection, with seed 0 for half the minutes or three at most,
+and keeps what validates best. Scores are the median exact match on 1,000 fresh problems a length.
 
 "Needed" is the fewest fixed passes that solve 99 of 100 problems of the greatest length.
 
@@ -22,7 +22,7 @@ import torch
 from matplotlib.figure import Figure
 
 import loopfold
-from benchmarks.measure import keep_freed_memory, side_by_side
+from benchmarks.measure import side_by_side
 from loopfold.nn.halting import Watching
 from loopfold.reasoning.sources import Generated
 from loopfold.reasoning.tasks import TASKS
@@ -46,9 +46,9 @@ CASES = {
     "parity": Case("parity", 12, 3, (12, 24, 96)),
     "lookup": Case("lookup", 12, 3, (12, 24, 96)),
     "file": Case("file", 12, 3, (12, 24, 40)),
-    "short-lookup": Case("lookup", 5, 10, (5, 10, 40)),
-    "reversed-lookup": Case("reversed-lookup", 5, 10, (5, 10, 40)),
-    "copy": Case("copy", 19, 30, (19, 30)),
+    "short-lookup": Case("lookup", 5, 3, (5, 10, 40)),
+    "reversed-lookup": Case("reversed-lookup", 5, 6, (5, 10, 40)),
+    "copy": Case("copy", 19, 6, (19, 30)),
     "addition": Case("addition", 19, 30, (19, 30)),
     "arithmetic": Case("arithmetic", 5, 60, (5, 7, 8)),
     "listops": Case("listops", 5, 60, (5, 7, 8)),
@@ -67,14 +67,13 @@ def write_rows(path):
 
 
 def train(case, out, **options):
-    keep_freed_memory()
     data = {"task": case.task, "max_length": case.max_length}
     data = {"data": out.parent / "rows.jsonl"} if case.task == "file" else data
     return loopfold.train_reasoning(out=out, quiet=True, **data, **options)
 
 
 def trial(case, out, options):
-    return train(case, out, minutes=case.minutes / 2, **options)["error"]
+    return train(case, out, minutes=min(case.minutes / 2, 3), **options)["error"]
 
 
 def scored(case, out, options):

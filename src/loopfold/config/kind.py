@@ -30,5 +30,13 @@ class ModelKind(ABC):
         """The costs of the input map and of the head."""
 
 
+def token_ends(config: "ModelConfig") -> tuple[PartCost, PartCost]:
+    """Those of embeddings, and of a head with a logit for each token."""
+    outputs, weights = config.vocab_size, config.width * config.vocab_size
+    biases = outputs if config.head_bias else 0
+    head = PartCost(weights + biases, weights, outputs + outputs // 4)
+    return PartCost(0 if config.tied_head else weights, 0, 0), head
+
+
 def kind_named(name: str) -> ModelKind:
     return find(MODELS[name])()

@@ -26,6 +26,7 @@ LOOPS = "One count for all looped stages, or one for each."
 DEVICE = "Such as cpu, cuda, cuda:1 or mps."
 QUIET = "Show only warnings and the result."
 ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
+OUT = "The file to write: .csv, .tsv or .xlsx."
 ENCODING = "Of the text files, such as cp1251."
 
 
@@ -111,7 +112,7 @@ class Prediction(ModelUse, kw_only=False):
     """The options of `predict` that are no one application's."""
 
     file: Path = argument(ROW_FILES)
-    out: Path | None = option("The file to write: .csv, .tsv or .xlsx.", unset=Path("-"))
+    out: Path | None = option(OUT, unset=Path("-"))
     loops: LoopCounts | None = option(LOOPS, unset="as written; for a reasoner auto")
 
 

@@ -1,6 +1,6 @@
 """The reasoner as a kind of model, and its default shape and recipe."""
 
-from loopfold.config.kind import ModelKind
+from loopfold.config.kind import ModelKind, token_ends
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
@@ -25,6 +25,4 @@ class ReasonerKind(ModelKind):
         config.require_full_length_output("a reasoner")
 
     def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
-        outputs, weights = config.vocab_size, config.width * config.vocab_size
-        head = PartCost(weights + (outputs if config.head_bias else 0), weights, outputs)
-        return PartCost(weights, 0, 0), head
+        return token_ends(config)

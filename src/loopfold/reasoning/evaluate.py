@@ -10,7 +10,7 @@ from loopfold.config.schedule import LoopsOrAuto
 from loopfold.data.files.rows import RowFile
 from loopfold.errors import require
 from loopfold.progress import progress
-from loopfold.reasoning.model import Reasoner, Solution
+from loopfold.reasoning.model import Reasoner, Solution, matches
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
 from loopfold.reasoning.sources import Generated, by_length, read_problems, rows_of
 from loopfold.reasoning.split import HELD_OUT, were_trained_on
@@ -38,10 +38,7 @@ def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
         for length, group in groups.items():
             report(len(solved) / len(groups), f"length {length}")
             solved[length] = model.solutions(group, _loops(options.loops), options.threshold)
-    right = {
-        length: [a.answer == b.answer for a, b in zip(group, solved[length], strict=True)]
-        for length, group in groups.items()
-    }
+    right = {length: matches(group, solved[length]) for length, group in groups.items()}
     result = _scores(right, solved)
     if options.data and any(seen := were_trained_on(options.model, problems)):
         log.warning("%s of these %s problems were trained on.", sum(seen), len(seen))

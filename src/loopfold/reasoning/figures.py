@@ -11,7 +11,7 @@ import torch
 from loopfold.config.schedule import loop_counts
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Watching, turn
-from loopfold.reasoning.model import Reasoner, Solution
+from loopfold.reasoning.model import Reasoner, matches
 from loopfold.reasoning.symbols import Problem
 
 PASS_FACTORS = 1 / 12, 1 / 6, 1 / 3, 1 / 2, 3 / 4, 1, 1.5, 2, 3, 4.5  # of the written count
@@ -32,9 +32,9 @@ def length_figures(
         rows.append(
             {
                 "length": length,
-                "accuracy": _accuracy(group, solved),
+                "accuracy": fmean(matches(group, solved)),
                 "passes": fmean(one.passes for one in solved),
-                "by_passes": [_accuracy(group, model.solutions(group, n)) for n in counts],
+                "by_passes": [fmean(matches(group, model.solutions(group, n))) for n in counts],
             }
         )
     small = [group[0] for group in groups.values() if len(model.encode(group[0])[0]) <= MOST_SHOWN]
@@ -44,10 +44,6 @@ def length_figures(
         "trained_length": model.problems.max_length,
         "spread": _spread(model, small[-1]) if model.looped and small else [],
     }
-
-
-def _accuracy(problems: Sequence[Problem], solved: Sequence[Solution]) -> float:
-    return fmean(a.answer == b.answer for a, b in zip(problems, solved, strict=True))
 
 
 def _spread(model: Reasoner, problem: Problem) -> list[list[float]]:

@@ -33,6 +33,11 @@ class Solution(NamedTuple):
     settled: bool  # False if the limit on passes ended the loop
 
 
+def matches(problems: Sequence[Problem], solved: Sequence[Solution]) -> list[bool]:
+    """Whether each answer is exactly right."""
+    return [one.answer == found.answer for one, found in zip(problems, solved, strict=True)]
+
+
 class Reasoner(Model):
     kind = "reasoner"
 
@@ -127,12 +132,8 @@ class Reasoner(Model):
         room = self.problems.room(len(prompt))
         require_size(len(prompt) + room, problem.place)
         opening = [self.problems.separator] if self.config.encoder else []
-        return [
-            *opening,
-            *prompt,
-            self.problems.separator,
-            *[self.problems.blank] * (room - 1),
-        ], room
+        blanks = [self.problems.blank] * (room - 1)
+        return [*opening, *prompt, self.problems.separator, *blanks], room
 
     def ids_of(self, text: str, place: str) -> list[int]:
         try:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from random import Random
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from loopfold.errors import require
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Watching
 from loopfold.reasoning.figures import length_figures
-from loopfold.reasoning.model import Reasoner
+from loopfold.reasoning.model import Reasoner, matches
 from loopfold.reasoning.sources import FileSource, TaskSource
 from loopfold.reasoning.symbols import Problem
 from loopfold.training.distributed.group import world
@@ -136,8 +137,7 @@ class Answering(Objective):
         return length_figures(self.model, self.source.to_plot(), end)
 
     def validate(self, micro_batch: int) -> dict[str, float]:
-        solved = zip(self.held_out, self.model.solutions(self.held_out, "auto"), strict=True)
-        accuracy = sum(one.answer == found.answer for one, found in solved) / len(self.held_out)
+        accuracy = fmean(matches(self.held_out, self.model.solutions(self.held_out, "auto")))
         return {"error": 1 - accuracy, "accuracy": accuracy}
 
 

@@ -22,7 +22,6 @@ class TrainReasoning(ModelOptions, RunOptions, FileOptions):
         "width": WIDTH,
         "heads": HEADS,
         "attention": "stick-breaking",
-        "copy_gate": "by the task",
         "inject": "add",
     }
 

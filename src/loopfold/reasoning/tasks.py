@@ -131,7 +131,6 @@ class BuiltIn(NamedTuple):
     passes_per_length: float = 1
     two_sided: bool = False
     digit_positions: bool = False
-    copy_gate: bool = False
 
 
 TASKS = {

@@ -57,22 +57,21 @@ class ReasoningJob(Job):
         traits = self.traits._replace(
             **{
                 name: getattr(given, name)
-                for name in ("two_sided", "digit_positions", "copy_gate")
+                for name in ("two_sided", "digit_positions")
                 if getattr(given, name) is not None
             }
         )
         layout = given.layout or f"1x{math.ceil(traits.passes_per_length * problems.max_length)}"
-        injects = "x" in layout.lower() and not traits.copy_gate
+        injects = "x" in layout.lower() and not given.copy_gate
         options = replace(
             given,
             attention=given.attention or "stick-breaking",
             heads=given.heads or (None if given.attention == "convolution" else HEADS),
             inject=given.inject or ("add" if injects else None),
-            copy_gate=traits.copy_gate,
         )
         config = from_layout(layout, options, given.width or WIDTH, problems.vocab_size)
         stages = tuple(
-            replace(stage, loop=replace(stage.loop, norm=shape.looped and not traits.copy_gate))
+            replace(stage, loop=replace(stage.loop, norm=shape.looped and not given.copy_gate))
             for stage, shape in zip(config.stages, config.shapes, strict=True)
         )
         prompt = max(len(split(one.prompt, problems.unit)) for one in self.source.sample)

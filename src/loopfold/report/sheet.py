@@ -18,7 +18,6 @@ from loopfold.files import atomic
 from loopfold.report import xlsx
 
 STANDARD_OUTPUT = Path("-")
-OUT = "The file to write: .csv, .tsv or .xlsx."
 FORMATS = {"": "csv", ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
 
 _VOCABULARIES = ("vocab.txt", "merges.txt")  # a model's only files with a suffix that we write

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from loopfold.config.options import ENCODING, QUIET, Options, argument, option
+from loopfold.config.options import ENCODING, OUT, QUIET, Options, argument, option
 from loopfold.config.records import Between
 from loopfold.config.stage import LoopCount
 from loopfold.errors import require
-from loopfold.report.sheet import OUT, STANDARD_OUTPUT
+from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.tabular.config import EXAMPLES, LAYOUT, RECIPE, WIDTH
 from loopfold.training.options import RunOptions
 
