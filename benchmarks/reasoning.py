@@ -3,8 +3,9 @@
 Both have the same parts, curriculum and minutes, on one thread each with two runs side by side.
 The looped model has the default settings, which were chosen with seed 0 on other problems, and it
 finds its own number of passes. The unshared one has two blocks more than the loop's written count.
-It tries three learning rates, and then injection, with seed 0 for half the minutes or three at most,
-and keeps what validates best. Scores are the median exact match on 1,000 fresh problems a length.
+It tries three learning rates, and then injection, with seed 0 for half the minutes or three at
+most, and keeps what validates best. Scores are the median exact match on 1,000 fresh problems of
+each length.
 
 "Needed" is the fewest fixed passes that solve 99 of 100 problems of the greatest length.
 

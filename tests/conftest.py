@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import loopfold
+from loopfold import registry, user_code
 from loopfold.reasoning import sources
 from loopfold.report import charts
 from loopfold.training.update import Updater
@@ -27,8 +28,15 @@ def offline(monkeypatch):
 def blank_charts(request, monkeypatch):
     """Drawing its report takes most of a tiny run's time, so only the report's tests draw."""
     if request.path.parent.name != "report":
-        for name in ("lines", "scores", "loads"):
-            monkeypatch.setattr(charts, name, lambda *_: b"<svg/>")
+        monkeypatch.setattr(charts.Chart, "image", lambda *_: b"<svg/>")
+
+
+@pytest.fixture(autouse=True)
+def no_own_parts():
+    """What a test registers is forgotten after it."""
+    yield
+    registry.OWN_PARTS.clear()
+    user_code.PLUGINS.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -160,6 +160,8 @@ def random_config(seed, causal=True, fused=False):
             stages[index] = replace(stage, attention=Convolution(span=span))
     later = random.Random(f"parts {seed}")  # its own stream, so that no other draw depends on it
     stages = stages if fused else [_with_reasoning_parts(stage, later) for stage in stages]
+    recipes = random.Random(f"recipes {seed}")
+    stages = stages if fused else [_with_recipes(stage, recipes) for stage in stages]
     digits = DigitPositions(tokens=tuple(range(15)), places=4, most_offset=0)
     return ModelConfig(
         layout="-".join(texts),
@@ -181,6 +183,16 @@ def _with_reasoning_parts(stage, rng):
         stage = replace(stage, attention=rng.choice([*others, *[stage.attention] * 3]))
     gates = stage.norm.placement == "post" and rng.random() < 0.4
     return replace(stage, copy_gate=CopyGate(hidden=5) if gates else None)
+
+
+def _with_recipes(stage, rng):
+    if stage.norm.placement == "pre":
+        placement = rng.choice(["pre", "pre", "sandwich", "pre-post"])
+        stage = replace(stage, norm=replace(stage.norm, placement=placement))
+    if isinstance(stage.feed_forward, SigmaMoE):
+        shared = rng.choice([0, 0, 2])
+        stage = replace(stage, feed_forward=replace(stage.feed_forward, shared=shared))
+    return stage
 
 
 def _random_stage(rng, experts, loops, shares):

@@ -1,52 +1,24 @@
-"""A part, or an objective with its command, takes new files and one line of the registry."""
+"""An objective with its command takes new files and one line of the registry."""
 
 import ast
 import json
 import sys
 import types
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import loopfold
-from loopfold import LoopfoldError, ModelConfig, StageConfig, registry
+from loopfold import ModelConfig, registry
 from loopfold.cli.main import main
-from loopfold.config.attention import Heads
-from loopfold.config.cost import cost
 from loopfold.config.options import option, takes
-from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
-from loopfold.nn.attention import DenseAttention
-from loopfold.training.fit import fit
+from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
 from loopfold.training.objective import Loss, Objective
 from loopfold.training.options import RunOptions
-from tests.support import VOCABULARY, random_ids, randomised
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tempered(Heads):
-    """Attention with a learned temperature for each head."""
-
-    kind: Literal["tempered"] = "tempered"
-
-    def cost(self, width: int) -> PartCost:
-        dense = super().cost(width)
-        return dense._replace(parameters=dense.parameters + self.shape[0])
-
-
-class TemperedAttention(DenseAttention):
-    def __init__(self, width, config, scales):
-        super().__init__(width, config, scales)
-        self.log_scale = torch.nn.Parameter(torch.zeros(self.heads))
-
-    def mix(self, q, k, v, scope):
-        return super().mix(q * self.log_scale.exp()[:, None, None], k, v, scope)
 
 
 class Copying(Objective):
@@ -88,7 +60,7 @@ class CopyJob(Job):
 
 @takes(TrainCopy)
 def train_copy(options):
-    return fit(CopyJob(options))
+    return fit_job(CopyJob(options))
 
 
 @pytest.fixture
@@ -98,24 +70,6 @@ def as_new_folder(monkeypatch):
     vars(module).update(globals())
     for name in ("toy", "toy.options", "toy.train"):
         monkeypatch.setitem(sys.modules, f"loopfold.{name}", module)
-
-
-def test_a_new_part_is_counted_saved_loaded_and_decoded(as_new_folder, monkeypatch, tmp_path):
-    monkeypatch.setitem(registry.PARTS, "tempered", ("toy:Tempered", "toy:TemperedAttention"))
-    stage = StageConfig(attention=Tempered(heads=2))
-    config = ModelConfig(layout="1x2/2-1", width=12, vocab_size=VOCABULARY, stages=stage)
-    model, ids = randomised(config, torch.float32).eval(), random_ids(2, 9)
-    assert cost(config).parameters == sum(weight.numel() for weight in model.parameters())
-    loopfold.save(model, tmp_path)
-    loaded = loopfold.load(tmp_path)
-    with torch.no_grad():
-        cache = loaded.new_cache()
-        decoded = torch.cat([loaded(part, cache=cache).logits for part in ids.split(1, 1)], 1)
-    assert loaded.config == config
-    assert_close(decoded, model(ids).logits, atol=1e-4, rtol=1e-4)
-    monkeypatch.delitem(registry.PARTS, "tempered")
-    with pytest.raises(LoopfoldError, match="unknown kind of part 'tempered'"):
-        loopfold.load(tmp_path)
 
 
 def test_a_new_objective_trains_resumes_and_reports(as_new_folder, monkeypatch, tmp_path, capsys):
@@ -142,8 +96,9 @@ def test_every_place_exists():
     assert [registry.find(config).kind for config, _ in registry.PARTS.values()] == [
         *registry.PARTS
     ]
-    models = [registry.find(registry.find(kind).model) for kind in registry.MODELS.values()]
-    assert [model.kind for model in models] == [*registry.MODELS]
+    for name, kind in registry.MODELS.items():
+        place = registry.find(kind).model
+        assert name == (registry.find(place).kind if place else "trunk")
 
 
 def test_no_two_classes_share_a_name():

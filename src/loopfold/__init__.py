@@ -11,11 +11,21 @@ _MODULES = {
     "errors": "LoopfoldError",
     "config.model": "ModelConfig DigitPositions",
     "config.stage": "StageConfig Norm Loop CopyGate HaltingGate",
-    "config.attention": "Attention Relative Convolution SwitchHead StickBreaking Window",
+    "config.attention": "Attention Heads Relative Convolution SwitchHead StickBreaking Window",
     "config.feed_forward": "MLP SigmaMoE",
+    "config.parts": "AttentionPart FeedForwardPart PartCost register_part",
+    "config.recipe": "Recipe",
     "config.prompt": "Prompt",
     "config.encoder": "EncoderConfig Head",
     "config.presets": "preset",
+    "nn.attention": "DenseAttention",
+    "nn.block": "Block",
+    "nn.stage": "Trace",
+    "nn.trunk": "Trunk",
+    "models.laws": "check_laws",
+    "training.objective": "Objective Loss",
+    "training.muon": "Muon",
+    "training.fit": "fit",
     "models.language": "LanguageModel",
     "models.encoder": "Encoder",
     "models.folder": "save",
@@ -34,7 +44,7 @@ _PLACES += [  # these need an extra, so `import *` leaves them out
 ]
 
 if TYPE_CHECKING:
-    from loopfold.commands.compare.study import compare as compare
+    from loopfold.commands.compare.command import compare as compare
     from loopfold.commands.evaluate import evaluate as evaluate
     from loopfold.commands.export import export as export
     from loopfold.commands.import_moeut import import_moeut as import_moeut
@@ -44,6 +54,7 @@ if TYPE_CHECKING:
     from loopfold.commands.report import write_report as write_report
     from loopfold.config.attention import Attention as Attention
     from loopfold.config.attention import Convolution as Convolution
+    from loopfold.config.attention import Heads as Heads
     from loopfold.config.attention import Relative as Relative
     from loopfold.config.attention import StickBreaking as StickBreaking
     from loopfold.config.attention import SwitchHead as SwitchHead
@@ -54,8 +65,13 @@ if TYPE_CHECKING:
     from loopfold.config.feed_forward import SigmaMoE as SigmaMoE
     from loopfold.config.model import DigitPositions as DigitPositions
     from loopfold.config.model import ModelConfig as ModelConfig
+    from loopfold.config.parts import AttentionPart as AttentionPart
+    from loopfold.config.parts import FeedForwardPart as FeedForwardPart
+    from loopfold.config.parts import PartCost as PartCost
+    from loopfold.config.parts import register_part as register_part
     from loopfold.config.presets import preset as preset
     from loopfold.config.prompt import Prompt as Prompt
+    from loopfold.config.recipe import Recipe as Recipe
     from loopfold.config.stage import CopyGate as CopyGate
     from loopfold.config.stage import HaltingGate as HaltingGate
     from loopfold.config.stage import Loop as Loop
@@ -77,12 +93,21 @@ if TYPE_CHECKING:
     from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel
+    from loopfold.models.laws import check_laws as check_laws
+    from loopfold.nn.attention import DenseAttention as DenseAttention
+    from loopfold.nn.block import Block as Block
+    from loopfold.nn.stage import Trace as Trace
+    from loopfold.nn.trunk import Trunk as Trunk
     from loopfold.reasoning.model import Reasoner as Reasoner
     from loopfold.reasoning.train import train_reasoning as train_reasoning
     from loopfold.tabular.command import table as table
     from loopfold.tabular.estimators import LoopedClassifier as LoopedClassifier
     from loopfold.tabular.estimators import LoopedRegressor as LoopedRegressor
     from loopfold.tabular.train import train_table as train_table
+    from loopfold.training.fit import fit as fit
+    from loopfold.training.muon import Muon as Muon
+    from loopfold.training.objective import Loss as Loss
+    from loopfold.training.objective import Objective as Objective
 
 
 def __getattr__(name: str) -> Any:

@@ -34,7 +34,7 @@ COMMANDS = {
     "shrink": Command("encoders.shrink.command:shrink", "Shrink"),
     "predict": Command("commands.predict:predict", "Predict"),
     "table": Command("tabular.command:table", "Table"),
-    "compare": Command("commands.compare.study:compare", "Compare"),
+    "compare": Command("commands.compare.command:compare", "Compare"),
     "report": Command("commands.report:write_report", "Report"),
     "eval": Command("commands.evaluate:evaluate", "Evaluate"),
     "generate": Command("language.generate:generate", "Generate"),
@@ -48,6 +48,7 @@ MODELS = {  # by the name in config.json: a `ModelKind`
     "encoder": "encoders.config:EncoderKind",
     "learner": "icl.config:LearnerKind",
     "table": "tabular.config:TableKind",
+    "trunk": "config.kind:TrunkKind",
 }
 
 PARTS = {  # by the `kind` of a part's config: the config, and the module that it builds
@@ -64,6 +65,7 @@ PARTS = {  # by the `kind` of a part's config: the config, and the module that i
     "mlp": ("config.feed_forward:MLP", "nn.feed_forward:DenseFeedForward"),
     "sigma-moe": ("config.feed_forward:SigmaMoE", "nn.feed_forward:ExpertFeedForward"),
 }
+OWN_PARTS: dict[str, tuple[type, type]] = {}  # the same two classes, from `register_part`
 
 
 @functools.cache

@@ -1,13 +1,21 @@
-"""Finds a function that a user names on the command line."""
+"""Imports the code that a user names on the command line. No stored file ever names any."""
 
+import hashlib
 import importlib
 import runpy
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.registry import OWN_PARTS
+
+PLUGINS: dict[str, Path] = {}  # those imported so far, by the names of their modules
 
 
 def imported_task(place: str) -> Callable[..., Any]:
@@ -15,14 +23,44 @@ def imported_task(place: str) -> Callable[..., Any]:
     source, _, name = place.rpartition(":")
     is_file = source.endswith(".py")
     require(not is_file or Path(source).is_file(), f"{source} does not exist; check the path")
-    folder = str(Path(source).parent.resolve() if is_file else Path.cwd())
-    sys.path.insert(0, folder)  # as `python FILE` and `python -m MODULE` would
-    try:
+    with _importing("the task from", source, Path(source).parent if is_file else Path()):
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    except Exception as error:  # the user's code may raise anything
-        reason = first_line(error)
-        raise LoopfoldError(f"cannot import the task from {source!r}: {reason}") from error
-    finally:
-        sys.path.remove(folder)
     require(callable(names.get(name)), f"{source} has no function named {name!r}")
     return names[name]
+
+
+def import_plugin(path: Path) -> None:
+    """Runs a file that registers parts, unless this process has run it already."""
+    require(path.is_file(), f"the plugin {path} is no file; check the path")
+    name = f"loopfold_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    sources = (
+        getattr(sys.modules.get(c.__module__), "__file__", "") for c, _ in OWN_PARTS.values()
+    )
+    if name in PLUGINS or any(Path(source or "").resolve() == path.resolve() for source in sources):
+        return
+    before = set(OWN_PARTS)
+    module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up by name
+    module.__file__ = str(path.resolve())
+    try:
+        with _importing("the plugin", str(path), path.parent):
+            SourceFileLoader(name, module.__file__).exec_module(module)
+    except LoopfoldError:
+        for kind in OWN_PARTS.keys() - before:  # so that the mended file can register them
+            del OWN_PARTS[kind]
+        raise
+    PLUGINS[name] = path.resolve()
+
+
+@contextmanager
+def _importing(what: str, source: str, folder: Path) -> Iterator[None]:
+    sys.path.insert(0, entry := str(folder.resolve()))  # as `python FILE` and `python -m` would
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f.lineno for f in frames if Path(f.filename).resolve() == Path(source).resolve()]
+        where = f", line {own[-1]}" if own else ""
+        reason = "it exits" if isinstance(error, SystemExit) else first_line(error)
+        raise LoopfoldError(f"cannot import {what} {source!r}{where}: {reason}") from error
+    finally:
+        sys.path.remove(entry)

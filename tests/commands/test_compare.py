@@ -112,15 +112,15 @@ def test_a_run_that_diverges_is_ranked_last_and_the_rest_go_on(compare):
 def test_each_layout_is_tuned_on_an_equal_budget_and_ranked_on_other_text(compare, tmp_path):
     test = tmp_path / "test.txt"
     test.write_text(prose(50, seed=9), "utf-8")
-    result = compare("1", "1x2", tune=3, tune_share=0.5, steps=4, test=test)
+    result = compare("1", "1x2", tune=3, tune_share=0.5, steps=4, test=test, learning_rate=0.1)
     for row in result["ranking"]:
         trials, run = dict(row["trials"]), tmp_path / "study" / row["runs"][0]
-        assert len(trials) == 3 and row["learning_rate"] == min(trials, key=trials.get)
+        assert len(trials) >= 3 and row["learning_rate"] == min(trials, key=trials.get)
         settings = json.loads((run / "run.json").read_text())["settings"]
         assert settings["recipe"]["learning_rate"] == row["learning_rate"]
         assert row["score"] == loopfold.evaluate(run, data=test)["bits_per_byte"]
     records = (tmp_path / "study/tuning").rglob("run.json")
-    assert [json.loads(path.read_text())["result"]["steps"] for path in records] == [2] * 6
+    assert {json.loads(path.read_text())["result"]["steps"] for path in records} == {2}
 
 
 @pytest.mark.parametrize("best", [0.0004, 0.008, 0.05])

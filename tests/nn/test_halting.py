@@ -5,7 +5,7 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import HaltingGate, Loop, LoopfoldError, ModelConfig, StageConfig
 from loopfold.nn.stage import Trace
-from loopfold.training.gated_loss import gated_loss
+from loopfold.training.pass_loss import loss_of_passes
 from tests.support import TINY, VOCABULARY, gradients, loss_of, random_ids, randomised
 
 COUNTS = [2, 5, 1, 2]
@@ -50,7 +50,7 @@ def test_the_gates_loss_is_the_expected_loss_less_the_entropy():
     masses = torch.cat([a, (1 - a) * b, (1 - a) * (1 - b)])
     logits = torch.cat([model(ids, loops=n).logits for n in (1, 2, 3)])
     losses = -logits.log_softmax(-1)[:, range(6), targets[0]]
-    loss = gated_loss(model, model.input(ids, None, None), None, None, targets[0])
+    loss = loss_of_passes(model, model.input(ids, None, None), None, None, targets[0])
     assert_close(loss.total, (masses * losses).sum())
     assert_close(loss.penalty, 0.1 * (masses * masses.log()).sum())
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold.config.recipe import Recipe
+from loopfold.data.text.mixture import Mixture
 from loopfold.data.text.store import open_store
 from loopfold.hardware import Hardware
 from loopfold.language.objective import NextToken
@@ -46,7 +47,9 @@ def test_accumulated_steps_equal_the_textbook_loop(micro_batch, trained):
     def objective():
         torch.manual_seed(0)
         model = randomised(loopfold.load(trained).config)
-        return NextToken(model, open_store(trained / "tokens"), batch_size=4, seed=0, context=32)
+        return NextToken(
+            model, Mixture([open_store(trained / "tokens")]), batch_size=4, seed=0, context=32
+        )
 
     ours, plain = objective(), objective()
     recipe = Recipe(optimizer="adamw", batch_size=4, clip=0.1, weight_decay=0.1)
@@ -68,7 +71,9 @@ def test_accumulated_steps_equal_the_textbook_loop(micro_batch, trained):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_step_that_is_not_finite_changes_nothing(optimizer, trained, monkeypatch):
     model = randomised(loopfold.load(trained).config, torch.float32)
-    objective = NextToken(model, open_store(trained / "tokens"), batch_size=4, seed=0, context=32)
+    objective = NextToken(
+        model, Mixture([open_store(trained / "tokens")]), batch_size=4, seed=0, context=32
+    )
     updater = Updater(objective, Recipe(optimizer=optimizer), Hardware.choose("cpu"), 8)
     updater.step(0, 0.01)
     before, head_loss = deepcopy(updater.state_dict()), objective.head_loss

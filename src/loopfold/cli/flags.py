@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
-from loopfold.config.options import QUIET, Options, option
+from loopfold.config.options import QUIET, Options, flag_fields, option
 from loopfold.config.records import choices_of, convert, describe, field_types
 from loopfold.data.files.encoding import decoded
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
@@ -47,7 +47,7 @@ def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any],
     given = {n: "auto" if (n, v) == ("loops", ["auto"]) else v for n, v in vars(found).items()}
     given = {name: value for name, value in given.items() if value is not None}
     if unknown:
-        known = [flag(name) for name in field_types(options)]
+        known = [flag(name) for name in _flag_types(options)]
         close = get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0.8)
         parser.error(
             f"unknown option {unknown[0]}" + "".join(f"; did you mean {c}?" for c in close)
@@ -60,7 +60,7 @@ def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any],
     for field in fields(options):
         if field.default is MISSING and field.name not in values:
             parser.error(f"{name_of(field)} is required")
-    keywords = {name: values[name] for name in field_types(options) if name in values}
+    keywords = {name: values[name] for name in _flag_types(options) if name in values}
     return keywords, CommonOptions(json=values.get("json", False), quiet=values.get("quiet", False))
 
 
@@ -68,7 +68,9 @@ def grouped(options: Any) -> dict[Any, list[Field[Any]]]:
     """A command's fields by the shared class that declares them. Its own come first, under None."""
     shared = [cls for cls in (*options.__mro__, CommonOptions) if "group" in vars(cls)]
     groups: dict[Any, list[Field[Any]]] = {None: []}
-    for field in {field.name: field for field in fields(options) + fields(CommonOptions)}.values():
+    for field in {
+        field.name: field for field in flag_fields(options) + flag_fields(CommonOptions)
+    }.values():
         owner = next((cls for cls in shared[::-1] if field in fields(cls)), None)
         groups.setdefault(owner, []).append(field)
     return groups
@@ -95,11 +97,15 @@ def help_of(options: Any, field: Field[Any]) -> str:
     return f"{text} Default: {default}.".strip() if default else text
 
 
+def _flag_types(options: Any) -> dict[str, Any]:
+    return {field.name: field_types(options)[field.name] for field in flag_fields(options)}
+
+
 def _parser(options: Any, command: str) -> _Parser:
     names = [name_of(field) for field in fields(options) if field.metadata.get("is_argument")]
     usage = " ".join(["%(prog)s", *names, "[OPTIONS]"])
     parser = _Parser(f"loopfold {command}", usage, options.__doc__, allow_abbrev=False)
-    kinds = field_types(CommonOptions) | field_types(options)
+    kinds = field_types(CommonOptions) | _flag_types(options)
     for owner, members in grouped(options).items():
         group = parser.add_argument_group(f"{owner.group} options") if owner else parser
         for field in members:
@@ -146,7 +152,7 @@ def _for_argparse(word: str) -> str:
 
 
 def _read_config(path: Path, options: Any) -> dict[str, Any]:
-    kinds, values = {**field_types(options), "json": bool, "quiet": bool}, {}
+    kinds, values = {**_flag_types(options), "json": bool, "quiet": bool}, {}
     try:
         require(path.stat().st_size <= MAX_CONFIG_BYTES, "it is over 1 MiB")
         with decoded(lambda: path.open("rb"), path) as file:

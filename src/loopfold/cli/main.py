@@ -135,5 +135,8 @@ def _as_text(result: dict[str, Any]) -> str:
         for name, value in result.items()
         if name not in _DRAWN and not isinstance(value, list | dict)
     }
+    for name in (name for name in result if name.endswith("_by_source")):
+        metric = name.removesuffix("_by_source").replace("_", " ")
+        rows |= {f"{metric} of {path}": format_number(own) for path, own in result[name].items()}
     table = "\n".join(f"{name:{max(map(len, rows))}}  {value}" for name, value in rows.items())
     return "\n\n".join([*drawn, table])

@@ -1,13 +1,16 @@
 """The options of the commands that serve every kind of model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
+from loopfold.config.model import ModelConfig
 from loopfold.config.options import (
     LOOPS,
     MODEL,
     LoopCounts,
     Options,
+    PluginOptions,
     TaskName,
     argument,
     option,
@@ -23,16 +26,22 @@ from loopfold.icl.options import LearnerScoring
 from loopfold.language.options import LanguageScoring
 from loopfold.reasoning.options import ReasonerScoring
 from loopfold.registry import COMMANDS
-from loopfold.training.options import RECIPE_DEFAULTS, CorpusOptions, RunOptions, TextOptions
+from loopfold.training.options import (
+    RECIPE_DEFAULTS,
+    CorpusOptions,
+    MixtureOptions,
+    RunOptions,
+    TextOptions,
+)
 
 PLAN_WIDTH, STUDY_STEPS = 256, 1000
-MAX_LAYOUTS, MAX_SEEDS = 100, 100
+MAX_LAYOUTS, MAX_SEEDS, MAX_BUDGETS = 100, 100, 20
 OBJECTIVES = {name.removeprefix("train "): one for name, one in COMMANDS.items() if one.job}
 
 Match = Literal["time", "steps", "macs", "parameters"]
 
 
-class Plan(ModelOptions, kw_only=False):
+class Plan(PluginOptions, ModelOptions, kw_only=False):
     """Draw a model and count what it costs, without building it."""
 
     defaults = RECIPE_DEFAULTS | {"width": f"{PLAN_WIDTH}, or by --device and the budget"}
@@ -64,7 +73,7 @@ class Predict(EncoderPrediction):
     """Write a file's rows, each with its prediction, embedding or answer."""
 
 
-class Compare(ModelOptions, RunOptions, TextOptions):
+class Compare(ModelOptions, RunOptions, MixtureOptions, TextOptions):
     """Train several layouts on equal terms, and rank them."""
 
     defaults = RECIPE_DEFAULTS | {
@@ -72,15 +81,22 @@ class Compare(ModelOptions, RunOptions, TextOptions):
         "steps": f"{STUDY_STEPS}, unless time is matched",
     }
 
-    layouts: tuple[str, ...] = argument(
-        "Layouts or presets. Each may carry flags of its own, as in 2x2e,experts=8.", kw_only=False
+    layouts: Mapping[str, str | ModelConfig] | tuple[str | ModelConfig, ...] = argument(
+        "Layouts or presets; the first is the baseline. Each may carry flags and fields of its "
+        "own, as in 2x2e,experts=8,loop.damping=0.3.",
+        kw_only=False,
     )
     data: tuple[Path, ...] = option("As in train: text, a prepared folder or tables.", ())
     objective: str = option(f"What to train: {', '.join(OBJECTIVES)}.", "lm")
     match: Match | None = option("What is held equal.", unset="the budget")
+    budgets: tuple[float, ...] = option(
+        "A study for each, in minutes, or in steps if --match is not time.", ()
+    )
     tolerance: Share = option("How far a matched size may be off, as a share.", 0.02)
     seeds: int = option("Runs of each layout, from --seed on.", 3)
-    tune: Annotated[int, Between(0, 32)] = option("Learning rates to try for each layout.", 0)
+    tune: Annotated[int, Between(0, 32)] = option(
+        "Learning rates to try for each layout, and more while the best is at an edge.", 0
+    )
     tune_share: Annotated[float, Between(0.001, 1)] = option("Of the budget, for a trial.", 0.25)
     test: tuple[Path, ...] = option(
         "Text to rank by, which no tuning sees.", (), unset="the held-out text"
@@ -88,6 +104,7 @@ class Compare(ModelOptions, RunOptions, TextOptions):
     workers: Annotated[int, Between(1, 256)] = option("Runs at a time, sharing the threads.", 1)
     task: TaskName | None = option("As in train icl or train reasoning.")
     max_length: int | None = option("As in train reasoning.")
+    separate_documents: bool | None = option("As in train lm.")
     dims: int | None = option("As in train icl.")
     examples: int | None = option("As in train icl or train table.")
 
@@ -113,17 +130,28 @@ class Compare(ModelOptions, RunOptions, TextOptions):
                 getattr(self, other) is None,
                 f"--match {self.match} takes --{wanted}, not --{other}",
             )
+        require(
+            not self.budgets or (self.minutes, self.steps) == (None, None),
+            "--budgets takes the place of --minutes and --steps; for steps, give --match steps",
+        )
+        require(
+            not self.budgets or 2 <= len(set(self.budgets)) == len(self.budgets) <= MAX_BUDGETS,
+            f"--budgets takes from 2 to {MAX_BUDGETS} different numbers, as in --budgets 1 4 16",
+        )
         require(not self.shard, "compare takes no --shard, since it does not run under torchrun")
         require(self.objective == "lm" or not self.test, "--test is for --objective lm")
 
 
-class Report(Options):
+class Report(PluginOptions):
     """Write the report.html of a run or a study again."""
 
     folder: Path = argument("The --out of a run or a study, finished or not.", kw_only=False)
+    figures: Literal["pdf", "svg", "png"] | None = option(
+        "Also write each chart to FOLDER/figures, with its numbers as CSV."
+    )
 
 
-class Export(Options, kw_only=False):
+class Export(PluginOptions, kw_only=False):
     """Write a model for ONNX Runtime or for transformers."""
 
     model: Path = argument(MODEL)

@@ -11,14 +11,15 @@ from loopfold.config.cost import cost
 from loopfold.config.devices import KNOWN_GPUS, Speed, peak_flops
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.footprint import Footprint
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import MAX_VOCABULARY, ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import DEFAULT_VOCABULARY, from_layout, from_preset
 from loopfold.config.presets import names_preset, preset_training
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import override
 from loopfold.config.schedule import Visit, schedule
-from loopfold.errors import LoopfoldError, require
+from loopfold.config.settings import set_in_model, set_in_recipe
+from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.report.diagram import diagram
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ def plan(options: Plan) -> Result:
         config, recipe = _from_layout(options, PLAN_WIDTH), Recipe()
     if options.encoder and config.encoder is None:
         config = replace(config, encoder=EncoderConfig())
+    config, recipe = set_in_model(config, options.settings), set_in_recipe(recipe, options.settings)
     if config.shapes[-1].stride > 1 and config.encoder is None:
         log.warning(
             "A language model must end at stride 1, as %s-1 does. For an encoder add --encoder.",
@@ -73,6 +75,7 @@ def _from_layout(options: Plan, width: int) -> ModelConfig:
     """`width` stands in for one that the options leave open."""
     width = width if options.width is None else options.width
     vocabulary = DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size
+    require_range("vocab_size", vocabulary, 1, MAX_VOCABULARY)
     return from_layout(options.layout, options, width, vocabulary)
 
 

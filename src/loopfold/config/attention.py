@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from loopfold.config.parts import AttentionPart, PartCost, Reach, require_routing
 from loopfold.config.records import Between, Share, Size, Weight
@@ -25,6 +25,7 @@ class Heads(AttentionPart):
     query_key_norm: bool = True
     dropout: Share = 0.0  # on the probabilities
 
+    keeps_cache = True
     flags: ClassVar = {"heads": "heads"}
 
     def resolve(self, width: int) -> Self:
@@ -76,6 +77,7 @@ class Attention(Heads):
     key_heads: Size | None = None  # fewer than heads shares each key and value among a group
     bias: bool = False
 
+    stops_at_documents = True
     flags: ClassVar = {"heads": "heads", "key_heads": "heads"}
 
     def check(self) -> None:
@@ -83,6 +85,11 @@ class Attention(Heads):
             not (self.heads and self.key_heads) or self.heads % self.key_heads == 0,
             f"key_heads ({self.key_heads}) must divide heads ({self.heads})",
         )
+
+    def changed(self, **values: Any) -> Self:
+        """Keys that were one to a head stay so."""
+        follows = "heads" in values and self.key_heads == self.heads
+        return super().changed(**({"key_heads": None} | values if follows else values))
 
     def resolve(self, width: int) -> Self:
         resolved = super().resolve(width)
@@ -104,7 +111,7 @@ class Window(Heads):
     kind: Literal["window"] = "window"
     span: Size = 4  # states that it reads on a side, its own among them
 
-    label = "in a window"
+    label, stops_at_documents = "in a window", True
     flags: ClassVar = {"heads": "heads", "span": "span"}
 
 
@@ -117,7 +124,7 @@ class StickBreaking(Heads):
     query_key_norm: bool = False
     two_sided: bool = False  # an encoder sets it. A query then adds a term for left or for right
 
-    label = "stick-breaking"
+    label, stops_at_documents = "stick-breaking", True
 
     def for_encoder(self) -> Self:
         return replace(self, two_sided=True)
@@ -173,7 +180,7 @@ class SwitchHead(Heads):
     expert_dropout: Share = 0.0
     balance: Weight = 0.001
 
-    has_experts = True
+    has_experts = stops_at_documents = True
     flags: ClassVar = {
         "heads": "heads",
         "experts": "attention_experts",
@@ -211,6 +218,7 @@ class Convolution(AttentionPart):
     span: Annotated[int, Between(1, 256)] = 4  # states that it reads, its own among them
 
     label = "convolution"
+    keeps_cache = stops_at_documents = True
     flags: ClassVar = {"span": "span"}
 
     def check_model(self, model: "ModelConfig") -> None:

@@ -1,10 +1,11 @@
 """The configs of the dense MLP and of σ-MoE."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from loopfold.config.parts import FeedForwardPart, PartCost, require_routing
-from loopfold.config.records import MAX_SIZE, Share, Size, Weight
+from loopfold.config.records import MAX_SIZE, Share, Size, SizeOrZero, Weight
+from loopfold.registry import find
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class SigmaMoE(FeedForwardPart):
     active: Size | None = None
     expert_dropout: Share = 0.0
     balance: Weight = 0.01
+    shared: SizeOrZero = 0  # further experts that every token uses, with no gate
 
     has_experts = True
     flags: ClassVar = {
@@ -45,6 +47,13 @@ class SigmaMoE(FeedForwardPart):
     def check(self) -> None:
         require_routing(self.experts, self.active)
 
+    def module_class(self) -> Any:
+        return (
+            find("nn.feed_forward:SharedExpertFeedForward")
+            if self.shared
+            else super().module_class()
+        )
+
     def resolve(self, width: int) -> Self:
         hidden = self.hidden or min(128, width)
         active = self.active or min(max(2, round(2 * width / hidden)), self.experts or MAX_SIZE)
@@ -53,5 +62,7 @@ class SigmaMoE(FeedForwardPart):
     def cost(self, width: int) -> PartCost:
         assert self.experts and self.active and self.hidden
         router, matrix = width * self.experts, width * self.hidden
-        stack, kept = self.experts * matrix, self.active * self.hidden + 2 * self.experts
-        return PartCost(router + 2 * stack, router + 2 * self.active * matrix, kept, stack)
+        used, stack = self.active + self.shared, self.experts * matrix
+        parameters = router + 2 * (stack + self.shared * matrix)
+        kept = used * self.hidden + 2 * self.experts
+        return PartCost(parameters, router + 2 * used * matrix, kept, stack)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from loopfold.config.parts import PartCost
+from loopfold.errors import require
 from loopfold.registry import MODELS, find
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ class ModelKind(ABC):
     """`model`, `evaluate` and `predict` are places, as in `registry`."""
 
     noun: str  # in messages
-    model: str  # its torch module
+    model: str | None = None  # its torch module
     evaluate: str | None = None  # scores a model. Its `options` parameter says which flags it takes
     predict: str | None = None  # runs a model on a file
     export_format: str | None = None
@@ -28,6 +29,19 @@ class ModelKind(ABC):
     @abstractmethod
     def ends(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
         """The costs of the input map and of the head."""
+
+
+class TrunkKind(ModelKind):
+    """What goes before and after the trunk is the user's own module."""
+
+    noun = "a trunk with no vocabulary"
+
+    def check(self, config: "ModelConfig") -> None:
+        for name in ("learned_positions", "digit_positions", "head_bias", "tied_head"):
+            require(not getattr(config, name), f"{name} needs a vocab_size")
+
+    def ends(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
+        return PartCost(0, 0, 0), PartCost(0, 0, 0)
 
 
 def token_ends(config: "ModelConfig") -> tuple[PartCost, PartCost]:

@@ -35,7 +35,7 @@ class DigitPositions(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Record):
-    """Layout, width and a vocabulary or a prompt are enough: all else has a derived default."""
+    """A layout and a width make a trunk, and a vocabulary a language model. All else is derived."""
 
     layout: str
     width: Annotated[int, Between(2, MAX_WIDTH)]
@@ -57,6 +57,7 @@ class ModelConfig(Record):
     prefix_token: int | None = None  # stands for an empty context, if the start token does not
     end_token: int | None = None
     stop_tokens: tuple[int, ...] = ()  # others that end a generation
+    separate_documents: bool = False  # in training and scoring, no token reads past an end token
 
     def check(self) -> None:
         if self.prompt:
@@ -76,6 +77,9 @@ class ModelConfig(Record):
         for stage in self.stages:
             for part in stage.parts:
                 part.check_model(self)
+        if self.separate_documents:
+            require(self.kind == "language", "separate_documents is for language models")
+            self.require_document_edges()
         kind_named(self.kind).check(self)
 
     @property
@@ -85,7 +89,7 @@ class ModelConfig(Record):
         It is no field, so that `dataclasses.replace` can give a language model's config an encoder.
         """
         marks: dict[str, object] = {"table": self.column_width, "learner": self.prompt}
-        marks |= {"reasoner": self.problems, "encoder": self.encoder}
+        marks |= {"reasoner": self.problems, "trunk": not self.vocab_size, "encoder": self.encoder}
         return next((name for name, mark in marks.items() if mark), "language")
 
     @property
@@ -118,6 +122,14 @@ class ModelConfig(Record):
         for attention, _ in (stage.parts for stage in self.stages):
             require(attention.can_be_causal, f"{attention.kind} attention is for encoders")
 
+    def require_document_edges(self) -> None:
+        require(self.encoder is None, "an encoder cannot keep documents apart")
+        for attention, _ in (stage.parts for stage in self.stages):
+            require(
+                attention.stops_at_documents,
+                f"{attention.kind} attention does not say that it stops at a document's edge",
+            )
+
     def require_full_length_output(self, by: str) -> None:
         require(
             self.shapes[-1].stride == 1,
@@ -148,13 +160,13 @@ class ModelConfig(Record):
                     resolved[stage.shares], loop=stage.loop, pool=stage.pool, shares=stage.shares
                 )
             require(
-                shape.looped or not (stage.loop.window or stage.loop.min_loops),
-                f"{where} has no loop, so it takes no window or min_loops; write it with x",
+                shape.looped or not (stage.loop.window or stage.loop.is_drawn),
+                f"{where} has no loop, so it takes no window or drawn count; write it with x",
             )
             require(
-                not stage.loop.gate or (shape.looped and index == len(shapes) - 1),
-                f"{where} takes no halting gate: that scores each pass, so it is for a last stage "
-                "with x",
+                not stage.loop.scores_passes or (shape.looped and index == len(shapes) - 1),
+                f"{where} takes no halting gate or pass_loss: those score each pass, so they are "
+                "for a last stage with x",
             )
             require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
             resolved.append(stage.resolve(self.width, shape.experts, self.encoder is not None))

@@ -11,9 +11,10 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, dataclass_transform, get_type_hints
 
-from loopfold.config.records import Record, field_types
+from loopfold.config.records import Record, convert, field_types
 from loopfold.config.stage import LoopCount
 from loopfold.errors import LoopfoldError, first_line, flag, require
+from loopfold.user_code import import_plugin
 
 Result = dict[str, Any]
 _Options = TypeVar("_Options")
@@ -35,6 +36,15 @@ def option(help: str, default: Any = None, *, unset: object = None, repeats: boo
     return dataclasses.field(
         default=default, metadata={"help": help, "unset": unset, "repeats": repeats}
     )
+
+
+def keyword(help: str) -> Any:
+    """An option of the Python function alone, since no flag could hold its value."""
+    return dataclasses.field(default=None, metadata={"help": help, "is_keyword": True})
+
+
+def flag_fields(options: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(options) if "is_keyword" not in field.metadata]
 
 
 def required(help: str) -> Any:
@@ -63,12 +73,17 @@ class Options(Record):
 def takes(
     options: Callable[_Keywords, _Options],
 ) -> Callable[[Callable[[_Options], Result]], Callable[_Keywords, Result]]:
-    """Turns a function of an options object into one that takes the object's fields."""
+    """Turns a function of an options object into one that takes the object's fields.
+
+    It imports any plugins first, since the other options may name their parts.
+    """
 
     def decorate(function: Callable[[_Options], Result]) -> Callable[_Keywords, Result]:
         @functools.wraps(function)
         def call(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> Result:
             try:
+                for path in convert(tuple[Path, ...], keywords.get("plugin") or (), "plugin"):
+                    import_plugin(path)
                 return function(options(*args, **keywords))
             except OSError as error:  # such as a name that is too long, or a forbidden folder
                 if error.filename is None:
@@ -87,11 +102,19 @@ def unknown_to(function: Callable[..., Result], options: Options) -> list[str]:
     return [name for name in vars(options) if name not in honoured]
 
 
+class PluginOptions(Options):
+    group = "plugin"
+
+    plugin: tuple[Path, ...] = option(
+        "A Python file that registers parts of your own. Repeatable.", (), repeats=True
+    )
+
+
 class FileOptions(Options):
     encoding: str | None = option(ENCODING, unset="detected")
 
 
-class ModelUse(FileOptions, kw_only=False):
+class ModelUse(PluginOptions, FileOptions, kw_only=False):
     """The options of a command that serves several kinds of model."""
 
     model: Path = argument(MODEL)

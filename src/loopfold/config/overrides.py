@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
-from loopfold.config.attention import HEAD_SIZE, Convolution, StickBreaking, SwitchHead, Window
+from loopfold.config.attention import HEAD_SIZE, Convolution, SwitchHead, Window
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Options, option
-from loopfold.config.parts import AttentionPart
+from loopfold.config.options import option
+from loopfold.config.parts import SOFTMAX, AttentionPart, FeedForwardPart, part_named
 from loopfold.config.presets import preset
 from loopfold.config.records import override
+from loopfold.config.settings import SetOptions, set_in_stages
 from loopfold.config.sizing import CPU_CONTEXT
 from loopfold.config.stage import (
     CopyGate,
@@ -32,12 +33,10 @@ _NEEDS = {  # by a layout's mark, the options that mean nothing without it
     "x": "loop_order window min_loops halting_gate",
     "/": "pool",
 }
-_ATTENTION: dict[str | None, AttentionPart] = {
-    part.kind: part for part in (Window(), StickBreaking(), Convolution())
-}
+_OF_PARTS = "heads", *_NEEDS["e"].split()
 
 
-class ModelOptions(Options):
+class ModelOptions(SetOptions):
     """Each one that is given overrides the default, or the preset, in every stage that it fits."""
 
     group = "model"
@@ -45,8 +44,13 @@ class ModelOptions(Options):
     width: int | None = option("Of the residual stream.", unset="by the layout and the budget")
     context: int | None = option("Tokens in a sequence.", unset=f"{CPU_CONTEXT}; more on a GPU")
     heads: int | None = option("Attention heads.", unset=f"the width / {HEAD_SIZE}")
-    attention: Literal["softmax", "window", "stick-breaking", "convolution"] | None = option(
-        "Only softmax attention has experts.", unset="softmax"
+    attention: str | None = option(
+        "softmax, dense, window, stick-breaking, convolution or a plugin's kind. Only softmax has "
+        "experts, in a stage with e.",
+        unset=SOFTMAX,
+    )
+    feed_forward: str | None = option(
+        "mlp or a plugin's kind.", unset="sigma-moe in a stage with e, or else mlp"
     )
     span: int | None = option("States that a window or a convolution reads.", unset=Window.span)
     copy_gate: bool | None = option("Let each block leave a state as it was.")
@@ -83,7 +87,8 @@ def mark_needed_by(name: str) -> str:
 
 def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int) -> ModelConfig:
     first = StageConfig(
-        attention=_ATTENTION.get(options.attention),
+        attention=_part(options, "attention", AttentionPart),
+        feed_forward=_part(options, "feed_forward", FeedForwardPart),
         copy_gate=CopyGate() if options.copy_gate else None,
     )
     stages = [first.with_default_parts(shape.experts) for shape in parse_layout(layout)]
@@ -101,20 +106,35 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
     )
 
 
+def _part(options: ModelOptions, name: str, base: type) -> Any:
+    kind = getattr(options, name)
+    if kind is None or (name, kind) == ("attention", SOFTMAX):
+        return None
+    cls = part_named(kind)
+    require(issubclass(cls, base), f"{kind} is not a kind for {flag(name)}")
+    return cls()
+
+
 def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> ModelConfig:
     config = preset(name)
-    require(
-        options.width in (None, config.width),
-        f"the preset {name} has width {config.width}; for another, give its layout {config.layout}",
-    )
     require(
         config.vocab_size or (vocab_size, options.context) == (None, None),
         f"the preset {name} reads examples and not text; train it with train icl",
     )
-    for name in ("outer", "attention", "copy_gate"):
+    return from_config(config, options, vocab_size, f"the preset {name}")
+
+
+def from_config(
+    config: ModelConfig, options: ModelOptions, vocab_size: int | None, name: str = "the config"
+) -> ModelConfig:
+    require(
+        options.width in (None, config.width),
+        f"{name} has width {config.width}; for another, give its layout {config.layout}",
+    )
+    for field in ("outer", "attention", "feed_forward", "copy_gate"):
         require(
-            getattr(options, name) is None,
-            f"{flag(name)} is for a layout; the preset's is {config.layout}",
+            getattr(options, field) is None,
+            f"{flag(field)} is for a layout, and {name} has its own, {config.layout}",
         )
     return override(
         config,
@@ -135,13 +155,15 @@ def override_stages(
                 getattr(options, name) is None or any(mark in str(shape) for shape in shapes),
                 f"{flag(name)} needs a stage with {mark}, and {layout!r} has none",
             )
+    # Before the sizes are resolved, so that those left open follow from what is set.
+    stages = set_in_stages(layout, stages, options.settings)
     honoured = {name for stage in stages for part in stage.parts for name in part.flags.values()}
-    for name in ("span", "heads", "attention_experts", "attention_active"):
+    has_chosen_kinds = options.attention or options.feed_forward or options.set
+    kinds = " or ".join(dict.fromkeys(part.kind for stage in stages for part in stage.parts))
+    for name in ("span", *_OF_PARTS) if has_chosen_kinds else ("span",):
         require(
-            getattr(options, name) is None
-            or name in honoured
-            or not (options.attention or name == "span"),
-            f"{options.attention or 'softmax'} attention takes no {flag(name)}",
+            getattr(options, name) is None or name in honoured,
+            f"a part of the kind {kinds} takes no {flag(name)}",
         )
     has_loop = any(shape.looped for shape in shapes)
     *earlier, last = (

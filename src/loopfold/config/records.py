@@ -12,6 +12,7 @@ from typing import (
     Any,
     Literal,
     NamedTuple,
+    Self,
     TypeVar,
     Union,
     get_args,
@@ -66,6 +67,10 @@ class Record:
 
     def check(self) -> None:
         """Refuses values of the right type that make no sense."""
+
+    def changed(self, **values: Any) -> Self:
+        """As `--set` changes it."""
+        return dataclasses.replace(self, **values)  # type: ignore[type-var]
 
     @classmethod
     def class_for(cls, data: dict[str, Any]) -> type:

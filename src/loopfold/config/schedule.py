@@ -12,10 +12,11 @@ from typing import Any, Literal
 from loopfold.config.layout import MAX_LOOPS, MAX_VISITS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
-from loopfold.config.stage import LoopCount
+from loopfold.config.stage import Loop, LoopCount
 from loopfold.errors import require, require_range
 
 DEFAULT_THRESHOLD = 0.15
+POISSON_LIMIT = 4  # times the written count, so that a rare draw cannot exhaust the memory
 
 
 @dataclass(frozen=True)
@@ -161,10 +162,21 @@ def per_row(config: ModelConfig, counts: Any) -> PerRow:
 
 
 def draw_loops(config: ModelConfig, seed: int) -> tuple[int, ...]:
-    """Counts for one training step, uniform from each stage's `min_loops` to its written count."""
+    """Counts for one training step."""
     generator = random.Random(seed)
     return tuple(
-        generator.randint(stage.loop.min_loops or shape.loops, shape.loops)
+        _drawn(stage.loop, shape.loops, generator)
         for stage, shape in zip(config.stages, config.shapes, strict=True)
         if shape.looped
     )
+
+
+def _drawn(loop: Loop, written: int, generator: random.Random) -> int:
+    """Uniform from `min_loops` up, or one more than a Poisson count whose mean is `written`."""
+    if loop.poisson is None:
+        return generator.randint(loop.min_loops or written, written)
+    rate = written * generator.lognormvariate(-(loop.poisson**2) / 2, loop.poisson)
+    count, most = 1, min(POISSON_LIMIT * written, MAX_LOOPS)
+    while count < most and (rate := rate - generator.expovariate(1)) > 0:
+        count += 1
+    return count

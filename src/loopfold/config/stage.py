@@ -1,7 +1,7 @@
 """The config of a stage: its parts, its norms and its loop."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from loopfold.config.attention import Attention, SwitchHead
 from loopfold.config.feed_forward import MLP, SigmaMoE
@@ -11,7 +11,7 @@ from loopfold.config.records import Between, Record, Share, Size, SizeOrZero, We
 from loopfold.errors import require
 
 Injection = Literal["none", "add", "multiply", "linear"]
-Placement = Literal["pre", "post", "peri"]
+Placement = Literal["pre", "post", "peri", "sandwich", "pre-post"]
 NormKind = Literal["rms", "layer"]
 Pooling = Literal["mean", "max", "linear"]
 LoopOrder = Literal["abcabc", "aabbcc"]
@@ -52,7 +52,7 @@ class HaltingGate(Record):
 class Loop(Record):
     """A pass is Z = norm(blocks(inject(Z, E) + positions)), where E is the stage's input."""
 
-    inject: Injection | None = None  # add if there is a window or a draw, otherwise none
+    inject: Injection | None = None  # add if there is a window, a draw or noise, otherwise none
     order: LoopOrder = "abcabc"
     window: LoopCount | None = None  # only this many last passes keep gradients
     min_loops: LoopCount | None = None  # training draws the count from here to the written one
@@ -60,6 +60,18 @@ class Loop(Record):
     positions: SizeOrZero = 0  # rows of a learned table
     damping: float = 0.0  # the share of the old Z that a pass keeps
     gate: HaltingGate | None = None
+    noise: Weight = 0.0  # the deviation of a random first Z in training; inference starts from zero
+    poisson: Annotated[float, Between(0, 2)] | None = None  # σ of a log-normal Poisson loop count
+    pass_loss: bool = False  # training takes the mean of every pass's loss
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the count varies from one training step to the next."""
+        return bool(self.min_loops) or self.poisson is not None
+
+    @property
+    def scores_passes(self) -> bool:
+        return self.pass_loss or self.gate is not None
 
     def check(self) -> None:
         require(0 <= self.damping < 1, f"damping must be from 0 to below 1, not {self.damping}")
@@ -67,15 +79,32 @@ class Loop(Record):
             not (self.window and self.inject == "none"),
             "a gradient window needs injection, or earlier stages get no gradient; use inject add",
         )
-        extras = self.window, self.min_loops, self.norm, self.positions, self.damping, self.gate
+        require(
+            not (self.noise and self.inject in ("none", "multiply")),
+            "a random first state needs the injection add or linear",
+        )
+        require(
+            not self.min_loops or self.poisson is None,
+            "min_loops and poisson are two ways to draw the count; give one",
+        )
+        require(
+            not (self.gate and self.pass_loss),
+            "a halting gate weighs every pass's loss itself; leave out pass_loss",
+        )
+        extras = [self.window, self.is_drawn, self.norm, self.positions, self.damping]
+        extras += [self.noise, self.scores_passes]
         require(
             self.order == "abcabc" or not (any(extras) or self.inject not in (None, "none")),
             "the aabbcc order has no passes, so it takes no injection, window, drawn loops, "
-            "damping, pass norm, pass positions or halting gate",
+            "damping, noise, pass norm, pass positions, pass loss or halting gate",
         )
 
+    def changed(self, **values: Any) -> Self:
+        """No injection is only a default, which a window, a draw or noise replaces."""
+        return super().changed(**({"inject": None} | values if self.inject == "none" else values))
+
     def resolve(self) -> Self:
-        default: Injection = "add" if self.window or self.min_loops else "none"
+        default: Injection = "add" if self.window or self.is_drawn or self.noise else "none"
         return replace(self, inject=self.inject or default)
 
 
@@ -105,7 +134,7 @@ class StageConfig(Record):
         attention, feed_forward = self.with_default_parts(experts).parts
         require(
             experts == (attention.has_experts or feed_forward.has_experts),
-            "a stage has SwitchHead or SigmaMoE parts exactly when the layout marks it with e",
+            "a stage has parts with experts exactly when the layout marks it with e",
         )
         gate = self.copy_gate
         default: Placement = "post" if gate else "peri" if experts else "pre"
@@ -127,8 +156,14 @@ class StageConfig(Record):
         """Peri-layernorm feeds only routers and softmaxes, and a dense MLP has neither."""
         return self.norm.placement != "peri" or self.parts[1].has_experts
 
+    @property
+    def is_sandwich(self) -> bool:
+        """Whether each sublayer has a norm on both sides."""
+        return self.norm.placement in ("sandwich", "pre-post")
+
     def block_cost(self, width: int) -> PartCost:
-        norms = (2 if self.normalises_feed_forward else 1) * norm_parameters(self.norm, width)
+        count = 4 if self.is_sandwich else 2 if self.normalises_feed_forward else 1
+        norms = count * norm_parameters(self.norm, width)
         parts = (*self.parts, self.copy_gate) if self.copy_gate else self.parts
         costs = PartCost(norms, 0, 4 * width), *(part.cost(width) for part in parts)
         return PartCost._make(map(sum, zip(*costs, strict=True)))

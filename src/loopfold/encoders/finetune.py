@@ -26,7 +26,7 @@ from loopfold.errors import require
 from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest
-from loopfold.training.fit import fit
+from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
 from loopfold.training.loop import Position
 from loopfold.training.options import RecipeOptions
@@ -43,7 +43,7 @@ BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 @takes(Finetune)
 def finetune(options: Finetune) -> Result:
     """Trains an encoder on a labelled file in the folder `out`, or resumes the run there."""
-    return fit(_FineTuningJob(options))
+    return fit_job(_FineTuningJob(options))
 
 
 class _FineTuningJob(Job):

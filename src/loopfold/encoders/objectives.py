@@ -1,6 +1,7 @@
 """An encoder's objectives on plain text: masked tokens, and ELECTRA's replaced tokens."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import Loops
-from loopfold.data.text.store import MAX_HELD_OUT, Store
+from loopfold.data.text.mixture import MixedWindows, Mixture
+from loopfold.data.text.store import MAX_HELD_OUT, Split
 from loopfold.data.text.windows import Windows, mix
 from loopfold.encoders.config import generator_of
 from loopfold.encoders.masking import Masked, Masker
@@ -43,7 +45,7 @@ class MaskedTokens(Objective):
     def __init__(
         self,
         model: Encoder,
-        store: Store,
+        mixture: Mixture,
         masker: Masker,
         batch_size: int,
         seed: int,
@@ -52,8 +54,7 @@ class MaskedTokens(Objective):
         super().__init__(model, batch_size, seed)
         self.masker, self.hides_masks = masker, hides_masks  # hidden from attention, as keys
         size = model.config.context - 3  # a window has size + 1 tokens, and CLS and SEP are added
-        self.train_windows = Windows(store.train, size)
-        self.valid_windows = Windows(store.valid, size)
+        self.mixture, self.size, self.train_windows = mixture, size, MixedWindows(mixture, size)
         self.distinct_examples = len(self.train_windows)
 
     def batch(self, step: int, indices: range) -> MaskedBatch:
@@ -66,9 +67,12 @@ class MaskedTokens(Objective):
         return self._judge(batch)[0]
 
     def validate(self, micro_batch: int) -> dict[str, float]:
+        return self.mixture.held_out_scores(partial(self._scores, micro_batch), self.metric)
+
+    def _scores(self, micro_batch: int, split: Split) -> dict[str, float]:
         sums: dict[str, Tensor] = {}
         with evaluating(self):
-            for batch in self._held_out(micro_batch):
+            for batch in self._held_out(Windows(split, self.size), micro_batch):
                 loss, shares = self._judge(batch)
                 for name, (part, whole) in ({"loss": (loss.total, loss.count)} | shares).items():
                     sums[name] = sums.get(name, 0) + torch.tensor([float(part), float(whole)])
@@ -78,8 +82,8 @@ class MaskedTokens(Objective):
         rows = self.masker(windows, seeds)
         return MaskedBatch(rows, rows.target_places(), loops, None)
 
-    def _held_out(self, rows: int) -> Iterator[MaskedBatch]:
-        windows, device = self.valid_windows, self.model.device
+    def _held_out(self, windows: Windows, rows: int) -> Iterator[MaskedBatch]:
+        device = self.model.device
         for number, some in enumerate(windows.in_order(rows, MAX_HELD_OUT // windows.context + 1)):
             seeds = range(number * rows, number * rows + len(some))
             yield tree_map_only(Tensor, lambda t: t.to(device), self._masked(some, seeds, None))

@@ -12,7 +12,7 @@ from loopfold.config.presets import preset
 from loopfold.config.presets.funnel import RELEASED
 from loopfold.config.records import override
 from loopfold.config.stage import StageConfig
-from loopfold.data.text.store import Store
+from loopfold.data.text.mixture import Mixture
 from loopfold.data.text.tokenizer import EncoderTokens, Tokenizer
 from loopfold.encoders.config import with_decoder
 from loopfold.encoders.masking import Masker
@@ -20,7 +20,8 @@ from loopfold.encoders.objectives import MaskedTokens, ReplacedTokens
 from loopfold.encoders.options import DEFAULT_CONTEXT, PRETRAINING, TrainElectra, TrainMLM
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
-from loopfold.training.fit import fit
+from loopfold.registry import OWN_PARTS
+from loopfold.training.fit import fit_job
 from loopfold.training.objective import Objective
 from loopfold.training.text_job import TextJob
 
@@ -30,13 +31,13 @@ _encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every tok
 @takes(TrainMLM)
 def train_mlm(options: TrainMLM) -> Result:
     """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there."""
-    return fit(MaskedJob(options))
+    return fit_job(MaskedJob(options))
 
 
 @takes(TrainElectra)
 def train_electra(options: TrainElectra) -> Result:
     """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there."""
-    return fit(ElectraJob(options))
+    return fit_job(ElectraJob(options))
 
 
 class MaskedJob(TextJob):
@@ -67,11 +68,12 @@ class MaskedJob(TextJob):
 
     def adapted(self, config: ModelConfig) -> ModelConfig:
         options = self.options
-        if options.preset is not None:
+        if options.preset is not None or options.config is not None:
             config = with_decoder(config)
-        positions = options.positions or ("relative" if config.has_relative_attention else "rotary")
+        usual = "learned" if options.config and config.learned_positions else "rotary"
+        positions = options.positions or ("relative" if config.has_relative_attention else usual)
         require(
-            options.attention in (None, "softmax") or positions != "relative",
+            options.attention in (None, "softmax", "dense") or positions != "relative",
             f"{options.attention} attention takes no relative positions",
         )
         encoder = override(
@@ -81,25 +83,27 @@ class MaskedJob(TextJob):
             query_only=options.query_only,
             token_types=0 if positions == "relative" else 2,
         )
-        stages = tuple(_with_positions(stage, positions) for stage in config.stages)
+        stages = config.stages
+        if options.positions or options.config is None:
+            stages = tuple(_with_positions(stage, positions) for stage in stages)
         return replace(
             config, encoder=encoder, stages=stages, learned_positions=positions == "learned"
         )
 
-    def vocabulary(self, store: Store) -> int:
-        return self._tokens(store).size
+    def vocabulary(self, mixture: Mixture) -> int:
+        return self._tokens(mixture).size
 
-    def objective_on(self, store: Store) -> Objective:
-        tokens, model = self._tokens(store), Encoder(self.config)
+    def objective_on(self, mixture: Mixture) -> Objective:
+        tokens, model = self._tokens(mixture), Encoder(self.config)
         model.tokenizer_json = tokens.json
         masker, batch_size = Masker(tokens, self.choices["spans"]), self.recipe.batch_size
         return self.objective_class(
-            model, store, masker, batch_size, self.options.seed, self.choices["hide_masks"]
+            model, mixture, masker, batch_size, self.options.seed, self.choices["hide_masks"]
         )
 
-    def _tokens(self, store: Store) -> EncoderTokens:
+    def _tokens(self, mixture: Mixture) -> EncoderTokens:
         return _encoder_tokens(
-            store.tokenizer, CLS_TYPE if self.config.has_relative_attention else 0
+            mixture.tokenizer, CLS_TYPE if self.config.has_relative_attention else 0
         )
 
 
@@ -111,7 +115,7 @@ class ElectraJob(MaskedJob):
 
 def _with_positions(stage: StageConfig, positions: str) -> StageConfig:
     attention: Any = stage.attention
-    if attention.kind in ("stick-breaking", "convolution"):  # their order is built in
+    if attention.kind in ("stick-breaking", "convolution", *OWN_PARTS):  # they see to order
         return stage
     if (attention.kind == "relative") != (positions == "relative"):
         names = "heads", "head_size", "dropout", "query_key_norm"

@@ -14,6 +14,7 @@ from loopfold.config.presets.looped import (
 )
 from loopfold.config.prompt import Prompt
 from loopfold.config.records import override
+from loopfold.config.settings import set_in_model
 from loopfold.errors import LoopfoldError, flag, require, require_range
 from loopfold.icl.config import PAPER_CURRICULUM, SPARE_IN_STREAM, CurriculumConfig, tuned_learner
 from loopfold.icl.functions import FunctionTask, find_task, is_built_in
@@ -49,7 +50,13 @@ def model_and_curriculum(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig
     given = _preset(options)
     build = paper_learner if given else tuned_learner
     config = build(prompt, _layout(options, given), options.width, options.heads)
-    config = _with_loop_options(config, options)
+    flagged = _with_loop_options(config, options)
+    config = set_in_model(flagged, options.settings)
+    loop = config.stages[-1].loop
+    require(
+        not loop.is_drawn and loop.window == flagged.stages[-1].loop.window,
+        "the curriculum sets a learner's last loop; give --window or --draw-loops, and not --set",
+    )
     config.require_causal()
 
     last, injects = config.shapes[-1], config.stages[-1].loop.inject != "none"
@@ -128,4 +135,10 @@ def _obstacle_to_symmetry(config: ModelConfig) -> str | None:
     least = MIN_COPIES * config.prompt.dims + SPARE_IN_STREAM
     if config.prompt.tokens != "packed" or any(shape.experts for shape in config.shapes):
         return "the default learner: no preset, and no experts"
+    if any(
+        part.kind not in ("dense", "stick-breaking", "mlp")
+        for s in config.stages
+        for part in s.parts
+    ):
+        return "dense or stick-breaking attention, and an MLP"
     return f"a --width of at least {least}" if config.width < least else None

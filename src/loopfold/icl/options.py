@@ -6,6 +6,7 @@ from typing import Annotated
 from loopfold.config.options import FileOptions, Plots, Scoring, TaskName, option
 from loopfold.config.presets.looped import PAPER_DIMS
 from loopfold.config.records import Between, Count
+from loopfold.config.settings import SetOptions
 from loopfold.config.stage import Injection
 from loopfold.errors import flag, require
 from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored
@@ -15,7 +16,7 @@ PROMPTS = 1280
 _USUAL = CurriculumConfig()
 
 
-class TrainICL(NewRunOptions, FileOptions):
+class TrainICL(SetOptions, NewRunOptions, FileOptions):
     """Train a model to learn functions from examples."""
 
     defaults = vars(RECIPE) | {

@@ -19,7 +19,7 @@ from loopfold.icl.learner import Learner
 from loopfold.icl.objective import InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
-from loopfold.training.fit import fit
+from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
 from loopfold.training.loop import Position
 from loopfold.training.run_folder import RunFolder
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 @takes(TrainICL)
 def train_icl(options: TrainICL) -> Result:
     """Trains an in-context learner in the folder `out`, or resumes the run that is there."""
-    return fit(InContextJob(options))
+    return fit_job(InContextJob(options))
 
 
 class InContextJob(Job):

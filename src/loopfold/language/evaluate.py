@@ -12,6 +12,7 @@ from torch import Tensor
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.files.sources import find_files
+from loopfold.data.text.mixture import Mixture, by_source
 from loopfold.data.text.store import Split, is_store, open_store, whole_split, write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import Windows
@@ -40,6 +41,8 @@ def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> R
     depth = depth_of(model.config, options.loops, options.threshold)
     if options.tasks:
         return evaluate_on_tasks(model, options)
+    if not options.data and "stores" in (run := RunFolder(options.model).record):
+        return _on_mixture(model, options, depth, run)
     with _text(options, tokenizer) as split:
         windows = Windows(split, model.config.context)
         if not options.sweep:
@@ -47,6 +50,26 @@ def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> R
         from loopfold.language.sweep import sweep  # matplotlib is slow to import
 
         return sweep(model, windows, options, partial(_score, model, windows, options))
+
+
+def _on_mixture(
+    model: LanguageModel, options: LanguageScoring, depth: Depth, run: Result
+) -> Result:
+    options.refuse("scored on its sources unless --data is given", "sweep", "encoding")
+    folders, settings = [options.model / name for name in run["stores"]], run["settings"]
+    stores = [open_store(folder) for folder in folders if is_store(folder)]
+    require(
+        [store.source for store in stores] == settings["source"],
+        f"{options.model} no longer has the text of all its sources; name some in --data",
+    )
+
+    def of_split(split: Split) -> dict[str, float]:
+        found = _score(model, Windows(split, model.config.context), options, depth)
+        return {name: value for name, value in found.items() if name not in ("tokens", "bytes")}
+
+    mixture = Mixture(stores, run["sources"], settings["weights"])
+    scores = mixture.held_out_scores(of_split, "bits_per_byte")
+    return {n: v for n, v in scores.items() if "/" not in n} | by_source(scores, "bits_per_byte")
 
 
 @contextmanager

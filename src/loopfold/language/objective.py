@@ -1,17 +1,19 @@
 """The objective of a language model."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from loopfold.config.sampling import Sampling
-from loopfold.data.text.store import MAX_HELD_OUT, Store
+from loopfold.data.text.mixture import MixedWindows, Mixture
+from loopfold.data.text.store import MAX_HELD_OUT, Split
 from loopfold.data.text.windows import Windows
-from loopfold.language.scoring import score, summed_loss, text_metrics
+from loopfold.language.scoring import document_starts, score, summed_loss, text_metrics
 from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
-from loopfold.training.gated_loss import gated_loss
 from loopfold.training.objective import Loss, Objective
+from loopfold.training.pass_loss import loss_of_passes
 
 SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
 
@@ -27,12 +29,12 @@ class NextToken(Objective):
     compiled_methods = ("head_loss",)
 
     def __init__(
-        self, model: LanguageModel, store: Store, batch_size: int, seed: int, context: int
+        self, model: LanguageModel, mixture: Mixture, batch_size: int, seed: int, context: int
     ) -> None:
         super().__init__(model, batch_size, seed)
-        self.train_windows = Windows(store.train, context)
-        self.valid_windows = Windows(store.valid, context)
-        self.decode = store.tokenizer.decode
+        self.mixture, self.context = mixture, context
+        self.train_windows = MixedWindows(mixture, context)
+        self.decode = mixture.tokenizer.decode
         self.distinct_examples = len(self.train_windows)
 
     def batch(self, step: int, indices: range) -> TokenBatch:
@@ -41,18 +43,23 @@ class NextToken(Objective):
 
     def forward(self, batch: TokenBatch) -> Loss:
         inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
-        count = targets.numel()
-        if self.model.config.stages[-1].loop.gate:
+        count, begins = targets.numel(), document_starts(self.model.config, inputs)
+        if self.model.config.stages[-1].loop.scores_passes:
             embedded = self.model.input(inputs, None, None)
-            return gated_loss(self.model, embedded, None, batch.loops, targets.flatten())
-        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops)
+            return loss_of_passes(
+                self.model, embedded, None, batch.loops, targets.flatten(), begins=begins
+            )
+        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops, begins=begins)
         return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
 
     def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return summed_loss(self.model, hidden, targets)
 
     def validate(self, micro_batch: int) -> dict[str, float]:
-        windows, split = self.valid_windows, self.valid_windows.split
+        return self.mixture.held_out_scores(partial(self._scores, micro_batch), self.metric)
+
+    def _scores(self, micro_batch: int, split: Split) -> dict[str, float]:
+        windows = Windows(split, self.context)
         batches = windows.in_order(
             micro_batch, most=MAX_HELD_OUT // windows.context + len(split.spans)
         )
@@ -62,7 +69,8 @@ class NextToken(Objective):
     def samples(self) -> list[tuple[str, str]]:
         room = self.model.config.context
         size = min(PROMPT_TOKENS, (room + 1) // 2)
-        prompts = next(self.valid_windows.in_order(SAMPLES, most=SAMPLES))[:, :size].tolist()
+        windows = Windows(self.mixture.stores[0].valid, self.context)
+        prompts = next(windows.in_order(SAMPLES, most=SAMPLES))[:, :size].tolist()
         sampling = Sampling(max_new_tokens=min(NEW_TOKENS, room - size), seed=0)
         texts = continue_texts(self.model, self.decode, prompts, sampling, None, ())
         return list(zip(map(self.decode, prompts), texts, strict=True))

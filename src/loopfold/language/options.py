@@ -10,6 +10,7 @@ from loopfold.config.options import (
     MODEL,
     LoopCounts,
     Plots,
+    PluginOptions,
     Scoring,
     argument,
     option,
@@ -30,9 +31,10 @@ class TrainLM(TextRunOptions):
     defaults = RECIPE_DEFAULTS | {"layout": "1e-2e with --outer convolution and few experts"}
 
     init: Path | None = option("A model to go on from, as a folder or a hub name.")
+    separate_documents: bool | None = option("Let no token read an earlier document of its row.")
 
 
-class Generate(Sampling, kw_only=False):
+class Generate(PluginOptions, Sampling, kw_only=False):
     """Continue text with a language model."""
 
     model: Path = argument(MODEL)

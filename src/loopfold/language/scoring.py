@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
 from loopfold.kernels.rowwise import IGNORED, cross_entropy
 from loopfold.nn.decoding.causal import CausalModel, evaluating
@@ -33,6 +34,14 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
     return torch.stack(losses).sum()
 
 
+def document_starts(config: ModelConfig, ids: Tensor) -> Tensor | None:
+    """For each token, the place of the end token that opens its document, or else 0."""
+    if not config.separate_documents or config.end_token is None:
+        return None
+    places = torch.arange(ids.shape[1], device=ids.device)
+    return places.where(ids == config.end_token, 0).cummax(1).values
+
+
 def score(
     model: CausalModel, batches: Iterable[Tensor], end: int, loops: Depth
 ) -> tuple[float, int]:
@@ -42,7 +51,8 @@ def score(
         for windows in batches:
             windows = windows.to(model.head.weight.device)
             targets = windows[:, 1:].masked_fill(windows[:, 1:] == end, IGNORED)
-            hidden = model.hidden(windows[:, :-1], None, loops).hidden
+            begins = document_starts(model.config, windows[:, :-1])
+            hidden = model.hidden(windows[:, :-1], None, loops, begins=begins).hidden
             nats += float(summed_loss(model, hidden, targets))
             tokens += int((targets != IGNORED).sum())
     return nats, tokens

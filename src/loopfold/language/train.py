@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from loopfold.config.feed_forward import SigmaMoE
+from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import ModelOptions, override_stages
+from loopfold.config.parts import SOFTMAX
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import field_types, override
-from loopfold.data.text.store import Store
+from loopfold.config.settings import set_in_model
+from loopfold.data.text.mixture import Mixture
 from loopfold.errors import flag, require, require_range
 from loopfold.interop.loading import load
 from loopfold.interop.opening import as_kind, tokenizer_of
@@ -19,49 +22,63 @@ from loopfold.language.objective import NextToken
 from loopfold.language.options import TrainLM
 from loopfold.models.folder import digest, with_weights
 from loopfold.models.language import LanguageModel
-from loopfold.training.corpus import Corpus
-from loopfold.training.fit import fit
+from loopfold.training.fit import fit_job
 from loopfold.training.objective import Objective
 from loopfold.training.options import TextRunOptions
+from loopfold.training.sources import Sources
 from loopfold.training.text_job import TextJob
 
 # Of the model options, those that suit weights which exist already.
-_FREE = ("context", "dropout", "expert_dropout", "window", "min_loops")
-_FIXED = ("layout", "preset", "tokenizer", "vocab_size")
+_FREE = ("context", "dropout", "expert_dropout", "window", "min_loops", "set")
+_FIXED = ("layout", "preset", "config", "tokenizer", "vocab_size")
 RATE_TIMES_WIDTH = 0.1
 
 
 @takes(TrainLM)
 def train_lm(options: TrainLM) -> Result:
     """Trains a language model in the folder `out`, or resumes the run that is there."""
-    return fit(LanguageJob(options) if options.init is None else _FromModel(options, options.init))
+    return fit_job(
+        LanguageJob(options) if options.init is None else _FromModel(options, options.init)
+    )
 
 
 class LanguageJob(TextJob):
+    options: TrainLM
     metrics = ("bits_per_byte", "perplexity")
+    scores_passes = True
 
     def default_model(self, width: int) -> dict[str, Any]:
         """The best that we have measured at a budget of minutes."""
         given = {"active": self.options.ff_active, "hidden": self.options.expert_width}
         active = override(SigmaMoE(), **given).resolve(width).active or 1
         experts = {"attention_experts": self.options.attention_active or 1, "experts": 2 * active}
+        if (
+            self.options.attention not in (None, SOFTMAX)
+            or ("attention", "kind") in self.options.settings
+        ):
+            del experts["attention_experts"]
+        if self.options.feed_forward or ("feed_forward", "kind") in self.options.settings:
+            return {"layout": "1-2", "outer": "convolution"}
         return {"layout": "1e-2e", "outer": "convolution", **experts}
 
     def adapted(self, config: ModelConfig) -> ModelConfig:
         require(
             config.kind == "language",
-            f"the preset {self.options.preset} is an encoder; train it with train mlm or electra",
+            f"{self.options.preset or 'the config'} is {kind_named(config.kind).noun}, and not a "
+            "language model; for an encoder, use train mlm or electra",
         )
         config.require_causal()
-        return config
+        return override(config, separate_documents=self.options.separate_documents)
 
     def new_model(self) -> LanguageModel:
         return LanguageModel(self.config)
 
-    def objective_on(self, store: Store) -> Objective:
+    def objective_on(self, mixture: Mixture) -> Objective:
         model = self.new_model()
-        model.tokenizer_json = store.tokenizer.to_json()
-        return NextToken(model, store, self.recipe.batch_size, self.options.seed, self.largest()[1])
+        model.tokenizer_json = mixture.tokenizer.to_json()
+        return NextToken(
+            model, mixture, self.recipe.batch_size, self.options.seed, self.largest()[1]
+        )
 
 
 class _FromModel(LanguageJob):
@@ -90,8 +107,8 @@ class _FromModel(LanguageJob):
         return self.options.context or self.stored.get("context") or usual
 
     @cached_property
-    def corpus(self) -> Corpus:
-        return Corpus(self.options, tokenizer=self.tokenizer)
+    def sources(self) -> Sources:
+        return Sources(self.options, tokenizer=self.tokenizer)
 
     def default_rate(self) -> float:
         """A new model's rate would undo what this one knows."""
@@ -112,13 +129,14 @@ class _FromModel(LanguageJob):
         )
         known = old.end_token, *old.stop_tokens
         ends = [end for end in dict.fromkeys([*known, self.tokenizer.end]) if end is not None]
-        return replace(
+        config = replace(
             old,
             stages=stages,
             context=max(old.context, self.length),
             end_token=ends[0],
             stop_tokens=tuple(ends[1:]),  # training ends each text with the tokenizer's end token
         )
+        return set_in_model(self.adapted(config), self.options.settings)
 
     def new_model(self) -> LanguageModel:
         model = with_weights(LanguageModel, self.config, self.source.state_dict(), self.init)

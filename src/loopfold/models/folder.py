@@ -21,6 +21,7 @@ from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
 from loopfold.models.base import Model
 from loopfold.nn.surgery import first_change, outline
+from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
 
 log = logging.getLogger(__name__)
@@ -37,17 +38,21 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     write_model(model, model.state_dict(), Path(convert(Path, folder, "folder")))
 
 
-def write_model(model: Model, weights: dict[str, Tensor], folder: Path) -> None:
+def write_model(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    """Of a user's own module, the config is its trunk's."""
     make_folder(folder)
-    tokenizer_json = model.tokenizer_json
-    if model.config.vocab_size and tokenizer_json is None and (folder / TOKENIZER).exists():
+    kind, config = "trunk", trunk_of(model).config
+    if isinstance(model, Model):
+        kind, config = model.kind, model.config
+    tokenizer_json = getattr(model, "tokenizer_json", None)
+    if config.vocab_size and tokenizer_json is None and (folder / TOKENIZER).exists():
         log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
     # The weights are written first and put in place last, so a full disk changes nothing.
     with atomic(folder / WEIGHTS, through_links=False) as partial:
         write_weights(weights, partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)
-        write_record(folder / CONFIG, {"model": model.kind, **to_plain(model.config)})
+        write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
 
 
 def write_weights(weights: dict[str, Tensor], path: Path) -> None:
@@ -102,6 +107,11 @@ def read_model(folder: Path) -> Model:
     data = read_record(folder / CONFIG)
     kind = data.pop("model", None)
     require(str(kind) in MODELS, f"{folder} holds a model of the unknown kind {kind!r}")
+    require(
+        kind_named(kind).model,
+        f"{folder} holds a module of your own, and no code for it; build the module, and give its "
+        f"load_state_dict what safetensors.torch.load_file reads from {WEIGHTS}",
+    )
     config = read_config(data, folder / CONFIG)
     weights = read_safetensors(folder / WEIGHTS)
     model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS)

@@ -30,7 +30,7 @@ class LanguageModel(Model):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        require(config.vocab_size, "a LanguageModel's config needs a vocab_size, not a prompt")
+        require(config.vocab_size, "a LanguageModel's config needs a vocab_size, and no prompt")
         require(config.encoder is None, "this config is an encoder's; give it to Encoder")
         self.config = config
         self.input = TokenInput(config)
@@ -72,10 +72,12 @@ class LanguageModel(Model):
         loops: Depth = None,
         cache: Cache | None = None,
         trace: Trace | None = None,
+        begins: Tensor | None = None,
     ) -> TrunkOutput:
         """The forward pass without the head."""
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
-        return self.trunk(self.input(ids, mask, cache), mask, loops=loops, cache=cache, trace=trace)
+        x = self.input(ids, mask, cache)
+        return self.trunk(x, mask, loops=loops, cache=cache, trace=trace, begins=begins)
 
     def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""

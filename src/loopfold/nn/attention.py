@@ -52,9 +52,16 @@ def _mask(scope: Scope) -> Tensor | None:
     queries, keys = scope.queries, scope.keys
     if isinstance(scope.visible, Tensor) or scope.visible == "full":
         return scope.seen[:, None, None]
-    if queries is keys and keys.past == 0:
+    if queries is keys and keys.past == 0 and queries.begins is None:
         return None  # padding comes last, so no real state can see it
-    return _key_positions(keys) <= queries.positions[:, None, :, None]
+    return causal_mask(scope)
+
+
+def causal_mask(scope: Scope) -> Tensor:
+    """[batch or 1, 1, queries, keys]: the keys up to each query's own, within its document."""
+    keys, begins = _key_positions(scope.keys), scope.queries.begins
+    earlier = keys <= scope.queries.positions[:, None, :, None]
+    return earlier if begins is None else earlier & (keys >= begins[:, None, :, None])
 
 
 def distances(scope: Scope) -> Tensor:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.stage import StageConfig
-from loopfold.nn.frame import Scope
+from loopfold.nn.frame import Frame, Scope, take
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Routes
 from loopfold.nn.surgery import Outline, first_change, outline
@@ -12,13 +12,14 @@ from loopfold.nn.surgery import Outline, first_change, outline
 
 class Block(nn.Module):
     _built: Outline | None = None  # one that release 1 pickled has none
+    _keeps_cache = True
 
     def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
         super().__init__()
         attention, feed_forward = config.parts
         self.placement, self.dropout = config.norm.placement, config.dropout
         self.attention_norm = build_norm(config.norm, width)
-        self.attention = attention.build(width, scales)
+        self.attention, self._keeps_cache = attention.build(width, scales), attention.keeps_cache
         self.feed_forward_norm = build_norm(
             config.norm if config.normalises_feed_forward else None, width
         )
@@ -37,12 +38,25 @@ class Block(nn.Module):
         norm = self.attention_norm
         queries, values = self._read(norm, x)
         keys, values = (queries, values) if context is None else self._read(norm, context)
-        update, attention_routes = self.attention(queries, keys, values, scope)
+        update, attention_routes = self._attend(queries, keys, values, scope)
         x = self._write(norm, x, update)
 
         norm = self.feed_forward_norm
         update, routes = self.feed_forward(*self._read(norm, x), scope)
         return self._write(norm, x, update), attention_routes | routes
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
+    ) -> tuple[Tensor, dict[str, Routes]]:
+        """For a part that knows no cache, its inputs are kept, and it runs on all of them."""
+        if self._keeps_cache or scope.slot is None:
+            return self.attention(queries, keys, values, scope)
+        frame, end = scope.keys, scope.keys.past + scope.keys.size
+        kept = scope.slot.extend([keys[:, None], values[:, None]], frame.index, end)
+        keys, values = (part[:, 0] for part in kept)
+        whole = Frame(frame.start.new_zeros(1), frame.start.new_full([1], end), end, frame.stride)
+        update, _ = self.attention(keys, keys, values, Scope(whole, whole, number=scope.number))
+        return take(update, frame.index), {}
 
     def _read(self, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
         """A sublayer's routing input, for softmaxes and sigmoids, and its value input."""

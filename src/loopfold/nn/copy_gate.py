@@ -30,7 +30,7 @@ class CopyGateBlock(Block):
         self, x: Tensor, scope: Scope, context: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Routes]]:
         keys = x if context is None else context
-        update, attention_routes = self.attention(x, keys, keys, scope)
+        update, attention_routes = self._attend(x, keys, keys, scope)
         attended = self._write(self.attention_norm, x, update)
         new, routes = self.feed_forward(attended, attended, scope)
         new = self.feed_forward_norm(F.dropout(new, self.dropout, self.training).to(x.dtype))

@@ -64,3 +64,17 @@ class ExpertFeedForward(nn.Module):
             flat, routes.chosen, routes.gates, self.up, self.down, flat.shape[0], scope.relay
         )
         return y.view_as(x), {"feed_forward": routes}
+
+
+class SharedExpertFeedForward(ExpertFeedForward):
+    """The experts that are always on are together one dense MLP."""
+
+    def __init__(self, width: int, config: SigmaMoE, scales: InitScales) -> None:
+        super().__init__(width, config, scales)
+        assert config.hidden
+        dense = MLP(hidden=config.shared * config.hidden, activation="relu")
+        self.shared = DenseFeedForward(width, dense, scales)
+
+    def forward(self, routing: Tensor, x: Tensor, scope: Scope) -> tuple[Tensor, dict[str, Routes]]:
+        y, routes = super().forward(routing, x, scope)
+        return y + self.shared(routing, x, scope)[0], routes

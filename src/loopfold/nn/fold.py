@@ -41,12 +41,22 @@ class CausalPool(Pooler):
         first = coarse.index * r - fine.start[:, None]  # of each window, in `joined`
         members = first[..., None] + torch.arange(r, device=x.device)
         windows = take(joined, members.flatten(1)).unflatten(1, (coarse.size, r))
+        if coarse.begins is not None:
+            places = (members - (r - 1)) * fine.stride
+            return self._of_some(windows, places >= coarse.begins[..., None]).to(x.dtype), held
         if self.kind == "max":  # the very first window has only its last member
             at_start = coarse.index[..., None] == 0
             return torch.where(at_start, windows[:, :, -1], windows.amax(2)), held
         pooled = windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
         # The very first window has one member, and zeros for the rest.
         return torch.where(coarse.index[..., None] == 0, pooled * r, pooled).to(x.dtype), held
+
+    def _of_some(self, windows: Tensor, own: Tensor) -> Tensor:
+        """Pools only the members that are marked in `own` [batch, sequence, ratio]."""
+        if self.kind == "max":
+            return windows.masked_fill(~own[..., None], -torch.inf).amax(2)
+        windows = windows * own[..., None] * self.ratio / own.sum(2)[..., None, None]
+        return windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
 
 
 class Unpooler(nn.Module):
@@ -70,5 +80,9 @@ class CausalUnpool(Unpooler):
         joined, held = _after(held, served.flatten(2), 1, coarse)
         index = fine.index - (coarse.start[:, None] - 1) * r  # from the held state's window
         if self.weight is None:
-            return take(joined, index // r), held
-        return take(joined.view(batch, -1, width), index), held
+            y = take(joined, index // r)
+        else:
+            y = take(joined.view(batch, -1, width), index)
+        if fine.begins is not None:  # a window's state may be of the document before
+            y = y.masked_fill((fine.index // r * coarse.stride < fine.begins)[..., None], 0)
+        return y, held

@@ -27,6 +27,7 @@ class Frame:
     stride: int = 1
     cached: bool = False
     angles: dict[tuple[int, float, torch.dtype], Angles] = field(default_factory=dict)
+    begins: Tensor | None = None  # [batch, size]: the position at which a state's document begins
 
     def __post_init__(self) -> None:
         # Small tensor operators slow decoding down, so a cached frame also keeps Python lists.
@@ -39,6 +40,7 @@ class Frame:
 
     def coarser(self, stride: int) -> "Frame":
         """From the frame of the tokens. State j exists as soon as token j × stride does."""
+        begins = None if self.begins is None else self.begins[:, ::stride]
         if self.cached:
             ends = map(sum, zip(self._starts, self._counts, strict=True))
             starts = [ceil_div(first, stride) for first in self._starts]
@@ -46,10 +48,10 @@ class Frame:
                 ceil_div(end, stride) - first for end, first in zip(ends, starts, strict=True)
             ]
             start, count = self.start.new_tensor([starts, counts]).unbind()
-            return Frame(start, count, max(counts), stride, cached=True)
+            return Frame(start, count, max(counts), stride, cached=True, begins=begins)
         start = ceil_div(self.start, stride)
         count = ceil_div(self.start + self.count, stride) - start
-        return Frame(start, count, ceil_div(self.size, stride), stride)
+        return Frame(start, count, ceil_div(self.size, stride), stride, begins=begins)
 
     def only(self, slots: Tensor, count: Tensor) -> "Frame":
         """A cached frame with only the first `count` [batch] of the ascending `slots`."""
@@ -57,6 +59,7 @@ class Frame:
         spare = self.past + self.size - int(self._is_part)  # padding is cached past all states
         frame.past, frame._is_part = spare + 1 - frame.size, True
         frame._index = self.index.gather(1, slots).where(frame.real, spare)
+        frame.begins = None if self.begins is None else self.begins.gather(1, slots)
         return frame
 
     def of_rows(self, rows: Tensor) -> Self:

@@ -23,6 +23,7 @@ from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
 from loopfold.nn.halting import Gate, Halting
 from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
 from loopfold.nn.routing import Balance, Routes
+from loopfold.nn.sandwich import SandwichBlock
 
 FusedVisit = Callable[[nn.Module, Tensor, Frame, Slot, Cache], Tensor | None]
 
@@ -80,7 +81,7 @@ class Stage(nn.Module):
         self.inject = Injector(width, stage.loop.inject)
         self.positions = Positions(stage.loop.positions, width) if stage.loop.positions else None
         owned = config.shapes[index].blocks if self.owner == index else 0
-        block = CopyGateBlock if stage.copy_gate else Block
+        block = CopyGateBlock if stage.copy_gate else SandwichBlock if stage.is_sandwich else Block
         self.blocks = nn.ModuleList(block(width, stage, scales) for _ in range(owned))
         self.norm = build_norm(stage.norm if stage.loop.norm else None, width)
         self.gate = Gate(width) if stage.loop.gate else None
@@ -98,13 +99,16 @@ class Stage(nn.Module):
             x, steps = self._fold(x, steps[0], call), steps[1:]
         if x.shape[1] == 0:
             return x  # decoding, between two states of this stride
-        state = self.inject.initial(x) if initial is None else initial
         index, frame = steps[0].stage, call.frames[steps[0].stride]
+        loop = call.config.stages[index].loop
+        state = self.inject.initial(x) if initial is None else initial
+        if loop.noise and self.training and initial is None:
+            state = loop.noise * torch.randn_like(x)
         if call.cache and index not in call.cache.stores:
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
             reserved = ceil_div(call.cache.reserved, frame.stride)
             call.cache.stores[index] = StageCache(passes, len(blocks), reserved)
-        exits, window = _exits(index, frame, x, call), call.config.stages[index].loop.window
+        exits, window = _exits(index, frame, x, call), loop.window
         with GradientRelay() as relay:
             for passes, one_pass in enumerate(_passes(steps), 1):
                 end, before = one_pass[-1], state if passes > 1 else x

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.attention import StickBreaking
-from loopfold.nn.attention import DenseAttention, distances
+from loopfold.nn.attention import DenseAttention, causal_mask, distances
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
@@ -28,7 +28,8 @@ class StickBreakingAttention(DenseAttention):
         scores, back = (q * self.size**-0.5) @ k.mT, distances(scope)
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         if self.sides is None:
-            weights = _broken(scores.flip(-1), (back > 0).flip(-1)).flip(-1)
+            seen = (back > 0) & causal_mask(scope)
+            weights = _broken(scores.flip(-1), seen.flip(-1)).flip(-1)
         else:
             left, right = self.sides(queries).mT[..., None].chunk(2, 1)
             seen = (back != 0) & scope.seen[:, None, None]

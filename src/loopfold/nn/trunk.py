@@ -1,5 +1,6 @@
 """The one trunk: runs a layout's schedule over embedded inputs."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from loopfold.config.schedule import (
     loop_counts,
     schedule,
 )
-from loopfold.errors import require
+from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu.native import Kernel
 from loopfold.kernels.derivatives import is_transformed
 from loopfold.nn.cache import Cache
@@ -69,14 +70,22 @@ class Trunk(nn.Module):
         types: Tensor | None = None,
         readable: Tensor | None = None,
         frame: Frame | None = None,
+        begins: Tensor | None = None,
     ) -> TrunkOutput:
         """x is [batch, sequence, width], and the boolean `mask` marks its real tokens.
 
         `initial` gives a stage, by its index, the state before its first pass. `halting` gives it
         a rule that may end its loop sooner. An encoder also takes token `types`, and which real
         tokens are `readable` as keys. A model whose attention needs more than positions passes
-        its own `frame`.
+        its own `frame`. In a causal trunk, `begins` [batch, sequence] keeps each token from reading
+        any before that place, which is where its document begins.
         """
+        if x.ndim != 3 or x.shape[2] != self.config.width:
+            shape = f"[batch, sequence, {self.config.width}]"
+            raise LoopfoldError(f"a trunk's input must have the shape {shape}, not {list(x.shape)}")
+        if begins is not None:
+            self.config.require_document_edges()
+            require(mask is None and cache is None, "begins takes no mask and no cache")
         depth = loops
         if isinstance(loops, Auto):
             require(not self.training, "loops auto is for inference; call eval() first")
@@ -88,6 +97,7 @@ class Trunk(nn.Module):
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
         tokens = frame or token_frame(x, mask, cache)
+        tokens.begins = begins
         encoder, places = self.config.encoder, None
         if mask is not None and not (encoder and encoder.reads_padding):
             # With the real tokens moved to the front, no window depends on the padding.
@@ -101,7 +111,8 @@ class Trunk(nn.Module):
         else:
             strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
-        kernel, fused_visit = _fused(x) if cache and not (trace or self.training) else (None, None)
+        may_fuse = cache and begins is None and not (trace or self.training)
+        kernel, fused_visit = _fused(x) if may_fuse else (None, None)
         call = Call(
             config=self.config,
             frames=frames,
@@ -162,10 +173,26 @@ class Trunk(nn.Module):
                 f"this cache was filled with loops={cache.loops}, not {loops}; make a new one",
             )
             return cache.loops
-        draws = any(stage.loop.min_loops for stage in self.config.stages)
+        draws = any(stage.loop.is_drawn for stage in self.config.stages)
         if loops is None and draws and self.training:
             return draw_loops(self.config, int(torch.randint(1 << 62, ())))
         return loop_counts(self.config, loops)
+
+
+def trunk_of(model: nn.Module) -> Trunk:
+    """The first one in it."""
+    for module in model.modules():
+        if isinstance(module, Trunk):
+            return module
+    raise LoopfoldError(f"a {type(model).__name__} holds no loopfold.Trunk; build it around one")
+
+
+def named_arguments(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call of `Trunk.forward`, for a hook."""
+    return dict(zip(_PARAMETERS, arguments, strict=False)) | keywords
+
+
+_PARAMETERS = list(inspect.signature(Trunk.forward).parameters)[1:]
 
 
 def _fused(x: Tensor) -> tuple[Kernel | None, FusedVisit | None]:

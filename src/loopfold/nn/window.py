@@ -4,7 +4,7 @@ from torch import Tensor
 
 from loopfold.config.attention import Window
 from loopfold.kernels.attention import attention
-from loopfold.nn.attention import DenseAttention, distances
+from loopfold.nn.attention import DenseAttention, causal_mask, distances
 from loopfold.nn.frame import Scope
 
 
@@ -15,7 +15,7 @@ class WindowAttention(DenseAttention):
         back = distances(scope)
         near = back.abs() < self.config.span * scope.keys.stride
         if isinstance(scope.visible, str) and scope.visible == "causal":
-            seen = near & (back >= 0)
+            seen = near & causal_mask(scope)
         else:
             seen = near & scope.seen[:, None, None]
             seen = seen | (near & ~seen.any(-1, keepdim=True))  # so that padding stays finite

@@ -23,8 +23,8 @@ from loopfold.reasoning.model import Reasoner, matches
 from loopfold.reasoning.sources import FileSource, TaskSource
 from loopfold.reasoning.symbols import Problem
 from loopfold.training.distributed.group import world
-from loopfold.training.gated_loss import gated_loss
 from loopfold.training.objective import Loss, Objective
+from loopfold.training.pass_loss import loss_of_passes
 
 PROBE_EVERY, PROBED = 20, 32  # steps and problems
 MASTERED = 0.4  # the loss of an answer at which lengths go up
@@ -116,9 +116,9 @@ class Answering(Objective):
     def forward(self, batch: ProblemBatch) -> Loss:
         model, count = self.model, len(batch.targets)
         embedded = model.input(batch.ids, batch.mask, None)
-        if model.config.stages[-1].loop.gate:
+        if model.config.stages[-1].loop.scores_passes:
             scored = batch.targets, batch.places, model.to_read
-            return gated_loss(model, embedded, batch.mask, batch.loops, *scored)
+            return loss_of_passes(model, embedded, batch.mask, batch.loops, *scored)
         states: list[Tensor] = []
         halting = {model.looped[-1]: Watching(states.append)} if model.looped else None
         hidden, aux_loss = model.trunk(embedded, batch.mask, loops=batch.loops, halting=halting)

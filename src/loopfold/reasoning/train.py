@@ -9,6 +9,7 @@ from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import from_layout
 from loopfold.config.records import override
+from loopfold.config.settings import set_in_model
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.errors import require
 from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
@@ -20,7 +21,7 @@ from loopfold.reasoning.split import write_split
 from loopfold.reasoning.symbols import split
 from loopfold.reasoning.tasks import TASKS
 from loopfold.training.distributed.group import world
-from loopfold.training.fit import fit
+from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
 from loopfold.training.run_folder import RunFolder
 
@@ -30,12 +31,13 @@ PLACES_PER_DIGIT = 3  # of the longest number in training, so three times as lon
 @takes(TrainReasoning)
 def train_reasoning(options: TrainReasoning) -> Result:
     """Trains a reasoner in the folder `out`, or resumes the run that is there."""
-    return fit(ReasoningJob(options))
+    return fit_job(ReasoningJob(options))
 
 
 class ReasoningJob(Job):
     options: TrainReasoning
     metrics = ("error", "accuracy")
+    scores_passes = True
     prefers_float32 = True
 
     def __init__(self, options: TrainReasoning) -> None:
@@ -76,7 +78,7 @@ class ReasoningJob(Job):
         )
         prompt = max(len(split(one.prompt, problems.unit)) for one in self.source.sample)
         both_ways = EncoderConfig(separate_cls=False, query_only=False)
-        return override(
+        config = override(
             config,
             problems=problems,
             stages=stages,
@@ -84,6 +86,12 @@ class ReasoningJob(Job):
             encoder=both_ways if traits.two_sided else None,
             digit_positions=self._digit_positions() if traits.digit_positions else None,
         )
+        config = set_in_model(config, given.settings)
+        require(
+            not any(stage.loop.is_drawn or stage.loop.order != "abcabc" for stage in config.stages),
+            "a reasoner's loops follow its problems, so they take no draw and no other order",
+        )
+        return config
 
     def _digit_positions(self) -> DigitPositions:
         """The blanks count as digits, so that an answer's places match its prompt's."""

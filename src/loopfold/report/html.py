@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
+from loopfold.report.charts import Chart
+
 Node = Element | str | None
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -30,7 +32,6 @@ th, td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #e4e7
 th { font-size: .85rem; color: #555d66; white-space: normal; overflow-wrap: normal }
 tr > :first-child { text-align: left }
 .flags { display: flex; flex-wrap: wrap; gap: 0 .6rem; font-size: .8rem }
-.key { display: flex; flex-wrap: wrap; gap: .1rem 1.2rem; font-size: .9rem }
 .swatch { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin-right: .4em }
 """
 
@@ -51,9 +52,12 @@ def note(text: str) -> Element:
     return tag("p", text, class_="note")
 
 
-def chart(caption: str, svg: bytes) -> Element:
-    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    return tag("figure", tag("figcaption", caption), tag("img", src=source, alt=caption))
+class Captioned(Element):
+    """A chart in a page. It is drawn when the page is written."""
+
+    def __init__(self, caption: str, chart: Chart) -> None:
+        super().__init__("figure")
+        self.caption, self.chart = caption, chart
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[Node]]) -> Element:
@@ -62,7 +66,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[Node]]) -> Element:
     return tag("div", whole, class_="scrolls", tabindex="0")
 
 
-def document(title: str, *body: Node) -> str:
+def document(title: str, *body: Node) -> Element:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -71,5 +75,15 @@ def document(title: str, *body: Node) -> str:
         tag("title", title),
         tag("style", _STYLE),
     )
-    page = tag("html", head, tag("body", tag("h1", title), *body), lang="en")
+    return tag("html", head, tag("body", tag("h1", title), *body), lang="en")
+
+
+def charts_in(page: Element) -> list[Captioned]:
+    return [node for node in page.iter("figure") if isinstance(node, Captioned)]
+
+
+def as_html(page: Element) -> str:
+    for node in charts_in(page):
+        source = f"data:image/svg+xml;base64,{base64.b64encode(node.chart.image()).decode()}"
+        node[:] = tag("figcaption", node.caption), tag("img", src=source, alt=node.caption)
     return _UNSHOWABLE.sub("\ufffd", f"<!doctype html>\n{tostring(page, 'unicode', 'html')}\n")

@@ -1,26 +1,34 @@
-"""What report.html says of a run, and of a study."""
+"""What report.html says of a run, a study and a ladder of studies."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
-from statistics import fmean, median
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
+from xml.etree.ElementTree import Element
 
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.report import charts
 from loopfold.report.charts import Line
+from loopfold.report.curves import Points, curve, finite, over_seeds
 from loopfold.report.diagram import diagram
-from loopfold.report.html import Node, chart, document, note, table, tag
-from loopfold.report.standings import remarks, standings, title_of
+from loopfold.report.html import Captioned, Node, document, note, table, tag
+from loopfold.report.standings import (
+    ladder_remarks,
+    ladder_standings,
+    ladder_title,
+    remarks,
+    standings,
+    title_of,
+)
 from loopfold.report.text import format_number
 
-MAX_POINTS = 60  # of a curve; more are averaged
 MAX_EXPERT_CHARTS = 12
-_AXES = {"seconds": "time", "tokens": "tokens", "macs": "MACs"}
+_AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}
+_MATCHED_AXES = {"time": "seconds", "steps": "step", "parameters": "tokens", "macs": "macs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
 _NO_PROBE = "Depth, experts and samples are shown of a finished, unsharded run's last step."
+_BANDS = "A line is the mean of the seeds, and its band reaches from the lowest to the highest."
 
 
 class Run(NamedTuple):
@@ -31,7 +39,11 @@ class Run(NamedTuple):
     command: str
 
 
-def run_page(run: Run) -> str:
+Groups = Mapping[str, Sequence[Run]]  # each layout's seeds
+
+
+def run_page(run: Run) -> Element:
+    alone = {"": [run]}
     counted = cost(run.config)
     facts = {"width": run.config.width, "parameters": counted.parameters}
     facts |= {"MACs a token": counted.macs_per_token, **run.result}
@@ -46,9 +58,9 @@ def run_page(run: Run) -> str:
         tag("dl", *listed),
         tag("pre", run.result["summary"]) if "summary" in run.result else None,
         tag("pre", diagram(run.config)),
-        *_section("Training", _training([[run]])),
-        *_section("Longer problems", *_lengths([[run]]), _passes(run)),
-        *_section("Depth", _depth([[run]])),
+        *_section("Training", _training(alone, "seconds")),
+        *_section("Longer problems", *_lengths(alone), _passes(run)),
+        *_section("Depth", _depth(alone)),
         *_section("Experts", *_experts(run)),
         *_section("Samples", *_samples(run)),
         None if run.probe else note(_NO_PROBE),
@@ -56,101 +68,161 @@ def run_page(run: Run) -> str:
     )
 
 
-def study_page(result: Mapping[str, Any], runs: Mapping[str, Sequence[Run]], command: str) -> str:
+def study_page(result: Mapping[str, Any], runs: Groups, command: str, is_timed: bool) -> Element:
     """`runs` has each layout's seeds, in the order of the ranking."""
     ranking, metric = result["ranking"], result["metric"].replace("_", " ")
-    groups, (head, *rows) = list(runs.values()), standings(result)
-    key = [tag("span", _swatch(series), name) for series, name in enumerate(runs)]
-    scores = [[score for score in row["scores"] if score is not None] for row in ranking]
-    trials = [Line(series, _finite(sorted(row["trials"]))) for series, row in enumerate(ranking)]
+    scores = {row["layout"]: _sound(row["scores"]) for row in ranking}
+    trials = [Line(n, finite(sorted(r["trials"])), r["layout"]) for n, r in enumerate(ranking)]
     each: list[Node] = []
     for series, (name, seeds) in enumerate(runs.items()):
         if seeds:
             each += [tag("h3", _swatch(series), name), tag("pre", diagram(seeds[0].config))]
-            each += [_passes(seeds[0]), *_experts(seeds[0]), *_samples(seeds[0])]
+            each += [_passes(seeds[0], f"{name}: "), *_experts(seeds[0], f"{name}: ")]
+            each += _samples(seeds[0])
+    has_bands = any(len(seeds) > 1 for seeds in runs.values())
+    axis = "seconds" if is_timed else _MATCHED_AXES[result["match"]]
     return document(
         title_of(result),
-        table(head, ([_label(n, row[0]), *row[1:]] for n, row in enumerate(rows))),
-        *(tag("p", remark) for remark in remarks(result)),
+        *_standings(standings(result), remarks(result)),
         _grid(
-            chart("Each seed's score", charts.scores(scores, metric)) if any(scores) else None,
-            _lines("The shorter tuning runs", trials, "learning rate", metric, "rate"),
+            Captioned("Each seed's score", charts.scores(scores, metric))
+            if any(scores.values())
+            else None,
+            _lines("The shorter tuning runs", trials, "learning rate", metric, "log"),
         ),
-        *_section("Training", _training(groups), key=key),
-        *_section("Longer problems", *_lengths(groups), key=key),
-        *_section("Depth", _depth(groups), key=key),
+        *_section("Training", note(_BANDS) if has_bands else None, _training(runs, axis)),
+        *_section("Longer problems", *_lengths(runs)),
+        *_section("Depth", _depth(runs)),
         *_section("Each layout's first seed", *each),
         *_command(command),
     )
 
 
-def _training(groups: Sequence[Sequence[Run]]) -> Node:
-    def against(x: str, y: str) -> list[Line]:
-        return [Line(n, _curve(run.log, x, y)) for n, runs in enumerate(groups) for run in runs]
+def ladder_page(result: Mapping[str, Any], command: str) -> Element:
+    rungs, unit = result["budgets"], result["unit"]
+    points: dict[str, list[list[float]]] = {row["layout"]: [] for row in rungs[-1]["ranking"]}
+    for rung in rungs:
+        for row in rung["ranking"]:
+            if scores := _sound(row["scores"]):
+                points[row["layout"]].append(
+                    [rung["budget"], row["score"], min(scores), max(scores)]
+                )
+    lines = [Line(series, own, name) for series, (name, own) in enumerate(points.items())]
+    metric = rungs[-1]["metric"].replace("_", " ")
+    each: list[Node] = []
+    for rung in rungs:
+        link = tag("a", f"{rung['budget']:,} {unit}", href=f"{quote(rung['folder'])}/report.html")
+        head, *rows = standings(rung)
+        each += [tag("h3", link), table(head, rows)]
+    return document(
+        ladder_title(result),
+        *_standings(ladder_standings(result), ladder_remarks(result)),
+        note(_BANDS),
+        _grid(_lines("Score against budget", lines, unit, metric, "log")),
+        *_section("Each budget", *each),
+        *_command(command),
+    )
 
+
+def _standings(cells: Sequence[Sequence[str]], said: Sequence[str]) -> list[Node]:
+    rows = ([_label(series, row[0]), *row[1:]] for series, row in enumerate(cells[1:]))
+    return [table(cells[0], rows), *(tag("p", remark) for remark in said)]
+
+
+def _sound(scores: Sequence[float | None]) -> list[float]:
+    return [score for score in scores if score is not None]
+
+
+def _means(groups: Groups, points_of: Callable[[Run], Points]) -> list[Line]:
+    return [
+        Line(series, over_seeds([points_of(run) for run in runs]), name)
+        for series, (name, runs) in enumerate(groups.items())
+    ]
+
+
+def _training(groups: Groups, axis: str) -> Node:
+    """The held-out score and the loss against `axis`, and then the loss against the others."""
+
+    def against(caption: str, x: str, y: str, label: str) -> Node:
+        lines = _means(groups, lambda run: curve(run.log, x, y))
+        return _lines(caption, lines, x if x == "seconds" else _AXES[x], label, "amount", "late")
+
+    runs = [run for seeds in groups.values() for run in seeds]
+    names = {name for run in runs for entry in run.log for name in entry}
+    metrics = [
+        *(run.probe["metric"] for run in runs if run.probe),
+        "bits_per_byte",
+        "error",
+        "loss",
+    ]
     figures = []
-    for x, name in _AXES.items():
-        caption, label = f"Loss against {name}", x if x == "seconds" else name
-        figures.append(_lines(caption, against(x, "loss"), label, "training loss", zoom=True))
-    names = {name for runs in groups for run in runs for entry in run.log for name in entry}
-    for metric in ("bits_per_byte", "error", "loss"):
-        if f"valid_{metric}" in names:
-            found, label = against("seconds", f"valid_{metric}"), metric.replace("_", " ")
-            figures.append(_lines("Held-out score", found, "seconds", label, zoom=True))
-            break
+    if metric := next((name for name in metrics if f"valid_{name}" in names), None):
+        key, label = f"valid_{metric}", metric.replace("_", " ")
+        figures.append(against("Held-out score", axis, key, label))
+        for name in sorted(name for name in names if name.startswith(f"{key}/")):
+            figures.append(
+                against(f"Held-out score on {name.partition('/')[2]}", axis, name, label)
+            )
+    for x in dict.fromkeys([axis, "seconds", "tokens", "macs"]):
+        figures.append(against(f"Loss against {_AXES[x]}", x, "loss", "training loss"))
     return _grid(*figures)
 
 
-def _depth(groups: Sequence[Sequence[Run]]) -> Node:
-    probes = [(n, run.probe) for n, runs in enumerate(groups) for run in runs if run.probe]
+def _depth(groups: Groups) -> Node:
+    probes = [run.probe for runs in groups.values() for run in runs if run.probe]
     if not probes:
         return None
-    metric = probes[0][1]["metric"].replace("_", " ")
-    by_loops = [Line(n, probe["by_loops"]) for n, probe in probes]
-    norms = [Line(n, _finite(list(enumerate(probe["state_norms"], 1)))) for n, probe in probes]
+    metric = probes[0]["metric"].replace("_", " ")
+    by_loops = _means(groups, lambda run: run.probe.get("by_loops", []))
+    norms = _means(groups, lambda run: finite(list(enumerate(run.probe.get("state_norms", []), 1))))
     return _grid(
         _lines("Quality against loops", by_loops, "loops", f"held-out {metric}", "count"),
         _lines("State norm by visit", norms, "block visit", "root mean square", "count"),
     )
 
 
-def _lengths(groups: Sequence[Sequence[Run]]) -> Iterator[Node]:
-    probes = [(n, run.probe) for n, runs in enumerate(groups) for run in runs]
-    probes = [(n, probe) for n, probe in probes if "lengths" in probe]
+def _lengths(groups: Groups) -> Iterator[Node]:
+    probes = [run.probe for runs in groups.values() for run in runs if "lengths" in run.probe]
 
     def against_length(name: str) -> list[Line]:
-        return [Line(n, [[row["length"], row[name]] for row in p["lengths"]]) for n, p in probes]
+        return _means(
+            groups, lambda run: [[r["length"], r[name]] for r in run.probe.get("lengths", [])]
+        )
 
     if probes:
-        yield note(
-            f"Held-out problems. Training went up to length {probes[0][1]['trained_length']}."
-        )
+        yield note(f"Held-out problems. Training went up to length {probes[0]['trained_length']}.")
         yield _grid(
-            _lines("Exact match", against_length("accuracy"), "length", "accuracy", "count"),
+            _lines(
+                "Exact match", against_length("accuracy"), "length", "accuracy", "count", "share"
+            ),
             _lines("Passes taken", against_length("passes"), "length", "passes", "count"),
         )
 
 
-def _passes(run: Run) -> Node:
+def _passes(run: Run, prefix: str = "") -> Node:
     counts, spread = run.probe.get("pass_counts"), run.probe.get("spread")
     figures = []
     if counts:
         rows = {row["length"]: row["by_passes"] for row in run.probe["lengths"]}
-        figures.append(chart("Exact match with fixed passes", charts.accuracies(rows, counts)))
+        caption = f"{prefix}Exact match with fixed passes"
+        figures.append(Captioned(caption, charts.accuracies(rows, counts)))
     if spread:
-        caption = "One problem: each state's distance from its last value"
-        figures.append(chart(caption, charts.spread(spread)))
+        caption = f"{prefix}One problem: each state's distance from its last value"
+        figures.append(Captioned(caption, charts.spread(spread)))
     return _grid(*figures)
 
 
-def _experts(run: Run) -> Iterator[Node]:
+def _experts(run: Run, prefix: str = "") -> Iterator[Node]:
     maps: dict[tuple[int, str], dict[str, list[float]]] = defaultdict(dict)
     for use in sorted(run.probe.get("expert_use", ()), key=lambda use: use["block"]):
         maps[use["stage"], use["router"]][f"{use['block'] + 1} · {use['visit'] + 1}"] = use["load"]
     if maps:
         yield note("Expert use by block and visit, on held-out rows. An even share is 1×.")
         figures = [
-            chart(f"{_ROUTERS[router]} experts, stage {stage + 1}", charts.loads(rows))
+            Captioned(
+                f"{prefix}{_ROUTERS.get(router, router)} experts, stage {stage + 1}",
+                charts.loads(rows),
+            )
             for (stage, router), rows in sorted(maps.items())[:MAX_EXPERT_CHARTS]
         ]
         yield _grid(*figures)
@@ -169,20 +241,17 @@ def _command(command: str) -> Iterator[Node]:
         yield from _section("To reproduce", tag("pre", command, class_="command"), again)
 
 
-def _section(title: str, *content: Node, key: Sequence[Node] = ()) -> list[Node]:
-    legend = tag("p", *key, class_="key") if key else None
-    return [tag("h2", title), legend, *content] if any(n is not None for n in content) else []
+def _section(title: str, *content: Node) -> list[Node]:
+    return [tag("h2", title), *content] if any(node is not None for node in content) else []
 
 
 def _grid(*figures: Node) -> Node:
     return tag("div", *figures, class_="charts") if any(f is not None for f in figures) else None
 
 
-def _lines(
-    caption: str, lines: Sequence[Line], x: str, y: str, x_kind: str = "amount", zoom: bool = False
-) -> Node:
+def _lines(caption: str, lines: Sequence[Line], x: str, y: str, *axes: Any) -> Node:
     drawn = [line for line in lines if line.points]
-    return chart(caption, charts.lines(drawn, x, y, x_kind, zoom)) if drawn else None
+    return Captioned(caption, charts.lines(drawn, x, y, *axes)) if drawn else None
 
 
 def _label(series: int, name: str) -> Node:
@@ -194,21 +263,3 @@ def _label(series: int, name: str) -> Node:
 
 def _swatch(series: int) -> Node:
     return tag("span", class_="swatch", style=f"background: {charts.colour(series)}")
-
-
-def _curve(log: Sequence[Mapping[str, float]], x: str, y: str) -> list[Sequence[float]]:
-    """The log's finite points of y against x, averaged down to at most MAX_POINTS."""
-    entries = [entry for entry in log if y in entry]
-    if y == "loss" and entries:
-        # A loss that was logged early, at a save, is the mean of few steps and too noisy to show.
-        gaps = [b - a for a, b in pairwise([0, *(entry["step"] for entry in entries)])]
-        usual = median(gaps)
-        entries = [entry for entry, gap in zip(entries, gaps, strict=True) if gap >= usual / 2]
-    points = _finite([(entry[x], entry[y]) for entry in entries if x in entry])
-    size = max(1, math.ceil(len(points) / MAX_POINTS))
-    parts = (points[first : first + size] for first in range(0, len(points), size))
-    return [[fmean(values) for values in zip(*part, strict=True)] for part in parts]
-
-
-def _finite(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:
-    return [point for point in points if point[1] is not None and math.isfinite(point[1])]

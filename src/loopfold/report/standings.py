@@ -50,6 +50,8 @@ def remarks(result: Mapping[str, Any]) -> list[str]:
         said += [f"The layouts also differ in these, which may count for more: {unequal}."]
     if result["objective"] == "electra":
         said += ["Each layout has a generator of its own, so a weaker one faces easier fakes."]
+    if edges := [r["layout"] for r in ranking if r["trials"] and not r.get("bracketed", True)]:
+        said += [f"The best rate was the lowest or highest tried for {' and '.join(edges)}."]
     if any(row["trials"] for row in ranking) and not result["tested"]:
         said += ["The rates were tuned on the held-out data of these scores, which flatters all."]
     return said
@@ -71,4 +73,70 @@ def _verdict(ranking: Sequence[Mapping[str, Any]], metric: str) -> str:
 
 def summary(result: Mapping[str, Any]) -> str:
     parts = title_of(result), table(standings(result)), "\n".join(remarks(result))
+    return "\n\n".join([*parts, f"The report is {result['report']}"])
+
+
+def ladder_title(result: Mapping[str, Any]) -> str:
+    budgets = ", ".join(f"{rung['budget']:,}" for rung in result["budgets"])
+    return f"{title_of(result['budgets'][-1])}, for {budgets} {result['unit']}"
+
+
+def ladder_standings(result: Mapping[str, Any]) -> list[list[str]]:
+    """A header, and a row for each layout, in the order of the greatest budget."""
+    rungs = result["budgets"]
+    head = ["layout", *(f"{rung['budget']:,} {result['unit']}" for rung in rungs)]
+    by_name = [{row["layout"]: row for row in rung["ranking"]} for rung in rungs]
+    rows = [
+        [name, *(_with_spread(rows[name]) for rows in by_name), _time(result, name)]
+        for name in by_name[-1]
+    ]
+    return [[*head, "time to the baseline"], *rows]
+
+
+def _with_spread(row: Mapping[str, Any]) -> str:
+    if row["score"] is None:
+        return "diverged"
+    return format_number(row["score"]) + (
+        "" if row["spread"] is None else f" ± {row['spread']:.2g}"
+    )
+
+
+def _time(result: Mapping[str, Any], name: str) -> str:
+    if not (found := result["time_to_baseline"].get(name)):
+        return "not reached"
+    return (
+        f"{'at most ' if found['at_most'] else ''}{found['seconds']:,.1f} s, {found['share']:.2f}×"
+    )
+
+
+def ladder_remarks(result: Mapping[str, Any]) -> list[str]:
+    """Of the crossings, those of the baseline and of any layout that leads at some budget."""
+    rungs, unit, baseline = result["budgets"], result["unit"], result["baseline"]
+    notable = {baseline, *(rung["ranking"][0]["layout"] for rung in rungs)}
+    said = [] if result["finished"] else ["The ladder has not finished. Its command resumes it."]
+    said += [
+        f"{one['layout']} overtakes {one['overtakes']} at about {_rounded(one['budget'])} {unit}"
+        + ("." if one["beyond_noise"] else ", which may be noise.")
+        for one in result["crossings"]
+        if notable & {one["layout"], one["overtakes"]}
+    ]
+    if len(rungs) > 1 and not result["crossings"]:
+        said.append("The ranking is the same at every budget.")
+    verdict, *others = remarks(rungs[-1])
+    metric, top = rungs[-1]["metric"].replace("_", " "), f"{rungs[-1]['budget']:,} {unit}"
+    return [
+        *said,
+        f"At {top}, {verdict}",
+        f"The last column is when a layout has the {metric} that {baseline} has at {top}, "
+        "interpolated between budgets.",
+        *others,
+    ]
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def ladder_summary(result: Mapping[str, Any]) -> str:
+    parts = ladder_title(result), table(ladder_standings(result)), "\n".join(ladder_remarks(result))
     return "\n\n".join([*parts, f"The report is {result['report']}"])

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from loopfold.config.options import ENCODING, OUT, QUIET, Options, argument, option
+from loopfold.config.options import ENCODING, OUT, QUIET, PluginOptions, argument, option
 from loopfold.config.records import Between
+from loopfold.config.settings import SetOptions
 from loopfold.config.stage import LoopCount
 from loopfold.errors import require
 from loopfold.report.sheet import STANDARD_OUTPUT
@@ -14,7 +15,7 @@ from loopfold.training.options import RunOptions
 PERMUTATIONS, MAX_PERMUTATIONS = 4, 1024
 
 
-class TrainTable(RunOptions):
+class TrainTable(SetOptions, RunOptions):
     """Pretrain a table learner on synthetic tables."""
 
     defaults = vars(RECIPE) | {"batch_size": f"{RECIPE.batch_size} bundles of tables"}
@@ -24,7 +25,7 @@ class TrainTable(RunOptions):
     examples: Annotated[int, Between(2, 8192)] = option("The most known rows in a table.", EXAMPLES)
 
 
-class Table(Options, kw_only=False):
+class Table(PluginOptions, kw_only=False):
     """Predict a column of a table, or say how well it can be predicted. Nothing is trained."""
 
     file: Path = argument("A CSV, TSV, workbook, JSON or Parquet file with the rows to learn from.")

@@ -15,6 +15,7 @@ from loopfold.data.text.store import (
     name_files,
     open_store,
 )
+from loopfold.data.text.token_files import is_token_file
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.progress import progress
@@ -56,6 +57,12 @@ class Corpus:
         self.train = _without(find_files(options.data, skip=[options.out]), self.valid)
         name = options.tokenizer or "bpe"
         self.tokenizer = tokenizer or (None if name == "bpe" else given_tokenizer(name))
+        for path in () if self.tokenizer else (*self.train, *self.valid):
+            require(
+                not is_token_file(path, options.field),
+                f"{path} holds token ids; give the --tokenizer that made them",
+            )
+        self.bpe_files = self.train
         if self.tokenizer and name != "bytes":  # known by its content, like the data
             name = hashlib.sha256(self.tokenizer.to_json().encode()).hexdigest()[:16]
         self.source = {
@@ -88,15 +95,17 @@ class Corpus:
         log.info("Tokenising %s.", name_files(train))
         with progress("tokenising", self.options.quiet) as report:
             tokenizer = self.tokenizer or train_bpe(
-                train, field, self.source["vocab_size"], encoding
+                self.bpe_files, field, self.source["vocab_size"], encoding
             )
             build_store(folder, tokenizer, train, self.valid, field, self.source, report, encoding)
 
 
-def require_tokenizer(store: Store, tokenizer: Tokenizer, folder: Path) -> None:
+def require_tokenizer(
+    store: Store, tokenizer: Tokenizer, folder: Path, owner: str = "the model's"
+) -> None:
     require(
         store.tokenizer.to_json() == tokenizer.to_json(),
-        f"{folder} was prepared with another tokenizer than the model's; give the text itself",
+        f"{folder} was prepared with another tokenizer than {owner}; give the text itself",
     )
 
 

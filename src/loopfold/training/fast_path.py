@@ -77,7 +77,7 @@ class FastPath:
             seconds = _seconds(objective, recipe, hardware, budget) if budget else 0
             compiles = has_triton and seconds >= COMPILE_FROM_SECONDS[objective.shapes]
         # The portable experts wait for the device, and collectives are not recorded.
-        has_experts = any(shape.experts for shape in objective.model.config.shapes)
+        has_experts = any(shape.experts for shape in objective.trunk.config.shapes)
         replays = suits and not world().is_distributed and (has_triton or not has_experts)
         return cls(objective, device, compiles, replays)
 
@@ -182,6 +182,6 @@ def _seconds(objective: Objective, recipe: Recipe, hardware: Hardware, budget: B
     """By the device's nominal speed, so that the same command always takes the same path."""
     if budget.minutes:
         return 60 * budget.minutes
-    config = objective.model.config
+    config = objective.trunk.config
     tokens = (budget.steps or 0) * recipe.batch_size * config.context / world().size
     return 3 * tokens * cost(config).macs_per_token / hardware.speed().macs_per_second

@@ -4,17 +4,17 @@ import logging
 
 import torch
 
-from loopfold.config.options import Result
+from loopfold.config.options import Result, takes
 from loopfold.files import write_record
 from loopfold.hardware import Hardware, has_bfloat16, out_of_memory
 from loopfold.kernels.expert_operator import path_name
 from loopfold.nn.trunk import Trunk
 from loopfold.progress import progress
-from loopfold.training.command_line import command_line
 from loopfold.training.distributed.group import lost_ranks, world
 from loopfold.training.job import Job
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.objective import Objective
+from loopfold.training.own_job import Fit, OwnJob
 from loopfold.training.probe import probe
 from loopfold.training.reporting import write_run_report
 from loopfold.training.run_folder import PROBE, REPORT, RunFolder, locked
@@ -26,10 +26,20 @@ log = logging.getLogger(__name__)
 PROBE_SECONDS, PROBE_SHARE = 10, 0.05  # other loop counts are scored for the longer of these
 
 
-def fit(job: Job) -> Result:
-    """Trains in the folder `job.options.out`, or resumes the run that is there."""
+@takes(Fit)
+def fit(options: Fit) -> Result:
+    """Trains an objective of your own in the folder `out`, or resumes the run that is there."""
+    job = OwnJob(options)
+    result = fit_job(job)
+    job.restore()
+    return result
+
+
+def fit_job(job: Job) -> Result:
+    """What `fit` and every command that trains have in common."""
     out = job.options.out
     paths = {"out": str(out), "report": str(out / REPORT)}
+    job.refuse_idle_settings()
     run = RunFolder.open(out, job.settings())
     if result := run.finished(job.budget, job.saves_tokenizer):
         log.info("%s has finished already. A longer budget would continue it.", out)
@@ -39,14 +49,14 @@ def fit(job: Job) -> Result:
     with locked(out):
         run = RunFolder.open(out, job.settings())  # again, now that no one else can change it
         entries = job.prepare(run)
-        entries |= {"settings": job.settings(), "command": command_line(job.repeatable_options())}
+        entries |= {"settings": job.settings(), "command": job.command()}
         torch.manual_seed(job.options.seed)
         objective = job.objective()
         at = Position() if objective is None else _train(job, objective, run, entries)
         result = job.result(run, objective, at)
         # The report goes first, since a run with a result is not touched again.
         entries["result"] = result
-        world().on_rank_zero(lambda: write_run_report(out, run.record | entries))
+        world().on_rank_zero(lambda: _report(run, entries))
         run.update(**entries)
     return paths | result
 
@@ -58,7 +68,8 @@ def _train(job: Job, objective: Objective, run: RunFolder, entries: Result) -> P
             module.recompute = options.recompute
     log.info("%s: %s.", job.describe(), _describe(hardware))
     updater = Updater(objective, job.recipe, hardware, job.micro_batch(), job.budget)
-    with lost_ranks(), out_of_memory(hardware.device, lambda: updater.micro_batch_size):
+    on_full_memory = out_of_memory(hardware.device, lambda: updater.micro_batch_size)
+    with lost_ranks(), on_full_memory, updater.meter.hook:
         loop = TrainingLoop(updater, run, job.budget, options)
         run.update(**entries, result=None)
         run.forget_probe()
@@ -74,6 +85,10 @@ def _probe(updater: Updater, run: RunFolder, at: Position) -> None:
     with updater.hardware.autocast():
         found = probe(objective, updater.micro_batch, at.valid[objective.metric], seconds)
     write_record(run.path / PROBE, found)
+
+
+def _report(run: RunFolder, entries: Result) -> None:
+    write_run_report(run.path, run.record | entries)
 
 
 def _describe(hardware: Hardware) -> str:

@@ -11,8 +11,10 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import field_types, override, to_plain
+from loopfold.config.settings import SetOptions, set_in_recipe
 from loopfold.errors import require
 from loopfold.hardware import Hardware
+from loopfold.training.command_line import command_line
 from loopfold.training.distributed.group import world
 from loopfold.training.loop import Position
 from loopfold.training.objective import Objective
@@ -31,6 +33,7 @@ class Job(ABC):
     # study lists them.
     choices: Mapping[str, Any] = {}
     saves_tokenizer = False
+    scores_passes = False  # whether its objective honours a halting gate and `Loop.pass_loss`
     prefers_float32 = False  # bfloat16 has too few digits for errors of a thousandth
 
     def __init__(self, options: RunOptions) -> None:
@@ -54,6 +57,12 @@ class Job(ABC):
             "recipe": to_plain(self.recipe),
         }
 
+    def refuse_idle_settings(self) -> None:
+        require(
+            self.scores_passes or not self.config.stages[-1].loop.scores_passes,
+            "this objective takes no halting gate or pass_loss; train lm and train reasoning do",
+        )
+
     def check(self) -> None:  # noqa: B027
         """Slow refusals, which a run that has finished is spared. It writes nothing."""
 
@@ -69,8 +78,13 @@ class Job(ABC):
         """The options that give this run on any machine."""
         return self.options
 
+    def command(self) -> str:
+        """The command line that gives this run. There is none for a config from Python."""
+        options = self.repeatable_options()
+        return "" if getattr(options, "config", None) else command_line(options)
+
     def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
-        config = objective.model.config
+        config = objective.trunk.config
         return {
             "layout": config.layout,
             "width": config.width,
@@ -92,6 +106,8 @@ class Job(ABC):
     def with_flags(self, recipe: Recipe) -> Recipe:
         given = {name: getattr(self.options, name) for name in field_types(RecipeOptions)}
         recipe = override(recipe, **given)
+        if isinstance(self.options, SetOptions):
+            recipe = set_in_recipe(recipe, self.options.settings)
         recipe.batch_per_rank(world().size)  # refused now, before any long work
         return recipe
 

@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,13 @@ import torch
 from loopfold.config.recipe import Budget
 from loopfold.data.text.windows import mix
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
-from loopfold.files import writing
 from loopfold.models.folder import write_model
 from loopfold.progress import ReportProgress, clock
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import local, whole
+from loopfold.training.loggers import loggers
 from loopfold.training.options import RunOptions
-from loopfold.training.run_folder import BOARD, RunFolder
+from loopfold.training.run_folder import RunFolder
 from loopfold.training.signals import deferred_signals
 from loopfold.training.speedometer import Speedometer
 from loopfold.training.update import PendingStep, Updater, read_results
@@ -73,7 +72,10 @@ class TrainingLoop:
         at, unlogged = self.at, []
         self.updater.objective.train()
         signal = 0
-        with deferred_signals() as received, self._tensorboard() as self.board:
+        with (
+            deferred_signals() as received,
+            loggers(self.options, self.run, at.step) as self.loggers,
+        ):
             self.speedometer.start(self._seconds())
             while self._progress() < 1 and not signal:
                 unlogged.append(self._step())
@@ -169,17 +171,8 @@ class TrainingLoop:
         where = {"step": at.step, "tokens": at.tokens, "seconds": round(at.seconds, 2)}
         entry = where | {"macs": at.macs} | values
         self.run.log(entry)
-        for name in entry.keys() - {"step"} if self.board else ():
-            self.board.add_scalar(name, float(entry[name]), at.step)
-
-    def _tensorboard(self) -> AbstractContextManager[Any]:
-        """What an earlier attempt logged past this step is hidden, as in metrics.jsonl."""
-        if not (self.options.tensorboard and world().is_rank_zero):
-            return nullcontext()
-        from torch.utils.tensorboard import SummaryWriter
-
-        with writing(self.run.path / BOARD):
-            return SummaryWriter(self.run.path / BOARD, purge_step=self.at.step + 1, flush_secs=10)
+        for logger in self.loggers:
+            logger(dict(entry))
 
     def _validate(self) -> None:
         at, objective, began = self.at, self.updater.objective, time.monotonic()

@@ -1,12 +1,15 @@
 """Muon (Jordan et al., 2024) for stacks of matrices, which torch's own does not take."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from loopfold.config.recipe import Recipe
+from loopfold.errors import require, require_range
 from loopfold.training.distributed.shards import is_sharded, local, own_shard, whole
 
 MOMENTUM = 0.95
@@ -31,13 +34,35 @@ class Muon(torch.optim.Optimizer):
     Steps are scaled to the size of AdamW's (Liu et al., 2025), so the two share a learning rate.
     """
 
-    def __init__(self, params: ParamsT, lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = Recipe.learning_rate,
+        weight_decay: float = Recipe.weight_decay,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        require_range("lr", lr, 0)
+        require_range("weight_decay", weight_decay, 0)
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration, which needs little precision
         self.found_inf: Tensor | None = None  # a scalar; where it is 1, a step changes nothing
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        for weight in param_group["params"]:
+            require(
+                weight.ndim in (2, 3),
+                "Muon takes matrices and stacks of them; give the weight of shape "
+                f"{list(weight.shape)} to another optimiser",
+            )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        self._step()
+        return loss
+
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def _step(self) -> None:
         for group in self.param_groups:
             taken = (
                 group["params"][0].new_ones(()) if self.found_inf is None else 1 - self.found_inf

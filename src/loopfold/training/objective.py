@@ -7,10 +7,12 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
+from loopfold.config.recipe import Recipe
 from loopfold.config.schedule import draw_loops
 from loopfold.data.text.windows import mix, permute
-from loopfold.models.base import Model
+from loopfold.errors import require
 from loopfold.nn.decoding.causal import evaluating
+from loopfold.nn.trunk import Trunk, trunk_of
 
 T = TypeVar("T")
 
@@ -19,7 +21,9 @@ T = TypeVar("T")
 class Loss:
     total: Tensor  # summed over the micro-batch
     count: Tensor | int  # what `total` is a sum over, such as tokens
-    penalty: Tensor  # trained on but not reported, such as a balancing loss; summed likewise
+    penalty: Tensor | float = (
+        0.0  # trained on but not reported, such as a balancing loss; a sum too
+    )
 
 
 class Objective(nn.Module, ABC):
@@ -36,13 +40,22 @@ class Objective(nn.Module, ABC):
     sweeps_loops = True  # whether the report scores it at other loop counts
     distinct_examples: int | None = None  # that it can train on, unless they never run out
 
-    def __init__(self, model: Model, batch_size: int, seed: int) -> None:
-        """`model` is the one that is saved. `batch_size` is over all ranks."""
+    def __init__(
+        self, model: nn.Module, batch_size: int = Recipe.batch_size, seed: int = 0
+    ) -> None:
+        """`model` holds a trunk, and is what is saved. `batch_size` is over all ranks.
+
+        `fit` replaces the batch size and the seed by any that it is given.
+        """
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
 
+    @property
+    def trunk(self) -> Trunk:
+        return trunk_of(self.model)
+
     def loops_at(self, step: int) -> tuple[int, ...]:
-        return draw_loops(self.model.config, mix(self.seed, step))
+        return draw_loops(self.trunk.config, mix(self.seed, step))
 
     def example_numbers(self, step: int, indices: range) -> range:
         """Counted from the start of the run."""
@@ -59,7 +72,12 @@ class Objective(nn.Module, ABC):
 
     def held_out_scores(self, micro_batch: int) -> dict[str, float]:
         with evaluating(self):
-            return self.validate(micro_batch)
+            scores = self.validate(micro_batch)
+        require(
+            isinstance(scores, dict) and self.metric in scores,
+            f"{type(self).__name__}.validate must return a dict with its metric, {self.metric!r}",
+        )
+        return {name: float(value) for name, value in scores.items()}
 
     def adjust_gradients(self) -> None:
         """Called once a step, when they are complete. They may be sharded."""

@@ -21,7 +21,7 @@ def build_optimizers(module: Objective, recipe: Recipe, muon_dtype: torch.dtype)
         for block in module.modules()
         if isinstance(block, Block) and recipe.optimizer == "muon"
         for name, weight in block.named_parameters()
-        if weight.ndim >= 2 and weight.requires_grad and not re.search("router|taps", name)
+        if weight.ndim in (2, 3) and weight.requires_grad and not re.search("router|taps", name)
     ]
     taken = set(matrices)
     rest = [w for w in module.parameters() if w.requires_grad and w not in taken]

@@ -1,13 +1,24 @@
 """The options that the training commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from loopfold.config.options import DEVICE, QUIET, FileOptions, Options, option, required
+from loopfold.config.model import ModelConfig
+from loopfold.config.options import (
+    DEVICE,
+    QUIET,
+    FileOptions,
+    Options,
+    PluginOptions,
+    keyword,
+    option,
+    required,
+)
 from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
 from loopfold.config.presets import PRESETS, preset_training
 from loopfold.config.recipe import Budget, Decay, Optimizer, Recipe
-from loopfold.config.records import Between, Count, Seed
+from loopfold.config.records import Between, Count, Seed, Weight
 from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.errors import require, require_extra
 
@@ -31,7 +42,7 @@ class RecipeOptions(Options):
     decay: Decay | None = option("Of the learning rate.")
 
 
-class RunOptions(RecipeOptions):
+class RunOptions(PluginOptions, RecipeOptions):
     group = "run"
 
     out: Path = required("The folder to write. The same command again resumes the run there.")
@@ -49,12 +60,15 @@ class RunOptions(RecipeOptions):
     save_every: Count | None = option("Steps between checkpoints.", unset="a tenth of the budget")
     log_every: Count = option("Steps between lines of metrics.jsonl.", 10)
     tensorboard: bool = option("Also log to OUT/tensorboard.", False)
+    wandb: str | None = option("Also log to this project of Weights & Biases.")
+    on_log: Callable[..., Any] | None = keyword("Is given each entry of metrics.jsonl, as a dict.")
     quiet: bool = option(QUIET, False)
 
     def check(self) -> None:
         super().check()
-        if self.tensorboard:
-            require_extra("tensorboard", "--tensorboard", "tensorboard")
+        for name in ("tensorboard", "wandb"):
+            if getattr(self, name):
+                require_extra(name, f"--{name}", name)
 
     def budget(self, default: Budget | None = None) -> Budget:
         if self.steps is None and self.minutes is None:
@@ -94,7 +108,9 @@ class TextOptions(FileOptions):
 
 
 class CorpusOptions(TextOptions):
-    data: tuple[Path, ...] = required("Text, JSON Lines or Parquet files, or folders of them.")
+    data: tuple[Path, ...] = required(
+        "Text, JSON Lines, Parquet or token files, or folders of them."
+    )
     out: Path = required("The folder to write.")
     quiet: bool = option(QUIET, False)
 
@@ -103,5 +119,18 @@ class CorpusOptions(TextOptions):
         require(self.data, "no data is given; name at least one file or folder in --data")
 
 
-class TextRunOptions(ModelOptions, NewRunOptions, CorpusOptions):
-    pass
+class MixtureOptions(Options):
+    weights: tuple[Weight, ...] = option(
+        "The share of the rows for each path in --data.", (), unset="by their sizes"
+    )
+
+
+class TextRunOptions(ModelOptions, NewRunOptions, MixtureOptions, CorpusOptions):
+    config: ModelConfig | None = keyword("The model, in place of a layout or a preset.")
+
+    def check(self) -> None:
+        super().check()
+        require(
+            self.config is None or (self.layout, self.preset) == (None, None),
+            "a config is the whole model; leave out the layout and the preset",
+        )

@@ -16,6 +16,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import loop_counts
 from loopfold.errors import LoopfoldError
 from loopfold.nn.stage import Discarded, Trace, VisitRecord
+from loopfold.nn.trunk import named_arguments
 from loopfold.training.objective import Objective
 
 MAX_ROUTED_VISITS = 96
@@ -23,10 +24,10 @@ MAX_ROUTED_VISITS = 96
 
 def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict[str, Any]:
     """`score` is the last validation's. No further loop count is begun after `seconds`."""
-    visits = _Visits(objective.model.config)
+    visits = _Visits(objective.trunk.config)
     # Only the first forward call is traced, and the states of its passes are not kept.
     trace = Trace(visits, Discarded())
-    stop = objective.model.trunk.register_forward_hook(_stop)
+    stop = objective.trunk.register_forward_hook(_stop)
     with suppress(_Seen), stop, _steered(objective, trace=trace):
         objective.held_out_scores(rows)
     end = time.monotonic() + seconds
@@ -41,14 +42,15 @@ def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict
 
 
 def _by_loops(objective: Objective, rows: int, score: float, end: float) -> list[list[float]]:
-    written = loop_counts(objective.model.config, None)
+    written = loop_counts(objective.trunk.config, None)
     if not (written and objective.sweeps_loops):
         return []
     most = max(written)
     scores = {most: score} if min(written) == most else {}
     for count in (1, 2 * most, max(1, most // 2), most, 3 * most // 2):
         if count not in scores and (len(scores) < 2 or time.monotonic() < end):
-            with suppress(LoopfoldError), _steered(objective, loops=count):  # past the limits
+            # A count may be past the limits, or too few for an objective that reads given passes.
+            with suppress(LoopfoldError, LookupError), _steered(objective, loops=count):
                 scores[count] = objective.held_out_scores(rows)[objective.metric]
     return [[count, value] for count, value in sorted(scores.items()) if math.isfinite(value)]
 
@@ -56,9 +58,9 @@ def _by_loops(objective: Objective, rows: int, score: float, end: float) -> list
 @contextmanager
 def _steered(objective: Objective, **keywords: Any) -> Iterator[None]:
     def steer(trunk: Any, arguments: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return arguments, given | keywords
+        return (), named_arguments(arguments, given) | keywords
 
-    with objective.model.trunk.register_forward_pre_hook(steer, with_kwargs=True):
+    with objective.trunk.register_forward_pre_hook(steer, with_kwargs=True):
         yield
 
 
@@ -85,8 +87,8 @@ class _Visits(list[VisitRecord]):
         stage: Any = self.config.stages[step.stage]
         for router, route in routes.items() if self.routed <= MAX_ROUTED_VISITS else ():
             part = stage.feed_forward if router == "feed_forward" else stage.attention
-            if part.experts == part.active:
-                continue  # all are always chosen
+            if getattr(part, "experts", None) == getattr(part, "active", None):
+                continue  # all are always chosen, or a user's part does not say how many it has
             experts = route.chosen.shape[2] * part.experts
             counts = torch.bincount(_real(route.chosen, real).flatten(), minlength=experts)
             load = [round(count, 3) for count in (counts / counts.float().mean()).tolist()]

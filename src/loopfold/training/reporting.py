@@ -4,19 +4,29 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
 from loopfold.errors import require
 from loopfold.files import read_record, write_text
 from loopfold.models.folder import CONFIG, read_config
-from loopfold.report.page import Run, run_page, study_page
+from loopfold.report.html import as_html
+from loopfold.report.page import Run, ladder_page, run_page, study_page
 from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, RunFolder
 
 
-def write_run_report(folder: Path, record: dict[str, Any]) -> None:
-    write_text(folder / REPORT, run_page(_run(folder, record)))
+def write_run_report(folder: Path, record: dict[str, Any]) -> Element:
+    return _written(folder, run_page(_run(folder, record)))
 
 
-def write_study_report(folder: Path, record: dict[str, Any]) -> None:
+def write_ladder_report(folder: Path, record: dict[str, Any]) -> Element:
+    require(
+        record["result"]["budgets"],
+        f"{folder} has finished no budget yet; run its command again, and then report",
+    )
+    return _written(folder, ladder_page(record["result"], record["command"]))
+
+
+def write_study_report(folder: Path, record: dict[str, Any]) -> Element:
     runs = {
         row["layout"]: [
             _run(folder / name, RunFolder(folder / name).record)
@@ -25,7 +35,13 @@ def write_study_report(folder: Path, record: dict[str, Any]) -> None:
         ]
         for row in record["result"]["ranking"]
     }
-    write_text(folder / REPORT, study_page(record["result"], runs, record["command"]))
+    is_timed = bool(record["settings"].get("minutes"))
+    return _written(folder, study_page(record["result"], runs, record["command"], is_timed))
+
+
+def _written(folder: Path, page: Element) -> Element:
+    write_text(folder / REPORT, as_html(page))
+    return page
 
 
 def _run(folder: Path, record: dict[str, Any]) -> Run:

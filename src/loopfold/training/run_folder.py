@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from loopfold.config.recipe import Budget
-from loopfold.config.records import differences
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import convert, differences, to_plain
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import make_folder, read_record, remove_partials, write_record, writing
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
@@ -19,15 +20,18 @@ from loopfold.training.distributed.group import world
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study.json"
-LOCK = ".lock"
+LADDER, LOCK = "ladder.json", ".lock"
 SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 
+_RECORDS = {"model": ModelConfig, "recipe": Recipe}
 _SPENT = {"steps": int, "seconds": int | float}
 _SHAPE = {
     "settings": {"model?": dict, "recipe?": dict},
     "result?": _SPENT | {"budget?": _SPENT},
     "command?": str,
     "store?": str,
+    "stores?": [str],
+    "sources?": [str],
     "held_out?": [str],
 }
 
@@ -75,7 +79,7 @@ def _acquire(lock: BaseFileLock, folder: Path) -> None:
 
 
 def require_no_model(folder: Path) -> None:
-    for name in (CONFIG, WEIGHTS, TOKENIZER, METRICS, CHECKPOINTS, REPORT, STUDY):
+    for name in (CONFIG, WEIGHTS, TOKENIZER, METRICS, CHECKPOINTS, REPORT, STUDY, LADDER):
         require(
             not (folder / name).exists(),
             f"{folder} already has a {name}, which would be overwritten; use another --out",
@@ -83,9 +87,12 @@ def require_no_model(folder: Path) -> None:
 
 
 def require_unchanged(stored: dict[str, Any], settings: dict[str, Any], holder: str) -> None:
+    stored = stored | {
+        name: _with_new_fields(name, stored[name]) for name in _RECORDS if name in stored
+    }
     changes = [
         f"{name} (its content differs)"
-        if name in ("data", "valid", "test", "source", "init")
+        if name.rpartition(".")[2] in ("data", "valid", "test", "source") or name == "init"
         else f"{name} ({old!r:.40} then, {new!r:.40} now)"
         for name, old, new in differences({name: stored.get(name) for name in settings}, settings)
     ]
@@ -94,6 +101,13 @@ def require_unchanged(stored: dict[str, Any], settings: dict[str, Any], holder: 
         f"{holder} with another {', '.join(changes[:3])}; repeat its settings to resume it, or "
         "use another --out",
     )
+
+
+def _with_new_fields(name: str, plain: Any) -> Any:
+    """An earlier release stored fewer fields, and the defaults of the rest mean what it did."""
+    with suppress(LoopfoldError):
+        return to_plain(convert(_RECORDS[name], plain, name))
+    return plain
 
 
 class RunFolder:

@@ -12,14 +12,14 @@ import torch
 from loopfold.config import sizing
 from loopfold.config.model import MAX_WIDTH, ModelConfig
 from loopfold.config.options import Result
-from loopfold.config.overrides import DEFAULT_VOCABULARY, from_layout, from_preset
+from loopfold.config.overrides import DEFAULT_VOCABULARY, from_config, from_layout, from_preset
 from loopfold.config.presets import preset, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import convert
-from loopfold.data.text.store import Store
+from loopfold.config.settings import set_in_model
+from loopfold.data.text.mixture import Mixture, by_source
 from loopfold.errors import require_range
 from loopfold.models.folder import read_config
-from loopfold.training.corpus import Corpus
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.job import Job
@@ -27,6 +27,7 @@ from loopfold.training.loop import Position
 from loopfold.training.objective import Objective
 from loopfold.training.options import TextRunOptions
 from loopfold.training.run_folder import RECORD, RunFolder
+from loopfold.training.sources import Sources
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class TextJob(Job):
         """A layout's or a preset's config as this command's kind of model."""
 
     @abstractmethod
-    def objective_on(self, store: Store) -> Objective: ...
+    def objective_on(self, mixture: Mixture) -> Objective: ...
 
     def default_context(self) -> int:
         return sizing.derive_context(self.speed, self.budget)
@@ -71,31 +72,41 @@ class TextJob(Job):
     def default_rate(self) -> float:
         return sizing.derive_rate(self.default_recipe, self.speed, self.config.width)
 
-    def vocabulary(self, store: Store) -> int:
-        return store.tokenizer.size
+    def vocabulary(self, mixture: Mixture) -> int:
+        return mixture.tokenizer.size
 
     @cached_property
-    def corpus(self) -> Corpus:
-        name = self.options.preset
-        return Corpus(self.options, preset(name).vocab_size if name else DEFAULT_VOCABULARY)
+    def sources(self) -> Sources:
+        options = self.options
+        given = preset(options.preset) if options.preset else options.config
+        return Sources(options, (given and given.vocab_size) or DEFAULT_VOCABULARY)
 
     def settings(self) -> Result:
-        return self.corpus.source | super().settings()
+        return self.sources.source | super().settings()
 
     def prepare(self, run: RunFolder) -> Result:
-        self.store, ready = self.corpus.store(run.tokens), self.corpus.ready
-        self.size_for(self.store, torch.get_num_threads())
-        return {"store": str(ready.resolve()) if ready else run.tokens.name}
+        self.mixture = self.sources.mixture(run.tokens)
+        self.size_for(self.mixture, torch.get_num_threads())
+        stores = [
+            str(folder.resolve() if corpus.ready else folder.relative_to(run.path))
+            for corpus, folder in zip(
+                self.sources.corpora, self.sources.folders(run.tokens), strict=True
+            )
+        ]
+        if len(stores) == 1:
+            return {"store": stores[0]}
+        return {"stores": stores, "sources": self.sources.names}
 
-    def size_for(self, store: Store, threads: int) -> None:
+    def size_for(self, mixture: Mixture, threads: int) -> None:
         config_at = partial(
-            self.config_at, vocab_size=self.vocabulary(store), end_token=store.tokenizer.end
+            self.config_at, vocab_size=self.vocabulary(mixture), end_token=mixture.tokenizer.end
         )
-        width = self.earlier.width if self.earlier else self.options.width
+        given = self.earlier or self.options.config
+        width = given.width if given else self.options.width
         if width is None:
             batch_size, speed = self.recipe.batch_size, self.hardware.speed(threads)
             width = sizing.derive_width(
-                config_at, self.budget, batch_size, len(store.train), speed, world().size
+                config_at, self.budget, batch_size, mixture.train_tokens, speed, world().size
             )
         self.config = config_at(world().broadcast(width))
         self.recipe = self._recipe()
@@ -105,15 +116,17 @@ class TextJob(Job):
         options = self.filled_options(width)
         if options.preset is not None:
             config = from_preset(options.preset, options, vocab_size)
+        elif options.config is not None:
+            config = from_config(options.config, options, vocab_size)
         else:
             assert options.layout is not None and options.width is not None
             config = from_layout(options.layout, options, options.width, vocab_size)
-        return self.adapted(replace(config, end_token=end_token))
+        return set_in_model(self.adapted(replace(config, end_token=end_token)), options.settings)
 
     def filled_options(self, width: int) -> TextRunOptions:
-        """With a layout, a width and a context, unless there is a preset."""
+        """With a layout, a width and a context, unless there is a preset or a config."""
         options = self.options
-        if options.preset is not None:
+        if options.preset is not None or options.config is not None:
             return options
         width = width if options.width is None else options.width
         require_range("width", width, 2, MAX_WIDTH)
@@ -128,21 +141,21 @@ class TextJob(Job):
 
     def objective(self) -> Objective:
         with building_own_shards() if self.hardware.shard else nullcontext():
-            return self.objective_on(self.store)
+            return self.objective_on(self.mixture)
 
     def describe(self) -> str:
         step = f"{self.recipe.batch_size} sequences of {self.largest()[1]} at a step"
-        return f"Training {self.model_name} on {len(self.store.train):,} tokens, {step}"
+        return f"Training {self.model_name} on {self.mixture.train_tokens:,} tokens, {step}"
 
     def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
-        metric, epochs = self.metrics[0], at.tokens / len(self.store.train)
+        metric, epochs = self.metrics[0], at.tokens / self.mixture.train_tokens
         if at.best[metric] < 0.98 * at.valid[metric] and epochs > 1:
             log.warning(
                 f"The held-out score was better at step {at.best['step']}, and that model is in "
                 f"{run.best}. The run read its text {epochs:.0f} times; more text or a shorter "
                 "budget would help."
             )
-        return super().result(run, objective, at)
+        return super().result(run, objective, at) | by_source(at.valid, metric)
 
     def _recipe(self) -> Recipe:
         """A flag overrides the stored recipe, and that overrides the preset's or the device's."""

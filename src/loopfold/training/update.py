@@ -24,7 +24,7 @@ from loopfold.training.distributed.parallel import parallel
 from loopfold.training.distributed.shards import local
 from loopfold.training.fast_path import FastPath, Outcome, StepInputs
 from loopfold.training.meter import Meter
-from loopfold.training.objective import Objective
+from loopfold.training.objective import Loss, Objective
 from loopfold.training.optimizers import build_optimizers, step_unless
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class Updater:
         self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
         muon_dtype = torch.bfloat16 if has_bfloat16(hardware.device) else torch.float32
         self.optimizers = build_optimizers(objective, recipe, muon_dtype)
-        self.meter = Meter(objective.model.trunk)
+        self.meter = Meter(objective.trunk)
         self.path = FastPath.choose(objective, recipe, hardware, budget)
         self._prefetched: dict[int, list[Any]] = {}  # by step
         self._in_flight: deque[torch.cuda.Event] = deque()
@@ -181,6 +181,10 @@ class Updater:
 
     def _losses(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | int]:
         loss = self.objective(batch)
+        require(
+            isinstance(loss, Loss) and loss.total.ndim == 0,
+            "an objective's forward must return Loss(total, count), with a scalar total",
+        )
         return loss.total + loss.penalty, loss.total.detach(), loss.count
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,25 +2,28 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from loopfold.commands.options import Compare
 from loopfold.config.layout import parse_layout
+from loopfold.config.model import ModelConfig
 from loopfold.config.overrides import mark_needed_by
 from loopfold.config.presets import names_preset, preset
-from loopfold.config.records import field_types
+from loopfold.config.records import convert, field_types
+from loopfold.config.settings import is_config_field
 from loopfold.errors import LoopfoldError, flag, require, suggest
 from loopfold.training.options import CorpusOptions, RecipeOptions, RunOptions
 
 MAX_FOLDER_NAME = 80
+_COMMA = re.compile(r",(?![^\[]*\])")  # but not within a list, as in recipe.betas=[0.9,0.95]
 STUDY_ONLY = {"layouts", "objective", "match", "tolerance", "seeds", "tune", "tune_share"}
-STUDY_ONLY |= {"test", "workers", "out", "seed", "minutes", "steps", "quiet"}
+STUDY_ONLY |= {"test", "workers", "out", "seed", "minutes", "steps", "quiet", "budgets"}
 # These make up the data, the budget and the machine, which all layouts must have alike.
 _COMMON = {*field_types(CorpusOptions), *field_types(RunOptions), "task", "dims", "examples"}
-_COMMON |= {"hold_out", "max_length", "symbols", "layout", "preset", "init"}
+_COMMON |= {"hold_out", "max_length", "symbols", "layout", "preset", "config", "init", "weights"}
 _COMMON -= {*field_types(RecipeOptions), "recompute", "micro_batch"}
 
 
@@ -29,6 +32,11 @@ class Entry:
     name: str
     keywords: dict[str, Any]
     own: frozenset[str]  # the keywords that it carries itself, which the study leaves alone
+    is_typed: bool = True  # its name is its layout, and not a key of the user's
+
+    @property
+    def has_own_width(self) -> bool:
+        return bool({"preset", "config"} & self.keywords.keys())
 
     def given(self, **keywords: Any) -> "Entry":
         return replace(self, keywords=self.keywords | keywords)
@@ -37,7 +45,10 @@ class Entry:
     def folder(self) -> str:
         plain = re.sub(r"[^a-z0-9,=.+-]", "_", self.name)
         digest = hashlib.sha256(self.name.encode(errors="replace")).hexdigest()[:8]
-        return plain if len(plain) <= MAX_FOLDER_NAME else f"{plain[:MAX_FOLDER_NAME]}-{digest}"
+        is_told_apart = self.is_typed or re.fullmatch("[a-z0-9][a-z0-9_-]*", self.name)
+        if is_told_apart and len(plain) <= MAX_FOLDER_NAME:
+            return plain
+        return f"{plain[:MAX_FOLDER_NAME]}-{digest}"
 
     @contextmanager
     def named(self) -> Iterator[None]:
@@ -57,63 +68,108 @@ def entries_of(options: Compare, train_options: type) -> list[Entry]:
     }
     for name in shared:
         require(name in known, f"--objective {options.objective} takes no {flag(name)}")
-    entries = [
-        _entry(text, shared, [n for n in known if n not in _COMMON]) for text in options.layouts
-    ]
+    allowed = [name for name in known if name not in _COMMON and name != "set"]
+    if isinstance(options.layouts, Mapping):
+        entries = [
+            replace(_entry(given, shared, allowed), name=name, is_typed=False)
+            for name, given in _checked(options.layouts).items()
+        ]
+    else:
+        entries = [_entry(given, shared, allowed) for given in options.layouts]
     for entry in entries:
         require(
             sum(entry.name == other.name for other in entries) == 1,
             f"{entry.name} is given twice; for more runs of it, raise --seeds",
         )
-        require(
-            "preset" in known or "preset" not in entry.keywords,
-            f"--objective {options.objective} takes layouts, not a preset such as {entry.name}",
-        )
+        for name in {"preset", "config"} & entry.keywords.keys():
+            require(
+                name in known,
+                f"--objective {options.objective} takes layouts, not a {name} such as {entry.name}",
+            )
     for name in shared:
         require(
             name == "width" or any(name in entry.keywords for entry in entries),
             f"{flag(name)} needs a layout with {mark_needed_by(name) or 'several stages'}, and "
             "there is none",
         )
+    for text in options.set:
+        require(
+            any(_path(text) in map(_path, entry.keywords.get("set", ())) for entry in entries),
+            f"--set {text} needs a layout with x, and there is none",
+        )
     return entries
 
 
-def _entry(text: str, shared: dict[str, Any], allowed: Sequence[str]) -> Entry:
+def _checked(named: Mapping[Any, Any]) -> dict[str, str | ModelConfig]:
+    for name in named:
+        require(
+            isinstance(name, str) and name.strip(),
+            f"a layout's name must be text, not {name!r:.40}",
+        )
+    return {name: convert(str | ModelConfig, given, name) for name, given in named.items()}
+
+
+def _entry(given: str | ModelConfig, shared: dict[str, Any], allowed: Sequence[str]) -> Entry:
     """A shared flag goes only to the layouts that have the stage which it is for."""
-    head, *settings = (part.strip() for part in text.lower().strip().rstrip(",").split(","))
-    is_preset = names_preset(head)
-    layout = preset(head).layout if is_preset else "-".join(map(str, parse_layout(head)))
+    own: dict[str, Any] = {}
+    model: dict[str, Any]
+    if isinstance(given, ModelConfig):
+        head, layout, model = given.layout, given.layout, {"config": given}
+    else:
+        head, *typed = _COMMA.split(given.lower().strip().rstrip(","))
+        head, own = head.strip(), _own(typed, given, allowed)
+        if names_preset(head):
+            layout, model = preset(head).layout, {"preset": head}
+        else:
+            head = layout = "-".join(map(str, parse_layout(head)))
+            model = {"layout": layout}
+    name = ",".join([head, *(f"{flag(name)[2:]}={value}".lower() for name, value in own.items())])
+    passed_over = (
+        {"width", "outer"} if "layout" not in model else set() if "-" in layout else {"outer"}
+    )
+    fitting = {
+        name: value
+        for name, value in shared.items()
+        if mark_needed_by(name) in layout and name not in {"set", *passed_over}
+    }
+    paths = {name: own.pop(name) for name in list(own) if name not in allowed}
+    settings = [
+        text
+        for text in shared.get("set", ())
+        if _path(text) not in paths and ("x" in layout or not _path(text).startswith("loop."))
+    ]
+    settings += [f"{path}={value}" for path, value in paths.items()]
+    keywords = model | fitting | own | ({"set": tuple(settings)} if settings else {})
+    rate = ["learning_rate"] if "recipe.learning_rate" in map(_path, settings) else []
+    return Entry(name, keywords, frozenset([*own, *rate]))
+
+
+def _own(settings: Sequence[str], text: str, allowed: Sequence[str]) -> dict[str, Any]:
+    """By the name of a flag, or the path of a field."""
     own: dict[str, Any] = {}
     for setting in settings:
         name, equals, value = (part.strip() for part in setting.partition("="))
-        name = name.lstrip("-").replace("-", "_")
+        name = _path(name.lstrip("-"))
         require(
             equals and value,
             f"{text!r:.80}: put spaces between layouts, and write a layout's own flags as in "
             "2x2e,experts=8,norm-placement=pre",
         )
         require(
-            name not in _COMMON,
+            name not in _COMMON or name == "init",
             f"{text!r:.80}: all layouts share their {name}, so it cannot be set for one",
         )
         require(
-            name in allowed,
+            name in allowed or "." in name or is_config_field(name),
             f"{text!r:.80}: unknown flag {flag(name)}; {suggest(flag(name), map(flag, allowed))}",
         )
         require(name not in own, f"{text!r:.80}: {name} is given twice")
         own[name] = _value(value)
-    head = head if is_preset else layout
-    passed_over = {"width", "outer"} if is_preset else set() if "-" in layout else {"outer"}
-    fitting = {
-        name: value
-        for name, value in shared.items()
-        if mark_needed_by(name) in layout and name not in passed_over
-    }
-    return Entry(
-        ",".join([head, *(f"{flag(name)[2:]}={value}".lower() for name, value in own.items())]),
-        {"preset" if is_preset else "layout": head, **fitting, **own},
-        frozenset(own),
-    )
+    return own
+
+
+def _path(setting: str) -> str:
+    return setting.partition("=")[0].strip().replace("-", "_")
 
 
 def _value(text: str) -> Any:

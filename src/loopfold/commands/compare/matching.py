@@ -71,8 +71,10 @@ def matched(entry: Entry, build: Callable[[Entry], ModelConfig], goal: Goal) -> 
 def _free(entry: Entry, config: ModelConfig, match: str) -> dict[str, Sequence[int]]:
     free: dict[str, Sequence[int]] = {}
     active = [part.active or 1 for part in experts_of(config)]
-    if active and match == "parameters" and "experts" not in entry.keywords and config.vocab_size:
+    is_set = any(".experts" in text for text in entry.keywords.get("set", ()))
+    is_open = not is_set and "experts" not in entry.keywords
+    if active and match == "parameters" and is_open and config.vocab_size:
         free["experts"] = range(max(active) + 1, MAX_SIZE)
-    if "width" not in entry.own and "preset" not in entry.keywords:
+    if "width" not in entry.own and not entry.has_own_width:
         free["width"] = range(MIN_WIDTH, MAX_WIDTH + 1, 2)
     return free

@@ -18,6 +18,12 @@ def best_rate(trials: Trials) -> float:
     return min(sorted(trials), key=lambda rate: _or_worst(trials[rate]))
 
 
+def is_bracketed(trials: Trials) -> bool:
+    """Whether a lower and a higher rate than the best one have both been tried."""
+    scores = [_or_worst(trials[rate]) for rate in sorted(trials)]
+    return min(scores[1:-1], default=math.inf) == min(scores, default=0) < math.inf
+
+
 def next_rate(trials: Trials, first: float) -> float:
     """Halves or doubles towards better scores, and then narrows the wider gap beside the best."""
     if not trials:

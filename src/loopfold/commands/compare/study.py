@@ -1,4 +1,4 @@
-"""`loopfold compare`"""
+"""One study: several layouts, tuned and trained on equal terms at one budget."""
 
 import logging
 import math
@@ -18,40 +18,37 @@ from loopfold.commands.compare.workers import RunRequest, run_all
 from loopfold.commands.options import OBJECTIVES, STUDY_STEPS, Compare
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Result, takes
+from loopfold.config.options import Result
+from loopfold.config.overrides import DEFAULT_VOCABULARY
 from loopfold.config.recipe import Budget
-from loopfold.config.records import field_types, to_plain
+from loopfold.config.records import to_plain
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.data.text.documents import read_pieces
-from loopfold.data.text.store import Store
+from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.token_files import is_token_file
 from loopfold.errors import require
 from loopfold.files import read_record, write_record
 from loopfold.icl.openml import find_tables
-from loopfold.launch import launched_rank
 from loopfold.progress import clock
 from loopfold.report.standings import summary
 from loopfold.report.text import format_number
 from loopfold.training.command_line import command_line
-from loopfold.training.corpus import Corpus
 from loopfold.training.job import Job, hardware_of
-from loopfold.training.options import CorpusOptions, TextOptions
 from loopfold.training.reporting import write_study_report
 from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
+from loopfold.training.sources import Sources
 from loopfold.training.text_job import TextJob
 
 log = logging.getLogger(__name__)
 
 
-@takes(Compare)
-def compare(options: Compare) -> Result:
-    """Trains and ranks the layouts in the folder `out`, or resumes the study that is there."""
-    require(launched_rank() is None, "compare does not run under torchrun; give it --workers")
-    return _Study(options).run()
+MORE_TRIALS = 5  # beyond --tune, while the best rate is the lowest or the highest tried
 
 
-class _Study:
-    def __init__(self, options: Compare) -> None:
-        """Refuses what it can before the text is tokenised or anything is written."""
+class Study:
+    def __init__(self, options: Compare, home: Path | None = None) -> None:
+        """Refuses what it can before anything is written. Tokens go to `home`, if that is given."""
+        self.home = home or options.out
         self.options, command = options, OBJECTIVES[options.objective]
         self.job_class, self.options_class = command.job_class(), command.options_class()
         self.metric = self.job_class.metrics[0]
@@ -73,16 +70,28 @@ class _Study:
             f"with more workers than threads, the last runs would have more of the machine; give "
             f"--workers {runs}, or at most {torch.get_num_threads()}",
         )
-        self.store: Store | None = None
+        self.mixture: Mixture | None = None
+        self.first_rates: dict[str, float] = {}  # by layout: where its tuning starts
         self.record: dict[str, Any] = {"entries": {}}
         self.jobs: dict[str, Job] = {}
-        self.corpus = self._corpus() if issubclass(self.job_class, TextJob) else None
+        configs = (entry.keywords["config"] for entry in self.entries if "config" in entry.keywords)
+        self.given: ModelConfig | None = next(configs, None)  # layouts take its sizes
+        if self.given:
+            self.entries = [
+                entry
+                if entry.has_own_width or "context" in entry.keywords
+                else entry.given(context=self.given.context)
+                for entry in self.entries
+            ]
+        self.sources = self._sources() if issubclass(self.job_class, TextJob) else None
         for entry in self.entries:
             with entry.named():
-                self._job(entry)
+                self._job(entry).refuse_idle_settings()
         self.test = self._test_files()
         data = (
-            self.corpus.source if self.corpus else {"data": fingerprint(find_tables(options.data))}
+            self.sources.source
+            if self.sources
+            else {"data": fingerprint(find_tables(options.data))}
         )
         self.settings = data | {
             "test": fingerprint(self.test) if self.test else None,
@@ -100,13 +109,12 @@ class _Study:
         options = self.options
         with locked(options.out):
             self.record = self._read()  # again, now that no one else can change it
-            if self.corpus:
-                self._tokenise(self.corpus)
+            if self.sources:
+                self._tokenise(self.sources)
             self._size()
             self._register()
             self._announce()
-            for number in range(options.tune):
-                due = [entry for entry in self._tuned() if len(self._trials(entry)) == number]
+            while due := list(filter(self._needs_trial, self._tuned())):
                 self._run_all([self._trial(entry, self._next_rate(entry)) for entry in due])
             # Seed by seed, so that a machine whose speed drifts treats all layouts alike.
             self._run_all([self._final(e, seed) for seed in self._seeds() for e in self.entries])
@@ -116,22 +124,21 @@ class _Study:
         result |= self.record["result"]
         return result | {"summary": summary(result)}
 
-    def _corpus(self) -> Corpus:
-        given = {name: getattr(self.options, name) for name in field_types(CorpusOptions)}
-        return Corpus(CorpusOptions(**given))
+    def _sources(self) -> Sources:
+        vocabulary = (self.given and self.given.vocab_size) or DEFAULT_VOCABULARY
+        return Sources(replace(self.options, out=self.home), vocabulary)
 
     def _test_files(self) -> list[Path]:
-        files = find_files(self.options.test, skip=[self.options.out])
-        corpus = self.corpus
-        used = [*corpus.train, *corpus.valid] if corpus and not corpus.ready else []
-        seen = {path.resolve() for path in used}
+        files = find_files(self.options.test, skip=[self.home])
+        seen = {path.resolve() for path in (self.sources.files if self.sources else ())}
         for path in files:
             require(
                 path.resolve() not in seen,
                 f"{path} is in --test, so keep it out of --data and --valid",
             )
         # A bad file is refused now, and not after a run.
-        deque(read_pieces(files, self.options.field, self.options.encoding), maxlen=0)
+        texts = [path for path in files if not is_token_file(path, self.options.field)]
+        deque(read_pieces(texts, self.options.field, self.options.encoding), maxlen=0)
         return files
 
     def _read(self) -> dict[str, Any]:
@@ -147,32 +154,32 @@ class _Study:
         require_unchanged(record["settings"], self.settings, f"{self.options.out} holds a study")
         return record
 
-    def _tokenise(self, corpus: Corpus) -> None:
-        folder = corpus.ready or self.options.out / "tokens"
-        self.store = corpus.store(folder)
-        done: dict[str, Any] = dict.fromkeys(field_types(TextOptions))
-        done |= {"data": folder, "valid": ()}
-        self.entries = [entry.given(**done) for entry in self.entries]
+    def _tokenise(self, sources: Sources) -> None:
+        self.mixture = sources.mixture(self.home / "tokens")
+        prepared = sources.as_prepared(self.home / "tokens")
+        self.entries = [entry.given(**prepared) for entry in self.entries]
 
     def _job(self, entry: Entry) -> Job:
         """It refuses what `train` would, and knows what `train` would build."""
         options = self.options_class(
             out=self.options.out, **entry.keywords, **to_plain(self.budget)
         )
-        if self.corpus is None:
+        if self.sources is None:
             return self.job_class(options)
         job = self.job_class(options, self.record["entries"].get(entry.name, {}))
-        if self.store:
-            job.size_for(self.store, self.threads)
+        if self.mixture:
+            job.size_for(self.mixture, self.threads)
         return job
 
     def _size(self) -> None:
         """All take the first layout's width, and then its parameters or MACs if they are to."""
         options, first = self.options, self.entries[0]
-        width = options.width or self.record.get("width") or self._config(first).width
+        width = (
+            options.width or self.record.get("width") or (self.given or self._config(first)).width
+        )
         self.record["width"] = width
         self.entries = [
-            entry if {"width", "preset"} & entry.keywords.keys() else entry.given(width=width)
+            entry if entry.has_own_width or "width" in entry.keywords else entry.given(width=width)
             for entry in self.entries
         ]
         if options.matched in UNITS:
@@ -223,8 +230,16 @@ class _Study:
             if folder.startswith(start)
         }
 
+    def _needs_trial(self, entry: Entry) -> bool:
+        """Once a layout's runs have begun, its rate stands."""
+        trials, tune = self._trials(entry), self.options.tune
+        if not tune or (self.options.out / "runs" / entry.folder).exists():
+            return False
+        return len(trials) < tune + (0 if ranking.is_bracketed(trials) else MORE_TRIALS)
+
     def _next_rate(self, entry: Entry) -> float:
-        return ranking.next_rate(self._trials(entry), self.jobs[entry.name].recipe.learning_rate)
+        first = self.first_rates.get(entry.name, self.jobs[entry.name].recipe.learning_rate)
+        return ranking.next_rate(self._trials(entry), first)
 
     def _rate(self, entry: Entry) -> float:
         trials = self._trials(entry)
@@ -247,7 +262,7 @@ class _Study:
         self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget
     ) -> RunRequest:
         own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
-        if self.corpus:  # or a trial's shorter budget would get other defaults
+        if self.sources:  # or a trial's shorter budget would get other defaults
             job = self.jobs[entry.name]
             own |= {"batch_size": job.recipe.batch_size, "context": job.config.context}
         return RunRequest(
@@ -265,7 +280,7 @@ class _Study:
 
     def _write(self) -> None:
         options, rows = self.options, [self._row(entry) for entry in self.entries]
-        self.record["command"] = command_line(replace(options, width=self.record["width"]))
+        self.record["command"] = command_of(replace(options, width=self.record["width"]))
         self.record["result"] = {
             "objective": options.objective,
             "match": options.matched,
@@ -299,9 +314,18 @@ class _Study:
             "macs_per_token": cost(config).macs_per_token,
             "learning_rate": self._rate(entry),
             "trials": [list(trial) for trial in self._trials(entry).items()],
+            "bracketed": ranking.is_bracketed(self._trials(entry)),
             "runs": runs,
             "scores": [outcome["score"] for outcome in ended],
             "diverged": len(ended) - len(whole),
             "tokens": round(fmean(o["tokens"] for o in whole)) if whole else None,
             "seconds": fmean(o["seconds"] for o in whole) if whole else None,
         }
+
+
+def command_of(options: Compare) -> str:
+    """There is none for configs or names from Python."""
+    is_typed = isinstance(options.layouts, tuple) and all(
+        isinstance(one, str) for one in options.layouts
+    )
+    return command_line(options) if is_typed else ""

@@ -18,7 +18,9 @@ from loopfold.errors import LoopfoldError, first_line, require
 
 log = logging.getLogger(__name__)
 
+TOKEN_SUFFIXES = (".bin", ".npy")
 _OUR_OUTPUTS = (
+    ("ladder.json",),
     ("run.json", "metrics.jsonl"),
     ("study.json", "runs"),
     ("store.json", "tokens.bin"),
@@ -101,6 +103,9 @@ def _readable(folder: Path, paths: list[Path]) -> list[Path]:
             binaries.append(path)
         elif head:
             texts.append(path)
+    if not texts:
+        texts = [path for path in binaries if path.suffix.lower() in TOKEN_SUFFIXES]
+        binaries = [path for path in binaries if path not in texts]
     require(texts, f"{folder} has no text, JSON Lines or Parquet files with anything in them")
     if binaries:
         log.warning("Left out %d files that are not text, such as %s.", len(binaries), binaries[0])

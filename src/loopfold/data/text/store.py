@@ -1,7 +1,8 @@
 """The token store: one memory-mapped file of tokens, and which spans of it are held out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from loopfold.data.files.sources import fingerprint
 from loopfold.data.text.documents import TextPiece, read_pieces
+from loopfold.data.text.token_files import is_token_file, read_ids
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import (
@@ -26,6 +28,7 @@ UNFINISHED = ".unfinished"
 MIN_TOKENS = 40
 HELD_OUT_SHARE, MAX_HELD_OUT, MAX_HELD_OUT_SPANS = 0.05, 1 << 16, 16
 BATCH_CHARACTERS = 1 << 20
+MAX_DECODED = 1 << 22  # of a file of ids, to count its bytes
 
 _SPLIT = {"spans": [[int]], "bytes_per_token": int | float}
 _SHAPE = {"source": dict, "tokens": int, "train": _SPLIT, "valid": _SPLIT, "checksum?": str}
@@ -130,18 +133,50 @@ def write_tokens(
     """Writes each document between end tokens. Returns the token count, and bytes per token."""
     dtype = _dtype(tokenizer)
     file.write(np.array([tokenizer.end], dtype).tobytes())
-    tokens, ends, text_bytes = 0, 1, 0
-    for done, batch in _batches(files, field, encoding):
-        for piece, ids in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
-            tokens += len(ids)
-            if piece.ends_document:
-                ids.append(tokenizer.end)
-                ends += 1
-            file.write(np.array(ids, dtype).tobytes())
-            text_bytes += len(piece.text.encode())
+    tokens, ends, text_bytes = 0, 1, 0.0
+    for done, ids, size in _encoded(files, tokenizer, field, encoding):
+        file.write(ids.astype(dtype).tobytes())
+        in_text = int(np.count_nonzero(ids != tokenizer.end))
+        tokens, ends, text_bytes = tokens + in_text, ends + len(ids) - in_text, text_bytes + size
         report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
     require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
-    return tokens + ends, text_bytes / tokens
+    return tokens + ends, max(1, text_bytes) / tokens
+
+
+def _encoded(
+    files: Sequence[Path], tokenizer: Tokenizer, field: str | None, encoding: str | None
+) -> Iterator[tuple[float, np.ndarray, float]]:
+    """The share of the files done, some ids, and the bytes of text that those stand for."""
+    numbered = groupby(enumerate(files), lambda one: is_token_file(one[1], field))
+    for are_ids, some in numbered:
+        if are_ids:
+            for number, path in some:
+                for ids, size in _with_sizes(read_ids(path, field, tokenizer), tokenizer):
+                    yield number / len(files), ids, size
+            continue
+        for number, batch in _batches(some, field, encoding):
+            flat: list[int] = []
+            for piece, own in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
+                flat += [*own, tokenizer.end] if piece.ends_document else own
+            size = sum(len(piece.text.encode()) for piece in batch)
+            yield number / len(files), np.array(flat, np.int64), size
+
+
+def _with_sizes(
+    chunks: Iterable[np.ndarray], tokenizer: Tokenizer
+) -> Iterator[tuple[np.ndarray, float]]:
+    """A file's first ids are decoded, and the rest are taken to have as many bytes each."""
+    decoded, decoded_bytes, last = 0, 0, tokenizer.end
+    for ids in chunks:
+        text, last = ids[ids != tokenizer.end], ids[-1] if len(ids) else last
+        if decoded >= MAX_DECODED:
+            yield ids, len(text) * decoded_bytes / decoded
+            continue
+        size = len(tokenizer.decode(text.tolist()).encode())
+        decoded, decoded_bytes = decoded + len(text), decoded_bytes + size
+        yield ids, size
+    if last != tokenizer.end:
+        yield np.array([tokenizer.end]), 0
 
 
 def whole_split(file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token: float) -> Split:
@@ -164,19 +199,19 @@ def _dtype(tokenizer: Tokenizer) -> str:
 
 
 def _batches(
-    files: Sequence[Path], field: str | None, encoding: str | None
-) -> Iterator[tuple[float, list[TextPiece]]]:
-    """Batches large enough to keep the tokenizer's threads busy, with the share of files done."""
+    files: Iterable[tuple[int, Path]], field: str | None, encoding: str | None
+) -> Iterator[tuple[int, list[TextPiece]]]:
+    """Batches large enough to keep the tokenizer's threads busy, with the file's number."""
     batch: list[TextPiece] = []
-    characters = 0
-    for done, path in enumerate(files):
+    characters = number = 0
+    for number, path in files:
         for piece in read_pieces([path], field, encoding):
             batch.append(piece)
             characters += len(piece.text) + 64  # short records cost memory too
             if characters >= BATCH_CHARACTERS:
-                yield done / len(files), batch
+                yield number, batch
                 batch, characters = [], 0
-    yield 1, batch
+    yield number + 1, batch
 
 
 def _hold_out(

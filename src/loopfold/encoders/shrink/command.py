@@ -32,7 +32,7 @@ from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest, read_model, save
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
-from loopfold.training.fit import fit
+from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
 from loopfold.training.loop import Position
 from loopfold.training.run_folder import RECORD, RunFolder
@@ -52,7 +52,7 @@ RECOVERABLE, RECOVERABLE_WITH_LABELS = 2, 5
 @takes(Shrink)
 def shrink(options: Shrink) -> Result:
     """Writes a faster model to `out`, or resumes the run there. `met` says if it met the goal."""
-    return fit(_ShrinkJob(options))
+    return fit_job(_ShrinkJob(options))
 
 
 class _ShrinkJob(Job):

@@ -27,6 +27,7 @@ class CausalModel(Protocol):
         loops: Depth = ...,
         cache: Cache | None = ...,
         trace: Trace | None = ...,
+        begins: Tensor | None = ...,
     ) -> TrunkOutput: ...
 
     def logits(self, states: Tensor, cache: Cache | None = ...) -> Tensor: ...

@@ -1,4 +1,4 @@
-"""The loss of a model that learns when to stop looping."""
+"""The loss of a model whose every pass is scored."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from loopfold.nn.halting import Watching
 from loopfold.training.objective import Loss
 
 
-def gated_loss(
+def loss_of_passes(
     model: Any,
     embedded: Tensor,
     mask: Tensor | None,
@@ -20,8 +20,9 @@ def gated_loss(
     targets: Tensor,
     places: Tensor | slice = slice(None),
     to_read: Callable[[Tensor], Tensor] = lambda hidden: hidden,
+    begins: Tensor | None = None,
 ) -> Loss:
-    """The cross-entropy of each pass, weighted by the gate's chance of stopping there.
+    """The cross-entropy of each pass: their mean, or weighted by a gate's chance of stopping there.
 
     `targets` are those of the `places` among all the batch's tokens, and `to_read` leads from the
     trunk's output to the head's input. Any padding must come last.
@@ -29,9 +30,11 @@ def gated_loss(
     trunk, last, count = model.trunk, len(model.config.stages) - 1, len(targets)
     states: list[Tensor] = []
     rule = Watching(states.append)
-    aux_loss = trunk(embedded, mask, loops=loops, halting={last: rule}).aux_loss
+    aux_loss = trunk(embedded, mask, loops=loops, halting={last: rule}, begins=begins).aux_loss
     logits = (model.head(to_read(trunk.norm(state)).flatten(0, 1)[places]) for state in states)
     losses = torch.stack([F.cross_entropy(one, targets, reduction="none") for one in logits])
+    if trunk.stages[last].gate is None:
+        return Loss(losses.mean(0).sum(), count, aux_loss * count)
     asked = torch.stack([state.flatten(0, 1)[places] for state in states])
     expected, entropy = trunk.stages[last].gate.expected(asked, losses)
     reward = model.config.stages[last].loop.gate.entropy * entropy

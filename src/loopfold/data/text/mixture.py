@@ -1,0 +1,80 @@
+"""Several token stores as one corpus, each with its share of the rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+from loopfold.data.text.store import Split, Store
+from loopfold.data.text.windows import Windows
+from loopfold.errors import require
+
+
+class Mixture:
+    """Without weights, each store's share is its size. All have one tokenizer."""
+
+    def __init__(
+        self, stores: Sequence[Store], names: Sequence[str] = (), weights: Sequence[float] = ()
+    ) -> None:
+        self.stores, self.names, self.tokenizer = stores, names, stores[0].tokenizer
+        sizes = [len(store.train) for store in stores]
+        exact = [Fraction(str(weight)) for weight in weights or sizes]
+        self.shares, self.train_tokens = [one / sum(exact) for one in exact], sum(sizes)
+
+    def held_out_scores(
+        self, score: Callable[[Split], dict[str, float]], metric: str
+    ) -> dict[str, float]:
+        """The means by share, and each source's own `metric` as `metric/name`."""
+        each = [score(store.valid) for store in self.stores]
+        if len(each) == 1:
+            return each[0]
+        means = {
+            key: sum(share * own[key] for share, own in zip(self.shares, each, strict=True))
+            for key in each[0]
+        }
+        if "perplexity" in means:
+            means["perplexity"] = math.exp(min(means["loss"], 700))
+        return means | {
+            f"{metric}/{n}": own[metric] for n, own in zip(self.names, each, strict=True)
+        }
+
+
+class MixedWindows:
+    """Training rows. Which source a row comes from depends on its number alone."""
+
+    def __init__(self, mixture: Mixture, context: int) -> None:
+        self.shares = mixture.shares
+        self.sources = [Windows(store.train, context) for store in mixture.stores]
+        for name, windows in zip(mixture.names, self.sources, strict=False):
+            require(
+                len(self.sources) == 1 or windows.context == context,
+                f"{name} is too short for one row of {context} tokens; give a smaller --context",
+            )
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def shuffled(self, seed: int, rows: range) -> Tensor:
+        if len(self.sources) == 1:
+            return self.sources[0].shuffled(seed, rows)
+        places = map(self._locate, rows)
+        return torch.cat([self.sources[at].shuffled(seed, range(n, n + 1)) for at, n in places])
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """The source, and the row's number in it. Each takes evenly from what the earlier leave."""
+        left = Fraction(1)
+        for source, share in enumerate(self.shares[:-1]):
+            taken = math.floor(row * share / left)
+            if math.floor((row + 1) * share / left) > taken:
+                return source, taken
+            row, left = row - taken, left - share
+        return len(self.shares) - 1, row
+
+
+def by_source(scores: dict[str, float], metric: str) -> dict[str, object]:
+    """For a result: the sources' own scores among those of `Mixture.held_out_scores`."""
+    prefix = f"{metric}/"
+    own = {key.removeprefix(prefix): v for key, v in scores.items() if key.startswith(prefix)}
+    return {f"{metric}_by_source": own} if own else {}

@@ -1,0 +1,74 @@
+"""Where the entries of metrics.jsonl also go: TensorBoard, Weights & Biases or a callback."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from loopfold.errors import LoopfoldError, first_line
+from loopfold.files import write_record, writing
+from loopfold.training.distributed.group import world
+from loopfold.training.options import RunOptions
+from loopfold.training.run_folder import BOARD, RECORD, RunFolder
+
+Logger = Callable[[dict[str, float]], object]
+
+
+@contextmanager
+def loggers(options: RunOptions, run: RunFolder, step: int) -> Iterator[list[Logger]]:
+    """For a run that goes on from `step`. Only rank 0 has any."""
+    with ExitStack() as stack:
+        found: list[Logger] = []
+
+        def start() -> None:
+            if options.on_log:
+                found.append(options.on_log)
+            if options.tensorboard:
+                found.append(stack.enter_context(_tensorboard(run, step)))
+            if options.wandb:
+                found.append(stack.enter_context(_wandb(run, options.wandb)))
+
+        world().on_rank_zero(start)
+        yield found
+
+
+@contextmanager
+def _tensorboard(run: RunFolder, step: int) -> Iterator[Logger]:
+    """What an earlier attempt logged past this step is hidden, as in metrics.jsonl."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    with writing(run.path / BOARD):
+        writer = SummaryWriter(run.path / BOARD, purge_step=step + 1, flush_secs=10)
+
+    def write(entry: dict[str, float]) -> None:
+        for name in entry.keys() - {"step"}:
+            writer.add_scalar(name, float(entry[name]), entry["step"])
+
+    with writer:
+        yield write
+
+
+@contextmanager
+def _wandb(run: RunFolder, project: str) -> Iterator[Logger]:
+    """The id is kept with the run, so a resumed run goes on in the same charts."""
+    import wandb
+
+    if "wandb" not in run.record:
+        run.record["wandb"] = secrets.token_hex(8)
+        write_record(run.path / RECORD, run.record)
+    try:
+        session = wandb.init(
+            project=project,
+            id=run.record["wandb"],
+            name=str(run.path),
+            dir=run.path,
+            config=run.record["settings"],
+            resume="allow",
+        )
+    except wandb.Error as error:
+        raise LoopfoldError(
+            f"Weights & Biases did not start ({first_line(error)}); run wandb login, or set "
+            "WANDB_MODE=offline"
+        ) from None
+    session.define_metric("*", step_metric="step")
+    with session:
+        yield session.log
