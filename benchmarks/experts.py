@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import loopfold
 from benchmarks.measure import race, set_up
 from loopfold.kernels.cpu import native
+from loopfold.kernels.dense import NativeProduct
 from loopfold.kernels.experts import expert_product
 from loopfold.nn.frame import Frame
 from loopfold.nn.routing import Router
@@ -50,7 +51,7 @@ def contestants(name):
         "experts": experts,
         "portable experts": portable_experts,
         "torch's MLP": lambda: mlp(F.linear),
-        "our MLP": lambda: mlp(lambda x, weight: torch.ops.loopfold.matmul(x, weight.T)),
+        "our MLP": lambda: mlp(NativeProduct.apply),
     }
 
 

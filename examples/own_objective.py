@@ -47,5 +47,5 @@ class Denoising(loopfold.Objective):
 if __name__ == "__main__":
     torch.manual_seed(0)
     recipe = loopfold.Recipe(learning_rate=0.01, batch_size=16)
-    result = loopfold.fit(Denoising(Denoiser()), out=tempfile.mkdtemp(), steps=200, recipe=recipe)
+    result = loopfold.fit(Denoising(Denoiser()), out=tempfile.mkdtemp(), steps=120, recipe=recipe)
     print(f"The squared error is {result['loss']:.3f}, from 0.25. See {result['report']}")

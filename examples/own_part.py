@@ -45,7 +45,7 @@ if __name__ == "__main__":
     study = loopfold.compare(
         {"mine": mine, "usual": "1x2,heads=2"},
         data=text,
-        steps=100,
+        steps=60,
         seeds=2,
         out=out / "study",
     )

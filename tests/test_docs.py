@@ -67,7 +67,12 @@ def placeholders():
     ids, xs, ys = torch.randint(100, (2, 9)), torch.randn(16, 3), torch.arange(16.0) % 2
     names = {"input_ids": ids, "targets": ids, "xs": xs, "ys": ys, "queries": xs[:2]}
     names |= {"X": xs.numpy(), "y": ys.numpy(), "X_new": xs[:2].numpy()}
-    return names | {"loopfold": loopfold, "torch": torch, "F": torch.nn.functional}
+    return names | {
+        "__name__": __name__,
+        "loopfold": loopfold,
+        "torch": torch,
+        "F": torch.nn.functional,
+    }
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.stem)

@@ -19,7 +19,6 @@ _MODULES = {
     "config.encoder": "EncoderConfig Head",
     "config.presets": "preset",
     "nn.attention": "DenseAttention",
-    "nn.block": "Block",
     "nn.stage": "Trace",
     "nn.trunk": "Trunk",
     "models.laws": "check_laws",
@@ -95,7 +94,6 @@ if TYPE_CHECKING:
     from loopfold.models.language import LanguageModel as LanguageModel
     from loopfold.models.laws import check_laws as check_laws
     from loopfold.nn.attention import DenseAttention as DenseAttention
-    from loopfold.nn.block import Block as Block
     from loopfold.nn.stage import Trace as Trace
     from loopfold.nn.trunk import Trunk as Trunk
     from loopfold.reasoning.model import Reasoner as Reasoner

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import require
 from loopfold.kernels.cpu import native, structs
@@ -33,9 +32,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = weight.contiguous()
         bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
         return kernel.few_product(structs.Dense.of(weight, bias), x)
-    if len(flat) < MIN_ROWS:
+    is_watched = torch._C._len_torch_dispatch_stack()  # a FLOP counter sees only torch's operators
+    if len(flat) < MIN_ROWS or flat.shape[1] != weight.shape[1] or is_watched:
         return F.linear(x, weight, bias)
-    y = torch.ops.loopfold.matmul(flat, weight.T)
+    y = NativeProduct.apply(flat, weight)
     return (y if bias is None else y.add_(bias)).unflatten(0, x.shape[:-1])
 
 
@@ -56,6 +56,21 @@ def beats_blas() -> bool:
     return kernel is not None and kernel.instructions != "plain"
 
 
+class NativeProduct(torch.autograd.Function):
+    """x [rows, inputs] times the transpose of a weight [outputs, inputs]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _matmul(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        matmul: Any = torch.matmul if needs_definition(grad) else _matmul
+        return matmul(grad, weight) if for_x else None, matmul(grad.T, x) if for_weight else None
+
+
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     require(
         a.ndim == b.ndim == 2 and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32,
@@ -63,21 +78,3 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     )
     kernel = native.kernel()
     return kernel.matmul(a, b) if kernel else a @ b
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
-    matmul: Any = torch.matmul if needs_definition(grad) else torch.ops.loopfold.matmul
-    # b is a transposed weight, and its gradient is laid out likewise to save a copy.
-    return matmul(grad, b.T) if for_a else None, matmul(grad.T, a).T if for_b else None
-
-
-torch.library.define("loopfold::matmul", "(Tensor a, Tensor b) -> Tensor")
-torch.library.impl("loopfold::matmul", "cpu", _matmul)
-torch.library.register_fake("loopfold::matmul", lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
-torch.library.register_autograd(
-    "loopfold::matmul",
-    _differentiate,
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
-register_flop_formula(torch.ops.loopfold.matmul)(lambda a, b, **_: 2 * a[0] * a[1] * b[1])

@@ -39,6 +39,10 @@ class OwnJob(Job):
         size = f"{config.layout} at width {config.width} ({self._parameters():,} parameters)"
         return f"Training {size} on {type(self.own).__name__}"
 
+    def micro_batch(self) -> int:
+        """Its sequences' length is unknown, and its loss may compare the examples of a batch."""
+        return self.options.micro_batch or self.recipe.batch_size
+
     def command(self) -> str:
         return ""
 
