@@ -77,8 +77,9 @@ def summary(result: Mapping[str, Any]) -> str:
 
 
 def ladder_title(result: Mapping[str, Any]) -> str:
-    budgets = ", ".join(f"{rung['budget']:,}" for rung in result["budgets"])
-    return f"{title_of(result['budgets'][-1])}, for {budgets} {result['unit']}"
+    rungs = result["budgets"]
+    budgets = " to ".join(dict.fromkeys(f"{rungs[at]['budget']:,}" for at in (0, -1)))
+    return f"{title_of(rungs[-1])}, for {budgets} {result['unit']}"
 
 
 def ladder_standings(result: Mapping[str, Any]) -> list[list[str]]:

@@ -35,7 +35,7 @@ class Corpus:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         """`tokenizer` is a model's, which leaves no choice."""
-        self.options = options
+        self.options, self.name = options, ""
         self.ready = next(filter(is_store, options.data), None)
         if self.ready:
             others = options.data[1:], options.valid, options.field, options.tokenizer
@@ -97,7 +97,7 @@ class Corpus:
             tokenizer = self.tokenizer or train_bpe(
                 self.bpe_files, field, self.source["vocab_size"], encoding
             )
-            build_store(folder, tokenizer, train, self.valid, field, self.source, report, encoding)
+            build_store(folder, tokenizer, train, self.valid, field, self.source, report, encoding, self.name)
 
 
 def require_tokenizer(

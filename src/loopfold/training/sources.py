@@ -53,6 +53,7 @@ class Sources:
             if path in ready and len(ready) < len(paths):  # these two are for the other sources
                 own = replace(own, field=None, encoding=None)
             self.corpora.append(Corpus(own, default_vocabulary, tokenizer))
+            self.corpora[-1].name = str(path)
         if not ready:
             self.corpora[0].bpe_files = [path for one in self.corpora for path in one.train]
 
@@ -81,7 +82,9 @@ class Sources:
         for corpus, folder in zip(others, folders[1:], strict=True):
             corpus.tokenizer = stores[0].tokenizer
             stores.append(corpus.store(folder))
-        return Mixture(stores, self.names if others else (), self.weights)
+        names = [store.name for store in stores]  # a study gives its runs the stores, not the paths
+        are_named = all(names) and len(set(names)) == len(names)
+        return Mixture(stores, names if are_named else self.names, self.weights)
 
     def as_prepared(self, home: Path) -> dict[str, Any]:
         """The keywords that name the same text, once `mixture` has tokenised it."""

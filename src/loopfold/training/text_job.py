@@ -95,7 +95,7 @@ class TextJob(Job):
         ]
         if len(stores) == 1:
             return {"store": stores[0]}
-        return {"stores": stores, "sources": self.sources.names}
+        return {"stores": stores, "sources": list(self.mixture.names)}
 
     def size_for(self, mixture: Mixture, threads: int) -> None:
         config_at = partial(

@@ -51,6 +51,7 @@ class Store:
     train: Split
     valid: Split
     source: dict[str, Any]  # what it was made from, to tell whether it can be used again
+    name: str = ""  # as a source of a mixture, the path that it was made from
 
 
 def is_store(folder: Path) -> bool:
@@ -70,7 +71,7 @@ def open_store(folder: Path) -> Store:
         for split in (train, valid):
             fits = all(0 <= start < stop <= len(tokens) for start, stop in split.spans)
             require(fits and split and split.bytes_per_token > 0, f"{MANIFEST} has a wrong split")
-        return Store(tokenizer, train, valid, manifest["source"])
+        return Store(tokenizer, train, valid, manifest["source"], str(manifest.get("name", "")))
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = first_line(error).partition(";")[0]
         raise LoopfoldError(
@@ -99,6 +100,7 @@ def build_store(
     source: dict[str, Any],
     report: ReportProgress,
     encoding: str | None = None,
+    name: str = "",
 ) -> Store:
     """Fills a claimed folder. The manifest is written last, so a store with one is complete."""
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
@@ -117,7 +119,7 @@ def build_store(
             splits["train"]["spans"], splits["valid"] = _hold_out(partial, size, tokenizer)
     write_text(folder / TOKENIZER, tokenizer.to_json())
     manifest = {"source": source, "tokens": size, "checksum": _checksum(folder), **splits}
-    write_record(folder / MANIFEST, manifest)
+    write_record(folder / MANIFEST, manifest | ({"name": name} if name else {}))
     (folder / UNFINISHED).unlink()
     return open_store(folder)
 
