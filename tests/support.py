@@ -29,6 +29,7 @@ from loopfold import (
     Norm,
     Relative,
     SigmaMoE,
+    SoftmaxMoE,
     StageConfig,
     StickBreaking,
     SwitchHead,
@@ -160,6 +161,11 @@ def random_config(seed, causal=True, fused=False):
             stages[index] = replace(stage, attention=Convolution(span=span))
     later = random.Random(f"parts {seed}")  # its own stream, so that no other draw depends on it
     stages = stages if fused else [_with_reasoning_parts(stage, later) for stage in stages]
+    released = random.Random(f"released {seed}")
+    stages = [
+        _with_released_parts(stage, "x" in text, fused, released)
+        for stage, text in zip(stages, texts, strict=True)
+    ]
     recipes = random.Random(f"recipes {seed}")
     stages = stages if fused else [_with_recipes(stage, recipes) for stage in stages]
     digits = DigitPositions(tokens=tuple(range(15)), places=4, most_offset=0)
@@ -185,11 +191,29 @@ def _with_reasoning_parts(stage, rng):
     return replace(stage, copy_gate=CopyGate(hidden=5) if gates else None)
 
 
+def _with_released_parts(stage, looped, fused, rng):
+    attention, feed_forward, flip = stage.attention, stage.feed_forward, lambda: rng.random() < 0.4
+    if isinstance(attention, Attention) and flip():
+        norm = {"across_heads": flip(), "eps": stage.norm.eps}
+        scaling = {"factor": 3, "context": 20, "low": 0.1, "high": 1}
+        attention = replace(
+            attention, query_key_norm=False, learned_norm=norm, rotary_scaling=scaling
+        )
+    if isinstance(feed_forward, SigmaMoE) and stage.norm.placement != "peri" and not flip():
+        other = (
+            {"activation": "gelu", "gated": flip(), "bias": flip()} if flip() and not fused else {}
+        )
+        feed_forward = SoftmaxMoE(experts=5, active=2, hidden=5, renormalise=flip(), **other)
+    scale = 0.5 if looped and not stage.copy_gate and flip() else None
+    loop = replace(stage.loop, repeat_scale=scale if stage.shares is None else None)
+    return replace(stage, attention=attention, feed_forward=feed_forward, loop=loop)
+
+
 def _with_recipes(stage, rng):
     if stage.norm.placement == "pre":
         placement = rng.choice(["pre", "pre", "sandwich", "pre-post"])
         stage = replace(stage, norm=replace(stage.norm, placement=placement))
-    if isinstance(stage.feed_forward, SigmaMoE):
+    if type(stage.feed_forward) is SigmaMoE:
         shared = rng.choice([0, 0, 2])
         stage = replace(stage, feed_forward=replace(stage.feed_forward, shared=shared))
     return stage

@@ -13,7 +13,7 @@ import loopfold
 from loopfold import ModelConfig, StageConfig
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
-from loopfold.nn import attention, feed_forward
+from loopfold.nn import attention, feed_forward, softmax_experts
 from loopfold.nn.frame import Frame, Scope
 from tests.support import (
     TINY,
@@ -46,6 +46,7 @@ def use_reference(monkeypatch):
     def switch():
         monkeypatch.setattr(attention, "expert_product", plain)
         monkeypatch.setattr(feed_forward, "expert_product", plain)
+        monkeypatch.setattr(softmax_experts, "expert_product", plain)
 
     return switch
 
@@ -72,14 +73,17 @@ def by_hand(model, ids, loops):
 
 
 def stage_by_hand(entry, stage, blocks, loop, looped, passes, frame):
-    scope = Scope(frame, frame)
+    def scope(block, earlier_passes):
+        scaled = earlier_passes and loop.repeat_scale is not None
+        return Scope(frame, frame, scales=stage.repeat_scales[block] if scaled else None)
+
     z = {"none": entry, "multiply": torch.ones_like(entry)}.get(loop.inject, entry * 0)
     if loop.order == "aabbcc":
-        for block in blocks:
-            for _ in range(passes):
-                z = block(z, scope)[0]
+        for number, block in enumerate(blocks):
+            for done in range(passes):
+                z = block(z, scope(number, done))[0]
         return z
-    for _ in range(passes):
+    for done in range(passes):
         before = z
         for number, block in enumerate(blocks):
             if loop.inject != "none" and (number == 0 or not looped):
@@ -89,7 +93,7 @@ def stage_by_hand(entry, stage, blocks, loop, looped, passes, frame):
                     z = z + entry if loop.inject == "add" else z * entry
             if loop.positions and number == 0:
                 z = z + stage.positions.weight[:: frame.stride][: frame.size]
-            z = block(z, scope)[0]
+            z = block(z, scope(number, done))[0]
         z = (1 - loop.damping) * stage.norm(z) + loop.damping * before
     return z
 

@@ -12,7 +12,7 @@ _MODULES = {
     "config.model": "ModelConfig DigitPositions",
     "config.stage": "StageConfig Norm Loop CopyGate HaltingGate",
     "config.attention": "Attention Heads Relative Convolution SwitchHead StickBreaking Window",
-    "config.feed_forward": "MLP SigmaMoE",
+    "config.feed_forward": "MLP SigmaMoE SoftmaxMoE",
     "config.parts": "AttentionPart FeedForwardPart PartCost register_part",
     "config.recipe": "Recipe",
     "config.prompt": "Prompt",
@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from loopfold.config.encoder import Head as Head
     from loopfold.config.feed_forward import MLP as MLP
     from loopfold.config.feed_forward import SigmaMoE as SigmaMoE
+    from loopfold.config.feed_forward import SoftmaxMoE as SoftmaxMoE
     from loopfold.config.model import DigitPositions as DigitPositions
     from loopfold.config.model import ModelConfig as ModelConfig
     from loopfold.config.parts import AttentionPart as AttentionPart

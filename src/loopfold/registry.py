@@ -64,6 +64,7 @@ PARTS = {  # by the `kind` of a part's config: the config, and the module that i
     "neighbours": ("tabular.config:Neighbours", "tabular.attention:NeighbourAttention"),
     "mlp": ("config.feed_forward:MLP", "nn.feed_forward:DenseFeedForward"),
     "sigma-moe": ("config.feed_forward:SigmaMoE", "nn.feed_forward:ExpertFeedForward"),
+    "softmax-moe": ("config.feed_forward:SoftmaxMoE", "nn.softmax_experts:SoftmaxExperts"),
 }
 OWN_PARTS: dict[str, tuple[type, type]] = {}  # the same two classes, from `register_part`
 

@@ -8,26 +8,43 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
 from tests.interop.checkpoints import edit
+from tests.support import randomised
 
 SIZES = {
     **{"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 300},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64},
 }
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 50.0, "original_max_position_embeddings": 16}
+LLAMA_3 |= {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
+GRANITE |= {"logits_scaling": 2.0, "tie_word_embeddings": True, "rms_norm_eps": 0.01}
 KINDS = {
     "plain": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "rope_theta": 500.0, "rms_norm_eps": 0.01}),
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12}),
     "mistral": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {}),
+    "llama3": ("llama", {"rope_parameters": LLAMA_3}),
+    "qwen3": ("qwen3", {"head_dim": 12}),
+    "gpt2": ("gpt2", {"bos_token_id": 2, "eos_token_id": 2}),
+    "granitemoe": ("granitemoe", GRANITE),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2, "eos_token_id": 2}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 9, "moe_intermediate_size": 8, "norm_topk_prob": True},
+    ),
 }
 
 
 def saved(folder, kind="plain"):
     family, settings = KINDS[kind]
-    config = transformers.AutoConfig.for_model(family, **SIZES, **settings)
+    unknown = ("intermediate_size", "num_key_value_heads") if family == "gpt2" else ()
+    sizes = {name: size for name, size in SIZES.items() if name not in unknown}
+    config = transformers.AutoConfig.for_model(family, **sizes, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, float("norm" in name), 0.2)
+        torch.nn.init.normal_(weight, float("norm" in name or "ln_" in name), 0.2)
         weight.data = weight.data.bfloat16().float()
     model.save_pretrained(folder)
     return model
@@ -51,7 +68,10 @@ def test_the_same_logits_and_greedy_text_also_after_saving(kind, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rotary scaling 'llama3'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks a setting"),
+        ({"model_type": "olmoe", "clip_qkv": 8}, "clip_qkv"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"hidden_size": 60000, "intermediate_size": 10**6}, r"needs .* GB in float32"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rotary scaling 'linear'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rotary scaling 'yarn'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -109,3 +129,59 @@ def test_only_settings_that_are_not_honoured_get_a_warning(kind, tmp_path, caplo
     edit(tmp_path / "config.json", attention_chunk_size=4)
     loopfold.load(tmp_path)
     assert "repetition_penalty" in caplog.text and "attention_chunk_size" in caplog.text
+
+
+def assert_exports_plainly(folder, architecture=None):
+    ours, ids = loopfold.load(folder), torch.randint(3, 300, (2, 9))
+    for _ in range(2):  # an export may replace an earlier one
+        result = loopfold.export(folder, format="plain", out=folder / "plain")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "plain", output_loading_info=True
+    )
+    assert not any(report.values()) and not list((folder / "plain").glob("*.py"))
+    assert type(theirs).__name__ == (architecture or result["architecture"])
+    for model in theirs, loopfold.load(folder / "plain"):
+        assert_close(model(ids).logits, ours(ids).logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_looped_model_of_each_family_exports_plainly(kind, tmp_path):
+    saved(tmp_path / "theirs", kind)
+    mark = "e" * loopfold.load(tmp_path / "theirs").config.shapes[0].experts
+    options = {"layout": f"1{mark}-1x3{mark}", "set": "loop.repeat_scale=0.4", "steps": 0}
+    loopfold.train_lm(init=tmp_path / "theirs", out=tmp_path / "looped", **options)
+    assert_exports_plainly(tmp_path / "looped")
+
+
+@pytest.mark.parametrize(
+    ("layout", "stage", "architecture"),
+    [
+        ("1-2x2", {}, "Qwen3ForCausalLM"),
+        (
+            "2x2",
+            {"loop": {"order": "aabbcc"}, "attention": {"kind": "dense", "query_key_norm": False}},
+            "LlamaForCausalLM",
+        ),
+    ],
+)
+def test_our_own_dense_models_export_plainly(layout, stage, architecture, tmp_path):
+    config = loopfold.ModelConfig(layout=layout, width=16, vocab_size=300, stages=stage)
+    loopfold.save(randomised(config, torch.float32), tmp_path)
+    assert_exports_plainly(tmp_path, architecture)
+
+
+@pytest.mark.parametrize(
+    ("layout", "stage", "reason"),
+    [
+        ("1-1/2-1", {}, "folds"),
+        ("1e", {}, "switchhead attention"),
+        ("1x2", {"loop": {"inject": "add"}}, "injected"),
+        ("1", {"norm": {"kind": "layer"}}, "final norm"),
+    ],
+)
+def test_what_has_no_plain_form_says_why(layout, stage, reason, tmp_path):
+    config = loopfold.ModelConfig(layout=layout, width=16, vocab_size=9, stages=stage)
+    loopfold.save(loopfold.LanguageModel(config), tmp_path)
+    with pytest.raises(LoopfoldError, match=f"no standard architecture has .*{reason}"):
+        loopfold.export(tmp_path, format="plain", out=tmp_path / "plain")
+    assert not (tmp_path / "plain").exists()

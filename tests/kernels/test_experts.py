@@ -20,7 +20,7 @@ SHAPES = [  # tokens, width, hidden or head size, experts, active
     (13, 33, 600, 2, 2),
     (900, 70, 17, 2, 1),
 ]
-KINDS = ["feed-forward", "value", "output"]
+KINDS = ["feed-forward", "gated", "value", "output"]
 
 
 @pytest.fixture
@@ -50,14 +50,14 @@ def problem(kind, tokens, width, inner, experts, active, dtype=torch.float32):
     def weight(*shape):
         return (torch.randn(shape) / shape[-2] ** 0.5).to(dtype).requires_grad_()
 
-    heads = 1 if kind == "feed-forward" else 2
+    heads = 2 if kind in ("value", "output") else 1
     gates, chosen = torch.rand(tokens, heads, experts).topk(active)
     chosen = chosen + experts * torch.arange(heads)[:, None]
     inputs, outputs = (inner, width) if kind == "output" else (width, inner)
     x = torch.randn(tokens * (heads if kind == "output" else 1), inputs).to(dtype).requires_grad_()
-    second = weight(experts, inner, width) if kind == "feed-forward" else None
+    second = weight(experts, inner, width) if heads == 1 else None
     rows = tokens * (heads if kind == "value" else 1)
-    first = weight(heads * experts, inputs, outputs)
+    first = weight(heads * experts, inputs, 2 * outputs if kind == "gated" else outputs)
     return x, chosen, gates.to(dtype).requires_grad_(), first, second, rows
 
 

@@ -12,7 +12,7 @@ from loopfold.config.options import Result, takes
 from loopfold.data.text.tokenizer import read_backend
 from loopfold.errors import require, require_extra
 from loopfold.files import make_folder, write_text, writing
-from loopfold.interop import exported
+from loopfold.interop import exported, plain
 from loopfold.interop.onnx import write_onnx
 from loopfold.interop.opening import as_kind, open_model
 from loopfold.interop.tokenizer_edits import for_serving
@@ -30,18 +30,24 @@ GRAPH = "model.onnx"
 def export(options: Export) -> Result:
     """Writes an encoder for ONNX Runtime, or a language model for transformers."""
     model = open_model(options.model)
-    if (options.format or kind_named(model.kind).export_format) == "transformers":
-        return _for_transformers(as_kind(model, LanguageModel, options.model), options.out)
+    form = options.format or kind_named(model.kind).export_format
+    if form in ("transformers", "plain"):
+        return _for_transformers(as_kind(model, LanguageModel, options.model), options.out, form)
     return _for_onnx(as_kind(model, Encoder, options.model), options.out)
 
 
-def _for_transformers(model: LanguageModel, out: Path) -> Result:
-    if not exported.is_export(out):
+def _for_transformers(model: LanguageModel, out: Path, form: str) -> Result:
+    if not (plain if form == "plain" else exported).is_export(out):
         require_no_model(out)
     require(
         model.tokenizer_json is not None or not (out / TOKENIZER).exists(),
         f"{out} has another model's {TOKENIZER}; use another --out",
     )
+    if form == "plain":
+        settings, weights = plain.unrolled(model)
+        with _staged(out) as scratch:
+            exported.write_for_transformers(model, settings, weights, scratch)
+        return {"out": str(out), "architecture": settings["architectures"][0]}
     with _staged(out) as scratch:
         exported.write_folder(model, scratch)
     return {"out": str(out)}

@@ -152,11 +152,14 @@ class Report(PluginOptions):
 
 
 class Export(PluginOptions, kw_only=False):
-    """Write a model for ONNX Runtime or for transformers."""
+    """Write a model for ONNX Runtime, transformers or llama.cpp."""
 
     model: Path = argument(MODEL)
     out: Path = required("The folder to write.")
-    format: Literal["onnx", "transformers"] | None = option("", unset="onnx for an encoder")
+    format: Literal["onnx", "transformers", "plain"] | None = option(
+        "plain is the standard architecture that a language model unrolls to.",
+        unset="onnx for an encoder, or else transformers",
+    )
 
 
 class ImportMoeut(Options, kw_only=False):

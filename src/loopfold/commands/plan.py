@@ -81,6 +81,7 @@ def _from_layout(options: Plan, width: int) -> ModelConfig:
 
 def _fitted(options: Plan, speed: Speed) -> tuple[ModelConfig, Recipe]:
     """What `train lm` would choose, if it had text enough."""
+    require_range("steps", options.steps, 1)
     default = sizing.DEFAULT_MINUTES if options.steps is None else None
     budget = Budget(
         steps=options.steps, minutes=default if options.minutes is None else options.minutes

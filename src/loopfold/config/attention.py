@@ -5,13 +5,35 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from loopfold.config.parts import AttentionPart, PartCost, Reach, require_routing
-from loopfold.config.records import Between, Share, Size, Weight
+from loopfold.config.records import Between, Record, Share, Size, Weight
 from loopfold.errors import require
+from loopfold.registry import find
 
 HEAD_SIZE = 64  # unless the heads are given
 
 if TYPE_CHECKING:
     from loopfold.config.model import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryScaling(Record):
+    """Llama 3's: pairs that turn few times in the first context are slowed, and fast ones not."""
+
+    factor: Annotated[float, Between(1)] = 8.0
+    context: Size = 8192
+    low: Weight = 1.0  # with fewer turns than this, a pair is slowed by the whole factor
+    high: Weight = 4.0  # with more, it is left alone
+
+    def check(self) -> None:
+        require(self.low < self.high, f"low ({self.low}) must be below high ({self.high})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedNorm(Record):
+    """An RMS norm of queries and of keys that has weights."""
+
+    across_heads: bool = False  # as in OLMoE; Qwen3 normalises each head by itself
+    eps: Share = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +44,7 @@ class Heads(AttentionPart):
     head_size: Size | None = None
     rotary: Share = 1.0  # the share of each head's channels that carries positions
     rotary_base: Annotated[float, Between(1)] = 10_000.0
+    rotary_scaling: RotaryScaling | None = None
     query_key_norm: bool = True
     dropout: Share = 0.0  # on the probabilities
 
@@ -76,6 +99,7 @@ class Attention(Heads):
     kind: Literal["dense"] = "dense"
     key_heads: Size | None = None  # fewer than heads shares each key and value among a group
     bias: bool = False
+    learned_norm: LearnedNorm | None = None  # in place of query_key_norm
 
     stops_at_documents = True
     flags: ClassVar = {"heads": "heads", "key_heads": "heads"}
@@ -85,6 +109,29 @@ class Attention(Heads):
             not (self.heads and self.key_heads) or self.heads % self.key_heads == 0,
             f"key_heads ({self.key_heads}) must divide heads ({self.heads})",
         )
+        require(
+            not (self.learned_norm and self.query_key_norm),
+            "a learned_norm replaces query_key_norm; set that to false",
+        )
+
+    def module_class(self) -> Any:
+        return find("nn.attention:NormedAttention") if self.learned_norm else super().module_class()
+
+    @property
+    def norm_sizes(self) -> tuple[int, int]:
+        """Of the learned norm of queries, and of keys."""
+        heads, size = self.shape
+        if self.learned_norm is None:
+            return 0, 0
+        return (
+            (heads * size, self.cached_heads * size)
+            if self.learned_norm.across_heads
+            else (size, size)
+        )
+
+    def cost(self, width: int) -> PartCost:
+        plain = super().cost(width)
+        return plain._replace(parameters=plain.parameters + sum(self.norm_sizes))
 
     def changed(self, **values: Any) -> Self:
         """Keys that were one to a head stay so."""
@@ -181,6 +228,7 @@ class SwitchHead(Heads):
     balance: Weight = 0.001
 
     has_experts = stops_at_documents = True
+    weighting = "sigmoid"
     flags: ClassVar = {
         "heads": "heads",
         "experts": "attention_experts",

@@ -66,6 +66,7 @@ def _trunk_parameters(config: ModelConfig) -> int:
         total += shape.blocks * stage.block_cost(width).parameters if stage.shares is None else 0
         total += norm_parameters(stage.norm, width) if stage.loop.norm else 0
         total += 2 * width * width if stage.loop.inject == "linear" else 0
+        total += 0 if stage.loop.repeat_scale is None else 2 * shape.blocks
         total += stage.loop.positions * width + (width + 1 if stage.loop.gate else 0)
     return total
 

@@ -1,17 +1,20 @@
-"""The configs of the dense MLP and of σ-MoE."""
+"""The configs of the dense MLP, and of feed-forward experts."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from loopfold.config.parts import FeedForwardPart, PartCost, require_routing
 from loopfold.config.records import MAX_SIZE, Share, Size, SizeOrZero, Weight
+from loopfold.errors import require
 from loopfold.registry import find
+
+Activation = Literal["relu2", "relu", "gelu", "gelu_tanh", "silu"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP(FeedForwardPart):
     kind: Literal["mlp"] = "mlp"
-    activation: Literal["relu2", "relu", "gelu", "gelu_tanh", "silu"] = "relu2"
+    activation: Activation = "relu2"
     gated: bool = False
     bias: bool = False
 
@@ -47,6 +50,10 @@ class SigmaMoE(FeedForwardPart):
     def check(self) -> None:
         require_routing(self.experts, self.active)
 
+    @property
+    def weighting(self) -> str:
+        return "sigmoid"
+
     def module_class(self) -> Any:
         return (
             find("nn.feed_forward:SharedExpertFeedForward")
@@ -66,3 +73,36 @@ class SigmaMoE(FeedForwardPart):
         parameters = router + 2 * (stack + self.shared * matrix)
         kept = used * self.hidden + 2 * self.experts
         return PartCost(parameters, router + 2 * used * matrix, kept, stack)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxMoE(SigmaMoE):
+    """Experts as in Mixtral: each is an MLP, weighted by a softmax of the router's scores."""
+
+    kind: Literal["softmax-moe"] = "softmax-moe"  # type: ignore[assignment]
+    activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False
+    renormalise: bool = True  # the softmax is over the chosen experts, and not over all
+
+    def check(self) -> None:
+        super().check()
+        require(not self.shared, "shared experts are for sigma-moe")
+
+    @property
+    def weighting(self) -> str:
+        return "softmax of the chosen" if self.renormalise else "softmax"
+
+    @property
+    def expert(self) -> MLP:
+        return MLP(hidden=self.hidden, activation=self.activation, gated=self.gated, bias=self.bias)
+
+    def cost(self, width: int) -> PartCost:
+        assert self.experts and self.active and self.hidden
+        one, router = self.expert.cost(width), width * self.experts
+        return PartCost(
+            parameters=router + self.experts * one.parameters,
+            macs=router + self.active * one.macs,
+            activations=self.active * one.activations + 2 * self.experts,
+            expert_stack=self.experts * one.macs // 2,
+        )

@@ -168,6 +168,10 @@ class ModelConfig(Record):
                 f"{where} takes no halting gate or pass_loss: those score each pass, so they are "
                 "for a last stage with x",
             )
+            require(
+                shape.looped or stage.loop.repeat_scale is None,
+                f"{where} has no loop, so it takes no repeat_scale; write it with x",
+            )
             require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
             resolved.append(stage.resolve(self.width, shape.experts, self.encoder is not None))
         return tuple(resolved)

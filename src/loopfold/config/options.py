@@ -66,6 +66,11 @@ class Options(Record):
     group: ClassVar[str]  # the heading of options that several commands share
     defaults: ClassVar[Mapping[str, object]] = {}  # a command's own `unset` for shared options
 
+    @property
+    def only_converts(self) -> bool:
+        """Whether a model is to be written without training, and so needs no data."""
+        return False
+
     def __init_subclass__(cls, kw_only: bool = True) -> None:
         dataclass(cls, frozen=True, kw_only=kw_only)
 

@@ -10,6 +10,7 @@ from loopfold.errors import require, require_range
 Optimizer = Literal["muon", "adamw"]
 Decay = Literal["linear", "cosine", "constant"]
 
+MAX_STEPS = 10**12
 MAX_WARMUP_SHARE = 0.25  # of a budget too short for all its warm-up steps
 
 
@@ -63,7 +64,7 @@ class Recipe(Record):
 class Budget(Record):
     """Either steps or minutes of wall time."""
 
-    steps: Annotated[int, Between(1, 10**12)] | None = None
+    steps: Annotated[int, Between(0, MAX_STEPS)] | None = None
     minutes: float | None = None
 
     def check(self) -> None:
@@ -77,4 +78,6 @@ class Budget(Record):
 
     def progress(self, step: int, seconds: float) -> float:
         """The share that is spent."""
-        return seconds / (60 * self.minutes) if self.minutes else step / (self.steps or 1)
+        if self.minutes:
+            return seconds / (60 * self.minutes)
+        return step / self.steps if self.steps else 1

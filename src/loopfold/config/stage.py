@@ -63,6 +63,8 @@ class Loop(Record):
     noise: Weight = 0.0  # the deviation of a random first Z in training; inference starts from zero
     poisson: Annotated[float, Between(0, 2)] | None = None  # σ of a log-normal Poisson loop count
     pass_loss: bool = False  # training takes the mean of every pass's loss
+    # Passes after the first scale each sublayer's update by a learned number, which starts as this.
+    repeat_scale: Weight | None = None
 
     @property
     def is_drawn(self) -> bool:
@@ -142,6 +144,7 @@ class StageConfig(Record):
             not gate or self.norm.placement in (None, "post"),
             f"a copy gate has its norms after the sublayers, not {self.norm.placement}",
         )
+        require(not gate or self.loop.repeat_scale is None, "a copy gate takes no repeat_scale")
         return replace(
             self,
             attention=(attention.for_encoder() if is_encoder else attention).resolve(width),

@@ -1,6 +1,5 @@
 """An encoder's weights under another head, or in another layout."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,9 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Visit, schedule
 from loopfold.encoders.relayout import Strides, own_plan, relayout, units
 from loopfold.models.encoder import Encoder
+from loopfold.models.relaid import relaid_weights
 
 EARLIER_VISITS = 1
-_IN_STAGE = re.compile(r"trunk\.stages\.(?P<stage>\d+)\.(blocks\.(?P<block>\d+)\.)?(?P<rest>.+)")
 
 
 def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
@@ -33,18 +32,8 @@ def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Enco
         config = replace(config, encoder=replace(model.settings, max_length=max_length))
     with torch.device("meta"):
         fresh = Encoder(config)
-    old = model.state_dict()
-
-    def source(name: str) -> str:
-        if not (found := _IN_STAGE.fullmatch(name)):
-            return name
-        stage, blocks = sources[int(found["stage"])]
-        if found["block"] is None:
-            return f"trunk.stages.{stage}.{found['rest']}"
-        owner, block = model.config.owner(stage), blocks[int(found["block"])]
-        return f"trunk.stages.{owner}.blocks.{block}.{found['rest']}"
-
-    fresh.load_state_dict({name: old[source(name)] for name in fresh.state_dict()}, assign=True)
+    weights = relaid_weights(model, config, sources)
+    fresh.load_state_dict({name: weights[name] for name in fresh.state_dict()}, assign=True)
     fresh.tokenizer_json = model.tokenizer_json
     return fresh.eval().requires_grad_(False)
 

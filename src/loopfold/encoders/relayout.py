@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
+from loopfold.config.relayout import Relayout, Source, evenly_spaced
 from loopfold.config.stage import Loop, StageConfig
 from loopfold.errors import require
 
@@ -27,11 +28,6 @@ class Unit(NamedTuple):
     @property
     def visits(self) -> int:
         return len(self.blocks) * self.loops
-
-
-class Relayout(NamedTuple):
-    config: ModelConfig
-    sources: list[tuple[int, tuple[int, ...]]]  # for each new stage, its old stage and blocks
 
 
 def units(config: ModelConfig) -> list[Unit]:
@@ -67,7 +63,7 @@ def relayout(config: ModelConfig, plan: Strides) -> Relayout:
         pool = stage.pool if same_fold else "mean"
         shares = owner if owner < len(stages) else None
         stages.append(replace(stage, pool=pool, shares=shares))
-        sources.append((index, blocks))
+        sources.append(Source(index, tuple(((index, block),) for block in blocks)))
         before = stride
     layout = "-".join(map(str, shapes))
     return Relayout(replace(config, layout=layout, stages=tuple(stages)), sources)
@@ -127,10 +123,9 @@ def _ways_to_keep(total: int, count: int) -> list[tuple[int, ...]]:
 
     The last unit is always kept, because the head was trained on its output.
     """
-    last = total - 1
     tails = sorted({1, min(2, count), max(1, count // 2)})
     ways = [(*range(count - tail), *range(total - tail, total)) for tail in tails]
-    ways.append((*(place * last // (count - 1) for place in range(count - 1)), last))
+    ways.append(evenly_spaced(total, count))
     return list(dict.fromkeys(ways))
 
 

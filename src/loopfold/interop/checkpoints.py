@@ -4,10 +4,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from loopfold import chat_template
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_json
-from loopfold.interop import encoders, exported, llama, sentence_models
+from loopfold.interop import encoders, exported, gpt2, llama, sentence_models
 from loopfold.interop.settings import Settings
 from loopfold.interop.vocabularies import TOKENIZER_FILES
 from loopfold.interop.weights import read_tensors
@@ -16,11 +17,12 @@ from loopfold.models.folder import CONFIG, with_weights
 from loopfold.models.language import LanguageModel
 
 SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *sentence_models.FILES]
+SMALL_FILES += [chat_template.OURS, chat_template.JINJA]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 
 # Each has `read_config` and `read_weights`.
 _READERS: dict[str, ModuleType] = {
-    kind: reader for reader in (encoders, llama, exported) for kind in reader.TYPES
+    kind: reader for reader in (encoders, llama, gpt2, exported) for kind in reader.TYPES
 }
 _MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError
 

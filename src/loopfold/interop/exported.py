@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from loopfold.chat_template import ChatTemplate
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import from_plain, to_plain
 from loopfold.files import FORMAT_VERSION, read_json, versioned, write_text
@@ -38,38 +39,45 @@ def is_export(folder: Path) -> bool:
 
 def write_folder(model: LanguageModel, folder: Path) -> None:
     config = model.config
+    settings = {
+        "model_type": TYPES[0],
+        "architectures": ["LoopfoldForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{CODE}.LoopfoldConfig",
+            "AutoModelForCausalLM": f"{CODE}.LoopfoldForCausalLM",
+        },
+        "dtype": "float32",
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "max_position_embeddings": config.context,
+        "loopfold": {"format_version": FORMAT_VERSION, **to_plain(config)},
+    }
+    write_text(folder / f"{CODE}.py", _CODE)
+    write_for_transformers(model, settings, model.state_dict(prefix=PREFIX), folder)
+
+
+def write_for_transformers(
+    model: LanguageModel, settings: Settings, weights: dict[str, Tensor], folder: Path
+) -> None:
+    """With the model's special tokens, its tokenizer and its chat template."""
+    config = model.config
     ends = [token for token in (config.end_token, *config.stop_tokens) if token is not None]
     tokens = {
         "bos_token_id": config.start_token,
         "eos_token_id": ends or None,
         "pad_token_id": config.end_token,
     }
-    files: dict[str, object] = {
-        CONFIG: {
-            "model_type": TYPES[0],
-            "architectures": ["LoopfoldForCausalLM"],
-            "auto_map": {
-                "AutoConfig": f"{CODE}.LoopfoldConfig",
-                "AutoModelForCausalLM": f"{CODE}.LoopfoldForCausalLM",
-            },
-            "dtype": "float32",
-            "vocab_size": config.vocab_size,
-            "hidden_size": config.width,
-            "max_position_embeddings": config.context,
-            **tokens,
-            "loopfold": {"format_version": FORMAT_VERSION, **to_plain(config)},
-        },
-        "generation_config.json": tokens,
-    }
+    files: dict[str, object] = {CONFIG: {**settings, **tokens}, "generation_config.json": tokens}
     if model.tokenizer_json is not None:
-        files |= _tokenizer_files(json.loads(model.tokenizer_json), config)
-    write_weights(model.state_dict(prefix=PREFIX), folder / WEIGHTS)
-    write_text(folder / f"{CODE}.py", _CODE)
+        files |= _tokenizer_files(json.loads(model.tokenizer_json), config, model.chat_template)
+    write_weights(weights, folder / WEIGHTS)
     for name, content in files.items():
         write_text(folder / name, json.dumps(content, indent=2) + "\n")
 
 
-def _tokenizer_files(tokenizer: dict, config: ModelConfig) -> dict[str, object]:
+def _tokenizer_files(
+    tokenizer: dict, config: ModelConfig, template: ChatTemplate | None
+) -> dict[str, object]:
     if config.start_token is None:  # a borrowed tokenizer may add tokens that the model never saw
         tokenizer["post_processor"] = None
     added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
@@ -81,6 +89,7 @@ def _tokenizer_files(tokenizer: dict, config: ModelConfig) -> dict[str, object]:
         "model_max_length": config.context,
         "padding_side": "left",
         **{f"{role}_token": added[id_] for role, id_ in roles.items() if id_ in added},
+        **(template.as_settings() if template else {}),
     }
     return {TOKENIZER: tokenizer, "tokenizer_config.json": settings}
 

@@ -1,19 +1,18 @@
-"""Llama and its relatives as a language model of ours: a config and a mapping of keys."""
+"""Llama and its relatives as a language model of ours: their settings."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from loopfold.config.attention import Attention
-from loopfold.config.feed_forward import MLP
+from loopfold.config.attention import Attention, LearnedNorm, RotaryScaling
+from loopfold.config.feed_forward import MLP, SoftmaxMoE
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.config.stage import Norm, StageConfig
 from loopfold.errors import require
 from loopfold.interop.families import activation_of
+from loopfold.interop.llama_weights import read_weights as read_weights
 from loopfold.interop.settings import (
     ANY_MODEL,
     GENERATION,
@@ -22,16 +21,23 @@ from loopfold.interop.settings import (
     read_settings,
     warn_of_ignored,
 )
-from loopfold.interop.vocabularies import read_vocabulary
-from loopfold.interop.weights import names_of, require_match
+from loopfold.interop.vocabularies import Vocabulary, read_vocabulary
 from loopfold.models.folder import CONFIG, TOKENIZER
-from loopfold.models.language import LanguageModel
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+_EXPERTS = _DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_MANY_EXPERTS = _DEFAULTS | {"num_experts_per_tok": 8, "norm_topk_prob": False}
 TYPES: dict[str, Settings] = {
     "llama": _DEFAULTS | {"max_position_embeddings": 2048},
     "mistral": _DEFAULTS | {"max_position_embeddings": 131_072},
     "qwen2": _DEFAULTS | {"max_position_embeddings": 32_768},
+    "qwen3": _DEFAULTS | {"max_position_embeddings": 32_768, "head_dim": 128},
+    "granitemoe": _EXPERTS | {"max_position_embeddings": 2048},
+    "mixtral": _EXPERTS
+    | {"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "olmoe": _MANY_EXPERTS
+    | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "num_local_experts": 64},
+    "qwen3_moe": _MANY_EXPERTS | {"max_position_embeddings": 32_768, "num_local_experts": 128},
 }
 _KEYS = ANY_MODEL.plus(GENERATION).plus(
     Keys(
@@ -48,85 +54,140 @@ _KEYS = ANY_MODEL.plus(GENERATION).plus(
         assumed={"use_mrope": False, "is_decoder": False},
     )
 )
+_QWEN = Keys(honoured="sliding_window use_sliding_window", harmless="max_window_layers layer_types")
+_BIAS = Keys(honoured="attention_bias")
+_ROUTER = Keys(
+    honoured="num_experts num_local_experts num_experts_per_tok",
+    harmless="output_router_logits router_aux_loss_coef",  # we have a balancing loss of our own
+)
 _OWN_KEYS = {
     "llama": Keys(honoured="attention_bias mlp_bias"),
     "mistral": Keys(honoured="sliding_window"),
-    "qwen2": Keys(
-        honoured="sliding_window use_sliding_window", harmless="max_window_layers layer_types"
+    "qwen2": _QWEN,
+    "qwen3": _QWEN.plus(_BIAS),
+    "granitemoe": _ROUTER.plus(_BIAS).plus(
+        Keys(
+            honoured="attention_multiplier embedding_multiplier residual_multiplier logits_scaling"
+        )
+    ),
+    "mixtral": _ROUTER.plus(Keys(honoured="sliding_window", assumed={"router_jitter_noise": 0})),
+    "olmoe": _ROUTER.plus(_BIAS).plus(Keys(honoured="norm_topk_prob", required={"clip_qkv": None})),
+    "qwen3_moe": _ROUTER.plus(_BIAS)
+    .plus(_QWEN)
+    .plus(
+        Keys(
+            honoured="norm_topk_prob moe_intermediate_size",
+            required={"decoder_sparse_step": 1, "mlp_only_layers": None},
+        )
     ),
 }
 _ROTARY_KEYS = Keys(honoured="rope_theta rope_type type", required={"partial_rotary_factor": 1})
-_NAMES = {
-    "input.embedding": "embed_tokens",
-    "trunk.stages.0.blocks": "layers",
-    "trunk.norm": "norm",
-    "head.": "lm_head.",
-    "attention_norm": "input_layernorm",
-    "feed_forward_norm": "post_attention_layernorm",
-    **{f"attention.{p}": f"self_attn.{p[0]}_proj" for p in ("query", "key", "value", "output")},
-    **{f"feed_forward.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+SCALING_KEYS = {  # by our name
+    "factor": "factor",
+    "context": "original_max_position_embeddings",
+    "low": "low_freq_factor",
+    "high": "high_freq_factor",
 }
 
 
 def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]:
     kind = given["model_type"]
     theirs = {**TYPES[kind], **_KEYS.plus(_OWN_KEYS[kind]).check(given, CONFIG)}
-    architecture = (theirs.get("architectures") or ["ForCausalLM"])[0]
-    require(
-        architecture.endswith("ForCausalLM"),
-        f"{architecture} is not supported; its name must end in ForCausalLM",
-    )
-    slides = kind == "mistral" or theirs.get("use_sliding_window")
-    window = given.get("sliding_window", 4096) if slides else None
+    require_language_head(theirs, "ForCausalLM")
+    slides = kind in ("mistral", "mixtral") or theirs.get("use_sliding_window")
+    window = given.get("sliding_window", None if kind == "mixtral" else 4096) if slides else None
     require(
         not window or window >= theirs["max_position_embeddings"],
         f"sliding_window {window} is not supported",
     )
-    norm, heads = Norm(eps=theirs["rms_norm_eps"]), theirs["num_attention_heads"]
-    attention = Attention(
-        heads=heads,
-        head_size=theirs.get("head_dim") or theirs["hidden_size"] // heads,
-        key_heads=theirs.get("num_key_value_heads"),
-        bias=theirs["model_type"] == "qwen2" or theirs.get("attention_bias", False),
-        rotary_base=_rotary_base(theirs),
-        query_key_norm=False,
-        dropout=theirs.get("attention_dropout") or 0.0,
+    # Granite scales every update. Scaling the embeddings the other way gives the same normed
+    # states, and leaves the weights exactly as they are stored.
+    residual = theirs.get("residual_multiplier", 1.0)
+    norm = Norm(eps=theirs["rms_norm_eps"] / residual**2)
+    stage = StageConfig(
+        attention=_attention(theirs),
+        feed_forward=_feed_forward(theirs),
+        norm=replace(norm, placement="pre"),
     )
-    feed_forward = MLP(
-        hidden=theirs["intermediate_size"],
-        activation=activation_of(theirs),
-        gated=True,
-        bias=theirs.get("mlp_bias", False),
-    )
-    ends = _end_tokens(theirs, folder)
     vocabulary = read_vocabulary(folder, kind)
     config = ModelConfig(
-        layout=str(theirs["num_hidden_layers"]),
+        layout=f"{theirs['num_hidden_layers']}{'e' if 'num_local_experts' in theirs else ''}",
         width=theirs["hidden_size"],
         vocab_size=theirs["vocab_size"],
         context=theirs["max_position_embeddings"],
-        stages=(StageConfig(attention=attention, feed_forward=feed_forward, norm=norm),),
+        stages=(stage,),
         final_norm=norm,
-        embed_scale=1.0,
+        embed_scale=theirs.get("embedding_multiplier", 1.0) / residual,
         tied_head=theirs.get("tie_word_embeddings", False),
         init="gpt2",
-        start_token=_start_token(vocabulary.json),
-        prefix_token=vocabulary.prefix_token,
-        end_token=ends[0] if ends else None,
-        stop_tokens=ends[1:],
+        **special_tokens(theirs, folder, vocabulary),
     )
     return config, vocabulary.json
 
 
-def _rotary_base(theirs: Settings) -> Any:
+def _attention(theirs: Settings) -> Attention:
+    kind, heads = theirs["model_type"], theirs["num_attention_heads"]
+    norm = LearnedNorm(across_heads=kind == "olmoe", eps=theirs["rms_norm_eps"])
+    return Attention(
+        heads=heads,
+        head_size=theirs.get("head_dim") or theirs["hidden_size"] // heads,
+        key_heads=theirs.get("num_key_value_heads"),
+        bias=kind == "qwen2" or theirs.get("attention_bias", False),
+        query_key_norm=False,
+        learned_norm=norm if kind in ("qwen3", "qwen3_moe", "olmoe") else None,
+        dropout=theirs.get("attention_dropout") or 0.0,
+        **_rotary(theirs),
+    )
+
+
+def _feed_forward(theirs: Settings) -> MLP | SoftmaxMoE:
+    activation = activation_of(theirs)
+    if "num_local_experts" not in theirs:
+        bias = theirs.get("mlp_bias", False)
+        return MLP(hidden=theirs["intermediate_size"], activation=activation, gated=True, bias=bias)
+    return SoftmaxMoE(
+        experts=theirs.get("num_experts", theirs["num_local_experts"]),
+        active=theirs["num_experts_per_tok"],
+        hidden=theirs.get("moe_intermediate_size") or theirs["intermediate_size"],
+        activation=activation,
+        renormalise=theirs["norm_topk_prob"],
+    )
+
+
+def _rotary(theirs: Settings) -> dict[str, Any]:
     """As in transformers, the older rope_scaling replaces rope_parameters whole."""
     rotary = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    for kind in (rotary.get("rope_type"), rotary.get("type")):
+    kinds = rotary.get("rope_type"), rotary.get("type")
+    for kind in kinds:
         require(
-            kind in (None, "default"),
+            kind in (None, "default", "llama3"),
             f"the rotary scaling {kind!r:.40} (rope_scaling or rope_parameters) is not supported",
         )
-    return _ROTARY_KEYS.check(rotary, "rope_parameters").get("rope_theta", theirs["rope_theta"])
+    keys, scaling = _ROTARY_KEYS, None
+    if "llama3" in kinds:
+        keys = keys.plus(Keys(honoured=" ".join(SCALING_KEYS.values())))
+        scaling = RotaryScaling(**{ours: rotary[key] for ours, key in SCALING_KEYS.items()})
+    base = keys.check(rotary, "rope_parameters").get("rope_theta", theirs["rope_theta"])
+    return {"rotary_base": base, "rotary_scaling": scaling}
+
+
+def require_language_head(theirs: Settings, ending: str) -> None:
+    architecture = (theirs.get("architectures") or [ending])[0]
+    require(
+        architecture.endswith(ending),
+        f"{architecture} is not supported; its name must end in {ending}",
+    )
+
+
+def special_tokens(theirs: Settings, folder: Path, vocabulary: Vocabulary) -> dict[str, Any]:
+    """As fields of a config."""
+    ends = _end_tokens(theirs, folder)
+    return {
+        "start_token": _start_token(vocabulary.json),
+        "prefix_token": vocabulary.prefix_token,
+        "end_token": ends[0] if ends else None,
+        "stop_tokens": ends[1:],
+    }
 
 
 def _end_tokens(theirs: Settings, folder: Path) -> tuple[int, ...]:
@@ -148,30 +209,3 @@ def _start_token(tokenizer_json: str | None) -> int | None:
             warn_of_ignored(TOKENIZER, *(f"the added token {token}" for token in added))
             return ids[0] if ids else None
     return None
-
-
-def _their_name(ours: str) -> str:
-    for part, theirs in _NAMES.items():
-        ours = ours.replace(part, theirs)
-    return ours
-
-
-def read_weights(
-    tensors: dict[str, Tensor], given: Settings, config: ModelConfig, name: object
-) -> dict[str, Tensor]:
-    tensors = {
-        key.removeprefix("model."): tensor
-        for key, tensor in tensors.items()
-        if not key.endswith("rotary_emb.inv_freq")
-    }
-    if config.tied_head and (head := tensors.pop("lm_head.weight", None)) is not None:
-        require(
-            torch.equal(head, tensors.setdefault("embed_tokens.weight", head)),
-            f"{name} has tie_word_embeddings, but its lm_head differs from its embeddings",
-        )
-    names = {ours: _their_name(ours) for ours in names_of(LanguageModel, config)}
-    if given["model_type"] == "qwen2":  # its output projection has no bias, and ours needs one
-        zeros = torch.zeros(config.width)
-        tensors = {key: zeros for key in names.values() if key.endswith("o_proj.bias")} | tensors
-    require_match(names.values(), tensors, f"{name}, as a {given['model_type']} model,")
-    return {ours: tensors[key] for ours, key in names.items()}

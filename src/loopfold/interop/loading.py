@@ -5,10 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from loopfold.chat_template import read_template
+from loopfold.config.cost import FLOAT_BYTES, cost
+from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.data.hub import download, is_hub_name, is_known
 from loopfold.errors import require
 from loopfold.files import read_json
+from loopfold.hardware import Hardware
 from loopfold.interop import checkpoints, encoders
 from loopfold.interop.sentence_models import MODEL, MODULES
 from loopfold.interop.settings import Settings
@@ -29,6 +33,8 @@ def load(folder: str | os.PathLike[str]) -> Any:
     if from_hub and given and foreign:
         _require_all_settings(name.as_posix(), given, path)
     translated = checkpoints.read_config(given, path, name) if given and foreign else None
+    if translated:
+        _require_memory(translated[0], name)
     if from_hub:
         for file in checkpoints.WEIGHT_FILES:  # the second format only if the first is missing
             if not (files := checkpoints.weight_files(path)) or not all(map(Path.exists, files)):
@@ -38,8 +44,17 @@ def load(folder: str | os.PathLike[str]) -> Any:
         return read_model(path)
     config, tokenizer_json = translated
     model = checkpoints.read_model(given, config, path, name)
-    model.tokenizer_json = tokenizer_json
+    model.tokenizer_json, model.chat_template = tokenizer_json, read_template(path)
     return model
+
+
+def _require_memory(config: ModelConfig, name: object) -> None:
+    needed, memory = FLOAT_BYTES * cost(config).parameters, Hardware.choose("cpu").memory
+    require(
+        memory is None or needed < memory,
+        f"{name} needs {needed / 1e9:,.1f} GB in float32, and this machine has "
+        f"{(memory or 0) / 1e9:,.1f} GB; choose a smaller model",
+    )
 
 
 def _require_all_settings(name: str, given: Settings, folder: Path) -> None:

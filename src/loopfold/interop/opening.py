@@ -34,6 +34,7 @@ def as_kind(model: Model, wanted: type[M], folder: object) -> M:
 def tokenizer_of(model: Model, folder: Path) -> Tokenizer:
     text = tokenizer_json_of(model, folder)
     tokenizer = Tokenizer.from_json(text, folder / TOKENIZER, model.config.end_token)
+    tokenizer.chat, tokenizer.start = model.chat_template, model.config.start_token
     require_vocabulary(model, tokenizer.size, folder / TOKENIZER)
     return tokenizer
 

@@ -1,7 +1,7 @@
 """The tensors of a foreign checkpoint."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,4 +49,21 @@ def require_match(wanted: Iterable[str], found: Iterable[str], who: str) -> None
             not keys,
             f"{who} {problem} the weights {', '.join(sorted(keys)[:3])}{more}; check "
             f"'architectures' and the sizes in its {CONFIG}",
+        )
+
+
+def renamed(name: str, parts: Mapping[str, str]) -> str:
+    for old, new in parts.items():
+        name = name.replace(old, new)
+    return name
+
+
+def drop_tied_head(
+    tensors: dict[str, Tensor], table: str, config: ModelConfig, name: object
+) -> None:
+    """`table` is the name of the embeddings."""
+    if config.tied_head and (head := tensors.pop("lm_head.weight", None)) is not None:
+        require(
+            torch.equal(head, tensors.setdefault(table, head)),
+            f"{name} has tie_word_embeddings, but its lm_head differs from its embeddings",
         )

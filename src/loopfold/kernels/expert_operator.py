@@ -14,7 +14,7 @@ from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import gradients_of, needs_definition
 from loopfold.kernels.gpu.support import uses_triton
 from loopfold.kernels.portable import Gradients, Operands
-from loopfold.kernels.reference import by_every_expert
+from loopfold.kernels.reference import by_every_expert, is_gated
 
 
 def path_name(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
@@ -34,9 +34,10 @@ def require_fit(
 ) -> None:
     """Kernels see bare addresses, so everything that they assume is checked here."""
     routes, others = chosen.numel(), [t for t in (gates, first, second) if t is not None]
+    halves = 2 if is_gated(first, second) else 1
     require(
         x.shape[1:] == first.shape[1:2]
-        and (second is None or second.shape[:2] == first.shape[::2])
+        and (second is None or second.shape[:2] == (first.shape[0], first.shape[2] // halves))
         and chosen.shape == gates.shape == (routes,)
         and chosen.dtype == torch.int64
         and all(t.dtype == x.dtype for t in others)
@@ -57,7 +58,8 @@ def _outputs(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
 ) -> tuple[Tensor, Tensor]:
     hidden, out = (0, first.shape[2]) if second is None else second.shape[1:]
-    return x.new_empty(rows, out), x.new_empty(chosen.shape[0], hidden)
+    kept = 3 * hidden if is_gated(first, second) else hidden
+    return x.new_empty(rows, out), x.new_empty(chosen.shape[0], kept)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:

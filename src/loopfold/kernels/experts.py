@@ -44,7 +44,8 @@ def expert_product(
 ) -> Tensor:
     """Sends rows through their chosen experts, and sums the gated results into [rows, out].
 
-    An expert e computes `x @ first[e]`, or `relu(x @ first[e]) @ second[e]`. Each element of
+    An expert e computes `x @ first[e]`, or `relu(x @ first[e]) @ second[e]`. If `first` has twice
+    the columns that `second` has rows, SwiGLU of its halves replaces the ReLU. Each element of
     `chosen` is a route, weighted by the same element of `gates`. In flat order, the routes are
     shared evenly among the rows of `x` [in rows, in], and again among the `rows` output rows:
 

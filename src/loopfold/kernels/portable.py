@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from loopfold.kernels.reference import activated, is_gated
 
 
 class Operands(NamedTuple):
@@ -19,7 +22,9 @@ class Operands(NamedTuple):
     gates: Tensor  # [routes]
     first: Tensor  # [experts, in, hidden or out]
     second: Tensor | None  # [experts, hidden, out]
-    hidden: Tensor  # [routes, hidden or 0] sorted by expert; the forward pass fills it
+    # [routes, hidden or 0] sorted by expert; the forward pass fills it. For gated experts it is
+    # thrice as wide: the two halves of the first product, and then their activation.
+    hidden: Tensor
 
 
 class Gradients(NamedTuple):
@@ -51,11 +56,22 @@ def forward(given: Operands, y: Tensor) -> None:
     total = _accumulator(y)
     for expert, routes, sources, targets, hidden in _by_expert(given, len(y)):
         inputs, last = given.x.index_select(0, sources), given.first[expert]
-        if given.second is not None:
+        if given.second is not None and is_gated(given.first, given.second):
+            halves, last = inputs @ last, given.second[expert]
+            inputs = activated(halves, given.second)
+            torch.cat([halves, inputs], 1, out=hidden)
+        elif given.second is not None:
             inputs, last = torch.mm(inputs, last, out=hidden).relu_(), given.second[expert]
         outputs = (inputs * given.gates[routes, None]) @ last
         total.index_add_(0, targets, outputs.to(total.dtype))
     y.copy_(total)
+
+
+def _before_activation(grad: Tensor, hidden: Tensor) -> Tensor:
+    if grad.shape == hidden.shape:
+        return grad.mul_(hidden > 0)
+    gate, up, _ = hidden.chunk(3, 1)
+    return torch.cat([torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)], 1)
 
 
 def backward(given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
@@ -68,14 +84,14 @@ def backward(given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> No
     total = _accumulator(given.x)
     for expert, routes, sources, targets, hidden in _by_expert(given, len(grad_y)):
         x, gates = given.x.index_select(0, sources), given.gates[routes, None]
-        inputs = x if given.second is None else hidden
+        inputs = x if given.second is None else hidden[:, -last.shape[1] :]
         grad_outputs = grad_y.index_select(0, targets)
         grad_last[expert].addmm_((inputs * gates).T, grad_outputs)
         grad_inputs = grad_outputs @ last[expert].T
         grads.gates[routes] = (grad_inputs * inputs).sum(1)
         grad_inputs *= gates
         if given.second is not None:
-            grad_inputs *= hidden > 0
+            grad_inputs = _before_activation(grad_inputs, hidden)
             grads.first[expert].addmm_(x.T, grad_inputs)
             grad_inputs = grad_inputs @ given.first[expert].T
         total.index_add_(0, sources, grad_inputs.to(total.dtype))

@@ -26,11 +26,12 @@ def experts_agree(path: Any) -> bool:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return all(
             agree(_results(path, layers, aligned), _results(portable, layers, aligned))
-            for layers, aligned in ((1, False), (2, False), (2, True))
+            for layers, aligned in ((1, False), (2, False), (2, True), (3, False))
         )
 
 
 def _results(path: Any, layers: int, aligned: bool) -> list[Tensor]:
+    """Three layers are those of a gated expert."""
     generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
 
     def drawn(*shape: int) -> Tensor:
@@ -40,9 +41,9 @@ def _results(path: Any, layers: int, aligned: bool) -> list[Tensor]:
     routes, (width, hidden, out) = 2 * ROWS, ALIGNED if aligned else RAGGED
     chosen = torch.randint(EXPERTS - 1, (routes,), generator=generator, device=CPU)
     x, gates, y, grad_y = drawn(ROWS, width), drawn(routes), drawn(ROWS, out), drawn(ROWS, out)
-    first = drawn(EXPERTS, width, hidden if layers == 2 else out)
-    second = drawn(EXPERTS, hidden, out) if layers == 2 else None
-    activations = drawn(routes, hidden if layers == 2 else 0)
+    first = drawn(EXPERTS, width, {1: out, 2: hidden, 3: 2 * hidden}[layers])
+    second = drawn(EXPERTS, hidden, out) if layers > 1 else None
+    activations = drawn(routes, {1: 0, 2: hidden, 3: 3 * hidden}[layers])
     given = Operands(x, chosen, gates, first, second, activations)
     grads = Gradients._make(None if t is None else t.clone() for t in (x, gates, first, second))
     path.forward(given, y)

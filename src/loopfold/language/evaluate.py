@@ -12,10 +12,12 @@ from torch import Tensor
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.files.sources import find_files
+from loopfold.data.text.answers import AnswerMarks
 from loopfold.data.text.mixture import Mixture, by_source
-from loopfold.data.text.store import Split, is_store, open_store, whole_split, write_tokens
+from loopfold.data.text.store import Split, is_store, open_store, whole_split
+from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.data.text.windows import Windows
+from loopfold.data.text.windows import Windows, inputs_of, windows_to_learn
 from loopfold.errors import require
 from loopfold.files import writing
 from loopfold.interop.opening import tokenizer_of
@@ -44,7 +46,7 @@ def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> R
     if not options.data and "stores" in (run := RunFolder(options.model).record):
         return _on_mixture(model, options, depth, run)
     with _text(options, tokenizer) as split:
-        windows = Windows(split, model.config.context)
+        windows = windows_to_learn(split, model.config.context)
         if not options.sweep:
             return _score(model, windows, options, depth)
         from loopfold.language.sweep import sweep  # matplotlib is slow to import
@@ -64,7 +66,7 @@ def _on_mixture(
     )
 
     def of_split(split: Split) -> dict[str, float]:
-        found = _score(model, Windows(split, model.config.context), options, depth)
+        found = _score(model, windows_to_learn(split, model.config.context), options, depth)
         return {name: value for name, value in found.items() if name not in ("tokens", "bytes")}
 
     mixture = Mixture(stores, run["sources"], settings["weights"])
@@ -77,11 +79,13 @@ def _text(options: LanguageScoring, tokenizer: Tokenizer) -> Iterator[Split]:
     if not options.data or any(map(is_store, options.data)):
         yield _held_out(options, tokenizer)
         return
-    files = find_files(options.data)
+    files, marks = find_files(options.data), AnswerMarks()
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         with progress("tokenising", options.quiet) as report:
-            written = write_tokens(file, tokenizer, files, options.field, report, options.encoding)
-        yield whole_split(file, tokenizer, *written)
+            written = write_tokens(
+                file, tokenizer, files, options.field, report, options.encoding, marks
+            )
+        yield whole_split(file, tokenizer, *written, marks)
 
 
 def _held_out(options: LanguageScoring, tokenizer: Tokenizer) -> Split:
@@ -116,6 +120,6 @@ def _score(
     text_bytes = round(tokens * split.bytes_per_token)
     result = {**text_metrics(nats, tokens, text_bytes), "tokens": tokens, "bytes": text_bytes}
     if isinstance(depth, Auto):
-        sample = next(windows.in_order(rows, most=rows))[:, :-1]
+        sample = inputs_of(next(windows.in_order(rows, most=rows)))
         result["mean_passes"] = mean_passes(model, sample, depth)
     return result

@@ -1,11 +1,17 @@
 """`loopfold generate`"""
 
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
+from loopfold.chat_template import Message
 from loopfold.config.options import Result, takes
 from loopfold.config.schedule import depth_of
+from loopfold.data.text.conversations import prompt_ids
 from loopfold.errors import require
 from loopfold.interop.opening import as_kind, open_model, tokenizer_of
 from loopfold.language.options import Generate
@@ -13,34 +19,92 @@ from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
 from loopfold.report.text import BETWEEN_TEXTS, show
 
+log = logging.getLogger(__name__)
+
 
 @takes(Generate)
 def generate(options: Generate) -> Result:
-    """`texts` holds each prompt with its continuation, and `text` the first of them."""
+    """`texts` has each prompt with its continuation, or a chat's answers. `text` is the first."""
+    for text in (*options.prompt, options.system or ""):
+        _require_unicode(text)
+    opened = open_model(options.model, options.device, options.loops)
+    writer = _Writer(as_kind(opened, LanguageModel, options.model), options)
+    if not options.chat:
+        texts = writer.continuations(options.prompt)
+    elif options.prompt:
+        texts = writer.answers([[{"role": "user", "content": text}] for text in options.prompt])
+    else:
+        texts = writer.converse()
+    return {"text": texts[0] if texts else "", "texts": texts, "seed": writer.seed}
+
+
+class _Writer:
+    def __init__(self, model: LanguageModel, options: Generate) -> None:
+        self.model, self.options = model, options
+        self.tokenizer = tokenizer_of(model, options.model)
+        require(
+            model.chat_template or not options.chat,
+            f"{options.model} has no chat template, so it only continues text; leave out --chat, "
+            "or train it on records of messages",
+        )
+        self.depth = depth_of(model.config, options.loops, options.threshold)
+        self.seed = torch.Generator().seed() >> 1 if options.seed is None else options.seed
+
+    def continuations(self, prompts: Sequence[str]) -> list[str]:
+        tokenizer, start = self.tokenizer, self.model.config.start_token
+        if tokenizer.chat and not any(map(tokenizer.special_pattern.search, prompts)):
+            log.warning("This model has a chat template. To ask it something, add --chat.")
+        ids = [tokenizer.encode_prompt(text.replace("\r\n", "\n"), start) for text in prompts]
+        return self._write(ids, prompts)
+
+    def answers(self, conversations: Sequence[Sequence[Message]]) -> list[str]:
+        system, start = self.options.system, self.model.config.start_token
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        ids = [prompt_ids(self.tokenizer, [*opening, *turns], start) for turns in conversations]
+        return [text.lstrip() for text in self._write(ids, [""] * len(ids))]
+
+    def converse(self) -> list[str]:
+        """Each line of the standard input is a turn."""
+        turns: list[Message] = []
+        require(sys.stdin, "standard input is closed; give a --prompt")
+        if is_terminal := sys.stdin.isatty():
+            log.info("Type a message and press Enter. Ctrl-D ends the conversation.")
+        with suppress(EOFError):
+            while True:
+                if line := input("> " if is_terminal else "").strip():
+                    _require_unicode(line)
+                    turns.append({"role": "user", "content": line})
+                    turns.append({"role": "assistant", "content": self.answers([turns])[0]})
+        return [turn["content"] for turn in turns[1::2]]
+
+    def _write(self, prompts: Sequence[Sequence[int]], openings: Sequence[str]) -> list[str]:
+        """Each text begins with its opening. The first is shown as it comes."""
+        options, tokenizer = self.options, self.tokenizer
+        unshown = [openings[0]]  # until the first piece, so that a refusal or a note comes before
+
+        def on_text(row: int, piece: str) -> None:
+            if options.stream and row == 0:
+                piece = piece.lstrip() if options.chat and unshown else piece
+                show("".join(unshown) + piece, end="")
+                unshown.clear()
+
+        stop_tokens = (*options.stop_tokens, *tokenizer.unseen(self._stop_texts()))
+        sampling = replace(options, seed=self.seed, stop_tokens=stop_tokens)
+        new = continue_texts(
+            self.model, tokenizer.decode, prompts, sampling, self.depth, options.stop, on_text
+        )
+        texts = [opening + text for opening, text in zip(openings, new, strict=True)]
+        if options.stream:
+            show(BETWEEN_TEXTS.join(["".join(unshown), *texts[1:]]))
+        return texts
+
+    def _stop_texts(self) -> list[str]:
+        template = self.model.chat_template if self.options.chat else None
+        return [*self.options.stop, *([template.eos_token] if template else [])]
+
+
+def _require_unicode(text: str) -> None:
     require(
-        all(prompt == prompt.encode(errors="replace").decode() for prompt in options.prompt),
+        text == text.encode(errors="replace").decode(),
         "the prompt is not valid Unicode; check the terminal's encoding",
     )
-    opened = open_model(options.model, options.device, options.loops)
-    model = as_kind(opened, LanguageModel, options.model)
-    tokenizer = tokenizer_of(model, options.model)
-    depth = depth_of(model.config, options.loops, options.threshold)
-    prompts = [
-        tokenizer.encode_prompt(prompt.replace("\r\n", "\n"), model.config.start_token)
-        for prompt in options.prompt
-    ]
-    seed = torch.Generator().seed() >> 1 if options.seed is None else options.seed
-    unshown = [options.prompt[0]]  # until the first piece, so that a refusal or a note comes before
-
-    def on_text(row: int, piece: str) -> None:
-        if options.stream and row == 0:
-            show("".join(unshown) + piece, end="")
-            unshown.clear()
-
-    stop_tokens = (*options.stop_tokens, *tokenizer.unseen(options.stop))
-    sampling = replace(options, seed=seed, stop_tokens=stop_tokens)
-    new = continue_texts(model, tokenizer.decode, prompts, sampling, depth, options.stop, on_text)
-    texts = [prompt + text for prompt, text in zip(options.prompt, new, strict=True)]
-    if options.stream:
-        show(BETWEEN_TEXTS.join(["".join(unshown), *texts[1:]]))
-    return {"text": texts[0], "texts": texts, "seed": seed}

@@ -8,7 +8,8 @@ from torch import Tensor
 from loopfold.config.sampling import Sampling
 from loopfold.data.text.mixture import MixedWindows, Mixture
 from loopfold.data.text.store import MAX_HELD_OUT, Split
-from loopfold.data.text.windows import Windows
+from loopfold.data.text.windows import Windows, inputs_of, windows_to_learn
+from loopfold.kernels.rowwise import IGNORED
 from loopfold.language.scoring import document_starts, score, summed_loss, text_metrics
 from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
@@ -16,6 +17,7 @@ from loopfold.training.objective import Loss, Objective
 from loopfold.training.pass_loss import loss_of_passes
 
 SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
+SCALES_RATE = 30.0
 
 
 class TokenBatch(NamedTuple):
@@ -26,14 +28,16 @@ class TokenBatch(NamedTuple):
 class NextToken(Objective):
     model: LanguageModel
     metric = "bits_per_byte"
-    compiled_methods = ("head_loss",)
+    compiled_methods: tuple[str, ...] = ("head_loss",)
+    has_conversations = False
 
     def __init__(
         self, model: LanguageModel, mixture: Mixture, batch_size: int, seed: int, context: int
     ) -> None:
         super().__init__(model, batch_size, seed)
         self.mixture, self.context = mixture, context
-        self.train_windows = MixedWindows(mixture, context)
+        self.train_windows = MixedWindows(mixture, context, windows_to_learn)
+        self.has_conversations = any(store.train.answers for store in mixture.stores)
         self.decode = mixture.tokenizer.decode
         self.distinct_examples = len(self.train_windows)
 
@@ -42,8 +46,8 @@ class NextToken(Objective):
         return TokenBatch(windows, self.loops_at(step))
 
     def forward(self, batch: TokenBatch) -> Loss:
-        inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
-        count, begins = targets.numel(), document_starts(self.model.config, inputs)
+        inputs, targets, count = self.split(batch)
+        begins = document_starts(self.model.config, inputs)
         if self.model.config.stages[-1].loop.scores_passes:
             embedded = self.model.input(inputs, None, None)
             return loss_of_passes(
@@ -52,6 +56,14 @@ class NextToken(Objective):
         hidden, aux_loss = self.model.hidden(inputs, None, batch.loops, begins=begins)
         return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
 
+    def split(self, batch: TokenBatch) -> tuple[Tensor, Tensor, Tensor | int]:
+        """The inputs, the targets, and how many of those are learnt."""
+        inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
+        if not self.has_conversations:
+            return inputs, targets, targets.numel()
+        learnt = targets >= 0
+        return inputs_of(batch.windows), targets.where(learnt, IGNORED), learnt.sum()
+
     def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return summed_loss(self.model, hidden, targets)
 
@@ -59,12 +71,17 @@ class NextToken(Objective):
         return self.mixture.held_out_scores(partial(self._scores, micro_batch), self.metric)
 
     def _scores(self, micro_batch: int, split: Split) -> dict[str, float]:
-        windows = Windows(split, self.context)
+        windows = windows_to_learn(split, self.context)
         batches = windows.in_order(
             micro_batch, most=MAX_HELD_OUT // windows.context + len(split.spans)
         )
         nats, tokens = score(self.model, batches, split.end, None)
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        """A loop's scales start at zero, and at the weights' rate would stay near it."""
+        named = self.model.named_parameters()
+        return {weight: SCALES_RATE for name, weight in named if name.endswith("repeat_scales")}
 
     def samples(self) -> list[tuple[str, str]]:
         room = self.model.config.context

@@ -1,6 +1,5 @@
 """The options of the commands for language models."""
 
-from dataclasses import MISSING
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +15,7 @@ from loopfold.config.options import (
     option,
 )
 from loopfold.config.records import Count
+from loopfold.config.relayout import Tying
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import DEFAULT_THRESHOLD
 from loopfold.errors import require
@@ -31,7 +31,23 @@ class TrainLM(TextRunOptions):
     defaults = RECIPE_DEFAULTS | {"layout": "1e-2e with --outer convolution and few experts"}
 
     init: Path | None = option("A model to go on from, as a folder or a hub name.")
+    data: tuple[Path, ...] = option("Text, chats or token files, or folders of them.", ())
     separate_documents: bool | None = option("Let no token read an earlier document of its row.")
+    tie: Tying | None = option(
+        "How --layout makes one block of several: their mean, or evenly spaced ones.", unset="mean"
+    )
+    distill: bool | None = option(
+        "Learn from the --init model's predictions.", unset="if --layout ties, drops or folds"
+    )
+
+    @property
+    def only_converts(self) -> bool:
+        return self.steps == 0 and self.init is not None
+
+    def check(self) -> None:
+        super().check()
+        require(self.init or self.distill is None, "--distill needs the model of --init")
+        require((self.init and self.layout) or not self.tie, "--tie needs --init and --layout")
 
 
 class Generate(PluginOptions, Sampling, kw_only=False):
@@ -39,7 +55,7 @@ class Generate(PluginOptions, Sampling, kw_only=False):
 
     model: Path = argument(MODEL)
     prompt: tuple[str, ...] = option(
-        "Repeat the flag for a batch. Write --prompt=-x for -x.", MISSING, repeats=True
+        "Repeat the flag for a batch. Write --prompt=-x for -x.", (), repeats=True
     )
     stop: tuple[str, ...] = option("End a text just before this. Repeatable.", (), repeats=True)
     loops: Literal["auto"] | LoopCounts | None = option(f"{LOOPS} Or auto.", unset="as written")
@@ -48,10 +64,14 @@ class Generate(PluginOptions, Sampling, kw_only=False):
         "Print text as it comes.", unset="on, but not with --json or in Python"
     )
     device: str = option(DEVICE, "auto")
+    chat: bool = option("Answer by the model's chat template. Without a prompt, converse.", False)
+    system: str | None = option("A chat's system message.", unset="the template's")
 
     def check(self) -> None:
         super().check()
-        require(self.prompt and all(self.prompt), "the prompt is empty; give some text in --prompt")
+        require(self.chat or self.system is None, "--system is for --chat; give both")
+        require(self.prompt or self.chat, "--prompt is required, unless you give --chat")
+        require(all(self.prompt), "the prompt is empty; give some text in --prompt")
         require(all(self.stop), "a stop string is empty; give some text in --stop")
 
 

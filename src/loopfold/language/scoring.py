@@ -8,6 +8,8 @@ from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
+from loopfold.data.text.windows import inputs_of
+from loopfold.errors import require
 from loopfold.kernels.rowwise import IGNORED, cross_entropy
 from loopfold.nn.decoding.causal import CausalModel, evaluating
 
@@ -38,8 +40,9 @@ def document_starts(config: ModelConfig, ids: Tensor) -> Tensor | None:
     """For each token, the place of the end token that opens its document, or else 0."""
     if not config.separate_documents or config.end_token is None:
         return None
+    is_end = torch.stack([ids == end for end in (config.end_token, *config.stop_tokens)]).any(0)
     places = torch.arange(ids.shape[1], device=ids.device)
-    return places.where(ids == config.end_token, 0).cummax(1).values
+    return places.where(is_end, 0).cummax(1).values
 
 
 def score(
@@ -50,15 +53,17 @@ def score(
     with evaluating(model):
         for windows in batches:
             windows = windows.to(model.head.weight.device)
-            targets = windows[:, 1:].masked_fill(windows[:, 1:] == end, IGNORED)
-            begins = document_starts(model.config, windows[:, :-1])
-            hidden = model.hidden(windows[:, :-1], None, loops, begins=begins).hidden
+            inputs, targets = inputs_of(windows), windows[:, 1:]
+            targets = targets.masked_fill((targets == end) | (targets < 0), IGNORED)
+            begins = document_starts(model.config, inputs)
+            hidden = model.hidden(inputs, None, loops, begins=begins).hidden
             nats += float(summed_loss(model, hidden, targets))
             tokens += int((targets != IGNORED).sum())
     return nats, tokens
 
 
 def text_metrics(nats: float, tokens: int, text_bytes: float) -> dict[str, float]:
+    require(tokens, "the held-out text has no token to score; give other text")
     return {
         "bits_per_byte": nats / math.log(2) / text_bytes,
         "perplexity": math.exp(min(nats / tokens, 700)),

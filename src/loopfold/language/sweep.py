@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of, loop_counts
-from loopfold.data.text.windows import Windows
+from loopfold.data.text.windows import Windows, inputs_of
 from loopfold.errors import require
 from loopfold.files import make_folder
 from loopfold.language.options import THRESHOLDS, LanguageScoring
@@ -38,7 +38,9 @@ def sweep(
     depths += [] if full in depths else [full]
     scores = [score(depth) for depth in depths]
 
-    texts = [batch[0, :-1][:TIMED_TOKENS].tolist() for batch in windows.in_order(1, TIMED_TEXTS)]
+    texts = [
+        inputs_of(batch[0])[:TIMED_TOKENS].tolist() for batch in windows.in_order(1, TIMED_TEXTS)
+    ]
     with progress("timing", options.quiet) as report:
         speeds = decoding_speeds(model, texts, depths, lambda share: report(share, ""))
     at_full = depths.index(full)

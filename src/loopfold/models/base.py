@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
+from loopfold.chat_template import ChatTemplate
 from loopfold.config.model import ModelConfig
 from loopfold.nn.trunk import Trunk
 
@@ -16,6 +17,7 @@ class Model(nn.Module):
     config: ModelConfig
     trunk: Trunk
     tokenizer_json: str | None = None  # travels with the model through load and save
+    chat_template: ChatTemplate | None = None  # likewise
 
     @property
     def device(self) -> torch.device:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from loopfold.chat_template import read_template, write_template
 from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
@@ -52,6 +53,7 @@ def write_model(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> N
         write_weights(weights, partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)
+        write_template(getattr(model, "chat_template", None), folder)
         write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
 
 
@@ -116,7 +118,7 @@ def read_model(folder: Path) -> Model:
     weights = read_safetensors(folder / WEIGHTS)
     model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS)
     if config.vocab_size:
-        model.tokenizer_json = stored_tokenizer(folder)
+        model.tokenizer_json, model.chat_template = stored_tokenizer(folder), read_template(folder)
     return model
 
 

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from loopfold.config.attention import Heads, SwitchHead
+from loopfold.config.attention import Attention, Heads, SwitchHead
 from loopfold.kernels.attention import attention, sdpa
 from loopfold.kernels.experts import expert_product
 from loopfold.kernels.rowwise import qk_norm_and_rope
 from loopfold.nn.frame import Frame, Scope
-from loopfold.nn.layers import InitScales, Linear
+from loopfold.nn.layers import InitScales, Linear, RMSNorm
 from loopfold.nn.rotary import angles_of
 from loopfold.nn.routing import Router, Routes
 from loopfold.nn.surgery import is_plain_linear
+
+QUERY_KEY_EPS = 1e-6
 
 
 class HeadedAttention(nn.Module):
@@ -32,18 +34,24 @@ class HeadedAttention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each is [batch, heads, sequence, size]. Keys and values begin with the cached ones."""
-        q = self._norm_and_rotate(self.query(queries), scope.queries)
-        k = self._norm_and_rotate(self.key(keys), scope.keys)
+        q, k = self.project(queries, keys)
+        q, k = self._norm_and_rotate(q, scope.queries), self._norm_and_rotate(k, scope.keys)
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
             k, v = scope.slot.extend([k, v], scope.keys.index, scope.keys.past + scope.keys.size)
         return q, k, v
 
+    def project(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        return self.query(queries), self.key(keys)
+
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
         return attention(q, k, v, _mask(scope), self.config.dropout if self.training else 0)
 
     def _norm_and_rotate(self, x: Tensor, frame: Frame) -> Tensor:
-        x, eps = x.unflatten(-1, (-1, self.size)), 1e-6 if self.config.query_key_norm else None
+        x, eps = (
+            x.unflatten(-1, (-1, self.size)),
+            QUERY_KEY_EPS if self.config.query_key_norm else None,
+        )
         return qk_norm_and_rope(x, eps, angles_of(frame, self.config, x.dtype)).transpose(1, 2)
 
 
@@ -108,6 +116,25 @@ class DenseAttention(HeadedAttention):
         mixed = sdpa(q, keys[:, None], values[:, None], _mask(scope), scale=self.size**-0.5)
         v = torch.einsum("rihw,hsw->rihs", mixed, self.value.weight.unflatten(0, by_head))
         return v.flatten(2) if self.value.bias is None else v.flatten(2) + self.value.bias
+
+
+class NormedAttention(DenseAttention):
+    """Its norm of queries and keys has weights."""
+
+    def __init__(self, width: int, config: Attention, scales: InitScales) -> None:
+        super().__init__(width, config, scales)
+        assert config.learned_norm
+        eps = config.learned_norm.eps
+        self.query_norm, self.key_norm = (RMSNorm(size, eps) for size in config.norm_sizes)
+
+    def project(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = super().project(queries, keys)
+        q = self.query_norm(q.unflatten(-1, (-1, *self.query_norm.normalized_shape)))
+        k = self.key_norm(k.unflatten(-1, (-1, *self.key_norm.normalized_shape)))
+        return q.flatten(2), k.flatten(2)
+
+    def _may_skip_keys(self, scope: Scope) -> bool:
+        return False
 
 
 class SwitchHeadAttention(HeadedAttention):

@@ -39,11 +39,12 @@ class Block(nn.Module):
         queries, values = self._read(norm, x)
         keys, values = (queries, values) if context is None else self._read(norm, context)
         update, attention_routes = self._attend(queries, keys, values, scope)
-        x = self._write(norm, x, update)
+        first, second = (None, None) if scope.scales is None else scope.scales
+        x = self._write(norm, x, update, first)
 
         norm = self.feed_forward_norm
         update, routes = self.feed_forward(*self._read(norm, x), scope)
-        return self._write(norm, x, update), attention_routes | routes
+        return self._write(norm, x, update, second), attention_routes | routes
 
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
@@ -63,6 +64,10 @@ class Block(nn.Module):
         routing = x if self.placement == "post" else norm(x)
         return routing, x if self.placement == "peri" else routing
 
-    def _write(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
-        x = x + F.dropout(update, self.dropout, self.training)
+    def _write(self, norm: nn.Module, x: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:
+        x = self._add(x, update, scale)
         return norm(x) if self.placement == "post" else x
+
+    def _add(self, x: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:
+        update = F.dropout(update, self.dropout, self.training)
+        return x + (update if scale is None else scale * update)

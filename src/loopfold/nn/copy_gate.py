@@ -31,7 +31,7 @@ class CopyGateBlock(Block):
     ) -> tuple[Tensor, dict[str, Routes]]:
         keys = x if context is None else context
         update, attention_routes = self._attend(x, keys, keys, scope)
-        attended = self._write(self.attention_norm, x, update)
+        attended = self._write(self.attention_norm, x, update, None)
         new, routes = self.feed_forward(attended, attended, scope)
         new = self.feed_forward_norm(F.dropout(new, self.dropout, self.training).to(x.dtype))
         gate = self.gate_down(self.gate_up(attended).relu()).sigmoid()

@@ -26,7 +26,7 @@ class Frame:
     size: int  # slots in this call, real or padding
     stride: int = 1
     cached: bool = False
-    angles: dict[tuple[int, float, torch.dtype], Angles] = field(default_factory=dict)
+    angles: dict[tuple[Any, ...], Angles] = field(default_factory=dict)
     begins: Tensor | None = None  # [batch, size]: the position at which a state's document begins
 
     def __post_init__(self) -> None:
@@ -149,6 +149,7 @@ class Scope:
     number: int = 0  # of the pass, from 0
     slot: Slot | None = None
     relay: GradientRelay | None = None
+    scales: Tensor | None = None  # [2]: of the attention's update, and of the feed-forward one
 
     @property
     def seen(self) -> Tensor:

@@ -80,16 +80,18 @@ class Gate(nn.Linear):
         odds = super().forward(F.rms_norm(states, states.shape[-1:]))[..., 0]
         return odds.to(torch.promote_types(odds.dtype, torch.float32))
 
-    def expected(self, states: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def expected(
+        self, states: Tensor, losses: Tensor, counted: Tensor | bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The sums of the expected loss, and of the entropy of the pass that a state stops at.
 
-        `states` are [passes, ..., width], and `losses` [passes, ...].
+        `states` are [passes, ..., width], `losses` [passes, ...] and `counted` [...].
         """
         odds = self(states)
         going_on = F.logsigmoid(-odds[:-1]).cumsum(0)
         reached = torch.cat([torch.zeros_like(odds[:1]), going_on])
         log_mass = reached + torch.cat([F.logsigmoid(odds[:-1]), torch.zeros_like(odds[:1])])
-        mass = log_mass.exp()
+        mass = log_mass.exp() * counted
         return (mass * losses).sum(), -(mass * log_mass).sum()
 
 

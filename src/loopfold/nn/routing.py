@@ -22,7 +22,7 @@ class Routes(NamedTuple):
 
 
 class Router(nn.Module):
-    """Picks the highest scores for each head, and gates each by its own sigmoid."""
+    """Picks the highest scores for each head, and gates them by sigmoids or by a softmax."""
 
     def __init__(self, width: int, heads: int, config: SigmaMoE | SwitchHead, scale: float) -> None:
         super().__init__()
@@ -51,9 +51,17 @@ class Router(nn.Module):
             barred = torch.rand_like(scores, dtype=precise) < config.expert_dropout
             scores = scores.masked_fill(barred, -torch.inf)
         chosen = top_k(scores, self.active)
-        gates = scores.to(precise).gather(-1, chosen).sigmoid()
+        gates = self._gates(scores.to(precise), chosen)
         first_of_head = self.experts * torch.arange(self.heads, device=x.device)
         return Routes(chosen + first_of_head[:, None], gates, usage, config.balance)
+
+    def _gates(self, scores: Tensor, chosen: Tensor) -> Tensor:
+        if self.config.weighting == "sigmoid":
+            return scores.gather(-1, chosen).sigmoid()
+        scores = scores.clamp_min(torch.finfo(scores.dtype).min)  # all may have been barred
+        if self.config.weighting == "softmax":
+            return scores.softmax(-1).gather(-1, chosen)
+        return scores.gather(-1, chosen).softmax(-1)
 
     def _scores(self, x: Tensor) -> Tensor:
         outputs = self.weight.shape[0]

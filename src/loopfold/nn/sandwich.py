@@ -1,6 +1,5 @@
 """A block with a norm on both sides of each sublayer, which keeps a long loop's state bounded."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.stage import StageConfig
@@ -18,9 +17,9 @@ class SandwichBlock(Block):
         self.attention_output_norm = build_norm(config.norm, width)
         self.feed_forward_output_norm = build_norm(config.norm, width)
 
-    def _write(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
+    def _write(self, norm: nn.Module, x: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:
         is_attention = norm is self.attention_norm
         after = self.attention_output_norm if is_attention else self.feed_forward_output_norm
         if self.placement == "sandwich":
-            return x + F.dropout(after(update.to(x.dtype)), self.dropout, self.training)
-        return after(x + F.dropout(update, self.dropout, self.training))
+            return self._add(x, after(update.to(x.dtype)), scale)
+        return after(self._add(x, update, scale))

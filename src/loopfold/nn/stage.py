@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
 from loopfold.nn.routing import Balance, Routes
 from loopfold.nn.sandwich import SandwichBlock
 
-FusedVisit = Callable[[nn.Module, Tensor, Frame, Slot, Cache], Tensor | None]
+FusedVisit = Callable[[nn.Module, Tensor, Frame, Slot, Cache, Tensor | None], Tensor | None]
 
 
 class VisitRecord(NamedTuple):
@@ -85,6 +85,8 @@ class Stage(nn.Module):
         self.blocks = nn.ModuleList(block(width, stage, scales) for _ in range(owned))
         self.norm = build_norm(stage.norm if stage.loop.norm else None, width)
         self.gate = Gate(width) if stage.loop.gate else None
+        if (scale := stage.loop.repeat_scale) is not None:
+            self.repeat_scales = nn.Parameter(torch.full([config.shapes[index].blocks, 2], scale))
 
     def forward(
         self,
@@ -164,6 +166,14 @@ class Stage(nn.Module):
                         call.trace.passes.append((step, state))
         return state
 
+    def _scales(self, step: Visit, call: Call) -> Tensor | None:
+        if call.config.stages[step.stage].loop.repeat_scale is None:
+            return None
+        scales = self.repeat_scales[step.block]
+        if step.number:
+            return scales
+        return 0 * scales + 1 if self.training else None  # DDP waits for every weight's gradient
+
     def _visit(
         self,
         block: nn.Module,
@@ -173,13 +183,14 @@ class Stage(nn.Module):
         call: Call,
         relay: GradientRelay | None,
     ) -> Tensor:
-        slot = None
+        slot, scales = None, self._scales(step, call)
         if cache := call.cache:
             slot = Slot(cache.stores[step.stage], step.number, step.block)
-            y = call.fused_visit(block, x, frame, slot, cache) if call.fused_visit else None
+            y = call.fused_visit(block, x, frame, slot, cache, scales) if call.fused_visit else None
             if y is not None:
                 return y
         scope = _scope(step, frame, call, slot, relay)
+        scope = scope if scales is None else replace(scope, scales=scales)
         context = None if step.key_stride == step.stride else call.latest[step.key_stride]
         if step.first_only:
             x, context = x[:, :1], x if context is None else context

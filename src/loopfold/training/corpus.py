@@ -12,10 +12,10 @@ from loopfold.data.text.store import (
     build_store,
     claim_folder,
     is_store,
-    name_files,
     open_store,
 )
 from loopfold.data.text.token_files import is_token_file
+from loopfold.data.text.tokenising import name_files
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.progress import progress
@@ -35,7 +35,7 @@ class Corpus:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         """`tokenizer` is a model's, which leaves no choice."""
-        self.options, self.name = options, ""
+        self.options, self.name, self.tokenizer = options, "", tokenizer
         self.ready = next(filter(is_store, options.data), None)
         if self.ready:
             others = options.data[1:], options.valid, options.field, options.tokenizer
@@ -97,7 +97,17 @@ class Corpus:
             tokenizer = self.tokenizer or train_bpe(
                 self.bpe_files, field, self.source["vocab_size"], encoding
             )
-            build_store(folder, tokenizer, train, self.valid, field, self.source, report, encoding, self.name)
+            build_store(
+                folder,
+                tokenizer,
+                train,
+                self.valid,
+                field,
+                self.source,
+                report,
+                encoding,
+                self.name,
+            )
 
 
 def require_tokenizer(
@@ -106,6 +116,11 @@ def require_tokenizer(
     require(
         store.tokenizer.to_json() == tokenizer.to_json(),
         f"{folder} was prepared with another tokenizer than {owner}; give the text itself",
+    )
+    own, wanted = store.tokenizer.chat, tokenizer.chat
+    require(
+        not (store.train.answers and wanted) or (own and own.source) == (wanted and wanted.source),
+        f"{folder} was prepared with another chat template than {owner}; give the text itself",
     )
 
 

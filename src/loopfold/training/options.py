@@ -17,10 +17,10 @@ from loopfold.config.options import (
 )
 from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
 from loopfold.config.presets import PRESETS, preset_training
-from loopfold.config.recipe import Budget, Decay, Optimizer, Recipe
+from loopfold.config.recipe import MAX_STEPS, Budget, Decay, Optimizer, Recipe
 from loopfold.config.records import Between, Count, Seed, Weight
 from loopfold.config.sizing import DEFAULT_MINUTES
-from loopfold.errors import require, require_extra
+from loopfold.errors import require, require_extra, require_range
 
 RECIPE_DEFAULTS = vars(Recipe()) | {
     "learning_rate": f"{Recipe.learning_rate}; less for a wide model on a GPU",
@@ -66,6 +66,7 @@ class RunOptions(PluginOptions, RecipeOptions):
 
     def check(self) -> None:
         super().check()
+        require_range("steps", self.steps, 0 if self.only_converts else 1, MAX_STEPS)
         for name in ("tensorboard", "wandb"):
             if getattr(self, name):
                 require_extra(name, f"--{name}", name)
@@ -116,7 +117,10 @@ class CorpusOptions(TextOptions):
 
     def check(self) -> None:
         super().check()
-        require(self.data, "no data is given; name at least one file or folder in --data")
+        require(
+            self.data or self.only_converts,
+            "no data is given; name at least one file or folder in --data",
+        )
 
 
 class MixtureOptions(Options):

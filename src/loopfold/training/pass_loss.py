@@ -25,9 +25,10 @@ def loss_of_passes(
     """The cross-entropy of each pass: their mean, or weighted by a gate's chance of stopping there.
 
     `targets` are those of the `places` among all the batch's tokens, and `to_read` leads from the
-    trunk's output to the head's input. Any padding must come last.
+    trunk's output to the head's input. Any padding must come last, and a negative
+    target does not count.
     """
-    trunk, last, count = model.trunk, len(model.config.stages) - 1, len(targets)
+    trunk, last, count = model.trunk, len(model.config.stages) - 1, (targets >= 0).sum()
     states: list[Tensor] = []
     rule = Watching(states.append)
     aux_loss = trunk(embedded, mask, loops=loops, halting={last: rule}, begins=begins).aux_loss
@@ -36,6 +37,6 @@ def loss_of_passes(
     if trunk.stages[last].gate is None:
         return Loss(losses.mean(0).sum(), count, aux_loss * count)
     asked = torch.stack([state.flatten(0, 1)[places] for state in states])
-    expected, entropy = trunk.stages[last].gate.expected(asked, losses)
+    expected, entropy = trunk.stages[last].gate.expected(asked, losses, targets >= 0)
     reward = model.config.stages[last].loop.gate.entropy * entropy
     return Loss(expected, count, aux_loss * count - reward)

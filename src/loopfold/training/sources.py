@@ -80,7 +80,7 @@ class Sources:
         (first, *others), folders = self.corpora, self.folders(home)
         stores = [first.store(folders[0])]
         for corpus, folder in zip(others, folders[1:], strict=True):
-            corpus.tokenizer = stores[0].tokenizer
+            corpus.tokenizer = corpus.tokenizer or stores[0].tokenizer
             stores.append(corpus.store(folder))
         names = [store.name for store in stores]  # a study gives its runs the stores, not the paths
         are_named = all(names) and len(set(names)) == len(names)

@@ -123,7 +123,7 @@ CHANGES = {
     "eps": lambda model, block: setattr(block.feed_forward_norm, "eps", 1.0),
     "activation": lambda model, block: setattr(block.feed_forward, "activation", "tanh"),
     "class": lambda model, block: setattr(block.feed_forward.down, "__class__", Negated),
-    "method": lambda model, block: setattr(block, "_write", lambda norm, x, update: x),
+    "method": lambda model, block: setattr(block, "_write", lambda norm, x, update, scale: x),
     "hook": lambda model, block: block.feed_forward.down.register_forward_hook(lambda *a: 0 * a[2]),
     "global hook": lambda model, block: nn.modules.module.register_module_forward_pre_hook(
         lambda module, given: 2 * given[0] if module is block.feed_forward.down else None

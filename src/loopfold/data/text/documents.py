@@ -17,6 +17,7 @@ from loopfold.data.files.records import (
     parquet_records,
 )
 from loopfold.data.files.sources import is_parquet, open_text
+from loopfold.data.text.conversations import Conversation, conversation_fields, read_conversation
 from loopfold.errors import LoopfoldError, require
 
 PIECE = 1 << 14  # characters
@@ -29,6 +30,7 @@ _LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 class TextPiece(NamedTuple):
     text: str
     ends_document: bool
+    conversation: Conversation | None = None  # if it is one, the text is its contents
 
 
 def read_pieces(
@@ -40,7 +42,7 @@ def read_pieces(
 
 def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
     if is_parquet(path):
-        records = parquet_records(path, lambda names: [_text_field(names, field, path)])
+        records = parquet_records(path, lambda names: _fields(names, field, path))
         yield from _record_pieces(records, path, field)
         return
     with open_text(path, encoding) as file:
@@ -59,7 +61,9 @@ def _is_record(line: str, field: str | None) -> bool:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return False
-    return isinstance(record, dict) and any(name in record for name in (field, *DEFAULT_FIELDS))
+    return isinstance(record, dict) and any(
+        name in record for name in (field, *DEFAULT_FIELDS, "messages")
+    )
 
 
 def _pieces(*parts: TextIO) -> Iterator[TextPiece]:
@@ -81,7 +85,15 @@ def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[
     for place, record in records:
         where, text = f"{path}, {place}", record
         if isinstance(record, dict):
-            name = _text_field(list(record), field, where)
+            name, *others = _fields(list(record), field, where)
+            if _is_conversation(name, record[name], field):
+                values, is_pair = (
+                    [record[n] for n in (name, *others)],
+                    name.strip().lower() == "prompt",
+                )
+                found = read_conversation(values, is_pair, where)
+                yield TextPiece(found.text, True, found)
+                continue
             text, where = record[name], f"{where}: {name!r}"
         if text is not None:
             require(isinstance(text, str), f"{where} holds {text!r:.40}, which is not text")
@@ -89,10 +101,19 @@ def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[
             yield from _pieces(io.StringIO(text, newline=None))
 
 
-def _text_field(names: list[str], field: str | None, where: object) -> str:
+def _is_conversation(name: str, value: object, field: str | None) -> bool:
+    if field:
+        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    return find_column([name], DEFAULT_FIELDS, name) is None
+
+
+def _fields(names: list[str], field: str | None, where: object) -> list[str]:
+    """That of the text, or else those of a conversation."""
     wanted = (field,) if field else DEFAULT_FIELDS
     if (found := find_column(names, wanted, where)) is not None:
-        return names[found]
+        return [names[found]]
+    if not field and (others := conversation_fields(names, where)):
+        return others
     raise LoopfoldError(
         f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
         "name the one with the text in --field"

@@ -44,9 +44,11 @@ class Mixture:
 class MixedWindows:
     """Training rows. Which source a row comes from depends on its number alone."""
 
-    def __init__(self, mixture: Mixture, context: int) -> None:
+    def __init__(
+        self, mixture: Mixture, context: int, cut: Callable[[Split, int], Windows] = Windows
+    ) -> None:
         self.shares = mixture.shares
-        self.sources = [Windows(store.train, context) for store in mixture.stores]
+        self.sources = [cut(store.train, context) for store in mixture.stores]
         for name, windows in zip(mixture.names, self.sources, strict=False):
             require(
                 len(self.sources) == 1 or windows.context == context,

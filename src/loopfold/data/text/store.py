@@ -1,16 +1,18 @@
 """The token store: one memory-mapped file of tokens, and which spans of it are held out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
+from zipfile import BadZipFile
 
 import numpy as np
 
+from loopfold.chat_template import write_template
 from loopfold.data.files.sources import fingerprint
-from loopfold.data.text.documents import TextPiece, read_pieces
-from loopfold.data.text.token_files import is_token_file, read_ids
+from loopfold.data.text.answers import AnswerMarks, Answers
+from loopfold.data.text.conversations import template_for
+from loopfold.data.text.tokenising import dtype_for, name_files, write_tokens
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import (
@@ -27,8 +29,6 @@ MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
 UNFINISHED = ".unfinished"
 MIN_TOKENS = 40
 HELD_OUT_SHARE, MAX_HELD_OUT, MAX_HELD_OUT_SPANS = 0.05, 1 << 16, 16
-BATCH_CHARACTERS = 1 << 20
-MAX_DECODED = 1 << 22  # of a file of ids, to count its bytes
 
 _SPLIT = {"spans": [[int]], "bytes_per_token": int | float}
 _SHAPE = {"source": dict, "tokens": int, "train": _SPLIT, "valid": _SPLIT, "checksum?": str}
@@ -39,7 +39,8 @@ class Split:
     tokens: np.ndarray
     spans: list[list[int]]  # start and stop. The first token of a span is read, never predicted
     end: int
-    bytes_per_token: float
+    bytes_per_token: float  # of those that are learnt
+    answers: Answers | None = None  # if the store has conversations
 
     def __len__(self) -> int:
         return sum(stop - start - 1 for start, stop in self.spans)
@@ -61,18 +62,22 @@ def is_store(folder: Path) -> bool:
 def open_store(folder: Path) -> Store:
     try:
         manifest, tokenizer = read_record(folder / MANIFEST, _SHAPE), given_tokenizer(str(folder))
-        tokens = np.memmap(folder / TOKENS, dtype=_dtype(tokenizer), mode="r")
+        tokens = np.memmap(folder / TOKENS, dtype=dtype_for(tokenizer), mode="r")
         require(len(tokens) == manifest["tokens"], f"{TOKENS} is cut off")
         require(
             manifest.get("checksum") in (None, _checksum(folder)),  # release 1 stored none
             f"{TOKENS} or {TOKENIZER} has changed since it was written",
         )
-        train, valid = (Split(tokens, end=tokenizer.end, **manifest[s]) for s in ("train", "valid"))
+        answers = Answers.read(folder) if manifest.get("has_conversations") else None
+        train, valid = (
+            Split(tokens, end=tokenizer.end, answers=answers, **manifest[s])
+            for s in ("train", "valid")
+        )
         for split in (train, valid):
             fits = all(0 <= start < stop <= len(tokens) for start, stop in split.spans)
             require(fits and split and split.bytes_per_token > 0, f"{MANIFEST} has a wrong split")
         return Store(tokenizer, train, valid, manifest["source"], str(manifest.get("name", "")))
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, BadZipFile) as error:
         cause = first_line(error).partition(";")[0]
         raise LoopfoldError(
             f"the token store {folder} is damaged ({cause}); delete it and run again"
@@ -103,121 +108,49 @@ def build_store(
     name: str = "",
 ) -> Store:
     """Fills a claimed folder. The manifest is written last, so a store with one is complete."""
+    marks = AnswerMarks()
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
-        size, density = write_tokens(file, tokenizer, train, field, report, encoding)
+        size, density = write_tokens(file, tokenizer, train, field, report, encoding, marks)
         require(
             size >= MIN_TOKENS,
             f"{name_files(train)}: {size} tokens are too few to train on; give more text",
         )
         splits = {"train": {"spans": [[0, size]], "bytes_per_token": density}}
         if valid:
-            more, density = write_tokens(file, tokenizer, valid, field, report, encoding)
+            more, density = write_tokens(file, tokenizer, valid, field, report, encoding, marks)
             splits["valid"] = {"spans": [[size, size + more]], "bytes_per_token": density}
             size += more
         else:
             file.flush()
-            splits["train"]["spans"], splits["valid"] = _hold_out(partial, size, tokenizer)
+            splits["train"]["spans"], splits["valid"] = _hold_out(
+                partial, size, tokenizer, marks.answers()
+            )
     write_text(folder / TOKENIZER, tokenizer.to_json())
     manifest = {"source": source, "tokens": size, "checksum": _checksum(folder), **splits}
+    if answers := marks.answers():
+        answers.write(folder)
+        manifest["has_conversations"] = True
+    write_template(template_for(tokenizer) if marks.use_template else None, folder)
     write_record(folder / MANIFEST, manifest | ({"name": name} if name else {}))
     (folder / UNFINISHED).unlink()
     return open_store(folder)
 
 
-def write_tokens(
-    file: BinaryIO,
-    tokenizer: Tokenizer,
-    files: Sequence[Path],
-    field: str | None,
-    report: ReportProgress,
-    encoding: str | None = None,
-) -> tuple[int, float]:
-    """Writes each document between end tokens. Returns the token count, and bytes per token."""
-    dtype = _dtype(tokenizer)
-    file.write(np.array([tokenizer.end], dtype).tobytes())
-    tokens, ends, text_bytes = 0, 1, 0.0
-    for done, ids, size in _encoded(files, tokenizer, field, encoding):
-        file.write(ids.astype(dtype).tobytes())
-        in_text = int(np.count_nonzero(ids != tokenizer.end))
-        tokens, ends, text_bytes = tokens + in_text, ends + len(ids) - in_text, text_bytes + size
-        report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
-    require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
-    return tokens + ends, max(1, text_bytes) / tokens
-
-
-def _encoded(
-    files: Sequence[Path], tokenizer: Tokenizer, field: str | None, encoding: str | None
-) -> Iterator[tuple[float, np.ndarray, float]]:
-    """The share of the files done, some ids, and the bytes of text that those stand for."""
-    numbered = groupby(enumerate(files), lambda one: is_token_file(one[1], field))
-    for are_ids, some in numbered:
-        if are_ids:
-            for number, path in some:
-                for ids, size in _with_sizes(read_ids(path, field, tokenizer), tokenizer):
-                    yield number / len(files), ids, size
-            continue
-        for number, batch in _batches(some, field, encoding):
-            flat: list[int] = []
-            for piece, own in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
-                flat += [*own, tokenizer.end] if piece.ends_document else own
-            size = sum(len(piece.text.encode()) for piece in batch)
-            yield number / len(files), np.array(flat, np.int64), size
-
-
-def _with_sizes(
-    chunks: Iterable[np.ndarray], tokenizer: Tokenizer
-) -> Iterator[tuple[np.ndarray, float]]:
-    """A file's first ids are decoded, and the rest are taken to have as many bytes each."""
-    decoded, decoded_bytes, last = 0, 0, tokenizer.end
-    for ids in chunks:
-        text, last = ids[ids != tokenizer.end], ids[-1] if len(ids) else last
-        if decoded >= MAX_DECODED:
-            yield ids, len(text) * decoded_bytes / decoded
-            continue
-        size = len(tokenizer.decode(text.tolist()).encode())
-        decoded, decoded_bytes = decoded + len(text), decoded_bytes + size
-        yield ids, size
-    if last != tokenizer.end:
-        yield np.array([tokenizer.end]), 0
-
-
-def whole_split(file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token: float) -> Split:
+def whole_split(
+    file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token: float, marks: AnswerMarks
+) -> Split:
     """All that `write_tokens` wrote to a file."""
     file.flush()
-    tokens = np.memmap(file, dtype=_dtype(tokenizer), mode="r")
-    return Split(tokens, [[0, size]], tokenizer.end, bytes_per_token)
-
-
-def name_files(files: Sequence[Path]) -> str:
-    return f"{files[0]} and {len(files) - 1} more files" if len(files) > 1 else str(files[0])
+    tokens = np.memmap(file, dtype=dtype_for(tokenizer), mode="r")
+    return Split(tokens, [[0, size]], tokenizer.end, bytes_per_token, marks.answers())
 
 
 def _checksum(folder: Path) -> str:
     return fingerprint([folder / TOKENS, folder / TOKENIZER])
 
 
-def _dtype(tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-
-
-def _batches(
-    files: Iterable[tuple[int, Path]], field: str | None, encoding: str | None
-) -> Iterator[tuple[int, list[TextPiece]]]:
-    """Batches large enough to keep the tokenizer's threads busy, with the file's number."""
-    batch: list[TextPiece] = []
-    characters = number = 0
-    for number, path in files:
-        for piece in read_pieces([path], field, encoding):
-            batch.append(piece)
-            characters += len(piece.text) + 64  # short records cost memory too
-            if characters >= BATCH_CHARACTERS:
-                yield number, batch
-                batch, characters = [], 0
-    yield number + 1, batch
-
-
 def _hold_out(
-    path: Path, size: int, tokenizer: Tokenizer
+    path: Path, size: int, tokenizer: Tokenizer, answers: Answers | None
 ) -> tuple[list[list[int]], dict[str, Any]]:
     """Holds out the end of each of several equal parts, since the corpus may be sorted."""
     held = max(8, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
@@ -225,8 +158,32 @@ def _hold_out(
     edges = [size * part // parts for part in range(parts + 1)]
     valid = [[stop - held // parts - 1, stop] for stop in edges[1:]]
     train = [[start, span[0] + 1] for start, span in zip(edges, valid, strict=False)]
-    tokens = np.memmap(path, dtype=_dtype(tokenizer), mode="r")
+    if answers:
+        train, valid = _whole_conversations(valid, size, answers)
+    tokens = np.memmap(path, dtype=dtype_for(tokenizer), mode="r")
     ids = np.concatenate([tokens[start + 1 : stop] for start, stop in valid])
+    if answers:
+        ids = ids[np.concatenate([answers.learnt(start + 1, stop) for start, stop in valid])]
     ids = ids[ids != tokenizer.end]
-    density = max(1, len(tokenizer.decode(ids.tolist()).encode())) / len(ids)
+    density = max(1, len(tokenizer.decode(ids.tolist()).encode())) / max(1, len(ids))
     return train, {"spans": valid, "bytes_per_token": density}
+
+
+def _whole_conversations(
+    spans: list[list[int]], size: int, answers: Answers
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The spans to train on and to hold out, with `spans` moved so as to cut no conversation."""
+
+    def before(place: int) -> int:
+        at = answers.conversations[:, 0].searchsorted(place, "right") - 1
+        start, stop = answers.conversations[at].tolist()
+        return start if start <= place < stop else place
+
+    valid = [[before(start), before(stop)] for start, stop in spans]
+    valid = [[start, stop] for start, stop in valid if stop - start > 1]
+    edges = [0, *(edge for span in valid for edge in span), size]
+    train = [[a, b] for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a > 1]
+    require(
+        train and valid, "there are too few conversations to hold some out; give more, or --valid"
+    )
+    return train, valid

@@ -1,5 +1,6 @@
 """Tokenizers: bytes, a BPE trained on the data, or one from a file or the Hugging Face hub."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,6 +10,8 @@ from typing import NamedTuple
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from loopfold import chat_template
+from loopfold.chat_template import ChatTemplate
 from loopfold.data.hub import download, is_hub_name
 from loopfold.data.text.documents import read_pieces
 from loopfold.errors import LoopfoldError, first_line, require
@@ -39,6 +42,8 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, model_end: int | None = None) -> None:
         """`model_end` is the id to use if the tokenizer has none of the usual end tokens."""
         self._backend = backend
+        self.chat: ChatTemplate | None = None
+        self.start: int | None = None  # a model's start token, for conversations that have none
         own = None if model_end is None else backend.id_to_token(model_end)
         self.end = self._special((*KNOWN_ENDS, own) if own else KNOWN_ENDS)[1]
 
@@ -93,12 +98,32 @@ class Tokenizer:
 
     def encode_prompt(self, text: str, start: int | None) -> list[int]:
         """Unlike `encode`, recognises special tokens in the text, as a chat's turns need."""
+        with self._special_tokens_recognised():
+            ids = self.encode([text])[0]
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """As `encode_prompt`, with the characters that each token stands for."""
+        with self._special_tokens_recognised(), encoding_errors():
+            encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    @contextmanager
+    def _special_tokens_recognised(self) -> Iterator[None]:
         self._backend.encode_special_tokens = False
         try:
-            ids = self.encode([text])[0]
+            yield
         finally:
             self._backend.encode_special_tokens = True
-        return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+    def spelling(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        added = self._backend.get_added_tokens_decoder().values()
+        texts = sorted((token.content for token in added if token.special), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, texts)))
 
     def unseen(self, texts: Sequence[str]) -> list[int]:
         """The ids of those texts that are special tokens, which decoding does not show."""
@@ -176,11 +201,16 @@ def given_tokenizer(name: str) -> Tokenizer:
     if path.is_dir():
         path /= "tokenizer.json"
     elif not path.exists() and is_hub_name(name) and not name.endswith(".json"):
-        path = download(name, ["tokenizer.json"], "bpe, bytes or a file") / "tokenizer.json"
+        path = (
+            download(name, ["tokenizer.json", *chat_template.FILES], "bpe, bytes or a file")
+            / "tokenizer.json"
+        )
     require(
         path.is_file(), f"{path} does not exist; give bpe, bytes, a tokenizer.json or a hub name"
     )
-    return Tokenizer.from_json(path.read_text("utf-8-sig", errors="replace"), path)
+    tokenizer = Tokenizer.from_json(path.read_text("utf-8-sig", errors="replace"), path)
+    tokenizer.chat = chat_template.read_template(path.parent)
+    return tokenizer
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:

@@ -18,6 +18,7 @@ from loopfold.kernels.cpu import structs
 from loopfold.kernels.cpu.structs import address
 from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
 from loopfold.kernels.portable import Gradients, Operands
+from loopfold.kernels.reference import is_gated
 from loopfold.kernels.self_check import agree, experts_agree
 
 log = logging.getLogger(__name__)
@@ -181,9 +182,10 @@ def _problem(given: Operands, y: Tensor) -> structs.ExpertProblem:
     # The library would follow a bad index into other memory.
     require(0 <= chosen.min() <= chosen.max() < experts, "a chosen expert does not exist")
     counts = torch.get_num_threads(), len(chosen), experts, len(given.x), len(y)
-    widths = given.x.shape[1], given.hidden.shape[1], y.shape[1]
+    widths = given.x.shape[1], 0 if given.second is None else given.second.shape[1], y.shape[1]
     arrays = given.chosen, given.gates, given.x, given.first, given.second, given.hidden
-    return structs.ExpertProblem(*counts, *widths, *map(address, arrays))
+    gated = is_gated(given.first, given.second)
+    return structs.ExpertProblem(*counts, *widths, *map(address, arrays), gated)
 
 
 def differentiable(

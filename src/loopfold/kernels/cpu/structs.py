@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 PLACEMENTS = ("pre", "post", "peri")
+WEIGHTINGS = ("sigmoid", "softmax", "softmax of the chosen")
 ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 
 
@@ -24,6 +25,8 @@ class ExpertProblem(Structure):
     _fields_ = [
         *fields(c_int64, "threads routes experts in_rows out_rows in_width hidden_width out_width"),
         *fields(c_void_p, "chosen gates x first second hidden"),
+        *fields(c_int64, "is_gated"),
+        *fields(c_void_p, "first_copy second_copy"),
     ]
 
 
@@ -42,18 +45,18 @@ class NormStruct(Structure):
 
 class Experts(Structure):
     _fields_ = [
-        *fields(c_int64, "count active"),
+        *fields(c_int64, "count active weighting is_gated"),
         *fields(Dense, "router"),
-        *fields(c_void_p, "first second"),
+        *fields(c_void_p, "first second first_copy second_copy"),
     ]
 
 
 class BlockStruct(Structure):
     _fields_ = [
         *fields(c_int64, "width heads size rotated_pairs unit_heads hidden placement activation"),
-        *fields(c_double, "rotary_base eps"),
-        *fields(c_int64, "span"),
-        *fields(c_void_p, "taps"),
+        *fields(c_double, "eps"),
+        *fields(c_int64, "span normed_together"),
+        *fields(c_void_p, "taps frequencies query_norm key_norm"),
         *fields(NormStruct, "attention_norm feed_forward_norm"),
         *fields(Dense, "query key value output gate up down"),
         *fields(Experts, "value_experts output_experts feed_forward_experts"),
@@ -61,7 +64,9 @@ class BlockStruct(Structure):
 
 
 class Place(Structure):
-    _fields_ = fields(c_int64, "rows size stride capacity") + fields(c_void_p, "count index slot")
+    _fields_ = fields(c_int64, "rows size stride capacity") + fields(
+        c_void_p, "count index slot scales"
+    )
 
 
 class RowNorm(Structure):

@@ -35,7 +35,7 @@ def expert_product(
         x = torch.ops.loopfold.routed(x, first, *plan, routes)
 
     def gated_product(x: Tensor, gates: Tensor, weights: Tensor) -> Tensor:
-        x = x if second is None else x.relu()
+        x = x if second is None else reference.activated(x, weights)
         gated = x[:, None] * gates.view(x.shape[0], -1, 1)
         return torch.ops.loopfold.routed(gated.flatten(0, 1), weights, *plan, rows)
 

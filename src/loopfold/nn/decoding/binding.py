@@ -5,13 +5,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from loopfold.nn.attention import DenseAttention, SwitchHeadAttention
+from loopfold.nn.attention import DenseAttention, NormedAttention, SwitchHeadAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot
 from loopfold.nn.convolution import GatedConvolution
 from loopfold.nn.feed_forward import DenseFeedForward, ExpertFeedForward
 from loopfold.nn.layers import TiedLinear
+from loopfold.nn.softmax_experts import SoftmaxExperts
 from loopfold.nn.surgery import Snapshot, has_global_hooks, is_hooked, is_plain_linear
+
+_ATTENTION = DenseAttention, NormedAttention, SwitchHeadAttention, GatedConvolution
+_FEED_FORWARD = DenseFeedForward, ExpertFeedForward, SoftmaxExperts
 
 
 class Binding:
@@ -51,8 +55,8 @@ def _is_plain(module: Any, x: Tensor) -> bool:
         weights = list(module.parameters())
         is_known = (
             module.is_as_built()
-            and type(module.attention) in (DenseAttention, SwitchHeadAttention, GatedConvolution)
-            and type(module.feed_forward) in (DenseFeedForward, ExpertFeedForward)
+            and type(module.attention) in _ATTENTION
+            and type(module.feed_forward) in _FEED_FORWARD
             and not (is_hooked(module) or any(part.training for part in module.modules()))
         )
     elif is_known := is_plain_linear(module):

@@ -12,7 +12,8 @@ from loopfold.config.feed_forward import MLP, SigmaMoE
 from loopfold.config.stage import StageConfig
 from loopfold.kernels.cpu import native, structs
 from loopfold.kernels.cpu.structs import address
-from loopfold.nn.attention import SwitchHeadAttention
+from loopfold.kernels.reference import is_gated
+from loopfold.nn.attention import NormedAttention, SwitchHeadAttention
 from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.convolution import GatedConvolution
@@ -20,6 +21,8 @@ from loopfold.nn.decoding.binding import Binding, has_room
 from loopfold.nn.feed_forward import ExpertFeedForward
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales
+from loopfold.nn.rotary import frequencies
+from loopfold.nn.softmax_experts import SoftmaxExperts
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +37,18 @@ def kernel_for(x: Tensor) -> native.Kernel | None:
 
 
 def visit(
-    kernel: native.Kernel, block: nn.Module, x: Tensor, frame: Frame, slot: Slot, cache: Cache
+    kernel: native.Kernel,
+    block: nn.Module,
+    x: Tensor,
+    frame: Frame,
+    slot: Slot,
+    cache: Cache,
+    scales: Tensor | None = None,
 ) -> Tensor | None:
     """What the block would give, or None if this visit is not for the kernel."""
     batch, size, _ = x.shape
     fits = batch * size <= MAX_STATES and has_room(slot)
+    scales = None if scales is None else scales.to(x).contiguous()
     binding = _NativeBinding.of(block, x, cache, frame) if fits else None
     if binding is None:
         return None
@@ -49,7 +59,14 @@ def visit(
     start = data.data_ptr() + 4 * (slot.number * strides[0] + slot.block * strides[1])
     count, index = frame.count, frame.index
     place = structs.Place(
-        batch, size, frame.stride, data.shape[5], count.data_ptr(), index.data_ptr(), start
+        batch,
+        size,
+        frame.stride,
+        data.shape[5],
+        count.data_ptr(),
+        index.data_ptr(),
+        start,
+        address(scales),
     )
     return kernel.visit_block(record, place, x)
 
@@ -88,9 +105,9 @@ class _NativeBinding(Binding):
         super().__init__(module, x)
         self._uses = 0
         self._layers: list[tuple[structs.Dense, Tensor]] = []
+        self._stacks: list[tuple[structs.Experts, str, Tensor]] = []
         self._copies: list[_Copy] = []
-        activation = getattr(getattr(module, "feed_forward", None), "activation", "relu")
-        self.fits = self.fits and activation in structs.ACTIVATIONS
+        self.fits = self.fits and (not isinstance(module, Block) or _is_known(module))
         if self.fits and isinstance(module, Block):
             self.record: Any = structs.BlockStruct()
             self._bind_attention(module.attention)
@@ -116,6 +133,10 @@ class _NativeBinding(Binding):
             if (copy := kernel.bf16_copy(weight)) is not None:
                 record.weight, record.is_bf16 = address(copy), True
                 self._copies.append(_Copy(weight, copy))
+        for experts, name, weight in self._stacks:
+            if (copy := kernel.bf16_copy(weight)) is not None:
+                setattr(experts, name, address(copy))
+                self._copies.append(_Copy(weight, copy))
 
     def _bind(self, record: structs.Dense, layer: Any) -> None:
         if layer is not None:
@@ -129,6 +150,11 @@ class _NativeBinding(Binding):
     ) -> None:
         record.count, record.active = (1, 1) if router is None else (router.experts, router.active)
         record.first, record.second = address(first), address(second)
+        record.weighting = structs.WEIGHTINGS.index(router.config.weighting) if router else 0
+        record.is_gated = is_gated(first, second)
+        self._stacks.append((record, "first_copy", first))
+        if second is not None:
+            self._stacks.append((record, "second_copy", second))
         self._bind(record.router, router)
 
     def _bind_attention(self, part: Any) -> None:
@@ -142,7 +168,12 @@ class _NativeBinding(Binding):
         config = part.config
         record.heads, record.size = config.shape
         record.width, record.unit_heads = part.query.in_features, config.query_key_norm
-        record.rotated_pairs, record.rotary_base = config.rotated_pairs, config.rotary_base
+        self._frequencies = frequencies(config, torch.device("cpu"))
+        record.rotated_pairs, record.frequencies = config.rotated_pairs, address(self._frequencies)
+        if isinstance(part, NormedAttention):
+            record.normed_together = part.query_norm.weight.numel() > record.size
+            record.query_norm = address(part.query_norm.weight)
+            record.key_norm = address(part.key_norm.weight)
         for name in ("query", "key", "value", "output"):
             self._bind(getattr(record, name), getattr(part, name, None))
         if isinstance(part, SwitchHeadAttention):
@@ -151,8 +182,8 @@ class _NativeBinding(Binding):
 
     def _bind_feed_forward(self, part: Any) -> None:
         record = self.record
-        if isinstance(part, ExpertFeedForward):
-            record.hidden = part.up.shape[2]
+        if isinstance(part, ExpertFeedForward | SoftmaxExperts):
+            record.hidden = part.down.shape[1]
             self._bind_experts(record.feed_forward_experts, part.router, part.up, part.down)
             return
         record.hidden = part.up.out_features
@@ -166,6 +197,18 @@ class _NativeBinding(Binding):
         for name in ("attention_norm", "feed_forward_norm"):
             weights = (getattr(getattr(block, name), part, None) for part in ("weight", "bias"))
             setattr(self.record, name, structs.NormStruct(*map(address, weights)))
+
+
+def _is_known(block: Block) -> bool:
+    attention, feed_forward = block.attention, block.feed_forward
+    if (
+        isinstance(attention, NormedAttention)
+        and attention.query_norm.eps != block.attention_norm.eps
+    ):
+        return False
+    if isinstance(feed_forward, SoftmaxExperts):
+        return feed_forward.is_fused
+    return getattr(feed_forward, "activation", "relu") in structs.ACTIVATIONS
 
 
 @functools.cache

@@ -41,9 +41,11 @@ def can_decode(x: Tensor) -> bool:
     return fits and _passes_self_check(x.device, x.dtype)
 
 
-def visit(block: Any, x: Tensor, frame: Frame, slot: Slot, cache: Cache) -> Tensor | None:
+def visit(
+    block: Any, x: Tensor, frame: Frame, slot: Slot, cache: Cache, scales: Tensor | None = None
+) -> Tensor | None:
     """What the block would give, or None if it is not for the kernels."""
-    if not (has_room(slot) and _TritonBinding.of(block, x, cache, frame)):
+    if scales is not None or not (has_room(slot) and _TritonBinding.of(block, x, cache, frame)):
         return None
     from loopfold.kernels.gpu import decoding_kernels
 

@@ -17,10 +17,15 @@ struct Norm {
   const float* bias;    // null for an RMS norm
 };
 
+enum Weighting : i64 { kSigmoid, kSoftmax, kSoftmaxOfChosen };
+
 struct Experts {
   i64 count, active;  // per head. A count of 0 means that the block has a dense layer instead
-  Dense router;       // without one, each head has a single expert
+  Weighting weighting;
+  i64 is_gated;
+  Dense router;  // without one, each head has a single expert
   float *first, *second;
+  const BFloat16 *first_copy, *second_copy;  // or null
 };
 
 enum Placement : i64 { kPre, kPost, kPeri };
@@ -30,9 +35,12 @@ struct Block {
   i64 width, heads, size, rotated_pairs, unit_heads, hidden;
   Placement placement;
   Activation activation;
-  double rotary_base, eps;
-  i64 span;           // if not 0, a convolution replaces attention, and `query` is its gate
-  const float* taps;  // [span, width]
+  double eps;
+  i64 span;                   // if not 0, a convolution replaces attention, and `query` is its gate
+  i64 normed_together;        // whether a learned QK-norm spans all heads, or each by itself
+  const float* taps;          // [span, width]
+  const double* frequencies;  // [rotated_pairs]
+  const float *query_norm, *key_norm;  // the weights of that norm, or null
   Norm attention_norm, feed_forward_norm;
   Dense query, key, value, output, gate, up, down;
   Experts value_experts, output_experts, feed_forward_experts;
@@ -44,6 +52,7 @@ struct Place {
   const i64* count;  // [batch] the number of real tokens; padding follows them
   const i64* index;  // [batch, sequence] positions in the cache
   float* slot;       // [keys and values, batch, key heads, capacity, head size]
+  const float* scales;  // of the two sublayers' updates, or null
 };
 
 namespace {
@@ -89,17 +98,19 @@ class Visit {
     if (n_ == 0) return;
     Floats x(n_ * width);
     for (i64 i = 0; i < n_; ++i) std::copy_n(in + real_[i] * width, width, &x[i * width]);
-    sublayer(x, b_.attention_norm, b_.span ? &Visit::convolution : &Visit::attention);
-    sublayer(x, b_.feed_forward_norm, &Visit::feed_forward);
+    sublayer(x, 0, b_.attention_norm, b_.span ? &Visit::convolution : &Visit::attention);
+    sublayer(x, 1, b_.feed_forward_norm, &Visit::feed_forward);
     for (i64 i = 0; i < n_; ++i) std::copy_n(&x[i * width], width, out + real_[i] * width);
   }
 
  private:
-  void sublayer(Floats& x, Norm norm, Floats (Visit::*layer)(Floats&, Floats&) const) const {
+  void sublayer(Floats& x, int number, Norm norm,
+                Floats (Visit::*layer)(Floats&, Floats&) const) const {
     Floats routing = x;
     if (b_.placement != kPost) normalise(routing, norm);
     const Floats update = (this->*layer)(routing, b_.placement == kPeri ? x : routing);
-    for (std::size_t j = 0; j < x.size(); ++j) x[j] += update[j];
+    const float scale = place_.scales ? place_.scales[number] : 1;
+    for (std::size_t j = 0; j < x.size(); ++j) x[j] += scale * update[j];
     if (b_.placement == kPost) normalise(x, norm);
   }
 
@@ -175,14 +186,26 @@ class Visit {
   void position(i64 i, float* q, float* k) const {
     const i64 pairs = b_.rotated_pairs;
     Floats cos(pairs), sin(pairs);
-    double angle = static_cast<double>(index(i) * place_.stride);
-    const double ratio = pairs ? std::pow(b_.rotary_base, -1.0 / pairs) : 0;
-    for (i64 j = 0; j < pairs; ++j, angle *= ratio)
+    for (i64 j = 0; j < pairs; ++j) {
+      const double angle = static_cast<double>(index(i) * place_.stride) * b_.frequencies[j];
       cos[j] = static_cast<float>(std::cos(angle)), sin[j] = static_cast<float>(std::sin(angle));
+    }
+    if (b_.query_norm) {
+      normalise_heads(q, b_.query.outputs, b_.query_norm);
+      normalise_heads(k, b_.key.outputs, b_.key_norm);
+    }
     for (i64 head = 0; head < b_.heads + key_heads(); ++head) {
       float* x = head < b_.heads ? q + head * b_.size : k + (head - b_.heads) * b_.size;
       if (b_.unit_heads) scale_to_unit(x, b_.size, 1e-6f);
       turn_pairs(x, pairs, cos.data(), sin.data());
+    }
+  }
+
+  void normalise_heads(float* x, i64 size, const float* weight) const {
+    const i64 group = b_.normed_together ? size : b_.size;
+    for (float* end = x + size; x < end; x += group) {
+      scale_to_unit(x, group, static_cast<float>(b_.eps));
+      for (i64 j = 0; j < group; ++j) x[j] *= weight[j];
     }
   }
 
@@ -195,7 +218,7 @@ class Visit {
     const Vec scale = splat(1 / std::sqrt(static_cast<float>(b_.size)));
     transform(weights.data(), keys, [&](Vec v) { return exp_negative(mul(minus(v, top), scale)); });
     const float share = 1 / std::accumulate(weights.begin(), weights.end(), 0.0f);
-    multiply_few(1, b_.size, keys, {weights.data(), keys}, {cached(1, i, own), b_.size},
+    multiply_few(1, b_.size, keys, {weights.data(), keys}, cached(1, i, own),
                  {{q, b_.size}, false, &share});
   }
 
@@ -215,14 +238,21 @@ class Visit {
         chosen.push_back(i % heads * e.count + order[j]);
         gates.push_back(e.router.outputs ? 1 / (1 + std::exp(-own[order[j]])) : 1);
       }
+      if (e.weighting != kSigmoid) {
+        const float top = *std::max_element(own, own + e.count);
+        float total = 0, *weights = &gates[i * e.active];
+        for (i64 j = 0; j < (e.weighting == kSoftmax ? e.count : e.active); ++j)
+          total += std::exp(own[order[j]] - top);
+        for (i64 j = 0; j < e.active; ++j) weights[j] = std::exp(own[order[j]] - top) / total;
+      }
     }
     const i64 routes = chosen.size(), hidden_width = e.second ? b_.hidden : 0;
     const i64 macs = routes * in_width * (e.second ? 2 * hidden_width : out_width);
-    Floats hidden(routes * hidden_width), y(out_rows * out_width);
+    Floats hidden(routes * hidden_width * (e.is_gated ? 3 : 1)), y(out_rows * out_width);
     expert_product({threads_for(macs, threads_), routes, heads * e.count,
                     static_cast<i64>(x.size()) / in_width, out_rows, in_width, hidden_width,
                     out_width, chosen.data(), gates.data(), x.data(), e.first, e.second,
-                    hidden.data()},
+                    hidden.data(), e.is_gated, e.first_copy, e.second_copy},
                    y.data());
     return y;
   }

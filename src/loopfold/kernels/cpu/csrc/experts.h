@@ -14,9 +14,16 @@ struct Problem {
   const i64* chosen;  // [routes]
   float* gates;       // [routes]
   float* x;           // [in_rows, in_width]
-  float* first;       // [experts, in_width, hidden_width or out_width]
+  float* first;       // [experts, in_width, out_width or hidden_width, or twice that if gated]
   float* second;      // [experts, hidden_width, out_width], or null
-  float* hidden;      // [routes, hidden_width] in sorted order, if there is a second
+  float* hidden;      // [routes, kept_width()] in sorted order, if there is a second
+  i64 is_gated;
+  const BFloat16 *first_copy, *second_copy;  // the same weights in half the bytes, or null
+
+  i64 first_width() const { return is_gated ? 2 * hidden_width : hidden_width; }
+  // A gated expert keeps the two halves of its first product, and after them their activation.
+  i64 kept_width() const { return is_gated ? 3 * hidden_width : hidden_width; }
+  Rows activations(float* kept) const { return {kept + kept_width() - hidden_width, kept_width()}; }
 };
 
 namespace {
@@ -48,11 +55,17 @@ struct Weights {
   float* data;
   i64 depth, width;
   bool transposed = false;
+  const BFloat16* copy = nullptr;
 
   Operand operator[](i64 e) const {
     return {{data + e * depth * width, transposed ? depth : width}, transposed};
   }
   Weights transpose() const { return {data, width, depth, !transposed}; }
+
+  void multiply_unpacked(i64 e, i64 rows, Rows in, const Result& out) const {
+    if (copy) return multiply_few(rows, width, depth, in, copy + e * depth * width, out);
+    multiply_few(rows, width, depth, in, data + e * depth * width, out);
+  }
 };
 
 // With few routes for each expert, packing its weights would cost more than it saves. The choice
@@ -71,7 +84,7 @@ void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, con
   in_parallel(tasks.size(), p.threads, [&](i64 t) {
     const auto [expert, begin, end] = tasks[t];
     if (are_few(p, w))
-      multiply_few(end - begin, w.width, w.depth, in.from(begin), w[expert].rows, {out.from(begin)});
+      w.multiply_unpacked(expert, end - begin, in.from(begin), {out.from(begin)});
     else
       multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
     for (i64 r = begin; r < end; ++r) finish(r);
@@ -89,7 +102,7 @@ void combine_few(const Problem& p, const Sorted& s, Rows in, Weights w, Result o
     for (i64 begin = cut(p.routes, 1, g, groups), end; begin < last; begin = end) {
       const i64 e = p.chosen[s.route[begin]];
       end = std::min(last, s.start[e + 1]);
-      multiply_few(end - begin, w.width, w.depth, in.from(begin), w[e].rows, own.from(begin, 0));
+      w.multiply_unpacked(e, end - begin, in.from(begin), own.from(begin, 0));
     }
   });
   std::copy_n(sums.data(), size, out.rows.data);
@@ -138,17 +151,41 @@ void weight_gradient(const Problem& p, const Sorted& s, Rows in, Operand out, We
   });
 }
 
+// Fills one route's activation, from its first product at `h`.
+inline void activate_route(const Problem& p, float* h) {
+  const i64 f = p.hidden_width;
+  for_lanes(f, [&](i64 j, int count) {
+    const Vec first = load(h + j, count);
+    if (!p.is_gated) return store(h + j, larger(splat(0), first), count);  // NaN survives
+    store(h + 2 * f + j, mul(self_gated(first, splat(1)), load(h + f + j, count)), count);
+  });
+}
+
+// From the gradient of one route's activation to that of its first product, both in `dh`.
+inline void differentiate_route(const Problem& p, const float* h, float gate, float* dh) {
+  const i64 f = p.hidden_width;
+  if (!p.is_gated) {
+    for (i64 j = 0; j < f; ++j) dh[j] *= h[j] > 0 ? gate : 0;
+    return;
+  }
+  for_lanes(f, [&](i64 j, int count) {
+    const Vec x = load(h + j, count), open = sigmoid(x), silu = mul(x, open);
+    const Vec grad = mul(load(dh + 2 * f + j, count), splat(gate));
+    const Vec slope = mul_add(silu, minus(splat(1), open), open);
+    store(dh + j, mul(mul(grad, load(h + f + j, count)), slope), count);
+    store(dh + f + j, mul(grad, silu), count);
+  });
+}
+
 void expert_product(const Problem& p, float* y) {
   const Sorted s(p);
-  const i64 f = p.hidden_width;
-  const Rows x{p.x, p.in_width, s.in_row.data()}, hidden{p.hidden, f};
+  const Rows x{p.x, p.in_width, s.in_row.data()}, hidden{p.hidden, p.kept_width()};
   const Result out{{y, p.out_width, s.out_row.data()}, true, s.gate.data()};
-  if (!p.second) return combine(p, s, x, {p.first, p.in_width, p.out_width}, out, p.out_rows);
-  expand(p, s, x, {p.first, p.in_width, f}, hidden, [&](i64 r) {
-    float* h = hidden[r];
-    for (i64 j = 0; j < f; ++j) h[j] = h[j] < 0 ? 0 : h[j];  // this way round, NaN survives
-  });
-  combine(p, s, hidden, {p.second, f, p.out_width}, out, p.out_rows);
+  const Weights first{p.first, p.in_width, p.second ? p.first_width() : p.out_width, false, p.first_copy};
+  if (!p.second) return combine(p, s, x, first, out, p.out_rows);
+  expand(p, s, x, first, hidden, [&](i64 r) { activate_route(p, hidden[r]); });
+  const Weights second{p.second, p.hidden_width, p.out_width, false, p.second_copy};
+  combine(p, s, p.activations(p.hidden), second, out, p.out_rows);
 }
 
 }  // namespace

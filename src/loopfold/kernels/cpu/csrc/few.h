@@ -1,5 +1,5 @@
 // Matrix products for a few rows. Reading the weights takes most of the time, so they are read once
-// without packing, and a dense layer's as bfloat16 if that is exact. The arithmetic is in float32.
+// without packing, and as bfloat16 if that is exact. The arithmetic is in float32.
 //
 // A matrix is read as four long streams side by side, which the processor prefetches by itself.
 // That is 1.5 times as fast as one stream, and explicit prefetching only slows it.
@@ -77,8 +77,8 @@ void dots(i64 rows, const Dense& layer, i64 first, i64 last, const float* x, flo
 
 // sums[i] += a[i][k] b[k] over `Vectors` of columns, for `Count` values of k. Of the last vector
 // only `last` columns exist. `left` has those elements of a, row after row.
-template <int Count, int Vectors>
-void add_columns(i64 m, i64 j, int last, const float* left, const float* const* from, Rows sums) {
+template <int Count, int Vectors, class Weight>
+void add_columns(i64 m, i64 j, int last, const float* left, const Weight* const* from, Rows sums) {
   Vec right[Count][Vectors];
   for (int s = 0; s < Count; ++s)
     for (int v = 0; v < Vectors; ++v)
@@ -93,11 +93,11 @@ void add_columns(i64 m, i64 j, int last, const float* left, const float* const* 
 }
 
 // The same over all n columns, for values of k with a stride of `apart`.
-template <int Count>
-void add_rows(i64 m, i64 n, i64 k, i64 apart, Rows a, Rows b, float* left, Rows sums) {
-  const float* from[Count];
+template <int Count, class Weight>
+void add_rows(i64 m, i64 n, i64 k, i64 apart, Rows a, const Weight* b, float* left, Rows sums) {
+  const Weight* from[Count];
   for (int s = 0; s < Count; ++s) {
-    from[s] = b[k + s * apart];
+    from[s] = b + (k + s * apart) * n;
     for (i64 i = 0; i < m; ++i) left[i * Count + s] = a[i][k + s * apart];
   }
   i64 j = 0;
@@ -106,8 +106,9 @@ void add_rows(i64 m, i64 n, i64 k, i64 apart, Rows a, Rows b, float* left, Rows 
     add_columns<Count, 1>(m, j, static_cast<int>(std::min<i64>(kLanes, n - j)), left, from, sums);
 }
 
-// What `multiply` gives for plain operands, with b not packed.
-inline void multiply_few(i64 m, i64 n, i64 depth, Rows a, Rows b, const Result& c) {
+// What `multiply` gives for plain operands, with b contiguous and not packed.
+template <class Weight>
+void multiply_few(i64 m, i64 n, i64 depth, Rows a, const Weight* b, const Result& c) {
   const i64 stride = ceil_div(n, kLanes) * kLanes, each = depth / kStreams;
   std::vector<float> space(m * (stride + kStreams));
   const Rows sums{space.data(), stride};

@@ -36,15 +36,15 @@ EXPORT void experts_backward(const Problem* problem, float* grad_y, float* grad_
     combine(p, s, dy, w.transpose(), {dx, true, s.gate.data(), dgate.data(), x}, p.in_rows);
     weight_gradient(p, s, x, {dy, false, s.gate.data()}, {grad_first, w.depth, w.width}, add);
   } else {
-    const Weights up{p.first, p.in_width, f}, down{p.second, f, p.out_width};
-    const Rows hidden{p.hidden, f}, dhidden{grad_hidden, f};
-    expand(p, s, dy, down.transpose(), dhidden, [&](i64 r) {
-      float *h = hidden[r], *dh = dhidden[r], gate = s.gate[r];
-      dgate[r] = dot(h, dh, f);
-      for (i64 j = 0; j < f; ++j) dh[j] *= h[j] > 0 ? gate : 0;
+    const Weights up{p.first, p.in_width, p.first_width()}, down{p.second, f, p.out_width};
+    const Rows hidden{p.hidden, p.kept_width()}, dhidden{grad_hidden, p.kept_width()};
+    const Rows active = p.activations(p.hidden), dactive = p.activations(grad_hidden);
+    expand(p, s, dy, down.transpose(), dactive, [&](i64 r) {
+      dgate[r] = dot(active[r], dactive[r], f);
+      differentiate_route(p, hidden[r], s.gate[r], dhidden[r]);
     });
-    weight_gradient(p, s, hidden, {dy, false, s.gate.data()}, {grad_second, f, p.out_width}, add);
-    weight_gradient(p, s, x, {dhidden}, {grad_first, p.in_width, f}, add);
+    weight_gradient(p, s, active, {dy, false, s.gate.data()}, {grad_second, f, p.out_width}, add);
+    weight_gradient(p, s, x, {dhidden}, {grad_first, up.depth, up.width}, add);
     combine(p, s, dhidden, up.transpose(), {dx}, p.in_rows);
   }
   for (i64 r = 0; r < p.routes; ++r) grad_gates[s.route[r]] = dgate[r];

@@ -142,6 +142,13 @@ inline Vec exp2_or_zero(Vec n, float floor) {
 inline Vec plus(Vec a, Vec b) { return mul_add(a, splat(1), b); }
 inline Vec minus(Vec a, Vec b) { return mul_add(b, splat(-1), a); }
 
+inline Vec load(const BFloat16* p, int count) {
+  if (count == kLanes) return load(p);
+  BFloat16 whole[kLanes] = {};
+  std::memcpy(whole, p, count * sizeof *p);
+  return load(whole);
+}
+
 // Calls each(j, count) for the vectors of n floats, of which the last may be short.
 template <class Each>
 inline void for_lanes(i64 n, const Each& each) {
@@ -172,6 +179,12 @@ inline Vec self_gated(Vec x, Vec slope) {
   const Vec above = larger(splat(0), x), below = minus(x, above);
   const Vec small = exp_negative(mul(minus(below, above), slope));
   return divide(mul_add(below, small, above), plus(small, splat(1)));
+}
+
+inline Vec sigmoid(Vec x) {
+  const Vec above = larger(splat(0), x);
+  const Vec rising = exp_negative(minus(x, above)), falling = exp_negative(minus(splat(0), above));
+  return divide(rising, plus(rising, falling));
 }
 
 // x (1 + tanh u) / 2 is x sigmoid(2u).
