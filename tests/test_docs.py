@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need several processes, a download, a foreign file or long, so only their flags are checked.
 NOT_RUN = re.compile(
     r"torchrun|google-bert|--format onnx|--tasks|--workers|--lengths|"
-    r"import moeut|simple_evaluate|AutoModel"
+    r"--init.*--layout|--format plain|--chat|import moeut|simple_evaluate|AutoModel"
 )
 
 

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
+from loopfold.interop.opening import open_model
+from loopfold.kernels.cpu import native
 from tests.interop.checkpoints import edit
 from tests.support import randomised
 
@@ -185,3 +187,18 @@ def test_what_has_no_plain_form_says_why(layout, stage, reason, tmp_path):
     with pytest.raises(LoopfoldError, match=f"no standard architecture has .*{reason}"):
         loopfold.export(tmp_path, format="plain", out=tmp_path / "plain")
     assert not (tmp_path / "plain").exists()
+
+
+@pytest.mark.skipif(not native.vectorised(torch.ones(1)), reason="needs vector instructions")
+@pytest.mark.parametrize("kind", ["granitemoe", "qwen3_moe"])
+def test_experts_that_stay_in_bfloat16_decode_to_the_same_bits(kind, tmp_path):
+    saved(tmp_path, kind).bfloat16().save_pretrained(tmp_path)
+    small, wide = open_model(tmp_path, to_decode=True), loopfold.load(tmp_path)
+    assert small.trunk.stages[0].blocks[0].feed_forward.up.dtype == torch.bfloat16
+    parts = torch.randint(300, (2, 60)).split([40, 14, *[1] * 6], 1)  # too many to fuse, then fewer
+    with torch.no_grad():
+        caches = small.new_cache(), wide.new_cache()
+        assert all(
+            small(p, cache=caches[0]).logits.equal(wide(p, cache=caches[1]).logits) for p in parts
+        )
+    assert all(binding.fits for binding in caches[0].bound.values())

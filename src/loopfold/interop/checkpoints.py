@@ -45,13 +45,15 @@ def read_config(given: Settings, folder: Path, name: object) -> tuple[ModelConfi
         ) from None
 
 
-def read_model(given: Settings, config: ModelConfig, folder: Path, name: object) -> Any:
+def read_model(
+    given: Settings, config: ModelConfig, folder: Path, name: object, to_decode: bool
+) -> Any:
     kind, files = given["model_type"], weight_files(folder)
     require(files, f"{name} has no {' or '.join(WEIGHT_FILES)}; give a folder with weights")
     tensors = {key: tensor for file in files for key, tensor in read_tensors(file).items()}
     weights = _READERS[kind].read_weights(tensors, given, config, name)
     cls: Any = Encoder if config.encoder else LanguageModel
-    return with_weights(cls, config, weights, Path(str(name)))
+    return with_weights(cls, config, weights, Path(str(name)), to_decode and kind in llama.TYPES)
 
 
 def weight_files(folder: Path) -> list[Path]:

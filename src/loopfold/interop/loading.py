@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 
 def load(folder: str | os.PathLike[str]) -> Any:
     """Ours or transformers', from a folder or the hub: on the CPU, in float32 and in eval mode."""
+    return load_model(folder, to_decode=False)
+
+
+def load_model(folder: str | os.PathLike[str], to_decode: bool) -> Any:
+    """`to_decode` promises that only the native kernel will run it, and without gradients."""
     name = path = Path(convert(Path, folder, "folder"))
     from_hub = not path.exists() and is_hub_name(path.as_posix())
     if from_hub:
@@ -43,7 +48,7 @@ def load(folder: str | os.PathLike[str]) -> Any:
     if not (given and translated):
         return read_model(path)
     config, tokenizer_json = translated
-    model = checkpoints.read_model(given, config, path, name)
+    model = checkpoints.read_model(given, config, path, name, to_decode)
     model.tokenizer_json, model.chat_template = tokenizer_json, read_template(path)
     return model
 

@@ -3,20 +3,27 @@
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from loopfold.config.kind import kind_named
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import LoopfoldError, require
 from loopfold.hardware import Hardware
-from loopfold.interop.loading import load
+from loopfold.interop.loading import load_model
+from loopfold.kernels.cpu import native
 from loopfold.models.base import Model
 from loopfold.models.folder import TOKENIZER
 
 M = TypeVar("M", bound=Model)
 
 
-def open_model(folder: Path, device: str = "cpu", loops: LoopsOrAuto = None) -> Model:
-    model = load(folder).to(Hardware.choose(device).device)
+def open_model(
+    folder: Path, device: str = "cpu", loops: LoopsOrAuto = None, to_decode: bool = False
+) -> Model:
+    place = Hardware.choose(device).device
+    is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1)) is not None
+    model = load_model(folder, to_decode=is_native).to(place)
     require(
         loops is None or loop_counts(model.config, None if loops == "auto" else loops),
         f"--loops needs a stage with x, and the layout {model.config.layout!r} has none",

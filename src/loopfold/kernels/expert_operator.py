@@ -30,7 +30,13 @@ def _path(device: torch.device, dtype: torch.dtype) -> native.Kernel | ModuleTyp
 
 
 def require_fit(
-    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
+    x: Tensor,
+    chosen: Tensor,
+    gates: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    rows: int,
+    weight_dtype: torch.dtype | None = None,
 ) -> None:
     """Kernels see bare addresses, so everything that they assume is checked here."""
     routes, others = chosen.numel(), [t for t in (gates, first, second) if t is not None]
@@ -40,7 +46,8 @@ def require_fit(
         and (second is None or second.shape[:2] == (first.shape[0], first.shape[2] // halves))
         and chosen.shape == gates.shape == (routes,)
         and chosen.dtype == torch.int64
-        and all(t.dtype == x.dtype for t in others)
+        and gates.dtype == x.dtype
+        and all(t.dtype == (weight_dtype or x.dtype) for t in others[1:])
         and all(t.device == x.device for t in (chosen, *others)),
         "the inputs, routes and weights of an expert product do not fit together",
     )
@@ -71,6 +78,22 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     with torch.autocast(y.device.type, enabled=False):
         _path(y.device, y.dtype).forward(given, y)
     return y, hidden
+
+
+def from_bfloat16(
+    kernel: native.Kernel,
+    x: Tensor,
+    chosen: Tensor,
+    gates: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    rows: int,
+) -> Tensor:
+    """The forward pass in float32, on weights that are kept in bfloat16."""
+    require_fit(x, chosen, gates, first, second, rows, torch.bfloat16)
+    y, hidden = _outputs(x, chosen, gates, first, second, rows)
+    kernel.forward(_operands(x, chosen, gates, first, second, hidden), y)
+    return y
 
 
 def gradients(

@@ -5,8 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import is_transformed, needs_definition
-from loopfold.kernels.expert_operator import defined_gradients, gradients, require_fit
+from loopfold.kernels.expert_operator import (
+    defined_gradients,
+    from_bfloat16,
+    gradients,
+    require_fit,
+)
 from loopfold.kernels.gpu import experts as gpu
 from loopfold.kernels.gpu.launches import MAX_TOP_K_EXPERTS
 from loopfold.kernels.gpu.support import uses_triton
@@ -55,6 +61,8 @@ def expert_product(
     """
     if torch.compiler.is_exporting():
         return by_every_expert(x, chosen, gates, first, second, rows)
+    if first.dtype == torch.bfloat16 and chosen.numel() and (kernel := native.for_inference(x)):
+        return from_bfloat16(kernel, x, chosen.flatten(), gates.flatten(), first, second, rows)
     dtype, device = first.dtype, x.device.type
     if device != "cpu" and dtype == torch.float32 and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)  # a CPU is faster on the native float32 path

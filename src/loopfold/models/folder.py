@@ -145,9 +145,16 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def with_weights(
-    cls: Callable[[ModelConfig], M], config: ModelConfig, weights: dict[str, Tensor], source: Path
+    cls: Callable[[ModelConfig], M],
+    config: ModelConfig,
+    weights: dict[str, Tensor],
+    source: Path,
+    to_decode: bool = False,
 ) -> M:
-    """Builds a model around `weights`, which must fit it exactly."""
+    """Builds a model around `weights`, which must fit it exactly.
+
+    If it is only `to_decode` on the native kernel, experts that are in bfloat16 stay so.
+    """
     with torch.device("meta"):
         model = cls(config)
     wanted = {name: tuple(value.shape) for name, value in model.state_dict().items()}
@@ -159,10 +166,11 @@ def with_weights(
             f"should be {wanted.get(name, 'absent')}",
         )
     # Copies, because the tensors may map a file that the next save replaces.
-    copies = {
-        name: value.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for name, value in weights.items()
-    }
+    copies = {}
+    for name, value in weights.items():
+        stays = to_decode and value.ndim == 3 and value.dtype == torch.bfloat16
+        dtype = value.dtype if stays else torch.float32
+        copies[name] = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
     model.load_state_dict(copies, assign=True)
     model.eval()
     return model

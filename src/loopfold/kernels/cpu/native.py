@@ -184,8 +184,9 @@ def _problem(given: Operands, y: Tensor) -> structs.ExpertProblem:
     counts = torch.get_num_threads(), len(chosen), experts, len(given.x), len(y)
     widths = given.x.shape[1], 0 if given.second is None else given.second.shape[1], y.shape[1]
     arrays = given.chosen, given.gates, given.x, given.first, given.second, given.hidden
+    halves = map(address, given[3:5]) if given.first.dtype == torch.bfloat16 else ()
     gated = is_gated(given.first, given.second)
-    return structs.ExpertProblem(*counts, *widths, *map(address, arrays), gated)
+    return structs.ExpertProblem(*counts, *widths, *map(address, arrays), gated, *halves)
 
 
 def differentiable(

@@ -65,7 +65,8 @@ def _is_plain(module: Any, x: Tensor) -> bool:
         is_known = len(shape) == 2 and (module.bias is None or module.bias.shape == shape[:1])
     return is_known and all(
         type(weight) is nn.Parameter
-        and (weight.device, weight.dtype, weight.layout) == (x.device, x.dtype, torch.strided)
+        and (weight.device, weight.layout) == (x.device, torch.strided)
+        and (weight.dtype == x.dtype or (weight.dtype, weight.ndim) == (torch.bfloat16, 3))
         and weight.is_contiguous()
         and weight.data_ptr()  # 0 once its storage has been freed
         for weight in weights

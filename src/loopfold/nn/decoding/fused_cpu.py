@@ -152,9 +152,11 @@ class _NativeBinding(Binding):
         record.first, record.second = address(first), address(second)
         record.weighting = structs.WEIGHTINGS.index(router.config.weighting) if router else 0
         record.is_gated = is_gated(first, second)
-        self._stacks.append((record, "first_copy", first))
-        if second is not None:
-            self._stacks.append((record, "second_copy", second))
+        for name, stack in ("first_copy", first), ("second_copy", second):
+            if stack is not None and stack.dtype == torch.bfloat16:
+                setattr(record, name, address(stack))
+            elif stack is not None:
+                self._stacks.append((record, name, stack))
         self._bind(record.router, router)
 
     def _bind_attention(self, part: Any) -> None:

@@ -18,7 +18,7 @@ struct Problem {
   float* second;      // [experts, hidden_width, out_width], or null
   float* hidden;      // [routes, kept_width()] in sorted order, if there is a second
   i64 is_gated;
-  const BFloat16 *first_copy, *second_copy;  // the same weights in half the bytes, or null
+  const BFloat16 *first_copy, *second_copy;  // if not null, a forward pass reads these instead
 
   i64 first_width() const { return is_gated ? 2 * hidden_width : hidden_width; }
   // A gated expert keeps the two halves of its first product, and after them their activation.
@@ -58,6 +58,7 @@ struct Weights {
   const BFloat16* copy = nullptr;
 
   Operand operator[](i64 e) const {
+    if (copy) return {{nullptr, width}, false, nullptr, copy + e * depth * width};
     return {{data + e * depth * width, transposed ? depth : width}, transposed};
   }
   Weights transpose() const { return {data, width, depth, !transposed}; }
@@ -181,7 +182,8 @@ void expert_product(const Problem& p, float* y) {
   const Sorted s(p);
   const Rows x{p.x, p.in_width, s.in_row.data()}, hidden{p.hidden, p.kept_width()};
   const Result out{{y, p.out_width, s.out_row.data()}, true, s.gate.data()};
-  const Weights first{p.first, p.in_width, p.second ? p.first_width() : p.out_width, false, p.first_copy};
+  const i64 columns = p.second ? p.first_width() : p.out_width;
+  const Weights first{p.first, p.in_width, columns, false, p.first_copy};
   if (!p.second) return combine(p, s, x, first, out, p.out_rows);
   expand(p, s, x, first, hidden, [&](i64 r) { activate_route(p, hidden[r]); });
   const Weights second{p.second, p.hidden_width, p.out_width, false, p.second_copy};

@@ -42,10 +42,11 @@ struct Operand {
   Rows rows;
   bool transposed = false;       // a transposed right operand has no index and no scale
   const float* scale = nullptr;  // right operand only: a factor for each row
+  const BFloat16* halves = nullptr;  // a plain right operand may be these, with the stride of `rows`
 
   Operand from(i64 row, i64 column) const {
     return {transposed ? rows.from(column, row) : rows.from(row, column), transposed,
-            scale ? scale + row : nullptr};
+            scale ? scale + row : nullptr, halves ? halves + row * rows.stride + column : nullptr};
   }
 };
 
@@ -152,22 +153,27 @@ inline void for_each_panel(i64 n, const Visit& visit) {
   }
 }
 
+// `pack` for an operand that is not transposed, and whose row k is at row_at(k).
+template <class RowAt>
+void pack_rows(const RowAt& row_at, const float* scales, i64 depth, i64 n, float* packed) {
+  for (i64 k = 0; k < depth; ++k) {
+    const auto *row = row_at(k), *ahead = row_at(std::min(k + 4, depth - 1));
+    const Vec scale = splat(scales ? scales[k] : 1);
+    for_each_panel(n, [&](i64 column, int width, i64 padded) {
+      float* to = packed + column * depth + k * padded;
+      for (int j = 0; j < width; j += kLanes) {
+        prefetch(ahead + column + j);
+        store(to + j, mul(load(row + column + j, std::min(kLanes, width - j)), scale));
+      }
+    });
+  }
+}
+
 // Copies a depth x n block into panels, each depth x (whole vectors), padded with zeros.
 inline void pack(const Operand& b, i64 depth, i64 n, float* packed) {
-  if (!b.transposed) {
-    for (i64 k = 0; k < depth; ++k) {
-      const float *row = b.rows[k], *ahead = b.rows[std::min(k + 4, depth - 1)];
-      const Vec scale = splat(b.scale ? b.scale[k] : 1);
-      for_each_panel(n, [&](i64 column, int width, i64 padded) {
-        float* to = packed + column * depth + k * padded;
-        for (int j = 0; j < width; j += kLanes) {
-          prefetch(ahead + column + j);
-          store(to + j, mul(load(row + column + j, std::min(kLanes, width - j)), scale));
-        }
-      });
-    }
-    return;
-  }
+  if (b.halves)
+    return pack_rows([&](i64 k) { return b.halves + k * b.rows.stride; }, b.scale, depth, n, packed);
+  if (!b.transposed) return pack_rows([&](i64 k) { return b.rows[k]; }, b.scale, depth, n, packed);
   for_each_panel(n, [&](i64 column, int width, i64 padded) {
     const Rows from = b.rows.from(column);
     float* to = packed + column * depth;

@@ -192,7 +192,7 @@ inline Vec gelu_tanh(Vec x) {
   return self_gated(x, mul_add(mul(x, x), splat(0.0713548163f), splat(1.59576912f)));
 }
 
-inline void prefetch(const float* p) {
+inline void prefetch(const void* p) {
 #if defined(__GNUC__)
   __builtin_prefetch(p);
 #endif
