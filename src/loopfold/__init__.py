@@ -30,6 +30,7 @@ _MODULES = {
     "models.folder": "save",
     "interop.loading": "load",
     "reasoning.model": "Reasoner",
+    "encoders.service": "pipeline",
     "icl.learner": "Learner",
     "tabular.estimators": "LoopedClassifier LoopedRegressor",
 }
@@ -40,6 +41,7 @@ _PLACES += [  # these need an extra, so `import *` leaves them out
     "language.zero_shot.harness_model:HarnessLM",
     "interop.transformers_model:TransformersConfig",
     "interop.transformers_model:TransformersModel",
+    "interop.sentence_module:SentenceModule",
 ]
 
 if TYPE_CHECKING:
@@ -80,11 +82,13 @@ if TYPE_CHECKING:
     from loopfold.encoders.finetune import finetune as finetune
     from loopfold.encoders.pretrain import train_electra as train_electra
     from loopfold.encoders.pretrain import train_mlm as train_mlm
+    from loopfold.encoders.service import pipeline as pipeline
     from loopfold.encoders.shrink.command import shrink as shrink
     from loopfold.errors import LoopfoldError as LoopfoldError
     from loopfold.icl.learner import Learner as Learner
     from loopfold.icl.train import train_icl as train_icl
     from loopfold.interop.loading import load as load
+    from loopfold.interop.sentence_module import SentenceModule as SentenceModule
     from loopfold.interop.transformers_model import TransformersConfig as TransformersConfig
     from loopfold.interop.transformers_model import TransformersModel as TransformersModel
     from loopfold.language.generate import generate as generate

@@ -59,6 +59,7 @@ PARTS = {  # by the `kind` of a part's config: the config, and the module that i
         "config.attention:StickBreaking",
         "nn.stick_breaking:StickBreakingAttention",
     ),
+    "distance-bias": ("config.attention:DistanceBias", "nn.distance_bias:DistanceBiasAttention"),
     "relative": ("config.attention:Relative", "nn.relative:RelativeAttention"),
     "convolution": ("config.attention:Convolution", "nn.convolution:GatedConvolution"),
     "neighbours": ("tabular.config:Neighbours", "tabular.attention:NeighbourAttention"),

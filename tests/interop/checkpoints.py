@@ -18,9 +18,14 @@ SIZES = {
     "XLMRoberta": BERT,
     "Albert": BERT
     | {"embedding_size": 8, "num_hidden_layers": 5, "num_hidden_groups": 2, "inner_group_num": 2},
+    "MPNet": BERT,
+    "ModernBert": BERT
+    | {"num_hidden_layers": 4, "local_attention": 6, "pad_token_id": 1}
+    | dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2),
     "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24},
     "Funnel": {"d_model": 16, "n_head": 2, "d_head": 6, "d_inner": 24, "block_sizes": [2, 1, 2]},
 }
+UNTYPED = ("DistilBert", "Roberta", "MPNet", "ModernBert")
 WORDS = [
     "a",
     "cafe",

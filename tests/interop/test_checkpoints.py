@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.encoders.pair_tokenizer import PairTokenizer
-from tests.interop.checkpoints import SIZES, edit, require_match, saved
+from tests.interop.checkpoints import SIZES, UNTYPED, edit, require_match, saved
 
 HEADS = [
     "Model",
@@ -30,7 +30,7 @@ def test_every_family_and_head_matches(family, head, tmp_path):
     theirs = saved(tmp_path / "theirs", family, head, num_labels=2 if "Question" in head else 3)
     loopfold.save(loopfold.load(tmp_path / "theirs"), tmp_path / "ours")
     ours = loopfold.load(tmp_path / "ours")
-    require_match(theirs, ours, types=family not in ("DistilBert", "Roberta"))
+    require_match(theirs, ours, types=family not in UNTYPED)
     require_match(theirs, ours, types=False)
 
 
@@ -74,6 +74,14 @@ def test_label_names_and_regression_carry_over(tmp_path):
     require_match(theirs, ours)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("ModernBert", {"classifier_pooling": "mean", "mlp_bias": True}), ("MPNet", {})],
+)
+def test_newer_families_match_on_long_rows(family, settings, tmp_path):
+    require_match(saved(tmp_path, family, **settings), loopfold.load(tmp_path), 300, types=False)
+
+
 def test_shards_half_precision_and_old_pickles_load(tmp_path):
     theirs = saved(tmp_path / "old", head="ForMaskedLM").half()
     theirs.save_pretrained(tmp_path / "shards", max_shard_size="5KB")
@@ -110,10 +118,9 @@ def test_missing_and_extra_weights_are_never_silent(tmp_path, caplog):
         ({"architectures": ["BertLMHeadModel"]}, "BertLMHeadModel is not supported"),
         ({"position_embedding_type": "relative_key"}, "relative_key is not supported"),
         ({"hidden_act": "mish"}, "the activation mish"),
-        ({"problem_type": "multi_label_classification"}, "multi_label"),
         ({"hidden_size": None}, "lacks a setting.*hidden_size"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_what_is_not_supported_is_named(change, message, tmp_path):
     saved(tmp_path)

@@ -60,10 +60,12 @@ def test_each_key_of_a_config_is_honoured_or_named(family, tmp_path, caplog):
             continue
         if key not in caplog.text:
             changed = type(theirs)(type(theirs.config).from_pretrained(tmp_path)).eval()
+            if changed.state_dict().keys() != theirs.state_dict().keys():
+                continue  # the file's weights no longer fit its config
             changed.load_state_dict(theirs.state_dict())
             require_match(changed, ours, types=False)
             matched.add(key)
-    assert matched & {"hidden_act", "activation"} and len(matched) > 5
+    assert matched & {"hidden_act", "activation", "hidden_activation"} and len(matched) > 5
 
 
 @pytest.fixture(scope="module")

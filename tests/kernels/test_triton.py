@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 def test_interpreted_it_passes_the_gpu_tests():
     interpreted = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = python("-m", "pytest", "-q", "tests/gpu", cwd=ROOT, env=interpreted)
-    assert done.returncode == 0 and "15 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "17 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [(90, "bfloat16"), (80, "float32")])

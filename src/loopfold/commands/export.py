@@ -4,20 +4,23 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from loopfold.commands.options import Export
 from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes
 from loopfold.data.text.tokenizer import read_backend
-from loopfold.errors import require, require_extra
+from loopfold.encoders.refit import refitted
+from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.files import make_folder, write_text, writing
-from loopfold.interop import exported, plain
-from loopfold.interop.onnx import write_onnx
+from loopfold.interop import exported, plain, plain_encoders
+from loopfold.interop.onnx import MODULES, write_onnx
 from loopfold.interop.opening import as_kind, open_model
+from loopfold.interop.sentence_models import write_modules
 from loopfold.interop.tokenizer_edits import for_serving
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, TOKENIZER, stored_tokenizer
+from loopfold.models.folder import CONFIG, TOKENIZER, save, stored_tokenizer
 from loopfold.models.language import LanguageModel
 from loopfold.training.run_folder import require_no_model
 
@@ -31,6 +34,10 @@ def export(options: Export) -> Result:
     """Writes an encoder for ONNX Runtime, or a language model for transformers."""
     model = open_model(options.model)
     form = options.format or kind_named(model.kind).export_format
+    if form == "sentence-transformers" or (
+        form in ("transformers", "plain") and isinstance(model, Encoder)
+    ):
+        return _as_plain_encoder(as_kind(model, Encoder, options.model), options.out, form)
     if form in ("transformers", "plain"):
         return _for_transformers(as_kind(model, LanguageModel, options.model), options.out, form)
     return _for_onnx(as_kind(model, Encoder, options.model), options.out)
@@ -53,8 +60,34 @@ def _for_transformers(model: LanguageModel, out: Path, form: str) -> Result:
     return {"out": str(out)}
 
 
+def _as_plain_encoder(model: Encoder, out: Path, form: str) -> Result:
+    """An embedder that has no plain form becomes a module of sentence-transformers, if asked."""
+    is_embedder = model.settings.task_head() is None
+    if form == "sentence-transformers" and is_embedder and model.settings.head:
+        model = refitted(
+            model,
+            replace(model.config, encoder=replace(model.settings, head=None)),
+            keep_head=False,
+        )
+    if not plain.is_export(out):
+        require_no_model(out)
+    try:
+        settings, weights = plain_encoders.unrolled(model)
+    except LoopfoldError:
+        if not (form == "sentence-transformers" and is_embedder):
+            raise
+        require_no_model(out)
+        with _staged(out) as scratch:
+            save(model, scratch)
+            write_modules(["loopfold.SentenceModule"], model.settings, {}, scratch)
+        return {"out": str(out), "architecture": "loopfold.SentenceModule"}
+    with _staged(out) as scratch:
+        plain_encoders.write_folder(model, settings, weights, scratch)
+    return {"out": str(out), "architecture": settings["architectures"][0]}
+
+
 def _for_onnx(model: Encoder, out: Path) -> Result:
-    require_extra("onnx", "exporting to ONNX", "onnx", "onnxscript", "onnxruntime")
+    require_extra("onnx", "exporting to ONNX", *MODULES)
     stored, tokenizer = stored_tokenizer(out), None
     require(
         stored is None or _vocabulary(stored) == _vocabulary(model.tokenizer_json),
@@ -93,5 +126,6 @@ def _staged(out: Path) -> Iterator[Path]:
     make_folder(out)
     with writing(out), tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
         yield Path(scratch)
-        for path in Path(scratch).iterdir():
-            path.replace(out / path.name)
+        for path in [path for path in Path(scratch).rglob("*") if path.is_file()]:
+            make_folder((target := out / path.relative_to(scratch)).parent)
+            path.replace(target)

@@ -7,7 +7,6 @@ from loopfold.config.cost import cost
 from loopfold.config.options import Result, takes
 from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.interop.moeut import read_moeut
-from loopfold.interop.opening import require_vocabulary
 from loopfold.models.folder import save
 from loopfold.training.run_folder import require_no_model
 
@@ -19,7 +18,7 @@ def import_moeut(options: ImportMoeut) -> Result:
     model = read_moeut(options.file, options.depth, options.ff_active, options.attention_active)
     if options.tokenizer is not None:
         tokenizer = given_tokenizer(options.tokenizer)
-        require_vocabulary(model, tokenizer.size, options.tokenizer)
+        model.config.require_vocabulary(tokenizer.size, options.tokenizer)
         model.tokenizer_json = tokenizer.to_json()
         model.config = replace(model.config, end_token=tokenizer.end)
     save(model, options.out)

@@ -156,8 +156,8 @@ class Export(PluginOptions, kw_only=False):
 
     model: Path = argument(MODEL)
     out: Path = required("The folder to write.")
-    format: Literal["onnx", "transformers", "plain"] | None = option(
-        "plain is the standard architecture that a language model unrolls to.",
+    format: Literal["onnx", "transformers", "plain", "sentence-transformers"] | None = option(
+        "plain is the standard architecture that a model unrolls to.",
         unset="onnx for an encoder, or else transformers",
     )
 

@@ -1,5 +1,7 @@
 """`loopfold predict`"""
 
+from pathlib import Path
+
 from loopfold.commands.options import Predict
 from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes, unknown_to
@@ -12,7 +14,8 @@ from loopfold.report.sheet import require_writable
 @takes(Predict)
 def predict(options: Predict) -> Result:
     """Streams rows to `out`. Without it, the result holds a list for each of the new columns."""
-    require_writable(options.out, options.file, model=options.model)
+    file = options.file if isinstance(options.file, Path) else None
+    require_writable(options.out, file, model=options.model, takes_arrays=True)
     model = open_model(options.model, options.device, options.loops)
     kind = kind_named(model.config.kind)
     if kind.predict is None:

@@ -163,6 +163,19 @@ class Window(Heads):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DistanceBias(Heads):
+    """MPNet's attention: each head adds a number for the distance. Training leaves those alone."""
+
+    kind: Literal["distance-bias"] = "distance-bias"
+    rotary: Share = 0.0
+    query_key_norm: bool = False
+    reach: Size = 128  # a greater distance counts as this
+
+    can_be_causal = False
+    has_bias = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class StickBreaking(Heads):
     """Attention to the nearest key that matches, which needs no positions."""
 

@@ -28,11 +28,15 @@ class Head(Record):
     deviation: Annotated[float, Between(1e-30, 1e30)] = 1.0
     score_activation: Literal["sigmoid", "tanh"] | None = None  # from that output to a prediction
     abstains: bool = False  # a question may have no answer
+    multi_label: bool = False  # a text may have any number of the classes
+    norm: bool = False  # a layer norm follows the hidden layer, as it always does for masked tokens
 
     def check(self) -> None:
         require(
             self.task == "regress" or not self.score_activation, "only a score has an activation"
         )
+        require(self.task == "classify" or not self.multi_label, "only classes can be multi_label")
+        require(self.activation or not self.norm, "a head's norm needs a hidden layer's activation")
         labelled = self.task in ("classify", "tag")
         require(labelled or not self.labels, f"the task {self.task} takes no labels")
         require_range("the number of labels", len(self.labels), 2 if labelled else 0, MAX_LABELS)
@@ -70,8 +74,8 @@ class EncoderConfig(Record):
     def check(self) -> None:
         require(self.separate_cls or not self.truncate, "truncate needs separate_cls")
         require(
-            (self.summary == "first" and not self.summary_width) or not self.reads_first_only,
-            "a head for whole texts reads the first state, so summary must be 'first'",
+            not (self.summary_width and self.head and not self.head.per_token),
+            "a head for whole texts reads the whole summary, so it takes no summary_width",
         )
 
     @property
@@ -80,7 +84,15 @@ class EncoderConfig(Record):
 
     @property
     def reads_first_only(self) -> bool:
-        return self.head is not None and not self.head.per_token
+        return self.head is not None and not self.head.per_token and self.summary == "first"
+
+    def task_head(self, abstains: bool | None = None) -> Head | None:
+        """None if it only embeds. `abstains` overrules the head's own setting."""
+        head = self.head
+        if abstains is not None:
+            require(head and head.task == "answer", "--abstain is for models that answer questions")
+            head = head and replace(head, abstains=abstains)
+        return None if head is None or head.pretrains else head
 
     def without_task(self) -> "EncoderConfig":
         """Without the head, or whatever else makes its embeddings."""

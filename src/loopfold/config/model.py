@@ -117,6 +117,13 @@ class ModelConfig(Record):
     def has_passes(self, stage: int) -> bool:
         return self.shapes[stage].looped and self.stages[stage].loop.order == "abcabc"
 
+    def require_vocabulary(self, tokens: int, source: object) -> None:
+        require(
+            tokens <= self.vocab_size,
+            f"{source} has {tokens:,} tokens with its end token, and the model only "
+            f"{self.vocab_size:,}; use the tokenizer that it was trained with",
+        )
+
     def require_causal(self) -> None:
         self.require_full_length_output("a causal model")
         for attention, _ in (stage.parts for stage in self.stages):

@@ -27,7 +27,7 @@ LOOPS = "One count for all looped stages, or one for each."
 DEVICE = "Such as cpu, cuda, cuda:1 or mps."
 QUIET = "Show only warnings and the result."
 ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
-OUT = "The file to write: .csv, .tsv or .xlsx."
+OUT = "The file to write: .csv, .tsv, .xlsx or .parquet."
 ENCODING = "Of the text files, such as cp1251."
 
 
@@ -139,8 +139,10 @@ class ModelUse(PluginOptions, FileOptions, kw_only=False):
 class Prediction(ModelUse, kw_only=False):
     """The options of `predict` that are no one application's."""
 
-    file: Path = argument(ROW_FILES)
-    out: Path | None = option(OUT, unset=Path("-"))
+    file: Path | object = argument(
+        ROW_FILES
+    )  # in Python, an encoder also takes what `pipeline` does
+    out: Path | None = option(f"{OUT} Or .npy, for embeddings.", unset=Path("-"))
     loops: LoopCounts | None = option(LOOPS, unset="as written; for a reasoner auto")
 
 

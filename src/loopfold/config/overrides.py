@@ -50,7 +50,8 @@ class ModelOptions(SetOptions):
         unset=SOFTMAX,
     )
     feed_forward: str | None = option(
-        "mlp, sigma-moe, softmax-moe or a plugin's kind.", unset="sigma-moe in a stage with e, or else mlp"
+        "mlp, sigma-moe, softmax-moe or a plugin's kind.",
+        unset="sigma-moe in a stage with e, or else mlp",
     )
     span: int | None = option("States that a window or a convolution reads.", unset=Window.span)
     copy_gate: bool | None = option("Let each block leave a state as it was.")

@@ -120,6 +120,7 @@ class StageConfig(Record):
     pool: Pooling = "mean"  # of the fold that leads into this stage
     dropout: Share = 0.0
     shares: int | None = None  # the index of an earlier stage whose blocks this one runs
+    normalises_attention: bool = True  # ModernBERT's first block reads its embeddings' norm alone
 
     @property
     def parts(self) -> tuple[AttentionPart, FeedForwardPart]:
@@ -166,6 +167,7 @@ class StageConfig(Record):
 
     def block_cost(self, width: int) -> PartCost:
         count = 4 if self.is_sandwich else 2 if self.normalises_feed_forward else 1
+        count -= 0 if self.normalises_attention else 1
         norms = count * norm_parameters(self.norm, width)
         parts = (*self.parts, self.copy_gate) if self.copy_gate else self.parts
         costs = PartCost(norms, 0, 4 * width), *(part.cost(width) for part in parts)

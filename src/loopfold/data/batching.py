@@ -4,10 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-
-from loopfold.kernels.gpu.graphs import to_device
 
 
 class Limits(NamedTuple):
@@ -15,8 +11,8 @@ class Limits(NamedTuple):
     padding: int  # tokens of padding that cost as much as starting another batch
 
     @classmethod
-    def of(cls, device: torch.device, training: bool) -> "Limits":
-        if device.type != "cpu":
+    def of(cls, device_type: str, training: bool) -> "Limits":
+        if device_type != "cpu":
             return cls(32_768, 8192)
         return cls(4096, 192) if training else cls(2048, 32)
 
@@ -37,9 +33,9 @@ def by_length(lengths: Sequence[int], limits: Limits) -> Iterator[list[int]]:
         yield batch
 
 
-def padded(sequences: Sequence[Sequence[int]], size: int, device: torch.device) -> Tensor:
+def padded(sequences: Sequence[Sequence[int]], size: int) -> np.ndarray:
     """[batch, size], with zeros on the right."""
     batch = np.zeros((len(sequences), size), np.int64)
     for row, sequence in zip(batch, sequences, strict=True):
         row[: len(sequence)] = sequence
-    return to_device(batch, device)
+    return batch

@@ -28,7 +28,7 @@ class EncoderKind(ModelKind):
         require_range("vocab_size", config.vocab_size, 1, MAX_VOCABULARY)
         if encoder.head and encoder.head.per_token:
             config.require_full_length_output("a head for each token")
-        if encoder.summary != "first":
+        if encoder.summary != "first" and encoder.reads_padding:
             config.require_full_length_output(f"a {encoder.summary} summary")
         if encoder.head and encoder.head.task == "masked" and not encoder.head.activation:
             require(config.embed_width == config.width, "this masked head needs a hidden layer")
@@ -50,7 +50,8 @@ class EncoderKind(ModelKind):
         inputs = embed if is_tied else width  # of the last layer
         hidden = inputs if encoder.head.activation else 0
         # A masked head has a norm after its hidden layer, and its last matrix is the embeddings.
-        parameters = (width + 1) * hidden + outputs + (2 * hidden if is_tied else inputs * outputs)
+        parameters = (width + 1) * hidden + outputs + (0 if is_tied else inputs * outputs)
+        parameters += 2 * hidden if is_tied or encoder.head.norm else 0
         macs = width * hidden + inputs * outputs
         return input_map, PartCost(parameters, macs, outputs // 2 + 3 * hidden)
 

@@ -19,9 +19,10 @@ from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.refit import refitted, relaid
 from loopfold.encoders.relayout import plans_for, relayout
 from loopfold.encoders.tasks.cells import Labels, label_key
+from loopfold.encoders.tasks.examples import labelled_task
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import Columns
-from loopfold.encoders.tasks.running import check_rows, labelled_task
+from loopfold.encoders.tasks.running import check_rows
 from loopfold.errors import require
 from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.encoder import Encoder
@@ -56,7 +57,9 @@ class _FineTuningJob(Job):
         self.source = source = as_kind(open_model(options.model), Encoder, options.model)
         tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
         head, self.keeps_head = _head(source, columns, tokenizer, options)
-        self.config = self.unfolded = _config(source, head, tokenizer.limit, options)
+        self.config = self.unfolded = _config(
+            source, head, self.keeps_head, tokenizer.limit, options
+        )
         self.strides = None
         if options.layout is not None:
             self.strides = plans_for(self.unfolded, options.layout)[0]
@@ -117,6 +120,7 @@ def _head(
     if (
         old
         and old.task == head.task != "regress"
+        and old.multi_label >= head.multi_label
         and all(label_key(n) in known for n in head.labels)
     ):
         log.info("The model's own head is trained further.")
@@ -127,8 +131,11 @@ def _head(
     return override(head, dropout=options.dropout), False
 
 
-def _config(source: Encoder, head: Head, max_length: int, options: Finetune) -> ModelConfig:
+def _config(
+    source: Encoder, head: Head, is_own: bool, max_length: int, options: Finetune
+) -> ModelConfig:
     bare = source.settings.without_task()
+    bare = replace(bare, summary=source.settings.summary) if is_own else bare
     config = replace(source.config, encoder=bare)
     if head.per_token or options.decoder:
         config = with_decoder(config)

@@ -122,9 +122,10 @@ class Shrink(Tuning):
         "Over transformers, or else over the original.", unset=DEFAULT_SPEEDUP
     )
     max_drop: Annotated[float, Between(0, 100)] | None = option(
-        "In place of a speed-up, the points that it may lose: of its score, or else of agreement."
+        "The points that it may lose: of its score, or else of agreement."
     )
     layout: str | None = option("In place of a search.")
+    int8: bool = option("Time, judge and save it as an int8 graph for ONNX Runtime.", False)
     folds: bool = option("Let the search put in folds.", True)
     drops: bool = option("Let the search leave out blocks.", True)
     steps: int | None = option("Of recovery. The minutes then bound only the search.")
@@ -136,8 +137,10 @@ class Shrink(Tuning):
 
     def check(self) -> None:
         super().check()
-        goals = self.speedup, self.max_drop, self.layout
-        require(goals.count(None) >= 2, "give only one of --speedup, --max-drop and --layout")
+        require(
+            self.layout is None or (self.speedup, self.max_drop) == (None, None),
+            "--layout leaves nothing to search for, so it takes no --speedup or --max-drop",
+        )
         require(self.folds or self.drops, "with neither folds nor drops there is nothing to try")
         if self.minutes is not None:  # steps may be given too, so the minutes are checked alone
             Budget(minutes=self.minutes)
@@ -148,6 +151,7 @@ class Shrink(Tuning):
 
 class Serving(ColumnOptions):
     abstain: bool | None = option("Whether a question may go unanswered.", unset="as trained")
+    int8: bool | None = option("Run the graph from shrink --int8.", unset="if there is one")
 
 
 class EncoderScoring(Serving, Scoring):

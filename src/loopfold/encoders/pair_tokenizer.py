@@ -1,14 +1,17 @@
 """Tokenizes a text or a pair for an encoder, with special tokens such as [CLS] and [SEP]."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tokenizers import Encoding, pre_tokenizers
 
+from loopfold.config.model import ModelConfig
 from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
-from loopfold.errors import require
+from loopfold.errors import require, require_range
 
 MIN_READ, READ_PER_TOKEN = 100_000, 100  # characters of a text that is cut anyway
+ANSWER_WINDOW = 384  # tokens
 
 T = TypeVar("T", str, list[int])
 
@@ -88,6 +91,25 @@ class PairTokenizer:
         shorter = min(*map(len, texts), room // 2)
         first = shorter if len(texts[0]) <= len(texts[1]) else room - shorter
         return self.join(self._kept(texts[0], first), self._kept(texts[1], room - first)), True
+
+
+def tokenizer_for(
+    config: ModelConfig, tokenizer_json: str, folder: Path, max_length: int | None, task: str
+) -> PairTokenizer:
+    assert config.encoder
+    if config.learned_positions:
+        require_range(f"for {folder}, max_length", max_length, 1, config.context)
+    head, stored = config.encoder.head, config.encoder.max_length
+    usual = stored or config.context
+    if task == "answer" and not (stored and head and head.task == task):
+        usual = min(ANSWER_WINDOW, config.context)
+    prefix, source = (
+        config.encoder.text_prefix if task == "embed" else None,
+        folder / "tokenizer.json",
+    )
+    tokenizer = PairTokenizer(tokenizer_json, source, max_length or usual, prefix or "")
+    config.require_vocabulary(tokenizer.size, source)
+    return tokenizer
 
 
 def window_starts(tokens: int, room: int, overlap: int) -> range:

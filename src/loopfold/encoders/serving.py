@@ -2,41 +2,69 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from loopfold.config.encoder import Head
 from loopfold.config.options import Result
+from loopfold.encoders.inputs import columns_of
 from loopfold.encoders.opening import open_columns, pair_tokenizer_of
-from loopfold.encoders.options import EncoderPrediction, EncoderScoring, Serving
-from loopfold.encoders.tasks.running import Scorer, any_task, labelled_task, note_cuts, served
+from loopfold.encoders.options import EncoderPrediction, EncoderScoring
+from loopfold.encoders.session import int8_session
+from loopfold.encoders.tasks.examples import any_task, labelled_task, note_cuts
+from loopfold.encoders.tasks.roles import ColumnOverrides, Columns
+from loopfold.encoders.tasks.running import Scorer, served
 from loopfold.encoders.tasks.task import Example, Task
+from loopfold.encoders.tasks.texts import Similarity
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.encoder import Encoder
 from loopfold.progress import progress
+from loopfold.report.arrays import write_array
 from loopfold.report.sheet import opened_sheet, require_room
+
+PAIRS = Head(task="regress", texts=2)  # the columns that an embedder is scored on
 
 
 def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
-    out = options.out
-    head = _task_head(model, options)
-    columns = open_columns(options.file, options, head, labelled=False)
-    task = any_task(
-        columns, head, pair_tokenizer_of(model, options.model, options.max_length, columns.task)
+    out, head = options.out, model.settings.task_head(options.abstain)
+    is_array = out is not None and out.suffix.lower() == ".npy"
+    require(
+        head is None or not is_array,
+        f"{out}: .npy is for embeddings; end --out in .parquet or .csv",
     )
+    if isinstance(options.file, Path):
+        columns: Columns | None = open_columns(options.file, options, head, labelled=False)
+    else:
+        options.refuse("given texts and no file", "header", "encoding", "target")
+        columns = columns_of(
+            options.file, head, ColumnOverrides(text=options.text, choices=options.choices)
+        )
+    if columns is None:
+        require(out is None, f"there are no inputs, so there is nothing to write to {out}")
+        return {"rows": 0, "cut": 0, "predictions" if head else "embeddings": []}
+    tokenizer = pair_tokenizer_of(model, options.model, options.max_length, columns.task)
+    task = any_task(columns, head, tokenizer)
     result: Result = {"rows": columns.file.count, "cut": 0}
     if out is None:
         for example, logits in _served(model, task, options, result):
             for name, value in task.answer(example, logits).items():
                 result.setdefault(name.removesuffix("s") + "s", []).append(value)
         return result
+    if is_array:
+        served_rows = _served(model, task, options, result)
+        write_array(
+            out, (logits[0].float().cpu().numpy() for _, logits in served_rows), columns.file.count
+        )
+        return {"out": str(out), **result}
     require_room(out, (row.cells for row in columns.file), columns.file.count)
     with opened_sheet(out) as sheet:
         # A bar would mix with the rows.
         shown = replace(options, quiet=options.quiet or sheet.is_terminal)
         for number, (example, logits) in enumerate(_served(model, task, shown, result)):
-            cells = task.cells(task.answer(example, logits))
+            answer = task.answer(example, logits)
+            cells = answer if sheet.keeps_vectors and head is None else task.cells(answer)
             if number == 0:
                 sheet.write_header(columns.file.names, list(cells))
             sheet.write([*example.row.cells, *cells.values()])
@@ -45,15 +73,23 @@ def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
 
 def evaluate_encoder(model: Encoder, options: EncoderScoring) -> Result:
     options.refuse("an encoder", "field")
-    head = _task_head(model, options)
-    if head is None:
-        raise LoopfoldError(
-            f"{options.model} has no head for a task, so there is nothing to score; give it one "
-            "with finetune"
-        )
+    head = model.settings.task_head(options.abstain)
     require(options.data, "name a labelled file in --data")
-    tokenizer = pair_tokenizer_of(model, options.model, options.max_length, head.task)
-    tasks = [labelled_task(open_columns(p, options, head), head, tokenizer) for p in options.data]
+    kind = head.task if head else "embed"
+    tokenizer = pair_tokenizer_of(model, options.model, options.max_length, kind)
+    try:
+        columns = [open_columns(path, options, head or PAIRS) for path in options.data]
+    except LoopfoldError as error:
+        if head:
+            raise
+        raise LoopfoldError(
+            f"{options.model} has no head for a task, so it is scored on pairs of texts with their "
+            f"similarity, unless you give it one with finetune. {error}"
+        ) from None
+    tasks = [
+        labelled_task(one, head, tokenizer) if head else Similarity(one, PAIRS, tokenizer)
+        for one in columns
+    ]
     for task in tasks:  # a bad label is found before the long work
         for row in task.columns.file:
             task.gold(row)
@@ -61,16 +97,7 @@ def evaluate_encoder(model: Encoder, options: EncoderScoring) -> Result:
     for task in tasks:
         for example, logits in _served(model, task, options, counts):
             scorer.add(task, example, logits)
-    return {"task": head.task, **scorer.scores(tasks[0]), "rows": scorer.rows, **counts}
-
-
-def _task_head(model: Encoder, options: Serving) -> Head | None:
-    head = model.settings.head
-    if options.abstain is not None:
-        if head is None or head.task != "answer":
-            raise LoopfoldError("--abstain is for models that answer questions")
-        head = replace(head, abstains=options.abstain)
-    return None if head is None or head.pretrains else head
+    return {"task": kind, **scorer.scores(tasks[0]), "rows": scorer.rows, **counts}
 
 
 def _served(
@@ -80,8 +107,11 @@ def _served(
     if options.loops == "auto":
         raise LoopfoldError("--loops auto is not for encoders; give a count")
     file, cut = task.columns.file, 0
+    may_be_int8 = options.loops is None and options.device in ("auto", "cpu")
+    require(may_be_int8 or not options.int8, "--int8 takes no --loops, and runs on a CPU")
+    runner = int8_session(options.model, options.int8 if may_be_int8 else False) or model
     with progress("predicting", options.quiet) as report:
-        for done, (example, logits) in enumerate(served(model, task, file, options.loops), 1):
+        for done, (example, logits) in enumerate(served(runner, task, file, options.loops), 1):
             report(done / file.count, f"{done:,} rows")
             cut += example.cut
             yield example, logits

@@ -12,7 +12,9 @@ from torch import Tensor
 from loopfold.config.encoder import MAX_LABELS, HeadKind
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require, require_range
-from loopfold.interop.families import FAMILIES, Family, head_of, position_offset
+from loopfold.interop.families import BERT_LIKE, Family, head_of, position_offset
+from loopfold.interop.modernbert import MODERNBERT
+from loopfold.interop.mpnet import MPNET
 from loopfold.interop.sentence_models import SentenceFiles
 from loopfold.interop.settings import ANY_MODEL, GENERATION, Keys, Settings
 from loopfold.interop.vocabularies import read_vocabulary
@@ -22,6 +24,7 @@ from loopfold.models.folder import CONFIG
 
 log = logging.getLogger(__name__)
 
+FAMILIES = BERT_LIKE | {"modernbert": MODERNBERT, "mpnet": MPNET}
 TYPES = tuple(FAMILIES)
 
 _KEYS = ANY_MODEL.plus(
@@ -32,7 +35,7 @@ _KEYS = ANY_MODEL.plus(
         required={"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False},
     )
 )
-_TASKS: dict[str, HeadKind | None] = {
+TASKS: dict[str, HeadKind | None] = {
     "Model": None,
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "tag",
@@ -46,13 +49,13 @@ _BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
 _SPARE: tuple[str, ...] = ("pooler.", "cls.seq_relationship.", "sop_classifier.")
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 _TIED_WEIGHT = re.compile(
-    r"((cls\.)?predictions\.decoder|lm_head(\.decoder)?|vocab_projector)\.weight"
+    r"((cls\.)?predictions\.decoder|lm_head(\.decoder)?|vocab_projector|decoder)\.weight"
 )
 
 
 def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]:
     family, sentences = FAMILIES[given["model_type"]], SentenceFiles(folder)
-    theirs = _with_defaults(_KEYS.plus(family.keys).check(given, CONFIG))
+    theirs = with_defaults(_KEYS.plus(family.keys).check(given, CONFIG))
     task = _task_of(theirs)
     # sentence-transformers keeps the name of the class that its model was pretrained as.
     task = None if task == "masked" and sentences.pools else task
@@ -75,7 +78,7 @@ def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]
     return replace(config, encoder=encoder), vocabulary.json
 
 
-def _with_defaults(given: Settings) -> Settings:
+def with_defaults(given: Settings) -> Settings:
     family = FAMILIES[given["model_type"]]
     theirs = {**family.defaults, "architectures": ["Model"]}
     theirs |= {key: value for key, value in given.items() if value not in (None, [])}
@@ -84,16 +87,12 @@ def _with_defaults(given: Settings) -> Settings:
 
 def _task_of(theirs: Settings) -> HeadKind | None:
     architecture = theirs["architectures"][0]
-    ending = next((end for end in _TASKS if architecture.endswith(end)), None)
+    ending = next((end for end in TASKS if architecture.endswith(end)), None)
     if ending is None or architecture.endswith("LMHeadModel"):
         raise LoopfoldError(
-            f"{architecture} is not supported; its name must end in {', '.join(_TASKS)}"
+            f"{architecture} is not supported; its name must end in {', '.join(TASKS)}"
         )
-    require(
-        theirs.get("problem_type") != "multi_label_classification",
-        "multi_label_classification is not supported",
-    )
-    task = "replaced" if architecture == "FunnelForPreTraining" else _TASKS[ending]
+    task = "replaced" if architecture == "FunnelForPreTraining" else TASKS[ending]
     require(
         task != "masked" or theirs.get("tie_word_embeddings", True),
         "a masked-token head that is not tied to the embeddings is not supported",
@@ -104,9 +103,9 @@ def _task_of(theirs: Settings) -> HeadKind | None:
 def read_weights(
     tensors: dict[str, Tensor], given: Settings, config: ModelConfig, name: object
 ) -> dict[str, Tensor]:
-    theirs, family = _with_defaults(given), FAMILIES[given["model_type"]]
-    tensors = _standard_names(tensors, family, name)
-    names = {ours: _their_name(ours, family, config) for ours in names_of(Encoder, config)}
+    theirs, family = with_defaults(given), FAMILIES[given["model_type"]]
+    tensors = family.split(_standard_names(tensors, family, name), config)
+    names = {ours: their_name(ours, family, config) for ours in names_of(Encoder, config)}
     unused = _SPARE
     if _task_of(theirs) == "masked" and config.encoder and not config.encoder.head:
         unused += tuple(family.heads["masked"].values())
@@ -141,10 +140,12 @@ def _standard_names(tensors: dict[str, Tensor], family: Family, name: object) ->
     return standard
 
 
-def _their_name(ours: str, family: Family, config: ModelConfig) -> str:
+def their_name(ours: str, family: Family, config: ModelConfig) -> str:
     part, _, rest = ours.partition(".")
     prefix, names = "", family.inputs
-    if part == "trunk":
+    if ours.startswith("trunk.norm."):
+        names = {"norm": family.final_norm}
+    elif part == "trunk":
         _, stage, _, block, rest = rest.split(".", 4)
         prefix, names = family.layer(config, int(stage), int(block)), family.block
     elif part == "head":

@@ -17,7 +17,9 @@ from loopfold.errors import require, require_range
 from loopfold.interop.settings import Keys, Settings
 
 Names = dict[str, str]  # from our name for a module or weight to theirs
+Weights = dict[str, Any]
 
+MULTI_LABEL = "multi_label_classification"
 _ACTIVATIONS = {
     **{name: name for name in ("gelu", "relu", "silu")},
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
@@ -37,6 +39,10 @@ class Family(NamedTuple):
     activation: str = "tanh"  # in the hidden layer of a head for whole texts
     masked_activation: str | None = None  # in that of a masked head, if it is not the blocks'
     synonyms: Mapping[str, str] = {}  # from BERT's names for settings to this family's
+    final_norm: str = ""
+    # Between its tensors and those with one name for each of ours, where they differ.
+    split: Callable[[Weights, ModelConfig], Weights] = lambda tensors, config: tensors
+    join: Callable[[Weights, ModelConfig], Weights] = lambda tensors, config: tensors
 
 
 def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str, ...]) -> Head:
@@ -49,13 +55,17 @@ def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str,
         rates.append(theirs.get("qa_dropout"))
     dropout = next((rate for rate in rates if rate is not None), theirs["hidden_dropout_prob"])
     activation: Any = family.activation
-    if pretrains:
+    if "classifier_activation" in theirs:
+        activation = activation_of({"hidden_act": theirs["classifier_activation"]})
+    elif pretrains:
         activation = family.masked_activation or activation_of(theirs)
     return Head(
         task=task,
         labels=labels if task in ("classify", "tag") else (),
         activation=activation if "hidden" in names else None,
         dropout=0 if pretrains else dropout,
+        multi_label=task == "classify" and theirs.get("problem_type") == MULTI_LABEL,
+        norm="norm" in names and not pretrains,
     )
 
 
@@ -92,11 +102,15 @@ def _model(
 
 
 def position_offset(theirs: Settings) -> int:
-    """RoBERTa's positions begin after its padding id."""
-    return theirs["pad_token_id"] + 1 if "roberta" in theirs["model_type"] else 0
+    """RoBERTa's and MPNet's positions begin after the padding id."""
+    return (
+        theirs["pad_token_id"] + 1
+        if theirs["model_type"] in ("roberta", "xlm-roberta", "mpnet")
+        else 0
+    )
 
 
-def _bert(theirs: Settings, head: Head | None, layout: str | None = None) -> ModelConfig:
+def bert_config(theirs: Settings, head: Head | None, layout: str | None = None) -> ModelConfig:
     attention = Attention(
         heads=theirs["num_attention_heads"], bias=True, rotary=0, query_key_norm=False
     )
@@ -113,7 +127,7 @@ def _albert(theirs: Settings, head: Head | None) -> ModelConfig:
     require_range("num_hidden_layers", layers, 1, MAX_BLOCKS)
     runs = groupby(int(layer / (layers / groups)) for layer in range(layers))
     stages = (f"{theirs['inner_group_num']}x{len(list(run))}" for _, run in runs)
-    return _bert(theirs, head, "-".join(stages))
+    return bert_config(theirs, head, "-".join(stages))
 
 
 def _funnel(theirs: Settings, head: Head | None) -> ModelConfig:
@@ -145,7 +159,7 @@ def _funnel_layer(config: ModelConfig, stage: int, block: int) -> str:
     return f"decoder.layers.{block}." if decodes else f"encoder.blocks.{stage}.{block}."
 
 
-def _block(attention: list[str], feed_forward: list[str], norms: list[str]) -> Names:
+def block_names(attention: list[str], feed_forward: list[str], norms: list[str]) -> Names:
     """From their names for query, key, value and output; up and down; and the two norms."""
     ours = [f"attention.{name}" for name in ("query", "key", "value", "output")]
     ours += ["feed_forward.up", "feed_forward.down", "attention_norm", "feed_forward_norm"]
@@ -179,11 +193,11 @@ _BERT_KEYS = Keys(
     harmless="directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers "
     "pooler_size_per_head pooler_type",
 )
-_BERT = Family(
+BERT = Family(
     prefix="bert.",
     keys=_BERT_KEYS,
     defaults=_DEFAULTS,
-    config=_bert,
+    config=bert_config,
     inputs={
         "embedding": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
@@ -192,7 +206,7 @@ _BERT = Family(
         "projection": "encoder.embedding_hidden_mapping_in",
     },
     layer=lambda config, stage, block: f"encoder.layer.{block}.",
-    block=_block(
+    block=block_names(
         attention=["self.query", "self.key", "self.value", "output.dense"],
         feed_forward=["intermediate.dense", "output.dense"],
         norms=["attention.output.LayerNorm", "output.LayerNorm"],
@@ -203,7 +217,7 @@ _BERT = Family(
         masked=_masked("cls.predictions.", "transform.dense", "transform.LayerNorm", "bias"),
     ),
 )
-_ROBERTA = _BERT._replace(
+ROBERTA = BERT._replace(
     prefix="roberta.",
     keys=_BERT_KEYS.plus(Keys(honoured="pad_token_id")),
     masked_activation="gelu",
@@ -211,11 +225,11 @@ _ROBERTA = _BERT._replace(
     heads=_heads(
         "classifier.dense",
         "classifier.out_proj",
-        choose=_BERT.heads["choose"],
+        choose=BERT.heads["choose"],
         masked=_masked("lm_head.", "dense", "layer_norm", "bias"),
     ),
 )
-_DISTILBERT = _BERT._replace(
+_DISTILBERT = BERT._replace(
     prefix="distilbert.",
     keys=Keys(
         honoured="dim n_layers n_heads hidden_dim activation dropout attention_dropout "
@@ -224,7 +238,7 @@ _DISTILBERT = _BERT._replace(
     ),
     defaults=_DEFAULTS | {"type_vocab_size": 0, "seq_classif_dropout": 0.2},
     layer=lambda config, stage, block: f"transformer.layer.{block}.",
-    block=_block(
+    block=block_names(
         attention=["q_lin", "k_lin", "v_lin", "out_lin"],
         feed_forward=["ffn.lin1", "ffn.lin2"],
         norms=["sa_layer_norm", "output_layer_norm"],
@@ -245,7 +259,7 @@ _DISTILBERT = _BERT._replace(
         "attention_probs_dropout_prob": "attention_dropout",
     },
 )
-_ALBERT = _BERT._replace(
+_ALBERT = BERT._replace(
     prefix="albert.",
     keys=_BERT_KEYS.plus(
         Keys(
@@ -256,7 +270,7 @@ _ALBERT = _BERT._replace(
     defaults=_DEFAULTS | {"hidden_act": "gelu_new", "num_hidden_groups": 1, "inner_group_num": 1},
     config=_albert,
     layer=lambda _, stage, block: f"encoder.albert_layer_groups.{stage}.albert_layers.{block}.",
-    block=_block(
+    block=block_names(
         attention=["query", "key", "value", "dense"],
         feed_forward=["ffn", "ffn_output"],
         norms=["attention.LayerNorm", "full_layer_layer_norm"],
@@ -278,9 +292,9 @@ _FUNNEL = Family(
     | {"hidden_act": "gelu_new", "layer_norm_eps": 1e-9, "num_decoder_layers": 2}
     | {"pooling_type": "mean", "separate_cls": True, "truncate_seq": True, "pool_q_only": True},
     config=_funnel,
-    inputs=_BERT.inputs | {"norm": "embeddings.layer_norm"},
+    inputs=BERT.inputs | {"norm": "embeddings.layer_norm"},
     layer=_funnel_layer,
-    block=_block(
+    block=block_names(
         attention=["q_head", "k_head", "v_head", "post_proj"],
         feed_forward=["ffn.linear_1", "ffn.linear_2"],
         norms=["attention.layer_norm", "ffn.layer_norm"],
@@ -309,11 +323,11 @@ _FUNNEL = Family(
         "attention_probs_dropout_prob": "attention_dropout",
     },
 )
-FAMILIES = {
+BERT_LIKE = {
     "albert": _ALBERT,
-    "bert": _BERT,
+    "bert": BERT,
     "distilbert": _DISTILBERT,
     "funnel": _FUNNEL,
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA,
 }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.errors import require
+from loopfold.files import writing
 from loopfold.models.encoder import Encoder
 
+MODULES = "onnx", "onnxscript", "onnxruntime"  # of the extra
 TOLERANCE = 1e-3  # of the largest output
 CHECKED_SHAPES = ((1, 1), (3, 6), (2, 37))
 
 
 class _Exported(nn.Module):
-    def __init__(self, model: Encoder) -> None:
+    def __init__(self, model: Encoder, to_serve: bool) -> None:
         super().__init__()
         self.model, head = model, model.settings.head
         typed = model.settings.token_types > 1 or model.config.has_relative_attention
@@ -25,6 +28,11 @@ class _Exported(nn.Module):
         if not head or head.pretrains:
             self.outputs += ["hidden", "pooled"]
         self.activation = head and head.score_activation
+        if to_serve:  # only what `pipeline` reads
+            self.outputs, self.activation = (
+                ["logits" if model.settings.task_head() else "pooled"],
+                None,
+            )
         if self.activation:
             self.outputs += ["prediction"]
 
@@ -44,9 +52,11 @@ class _Exported(nn.Module):
         return (ids, mask, types)[: len(self.inputs)]
 
 
-def write_onnx(model: Encoder, path: Path) -> tuple[list[str], list[str], float]:
+def write_onnx(
+    model: Encoder, path: Path, to_serve: bool = False
+) -> tuple[list[str], list[str], float]:
     """Returns the names of the inputs and outputs, and the largest difference from the model."""
-    graph = _Exported(model).eval()
+    graph = _Exported(model, to_serve).eval()
     coarsest = max(shape.stride for shape in model.config.shapes)
     example = graph.sample(2, 4 * coarsest + 7)  # a size of 0 or 1 would be taken as fixed
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
@@ -65,6 +75,29 @@ def write_onnx(model: Encoder, path: Path) -> tuple[list[str], list[str], float]
         program.model.metadata_props.update(task=head.task, labels=json.dumps(head.labels))
     program.save(path)  # past 2 GB the weights go to a second file beside it
     return graph.inputs, graph.outputs, _difference(graph, path)
+
+
+def write_int8(model: Encoder, path: Path) -> None:
+    """Weights are quantised by channel, and activations as each batch runs."""
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
+        write_onnx(model, exact, to_serve=True)
+        logging.disable(logging.WARNING)  # it advises on the root logger
+        try:
+            # Seven bits, since on a processor without VNNI sums of eight-bit products saturate.
+            quantize_dynamic(
+                exact,
+                small,
+                ["MatMul", "Gather"],
+                per_channel=True,
+                reduce_range=True,
+                weight_type=QuantType.QInt8,
+            )
+        finally:
+            logging.disable(logging.NOTSET)
+        small.replace(path)
 
 
 @torch.no_grad()

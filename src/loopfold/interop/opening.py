@@ -42,7 +42,7 @@ def tokenizer_of(model: Model, folder: Path) -> Tokenizer:
     text = tokenizer_json_of(model, folder)
     tokenizer = Tokenizer.from_json(text, folder / TOKENIZER, model.config.end_token)
     tokenizer.chat, tokenizer.start = model.chat_template, model.config.start_token
-    require_vocabulary(model, tokenizer.size, folder / TOKENIZER)
+    model.config.require_vocabulary(tokenizer.size, folder / TOKENIZER)
     return tokenizer
 
 
@@ -52,11 +52,3 @@ def tokenizer_json_of(model: Model, folder: Path) -> str:
             f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
         )
     return model.tokenizer_json
-
-
-def require_vocabulary(model: Model, tokens: int, source: object) -> None:
-    require(
-        tokens <= model.config.vocab_size,
-        f"{source} has {tokens:,} tokens with its end token, and the model only "
-        f"{model.config.vocab_size:,}; use the tokenizer that it was trained with",
-    )

@@ -36,7 +36,7 @@ _CLASSES = {
     "olmoe": "OlmoeForCausalLM",
     "gpt2": "GPT2LMHeadModel",
 }
-_ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
+ACTIVATION_NAMES = {"gelu_tanh": "gelu_pytorch_tanh"}
 
 
 def is_export(folder: Path) -> bool:
@@ -83,7 +83,10 @@ def _require_flat(config: ModelConfig) -> None:
         _lacks(feed_forward.kind not in ("mlp", "softmax-moe"), f"{feed_forward.kind} layers")
         _lacks(loop.inject != "none", "an input that is injected into each pass")
         _lacks(loop.norm or loop.damping or loop.positions, "a norm, damping or positions by pass")
-        _lacks(stage.copy_gate or stage.norm.placement != "pre", "norms elsewhere than before")
+        _lacks(
+            stage.copy_gate or stage.norm.placement != "pre" or not stage.normalises_attention,
+            "norms elsewhere than before",
+        )
         _lacks(
             stage.parts != first.parts, "blocks of several kinds, such as with and without experts"
         )
@@ -137,7 +140,7 @@ def _as_gpt2(config: ModelConfig) -> dict[str, Any]:
         **{"n_layer": _depth(config), "n_embd": config.width, "n_head": heads},
         **{"n_positions": config.context, "n_ctx": config.context, "n_inner": mlp.hidden},
         **{"resid_pdrop": stage.dropout, "attn_pdrop": attention.dropout},
-        "activation_function": _ACTIVATIONS.get(mlp.activation, mlp.activation),
+        "activation_function": ACTIVATION_NAMES.get(mlp.activation, mlp.activation),
         "layer_norm_epsilon": stage.norm.eps,
     }
 
@@ -164,7 +167,7 @@ def _as_llama(config: ModelConfig, weights: Weights) -> dict[str, Any]:
         **{"num_attention_heads": attention.shape[0], "head_dim": attention.shape[1]},
         **{"num_key_value_heads": attention.cached_heads, "attention_dropout": attention.dropout},
         **{"intermediate_size": layer.hidden, "max_position_embeddings": config.context},
-        "hidden_act": _ACTIVATIONS.get(layer.activation, layer.activation),
+        "hidden_act": ACTIVATION_NAMES.get(layer.activation, layer.activation),
         "rms_norm_eps": stage.norm.eps,
         **rotary,
     }

@@ -1,12 +1,13 @@
 """What sentence-transformers adds to a checkpoint: pooling, a length, a prompt or an activation."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from loopfold.config.encoder import EncoderConfig, Head
 from loopfold.errors import require
-from loopfold.files import read_json
+from loopfold.files import make_folder, read_json, write_text
 from loopfold.interop.settings import Keys, Settings, read_settings, warn_of_ignored
 from loopfold.models.folder import CONFIG
 
@@ -105,6 +106,42 @@ class SentenceFiles:
         if name not in (None, "Identity"):
             warn_of_ignored("settings", f"activation_fn {name}")
         return head
+
+
+def write_sentence_files(encoder: EncoderConfig, width: int, length: int, folder: Path) -> None:
+    """Beside a checkpoint of transformers, under the names that every version reads."""
+    mode = next(name for name, summary in _SUMMARIES.items() if summary == encoder.summary)
+    flags = {new: old for old, new in _OLD_MODES.items()}
+    steps = ["Transformer", "Pooling", *(["Normalize"] if encoder.unit_summary else [])]
+    pooling = {f"pooling_mode_{flags.get(name, name)}": name == mode for name in _SUMMARIES}
+    files = {
+        "sentence_bert_config.json": {"max_seq_length": length, "do_lower_case": False},
+        f"1_Pooling/{CONFIG}": {"word_embedding_dimension": width, **pooling},
+    }
+    write_modules(
+        [f"sentence_transformers.models.{step}" for step in steps], encoder, files, folder
+    )
+
+
+def write_modules(classes: list[str], encoder: EncoderConfig, more: Settings, folder: Path) -> None:
+    """`more` has other files, by name."""
+    modules = [
+        {
+            "idx": n,
+            "name": str(n),
+            "path": f"{n}_{name.rpartition('.')[2]}" if n else "",
+            "type": name,
+        }
+        for n, name in enumerate(classes)
+    ]
+    model: dict[str, Any] = {"model_type": "SentenceTransformer"}
+    if encoder.text_prefix:
+        model |= {"prompts": {"default": encoder.text_prefix}, "default_prompt_name": "default"}
+    if encoder.summary_width:
+        model["truncate_dim"] = encoder.summary_width
+    for name, content in {MODULES: modules, MODEL: model, **more}.items():
+        make_folder((folder / name).parent)
+        write_text(folder / name, json.dumps(content, indent=2) + "\n")
 
 
 def _with_one_mode(pooling: Settings) -> Settings:

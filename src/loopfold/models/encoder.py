@@ -1,7 +1,7 @@
 """The encoder: every token sees every other. Its config says which head it has, if any."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -94,6 +94,8 @@ class Encoder(Model):
         hidden, aux_loss = self.trunk(
             x, mask, loops=loops, trace=trace, types=types, readable=readable
         )
+        if mask is None and self.settings.summary != "first":
+            mask = torch.ones_like(ids, dtype=torch.bool)
         return EncoderOutput(hidden, self._summarise(hidden, mask), None, aux_loss)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -101,10 +103,18 @@ class Encoder(Model):
         assert self.head is not None
         return self.head(states, self.input.embedding.weight)
 
+    def _tokens_in_states(self, hidden: Tensor, mask: Any) -> Tensor:
+        """[batch, sequence]. A folded state counts for as many tokens as it has pooled."""
+        if (stride := self.config.shapes[-1].stride) == 1:
+            return mask
+        lead = stride - 1 if self.settings.separate_cls else 0
+        ends = stride * torch.arange(1, hidden.shape[1] + 1, device=hidden.device) - lead
+        return (ends.minimum(mask.sum(1, keepdim=True)) - (ends - stride).clamp_min(0)).clamp_min(0)
+
     def _summarise(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
         settings = self.settings
         if settings.summary != "first":
-            real = torch.ones_like(hidden[..., :1]) if mask is None else mask[..., None]
+            real = self._tokens_in_states(hidden, mask)[..., None]
             count = real.sum(1).clamp_min(1)
             if settings.summary == "max":
                 pooled = hidden.where(real != 0, torch.finfo(hidden.dtype).min).amax(1)
@@ -130,7 +140,7 @@ class _Head(nn.Module):
             config.outputs(model.vocab_size),
         )
         self.hidden = Linear(model.width, width, bias=True) if config.activation else None
-        normed = tied and config.activation
+        normed = config.activation and (tied or config.norm)
         self.norm = nn.LayerNorm(width, model.stages[0].norm.eps) if normed else nn.Identity()
         self.output = None if tied else Linear(width, outputs, scale=0.02 * width**0.5)
         self.bias = nn.Parameter(torch.zeros(outputs))

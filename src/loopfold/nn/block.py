@@ -18,7 +18,9 @@ class Block(nn.Module):
         super().__init__()
         attention, feed_forward = config.parts
         self.placement, self.dropout = config.norm.placement, config.dropout
-        self.attention_norm = build_norm(config.norm, width)
+        self.attention_norm = build_norm(
+            config.norm if config.normalises_attention else None, width
+        )
         self.attention, self._keeps_cache = attention.build(width, scales), attention.keeps_cache
         self.feed_forward_norm = build_norm(
             config.norm if config.normalises_feed_forward else None, width

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 
 from loopfold.config.options import Prediction, Result
 from loopfold.config.schedule import LoopsOrAuto
 from loopfold.data.files.rows import RowFile
-from loopfold.errors import require
+from loopfold.errors import LoopfoldError, require
 from loopfold.progress import progress
 from loopfold.reasoning.model import Reasoner, Solution, matches
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
@@ -96,6 +97,9 @@ def _scores(
 
 
 def predict_file(model: Reasoner, options: Prediction) -> Result:
+    if not isinstance(options.file, Path):
+        raise LoopfoldError("a reasoner predicts a file; for a list of prompts, call its solve")
+    require(not options.out or options.out.suffix.lower() != ".npy", ".npy is for embeddings")
     file, loops = RowFile(options.file, encoding=options.encoding), _loops(options.loops)
     for _, problem in rows_of(file, answered=False):  # a bad row is found before any is written
         model.encode(problem)

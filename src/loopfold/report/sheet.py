@@ -1,4 +1,4 @@
-"""The one writer of rows: CSV, TSV or xlsx, with no cell that a spreadsheet runs as a formula."""
+"""The one writer of rows: CSV, TSV, xlsx or Parquet. No spreadsheet runs a cell as a formula."""
 
 import csv
 import io
@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from loopfold.errors import require
 from loopfold.files import atomic
 from loopfold.report import xlsx
+from loopfold.report.arrays import ParquetRows
 
 STANDARD_OUTPUT = Path("-")
 FORMATS = {"": "csv", ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
+FORMATS |= {".parquet": "parquet", ".npy": "npy"}
 
 _VOCABULARIES = ("vocab.txt", "merges.txt")  # a model's only files with a suffix that we write
 _AMOUNT = re.compile(
@@ -28,8 +30,9 @@ _AMOUNT = re.compile(
 
 @dataclass
 class Sheet:
-    append: Callable[[list[xlsx.Cell]], None]
+    append: Callable[[list[Any]], None]
     is_terminal: bool = False
+    keeps_vectors: bool = False  # a list of numbers stays one
 
     def write_header(self, given: Sequence[str], added: Sequence[str]) -> None:
         """A given column is renamed only if an added or an earlier one has its name."""
@@ -45,10 +48,12 @@ class Sheet:
         self.write([*names, *added])
 
     def write(self, cells: Iterable[object]) -> None:
-        self.append(list(map(_flat, cells)))
+        self.append([c if self.keeps_vectors and _is_vector(c) else _flat(c) for c in cells])
 
 
-def require_writable(out: Path | None, *inputs: Path | None, model: Path) -> None:
+def require_writable(
+    out: Path | None, *inputs: Path | None, model: Path, takes_arrays: bool = False
+) -> None:
     """Refuses an `out` that names no format, or that would replace something that is read."""
     if out is None or out == STANDARD_OUTPUT:
         return
@@ -60,7 +65,10 @@ def require_writable(out: Path | None, *inputs: Path | None, model: Path) -> Non
                 not any(path and path.exists() and out.samefile(path) for path in paths),
                 f"{out} is {what}, which would be overwritten; use another --out",
             )
-    require(_format(out), f"cannot write rows as {out.suffix}; end --out in .csv, .tsv or .xlsx")
+    require(
+        _format(out) and (takes_arrays or _format(out) != "npy"),
+        f"cannot write rows as {out.suffix}; end --out in .csv, .tsv, .xlsx or .parquet",
+    )
 
 
 def require_room(out: Path | None, rows: Iterable[Sequence[object]], size: int) -> None:
@@ -80,6 +88,9 @@ def opened_sheet(out: Path) -> Iterator[Sheet]:
             sys.stdout.reconfigure(encoding="utf-8", newline="")
         yield Sheet(partial(_write_line, sys.stdout, ","), sys.stdout.isatty())
         sys.stdout.flush()
+    elif kind == "parquet":
+        with atomic(out) as path, closing(ParquetRows(path)) as rows:
+            yield Sheet(rows.append, keeps_vectors=True)
     elif kind == "xlsx":
         with atomic(out) as path, closing(xlsx.WorkbookWriter(out)) as book:
             yield Sheet(book.append)
@@ -105,6 +116,10 @@ def _files_of(model: Path) -> Iterator[Path]:
     for path in model.rglob("*"):
         if path.suffix.lower() not in FORMATS or path.name in _VOCABULARIES:
             yield path
+
+
+def _is_vector(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and type(value[0]) is float
 
 
 def _flat(value: object) -> xlsx.Cell:

@@ -58,6 +58,7 @@ def fit_job(job: Job) -> Result:
         entries["result"] = result
         world().on_rank_zero(lambda: _report(run, entries))
         run.update(**entries)
+        job.tidy(run)
     return paths | result
 
 

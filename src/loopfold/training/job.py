@@ -95,6 +95,9 @@ class Job(ABC):
             **{name: at.valid[name] for name in self.metrics},
         }
 
+    def tidy(self, run: RunFolder) -> None:  # noqa: B027
+        """Called once the result is on record."""
+
     def micro_batch(self) -> int:
         """It refuses a model that cannot fit in memory."""
         (config, length), hardware = self.largest(), self.hardware

@@ -53,7 +53,8 @@ class TrainingLoop:
         self.at = Position()
         if state := run.resume(updater.parallel.local_copy):
             try:
-                updater.load_state_dict(state)
+                if "objective" in state:  # not after `remove_checkpoints`
+                    updater.load_state_dict(state)
             except (RuntimeError, ValueError, KeyError):
                 raise LoopfoldError(
                     f"the newest checkpoint in {run.checkpoints.folder} is another run's; remove it"

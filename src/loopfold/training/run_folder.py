@@ -1,6 +1,7 @@
 """A run folder: a model folder plus run.json, metrics.jsonl, checkpoints/ and its report."""
 
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ _SPENT = {"steps": int, "seconds": int | float}
 _SHAPE = {
     "settings": {"model?": dict, "recipe?": dict},
     "result?": _SPENT | {"budget?": _SPENT},
+    "rest?": {"position": dict},
     "command?": str,
     "store?": str,
     "stores?": [str],
@@ -146,9 +148,14 @@ class RunFolder:
         """For when it no longer describes the folder's model."""
         world().on_rank_zero(lambda: (self.path / PROBE).unlink(missing_ok=True))
 
+    def remove_checkpoints(self) -> None:
+        """The record's "rest" must hold the position, and the job must restore the weights."""
+        with writing(self.path):
+            world().on_rank_zero(lambda: shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True))
+
     def resume(self, local_copy: LocalCopy) -> dict[str, Any] | None:
         world().on_rank_zero(self._remove_partials)
-        state = self.checkpoints.load(local_copy)
+        state = self.checkpoints.load(local_copy) or self.record.get("rest")
         require(
             state or not (self.path / WEIGHTS).exists(),
             f"{self.path} has a model but no checkpoint to go on from; use another --out",

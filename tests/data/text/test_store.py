@@ -67,7 +67,7 @@ def test_a_hub_name_is_fetched(monkeypatch, trained):
         lambda name, allow_patterns, **_: asked.append((name, *allow_patterns)) or trained,
     )
     assert given_tokenizer("owner/model").size == 300
-    assert asked == [("owner/model", "tokenizer.json")]
+    assert [call[:2] for call in asked] == [("owner/model", "tokenizer.json")]
 
 
 def test_preparing_again_changes_nothing_and_other_settings_are_refused(book, tmp_path):

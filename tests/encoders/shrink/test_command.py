@@ -1,28 +1,35 @@
 import json
 import random
+import re
+import shutil
+import sys
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from sklearn.metrics import ndcg_score
 
 import loopfold
-from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
+from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, Recipe
 from loopfold.cli.main import main
 from loopfold.encoders.pair_tokenizer import Piece
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import plans_for
-from loopfold.encoders.shrink import distillation
+from loopfold.encoders.session import Session
+from loopfold.encoders.shrink import distillation, runtime
 from loopfold.encoders.shrink.peer import transformers_peer
 from loopfold.encoders.shrink.timing import Stopwatch
 from loopfold.encoders.tasks.task import Example
-from tests.support import contents, prose, randomised, write_csv, write_jsonl
+from tests.support import contents, prose, python, randomised, write_csv, write_jsonl
 
 TEXTS = list(dict.fromkeys(prose(2, seed).strip() for seed in range(260)))
 QUICK = {"minutes": 0.2, "device": "cpu", "batch_size": 8, "learning_rate": 0.005}
 HEADS = {
     "classify": Head(task="classify", labels=("no", "yes")),
+    "several": Head(task="classify", labels=("a", "b", "c"), multi_label=True),
     "regress": Head(task="regress"),
     "tag": Head(task="tag", labels=("O", "B-x", "I-x")),
     "answer": Head(task="answer"),
@@ -36,10 +43,13 @@ def counted_time(monkeypatch):
     """A run takes as long as its states are many, so that no test depends on the clock."""
 
     def states(self, run, batch):
+        if isinstance(run, Session):
+            return 1e-6 * batch[0].numel()
         shapes = run.args[0].config.shapes
         return sum(shape.blocks / shape.stride for shape in shapes) * batch[0].numel() * 1e-6
 
     monkeypatch.setattr(Stopwatch, "_time", states)
+    monkeypatch.setattr(runtime, "MODULES", ["absent"])  # so that only --int8 pays for an export
 
 
 @pytest.fixture
@@ -200,7 +210,7 @@ def test_what_is_refused_before_any_work(source, trained, texts, tmp_path):
         "would be overwritten": {"out": model},
         "holds other files": {"out": tmp_path},
         "is a file": {"out": few},
-        "only one of": {"speedup": 2, "layout": "2"},
+        "takes no --speedup": {"speedup": 2, "layout": "2"},
     }
     before = contents(tmp_path)
     for message, changes in refused.items():
@@ -243,3 +253,106 @@ def test_states_are_matched_only_where_they_stand_for_the_same_tokens(layout, si
         distillation.read_examples(student, examples, guide.visits)[0],
     )
     assert [len(one) for one in theirs.states] == [len(one) for one in ours.states] == sizes
+
+
+def test_a_finished_run_keeps_no_checkpoints_and_still_goes_on(source, texts, tmp_path):
+    out = tmp_path / "out"
+    options = QUICK | {"model": source(), "data": texts, "layout": "2-2/2", "out": out}
+    loopfold.shrink(steps=20, **options)
+    assert not (out / "checkpoints").exists()
+    before = loopfold.load(out).state_dict()
+    with mock.patch.object(Recipe, "rate_at", return_value=0.0):
+        assert loopfold.shrink(steps=22, **options)["steps"] == 22
+    torch.testing.assert_close(loopfold.load(out).state_dict(), before)
+    assert not (out / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(("speedup", "verdicts"), [(2, "met.*MISSED"), (500, "MISSED.*met")])
+def test_both_goals_must_be_met(speedup, verdicts, source, texts, tmp_path):
+    options = QUICK | {"data": texts, "out": tmp_path / "out", "max_drop": 0, "steps": 1}
+    result = loopfold.shrink(source("regress"), speedup=speedup, **options)
+    assert not result["met"] and re.search(verdicts, result["summary"], re.S)
+    assert loopfold.load(tmp_path / "out").config.layout == result["layout"]
+
+
+def test_a_large_drop_gets_a_warning(source, texts, tmp_path):
+    options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1}
+    result = loopfold.shrink(source("regress"), speedup=3, **options)
+    assert result["met"] and f"WARNING: it loses {result['drop']:.1f} points" in result["summary"]
+
+
+def test_a_search_with_no_time_tries_one_speed_and_says_so(source, texts, tmp_path):
+    options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1, "minutes": 1e-5}
+    result = loopfold.shrink(source(), max_drop=100, **options)
+    assert result["speedup"] > 1.2 and "search ran out of time" in result["summary"]
+
+
+def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts, tmp_path):
+    model, out = source("regress"), tmp_path / "out"
+    test = write_csv(
+        tmp_path / "test.csv", [("text", "label"), *zip(TEXTS, range(60), strict=False)]
+    )
+    result = loopfold.shrink(
+        model, data=texts, test=test, out=out, layout="1-3/2", int8=True, steps=1, **QUICK
+    )
+    scores = [loopfold.evaluate(out, data=test, int8=int8)["pearson"] for int8 in (True, False)]
+    assert result["pearson"] == pytest.approx(scores[0], abs=1e-9) != scores[1]
+    assert 0.9 < result["int8_alone"]["agreement"] < 1
+    assert (
+        result["int8_gain"] == result["int8_alone"]["speedup"] == pytest.approx(result["speedup"])
+    )
+    assert ("the better choice" in result["summary"]) == (
+        result["int8_alone"]["drop"] <= result["drop"]
+    )
+
+    script = (
+        "import sys, loopfold; print(loopfold.pipeline(sys.argv[1])('a boat')[0]['prediction']); "
+        "assert 'torch' not in sys.modules"
+    )
+    served = float(python("-c", script, str(out), check=True).stdout)
+    assert [served] == pytest.approx(loopfold.predict(out, ["a boat"], int8=True)["predictions"])
+
+    shutil.copy(model / "model.safetensors", out)
+    with pytest.raises(LoopfoldError, match="made from other weights"):
+        loopfold.pipeline(out, int8=True)
+
+
+def test_int8_without_its_extra_is_refused_first(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(LoopfoldError, match=r"--int8 needs more packages.*\[onnx\]"):
+        loopfold.shrink("nothing", data="nowhere", out=tmp_path, int8=True)
+
+
+@pytest.mark.parametrize(("task", "score"), [("embed", "recall"), ("regress", "ndcg")])
+def test_queries_and_passages_are_judged_by_retrieval(task, score, source, tmp_path):
+    passages = TEXTS[:100]
+    rows = [(f"{word} {text[::2]}", text) for text in passages for word in ("who", "why")]
+    data = write_csv(tmp_path / "pairs.csv", [("query", "passage"), *rows])
+    seen, original = set(), distillation.read_examples
+
+    def read(model, examples, visits):
+        for example in examples:
+            cell = example.row.cells[1]
+            seen.update([cell] if task == "embed" else cell)
+        return original(model, examples, visits)
+
+    with mock.patch.object(distillation, "read_examples", read):
+        result = loopfold.shrink(
+            source(task), data=data, out=tmp_path / "out", layout="2-2/2", steps=40, **QUICK
+        )
+    assert result["rows"] == 40 and 70 < len(seen) <= 80
+    assert 0 < result[score] < 1 and 0.3 < result["agreement"] < 1
+    assert result["drop"] == pytest.approx(100 * (result[f"original_{score}"] - result[score]))
+
+
+def test_a_files_own_groups_are_ranked_as_scikit_learn_scores_them(source, tmp_path):
+    rows = [(f"query {at // 6}", text, at % 3) for at, text in enumerate(TEXTS[:240])]
+    data, test = (
+        write_csv(tmp_path / name, [("query", "passage", "label"), *part])
+        for name, part in (("data.csv", rows[60:]), ("test.csv", rows[:60]))
+    )
+    model = source("regress")
+    result = loopfold.shrink(model, data=data, test=test, out=tmp_path / "out", layout="4", **QUICK)
+    scores = np.reshape(loopfold.predict(model, test)["predictions"], (10, 6))
+    assert result["rows"] == 10 and result["agreement"] == 1
+    assert result["ndcg"] == pytest.approx(ndcg_score([[0, 1, 2] * 2] * 10, scores, k=10))

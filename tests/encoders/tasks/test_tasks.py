@@ -10,16 +10,10 @@ from loopfold.data.files.rows import RowFile
 from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import packing
+from loopfold.encoders.tasks.examples import labelled_task, pieces_of
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.running import (
-    Scorer,
-    batches,
-    labelled_task,
-    outputs,
-    pieces_of,
-    run_examples,
-)
+from loopfold.encoders.tasks.running import Scorer, batches, outputs, run_examples
 from loopfold.encoders.tasks.tagging import entities
 from tests.support import gradients, randomised, write_jsonl
 

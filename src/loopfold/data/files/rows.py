@@ -69,6 +69,15 @@ class RowFile:
         if book and isinstance(source, Grid):
             book.warn_of_merges(source.start, source.start + kept.stop - 1)
 
+    @classmethod
+    def of(cls, source: str, names: list[str], rows: list[list[Any]]) -> "RowFile":
+        """Rows that are in memory. Messages name them by `source` and their index."""
+        file = cls.__new__(cls)
+        file.path, file.names, file.count = Path(source), names, len(rows)
+        file.sheet_hint, file.delimiter = "", None
+        file._rows = lambda: ((f"index {number}", cells) for number, cells in enumerate(rows))
+        return file
+
     def __iter__(self) -> Iterator[Row]:
         return map(Row._make, self._rows())
 

@@ -3,6 +3,7 @@
 import logging
 import statistics
 import time
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
 from loopfold.config.sizing import DEFAULT_MINUTES
+from loopfold.data.files.rows import Row
 from loopfold.data.files.sources import fingerprint
 from loopfold.encoders.finetune import tuning_recipe
 from loopfold.encoders.opening import pair_tokenizer_of
@@ -19,17 +21,21 @@ from loopfold.encoders.refit import relaid, unfreeze_changed
 from loopfold.encoders.relayout import DROPPED, all_plans, own_plan, plans_for
 from loopfold.encoders.shrink.agreement import Agreement
 from loopfold.encoders.shrink.distillation import Distillation
-from loopfold.encoders.shrink.peer import Peer, transformers_peer
+from loopfold.encoders.shrink.judge import Judge
+from loopfold.encoders.shrink.neighbours import Neighbours
 from loopfold.encoders.shrink.report import PLOT, gains, plot, summary
-from loopfold.encoders.shrink.search import Search
+from loopfold.encoders.shrink.runtime import Runtime
+from loopfold.encoders.shrink.search import Candidate, Search
 from loopfold.encoders.shrink.texts import split_texts
 from loopfold.encoders.shrink.timing import Stopwatch
-from loopfold.encoders.shrink.verdict import judge
-from loopfold.encoders.tasks.running import ROWS_AT_ONCE, check_rows, served
-from loopfold.errors import require
+from loopfold.encoders.tasks.examples import ROWS_AT_ONCE
+from loopfold.encoders.tasks.running import check_rows, served
+from loopfold.encoders.tasks.task import Task
+from loopfold.errors import require, require_extra
+from loopfold.interop.onnx import MODULES
 from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import digest, read_model, save
+from loopfold.models.folder import WEIGHTS, digest, read_model, save
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job
@@ -39,7 +45,7 @@ from loopfold.training.run_folder import RECORD, RunFolder
 
 log = logging.getLogger(__name__)
 
-SEARCH_SHARE, MAX_SEARCH_SECONDS = 0.15, 300
+SEARCH_SHARE, MAX_SEARCH_SECONDS = 0.15, 480
 LAST_SHARE = 0.03  # of the minutes, for the last validation and save
 TOKENS_A_STEP, VALID_TOKENS = 768, 4096
 # Over a BERT's rate in fine-tuning, since a teacher's outputs are less noisy than labels.
@@ -63,6 +69,8 @@ class _ShrinkJob(Job):
 
     def __init__(self, options: Shrink) -> None:
         super().__init__(options)
+        if options.int8:
+            require_extra("onnx", "--int8", *MODULES)
         self.teacher = as_kind(open_model(options.model), Encoder, options.model)
         self.config = self.teacher.config
         config, head = self.config, self.teacher.settings.head
@@ -73,7 +81,11 @@ class _ShrinkJob(Job):
         head = None if head is None or head.pretrains else head
         kind = head.task if head else "embed"
         self.tokenizer = pair_tokenizer_of(self.teacher, options.model, options.max_length, kind)
-        self.texts = texts = split_texts(options, head, self.tokenizer)
+        # A run that began by comparing pairs one by one must go on with the same rows.
+        stored = RunFolder(options.out).record.get("settings", {"retrieves": True})
+        self.texts = texts = split_texts(
+            options, head, self.tokenizer, bool(stored.get("retrieves"))
+        )
         self.probe = texts.task.examples(texts.probe)
         self.row_tokens = statistics.fmean(example.tokens for example in self.probe)
         self.minutes = options.minutes or DEFAULT_MINUTES
@@ -81,7 +93,7 @@ class _ShrinkJob(Job):
         rows += -rows % world().size
         self.recipe = self.with_flags(tuning_recipe(config, options, rows, RATE_FACTOR))
         self.source = digest(self.teacher)
-        self.teacher.to(self.hardware.device)
+        self.runtime = Runtime(self.teacher.to(self.hardware.device), options.model, options.int8)
 
     def settings(self) -> Result:
         options, texts = self.options, self.texts
@@ -90,7 +102,9 @@ class _ShrinkJob(Job):
             "data": fingerprint([options.data]),
             "encoding": options.encoding,
             "test": options.test and fingerprint([options.test]),
-            "columns": [texts.task.columns.texts, texts.judged_task.columns.label],
+            "columns": texts.columns,
+            "retrieves": texts.retrieves or None,
+            "int8": options.int8 or None,
             "max_length": self.tokenizer.limit,
             **{name: getattr(options, name) for name in ("max_drop", "layout", "folds", "drops")},
             "speedup": options.goal_speedup,
@@ -114,6 +128,7 @@ class _ShrinkJob(Job):
         self.found = run.record.get("search") or world().on_rank_zero(self._search)
         self.plan, self.seconds = tuple(self.found["plan"]), self.found["seconds"]
         run.update(settings=self.settings(), search=self.found)  # so that no resume searches again
+        self.run = run
         return {}
 
     def objective(self) -> Distillation | None:
@@ -127,6 +142,7 @@ class _ShrinkJob(Job):
             student, self.teacher, agreement, texts.recovery, valid, batch_size, self.options.seed
         )
         self.untrained_loss = world().broadcast(objective.validate(len(valid))["loss"])
+        self._restore(student)
         self.seconds += world().broadcast(time.monotonic() - began)
         if self.budget.minutes:
             left = self.minutes * (1 - LAST_SHARE) - self.seconds / 60
@@ -147,40 +163,50 @@ class _ShrinkJob(Job):
         world().on_rank_zero(lambda: save(student, run.path))
         given = {"steps": self.options.steps or 0, "seconds": 60 * self.minutes}
         spent = {"steps": at.step, "seconds": self.seconds + at.seconds, "budget": given}
+        if objective is not None:
+            run.update(rest={"position": asdict(at)})
         return world().on_rank_zero(lambda: self._judge(student)) | spent
+
+    def tidy(self, run: RunFolder) -> None:
+        run.remove_checkpoints()
+
+    def _restore(self, student: Encoder) -> None:
+        """A finished run has no checkpoints, so a longer budget goes on from its model."""
+        run = self.run
+        if "rest" in run.record:
+            require((run.path / WEIGHTS).exists(), f"{run.path} has no {WEIGHTS}; use a new --out")
+            student.load_state_dict(read_model(run.path).state_dict())
+            world().on_rank_zero(lambda: None if run.best.exists() else save(student, run.best))
 
     def _untrained(self) -> Encoder:
         return relaid(self.teacher, self.plan, self.tokenizer.limit)
 
     @cached_property
-    def peer(self) -> Peer | None:
-        return transformers_peer(self.options.model, self.teacher.config, self.hardware.device)
-
-    @cached_property
     def spread(self) -> float:
         if self.texts.task.columns.task != "regress":
             return 1.0
-        outputs = served(self.teacher, self.texts.task, self.texts.probe[:100])
-        return statistics.pstdev(float(logits[0][0]) for _, logits in outputs) or 1.0
+        outputs = served(
+            self.teacher, self.texts.task, self.texts.probe[: -(-100 // len(self.probe[0].pieces))]
+        )
+        return statistics.pstdev(float(one[0]) for _, logits in outputs for one in logits) or 1.0
 
     def _search(self) -> Result:
-        options, texts, baseline = self.options, self.texts, self.peer and self.peer.run
+        options, texts = self.options, self.texts
         began, seconds = time.monotonic(), min(60 * self.minutes * SEARCH_SHARE, MAX_SEARCH_SECONDS)
-        timed = texts.task.examples([*texts.probe, *texts.recovery][:ROWS_AT_ONCE])
+        watch = self._stopwatch(texts.task, [*texts.probe, *texts.recovery])
         with progress("searching", options.quiet) as report:
             agreement = Agreement(texts.task, self.spread)
-            watch = Stopwatch(timed, self.hardware.device)
             search = Search(
-                self.teacher, agreement, self.probe, watch, baseline, self.plans, seconds, report
+                self.teacher,
+                agreement,
+                self.probe,
+                self.runtime,
+                watch,
+                self.plans,
+                seconds,
+                report,
             )
-            if options.goal_speedup is not None:
-                chosen = search.for_speed(options.goal_speedup)
-            elif options.max_drop is not None:
-                labelled = texts.judged_task.columns.label is not None
-                allowed = options.max_drop * (RECOVERABLE_WITH_LABELS if labelled else RECOVERABLE)
-                chosen = search.for_agreement(1 - allowed / 100)
-            else:
-                chosen = search.best_of(self.plans, 0.2 * seconds)
+            chosen = self._choose(search)
         candidates = [
             {
                 "layout": one.model.config.layout,
@@ -194,18 +220,50 @@ class _ShrinkJob(Job):
             if one.rows or one is search.original
         ]
         log.info("Of %d layouts, %s is chosen.", len(candidates), chosen.model.config.layout)
-        return {"plan": chosen.plan, "candidates": candidates, "seconds": time.monotonic() - began}
+        found = {"plan": chosen.plan, "candidates": candidates, "ran_out": search.ran_out}
+        return found | {"seconds": time.monotonic() - began}
+
+    def _choose(self, search: Search) -> Candidate:
+        """Where a speed is out of reach, a limit on the drop still leaves a nearest model."""
+        speedup, max_drop = self.options.goal_speedup, self.options.max_drop
+        if speedup is not None and speedup <= search.top_speed:
+            return search.for_speed(speedup)
+        if max_drop is not None:
+            has_score = self._judge_of().score_name is not None
+            allowed = max_drop * (RECOVERABLE_WITH_LABELS if has_score else RECOVERABLE)
+            return search.for_agreement(1 - allowed / 100)
+        require(
+            speedup is None,
+            f"no layout of this model is {speedup or 0:g}× as fast here; the smallest reaches "
+            f"about {search.top_speed:.1f}×, so ask for less",
+        )
+        return search.best_of(self.plans, 0.2 * search.seconds)
+
+    def _stopwatch(self, task: Task, rows: list[Row]) -> Stopwatch:
+        rows = rows[: -(-ROWS_AT_ONCE // len(task.examples(rows[:1])[0].pieces))]
+        return Stopwatch(task.examples(rows), self.runtime.device)
+
+    def _judge_of(self) -> Judge:
+        agreement = Agreement(self.texts.judged_task, self.spread)
+        return (Neighbours if agreement.kind == "embed" else Judge)(agreement, self.texts.judged)
 
     def _judge(self, student: Encoder) -> Result:
-        options, texts = self.options, self.texts
+        options, runtime, judge = self.options, self.runtime, self._judge_of()
+        shipped = runtime.shipped(student, options.out)
+        models = [shipped, runtime.rival] if runtime.rival else [shipped]
         with progress("judging", options.quiet) as report:
-            agreement = Agreement(texts.judged_task, self.spread)
-            verdict = judge(student, self.teacher, agreement, texts.judged, report)
+            verdict, *of_rival = judge.verdicts(models, self.teacher, report)
         log.info("Timing the result.")
-        timed = texts.judged_task.examples(texts.judged[:ROWS_AT_ONCE])
-        stopwatch = Stopwatch(timed, self.hardware.device)
-        speeds = gains(student, self.teacher, self.plan, self.peer, stopwatch, 6 * self.minutes)
-        result = {"layout": student.config.layout, **speeds, **verdict}
-        result |= {"candidates": self.found["candidates"], "plot": str(options.out / PLOT)}
-        plot(options.out / PLOT, result)
+        stopwatch = self._stopwatch(self.texts.judged_task, self.texts.judged)
+        speeds, rival_speedup = gains(shipped, self.plan, runtime, stopwatch, 6 * self.minutes)
+        result = {
+            "layout": student.config.layout,
+            **speeds,
+            **verdict,
+            "int8_alone": {"speedup": rival_speedup, **of_rival[0]} if of_rival else None,
+            "search_ran_out": self.found.get("ran_out", False),
+            "candidates": self.found["candidates"],
+            "plot": str(options.out / PLOT),
+        }
+        plot(options.out / PLOT, result, judge.agreement.name)
         return summary(result, options) | result

@@ -104,7 +104,10 @@ class Distillation(Objective):
                 for pair in zip(mine.states[::-1], wanted.states[::-1], strict=False)
             ]
         penalty = STATE_WEIGHT * torch.stack(of_states).sum()
-        return Loss(torch.stack(of_logits).sum(), len(readings), penalty)
+        of_batch = self.agreement.batch_loss(
+            *(list(map(_logits, one)) for one in (readings, batch.targets))
+        )
+        return Loss(torch.stack(of_logits).sum() + of_batch, len(readings), penalty)
 
     @torch.no_grad()
     def validate(self, micro_batch: int) -> dict[str, float]:

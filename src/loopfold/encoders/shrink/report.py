@@ -7,52 +7,49 @@ from loopfold.config.options import Result
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import Strides, own_plan
-from loopfold.encoders.shrink.peer import Peer
-from loopfold.encoders.shrink.timing import Stopwatch, run_of
-from loopfold.models.encoder import Encoder
+from loopfold.encoders.shrink.ranking import CUTOFF
+from loopfold.encoders.shrink.runtime import Runtime, Served, run_of
+from loopfold.encoders.shrink.timing import Stopwatch
 from loopfold.report.plots import save_frontier
 
 PLOT = "shrink.png"
 MAX_SECONDS = 90  # for the final timing
+LARGE_DROP = 3  # points
+_SCORES = {"ndcg": f"NDCG at {CUTOFF}", "recall": f"recall at {CUTOFF}"}
 
 
 def gains(
-    student: Encoder,
-    teacher: Encoder,
-    plan: Strides,
-    peer: Peer | None,
-    stopwatch: Stopwatch,
-    seconds: float,
-) -> Result:
-    """Splits the speed-up into three factors: our exact runtime, dropped blocks, and folds."""
-    own = own_plan(teacher.config)
+    result: Served, plan: Strides, runtime: Runtime, stopwatch: Stopwatch, seconds: float
+) -> tuple[Result, float | None]:
+    """Splits the speed-up among the runtime, dropped blocks and folds. Also the int8 rival's."""
+    teacher, own = runtime.teacher, own_plan(runtime.teacher.config)
     unfolded = tuple(old if new else new for old, new in zip(own, plan, strict=True))
-    runs = {step: run_of(relaid(teacher, step)) for step in (own, unfolded)}
-    runs[plan] = run_of(student)
-    times = stopwatch.race(runs | ({(): peer.run} if peer else {}), min(seconds, MAX_SECONDS))
-    baseline = times.get((), times[own])
+    names = {unfolded: "unfolded", plan: "result", own: "original"}  # equal plans are timed once
+    models = {"original": runtime.original, names[plan]: result}
+    if names[unfolded] not in models:
+        models["unfolded"] = runtime.shipped(relaid(teacher, unfolded))
+    if runtime.rival and not runtime.int8:
+        models["rival"] = runtime.rival
+    runs = {name: run_of(model) for name, model in models.items()}
+    times = runtime.race(stopwatch, runs, min(seconds, MAX_SECONDS))
+    speeds = {name: times["baseline"] / time for name, time in times.items()}
     return {
-        "baseline": peer.name if peer else "the original in loopfold",
-        "speedup": baseline / times[plan],
-        "exact_gain": baseline / times[own],
-        "drop_gain": times[own] / times[unfolded],
-        "fold_gain": times[unfolded] / times[plan],
-    }
+        "baseline": runtime.peer.name if runtime.peer else "the original in loopfold",
+        "speedup": speeds[names[plan]],
+        "exact_gain": 1.0 if runtime.int8 else speeds["original"],
+        "int8_gain": speeds["original"] if runtime.int8 else 1.0,
+        "drop_gain": speeds[names[unfolded]] / speeds["original"],
+        "fold_gain": speeds[names[plan]] / speeds[names[unfolded]],
+    }, speeds.get("original" if runtime.int8 else "rival")
 
 
 def summary(result: Result, options: Shrink) -> Result:
     speedup, drop = result["speedup"], result["drop"]
-    met, goal = True, None
-    if options.goal_speedup is not None:
-        met, goal = speedup >= options.goal_speedup, f"{options.goal_speedup:g}× as fast"
-    elif options.max_drop is not None:
-        met, goal = (
-            drop <= options.max_drop + 1e-3,
-            f"a drop of at most {options.max_drop:g} points",
-        )
+    gain, source = ("int8_gain", "from int8") if options.int8 else ("exact_gain", "exact")
     lines = [
-        f"{result['layout']} is {speedup:.2f}× as fast as {result['baseline']}:",
-        f"  {result['exact_gain']:.2f}× exact, {result['fold_gain']:.2f}× from folds and "
+        f"{result['layout']}{' in int8' * options.int8} is {speedup:.2f}× as fast as "
+        f"{result['baseline']}:",
+        f"  {result[gain]:.2f}× {source}, {result['fold_gain']:.2f}× from folds and "
         f"{result['drop_gain']:.2f}× from dropped blocks.",
         f"On {result['rows']:,} rows that neither search nor recovery saw, with 95% intervals:",
         f"  agreement ({result['agreement_is']}) {_percent(result, 'agreement')}",
@@ -60,17 +57,53 @@ def summary(result: Result, options: Shrink) -> Result:
     for name in (key.removeprefix("original_") for key in result if key.startswith("original_")):
         low, high = result["drop_interval"]
         lines += [
-            f"  {name} {_percent(result, name)}; the original has {result[f'original_{name}']:.1%}",
+            f"  {_SCORES.get(name, name)} {_percent(result, name)}; the original has "
+            f"{result[f'original_{name}']:.1%}",
             f"  a drop of {drop:.1f} points ({low:.1f} to {high:.1f})",
         ]
-    if goal and met:
-        lines.append(f"The goal of {goal} is met.")
-    elif goal:
-        lines.append(f"The goal of {goal} is MISSED. The best model found is saved all the same.")
+    lines += _against_int8(result, options)
+    if result["search_ran_out"]:
+        lines.append(
+            "The search ran out of time. More --minutes and a new --out may find more speed."
+        )
+    if options.max_drop is None and drop > LARGE_DROP:
+        lines.append(f"WARNING: it loses {drop:.1f} points. Set a limit with --max-drop.")
+    goals = _goals(options, speedup, drop)
+    lines += [f"The goal of {goal} is {'met' if met else 'MISSED'}." for goal, met in goals.items()]
+    if not all(goals.values()):
+        lines.append("The nearest model that was found is saved all the same.")
     lines.append(
         f"The model is in {options.out}, and the candidates are drawn in {result['plot']}."
     )
-    return {"summary": "\n".join(lines), "met": met}
+    return {"summary": "\n".join(lines), "met": all(goals.values())}
+
+
+def _goals(options: Shrink, speedup: float, drop: float) -> dict[str, bool]:
+    goals = {}
+    if options.goal_speedup is not None:
+        goals[f"{options.goal_speedup:g}× as fast"] = speedup >= options.goal_speedup
+    if options.max_drop is not None:
+        goals[f"a drop of at most {options.max_drop:g} points"] = drop <= options.max_drop + 1e-3
+    return goals
+
+
+def _against_int8(result: Result, options: Shrink) -> list[str]:
+    if not (rival := result["int8_alone"]):
+        return [
+            "It was not compared with the original in int8, which needs a CPU and the onnx extra."
+        ]
+    ratio = result["speedup"] / rival["speedup"]
+    lines = [
+        f"The original in int8 is {rival['speedup']:.2f}× as fast, with a drop of "
+        f"{rival['drop']:.1f} points. This result has {ratio:.2f}× its speed."
+    ]
+    is_rival = options.int8 and result["fold_gain"] == result["drop_gain"] == 1
+    if not is_rival and ratio <= 1 and rival["drop"] <= max(result["drop"], options.max_drop or 0):
+        lines.append(
+            "The original in int8 is the better choice. For it, give --int8 --speedup 1 and a "
+            "new --out."
+        )
+    return lines
 
 
 def _percent(result: Result, name: str) -> str:
@@ -78,7 +111,8 @@ def _percent(result: Result, name: str) -> str:
     return f"{result[name]:.1%} ({low:.1%} to {high:.1%})"
 
 
-def plot(path: Path, result: Result) -> None:
+def plot(path: Path, result: Result, measure: str) -> None:
+    """`measure` names the agreement of the candidates."""
     series: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     ranked = sorted(result["candidates"], key=lambda one: -one["rows"])
     for place, one in enumerate(ranked):
@@ -87,8 +121,12 @@ def plot(path: Path, result: Result) -> None:
         series[f"untrained, {kind}"].append((one["speedup"], one["agreement"], label))
     final = result["speedup"], result["agreement"], result["layout"]
     series["the result, on unseen rows"].append(final)
-    x_label, y_label = (
-        f"speed against {result['baseline']}",
-        f"agreement ({result['agreement_is']})",
-    )
+    if rival := result["int8_alone"]:
+        series["the original in int8, on those rows"].append(
+            (rival["speedup"], rival["agreement"], "")
+        )
+    x_label = f"speed against {result['baseline']}"
+    y_label = f"agreement ({result['agreement_is']})"
+    if measure != result["agreement_is"]:
+        y_label = f"agreement (untrained: {measure}; others: {result['agreement_is']})"
     save_frontier(path, series, "The layouts that were tried", x_label, y_label, joined=False)

@@ -12,16 +12,17 @@ from torch import Tensor
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import DROPPED, Strides, own_plan, units
 from loopfold.encoders.shrink.agreement import Agreement, ratio
-from loopfold.encoders.shrink.timing import Forward, Stopwatch, run_of
+from loopfold.encoders.shrink.runtime import Runtime, Served, run_of
+from loopfold.encoders.shrink.timing import Forward, Stopwatch
 from loopfold.encoders.tasks.running import run_examples
 from loopfold.encoders.tasks.task import Example
-from loopfold.errors import require
 from loopfold.models.encoder import Encoder
 from loopfold.progress import ReportProgress
 
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
 LEVEL = 1.25  # under --max-drop, each speed that is tried is this multiple of the last
 MIN_ROWS, MAX_RIVALS = 6, 32
+INT8_GAIN = 2  # roughly, over float32; it only shares out the search's time
 KEY_SHARE = 1 / 6  # of a block's arithmetic, which goes on its keys and values
 
 
@@ -33,11 +34,14 @@ class Candidate:
     rows: int = 0  # that it has been scored on
     seconds: float = 0.0  # that those took
     speedup: float | None = None  # once it has been timed on whole batches
+    shipped_agreement: float | None = None  # of its int8 graph
     # Summed over those rows: the agreement's tally, then a·b, a·a and b·b for the cosine.
     sums: Tensor = field(default_factory=lambda: torch.zeros(5, dtype=torch.float64))
 
     @property
     def agreement(self) -> float:
+        if self.shipped_agreement is not None:
+            return self.shipped_agreement
         return ratio(*self.sums[:2].tolist())
 
     @property
@@ -48,21 +52,23 @@ class Candidate:
 
 
 class Search:
-    """`plans` are those to choose from. Without a `baseline`, speed is against the original."""
+    """Chooses among `plans`. Rivals are screened in torch, and finalists run as they will ship."""
 
     def __init__(
         self,
         teacher: Encoder,
         agreement: Agreement,
         probe: Sequence[Example],
+        runtime: Runtime,
         stopwatch: Stopwatch,
-        baseline: Forward | None,
         plans: Sequence[Strides],
         seconds: float,
         report: ReportProgress,
     ) -> None:
         self.teacher, self.agreement, self.probe = teacher, agreement, probe
-        self.stopwatch, self.baseline, self.report = stopwatch, baseline, report
+        self.runtime, self.report = runtime, report
+        self.stopwatch = stopwatch
+        self.ran_out = False  # of time, with faster layouts still to try
         self.seconds, self.deadline = seconds, time.monotonic() + seconds
         self._visits = [unit.visits for unit in units(teacher.config)]
         lengths, states = stopwatch.lengths, teacher.settings.states
@@ -73,23 +79,23 @@ class Search:
         self.works = {plan: self._work(plan) for plan in plans}
         self.candidates: dict[Strides, Candidate] = {}
         self._targets: list[list[Tensor]] = []  # the original's logits, as far as they are needed
+        self._latest: tuple[Candidate, Served] | None = None
         self.original = self._candidate(own_plan(teacher.config))
         self._calibrate()
 
+    @property
+    def top_speed(self) -> float:
+        return self._speed_at(min(self.works.values()))
+
     def for_speed(self, speedup: float) -> Candidate:
         """Of the layouts that are fast enough, the one that is closest to the original."""
-        most = self._speed_at(min(self.works.values()))
-        require(
-            speedup <= most,
-            f"no layout of this model is {speedup:g}× as fast here; the smallest reaches about "
-            f"{most:.1f}×, so ask for less",
-        )
         if self._speed_at(self.original.work) >= MARGIN * speedup:
             return self.original
         wanted = MARGIN * speedup
         for share in (0.7, 0.5, 0.5):
             best = self.best_of(self._rivals(wanted), share * self._left())
             measured = self._measure(best, max(0.4 * self._left(), 0.05 * self.seconds))
+            self._score_as_shipped(best)
             if measured >= speedup * (1 + MARGIN) / 2:
                 break
             wanted = self._speed_at(best.work) * MARGIN * speedup / measured
@@ -98,10 +104,14 @@ class Search:
     def for_agreement(self, least: float) -> Candidate:
         """The fastest layout whose agreement is at least `least`, or else the original."""
         chosen, speed = self.original, self._speed_at(self.original.work)
-        while self._left() and chosen.work > min(self.works.values()):
-            speed *= LEVEL
+        while chosen.work > min(self.works.values()):
+            if chosen is not self.original and not self._left():  # one speed is always tried
+                self.ran_out = True
+                break
+            speed = max(speed * LEVEL, 1.001 * self._speed_at(chosen.work))
             best = self.best_of(self._rivals(speed), 0.25 * self._left())
             self._score([best], self._affordable([best], 0.2 * self._left()))
+            self._score_as_shipped(best)
             if best.agreement < least:
                 break
             chosen = best
@@ -153,12 +163,10 @@ class Search:
     def _calibrate(self) -> None:
         """Fits a line from work to time, through the original and the lightest plan."""
         lightest = self._candidate(min(self.works, key=self.works.__getitem__))
-        runs = {"original": run_of(self.teacher), "lightest": run_of(lightest.model)}
-        if self.baseline:
-            runs["baseline"] = self.baseline
         self.report(0, "timing the original")
-        times = self.stopwatch.race(runs, 0.15 * self.seconds)
-        self._baseline_time = times.get("baseline", times["original"])
+        runs = {"original": run_of(self.runtime.original), "lightest": self._forward(lightest)}
+        times = self.runtime.race(self.stopwatch, runs, 0.15 * self.seconds)
+        self._baseline_time = times["baseline"]
         self._least_work = lightest.work
         self._least_time = min(times["lightest"], times["original"])
         span = max(self.original.work - lightest.work, 1e-9)
@@ -171,9 +179,25 @@ class Search:
     def _speed_at(self, work: float) -> float:
         return self._baseline_time / self._time_at(work)
 
+    def _shipped(self, candidate: Candidate) -> Served:
+        """Only the latest is kept, since each graph holds a copy of the weights."""
+        if self._latest is None or self._latest[0] is not candidate:
+            self._latest = candidate, self.runtime.shipped(candidate.model)
+        return self._latest[1]
+
+    def _forward(self, candidate: Candidate) -> Forward:
+        return run_of(self._shipped(candidate))
+
+    def _score_as_shipped(self, candidate: Candidate) -> None:
+        if self.runtime.int8:
+            examples = self.probe[: candidate.rows]
+            found = run_examples(self._shipped(candidate), examples, None)
+            targets = ([piece.cpu() for piece in own] for own in self._targets)
+            tallies = map(self.agreement.tally, examples, found, targets)
+            candidate.shipped_agreement = ratio(*map(sum, zip(*tallies, strict=True)))
+
     def _measure(self, candidate: Candidate, seconds: float) -> float:
-        runs = {"ours": run_of(candidate.model), "baseline": self.baseline or run_of(self.teacher)}
-        times = self.stopwatch.race(runs, seconds)
+        times = self.runtime.race(self.stopwatch, {"ours": self._forward(candidate)}, seconds)
         candidate.speedup = times["baseline"] / times["ours"]
         return candidate.speedup
 
@@ -191,7 +215,8 @@ class Search:
 
     def _row_seconds(self, work: float) -> float:
         tokens = sum(example.tokens for example in self.probe)
-        return 1.3 * self._time_at(work) * tokens / len(self.probe)  # small batches are slower
+        slower = 1.3 * (INT8_GAIN if self.runtime.int8 else 1)  # batches are small, and in torch
+        return slower * self._time_at(work) * tokens / len(self.probe)
 
     def _affordable(self, rivals: Sequence[Candidate], seconds: float) -> int:
         """The number of rows that every rival can have been scored on after `seconds` more."""

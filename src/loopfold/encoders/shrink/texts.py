@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+from collections import defaultdict
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +11,11 @@ from loopfold.config.encoder import Head
 from loopfold.data.files.rows import Row, RowFile
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.pair_tokenizer import PairTokenizer
+from loopfold.encoders.shrink.ranking import Ranking, groups
+from loopfold.encoders.tasks.examples import any_task, labelled_task
 from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns, has_labels
-from loopfold.encoders.tasks.running import any_task, labelled_task
 from loopfold.encoders.tasks.task import Task
+from loopfold.encoders.tasks.texts import EmbedEach
 from loopfold.errors import LoopfoldError, require
 
 log = logging.getLogger(__name__)
@@ -19,6 +23,11 @@ log = logging.getLogger(__name__)
 MIN_TEXTS, MIN_JUDGED = 100, 40
 JUDGED_SHARE, MAX_JUDGED, MAX_JUDGED_CHARACTERS = 0.2, 1000, 400_000
 PROBE_SHARE, MAX_PROBE = 0.15, 600
+QUERY, PASSAGE = 0, 1  # a pair's texts
+MIN_DIFFERENT = 20  # queries or passages, below which pairs are only compared one by one
+PASSAGES_TO_LEARN, PASSAGES_TO_JUDGE, MAX_JUDGED_QUERIES = 4, 20, 200
+
+Group = list[Row]  # rows that stay together
 
 
 class Texts(NamedTuple):
@@ -27,11 +36,15 @@ class Texts(NamedTuple):
     probe: list[Row]  # for the search, and to validate recovery
     judged_task: Task
     judged: list[Row]
+    columns: list[list[int] | int | None]  # of the texts, and of the label
+    retrieves: bool  # whether the rows are queries with their passages
 
 
-def split_texts(options: Shrink, head: Head | None, tokenizer: PairTokenizer) -> Texts:
+def split_texts(
+    options: Shrink, head: Head | None, tokenizer: PairTokenizer, may_retrieve: bool
+) -> Texts:
     """By a hash of the text alone, so that another seed or order of rows judges the same ones."""
-    columns = _columns(options.data, options, head, tokenizer, labels=options.test is None)
+    others = columns = _columns(options.data, options, head, tokenizer, labels=options.test is None)
     distinct = _by_text(columns)
     if options.test is not None:
         others = _columns(options.test, options, head, tokenizer, labels=True)
@@ -39,14 +52,70 @@ def split_texts(options: Shrink, head: Head | None, tokenizer: PairTokenizer) ->
         distinct = {key: row for key, row in distinct.items() if key not in apart}
     _require_enough(options.data, len(distinct), MIN_TEXTS)
     rows = [distinct[key] for key in sorted(distinct)]
+    shared = _shared_text(columns, others, head, rows) if may_retrieve else None
+    rest = [[row] for row in rows] if shared is None else _grouped(rows, columns.texts[shared])
     if options.test is None:
-        count = _judged_count(columns, rows)
-        others, judged, rows = columns, rows[:count], rows[count:]
+        judged, rest = _taken(rest, _judged_count(columns, rows))
     else:
         judged = list(others.file)
-    count = min(max(20, int(PROBE_SHARE * len(rows))), MAX_PROBE)
+    probe, rest = _taken(rest, min(max(20, int(PROBE_SHARE * sum(map(len, rest)))), MAX_PROBE))
     task, judged_task = (any_task(own, head, tokenizer) for own in (columns, others))
-    return Texts(task, rows[count:], rows[:count], judged_task, judged)
+    named: list[list[int] | int | None] = [columns.texts, others.label]
+    texts = Texts(task, list(chain(*rest)), probe, judged_task, judged, named, shared is not None)
+    if shared is None:
+        return texts
+    log.info("The pairs are taken for queries and their passages.")
+    if head is None:
+        task, judged_task = (EmbedEach(own, None, tokenizer) for own in (columns, others))
+        return texts._replace(task=task, judged_task=judged_task)
+    return _to_rank(texts, is_held_out=options.test is None)
+
+
+def _shared_text(
+    columns: Columns, judged: Columns, head: Head | None, rows: list[Row]
+) -> int | None:
+    """For an embedder or a reranker, the text of a pair that no two parts may share."""
+    if len(columns.texts) != 2 or len(judged.texts) != 2 or (head and head.task != "regress"):
+        return None
+    shared = PASSAGE
+    if head and _repeats_queries(columns, rows):
+        shared = QUERY
+    elif head and (judged.label is not None or (head.mean, head.deviation) != (0, 1)):
+        return None  # it predicts an amount, such as a similarity
+    return shared if len(_grouped(rows, columns.texts[shared])) >= MIN_DIFFERENT else None
+
+
+def _repeats_queries(columns: Columns, rows: list[Row]) -> bool:
+    return len(rows) >= 2 * len(_grouped(rows, columns.texts[QUERY]))
+
+
+def _grouped(rows: list[Row], column: int) -> list[Group]:
+    found = defaultdict(list)
+    for row in rows:
+        found[_hash(str(row.cells[column]))].append(row)
+    return [found[key] for key in sorted(found)]
+
+
+def _taken(groups: list[Group], rows: int) -> tuple[list[Row], list[Group]]:
+    """About so many rows from the first groups, and the groups that are left."""
+    count = sum(total <= rows for total in accumulate(map(len, groups)))
+    count = min(max(2, count), len(groups) // 2)
+    return list(chain(*groups[:count])), groups[count:]
+
+
+def _to_rank(texts: Texts, is_held_out: bool) -> Texts:
+    def ranking(task: Task, rows: list[Row], size: int | None) -> tuple[Ranking, list[Row]]:
+        columns, is_grouped = task.columns, _repeats_queries(task.columns, rows)
+        size = size or (len(rows) if is_grouped else PASSAGES_TO_JUDGE)
+        label = None if is_grouped and columns.label is None else 2
+        own = Ranking(Columns(columns.file, "regress", [0], [1], label), task.head, task.tokenizer)
+        return own, groups(task, rows, size, is_grouped)
+
+    task, recovery = ranking(texts.task, texts.recovery, PASSAGES_TO_LEARN)
+    _, probe = ranking(texts.task, texts.probe, PASSAGES_TO_LEARN)
+    judged_task, judged = ranking(texts.judged_task, texts.judged, None)
+    judged = judged[:: -(-len(judged) // MAX_JUDGED_QUERIES)] if is_held_out else judged
+    return Texts(task, recovery, probe, judged_task, judged, texts.columns, True)
 
 
 def _require_enough(path: Path, found: int, least: int) -> None:
@@ -86,8 +155,12 @@ def _text(columns: Columns, row: Row) -> str:
     return " ".join(str([row.cells[at] for at in columns.texts + columns.choices]).split())
 
 
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(" ".join(text.split()).encode()).digest()
+
+
 def _by_text(columns: Columns) -> dict[bytes, Row]:
-    return {hashlib.sha256(_text(columns, row).encode()).digest(): row for row in columns.file}
+    return {_hash(_text(columns, row)): row for row in columns.file}
 
 
 def _judged_count(columns: Columns, rows: list[Row]) -> int:

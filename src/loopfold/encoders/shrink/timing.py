@@ -3,24 +3,19 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from loopfold.encoders.tasks.running import Inputs, batches, outputs, pieces_of
+from loopfold.encoders.tasks.examples import pieces_of
+from loopfold.encoders.tasks.running import Inputs, batches
 from loopfold.encoders.tasks.task import Example
-from loopfold.models.encoder import Encoder
 
 Forward = Callable[[Tensor, Tensor | None, Tensor | None], object]  # of ids, mask and types
 K = TypeVar("K")
 
 MAX_TURNS, MAX_BATCHES = 96, 24
-
-
-def run_of(model: Encoder) -> Forward:
-    return partial(outputs, model)
 
 
 class Stopwatch:

@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from loopfold.data.files.rows import Row
 from loopfold.encoders.pair_tokenizer import window_starts
 from loopfold.encoders.tasks.cells import structured, tidy, whole_number
-from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
+from loopfold.encoders.tasks.task import (
+    Answer,
+    Arrays,
+    Example,
+    LabelledTask,
+    softmax,
+)
 
-WINDOW, OVERLAP = 384, 128  # tokens
+OVERLAP = 128  # tokens
 MAX_QUESTION, MAX_ANSWER = 64, 30
 
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -91,7 +95,7 @@ class AnswerQuestions(LabelledTask):
         last = np.searchsorted(context.offsets[:, 0], start + len(gold.texts[0])) - 1
         return int(min(first, last)), int(last)
 
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Tensor]:
+    def decisions(self, example: Example, logits: Sequence[Any]) -> list[Any]:
         """For each window, its start and end logits [2, sequence]."""
         pairs = zip(example.pieces, logits, strict=True)
         return [found[: max(1, len(piece.ids))].T for piece, found in pairs]
@@ -105,24 +109,35 @@ class AnswerQuestions(LabelledTask):
             targets.append([first + shift, last + shift] if holds_answer else [0, 0])
         return targets
 
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+    def read(self, example: Example, logits: Arrays) -> Answer:
+        chance, start, stop = self._best(example, logits)
+        return {"prediction": example.notes.text[start:stop], "confidence": chance}
+
+    def in_full(self, example: Example, logits: Arrays) -> Answer:
+        chance, start, stop = self._best(example, logits)
+        place = self.as_typed(example.row, self.columns.texts[1], start, stop)
+        return {"prediction": place["text"], "confidence": chance, **place}
+
+    def _best(self, example: Example, logits: Arrays) -> tuple[float, int, int]:
+        """The answer's probability, and its characters. There are none if it abstains."""
         context = example.notes
-        spans, nulls = [], []  # (score, probability, text) of each window's answer, and of none
+        spans, nulls = [], []  # each begins with its score
         for piece, window, found in zip(example.pieces, context.windows, logits, strict=True):
-            scores = torch.cat([found[:1], found[piece.start :][: len(window)]]).float().cpu()
-            chances = scores.softmax(0)
-            nulls.append((float(scores[0].sum()), float(chances[0].prod()), ""))
+            scores = np.concatenate([found[:1], found[piece.start :][: len(window)]])
+            chances = softmax(scores, 0)
+            nulls.append((float(scores[0].sum()), float(chances[0].prod()), 0, 0))
             if window:
                 pairs = scores[1:, :1] + scores[1:, 1]  # [first, last]
-                allowed = torch.ones_like(pairs, dtype=torch.bool).triu().tril(MAX_ANSWER - 1)
-                first, last = divmod(int(pairs.where(allowed, -torch.inf).argmax()), len(window))
-                start, stop = context.offsets[[window[first], window[last]], [0, 1]]
+                allowed = np.tril(np.triu(np.ones_like(pairs, bool)), MAX_ANSWER - 1)
+                first, last = divmod(int(np.where(allowed, pairs, -np.inf).argmax()), len(window))
+                start, stop = context.offsets[[window[first], window[last]], [0, 1]].tolist()
+                text = context.text[start:stop]
+                start += len(text) - len(text.lstrip())
                 chance = float(chances[1 + first, 0] * chances[1 + last, 1])
-                spans.append((float(pairs[first, last]), chance, context.text[start:stop].strip()))
+                spans.append((float(pairs[first, last]), chance, start, start + len(text.strip())))
         if self.head.abstains or not spans:
             spans.append(min(nulls))
-        _, chance, text = max(spans)
-        return {"prediction": text, "confidence": chance}
+        return max(spans)[1:]
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         ours = _words(answer["prediction"])

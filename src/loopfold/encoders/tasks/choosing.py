@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from loopfold.data.files.rows import Row
 from loopfold.encoders.tasks.cells import label_key, structured, tidy, whole_number
-from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
+from loopfold.encoders.tasks.task import (
+    Answer,
+    Arrays,
+    Example,
+    LabelledTask,
+    joined,
+    softmax,
+)
 from loopfold.errors import require
 
 
@@ -75,10 +80,14 @@ class Choose(LabelledTask):
             )
         return index if 0 <= index < len(choices) else choices.index(label)
 
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
-        chance, index = torch.cat(list(logits)).float().softmax(0).max(0)
-        choice = self.choices(example.row)[int(index)]
-        return {"prediction": int(index), "confidence": float(chance), "choice": choice}
+    def read(self, example: Example, logits: Arrays) -> Answer:
+        chances = softmax(joined(logits))
+        index = int(chances.argmax())
+        choice = self.choices(example.row)[index]
+        return {"prediction": index, "confidence": float(chances[index]), "choice": choice}
+
+    def in_full(self, example: Example, logits: Arrays) -> Answer:
+        return self.read(example, logits) | {"probabilities": softmax(joined(logits)).tolist()}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return (answer["prediction"] == self.gold(example.row),)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.tasks.running import Inputs, batch_inputs, batches, by_example, pieces_of
+from loopfold.encoders.tasks.examples import by_example, pieces_of
+from loopfold.encoders.tasks.running import Inputs, batch_inputs, batches
 from loopfold.encoders.tasks.task import Example, LabelledTask
 from loopfold.models.encoder import Encoder
 

@@ -1,84 +1,37 @@
 """Runs a task's rows through an encoder, a bounded number at a time."""
 
-import logging
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple, TypeVar
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loopfold.config.encoder import Head
 from loopfold.config.schedule import Loops
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.files.rows import Row
-from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
-from loopfold.encoders.tasks.answering import AnswerQuestions
-from loopfold.encoders.tasks.choosing import Choose
-from loopfold.encoders.tasks.roles import Columns
-from loopfold.encoders.tasks.tagging import Tag
+from loopfold.encoders.pair_tokenizer import Piece
+from loopfold.encoders.session import Session
+from loopfold.encoders.tasks.examples import by_example, chunks, note_cuts, pieces_of
 from loopfold.encoders.tasks.task import Example, LabelledTask, Task
-from loopfold.encoders.tasks.texts import Classify, Embed, Regress
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.encoder import Encoder
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.stage import Trace
 
-log = logging.getLogger(__name__)
-
-ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19  # in a chunk, which is sorted by length
-
-T = TypeVar("T")
 Inputs = tuple[Tensor, Tensor | None, Tensor | None]  # ids, attention mask and token types
-
-_LABELLED: dict[str, type[LabelledTask]] = {
-    "classify": Classify,
-    "regress": Regress,
-    "tag": Tag,
-    "answer": AnswerQuestions,
-    "choose": Choose,
-}
-
-
-def labelled_task(columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> LabelledTask:
-    return _LABELLED[columns.task](columns, head, tokenizer)
-
-
-def any_task(columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> Task:
-    return _LABELLED.get(columns.task, Embed)(columns, head, tokenizer)
-
-
-def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
-    chunk: list[Row] = []
-    characters = 0
-    for row in rows:
-        chunk.append(row)
-        characters += sum(len(str(cell)) for cell in row.cells)
-        if len(chunk) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
-            yield task.examples(chunk)
-            chunk, characters = [], 0
-    if chunk:
-        yield task.examples(chunk)
-
-
-def pieces_of(examples: Sequence[Example]) -> list[Piece]:
-    return [piece for example in examples for piece in example.pieces]
-
-
-def by_example(examples: Sequence[Example], by_piece: dict[int, T]) -> list[list[T]]:
-    """Groups values whose keys are indices into `pieces_of(examples)`."""
-    in_order = (by_piece[index] for index in range(len(by_piece)))
-    return [list(islice(in_order, len(example.pieces))) for example in examples]
 
 
 def batches(
     pieces: Sequence[Piece], device: torch.device, training: bool
 ) -> Iterator[tuple[list[int], Inputs]]:
     """Batches of similar length, each with the indices of its pieces."""
-    for indices in by_length([len(piece.ids) for piece in pieces], Limits.of(device, training)):
+    for indices in by_length(
+        [len(piece.ids) for piece in pieces], Limits.of(device.type, training)
+    ):
         yield indices, batch_inputs([pieces[index] for index in indices], device)
 
 
@@ -89,7 +42,8 @@ def batch_inputs(pieces: Sequence[Piece], device: torch.device, size: int = 1) -
     size, mask = max(size, lengths.max()), None
     if lengths.min() < size:
         mask = to_device(np.arange(size) < lengths[:, None], device)
-    return padded(ids, size, device), mask, padded(types, size, device) if any(types) else None
+    typed = to_device(padded(types, size), device) if any(types) else None
+    return to_device(padded(ids, size), device), mask, typed
 
 
 class PieceOutput(NamedTuple):
@@ -132,17 +86,21 @@ def read_examples(
     return by_example(examples, found)
 
 
-def run_examples(model: Encoder, examples: Sequence[Example], loops: Loops) -> list[list[Tensor]]:
+def run_examples(
+    model: Encoder | Session, examples: Sequence[Example], loops: Loops
+) -> list[list[Tensor]]:
     """The logits of each example's pieces."""
+    if isinstance(model, Session):
+        return [list(map(torch.from_numpy, own)) for own in model.run_examples(examples)]
     return [[piece.logits for piece in own] for own in read_examples(model, examples, loops=loops)]
 
 
 def served(
-    model: Encoder, task: Task, rows: Iterable[Row], loops: Loops = None
+    model: Encoder | Session, task: Task, rows: Iterable[Row], loops: Loops = None
 ) -> Iterator[tuple[Example, list[Tensor]]]:
     """Every row in turn, with its logits."""
     for examples in chunks(task, rows):
-        with evaluating(model):
+        with nullcontext() if isinstance(model, Session) else evaluating(model):
             logits = run_examples(model, examples, loops)
         for example, own in zip(examples, logits, strict=True):
             require(
@@ -179,12 +137,3 @@ def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = Tru
                 lengths.append(example.tokens)
     note_cuts(cut, len(lengths), parts[0][0].tokenizer)
     return max(1, sorted(lengths)[len(lengths) * 9 // 10])
-
-
-def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
-    if cut:
-        side = "beginning" if tokenizer.cuts_left else "end"
-        log.warning(
-            f"{cut:,} of {rows:,} rows were too long for {tokenizer.limit} tokens, and lost the "
-            f"{side} of their longer text."
-        )

@@ -6,17 +6,21 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from loopfold.data.files.names import WORDS, plain
 from loopfold.data.files.rows import Row
 from loopfold.data.files.tags import entities, marks_entities, require_known_scheme
 from loopfold.encoders.pair_tokenizer import window_starts
-from loopfold.encoders.tasks.cells import label_names, structured
-from loopfold.encoders.tasks.task import Answer, Example, LabelledTask
+from loopfold.encoders.tasks.cells import label_names, structured, tidy
+from loopfold.encoders.tasks.task import (
+    Answer,
+    Arrays,
+    Example,
+    LabelledTask,
+    joined,
+    softmax,
+)
 from loopfold.errors import require
-from loopfold.kernels.gpu.graphs import to_device
 
 _WORD = re.compile(
     r"[\u3400-\u9fff]|[^\s\u3400-\u9fff!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002«»¿¡]+|\S"
@@ -84,15 +88,15 @@ class Tag(LabelledTask):
             examples.append(Example(row, pieces, notes=_Words(words, places.tolist())))
         return examples
 
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Tensor]:
-        places = torch.tensor(example.notes.places, dtype=torch.long)
-        return [torch.cat(list(logits))[to_device(places, logits[0].device)]]
+    def decisions(self, example: Example, logits: Sequence[Any]) -> list[Any]:
+        return [joined(logits)[example.notes.places]]
 
     def targets(self, example: Example) -> list[Sequence[float]]:
         return [self.gold(example.row)]
 
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
-        chances, indices = self.decisions(example, logits)[0].float().softmax(1).max(1)
+    def read(self, example: Example, logits: Arrays) -> Answer:
+        every = softmax(self.decisions(example, logits)[0])
+        chances, indices = every.max(1), every.argmax(1)
         words, tags = example.notes.words, [self.head.labels[index] for index in indices.tolist()]
         answer = {"prediction": tags, "confidence": min(chances.tolist(), default=1.0)}
         if self._has_entities:
@@ -100,6 +104,29 @@ class Tag(LabelledTask):
                 [" ".join(words[start:stop]), kind] for start, stop, kind in entities(tags)
             ]
         return answer if self._is_split else answer | {"words": words}
+
+    def in_full(self, example: Example, logits: Arrays) -> Answer:
+        """Words that came as a list are placed as if joined by spaces."""
+        answer, words = self.read(example, logits), example.notes.words
+        column = self.columns.texts[0]
+        row, chances = example.row, softmax(self.decisions(example, logits)[0])
+        if not isinstance(row.cells[column], str):
+            row, column = Row(row.place, [" ".join(words)]), 0
+        text, places, stop = self.text(row, column), [], 0
+        for word in map(tidy, words):
+            start = max(stop, text.find(word, stop))
+            places.append((start, stop := start + len(word)))
+        answer["words"] = words
+        answer["probabilities"] = [
+            dict(zip(self.head.labels, own, strict=True)) for own in chances.tolist()
+        ]
+        if self._has_entities:
+            answer["entities"] = [
+                self.as_typed(row, column, places[first][0], places[end - 1][1])
+                | {"label": kind, "confidence": float(chances[first:end].max(1).min())}
+                for first, end, kind in entities(answer["prediction"])
+            ]
+        return answer
 
     def cells(self, answer: Answer) -> Answer:
         lists = answer.keys() & {"prediction", "words"}

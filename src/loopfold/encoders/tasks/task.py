@@ -1,14 +1,16 @@
-"""What fine-tuning, `predict` and `eval` ask of a task."""
+"""What fine-tuning, `predict` and `eval` ask of a task.
+
+Answers are worked out in numpy, so that an int8 model is served without importing torch.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from loopfold.config.encoder import Head
 from loopfold.data.files.numbers import stripped
@@ -18,9 +20,31 @@ from loopfold.encoders.tasks.cells import Labels, structured, tidy
 from loopfold.encoders.tasks.roles import Columns
 from loopfold.errors import LoopfoldError, require
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 MAX_WHOLE_TEXT = 1_000_000  # characters
 
 Answer = dict[str, Any]  # by the name of its column in the output
+Arrays = Sequence[np.ndarray]  # the logits of an example's pieces
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Arrays or tensors, end to end."""
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    import torch
+
+    return torch.cat(list(parts))
+
+
+def softmax(scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    weights = np.exp(scores - scores.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def sigmoid(scores: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -scores))
 
 
 @dataclass
@@ -52,15 +76,25 @@ class Task(ABC):
     @abstractmethod
     def examples(self, rows: Sequence[Row]) -> list[Example]: ...
 
-    @abstractmethod
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer: ...
+    def answer(self, example: Example, logits: Sequence[Tensor | np.ndarray]) -> Answer:
+        arrays = [
+            x if isinstance(x, np.ndarray) else x.detach().float().cpu().numpy() for x in logits
+        ]
+        return self.read(example, arrays)
 
-    def decisions(self, example: Example, logits: Sequence[Tensor]) -> list[Tensor]:
+    @abstractmethod
+    def read(self, example: Example, logits: Arrays) -> Answer: ...
+
+    def in_full(self, example: Example, logits: Arrays) -> Answer:
+        """For `pipeline`: also with every probability, and with places in the text as typed."""
+        return self.read(example, logits)
+
+    def decisions(self, example: Example, logits: Sequence[Any]) -> list[Any]:
         """The logits in groups [decisions, alternatives], with a softmax for each decision.
 
         It may only select and reshape, because `pack` passes indices in place of logits.
         """
-        return [torch.cat(list(logits))[None]]
+        return [joined(logits)[None]]
 
     def cells(self, answer: Answer) -> Answer:
         """The answer as cells of a CSV file."""
@@ -70,6 +104,16 @@ class Task(ABC):
         cell = row.cells[column]
         require(isinstance(cell, str), f"{self.columns.file.place(row, column)} is not a text")
         return tidy(cell)
+
+    def as_typed(self, row: Row, column: int, start: int, stop: int) -> Answer:
+        """A part of `text`, and its place in the cell."""
+        cell = row.cells[column]
+        shift = len(cell) - len(cell.lstrip())
+        return {
+            "text": cell[start + shift : stop + shift],
+            "start": start + shift,
+            "end": stop + shift,
+        }
 
     def tokens(self, rows: Sequence[Row], column: int) -> list[list[int]]:
         prefix = self.tokenizer.prefix if column == self.columns.texts[0] else ""
@@ -105,16 +149,16 @@ class LabelledTask(Task):
 
     def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
         """One for each decision."""
-        return F.cross_entropy(scores, gold.long(), reduction="none")
+        return -scores.log_softmax(1).gather(1, gold.long()[:, None])[:, 0]
 
     def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
         """The example's summed loss, and its number of labels."""
         targets = self.targets(example)
         sums = [
-            self.losses(scores.float(), torch.tensor(gold, device=scores.device)).sum()
+            self.losses(scores.float(), scores.float().new_tensor(gold)).sum()
             for scores, gold in zip(self.decisions(example, logits), targets, strict=True)
         ]
-        return self.weight * torch.stack(sums).sum(), self.count_labels(targets)
+        return self.weight * sum(sums[1:], sums[0]), self.count_labels(targets)
 
     def count_labels(self, targets: Sequence[Sequence[float]]) -> int:
         return sum(max(1, round(self.weight * len(gold))) for gold in targets)

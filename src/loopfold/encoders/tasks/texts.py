@@ -6,11 +6,11 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from statistics import median_high
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from loopfold.data.files.numbers import (
     GAPS,
@@ -22,8 +22,16 @@ from loopfold.data.files.numbers import (
     telling_mark,
 )
 from loopfold.data.files.rows import Row
-from loopfold.encoders.tasks.cells import label_key, label_names, whole_number
-from loopfold.encoders.tasks.task import Answer, Example, LabelledTask, Task
+from loopfold.encoders.tasks.cells import label_key, label_names, structured, whole_number
+from loopfold.encoders.tasks.task import (
+    Answer,
+    Arrays,
+    Example,
+    LabelledTask,
+    Task,
+    sigmoid,
+    softmax,
+)
 from loopfold.errors import require
 
 log = logging.getLogger(__name__)
@@ -32,24 +40,45 @@ _ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # missing values of pandas and s
 _UNLABELLED = ("unlabeled", "unlabelled", "unknown", "unsup", "missing", "todo", "tbd")
 
 
-class _OfTexts(Task):
+class OfTexts(Task):
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         texts = zip(*(self.tokens(rows, column) for column in self.columns.texts), strict=True)
         fitted = (self.tokenizer.fit(*ids) for ids in texts)
         return [Example(row, [piece], cut) for row, (piece, cut) in zip(rows, fitted, strict=True)]
 
 
-class Embed(_OfTexts):
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+class Embed(OfTexts):
+    def read(self, example: Example, logits: Arrays) -> Answer:
         return {"embedding": logits[0].tolist()}
 
     def cells(self, answer: Answer) -> Answer:
         return {f"embedding_{index}": value for index, value in enumerate(answer["embedding"])}
 
 
-class Classify(_OfTexts, LabelledTask):
+class EmbedEach(Embed):
+    """Each text of a pair is embedded by itself."""
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        tokenizer = self.tokenizer
+        sides = [
+            tokenizer.leading_ids([tokenizer.prefix + self.text(row, column) for row in rows])
+            for column in self.columns.texts
+        ]
+        fitted = (zip(*map(tokenizer.fit, pair), strict=True) for pair in zip(*sides, strict=True))
+        return [
+            Example(row, list(pieces), any(cuts))
+            for row, (pieces, cuts) in zip(rows, fitted, strict=True)
+        ]
+
+
+class Classify(OfTexts, LabelledTask):
     def learn_head(self) -> dict[str, Any]:
         file = self.columns.file
+        cells = [(row, structured(row.cells[self.columns.label or 0])) for row in file]
+        if all(isinstance(cell, list) for _, cell in cells):
+            names = label_names(str(label) for _, cell in cells for label in cell)
+            require(len(names) > 1, f"{file.path} has fewer than two different labels")
+            return {"labels": names, "texts": len(self.columns.texts), "multi_label": True}
         given = [(row.place, self.single_label(row)) for row in file]
         labels = label_names(label for _, label in given)
         require(len(labels) > 1, f"{file.path} has only the label {labels[0]!r}; two are needed")
@@ -82,9 +111,17 @@ class Classify(_OfTexts, LabelledTask):
     def gold(self, row: Row) -> int:
         return self.label_index(row, self.single_label(row))
 
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
-        chance, index = logits[0].float().softmax(0).max(0)
-        return {"prediction": self.head.labels[int(index)], "confidence": float(chance)}
+    def read(self, example: Example, logits: Arrays) -> Answer:
+        chances = softmax(logits[0])
+        return {
+            "prediction": self.head.labels[chances.argmax()],
+            "confidence": float(chances.max()),
+        }
+
+    def in_full(self, example: Example, logits: Arrays) -> Answer:
+        chances = (sigmoid if self.head.multi_label else softmax)(logits[0]).tolist()
+        by_label = dict(zip(self.head.labels, chances, strict=True))
+        return self.read(example, logits) | {"probabilities": by_label}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return self.gold(example.row), self.label_index(example.row, answer["prediction"])
@@ -100,6 +137,41 @@ class Classify(_OfTexts, LabelledTask):
                 "f1": float(metrics.f1_score(gold, predicted, average=average)),
                 "matthews": float(metrics.matthews_corrcoef(gold, predicted)),
             }
+
+
+class MultiLabel(Classify):
+    """Each label is a decision of its own."""
+
+    def gold(self, row: Row) -> Any:
+        cell = structured(self.label(row))
+        given = {
+            self.label_index(row, str(one)) for one in (cell if isinstance(cell, list) else [cell])
+        }
+        return [index in given for index in range(len(self.head.labels))]
+
+    def decisions(self, example: Example, logits: Sequence[Any]) -> list[Any]:
+        return [logits[0][:, None]]
+
+    def targets(self, example: Example) -> list[Sequence[float]]:
+        return [self.gold(example.row)]
+
+    def losses(self, scores: Any, gold: Any) -> Any:
+        return scores[:, 0].logaddexp(scores.new_zeros(())) - gold * scores[:, 0]
+
+    def read(self, example: Example, logits: Arrays) -> Answer:
+        chosen = list(compress(self.head.labels, logits[0] > 0))
+        return {"prediction": chosen, "confidence": float(sigmoid(np.abs(logits[0])).min())}
+
+    def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
+        gold, found = (
+            set(compress(self.head.labels, self.gold(example.row))),
+            set(answer["prediction"]),
+        )
+        return gold == found, len(gold & found), len(gold) + len(found)
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        _, hits, both = tallies.sum(1).tolist()
+        return {"accuracy": float(tallies[0].mean()), "f1": 2 * hits / max(1, both)}
 
 
 def _stray_labels(counts: Counter[str]) -> list[str]:
@@ -119,7 +191,7 @@ def _stray_labels(counts: Counter[str]) -> list[str]:
     return list(filter(is_stray, counts))
 
 
-class Regress(_OfTexts, LabelledTask):
+class Regress(OfTexts, LabelledTask):
     @cached_property
     def _mark(self) -> str:
         file = self.columns.file
@@ -143,12 +215,14 @@ class Regress(_OfTexts, LabelledTask):
             raise self.bad_label(row, f"{label!r:.40} is not a number; mend it, or remove the row")
         return value
 
-    def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
+    def losses(self, scores: Any, gold: Any) -> Any:
         return ((scores[:, 0] - gold) / self.head.deviation).square()
 
-    def answer(self, example: Example, logits: Sequence[Tensor]) -> Answer:
+    def read(self, example: Example, logits: Arrays) -> Answer:
         score, activation = logits[0][0], self.head.score_activation
-        return {"prediction": float(getattr(score, activation)() if activation else score)}
+        if activation:
+            score = sigmoid(score) if activation == "sigmoid" else np.tanh(score)
+        return {"prediction": float(score)}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return self.gold(example.row), answer["prediction"]
@@ -162,3 +236,17 @@ class Regress(_OfTexts, LabelledTask):
             "spearman": float(stats.spearmanr(*tallies).statistic) if varies else 0.0,
             "rmse": float(np.sqrt(np.mean((tallies[0] - tallies[1]) ** 2))),
         }
+
+
+class Similarity(Regress):
+    """Scores an embedder by the cosines of pairs."""
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        return EmbedEach(self.columns, None, self.tokenizer).examples(rows)
+
+    def read(self, example: Example, logits: Arrays) -> Answer:
+        a, b = logits
+        return {"prediction": float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-12))}
+
+    def scores(self, tallies: np.ndarray) -> dict[str, float]:
+        return {name: value for name, value in super().scores(tallies).items() if name != "rmse"}

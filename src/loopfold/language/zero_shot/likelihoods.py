@@ -8,6 +8,7 @@ import torch
 
 from loopfold.config.schedule import Depth
 from loopfold.data.batching import Limits, by_length, padded
+from loopfold.kernels.gpu.graphs import to_device
 from loopfold.language.scoring import states_at_once
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding.causal import CausalModel, evaluating
@@ -63,7 +64,7 @@ def _batches(
     model: CausalModel, groups: dict[tuple[int, ...], list[_Request]], depth: Depth
 ) -> Iterator[tuple[list[_Request], Cache | None]]:
     device = model.head.weight.device
-    limits = Limits.of(device, training=True)  # the larger batches are faster here
+    limits = Limits.of(device.type, training=True)  # the larger batches are faster here
     alone, contexts = groups.get((), []), [shared for shared in groups if shared]
     for batch in by_length([len(request.inputs) for request in alone], limits):
         yield [alone[index] for index in batch], None
@@ -87,7 +88,7 @@ def _score(
     device = model.head.weight.device
     lengths = torch.tensor([len(request.inputs) for request in requests], device=device)
     counts = [len(request.targets) for request in requests]
-    ids = padded([request.inputs for request in requests], int(lengths.max()), device)
+    ids = to_device(padded([request.inputs for request in requests], int(lengths.max())), device)
     to_end = lengths[:, None] - torch.arange(ids.shape[1], device=device)
     hidden = model.hidden(ids, to_end > 0, depth, cache).hidden
     states = hidden[(to_end > 0) & (to_end <= lengths.new_tensor(counts)[:, None])]

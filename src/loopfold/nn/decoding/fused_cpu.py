@@ -203,6 +203,8 @@ class _NativeBinding(Binding):
 
 def _is_known(block: Block) -> bool:
     attention, feed_forward = block.attention, block.feed_forward
+    if isinstance(block.attention_norm, torch.nn.Identity):
+        return False
     if (
         isinstance(attention, NormedAttention)
         and attention.query_norm.eps != block.attention_norm.eps

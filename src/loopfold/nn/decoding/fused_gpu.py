@@ -65,6 +65,7 @@ def _is_known(block: Any) -> bool:
         type(block.attention) is DenseAttention
         and type(block.feed_forward) is DenseFeedForward
         and block.placement == "pre"
+        and not isinstance(block.attention_norm, nn.Identity)
         and block.attention.size <= MAX_HEAD_SIZE
         and all(max(w.shape) <= MAX_INPUTS for w in block.parameters())
     )
