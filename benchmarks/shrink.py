@@ -69,7 +69,7 @@ def reranker(data, out):
 
 
 def embedder(data, out):
-    return 1.5, {"model": EMBEDDER, **squad(data, out, every=3)}
+    return 1.5, {"model": EMBEDDER, **squad(data, out, every=1)}
 
 
 CASES = {case.__name__: case for case in (sst2, imdb, bert, reranker, embedder)}

@@ -7,10 +7,8 @@ import torch
 
 import loopfold
 from loopfold import registry, user_code
-from loopfold.reasoning import sources
-from loopfold.report import charts
 from loopfold.training.update import Updater
-from tests.support import TINY, TINY_ENCODER, prose, reviews, training_jobs, write_csv
+from tests.support import TINY, TINY_ENCODER, prose, reviews, shortcuts, training_jobs, write_csv
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +23,9 @@ def offline(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def blank_charts(request, monkeypatch):
-    """Drawing its report takes most of a tiny run's time, so only the report's tests draw."""
-    if request.path.parent.name != "report":
-        monkeypatch.setattr(charts.Chart, "image", lambda *_: b"<svg/>")
+def quick(request):
+    with shortcuts(draws=request.path.parent.name == "report"):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +34,6 @@ def no_own_parts():
     yield
     registry.OWN_PARTS.clear()
     user_code.PLUGINS.clear()
-
-
-@pytest.fixture(autouse=True)
-def few_problems(monkeypatch):
-    """An untrained reasoner never settles, so each held-out problem costs it many passes."""
-    monkeypatch.setattr(sources, "VALIDATED", 8)
-    monkeypatch.setattr(sources, "PLOTTED", 1)
 
 
 @pytest.fixture(scope="session")

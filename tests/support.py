@@ -5,8 +5,10 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import openpyxl
 import pytest
@@ -107,6 +109,22 @@ def write_workbook(path, **sheets):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
     return path
+
+
+@contextmanager
+def shortcuts(draws=False):
+    """Without what would take most of a tiny run's time, and has tests of its own."""
+    patches = {
+        # An untrained reasoner never settles, so each held-out problem costs it many passes.
+        "loopfold.reasoning.sources.VALIDATED": 8,
+        "loopfold.reasoning.sources.PLOTTED": 1,
+        "loopfold.encoders.shrink.runtime.MODULES": ["absent"],  # only --int8 then exports
+        **({} if draws else {"loopfold.report.charts.Chart.image": lambda *_: b"<svg/>"}),
+    }
+    with ExitStack() as stack:
+        for name, value in patches.items():
+            stack.enter_context(mock.patch(name, value))
+        yield
 
 
 def training_jobs(folder, book, encoder, classifier):

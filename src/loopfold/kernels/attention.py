@@ -40,6 +40,9 @@ def sdpa(
     """`F.scaled_dot_product_attention`, with the derivatives that its fused kernels lack."""
     if is_transformed():
         return _unfused(q, k, v, mask, dropout_p=dropout, **options)
+    if mask is not None and mask.dtype == torch.bool and torch.compiler.is_exporting():
+        # For a mask of booleans the exporter adds a search for NaN, which is slow.
+        mask = torch.where(mask, 0.0, torch.finfo(q.dtype).min).to(q.dtype)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, **options)
     if not out.requires_grad or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return out

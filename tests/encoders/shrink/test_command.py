@@ -19,7 +19,7 @@ from loopfold.encoders.pair_tokenizer import Piece
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import plans_for
 from loopfold.encoders.session import Session
-from loopfold.encoders.shrink import distillation, runtime
+from loopfold.encoders.shrink import distillation
 from loopfold.encoders.shrink.peer import transformers_peer
 from loopfold.encoders.shrink.timing import Stopwatch
 from loopfold.encoders.tasks.task import Example
@@ -49,7 +49,6 @@ def counted_time(monkeypatch):
         return sum(shape.blocks / shape.stride for shape in shapes) * batch[0].numel() * 1e-6
 
     monkeypatch.setattr(Stopwatch, "_time", states)
-    monkeypatch.setattr(runtime, "MODULES", ["absent"])  # so that only --int8 pays for an export
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from loopfold.training import update
 from loopfold.training.distributed import checkpoint
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import whole
+from tests.support import shortcuts
 
 
 @contextmanager
@@ -79,5 +80,6 @@ def run(job, dies=None, **options):
 
 if __name__ == "__main__":
     plan = Path(sys.argv[1])
-    results = {name: run(**job) for name, job in pickle.loads(plan.read_bytes()).items()}
+    with shortcuts():
+        results = {name: run(**job) for name, job in pickle.loads(plan.read_bytes()).items()}
     torch.save(results, plan.with_suffix(f".{world().rank}"))

@@ -165,7 +165,9 @@ class _ShrinkJob(Job):
         spent = {"steps": at.step, "seconds": self.seconds + at.seconds, "budget": given}
         if objective is not None:
             run.update(rest={"position": asdict(at)})
-        return world().on_rank_zero(lambda: self._judge(student)) | spent
+        return (
+            world().on_rank_zero(lambda: self._judge(student, at.best if improved else {})) | spent
+        )
 
     def tidy(self, run: RunFolder) -> None:
         run.remove_checkpoints()
@@ -247,7 +249,7 @@ class _ShrinkJob(Job):
         agreement = Agreement(self.texts.judged_task, self.spread)
         return (Neighbours if agreement.kind == "embed" else Judge)(agreement, self.texts.judged)
 
-    def _judge(self, student: Encoder) -> Result:
+    def _judge(self, student: Encoder, best: Result) -> Result:
         options, runtime, judge = self.options, self.runtime, self._judge_of()
         shipped = runtime.shipped(student, options.out)
         models = [shipped, runtime.rival] if runtime.rival else [shipped]
@@ -265,5 +267,9 @@ class _ShrinkJob(Job):
             "candidates": self.found["candidates"],
             "plot": str(options.out / PLOT),
         }
-        plot(options.out / PLOT, result, judge.agreement.name)
+        chosen = next(one for one in self.found["candidates"] if one["chosen"])
+        validated = (
+            (best or chosen)["agreement"] if judge.agreement.kind in ("embed", "rank") else None
+        )
+        plot(options.out / PLOT, result, judge.agreement.name, validated)
         return summary(result, options) | result

@@ -29,8 +29,10 @@ class Judge:
             by_f1 = agreement.by_entity or self.task.head.multi_label
             self.score_name = "f1" if by_f1 else _MAIN_SCORES.get(agreement.kind, "accuracy")
 
-    def outputs(self, model: Served) -> Iterator[tuple[Example, Logits]]:
-        return served(model, self.task, self.rows)
+    def outputs(self, model: Served, report: ReportProgress) -> Iterator[tuple[Example, Logits]]:
+        for done, output in enumerate(served(model, self.task, self.rows), 1):
+            report(done / len(self.rows), "")
+            yield output
 
     def agreed(self, example: Example, ours: Logits, theirs: Logits) -> tuple[float, float]:
         return self.agreement.tally(example, ours, theirs)
@@ -48,13 +50,12 @@ class Judge:
     ) -> list[Result]:
         """One for each of the models."""
         tables: list[list[list[float]]] = [[] for _ in models]
-        streams = zip(*map(self.outputs, (original, *models)), strict=True)
-        for done, ((example, theirs), *others) in enumerate(streams, 1):
+        streams = [self.outputs(model, report) for model in (original, *models)]
+        for (example, theirs), *others in zip(*streams, strict=True):
             wanted = self.tally(example, theirs)
             for table, (_, ours) in zip(tables, others, strict=True):
                 agreed = self.agreed(example, ours, theirs)
                 table.append([*agreed, *self.tally(example, ours), *wanted])
-            report(done / len(self.rows), "")
         return [self._verdict(np.array(table, float)) for table in tables]
 
     def _verdict(self, table: np.ndarray) -> Result:

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from loopfold.data.files.rows import Row
 from loopfold.encoders.shrink.agreement import Agreement, Logits
 from loopfold.encoders.shrink.judge import Judge
 from loopfold.encoders.shrink.ranking import CUTOFF
 from loopfold.encoders.shrink.runtime import Served
-from loopfold.encoders.tasks.examples import ROWS_AT_ONCE
-from loopfold.encoders.tasks.running import served
+from loopfold.encoders.tasks.examples import ROWS_AT_ONCE, chunks
+from loopfold.encoders.tasks.running import checked_logits
 from loopfold.encoders.tasks.task import Example
 from loopfold.encoders.tasks.texts import EmbedEach
+from loopfold.progress import ReportProgress
 
 
 class Neighbours(Judge):
@@ -25,24 +27,29 @@ class Neighbours(Judge):
         self.name = f"{CUTOFF} nearest kept"
         self.score_name = "recall" if isinstance(self.task, EmbedEach) else None
 
-    def outputs(self, model: Served) -> Iterator[tuple[Example, Logits]]:
+    def outputs(self, model: Served, report: ReportProgress) -> Iterator[tuple[Example, Logits]]:
         """For each row, the numbers of its nearest texts, and the number of its own."""
-        examples, embeddings = zip(*served(model, self.task, self.rows), strict=True)
-        keys = [tuple(example.pieces[-1].ids) for example in examples]
-        pool = {key: pieces[-1] for key, pieces in zip(keys, embeddings, strict=True)}
-        numbers = {key: number for number, key in enumerate(pool)}
-        own = torch.tensor([numbers[key] for key in keys])
+        examples, embedded = [], dict[tuple[int, ...], Tensor]()
+        for chunk in chunks(self.task, self.rows):  # a passage is embedded once for all its queries
+            new = {tuple(p.ids): Example(one.row, [p]) for one in chunk for p in one.pieces}
+            new = {key: one for key, one in new.items() if key not in embedded}
+            found = checked_logits(model, self.task, list(new.values()))
+            embedded |= {key: own[0].float().cpu() for key, own in zip(new, found, strict=True)}
+            examples += chunk
+            report(len(examples) / len(self.rows), "embedding")
+        firsts, lasts = ([tuple(one.pieces[at].ids) for one in examples] for at in (0, -1))
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(lasts))}
+        own = torch.tensor([numbers[key] for key in lasts])
         queries, passages = (
-            F.normalize(torch.stack(side).float().cpu())
-            for side in ([pieces[0] for pieces in embeddings], list(pool.values()))
+            F.normalize(torch.stack([embedded[key] for key in keys])) for keys in (firsts, numbers)
         )
-        for some in torch.arange(len(keys)).split(ROWS_AT_ONCE):
+        for some in torch.arange(len(examples)).split(ROWS_AT_ONCE):
             similarities = queries[some] @ passages.T
             if not self.score_name:
                 similarities.scatter_(1, own[some, None], -torch.inf)
-            nearest = similarities.topk(min(CUTOFF, len(pool))).indices
-            for at, found in zip(some.tolist(), nearest, strict=True):
-                yield examples[at], [found, own[at]]
+            nearest = similarities.topk(min(CUTOFF, len(numbers))).indices
+            for at, neighbours in zip(some.tolist(), nearest, strict=True):
+                yield examples[at], [neighbours, own[at]]
 
     def agreed(self, example: Example, ours: Logits, theirs: Logits) -> tuple[float, float]:
         return int(torch.isin(ours[0], theirs[0]).sum()), len(theirs[0])

@@ -111,22 +111,22 @@ def _percent(result: Result, name: str) -> str:
     return f"{result[name]:.1%} ({low:.1%} to {high:.1%})"
 
 
-def plot(path: Path, result: Result, measure: str) -> None:
-    """`measure` names the agreement of the candidates."""
+def plot(path: Path, result: Result, measure: str, validated: float | None) -> None:
+    """`validated` stands in for a verdict that is not by the candidates' `measure`."""
     series: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     ranked = sorted(result["candidates"], key=lambda one: -one["rows"])
     for place, one in enumerate(ranked):
         kind = "with dropped blocks" if one["dropped"] else "with every block"
         label = one["layout"] if place < 3 or one["chosen"] else ""
         series[f"untrained, {kind}"].append((one["speedup"], one["agreement"], label))
-    final = result["speedup"], result["agreement"], result["layout"]
-    series["the result, on unseen rows"].append(final)
-    if rival := result["int8_alone"]:
-        series["the original in int8, on those rows"].append(
-            (rival["speedup"], rival["agreement"], "")
-        )
-    x_label = f"speed against {result['baseline']}"
-    y_label = f"agreement ({result['agreement_is']})"
-    if measure != result["agreement_is"]:
-        y_label = f"agreement (untrained: {measure}; others: {result['agreement_is']})"
-    save_frontier(path, series, "The layouts that were tried", x_label, y_label, joined=False)
+    speedup, layout, rival = result["speedup"], result["layout"], result["int8_alone"]
+    if validated is not None:
+        series["the result, on its validation rows"].append((speedup, validated, layout))
+    else:
+        series["the result, on unseen rows"].append((speedup, result["agreement"], layout))
+        if rival:
+            series["the original in int8, on those"].append(
+                (rival["speedup"], rival["agreement"], "")
+            )
+    labels = f"speed against {result['baseline']}", f"agreement ({measure})"
+    save_frontier(path, series, "The layouts that were tried", *labels, joined=False)

@@ -100,15 +100,21 @@ def served(
 ) -> Iterator[tuple[Example, list[Tensor]]]:
     """Every row in turn, with its logits."""
     for examples in chunks(task, rows):
-        with nullcontext() if isinstance(model, Session) else evaluating(model):
-            logits = run_examples(model, examples, loops)
-        for example, own in zip(examples, logits, strict=True):
-            require(
-                own[0].isfinite().all(),
-                f"the model's output for {task.columns.file.path}, {example.row.place} is not "
-                "finite; its weights have diverged",
-            )
-            yield example, own
+        yield from zip(examples, checked_logits(model, task, examples, loops), strict=True)
+
+
+def checked_logits(
+    model: Encoder | Session, task: Task, examples: Sequence[Example], loops: Loops = None
+) -> list[list[Tensor]]:
+    with nullcontext() if isinstance(model, Session) else evaluating(model):
+        logits = run_examples(model, examples, loops)
+    for example, own in zip(examples, logits, strict=True):
+        require(
+            own[0].isfinite().all(),
+            f"the model's output for {task.columns.file.path}, {example.row.place} is not "
+            "finite; its weights have diverged",
+        )
+    return logits
 
 
 class Scorer:
