@@ -31,7 +31,7 @@ GRAPH = "model.onnx"
 
 @takes(Export)
 def export(options: Export) -> Result:
-    """Writes an encoder for ONNX Runtime, or a language model for transformers."""
+    """Writes a model for ONNX Runtime, transformers or sentence-transformers."""
     model = open_model(options.model)
     form = options.format or kind_named(model.kind).export_format
     if form == "sentence-transformers" or (
@@ -64,11 +64,8 @@ def _as_plain_encoder(model: Encoder, out: Path, form: str) -> Result:
     """An embedder that has no plain form becomes a module of sentence-transformers, if asked."""
     is_embedder = model.settings.task_head() is None
     if form == "sentence-transformers" and is_embedder and model.settings.head:
-        model = refitted(
-            model,
-            replace(model.config, encoder=replace(model.settings, head=None)),
-            keep_head=False,
-        )
+        headless = replace(model.config, encoder=replace(model.settings, head=None))
+        model = refitted(model, headless, keep_head=False)
     if not plain.is_export(out):
         require_no_model(out)
     try:

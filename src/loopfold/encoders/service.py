@@ -39,14 +39,8 @@ def pipeline(
     else:
         require(threads is None, "threads is for int8; for float32, call torch.set_num_threads")
         config, tokenizer_json, run = _in_torch(folder, device)
-    return Pipeline(
-        folder,
-        config,
-        tokenizer_json,
-        run,
-        convert(Count | None, max_length, "max_length"),
-        abstain,
-    )
+    max_length = convert(Count | None, max_length, "max_length")
+    return Pipeline(folder, config, tokenizer_json, run, max_length, abstain)
 
 
 class Pipeline:

@@ -29,10 +29,8 @@ class _Exported(nn.Module):
             self.outputs += ["hidden", "pooled"]
         self.activation = head and head.score_activation
         if to_serve:  # only what `pipeline` reads
-            self.outputs, self.activation = (
-                ["logits" if model.settings.task_head() else "pooled"],
-                None,
-            )
+            self.outputs = ["logits" if model.settings.task_head() else "pooled"]
+            self.activation = None
         if self.activation:
             self.outputs += ["prediction"]
 

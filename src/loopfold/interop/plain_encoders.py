@@ -215,10 +215,8 @@ def _weights(
     if head is None:
         pooler = family.heads["choose"]["hidden"]  # which transformers would otherwise draw
         if pooler.startswith("pooler"):
-            theirs[f"{pooler}.weight"], theirs[f"{pooler}.bias"] = (
-                torch.zeros(flat.width, flat.width),
-                torch.zeros(flat.width),
-            )
+            theirs[f"{pooler}.weight"] = torch.zeros(flat.width, flat.width)
+            theirs[f"{pooler}.bias"] = torch.zeros(flat.width)
         return theirs
     of_head = {their_name(name, family, flat) for name in ours if name.startswith("head.")}
     return {

@@ -1,6 +1,7 @@
 """`loopfold shrink`"""
 
 import logging
+import math
 import statistics
 import time
 from dataclasses import asdict
@@ -83,9 +84,8 @@ class _ShrinkJob(Job):
         self.tokenizer = pair_tokenizer_of(self.teacher, options.model, options.max_length, kind)
         # A run that began by comparing pairs one by one must go on with the same rows.
         stored = RunFolder(options.out).record.get("settings", {"retrieves": True})
-        self.texts = texts = split_texts(
-            options, head, self.tokenizer, bool(stored.get("retrieves"))
-        )
+        may_retrieve = bool(stored.get("retrieves"))
+        self.texts = texts = split_texts(options, head, self.tokenizer, may_retrieve)
         self.probe = texts.task.examples(texts.probe)
         self.row_tokens = statistics.fmean(example.tokens for example in self.probe)
         self.minutes = options.minutes or DEFAULT_MINUTES
@@ -165,9 +165,8 @@ class _ShrinkJob(Job):
         spent = {"steps": at.step, "seconds": self.seconds + at.seconds, "budget": given}
         if objective is not None:
             run.update(rest={"position": asdict(at)})
-        return (
-            world().on_rank_zero(lambda: self._judge(student, at.best if improved else {})) | spent
-        )
+        best = at.best if improved else {}
+        return world().on_rank_zero(lambda: self._judge(student, best)) | spent
 
     def tidy(self, run: RunFolder) -> None:
         run.remove_checkpoints()
@@ -187,9 +186,8 @@ class _ShrinkJob(Job):
     def spread(self) -> float:
         if self.texts.task.columns.task != "regress":
             return 1.0
-        outputs = served(
-            self.teacher, self.texts.task, self.texts.probe[: -(-100 // len(self.probe[0].pieces))]
-        )
+        rows = math.ceil(100 / len(self.probe[0].pieces))
+        outputs = served(self.teacher, self.texts.task, self.texts.probe[:rows])
         return statistics.pstdev(float(one[0]) for _, logits in outputs for one in logits) or 1.0
 
     def _search(self) -> Result:
@@ -198,16 +196,7 @@ class _ShrinkJob(Job):
         watch = self._stopwatch(texts.task, [*texts.probe, *texts.recovery])
         with progress("searching", options.quiet) as report:
             agreement = Agreement(texts.task, self.spread)
-            search = Search(
-                self.teacher,
-                agreement,
-                self.probe,
-                self.runtime,
-                watch,
-                self.plans,
-                seconds,
-                report,
-            )
+            search = Search(self.runtime, agreement, self.probe, watch, self.plans, seconds, report)
             chosen = self._choose(search)
         candidates = [
             {
@@ -242,7 +231,7 @@ class _ShrinkJob(Job):
         return search.best_of(self.plans, 0.2 * search.seconds)
 
     def _stopwatch(self, task: Task, rows: list[Row]) -> Stopwatch:
-        rows = rows[: -(-ROWS_AT_ONCE // len(task.examples(rows[:1])[0].pieces))]
+        rows = rows[: math.ceil(ROWS_AT_ONCE / len(task.examples(rows[:1])[0].pieces))]
         return Stopwatch(task.examples(rows), self.runtime.device)
 
     def _judge_of(self) -> Judge:
@@ -268,8 +257,7 @@ class _ShrinkJob(Job):
             "plot": str(options.out / PLOT),
         }
         chosen = next(one for one in self.found["candidates"] if one["chosen"])
-        validated = (
-            (best or chosen)["agreement"] if judge.agreement.kind in ("embed", "rank") else None
-        )
+        is_comparable = judge.agreement.kind not in ("embed", "rank")
+        validated = None if is_comparable else (best or chosen)["agreement"]
         plot(options.out / PLOT, result, judge.agreement.name, validated)
         return summary(result, options) | result

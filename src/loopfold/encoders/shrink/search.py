@@ -56,18 +56,17 @@ class Search:
 
     def __init__(
         self,
-        teacher: Encoder,
+        runtime: Runtime,
         agreement: Agreement,
         probe: Sequence[Example],
-        runtime: Runtime,
         stopwatch: Stopwatch,
         plans: Sequence[Strides],
         seconds: float,
         report: ReportProgress,
     ) -> None:
-        self.teacher, self.agreement, self.probe = teacher, agreement, probe
-        self.runtime, self.report = runtime, report
-        self.stopwatch = stopwatch
+        self.runtime, self.agreement, self.probe = runtime, agreement, probe
+        self.stopwatch, self.report = stopwatch, report
+        self.teacher = teacher = runtime.teacher
         self.ran_out = False  # of time, with faster layouts still to try
         self.seconds, self.deadline = seconds, time.monotonic() + seconds
         self._visits = [unit.visits for unit in units(teacher.config)]

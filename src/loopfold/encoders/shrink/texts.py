@@ -107,7 +107,7 @@ def _to_rank(texts: Texts, is_held_out: bool) -> Texts:
     def ranking(task: Task, rows: list[Row], size: int | None) -> tuple[Ranking, list[Row]]:
         columns, is_grouped = task.columns, _repeats_queries(task.columns, rows)
         size = size or (len(rows) if is_grouped else PASSAGES_TO_JUDGE)
-        label = None if is_grouped and columns.label is None else 2
+        label = None if is_grouped and columns.label is None else 2  # a place in a group's row
         own = Ranking(Columns(columns.file, "regress", [0], [1], label), task.head, task.tokenizer)
         return own, groups(task, rows, size, is_grouped)
 

@@ -163,10 +163,8 @@ class MultiLabel(Classify):
         return {"prediction": chosen, "confidence": float(sigmoid(np.abs(logits[0])).min())}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
-        gold, found = (
-            set(compress(self.head.labels, self.gold(example.row))),
-            set(answer["prediction"]),
-        )
+        gold = set(compress(self.head.labels, self.gold(example.row)))
+        found = set(answer["prediction"])
         return gold == found, len(gold & found), len(gold) + len(found)
 
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
