@@ -1,8 +1,8 @@
 """Linear functions in ten dimensions: looped against standard, and one change at a time.
 
-`1x10` and `12` train for 2,000 steps at the same width, each with the best of three learning rates
-by its validation prompts. The ablations train for 1,000 steps, and change one thing from 8 loops.
-The published errors are after 20 examples.
+The rivals train for 2,000 steps at the same width, at three learning rates. The published rows are
+those at 0.01. The long loop's count was chosen among 12, 20 and 28 by the validation prompts. The
+ablations train for 1,000 steps, change one thing from 8 loops, and are scored after 20 examples.
 """
 
 import argparse
@@ -12,7 +12,11 @@ import loopfold
 from benchmarks.measure import side_by_side
 from loopfold.report.text import table
 
-RIVALS = {"standard": {"layout": "12"}, "looped": {}}
+RIVALS = {
+    "standard": {"layout": "12"},
+    "looped": {},
+    "long loop": {"loops": 28, "settle": 0, "draw_loops": False},
+}
 RATES = (0.005, 0.01, 0.02)
 ABLATIONS = {
     "b = 8": {},
