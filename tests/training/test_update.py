@@ -27,13 +27,21 @@ def stepped(make_optimizer, weights, grads):
 
 
 @pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
-def test_muon_moves_each_expert_as_torchs_muon_moves_a_matrix(shape):
+def test_muon_moves_a_matrix_as_torchs_does(shape):
     start, grads = torch.randn(3, *shape), torch.randn(4, 3, *shape)
-    ours = stepped(lambda w: Muon(w, 0.1, 0.1, torch.float32), [start], grads[:, None])[0]
+    ours = stepped(lambda w: Muon(w, 0.1, 0.1, torch.float32), start, grads)
     theirs = stepped(
         lambda w: torch.optim.Muon(w, 0.1, 0.1, adjust_lr_fn="match_rms_adamw"), start, grads
     )
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()  # torch's iterates in bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_moves_each_expert_by_about_the_polar_factor_of_its_gradient(dtype):
+    grad = torch.randn(3, 8, 25) * torch.logspace(0, -1.5, 8)[:, None]
+    moved = stepped(lambda w: Muon(w, 1, 0, dtype), [torch.zeros_like(grad)], [[grad]])[0]
+    left, _, right = torch.linalg.svd(grad, full_matrices=False)
+    assert torch.linalg.matrix_norm(moved + left @ right, 2).max() < 0.33
 
 
 def test_muon_leaves_an_expert_without_gradient_alone():

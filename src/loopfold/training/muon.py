@@ -13,16 +13,17 @@ from loopfold.errors import require, require_range
 from loopfold.training.distributed.shards import is_sharded, local, own_shard, whole
 
 MOMENTUM = 0.95
-_QUINTIC = 3.4445, -4.7750, 2.0315  # pushes every singular value towards 1
-_ITERATIONS = 5
+# Each quintic pushes the singular values towards 1. These five lift those above 0.002 of the norm.
+_QUINTICS = ((3.4445, -4.7750, 2.0315),) * 5
+# Experts are many, so they take three, each the minimax on what the last leaves of [0.01, 1].
+_FOR_EXPERTS = (8.0172, -22.9410, 16.6113), (3.6119, -2.6521, 0.5123), (2.6610, -1.9451, 0.4357)
 _STACK_ELEMENTS = 1 << 22
 
 
-def orthogonalise(x: Tensor) -> Tensor:
+def orthogonalise(x: Tensor, are_experts: bool = False) -> Tensor:
     """Newton-Schulz iteration on each of x [matrices, rows, columns], with rows ≤ columns."""
-    a, b, c = _QUINTIC
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-12)
-    for _ in range(_ITERATIONS):
+    for a, b, c in _FOR_EXPERTS if are_experts else _QUINTICS:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -71,7 +72,8 @@ class Muon(torch.optim.Optimizer):
             kept = 1 - rate * group["weight_decay"] if group["weight_decay"] else None
             for weights in _stacks(w for w in group["params"] if w.grad is not None):
                 directions = [_wide(self._direction(weight, intake)) for weight in weights]
-                updates = orthogonalise(torch.cat(directions)).split([len(d) for d in directions])
+                stack = orthogonalise(torch.cat(directions), weights[0].ndim == 3)
+                updates = stack.split([len(d) for d in directions])
                 for weight, update in zip(weights, updates, strict=True):
                     _move(weight, update, rate, kept)
 
@@ -106,9 +108,9 @@ def _wide(x: Tensor) -> Tensor:
 
 def _stacks(weights: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     """Groups small weights of one shape, to iterate on them together."""
-    open_stacks: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
+    open_stacks: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
     for weight in weights:
-        shape = torch.Size(sorted(weight.shape[-2:]))
+        shape = (weight.ndim, *sorted(weight.shape[-2:]))
         open_stacks[shape].append(weight)
         if sum(w.numel() for w in open_stacks[shape]) >= _STACK_ELEMENTS:
             yield open_stacks.pop(shape)
