@@ -14,7 +14,7 @@ import loopfold
 from benchmarks.study import tokens
 
 LOCAL = "outer=convolution"
-SPARSE = f"1e-2e,{LOCAL},attention=dense"
+SPARSE = f"1e-2e,{LOCAL},attention=dense,recipe.quick_experts=true"
 ROWS = {length: f"context={length},batch-size={4096 // length}" for length in (256, 2048)}
 PARTS = {
     "experts": {

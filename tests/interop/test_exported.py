@@ -67,7 +67,7 @@ def test_an_export_replaces_only_an_export(trained, classifier, tmp_path):
     before = contents(run)
     with pytest.raises(LoopfoldError, match="would be overwritten"):
         loopfold.export(run, out=run)
-    with pytest.raises(LoopfoldError, match="is an encoder"):
+    with pytest.raises(LoopfoldError, match="has no plain form"):
         loopfold.export(classifier, out=tmp_path / "other", format="transformers")
     assert contents(run) == before
 

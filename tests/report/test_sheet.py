@@ -49,7 +49,7 @@ def test_out_is_no_file_of_the_model_and_names_a_format(classifier, tmp_path):
     for out, message in {
         classifier / "config.json": "a file of the model",
         file: "the input file",
-        tmp_path / "out.npy": "cannot write rows as .npy",
+        tmp_path / "out.npy": ".npy is for embeddings",
     }.items():
         with pytest.raises(LoopfoldError, match=message):
             loopfold.predict(classifier, file, out=out)

@@ -27,9 +27,9 @@ def stepped(make_optimizer, weights, grads):
 
 
 @pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
-def test_muon_moves_a_matrix_as_torchs_does(shape):
+def test_muon_moves_each_expert_as_torchs_muon_moves_a_matrix(shape):
     start, grads = torch.randn(3, *shape), torch.randn(4, 3, *shape)
-    ours = stepped(lambda w: Muon(w, 0.1, 0.1, torch.float32), start, grads)
+    ours = stepped(lambda w: Muon(w, 0.1, 0.1, torch.float32), [start], grads[:, None])[0]
     theirs = stepped(
         lambda w: torch.optim.Muon(w, 0.1, 0.1, adjust_lr_fn="match_rms_adamw"), start, grads
     )
@@ -37,9 +37,9 @@ def test_muon_moves_a_matrix_as_torchs_does(shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_muon_moves_each_expert_by_about_the_polar_factor_of_its_gradient(dtype):
+def test_a_quick_step_is_about_the_polar_factor_of_each_experts_gradient(dtype):
     grad = torch.randn(3, 8, 25) * torch.logspace(0, -1.5, 8)[:, None]
-    moved = stepped(lambda w: Muon(w, 1, 0, dtype), [torch.zeros_like(grad)], [[grad]])[0]
+    moved = stepped(lambda w: Muon(w, 1, 0, dtype, True), [torch.zeros_like(grad)], [[grad]])[0]
     left, _, right = torch.linalg.svd(grad, full_matrices=False)
     assert torch.linalg.matrix_norm(moved + left @ right, 2).max() < 0.33
 

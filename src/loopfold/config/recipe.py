@@ -28,8 +28,10 @@ class Recipe(Record):
     decay: Decay = "linear"
     decay_share: float = 0.7  # of the budget, at its end
     final_share: float = 0.02  # of the learning rate, at the last step
+    quick_experts: bool = False  # Muon takes three iterations for an expert, in place of five
 
     def check(self) -> None:
+        require(self.optimizer == "muon" or not self.quick_experts, "quick_experts is for muon")
         require(self.learning_rate > 0, f"learning_rate must be above 0, not {self.learning_rate}")
         for name in ("learning_rate", "weight_decay", "clip", "warmup_steps"):
             require_range(name, getattr(self, name), 0, 1e30)  # beyond that, float32 overflows

@@ -15,15 +15,15 @@ from loopfold.training.distributed.shards import is_sharded, local, own_shard, w
 MOMENTUM = 0.95
 # Each quintic pushes the singular values towards 1. These five lift those above 0.002 of the norm.
 _QUINTICS = ((3.4445, -4.7750, 2.0315),) * 5
-# Experts are many, so they take three, each the minimax on what the last leaves of [0.01, 1].
-_FOR_EXPERTS = (8.0172, -22.9410, 16.6113), (3.6119, -2.6521, 0.5123), (2.6610, -1.9451, 0.4357)
+# These three lift those above 0.01. Each is the minimax on the range that the last leaves.
+_QUICK = (8.0172, -22.9410, 16.6113), (3.6119, -2.6521, 0.5123), (2.6610, -1.9451, 0.4357)
 _STACK_ELEMENTS = 1 << 22
 
 
-def orthogonalise(x: Tensor, are_experts: bool = False) -> Tensor:
+def orthogonalise(x: Tensor, quick: bool = False) -> Tensor:
     """Newton-Schulz iteration on each of x [matrices, rows, columns], with rows ≤ columns."""
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-12)
-    for a, b, c in _FOR_EXPERTS if are_experts else _QUINTICS:
+    for a, b, c in _QUICK if quick else _QUINTICS:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -41,11 +41,13 @@ class Muon(torch.optim.Optimizer):
         lr: float = Recipe.learning_rate,
         weight_decay: float = Recipe.weight_decay,
         dtype: torch.dtype = torch.float32,
+        quick_experts: bool = Recipe.quick_experts,
     ) -> None:
         require_range("lr", lr, 0)
         require_range("weight_decay", weight_decay, 0)
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration, which needs little precision
+        self.quick_experts = quick_experts
         self.found_inf: Tensor | None = None  # a scalar; where it is 1, a step changes nothing
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -72,7 +74,9 @@ class Muon(torch.optim.Optimizer):
             kept = 1 - rate * group["weight_decay"] if group["weight_decay"] else None
             for weights in _stacks(w for w in group["params"] if w.grad is not None):
                 directions = [_wide(self._direction(weight, intake)) for weight in weights]
-                stack = orthogonalise(torch.cat(directions), weights[0].ndim == 3)
+                stack = orthogonalise(
+                    torch.cat(directions), self.quick_experts and weights[0].ndim == 3
+                )
                 updates = stack.split([len(d) for d in directions])
                 for weight, update in zip(weights, updates, strict=True):
                     _move(weight, update, rate, kept)

@@ -32,7 +32,7 @@ def build_optimizers(module: Objective, recipe: Recipe, muon_dtype: torch.dtype)
     )
     if not matrices:
         return [adamw]
-    return [adamw, Muon(_groups(matrices, shares), rate, decay, muon_dtype)]
+    return [adamw, Muon(_groups(matrices, shares), rate, decay, muon_dtype, recipe.quick_experts)]
 
 
 def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict[str, Any]]:

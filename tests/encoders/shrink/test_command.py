@@ -53,11 +53,11 @@ def counted_time(monkeypatch):
 
 @pytest.fixture
 def source(encoder, tmp_path):
-    def build(task="classify"):
+    def build(task="classify", blocks=4):
         trained = loopfold.load(encoder)
         settings = EncoderConfig(head=HEADS[task], token_types=2)
         config = ModelConfig(
-            layout="4", width=16, vocab_size=trained.config.vocab_size, encoder=settings
+            layout=str(blocks), width=16, vocab_size=trained.config.vocab_size, encoder=settings
         )
         model = randomised(config, torch.float32)
         model.tokenizer_json = trained.tokenizer_json
@@ -287,12 +287,12 @@ def test_a_search_with_no_time_tries_one_speed_and_says_so(source, texts, tmp_pa
 
 
 def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts, tmp_path):
-    model, out = source("regress"), tmp_path / "out"
+    model, out = source("regress", blocks=2), tmp_path / "out"
     test = write_csv(
         tmp_path / "test.csv", [("text", "label"), *zip(TEXTS, range(60), strict=False)]
     )
     result = loopfold.shrink(
-        model, data=texts, test=test, out=out, layout="1-3/2", int8=True, steps=1, **QUICK
+        model, data=texts, test=test, out=out, layout="2/2", int8=True, steps=1, **QUICK
     )
     scores = [loopfold.evaluate(out, data=test, int8=int8)["pearson"] for int8 in (True, False)]
     assert result["pearson"] == pytest.approx(scores[0], abs=1e-9) != scores[1]
@@ -311,7 +311,7 @@ def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts
     served = float(python("-c", script, str(out), check=True).stdout)
     assert [served] == pytest.approx(loopfold.predict(out, ["a boat"], int8=True)["predictions"])
 
-    shutil.copy(model / "model.safetensors", out)
+    shutil.copy(source() / "model.safetensors", out)
     with pytest.raises(LoopfoldError, match="made from other weights"):
         loopfold.pipeline(out, int8=True)
 

@@ -23,7 +23,7 @@ from loopfold.encoders.relayout import DROPPED, all_plans, own_plan, plans_for
 from loopfold.encoders.shrink.agreement import Agreement
 from loopfold.encoders.shrink.distillation import Distillation
 from loopfold.encoders.shrink.judge import Judge
-from loopfold.encoders.shrink.neighbours import Neighbours
+from loopfold.encoders.shrink.neighbours import NeighbourJudge
 from loopfold.encoders.shrink.report import PLOT, gains, plot, summary
 from loopfold.encoders.shrink.runtime import Runtime
 from loopfold.encoders.shrink.search import Candidate, Search
@@ -236,7 +236,8 @@ class _ShrinkJob(Job):
 
     def _judge_of(self) -> Judge:
         agreement = Agreement(self.texts.judged_task, self.spread)
-        return (Neighbours if agreement.kind == "embed" else Judge)(agreement, self.texts.judged)
+        kind = NeighbourJudge if agreement.kind == "embed" else Judge
+        return kind(agreement, self.texts.judged)
 
     def _judge(self, student: Encoder, best: Result) -> Result:
         options, runtime, judge = self.options, self.runtime, self._judge_of()

@@ -19,7 +19,7 @@ from loopfold.encoders.tasks.texts import EmbedEach
 from loopfold.progress import ReportProgress
 
 
-class Neighbours(Judge):
+class NeighbourJudge(Judge):
     """With pairs, each query seeks its own passage among all. Otherwise a text seeks the others."""
 
     def __init__(self, agreement: Agreement, rows: Sequence[Row]) -> None:
