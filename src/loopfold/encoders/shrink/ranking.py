@@ -19,14 +19,8 @@ class Ranking(LabelledTask):
     """Its rows are from `groups`: a query, its passages, and their relevance or None."""
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
-        examples, tokenizer = [], self.tokenizer
-        for row in rows:
-            query, *passages = tokenizer.leading_ids(
-                [tokenizer.prefix + row.cells[0], *row.cells[1]]
-            )
-            pieces, cuts = zip(*(tokenizer.fit(query, ids) for ids in passages), strict=True)
-            examples.append(Example(row, list(pieces), any(cuts)))
-        return examples
+        prefix = self.tokenizer.prefix
+        return [self.paired(row, prefix + row.cells[0], row.cells[1]) for row in rows]
 
     def read(self, example: Example, logits: Arrays) -> Answer:
         return {"prediction": joined(logits)}
@@ -73,9 +67,8 @@ def groups(task: Task, rows: Sequence[Row], size: int, is_grouped: bool) -> list
     found = []
     for query, own in by_query.items():
         parts = max(1, len(own) // size)
-        for places, passages, relevances in (
-            zip(*own[at::parts], strict=True) for at in range(parts)
-        ):
+        for at in range(parts):
+            places, passages, relevances = zip(*own[at::parts], strict=True)
             found.append(Row(places[0], [query, list(passages), list(relevances)]))
     return found
 

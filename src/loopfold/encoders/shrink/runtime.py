@@ -47,9 +47,7 @@ class Runtime:
             return None
         try:
             return _in_int8(self.teacher, None)
-        except (
-            Exception
-        ) as error:  # the exporter raises many kinds, and the result does not need it
+        except Exception as error:  # the exporter raises many kinds
             log.warning("The original has no int8 form to compare with: %s", first_line(error))
             return None
 

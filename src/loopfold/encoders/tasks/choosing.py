@@ -39,9 +39,7 @@ class Choose(LabelledTask):
         examples = []
         for row in rows:
             prompt = " ".join(self.text(row, column) for column in self.columns.texts)
-            first, *others = self.tokenizer.leading_ids([prompt, *self.choices(row)])
-            pieces, cuts = zip(*(self.tokenizer.fit(first, ids) for ids in others), strict=True)
-            examples.append(Example(row, list(pieces), any(cuts)))
+            examples.append(self.paired(row, prompt, self.choices(row)))
         return examples
 
     @cached_property

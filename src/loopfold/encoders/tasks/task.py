@@ -119,6 +119,12 @@ class Task(ABC):
         prefix = self.tokenizer.prefix if column == self.columns.texts[0] else ""
         return self.tokenizer.leading_ids([prefix + self.text(row, column) for row in rows])
 
+    def paired(self, row: Row, prompt: str, others: Sequence[str]) -> Example:
+        """With a piece for the prompt and each of the others."""
+        first, *rest = self.tokenizer.leading_ids([prompt, *others])
+        pieces, cuts = zip(*(self.tokenizer.fit(first, ids) for ids in rest), strict=True)
+        return Example(row, list(pieces), any(cuts))
+
     def require_readable(self, row: Row, column: int, characters: int) -> None:
         """For a text that is read whole, in windows."""
         require(
