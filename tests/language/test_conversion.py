@@ -93,6 +93,22 @@ def test_tying_distils_and_resumes_exactly(convert, book, tmp_path, fail_at_step
         convert("4", "2x2", distill=False, **options)
 
 
+def test_a_costly_model_is_validated_on_fewer_tokens(convert, book, monkeypatch):
+    score, scored = loopfold.language.objective.score, []
+
+    def counting(*arguments):
+        nats, tokens = score(*arguments)
+        scored.append(tokens)
+        return nats, tokens
+
+    monkeypatch.setattr("loopfold.language.objective.score", counting)
+    monkeypatch.setattr("loopfold.language.from_model.LEAST_SCORED_TOKENS", 32)
+    convert("2", "2", data=book, **SHORT)
+    monkeypatch.setattr("loopfold.language.from_model.CPU_VALIDATION_MACS", 1)
+    convert("2", "2", data=book, out="costly", **SHORT)
+    assert scored[0] > 100 and 32 <= scored[1] <= 64
+
+
 def test_no_steps_on_data_score_it_and_more_steps_open_the_loop(convert, book):
     convert("2", "1-1x2e", data=book, **SHORT)
     first = convert.result["bits_per_byte"]

@@ -21,6 +21,7 @@ from loopfold.interop.loading import load
 from loopfold.interop.opening import as_kind, tokenizer_of
 from loopfold.language.distillation import Imitation
 from loopfold.language.job import LanguageJob
+from loopfold.language.objective import NextToken
 from loopfold.language.options import TrainLM
 from loopfold.models.folder import digest, save, with_weights
 from loopfold.models.language import LanguageModel
@@ -38,6 +39,7 @@ _FREE = ("context", "dropout", "expert_dropout", "window", "min_loops", "set")
 _WITH_LAYOUT = ("experts", "ff_active", "expert_width")
 _FIXED = ("preset", "config", "tokenizer", "vocab_size")
 RATE_TIMES_WIDTH = 0.1
+CPU_VALIDATION_MACS, LEAST_SCORED_TOKENS = 6e11, 2048
 
 
 class Conversion:
@@ -158,6 +160,11 @@ class FromModelJob(LanguageJob):
         return model
 
     def objective_on(self, mixture: Mixture) -> Objective:
-        if not self.distills:
-            return super().objective_on(mixture)
-        return Imitation(self.source, *self.arguments_for(mixture))
+        arguments = self.arguments_for(mixture)
+        objective = Imitation(self.source, *arguments) if self.distills else NextToken(*arguments)
+        if self.hardware.device.type == "cpu":
+            # Counted on the source, so that all its layouts are scored on the same tokens.
+            macs = cost(self.source.config, length=self.length).macs_per_token
+            affordable = max(LEAST_SCORED_TOKENS, int(CPU_VALIDATION_MACS / macs))
+            objective.scored_tokens = min(objective.scored_tokens, affordable)
+        return objective

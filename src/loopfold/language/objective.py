@@ -30,6 +30,7 @@ class NextToken(Objective):
     metric = "bits_per_byte"
     compiled_methods: tuple[str, ...] = ("head_loss",)
     has_conversations = False
+    scored_tokens = MAX_HELD_OUT  # of the held-out text, at each validation
 
     def __init__(
         self, model: LanguageModel, mixture: Mixture, batch_size: int, seed: int, context: int
@@ -73,7 +74,7 @@ class NextToken(Objective):
     def _scores(self, micro_batch: int, split: Split) -> dict[str, float]:
         windows = windows_to_learn(split, self.context)
         batches = windows.in_order(
-            micro_batch, most=MAX_HELD_OUT // windows.context + len(split.spans)
+            micro_batch, most=self.scored_tokens // windows.context + len(split.spans)
         )
         nats, tokens = score(self.model, batches, split.end, None)
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
