@@ -49,8 +49,8 @@ CASES = {
     "file": Case("file", 12, 3, (12, 24, 40)),
     "short-lookup": Case("lookup", 5, 3, (5, 10, 40)),
     "reversed-lookup": Case("reversed-lookup", 5, 6, (5, 10, 40)),
-    "copy": Case("copy", 19, 6, (19, 30)),
-    "addition": Case("addition", 19, 30, (19, 30)),
+    "copy": Case("copy", 19, 2, (19, 30)),
+    "addition": Case("addition", 19, 5, (19, 30)),
     "arithmetic": Case("arithmetic", 5, 60, (5, 7, 8)),
     "listops": Case("listops", 5, 60, (5, 7, 8)),
 }

@@ -8,6 +8,7 @@ from loopfold import (
     CopyGate,
     DigitPositions,
     EncoderConfig,
+    LoopfoldError,
     ModelConfig,
     StageConfig,
     StickBreaking,
@@ -15,6 +16,7 @@ from loopfold import (
 )
 from loopfold.nn.digits import DigitEmbedding
 from loopfold.nn.frame import Frame, Scope
+from loopfold.nn.layers import InitScales
 from tests.support import randomised
 
 LENGTH, WIDTH = 7, 8
@@ -61,6 +63,39 @@ def test_the_copy_gate_mixes_the_old_state_with_the_new():
     gate = block.gate_down(block.gate_up(a).relu()).sigmoid()
     new = block.feed_forward_norm(block.feed_forward(a, a, scope)[0])
     assert_close(block(x, scope)[0], (1 - gate) * x + gate * new)
+
+
+def test_a_matching_head_starts_on_an_equal_state_past_all_nearer_ones():
+    config = StickBreaking(heads=1, head_size=64, two_sided=True, matching_heads=1)
+    part, (_, scope, _) = config.build(64, InitScales(1, 1)), block_of(two_sided=True)
+    x = 8 * torch.eye(64)[None, [0, 1, 2, 3, 4, 5, 0]]
+    found, wanted = part(x, x, x, scope)[0][0], part.output(part.value(x))[0]
+    assert torch.cosine_similarity(found[0], wanted[-1], 0) > 0.99
+    assert found[3].norm() < 0.2 * found[0].norm()
+
+
+def test_shuffled_places_still_match_from_each_numbers_end():
+    config = DigitPositions(tokens=(0, 1), places=9, most_offset=0, shuffled=True, from_end=True)
+    table = DigitEmbedding(config, 1)
+    table.weight.data = torch.arange(1.0, 10)[:, None]
+    ids = torch.tensor([[1, 0, 1, 2, 0, 0, 0]]).expand(99, -1)
+    mask = (torch.arange(7) < 6).expand_as(ids)
+    assert table.eval().of(ids, mask, None)[0, :, 0].tolist() == [3, 2, 1, 0, 2, 1, 0]
+    places = table.train().of(ids, mask, None)[..., 0]
+    assert places[:, 1:3].equal(places[:, 4:6]) and (places[:, 1] != places[:, 2]).all()
+    assert len(places[:, :3].unique(dim=0)) > 70
+
+
+@pytest.mark.parametrize(
+    "needs_both_sides",
+    [
+        {"stages": StageConfig(attention=StickBreaking(matching_heads=1))},
+        {"digit_positions": DigitPositions(tokens=(0,), from_end=True)},
+    ],
+)
+def test_a_causal_model_refuses_what_reads_ahead(needs_both_sides):
+    with pytest.raises(LoopfoldError, match="encoder"):
+        ModelConfig(layout="1", width=WIDTH, vocab_size=5, **needs_both_sides)
 
 
 def test_digits_count_from_each_numbers_start_and_shift_together_in_training():

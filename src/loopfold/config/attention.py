@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from loopfold.config.parts import AttentionPart, PartCost, Reach, require_routing
-from loopfold.config.records import Between, Record, Share, Size, Weight
-from loopfold.errors import require
+from loopfold.config.records import Between, Record, Share, Size, SizeOrZero, Weight
+from loopfold.errors import require, require_range
 from loopfold.registry import find
 
 HEAD_SIZE = 64  # unless the heads are given
@@ -183,6 +183,7 @@ class StickBreaking(Heads):
     rotary: Share = 0.0
     query_key_norm: bool = False
     two_sided: bool = False  # an encoder sets it. A query then adds a term for left or for right
+    matching_heads: SizeOrZero = 0  # that start by attending to like states, however far away
 
     label, stops_at_documents = "stick-breaking", True
 
@@ -191,6 +192,8 @@ class StickBreaking(Heads):
 
     def check_model(self, model: "ModelConfig") -> None:
         require(model.encoder or not self.two_sided, "two-sided attention is for encoders")
+        require(self.two_sided or not self.matching_heads, "matching heads are for encoders")
+        require_range("matching_heads", self.matching_heads, 0, self.shape[0])
 
     def cost(self, width: int) -> PartCost:
         dense, sides = super().cost(width), 2 * self.shape[0] if self.two_sided else 0

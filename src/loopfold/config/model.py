@@ -25,6 +25,8 @@ class DigitPositions(Record):
     tokens: tuple[int, ...]  # the ids of the digits
     places: Size = 128
     most_offset: SizeOrZero = 64  # by which training shifts a row's places
+    shuffled: bool = False  # training permutes a row's places, so they only tell which digits match
+    from_end: bool = False  # of each number, which only an encoder can see
 
     def check(self) -> None:
         require_range("the number of digit tokens", len(self.tokens), 1, 1024)
@@ -69,6 +71,10 @@ class ModelConfig(Record):
             require_range("stop_tokens", token, 0, self.vocab_size - 1)
         for token in self.digit_positions.tokens if self.digit_positions else ():
             require_range("the digit tokens", token, 0, self.vocab_size - 1)
+        require(
+            self.encoder or not (self.digit_positions and self.digit_positions.from_end),
+            "only an encoder can count digits from a number's end",
+        )
         object.__setattr__(self, "_shapes", parse_layout(self.layout))
         object.__setattr__(self, "layout", "-".join(map(str, self.shapes)))
         object.__setattr__(self, "stages", self._resolved_stages())

@@ -2,13 +2,16 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from loopfold.config.attention import StickBreaking
 from loopfold.nn.attention import DenseAttention, causal_mask, distances
 from loopfold.nn.frame import Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
+
+# A matching head's first score for an equal state, and for an unrelated one.
+EQUAL, UNRELATED = 4.0, -6.0
 
 
 class StickBreakingAttention(DenseAttention):
@@ -20,6 +23,16 @@ class StickBreakingAttention(DenseAttention):
     def __init__(self, width: int, config: StickBreaking, scales: InitScales) -> None:
         super().__init__(width, config, scales)
         self.sides = Linear(width, 2 * self.heads, True, scales.inner) if config.two_sided else None
+        if config.matching_heads:
+            self._start_matching(config.matching_heads)
+
+    @torch.no_grad()
+    def _start_matching(self, heads: int) -> None:
+        """Otherwise the near keys take all the weight, and a far match gets no gradient."""
+        assert self.sides is not None
+        rows, gain = heads * self.size, ((EQUAL - UNRELATED) / self.size**0.5) ** 0.5
+        self.key.weight[:rows] = nn.init.orthogonal_(self.query.weight[:rows], gain)
+        self.sides.bias.view(2, -1)[:, :heads] = UNRELATED
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope

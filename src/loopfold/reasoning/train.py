@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 from itertools import groupby
 
+from loopfold.config.attention import StickBreaking
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import from_layout
 from loopfold.config.records import override
 from loopfold.config.settings import set_in_model
+from loopfold.config.stage import StageConfig
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.errors import require
 from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
@@ -19,7 +21,7 @@ from loopfold.reasoning.options import TrainReasoning
 from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems
 from loopfold.reasoning.split import write_split
 from loopfold.reasoning.symbols import split
-from loopfold.reasoning.tasks import TASKS
+from loopfold.reasoning.tasks import TASKS, BuiltIn
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
@@ -76,6 +78,8 @@ class ReasoningJob(Job):
             replace(stage, loop=replace(stage.loop, norm=shape.looped and not given.copy_gate))
             for stage, shape in zip(config.stages, config.shapes, strict=True)
         )
+        if traits.two_sided and traits.digit_positions:
+            stages = tuple(map(_with_matching_heads, stages))
         prompt = max(len(split(one.prompt, problems.unit)) for one in self.source.sample)
         both_ways = EncoderConfig(separate_cls=False, query_only=False)
         config = override(
@@ -84,7 +88,7 @@ class ReasoningJob(Job):
             stages=stages,
             context=traits.two_sided + prompt + problems.room(prompt),
             encoder=both_ways if traits.two_sided else None,
-            digit_positions=self._digit_positions() if traits.digit_positions else None,
+            digit_positions=self._digit_positions(traits) if traits.digit_positions else None,
         )
         config = set_in_model(config, given.settings)
         require(
@@ -93,7 +97,7 @@ class ReasoningJob(Job):
         )
         return config
 
-    def _digit_positions(self) -> DigitPositions:
+    def _digit_positions(self, traits: BuiltIn) -> DigitPositions:
         """The blanks count as digits, so that an answer's places match its prompt's."""
         problems = self.source.format
         digits = [n for n, symbol in enumerate(problems.symbols) if symbol.isdecimal()]
@@ -101,9 +105,12 @@ class ReasoningJob(Job):
         prompts = (split(one.prompt, problems.unit) for one in self.source.sample)
         runs = (run for prompt in prompts for run in groupby(prompt, str.isdecimal))
         longest = max((len(list(run)) for is_number, run in runs if is_number), default=1)
-        places = PLACES_PER_DIGIT * longest
         return DigitPositions(
-            tokens=(*digits, problems.blank), places=places, most_offset=places - longest
+            tokens=(*digits, problems.blank),
+            places=PLACES_PER_DIGIT * longest,
+            most_offset=0,
+            shuffled=True,
+            from_end=traits.two_sided,
         )
 
     def settings(self) -> Result:
@@ -135,3 +142,10 @@ class ReasoningJob(Job):
             f"Training {self.model_name} on {data} up to length {problems.max_length}, whose "
             f"symbols are the {problems.unit} {symbols}"
         )
+
+
+def _with_matching_heads(stage: StageConfig) -> StageConfig:
+    """Half of the heads, so that the others start on the neighbours."""
+    if not isinstance(part := stage.attention, StickBreaking):
+        return stage
+    return replace(stage, attention=replace(part, matching_heads=part.shape[0] // 2))
