@@ -1,14 +1,15 @@
 """SmolLM2-135M looped, tied and upcycled, against training it unchanged for as long.
 
 Each trains on the Gutenberg books of `benchmarks.study` with the default recipe and one seed, on
-one core. "At the start" is the converted model before any training. Scores are bits per byte on the
-first records of the validation books. Decoding is timed afterwards, on two cores and in turns.
+one core. "At the start" is the converted model before any training. Scores are bits per byte on
+6,000 characters from one record of each validation book. Decoding is timed afterwards, on two cores
+and in turns. The same command goes on where it stopped.
 """
 
 import argparse
 import gzip
+import json
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from benchmarks.measure import race, set_up, side_by_side
 from benchmarks.study import tokens
 from loopfold.report.text import table
 
-MODEL, RECORDS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M", 8, 64
+MODEL, CHARACTERS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M", 6000, 64
 CONVERSIONS = {
     "unchanged": {},
     "looped": {"layout": "12-6x2-12"},
@@ -28,7 +29,19 @@ CONVERSIONS = {
 }
 
 
+def write_passages(source, path):
+    with gzip.open(source) as file:
+        texts = {record["title"]: record["text"] for record in map(json.loads, file)}
+    path.write_text("".join(json.dumps({"text": t[:CHARACTERS]}) + "\n" for t in texts.values()))
+
+
 def row_of(name, out, minutes):
+    if not (kept := out / f"{name}.json").exists():
+        kept.write_text(json.dumps(trained(name, out, minutes)))
+    return json.loads(kept.read_text())
+
+
+def trained(name, out, minutes):
     options = {"init": MODEL, "quiet": True, **CONVERSIONS[name]}
     start = out / f"{name} at the start" if CONVERSIONS[name] else MODEL
     if CONVERSIONS[name] and not start.exists():
@@ -54,8 +67,7 @@ def main():
     arguments = parser.parse_args()
     names, out = arguments.only, arguments.out
     tokens(arguments.gutenberg, out)
-    with gzip.open(arguments.gutenberg / "valid.jsonl.gz") as file:
-        (out / "test.jsonl").write_bytes(b"".join(islice(file, RECORDS)))
+    write_passages(arguments.gutenberg / "valid.jsonl.gz", out / "test.jsonl")
     rows = side_by_side(row_of, [(name, out, arguments.minutes) for name in names])
     set_up()
     seconds = race({name: decoder(out / name) for name in names}, 3, warm_up=1)
