@@ -4,6 +4,9 @@ Each trains on the Gutenberg books of `benchmarks.study` with the default recipe
 one core. "At the start" is the converted model before any training. Scores are bits per byte on
 6,000 characters from one record of each validation book. Decoding is timed afterwards, on two cores
 and in turns. The same command goes on where it stopped.
+
+Logits are then compared with transformers': the original's with those at the start, and the trained
+looped model's with its plain export's. With --llama-cpp, that export also continues a prompt there.
 """
 
 import argparse
@@ -13,8 +16,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import transformers
 
 import loopfold
+from benchmarks import llama_cpp
+from benchmarks.decoding import PROMPT
 from benchmarks.measure import race, set_up, side_by_side
 from benchmarks.study import tokens
 from loopfold.report.text import table
@@ -24,8 +30,7 @@ CONVERSIONS = {
     "unchanged": {},
     "looped": {"layout": "12-6x2-12"},
     "upcycled": {"layout": "20-10e"},
-    "tied by the mean": {"layout": "12-3x2-12", "tie": "mean"},
-    "tied, evenly spaced": {"layout": "12-3x2-12", "tie": "spaced"},
+    "tied": {"layout": "12-3x2-12"},
 }
 
 
@@ -58,12 +63,34 @@ def decoder(folder):
     return lambda: model.generate(prompt, NEW_TOKENS)
 
 
+@torch.no_grad()
+def logit_difference(ours, theirs):
+    ids = transformers.AutoTokenizer.from_pretrained(theirs)(PROMPT * 4, return_tensors="pt")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(theirs, dtype=torch.float32)
+    return (loopfold.load(ours)(ids.input_ids).logits - theirs(**ids).logits).abs().max()
+
+
+def report_exactness(out, checkout):
+    looped, plain = out / "looped", out / "plain"
+    loopfold.export(looped, format="plain", out=plain)
+    pairs = [(out / f"{name} at the start", MODEL) for name in ("looped", "upcycled")]
+    for ours, theirs in [*pairs, (looped, plain)]:
+        if ours.exists():
+            print(f"{ours.name}: largest difference in logits {logit_difference(ours, theirs):.1e}")
+    if checkout:
+        prompt, path = PROMPT.strip(), llama_cpp.converted(checkout, plain, out / "gguf", "f32")
+        ours = loopfold.generate(looped, prompt=prompt, temperature=0, max_new_tokens=NEW_TOKENS)
+        print("loopfold:", ours["text"].removeprefix(prompt))
+        print("llama.cpp:", llama_cpp.continued(checkout, path, prompt, NEW_TOKENS))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gutenberg", type=Path, help="a folder with train and valid.jsonl.gz")
     parser.add_argument("--out", type=Path, default=Path("runs/conversion"))
     parser.add_argument("--only", nargs="+", choices=CONVERSIONS, default=CONVERSIONS)
     parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--llama-cpp", type=Path, help="see benchmarks/llama_cpp.py")
     arguments = parser.parse_args()
     names, out = arguments.only, arguments.out
     tokens(arguments.gutenberg, out)
@@ -73,6 +100,8 @@ def main():
     seconds = race({name: decoder(out / name) for name in names}, 3, warm_up=1)
     heading = ["model", "parameters", "tokens", "at the start", "trained", "tokens a second"]
     print(table([heading, *([*row, NEW_TOKENS / seconds[row[0]]] for row in rows)]))
+    if "looped" in names:
+        report_exactness(out, arguments.llama_cpp)
 
 
 if __name__ == "__main__":

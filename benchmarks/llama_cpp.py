@@ -3,6 +3,8 @@
 It takes a checkout of llama.cpp, built for this machine in its folder `build`:
 
     cmake -B build -DGGML_NATIVE=ON && cmake --build build --target llama-bench llama-simple
+
+Its converter needs the package sentencepiece.
 """
 
 import json
@@ -17,6 +19,13 @@ def converted(checkout, folder, path, kind):
     command = [sys.executable, script, folder, "--outfile", path, "--outtype", kind]
     subprocess.run(command, capture_output=True, check=True)
     return path
+
+
+def continued(checkout, path, prompt, tokens):
+    """Greedily."""
+    command = [checkout / "build/bin/llama-simple", "-m", path, "-n", str(tokens), prompt]
+    done = subprocess.run(command, capture_output=True, check=True, text=True)
+    return done.stdout.removeprefix(prompt)
 
 
 def timer(checkout, path, tokens):
