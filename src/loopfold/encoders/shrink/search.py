@@ -180,6 +180,8 @@ class Search:
 
     def _shipped(self, candidate: Candidate) -> Served:
         """Only the latest is kept, since each graph holds a copy of the weights."""
+        if candidate is self.original:
+            return self.runtime.original
         if self._latest is None or self._latest[0] is not candidate:
             self._latest = candidate, self.runtime.shipped(candidate.model)
         return self._latest[1]
