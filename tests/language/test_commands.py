@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from torch.testing import assert_close
@@ -19,6 +20,17 @@ def test_what_is_streamed_is_the_result_and_ends_before_a_stop_string(trained, c
     texts = loopfold.generate(trained, ["The", "Zoë"], stop=["zzz", "."], stream=True, **GREEDY)
     assert texts["text"] == free.partition(".")[0] != free
     assert capsys.readouterr().out == "\n\n---\n\n".join(texts["texts"]) + "\n"
+
+
+def test_eval_runs_no_padding_after_the_text(trained, tmp_path):
+    (path := tmp_path / "short.txt").write_text("The captain.")
+
+    def count_inputs(model, batches, *_):
+        return 1.0, next(batches).shape[1] - 1
+
+    with mock.patch("loopfold.language.evaluate.score", count_inputs):
+        run = loopfold.evaluate(trained, data=path)["tokens"]
+    assert run == loopfold.evaluate(trained, data=path)["tokens"]
 
 
 def test_a_closed_pipe_ends_generation_quietly(trained):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from loopfold.config.options import Result
@@ -112,7 +113,7 @@ def _score(
     def batches(report: ReportProgress) -> Iterator[Tensor]:
         for number, batch in enumerate(windows.in_order(rows)):
             report(number * rows / len(windows), "")
-            yield batch
+            yield _without_padding(batch, split.end)
 
     with progress("scoring", options.quiet) as report:
         nats, tokens = score(model, batches(report), split.end, depth)
@@ -123,3 +124,10 @@ def _score(
         sample = inputs_of(next(windows.in_order(rows, most=rows)))
         result["mean_passes"] = mean_passes(model, sample, depth)
     return result
+
+
+def _without_padding(windows: Tensor, end: int) -> Tensor:
+    """In a long context, the padding of the last window may cost more than all of the text."""
+    is_scored = ((windows != end) & (windows >= 0)).any(0)
+    last = int((is_scored * torch.arange(len(is_scored))).max())
+    return windows[:, : max(last, 1) + 1]
