@@ -1,3 +1,4 @@
+import gc
 from contextlib import contextmanager
 from unittest import mock
 
@@ -9,6 +10,8 @@ import loopfold
 from loopfold import registry, user_code
 from loopfold.training.update import Updater
 from tests.support import TINY, TINY_ENCODER, prose, reviews, shortcuts, training_jobs, write_csv
+
+gc.set_threshold(100_000)  # with torch's many objects alive, collecting takes a tenth of the time
 
 
 @pytest.fixture(autouse=True)

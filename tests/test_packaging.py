@@ -27,7 +27,9 @@ def train_from_wheel(tmp_path, book, **build_environment):
 
 
 def test_a_wheel_runs_on_its_native_kernel(tmp_path, book):
-    assert "float32, native" in train_from_wheel(tmp_path, book).stderr
+    quick = "-fno-inline -fno-tree-vectorize -fno-peel-loops"  # to compile; it is the same code
+    done = train_from_wheel(tmp_path, book, CPPFLAGS=quick)
+    assert "float32, native" in done.stderr
     assert (tmp_path / "installed/loopfold/tabular/weights/model.safetensors").is_file()
 
 
