@@ -1,9 +1,10 @@
 """SmolLM2-135M looped, tied and upcycled, against training it unchanged for as long.
 
-Each trains on the Gutenberg books of `benchmarks.study` with the default recipe and one seed, on
-one core. "At the start" is the converted model before any training. Scores are bits per byte on
-6,000 characters from one record of each validation book. Decoding is timed afterwards, on two cores
-and in turns. The same command goes on where it stopped.
+Each trains on the Gutenberg books of `benchmarks.study` with one seed, on one core. Three trials of
+the unchanged model on the tuning books chose the rate and the rows. The tied model has more to
+learn, and keeps the default rate. "At the start" is the converted model before any training. Scores
+are bits per byte on 6,000 characters from one record of each validation book. Decoding is timed
+afterwards, in float32 on two cores and in turns. The same command goes on where it stopped.
 
 Logits are then compared with transformers': the original's with those at the start, and the trained
 looped model's with its plain export's. With --llama-cpp, that export also continues a prompt there.
@@ -26,11 +27,13 @@ from benchmarks.study import tokens
 from loopfold.report.text import table
 
 MODEL, CHARACTERS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M", 6000, 64
-CONVERSIONS = {
-    "unchanged": {},
-    "looped": {"layout": "12-6x2-12"},
-    "upcycled": {"layout": "20-10e"},
-    "tied": {"layout": "12-3x2-12"},
+ROWS, GENTLE = {"context": 1024, "batch_size": 2}, {"learning_rate": 4e-5}
+SAMPLED = 20  # one training record in so many gives more tokens than half an hour reads
+CONVERSIONS = {  # the layout, and the recipe
+    "unchanged": (None, GENTLE),
+    "looped": ("12-6x2-12", GENTLE),
+    "upcycled": ("20-10e", GENTLE),
+    "tied": ("12-3x2-12", {}),
 }
 
 
@@ -40,19 +43,20 @@ def write_passages(source, path):
     path.write_text("".join(json.dumps({"text": t[:CHARACTERS]}) + "\n" for t in texts.values()))
 
 
-def row_of(name, out, minutes):
+def row_of(name, out, budget):
     if not (kept := out / f"{name}.json").exists():
-        kept.write_text(json.dumps(trained(name, out, minutes)))
+        kept.write_text(json.dumps(trained(name, out, budget)))
     return json.loads(kept.read_text())
 
 
-def trained(name, out, minutes):
-    options = {"init": MODEL, "quiet": True, **CONVERSIONS[name]}
-    start = out / f"{name} at the start" if CONVERSIONS[name] else MODEL
-    if CONVERSIONS[name] and not start.exists():
+def trained(name, out, budget):
+    layout, recipe = CONVERSIONS[name]
+    options = {"init": MODEL, "layout": layout, "quiet": True}
+    start = out / f"{name} at the start" if layout else MODEL
+    if layout and not start.exists():
         loopfold.train_lm(out=start, steps=0, **options)
-    files = {"data": out / "train.jsonl", "valid": out / "tuning.jsonl"}
-    run = loopfold.train_lm(out=out / name, minutes=minutes, **files, **options)
+    files = {"data": out / "sample.jsonl", "valid": out / "tuning.jsonl"}
+    run = loopfold.train_lm(out=out / name, **files, **options, **ROWS, **recipe, **budget)
     scores = (loopfold.evaluate(one, data=out / "test.jsonl") for one in (start, out / name))
     return [name, run["parameters"], run["tokens"], *(one["bits_per_byte"] for one in scores)]
 
@@ -90,12 +94,16 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/conversion"))
     parser.add_argument("--only", nargs="+", choices=CONVERSIONS, default=CONVERSIONS)
     parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--llama-cpp", type=Path, help="see benchmarks/llama_cpp.py")
     arguments = parser.parse_args()
     names, out = arguments.only, arguments.out
     tokens(arguments.gutenberg, out)
     write_passages(arguments.gutenberg / "valid.jsonl.gz", out / "test.jsonl")
-    rows = side_by_side(row_of, [(name, out, arguments.minutes) for name in names])
+    records = (out / "train.jsonl").read_bytes().splitlines(keepends=True)
+    (out / "sample.jsonl").write_bytes(b"".join(records[::SAMPLED]))
+    budget = {"minutes": arguments.minutes, "precision": arguments.precision}
+    rows = side_by_side(row_of, [(name, out, budget) for name in names])
     set_up()
     seconds = race({name: decoder(out / name) for name in names}, 3, warm_up=1)
     heading = ["model", "parameters", "tokens", "at the start", "trained", "tokens a second"]
