@@ -20,6 +20,7 @@ BERT = "google-bert/bert-base-uncased"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 IMDB_REVIEWS = 1000  # of the test file, to judge by
+TIMED_ROWS = 400
 
 
 def records(source):
@@ -75,6 +76,13 @@ def embedder(data, out):
 CASES = {case.__name__: case for case in (sst2, imdb, bert, reranker, embedder)}
 
 
+def int8_gain(options, out):
+    """Only the speed is wanted, so a few of the rows to learn from stand in for the test."""
+    few = written(out.with_suffix(".jsonl"), islice(records(options["data"]), TIMED_ROWS))
+    model = options["model"]
+    return loopfold.shrink(model, data=few, out=out, int8=True, speedup=1, minutes=1)["speedup"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="with SST-2, imdb and squad in it")
@@ -82,14 +90,14 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--no-folds", action="store_true", help="the control that only drops")
     parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     set_up()
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
         multiple, options = CASES[name](arguments.folder, arguments.out)
-        options |= {"int8": True, "minutes": arguments.minutes}
-        alone = loopfold.shrink(out=arguments.out / f"{name}-int8", speedup=1, **options)
-        speedup = round(multiple * alone["speedup"], 2)
+        speedup = round(multiple * int8_gain(options, arguments.out / f"{name}-int8"), 2)
+        options |= {"int8": True, "minutes": arguments.minutes, "precision": arguments.precision}
         name += "-drops" * arguments.no_folds
         result = loopfold.shrink(
             out=arguments.out / name, speedup=speedup, folds=not arguments.no_folds, **options

@@ -37,6 +37,7 @@ from loopfold import (
     SwitchHead,
     Window,
 )
+from loopfold.config.attention import Heads
 from loopfold.encoders.config import without_decoder
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -118,6 +119,7 @@ def shortcuts(draws=False):
         # An untrained reasoner never settles, so each held-out problem costs it many passes.
         "loopfold.reasoning.sources.VALIDATED": 8,
         "loopfold.reasoning.sources.PLOTTED": 1,
+        "loopfold.training.loop.SAVES": 2,  # each comes with a validation
         "loopfold.encoders.shrink.runtime.MODULES": ["absent"],  # only --int8 then exports
         **({} if draws else {"loopfold.report.charts.Chart.image": lambda *_: b"<svg/>"}),
     }
@@ -276,7 +278,8 @@ def random_encoder_config(seed):
     for stage in config.stages:
         if isinstance(stage.attention, Attention) and draw([False, True]):
             stage = replace(stage, attention=Relative(heads=2, head_size=5))
-        stages.append(replace(stage, pool=draw(["mean", "max", "linear"])))
+        by_attention = ["attention"] * isinstance(stage.attention, Heads)
+        stages.append(replace(stage, pool=draw(["mean", "max", "linear", *by_attention])))
     task = draw([None, "classify", "regress", "tag", "answer", "masked", "replaced"])
     labels = ("a", "b", "c") * (task in ("classify", "tag"))
     encoder = EncoderConfig(

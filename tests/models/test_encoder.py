@@ -9,7 +9,7 @@ from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfi
 from loopfold.config.cost import cost
 from loopfold.config.presets import preset_training
 from loopfold.encoders.config import generator_of
-from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool, encoder_frames
+from loopfold.nn.encoder_fold import AttentionPool, EncoderPool, EncoderUnpool, encoder_frames
 from loopfold.nn.trunk import token_frame
 from tests.support import VOCABULARY, random_ids, randomised
 
@@ -35,6 +35,24 @@ def test_the_rules_of_pooling():
     assert folded(x, 5, separate_cls=False)[::2] == [[5.5, 4, 7], [0, 2, 4]]
     assert folded(x, 4, kind="linear") == folded(x, 4)
     assert folded([10, 1], 2, truncate=True)[0] == [10, 1]
+
+
+def test_an_attention_pool_weights_members_by_what_cls_pays_them():
+    config = ModelConfig(layout="1-1/2", width=6, vocab_size=2, encoder=EncoderConfig())
+    x, mask = torch.randn(1, 7, 6), torch.arange(7)[None] < 4
+    fine, coarse = encoder_frames(config, token_frame(x, mask, None), mask, None, None).values()
+    pool, real = AttentionPool(6, 2, config.encoder, heads=2, size=3), x[0, :4]
+    scores = (pool.key(real) * pool.query(real[0])).view(4, 2, 3).sum(2) / 3**0.5
+    paid = scores.softmax(0).mean(1)[1:3]
+    expected = torch.stack([real[0], paid @ real[1:3] / paid.sum(), real[3], torch.zeros(6)])
+    assert_close(pool(x, fine, coarse, None)[0][0], expected)
+
+
+def test_pooling_by_attention_needs_an_encoder_with_heads():
+    stage = StageConfig(pool="attention", attention=loopfold.Convolution())
+    for encoder, message in ((None, "for encoders"), (EncoderConfig(), "has no heads")):
+        with pytest.raises(LoopfoldError, match=message):
+            ModelConfig(layout="1-1/2-1", width=8, vocab_size=2, stages=stage, encoder=encoder)
 
 
 def small(name="B1-2x2-1H16D1", **encoder):

@@ -1,7 +1,9 @@
 """What a model costs, counted from its config and schedule without building it."""
 
 from dataclasses import dataclass
+from typing import cast
 
+from loopfold.config.attention import Heads
 from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import Reach
@@ -37,6 +39,11 @@ def cost(
                 parameters += ratio * width * width
                 coarse = share if isinstance(step, Pool) else _share(config, step.stride * ratio)
                 macs += ratio * width * width * coarse
+            case Pool(ratio=ratio) if stage.pool == "attention":
+                heads, size = cast(Heads, stage.attention).shape
+                parameters += (2 * width + 1) * heads * size
+                fine = _share(config, step.stride // ratio)
+                macs += heads * width * (2 * size / config.context + fine)
             case Inject() if stage.loop.inject == "linear":
                 macs += 2 * width * width * share
             case Visit():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
+from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.kind import kind_named
 from loopfold.config.layout import StageShape, parse_layout
@@ -120,6 +121,9 @@ class ModelConfig(Record):
         owners = [self.owner(index) for index in range(len(self.stages))]
         return self.shapes[stage].looped or owners.count(owners[stage]) > 1
 
+    def pools(self, stage: int) -> bool:
+        return self.shapes[stage].stride > (self.shapes[stage - 1].stride if stage else 1)
+
     def has_passes(self, stage: int) -> bool:
         return self.shapes[stage].looped and self.stages[stage].loop.order == "abcabc"
 
@@ -187,6 +191,12 @@ class ModelConfig(Record):
             )
             require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
             resolved.append(stage.resolve(self.width, shape.experts, self.encoder is not None))
+            if stage.pool == "attention":
+                require(self.encoder, "pooling by attention looks ahead, so it is for encoders")
+                require(
+                    isinstance(resolved[-1].attention, Heads) or not self.pools(index),
+                    f"{where} cannot pool by attention, since its attention has no heads",
+                )
         return tuple(resolved)
 
 

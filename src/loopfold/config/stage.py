@@ -13,7 +13,7 @@ from loopfold.errors import require
 Injection = Literal["none", "add", "multiply", "linear"]
 Placement = Literal["pre", "post", "peri", "sandwich", "pre-post"]
 NormKind = Literal["rms", "layer"]
-Pooling = Literal["mean", "max", "linear"]
+Pooling = Literal["mean", "max", "linear", "attention"]
 LoopOrder = Literal["abcabc", "aabbcc"]
 LoopCount = Annotated[int, Between(1, MAX_LOOPS)]
 

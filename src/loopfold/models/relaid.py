@@ -36,7 +36,7 @@ def relaid_weights(
         if stage.loop.repeat_scale is not None:
             own["repeat_scales"] = torch.full([len(source.blocks), 2], stage.loop.repeat_scale)
         for name, weight in stages[source.stage].state_dict().items():
-            is_kept = stage.pool == "linear" or not name.startswith("fold.")
+            is_kept = stage.pool in ("linear", "attention") or not name.startswith("fold.")
             if is_kept and not name.startswith("blocks."):
                 own[name] = weight
         weights |= {f"trunk.stages.{index}.{name}": weight for name, weight in own.items()}

@@ -12,6 +12,9 @@ from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
 from loopfold.nn.fold import Pooler, Unpooler
 from loopfold.nn.frame import EncoderFrame, Frame
+from loopfold.nn.layers import Linear
+
+LEAST_ATTENTION = 1e-9  # so that a window which gets none pools to its mean
 
 
 def encoder_frames(
@@ -82,10 +85,7 @@ class EncoderPool(Pooler):
     def forward(
         self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
     ) -> tuple[Tensor, None]:
-        members, counted = _windows(fine, self.ratio, self.rule)
-        counted = counted & fine.mask[:, members] if self.rule.padding == "ignore" else counted
-        counted = counted[..., None]
-        windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
+        windows, counted = self._grouped(x, fine)
         if self.kind == "max":
             return windows.where(counted, -torch.inf).amax(2).where(counted.any(-2), 0), None
         windows = windows.where(counted, 0)
@@ -94,6 +94,38 @@ class EncoderPool(Pooler):
         else:
             sums = self.ratio * linear(windows.flatten(2), self.weight).to(x.dtype)
         return sums / counted.sum(-2).clamp_min(1), None
+
+    def _grouped(self, x: Tensor, fine: EncoderFrame) -> tuple[Tensor, Tensor]:
+        """x as [batch, coarse states, r, width], and which members count."""
+        members, counted = _windows(fine, self.ratio, self.rule)
+        counted = counted & fine.mask[:, members] if self.rule.padding == "ignore" else counted
+        windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
+        return windows, counted[..., None]
+
+
+class AttentionPool(EncoderPool):
+    """Weights a window's members by the attention that the first state pays them."""
+
+    def __init__(self, width: int, ratio: int, rule: EncoderConfig, heads: int, size: int) -> None:
+        super().__init__(width, ratio, "attention", rule)
+        self.heads, self.size = heads, size
+        self.query = Linear(width, heads * size, bias=True)
+        self.key = Linear(width, heads * size)  # a bias would add the same to every score
+
+    def forward(
+        self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
+    ) -> tuple[Tensor, None]:
+        by_head = self.heads, self.size
+        query = self.query(x[:, 0]).unflatten(1, by_head) * self.size**-0.5
+        # Carried back through the key map, so that no other state is projected.
+        query = (query.transpose(0, 1) @ self.key.weight.unflatten(0, by_head)).transpose(0, 1)
+        scores = (query @ x.mT).to(torch.promote_types(x.dtype, torch.float32))
+        scores = scores.where(fine.mask[:, None], torch.finfo(scores.dtype).min)
+        paid = scores.softmax(2).mean(1)[..., None] + LEAST_ATTENTION  # [batch, sequence, 1]
+        (windows, counted), (weights, _) = self._grouped(x, fine), self._grouped(paid, fine)
+        weights = weights * counted
+        weights = weights / weights.sum(2, keepdim=True).clamp_min(LEAST_ATTENTION)
+        return (windows.where(counted, 0) * weights).sum(2).to(x.dtype), None
 
 
 class EncoderUnpool(Unpooler):

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from loopfold.config.attention import Heads
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
 from loopfold.kernels.experts import GradientRelay
@@ -16,7 +17,7 @@ from loopfold.nn.block import Block
 from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.casts import SharedCasts
 from loopfold.nn.copy_gate import CopyGateBlock
-from loopfold.nn.encoder_fold import EncoderPool, EncoderUnpool
+from loopfold.nn.encoder_fold import AttentionPool, EncoderPool, EncoderUnpool
 from loopfold.nn.exits import RowExits, StateExits
 from loopfold.nn.fold import CausalPool, CausalUnpool
 from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
@@ -216,9 +217,13 @@ def _exits(stage: int, frame: Frame, entry: Tensor, call: Call) -> RowExits | St
 
 
 def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
-    sizes = config.width, step.ratio, config.stages[step.stage].pool
+    stage = config.stages[step.stage]
+    sizes = config.width, step.ratio, stage.pool
     if isinstance(step, Unpool):
         return EncoderUnpool(*sizes) if config.encoder else CausalUnpool(*sizes)
+    if config.encoder and stage.pool == "attention":
+        shape = cast(Heads, stage.attention).shape
+        return AttentionPool(config.width, step.ratio, config.encoder, *shape)
     return EncoderPool(*sizes, config.encoder) if config.encoder else CausalPool(*sizes)
 
 

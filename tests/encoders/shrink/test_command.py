@@ -53,11 +53,11 @@ def counted_time(monkeypatch):
 
 @pytest.fixture
 def source(encoder, tmp_path):
-    def build(task="classify", blocks=4):
+    def build(task="classify", blocks=4, **fields):
         trained = loopfold.load(encoder)
-        settings = EncoderConfig(head=HEADS[task], token_types=2)
+        settings, size = EncoderConfig(head=HEADS[task], token_types=2), trained.config.vocab_size
         config = ModelConfig(
-            layout=str(blocks), width=16, vocab_size=trained.config.vocab_size, encoder=settings
+            layout=str(blocks), width=16, vocab_size=size, encoder=settings, **fields
         )
         model = randomised(config, torch.float32)
         model.tokenizer_json = trained.tokenizer_json
@@ -286,13 +286,27 @@ def test_a_search_with_no_time_tries_one_speed_and_says_so(source, texts, tmp_pa
     assert result["speedup"] > 1.2 and "search ran out of time" in result["summary"]
 
 
+def test_a_bert_recovers_with_attention_pools_unless_it_gains_nothing(source, texts, tmp_path):
+    attention = loopfold.Attention(rotary=0, query_key_norm=False, bias=True)
+    bert = loopfold.StageConfig(attention=attention, norm=loopfold.Norm(placement="post"))
+    model = source(blocks=2, stages=bert)
+
+    def pool_after(steps, out, **options):
+        loopfold.shrink(model, data=texts, out=out, layout="2/2", steps=steps, **QUICK | options)
+        return loopfold.load(out).config.stages[0].pool
+
+    assert pool_after(20, tmp_path / "recovered") == "attention"
+    for steps in (1, 2):  # the second goes on from the saved model
+        assert pool_after(steps, tmp_path / "ruined", learning_rate=10.0) == "mean"
+
+
 def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts, tmp_path):
-    model, out = source("regress", blocks=2), tmp_path / "out"
+    model, out = source("regress", blocks=1), tmp_path / "out"
     test = write_csv(
         tmp_path / "test.csv", [("text", "label"), *zip(TEXTS, range(60), strict=False)]
     )
     result = loopfold.shrink(
-        model, data=texts, test=test, out=out, layout="2/2", int8=True, steps=1, **QUICK
+        model, data=texts, test=test, out=out, layout="1/2", int8=True, steps=1, **QUICK
     )
     scores = [loopfold.evaluate(out, data=test, int8=int8)["pearson"] for int8 in (True, False)]
     assert result["pearson"] == pytest.approx(scores[0], abs=1e-9) != scores[1]

@@ -18,7 +18,12 @@ from loopfold.data.files.sources import fingerprint
 from loopfold.encoders.finetune import tuning_recipe
 from loopfold.encoders.opening import pair_tokenizer_of
 from loopfold.encoders.options import Shrink
-from loopfold.encoders.refit import relaid, unfreeze_changed
+from loopfold.encoders.refit import (
+    can_pool_by_attention,
+    relaid,
+    unfreeze_changed,
+    with_attention_pools,
+)
 from loopfold.encoders.relayout import DROPPED, all_plans, own_plan, plans_for
 from loopfold.encoders.shrink.agreement import Agreement
 from loopfold.encoders.shrink.distillation import Distillation
@@ -135,13 +140,15 @@ class _ShrinkJob(Job):
         if self.plan == own_plan(self.config):
             return None
         texts, student, began = self.texts, self._untrained(), time.monotonic()
+        if self.found.get("pool") == "attention":  # it starts behind the mean, and ends ahead
+            student = with_attention_pools(student)
         unfreeze_changed(student, self.teacher, self.plan)
         valid = texts.probe[: max(16, round(VALID_TOKENS / self.row_tokens))]
         agreement, batch_size = Agreement(texts.task, self.spread), self.recipe.batch_size
         objective = Distillation(
             student, self.teacher, agreement, texts.recovery, valid, batch_size, self.options.seed
         )
-        self.untrained_loss = world().broadcast(objective.validate(len(valid))["loss"])
+        self.untrained_loss = world().broadcast(objective.score(self._untrained())["loss"])
         self._restore(student)
         self.seconds += world().broadcast(time.monotonic() - began)
         if self.budget.minutes:
@@ -176,7 +183,8 @@ class _ShrinkJob(Job):
         run = self.run
         if "rest" in run.record:
             require((run.path / WEIGHTS).exists(), f"{run.path} has no {WEIGHTS}; use a new --out")
-            student.load_state_dict(read_model(run.path).state_dict())
+            # If recovery brought no gain, the saved model has mean pools, which have no weights.
+            student.load_state_dict(student.state_dict() | read_model(run.path).state_dict())
             world().on_rank_zero(lambda: None if run.best.exists() else save(student, run.best))
 
     def _untrained(self) -> Encoder:
@@ -212,7 +220,8 @@ class _ShrinkJob(Job):
         ]
         log.info("Of %d layouts, %s is chosen.", len(candidates), chosen.model.config.layout)
         found = {"plan": chosen.plan, "candidates": candidates, "ran_out": search.ran_out}
-        return found | {"seconds": time.monotonic() - began}
+        pool = "attention" if can_pool_by_attention(self.config) else "mean"
+        return found | {"pool": pool, "seconds": time.monotonic() - began}
 
     def _choose(self, search: Search) -> Candidate:
         """Where a speed is out of reach, a limit on the drop still leaves a nearest model."""

@@ -109,10 +109,13 @@ class Distillation(Objective):
         )
         return Loss(torch.stack(of_logits).sum() + of_batch, len(readings), penalty)
 
-    @torch.no_grad()
     def validate(self, micro_batch: int) -> dict[str, float]:
+        return self.score(self.model)
+
+    @torch.no_grad()
+    def score(self, model: Encoder) -> dict[str, float]:
         targets = self.teacher.read(range(-len(self.valid), 0), self.valid)
-        readings = read_examples(self.model, self.valid, 0)
+        readings = read_examples(model, self.valid, 0)
         pairs = list(zip(self.valid, map(_logits, readings), map(_logits, targets), strict=True))
         parts, wholes = zip(*(self.agreement.tally(*pair) for pair in pairs), strict=True)
         loss = sum(float(self.agreement.loss(*pair)) for pair in pairs) / len(pairs)
