@@ -4,7 +4,9 @@ It takes a checkout of llama.cpp, built for this machine in its folder `build`:
 
     cmake -B build -DGGML_NATIVE=ON && cmake --build build --target llama-bench llama-simple
 
-Its converter needs the package sentencepiece.
+Its converter needs the package sentencepiece. On the Xeon of the published figures, that build
+stops at an illegal instruction in Q8_0. So they are from one with GGML_NATIVE off, and with every
+AVX2 and AVX-512 option on (VNNI, VBMI and BF16), which leaves out AMX.
 """
 
 import json
