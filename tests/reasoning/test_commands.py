@@ -41,7 +41,7 @@ def train(tmp_path):
 def test_short_problems_teach_long_ones_which_take_more_passes(reasoner):
     result = loopfold.evaluate(reasoner, lengths=[8, 20], problems=20)
     passes = result["passes_by_length"]
-    assert result["accuracy"] > 0.9 and passes["20"] > passes["8"] + 5
+    assert result["accuracy"] > 0.9 and passes["20"] > 1.5 * passes["8"]
     assert loopfold.evaluate(reasoner, lengths=[20], problems=20, loops=5)["accuracy"] < 0.8
 
 

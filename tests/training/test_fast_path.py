@@ -128,6 +128,8 @@ def test_inductor_compiles_each_block_whole_and_once_and_gives_the_eager_loss(mo
     counters.clear()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # scalar code builds sooner
+    # Muon in bfloat16 would magnify the two paths' rounding.
+    monkeypatch.setattr("loopfold.training.update.has_bfloat16", lambda device: False)
     assert losses(compiles=True) == pytest.approx(losses(compiles=False), rel=1e-4)
     assert counters["stats"]["unique_graphs"] == 3  # two kinds of block, and the loss
 

@@ -114,13 +114,13 @@ def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
         records = [{"question": text, "choices": ["a letter", "Zoë", "boats"]} for text in TEXTS]
     data, out = write_jsonl(tmp_path / "data.jsonl", records), tmp_path / "small"
     layout = "1-1/2-1" if task in ("tag", "answer") else "1-2/2"
-    losses, validate = [], distillation.Distillation.validate
+    losses, score = [], distillation.Distillation.score
 
-    def noting(self, rows):
-        losses.append(validate(self, rows))
+    def noting(self, model):
+        losses.append(score(self, model))
         return losses[-1]
 
-    with mock.patch.object(distillation.Distillation, "validate", noting):
+    with mock.patch.object(distillation.Distillation, "score", noting):
         result = loopfold.shrink(
             source(task), data=data, out=out, layout=layout, steps=30, save_every=30, **QUICK
         )
@@ -301,12 +301,12 @@ def test_a_bert_recovers_with_attention_pools_unless_it_gains_nothing(source, te
 
 
 def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts, tmp_path):
-    model, out = source("regress", blocks=1), tmp_path / "out"
+    model, out = source("regress", blocks=2), tmp_path / "out"
     test = write_csv(
         tmp_path / "test.csv", [("text", "label"), *zip(TEXTS, range(60), strict=False)]
     )
     result = loopfold.shrink(
-        model, data=texts, test=test, out=out, layout="1/2", int8=True, steps=1, **QUICK
+        model, data=texts, test=test, out=out, layout="2/2", int8=True, steps=1, **QUICK
     )
     scores = [loopfold.evaluate(out, data=test, int8=int8)["pearson"] for int8 in (True, False)]
     assert result["pearson"] == pytest.approx(scores[0], abs=1e-9) != scores[1]
