@@ -13,6 +13,7 @@ from loopfold.kernels import portable
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import gradients_of, needs_definition
 from loopfold.kernels.gpu.support import uses_triton
+from loopfold.kernels.operators import define
 from loopfold.kernels.portable import Gradients, Operands
 from loopfold.kernels.reference import by_every_expert, is_gated
 
@@ -159,15 +160,20 @@ def _differentiate(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | N
 
 
 _OPERANDS = "Tensor x, Tensor chosen, Tensor gates, Tensor first, Tensor? second"
-torch.library.define("loopfold::experts", f"({_OPERANDS}, SymInt rows) -> (Tensor, Tensor)")
-torch.library.impl("loopfold::experts", "default", _forward)
-torch.library.register_fake("loopfold::experts", _outputs)
-torch.library.register_autograd("loopfold::experts", _differentiate, setup_context=_save)
-torch.library.define(
-    "loopfold::experts_backward", f"(Tensor grad_y, {_OPERANDS}, Tensor hidden) -> Tensor[]"
+define(
+    "experts",
+    f"({_OPERANDS}, SymInt rows) -> (Tensor, Tensor)",
+    _forward,
+    _outputs,
+    _differentiate,
+    _save,
 )
-torch.library.impl("loopfold::experts_backward", "default", _backward)
-torch.library.register_fake("loopfold::experts_backward", _backward_outputs)
+define(
+    "experts_backward",
+    f"(Tensor grad_y, {_OPERANDS}, Tensor hidden) -> Tensor[]",
+    _backward,
+    _backward_outputs,
+)
 
 
 def _flops(x: Any, chosen: Any, gates: Any, first: Any, second: Any, rows: int, **_: Any) -> int:

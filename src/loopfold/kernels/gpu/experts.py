@@ -16,6 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 from loopfold.kernels import reference
 from loopfold.kernels.gpu import launches
 from loopfold.kernels.gpu.launches import RoutePlan
+from loopfold.kernels.operators import define
 
 FEW_ROUTES = 32  # as in decoding; copying their experts' weights is quicker than sorting them
 
@@ -73,35 +74,28 @@ def _weight_gradient_backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None,
     return for_x, routed(x, weights, *plan, grad.shape[0]), None, None, None
 
 
-def _define(name: str, schema: str, function: Any, fake: Any, backward: Any = None) -> None:
-    torch.library.define(f"loopfold::{name}", schema)
-    torch.library.impl(f"loopfold::{name}", "default", function)
-    torch.library.register_fake(f"loopfold::{name}", fake)
-    if backward:
-        torch.library.register_autograd(f"loopfold::{name}", backward, setup_context=_save)
-
-
 _PLAN = "Tensor order, Tensor bounds, Tensor tiles"
-_define(
+define(
     "top_k",
     "(Tensor scores, SymInt active) -> Tensor",
     launches.top_k,
     lambda scores, active: scores.new_empty(scores.shape[0], active, dtype=torch.long),
 )
-_define(
+define(
     "plan",
     "(Tensor chosen, SymInt experts) -> (Tensor, Tensor, Tensor)",
     lambda chosen, experts: tuple(launches.plan(chosen, experts)),
     lambda chosen, experts: tuple(launches.empty_plan(chosen, experts)),
 )
-_define(
+define(
     "routed",
     f"(Tensor x, Tensor weights, {_PLAN}, SymInt rows) -> Tensor",
     _routed,
     lambda x, weights, order, bounds, tiles, rows: x.new_empty(rows, weights.shape[2]),
     _routed_backward,
+    _save,
 )
-_define(
+define(
     "weight_gradient",
     f"(Tensor x, Tensor grad, {_PLAN}) -> Tensor",
     _weight_gradient,
@@ -109,6 +103,7 @@ _define(
         bounds.shape[0] - 1, x.shape[1], grad.shape[1]
     ),
     _weight_gradient_backward,
+    _save,
 )
 register_flop_formula(torch.ops.loopfold.routed)(
     lambda x, weights, order, *_, **__: 2 * order[0] * weights[1] * weights[2]
