@@ -17,7 +17,7 @@ RUNS = {  # task, dims, minutes
     "noisy-linear": ("noisy-linear", 20, 2),
     "sparse-linear": ("sparse-linear", 20, 4),
     "relu-network": ("relu-network", 20, 3),
-    "decision-tree": ("decision-tree", 20, 5),
+    "decision-tree": ("decision-tree", 20, 60),
     "linear-20": ("linear", 20, 10),
 }
 

@@ -78,10 +78,13 @@ def tuned_learner(
 
 
 def tuned_recipe(prompt: Prompt, symmetric: bool) -> Recipe:
-    """Gradients are noisier on trees, and far noisier with free weights, so the rate is lower."""
-    tied_rate = 0.01 if prompt.task == TREES else 0.02
+    """Gradients are far noisier on trees, and with free weights, so the rate is lower there.
+
+    With a higher rate or a smaller batch, a learner of trees stays on a plateau for most of a run.
+    """
+    is_trees = prompt.task == TREES
     return replace(
         RECIPE,
-        learning_rate=tied_rate if symmetric else 0.004,
-        batch_size=min(64, max(16, 704 // prompt.context // 8 * 8)),
+        learning_rate=0.02 if symmetric and not is_trees else 0.004,
+        batch_size=min(64, max(32 if is_trees else 16, 704 // prompt.context // 8 * 8)),
     )

@@ -21,8 +21,8 @@ class TrainICL(SetOptions, NewRunOptions, FileOptions):
 
     defaults = vars(RECIPE) | {
         "layout": "one looped block",
-        "learning_rate": "0.02, 0.01 for trees, and 0.004 if not symmetric",
-        "batch_size": "16 to 64, by the prompts' length",
+        "learning_rate": "0.02; 0.004 for trees, or if not symmetric",
+        "batch_size": "16 to 64, by the prompts' length; 32 or more for trees",
     }
 
     task: TaskName | None = option(
