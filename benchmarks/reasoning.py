@@ -51,7 +51,7 @@ CASES = {
     "reversed-lookup": Case("reversed-lookup", 5, 2.5, (5, 10, 40)),
     "copy": Case("copy", 19, 1, (19, 30)),
     "addition": Case("addition", 19, 2, (19, 30)),
-    "arithmetic": Case("arithmetic", 5, 60, (5, 7, 8)),
+    "arithmetic": Case("arithmetic", 5, 12, (5, 7, 8)),
     "listops": Case("listops", 5, 60, (5, 7, 8)),
 }
 
@@ -151,12 +151,12 @@ def draw(scores, case, path):
     axes = figure.subplots()
     axes.axvspan(0, case.max_length, color="0.92")
     axes.text(case.max_length / 2, 0.03, "trained", ha="center", color="0.35", size=9)
-    for label, runs in scores.items():
-        axes.plot(case.lengths, medians(runs, case.lengths), "o-", label=label)
-    axes.set(xlabel=f"length of a {case.task} problem", ylabel="exact match", xticks=case.lengths)
+    for (label, runs), style in zip(scores.items(), ("o-", "x--"), strict=True):
+        axes.plot(case.lengths, medians(runs, case.lengths), style, label=label)
+    axes.set(xlabel=f"{case.task}: length of a problem", ylabel="exact match", xticks=case.lengths)
     axes.set(xlim=(0, None), ylim=(0, 1.05))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=110)
 
 

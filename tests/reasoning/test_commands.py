@@ -2,10 +2,13 @@ import json
 from random import Random
 
 import pytest
+import torch
 
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
+from loopfold.reasoning.options import TrainReasoning
+from loopfold.reasoning.train import ReasoningJob
 from tests.support import write_csv, write_jsonl, write_workbook
 
 QUICK = {"steps": 2, "width": 16, "batch_size": 4}
@@ -85,6 +88,34 @@ def test_a_generator_of_ones_own_is_needed_again_to_score(train, tmp_path):
     assert loopfold.evaluate(tmp_path / "run", task=sums, lengths=[9], problems=4)["problems"] == 4
     with pytest.raises(LoopfoldError, match="give it again in --task"):
         loopfold.evaluate(tmp_path / "run")
+
+
+@pytest.mark.parametrize("options", [{"task": "arithmetic"}, {"task": "copy", "nested": True}])
+def test_a_nested_answer_starts_at_the_last_symbol_of_the_prompt(options, train, tmp_path):
+    train(max_length=4, layout="1x1", two_sided=False, **options)
+    model = loopfold.load(tmp_path / "run")
+    assert model.config.stages[0].copy_gate and model.head.weight is model.input.embedding.weight
+    # The third id of each row stands where the separator would.
+    first, other_separator, other_symbol = model(
+        torch.tensor([[0, 1, 2], [0, 1, 3], [0, 0, 2]])
+    ).logits[:, 2]
+    torch.testing.assert_close(first, other_separator)
+    assert not torch.allclose(first, other_symbol)
+
+
+def test_steps_that_share_a_draw_of_expressions_take_it_from_short_to_long():
+    job = ReasoningJob(TrainReasoning(task="listops", max_length=2, batch_size=8, out="unused"))
+    objective = job.objective()
+    batches = [objective.batch(step, range(8)).ids for step in range(4)]
+    sizes = [size for ids in batches for size in (ids >= 0).sum(1).tolist()]
+    assert sizes == sorted(sizes) and batches[0].shape[1] < batches[3].shape[1]
+    assert torch.equal(job.objective().batch(3, range(6, 8)).ids, batches[3][6:])
+
+
+def test_an_expression_may_go_without_the_copy_gate(train, tmp_path):
+    train(task="listops", max_length=2, layout="1x1", copy_gate=False)
+    (stage,) = loopfold.load(tmp_path / "run").config.stages
+    assert (stage.copy_gate, stage.loop.inject) == (None, "add")
 
 
 @pytest.mark.parametrize("task", ["copy", "addition", "listops"])

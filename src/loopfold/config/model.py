@@ -54,7 +54,7 @@ class ModelConfig(Record):
     learned_positions: bool = False
     digit_positions: DigitPositions | None = None
     head_bias: bool = False
-    tied_head: bool = False  # a language model's head is its embeddings
+    tied_head: bool = False  # the head of a language model or a reasoner is its embeddings
     init: Init = "zero-output"
     start_token: int | None = None  # goes before a prompt that is given as text
     prefix_token: int | None = None  # stands for an empty context, if the start token does not

@@ -24,6 +24,7 @@ class Problems(Record):
     # The answer to a prompt of n symbols has room for slots + n × slots_per_symbol.
     slots: Annotated[float, Between(-MAX_TOKENS, MAX_TOKENS)] = 1.0
     slots_per_symbol: Weight = 0.0
+    nested: bool = False  # the answer starts one place sooner, at the prompt's closing bracket
 
     def check(self) -> None:
         require_range("the number of symbols", len(self.symbols), 1, MAX_SYMBOLS)

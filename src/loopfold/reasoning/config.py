@@ -21,7 +21,6 @@ class ReasonerKind(ModelKind):
         size = config.problems.vocab_size
         require(config.vocab_size == size, f"these symbols need a vocab_size of {size}")
         require(not (config.encoder and config.encoder.head), "a reasoner has a head of its own")
-        require(not config.tied_head, "a reasoner's head cannot be tied")
         config.require_full_length_output("a reasoner")
 
     def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:

@@ -17,7 +17,7 @@ from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.language import LanguageOutput
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Gated, Halting, Settling
-from loopfold.nn.layers import Linear
+from loopfold.nn.layers import Linear, TiedLinear
 from loopfold.nn.stage import Discarded, Stage, Trace
 from loopfold.nn.trunk import Trunk
 from loopfold.reasoning.symbols import Problem, clean, joined, require_size, split
@@ -50,7 +50,11 @@ class Reasoner(Model):
         self.looped = [n for n in range(len(config.stages)) if config.has_passes(n)]
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
-        self.head = Linear(config.width, config.vocab_size, config.head_bias)
+        self.head = (
+            TiedLinear(self.input.embedding, config.head_bias)
+            if config.tied_head
+            else Linear(config.width, config.vocab_size, config.head_bias)
+        )
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, loops: Loops = None
@@ -104,7 +108,11 @@ class Reasoner(Model):
         return LIMIT_FACTOR * math.ceil(usual) + LIMIT_SPARE
 
     def to_read(self, hidden: Tensor) -> Tensor:
-        """With both sides in view, a chain may as well end on the left, so that is read too."""
+        """What the head reads, with the answer at the separator and the blanks."""
+        if self.problems.nested:
+            # The whole's value then lies where a part's does, so one rule serves at every depth.
+            return hidden.roll(1, 1)
+        # With both sides in view, a chain may as well end on the left, so that is read too.
         return hidden + hidden[:, :1] if self.config.encoder else hidden
 
     def answers(self, hidden: Tensor, room: int) -> list[str]:

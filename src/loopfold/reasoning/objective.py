@@ -21,7 +21,7 @@ from loopfold.nn.halting import Watching
 from loopfold.reasoning.figures import length_figures
 from loopfold.reasoning.model import Reasoner, matches
 from loopfold.reasoning.sources import FileSource, TaskSource
-from loopfold.reasoning.symbols import Problem
+from loopfold.reasoning.symbols import Problem, split
 from loopfold.training.distributed.group import world
 from loopfold.training.objective import Loss, Objective
 from loopfold.training.pass_loss import loss_of_passes
@@ -30,8 +30,17 @@ PROBE_EVERY, PROBED = 20, 32  # steps and problems
 MASTERED = 0.4  # the loss of an answer at which lengths go up
 FORCED = 0.5, 0.8  # the shares of the budget between which lengths go up in any case
 LEVELS = 16  # the most rises; with more lengths than that, each brings several
-SPARE_PASSES = 1, 6  # the fewest and the most, beyond what a problem's length earns
-SETTLE = 1.0  # the weight of a penalty on how far the last pass moves the state
+SORTED_STEPS = 4  # that share one draw of nested problems
+
+
+class Calming(NamedTuple):
+    """How training makes the answer a fixed point."""
+
+    spare_passes: tuple[int, int]  # the fewest and the most, beyond what a problem's length earns
+    penalty: float  # the weight of how far the last pass moves the state
+
+
+FIRM, GENTLE = Calming((1, 6), 1.0), Calming((0, 3), 0.1)
 
 
 class ProblemBatch(NamedTuple):
@@ -56,6 +65,8 @@ class Answering(Objective):
     ) -> None:
         super().__init__(model, batch_size, seed)
         self.source, self.reached = source, 2  # how many of the lengths are drawn
+        self.calming = GENTLE if model.problems.nested else FIRM
+        self._sorted: dict[tuple[int, int], list[Problem]] = {}  # only the latest draw
 
     @property
     def drawn(self) -> Sequence[int]:
@@ -76,7 +87,8 @@ class Answering(Objective):
             self.reached += math.ceil(lengths / LEVELS)
 
     def _probe(self, step: int) -> float:
-        batch = self._of_length(self.drawn[-1], SPARE_PASSES[1], step, range(PROBED))
+        length, spare = self.drawn[-1], max(self.calming.spare_passes)
+        batch = self._padded(self._draw(length, step, range(PROBED)), length, spare)
         batch = tree_map_only(Tensor, lambda part: part.to(self.model.device), batch)
         with evaluating(self):
             return float(self.forward(batch).total) / PROBED
@@ -86,13 +98,29 @@ class Answering(Objective):
 
     def batch(self, step: int, indices: range) -> ProblemBatch:
         rng = Random(mix(self.seed, step))
-        return self._of_length(rng.choice(self.drawn), rng.randint(*SPARE_PASSES), step, indices)
+        length, spare = rng.choice(self.drawn), rng.randint(*self.calming.spare_passes)
+        if self.model.problems.nested:
+            length, problems = self._of_like_size(step)
+            return self._padded([problems[n] for n in indices], length, spare)
+        return self._padded(self._draw(length, step, indices), length, spare)
 
-    def _of_length(self, length: int, spare: int, step: int, indices: range) -> ProblemBatch:
+    def _draw(self, length: int, step: int, indices: range) -> list[Problem]:
+        return [self.source.draw(length, Random(mix(self.seed, step, n))) for n in indices]
+
+    def _of_like_size(self, step: int) -> tuple[int, list[Problem]]:
+        """Expressions of one depth differ in size, so to save padding steps share a sorted draw."""
+        (group, part), size = divmod(step, SORTED_STEPS), self.batch_size
+        length, unit = Random(mix(self.seed, group)).choice(self.drawn), self.model.problems.unit
+        if (group, length) not in self._sorted:
+            drawn = self._draw(length, group, range(SORTED_STEPS * size))
+            drawn.sort(key=lambda problem: len(split(problem.prompt, unit)))
+            self._sorted = {(group, length): drawn}
+        return length, self._sorted[group, length][part * size : (part + 1) * size]
+
+    def _padded(self, problems: Sequence[Problem], length: int, spare: int) -> ProblemBatch:
         model = self.model
         share = length / model.problems.max_length
         loops = tuple(math.ceil(n * share) + spare for n in loop_counts(model.config, None))
-        problems = (self.source.draw(length, Random(mix(self.seed, step, n))) for n in indices)
         inputs, answers = zip(*map(self._encode, problems), strict=True)
         ids = pad_sequence([torch.tensor(row) for row in inputs], True, -1)
         ends = [n * ids.shape[1] + len(row) for n, row in enumerate(inputs)]
@@ -124,7 +152,8 @@ class Answering(Objective):
         hidden, aux_loss = model.trunk(embedded, batch.mask, loops=batch.loops, halting=halting)
         logits = model.head(model.to_read(hidden).flatten(0, 1)[batch.places])
         if len(states) > 1:
-            aux_loss = aux_loss + SETTLE * _movement(states[-2], states[-1], batch.mask)
+            moved = _movement(states[-2], states[-1], batch.mask)
+            aux_loss = aux_loss + self.calming.penalty * moved
         return Loss(
             F.cross_entropy(logits, batch.targets, reduction="sum"), count, aux_loss * count
         )

@@ -35,6 +35,7 @@ class TrainReasoning(ModelOptions, RunOptions, FileOptions):
     )
     two_sided: bool | None = option("Let tokens see later ones.", unset="by the task")
     digit_positions: bool | None = option("Mark each digit's place.", unset="by the task")
+    nested: bool | None = option("Suit the model to expressions in brackets.", unset="by the task")
 
     def check(self) -> None:
         super().check()

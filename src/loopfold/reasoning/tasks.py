@@ -131,6 +131,7 @@ class BuiltIn(NamedTuple):
     passes_per_length: float = 1
     two_sided: bool = False
     digit_positions: bool = False
+    nested: bool = False
 
 
 TASKS = {
@@ -139,6 +140,6 @@ TASKS = {
     "reversed-lookup": BuiltIn(reversed_lookup, two_sided=True),
     "copy": BuiltIn(copy, 19, 600, 0.1, digit_positions=True),
     "addition": BuiltIn(addition, 19, passes_per_length=0.2, two_sided=True, digit_positions=True),
-    "arithmetic": BuiltIn(arithmetic, 5, 12, 2, two_sided=True),
-    "listops": BuiltIn(listops, 5, 9, 2, two_sided=True),
+    "arithmetic": BuiltIn(arithmetic, 5, 12, 2, two_sided=True, nested=True),
+    "listops": BuiltIn(listops, 5, 9, 2, two_sided=True, nested=True),
 }

@@ -61,21 +61,23 @@ class ReasoningJob(Job):
         traits = self.traits._replace(
             **{
                 name: getattr(given, name)
-                for name in ("two_sided", "digit_positions")
+                for name in ("two_sided", "digit_positions", "nested")
                 if getattr(given, name) is not None
             }
         )
         layout = given.layout or f"1x{math.ceil(traits.passes_per_length * problems.max_length)}"
-        injects = "x" in layout.lower() and not given.copy_gate
+        gated = traits.nested if given.copy_gate is None else given.copy_gate
+        injects = "x" in layout.lower() and not gated
         options = replace(
             given,
+            copy_gate=gated or None,
             attention=given.attention or "stick-breaking",
             heads=given.heads or (None if given.attention == "convolution" else HEADS),
             inject=given.inject or ("add" if injects else None),
         )
         config = from_layout(layout, options, given.width or WIDTH, problems.vocab_size)
         stages = tuple(
-            replace(stage, loop=replace(stage.loop, norm=shape.looped and not given.copy_gate))
+            replace(stage, loop=replace(stage.loop, norm=shape.looped and not gated))
             for stage, shape in zip(config.stages, config.shapes, strict=True)
         )
         if traits.two_sided and traits.digit_positions:
@@ -84,7 +86,8 @@ class ReasoningJob(Job):
         both_ways = EncoderConfig(separate_cls=False, query_only=False)
         config = override(
             config,
-            problems=problems,
+            problems=replace(problems, nested=traits.nested),
+            tied_head=traits.nested,
             stages=stages,
             context=traits.two_sided + prompt + problems.room(prompt),
             encoder=both_ways if traits.two_sided else None,
