@@ -2,8 +2,9 @@
 
 Each run gives `train icl` only the task, the dimensions and the minutes. Defaults were tuned on
 other prompts, but those for trees were chosen after a poor score on these. The published figures
-have dense layers on torch's BLAS. The paper's are read from its plots, to about 0.02. Its model has
-847,873 parameters, and ours 131,841 in 20 dimensions.
+have dense layers on torch's BLAS, except that for trees, which is from one thread. The paper's are
+read from its plots, to about 0.02. Its model has 847,873 parameters, and ours 131,841 in 20
+dimensions.
 """
 
 import argparse

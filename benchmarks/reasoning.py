@@ -51,7 +51,7 @@ CASES = {
     "reversed-lookup": Case("reversed-lookup", 5, 2.5, (5, 10, 40)),
     "copy": Case("copy", 19, 1, (19, 30)),
     "addition": Case("addition", 19, 2, (19, 30)),
-    "arithmetic": Case("arithmetic", 5, 12, (5, 7, 8)),
+    "arithmetic": Case("arithmetic", 5, 20, (5, 7, 8)),
     "listops": Case("listops", 5, 60, (5, 7, 8)),
 }
 
@@ -156,7 +156,7 @@ def draw(scores, case, path):
     axes.set(xlabel=f"{case.task}: length of a problem", ylabel="exact match", xticks=case.lengths)
     axes.set(xlim=(0, None), ylim=(0, 1.05))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    figure.legend(frameon=False, loc="outside upper right", ncols=2)
     figure.savefig(path, dpi=110)
 
 
