@@ -101,6 +101,19 @@ def test_each_variant_trains(options, layout, inject, window, tmp_path):
     assert math.isfinite(result["error"])
 
 
+@pytest.mark.parametrize(
+    ("begun", "expected"),
+    [({}, (0.004, 32)), ({"learning_rate": 0.01, "batch_size": 16}, (0.01, 16))],
+    ids=["new", "release 1"],
+)
+def test_a_run_on_trees_resumes_with_the_defaults_that_it_began_with(begun, expected, tmp_path):
+    options = {"task": "decision-tree", "dims": 2, "examples": 40, "out": tmp_path, "loops": 2}
+    loopfold.train_icl(steps=1, **options, **begun)
+    assert loopfold.train_icl(steps=2, **options)["steps"] == 2
+    recipe = json.loads((tmp_path / "run.json").read_text())["settings"]["recipe"]
+    assert (recipe["learning_rate"], recipe["batch_size"]) == expected
+
+
 def test_a_users_function_class(tmp_path):
     def constant(xs):
         return 100 * torch.randn(len(xs), 1).expand(xs.shape[:2])

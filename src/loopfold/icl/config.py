@@ -1,7 +1,8 @@
 """The in-context learner as a kind of model, and our own learner, curriculum and recipe."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from loopfold.config.attention import Attention
 from loopfold.config.feed_forward import MLP
@@ -77,14 +78,14 @@ def tuned_learner(
     return learner_config(prompt, layout, width, attention, feed_forward, loop)
 
 
-def tuned_recipe(prompt: Prompt, symmetric: bool) -> Recipe:
+def tuned_recipe(prompt: Prompt, symmetric: bool, stored: Mapping[str, Any] = {}) -> Recipe:
     """Gradients are far noisier on trees, and with free weights, so the rate is lower there.
 
-    With a higher rate or a smaller batch, a learner of trees stays on a plateau for most of a run.
+    `stored` is the recipe of the run that is to resume, if there is one.
     """
-    is_trees = prompt.task == TREES
-    return replace(
-        RECIPE,
-        learning_rate=0.02 if symmetric and not is_trees else 0.004,
-        batch_size=min(64, max(32 if is_trees else 16, 704 // prompt.context // 8 * 8)),
-    )
+    rate, rows = 0.02 if symmetric else 0.004, min(64, max(16, 704 // prompt.context // 8 * 8))
+    if prompt.task == TREES:
+        # Release 1's rate and batch keep a long run on a plateau, but its runs resume with them.
+        rate = 0.01 if symmetric and stored.get("learning_rate") == 0.01 else 0.004
+        rows = rows if stored.get("batch_size") == rows else max(32, rows)
+    return replace(RECIPE, learning_rate=rate, batch_size=rows)

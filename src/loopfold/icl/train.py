@@ -43,7 +43,8 @@ class InContextJob(Job):
         self.task, self.prompt = task_and_prompt(options)
         self.config, self.curriculum = model_and_curriculum(options, self.prompt)
         symmetric, name = self.curriculum.symmetric, options.preset
-        default = preset_training(name)[0] if name else tuned_recipe(self.prompt, symmetric)
+        stored = RunFolder(options.out).record.get("settings", {}).get("recipe", {})
+        default = preset_training(name)[0] if name else tuned_recipe(self.prompt, symmetric, stored)
         self.recipe = self.with_flags(default)
         self.choices = {"symmetric": symmetric, "curriculum": self.curriculum.curriculum}
         self.files, self.held_out = _tables(options)
