@@ -15,7 +15,7 @@ from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding import fused_cpu
 from loopfold.nn.decoding.generation import OnToken, continue_rows
-from loopfold.nn.layers import Linear, TiedLinear, init_like_bert
+from loopfold.nn.layers import build_head, init_like_bert
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
@@ -35,11 +35,9 @@ class LanguageModel(Model):
         self.config = config
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
-        self.head: Linear | TiedLinear
-        if config.tied_head:
-            self.head = TiedLinear(self.input.embedding, config.head_bias)
-        else:
-            self.head = Linear(config.width, config.vocab_size, config.head_bias)
+        self.head = build_head(
+            self.input.embedding, config.width, config.tied_head, config.head_bias
+        )
         for weight in self.head.parameters():
             nn.init.uniform_(weight, -(config.width**-0.5), config.width**-0.5)
         if config.init == "bert":

@@ -63,6 +63,11 @@ class TiedLinear(nn.Module):
         return linear(x, self.weight, self.bias)
 
 
+def build_head(embedding: nn.Embedding, width: int, tied: bool, bias: bool) -> Linear | TiedLinear:
+    """Gives a logit for each token of `embedding`."""
+    return TiedLinear(embedding, bias) if tied else Linear(width, embedding.num_embeddings, bias)
+
+
 def init_like_gpt2(block: nn.Module, count: int) -> None:
     """Draws the dense matrices of one of `count` blocks again, with GPT-2's fixed deviations."""
     for name, module in block.named_modules():

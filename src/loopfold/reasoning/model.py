@@ -17,7 +17,7 @@ from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.language import LanguageOutput
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Gated, Halting, Settling
-from loopfold.nn.layers import Linear, TiedLinear
+from loopfold.nn.layers import build_head
 from loopfold.nn.stage import Discarded, Stage, Trace
 from loopfold.nn.trunk import Trunk
 from loopfold.reasoning.symbols import Problem, clean, joined, require_size, split
@@ -50,10 +50,8 @@ class Reasoner(Model):
         self.looped = [n for n in range(len(config.stages)) if config.has_passes(n)]
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
-        self.head = (
-            TiedLinear(self.input.embedding, config.head_bias)
-            if config.tied_head
-            else Linear(config.width, config.vocab_size, config.head_bias)
+        self.head = build_head(
+            self.input.embedding, config.width, config.tied_head, config.head_bias
         )
 
     def forward(

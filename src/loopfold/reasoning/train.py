@@ -70,7 +70,7 @@ class ReasoningJob(Job):
         injects = "x" in layout.lower() and not gated
         options = replace(
             given,
-            copy_gate=gated or None,
+            copy_gate=gated,
             attention=given.attention or "stick-breaking",
             heads=given.heads or (None if given.attention == "convolution" else HEADS),
             inject=given.inject or ("add" if injects else None),
