@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.text.tokenizer import given_tokenizer
+from loopfold.language.job import LanguageJob
+from loopfold.language.options import TrainLM
 from tests.support import TINY, prose
 
 
@@ -82,3 +85,25 @@ def test_the_default_model_takes_overrides_and_its_command_spells_it_out(book, t
     assert (first.attention.kind, second.attention.experts) == ("convolution", 1)
     assert (second.feed_forward.active, second.feed_forward.experts) == (3, 6)
     assert "--layout 1e-2e --width 64" in (tmp_path / "run.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "expected"),
+    [
+        ({"minutes": 1e-4}, 10, (32_768, 16)),
+        ({"minutes": 1e-4, "set": ["bigrams=0"], "batch_size": 4}, 10, (0, 4)),
+        ({"minutes": 1e-4}, 10**6, (0, 8)),
+        ({"minutes": 1}, 10, (0, 8)),
+        ({"minutes": 1e-4, "layout": "1"}, 10, (0, 8)),
+        ({"steps": 1}, 10, (0, 8)),
+    ],
+    ids=["long", "overridden", "short", "repeats its text", "own layout", "steps"],
+)
+def test_a_long_run_of_the_default_model_has_bigrams(options, least, expected, book, tmp_path):
+    options = TrainLM(data=book, out=tmp_path, context=16, vocab_size=300, **options)
+    job = LanguageJob(options)
+    with mock.patch("loopfold.language.job.LONG_RUN_TOKENS", least):
+        job.size_for(job.sources.mixture(tmp_path / "tokens"), threads=1)
+    assert (job.config.bigrams, job.recipe.batch_size) == expected
+    for again in LanguageJob(options, job.settings()), LanguageJob(job.repeatable_options()):
+        assert (again.config.bigrams, again.recipe.batch_size) == expected

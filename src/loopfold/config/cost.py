@@ -64,11 +64,12 @@ def cost(
 
 
 def _trunk_parameters(config: ModelConfig) -> int:
-    """With any learned positions, and without the folds."""
+    """With any learned positions and bigrams, and without the folds."""
     width = config.width
     total = norm_parameters(config.final_norm, width)
     total += config.context * config.embed_width if config.learned_positions else 0
     total += config.digit_positions.places * config.embed_width if config.digit_positions else 0
+    total += config.bigrams * width
     for stage, shape in zip(config.stages, config.shapes, strict=True):
         total += shape.blocks * stage.block_cost(width).parameters if stage.shares is None else 0
         total += norm_parameters(stage.norm, width) if stage.loop.norm else 0

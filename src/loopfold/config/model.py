@@ -53,6 +53,7 @@ class ModelConfig(Record):
     embed_scale: Weight | None = None  # the square root of the embeddings' width
     learned_positions: bool = False
     digit_positions: DigitPositions | None = None
+    bigrams: SizeOrZero = 0  # rows of a language model's hashed table for pairs of tokens
     head_bias: bool = False
     tied_head: bool = False  # the head of a language model or a reasoner is its embeddings
     init: Init = "zero-output"
@@ -84,6 +85,7 @@ class ModelConfig(Record):
         for stage in self.stages:
             for part in stage.parts:
                 part.check_model(self)
+        require(not self.bigrams or self.kind == "language", "bigrams are for language models")
         if self.separate_documents:
             require(self.kind == "language", "separate_documents is for language models")
             self.require_document_edges()
@@ -102,6 +104,13 @@ class ModelConfig(Record):
     @property
     def embed_width(self) -> int:
         return (self.encoder and self.encoder.embed_width) or self.width
+
+    @property
+    def document_openers(self) -> tuple[int, ...]:
+        """The tokens that no later one reads past."""
+        if not self.separate_documents or self.end_token is None:
+            return ()
+        return self.end_token, *self.stop_tokens
 
     @property
     def has_relative_attention(self) -> bool:

@@ -51,6 +51,11 @@ def _within(value: int, limits: tuple[int, int]) -> int:
     return min(max(value, limits[0]), limits[1])
 
 
+def tokens_within(minutes: float, config: ModelConfig, speed: Speed, processes: int) -> float:
+    macs = 3 * cost(config).macs_per_token  # the backward pass costs double
+    return 60 * minutes * speed.macs_per_second * processes / macs
+
+
 def derive_width(
     build: Callable[[int], ModelConfig],
     budget: Budget,
@@ -60,15 +65,13 @@ def derive_width(
     processes: int = 1,
 ) -> int:
     """The widest model that the budget can train well."""
-    rate = speed.macs_per_second * processes
 
     def affordable(width: int) -> bool:
         config = build(width)
-        macs = cost(config).macs_per_token
         if budget.minutes:
-            tokens = 60 * budget.minutes * rate / (3 * macs)  # the backward pass costs double
+            tokens = tokens_within(budget.minutes, config, speed, processes)
         else:
             tokens = (budget.steps or 0) * batch_size * config.context
-        return min(tokens, MAX_EPOCHS * data_tokens) >= TOKENS_PER_MAC * macs
+        return min(tokens, MAX_EPOCHS * data_tokens) >= TOKENS_PER_MAC * cost(config).macs_per_token
 
     return max(filter(affordable, WIDTHS), default=WIDTHS[0])

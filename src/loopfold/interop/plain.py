@@ -76,6 +76,7 @@ def _lacks(condition: object, what: str) -> None:
 def _require_flat(config: ModelConfig) -> None:
     first = config.stages[0]
     _lacks(any(shape.stride > 1 for shape in config.shapes), "folds")
+    _lacks(config.bigrams, "embeddings of bigrams")
     _lacks(config.digit_positions or config.head_bias, "digit positions or a bias in the head")
     for stage in config.stages:
         loop, (attention, feed_forward) = stage.loop, stage.parts

@@ -28,7 +28,10 @@ THRESHOLDS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.65, 0.8)
 class TrainLM(TextRunOptions):
     """Train a language model."""
 
-    defaults = RECIPE_DEFAULTS | {"layout": "1e-2e with --outer convolution and few experts"}
+    defaults = RECIPE_DEFAULTS | {
+        "layout": "1e-2e with --outer convolution, few experts and, in a long run, bigrams",
+        "batch_size": "8; more on a GPU, and in a long run without --layout",
+    }
 
     init: Path | None = option("A model to go on from, as a folder or a hub name.")
     data: tuple[Path, ...] = option("Text, chats or token files, or folders of them.", ())

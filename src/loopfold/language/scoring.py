@@ -38,9 +38,9 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
 
 def document_starts(config: ModelConfig, ids: Tensor) -> Tensor | None:
     """For each token, the place of the end token that opens its document, or else 0."""
-    if not config.separate_documents or config.end_token is None:
+    if not config.document_openers:
         return None
-    is_end = torch.stack([ids == end for end in (config.end_token, *config.stop_tokens)]).any(0)
+    is_end = torch.stack([ids == end for end in config.document_openers]).any(0)
     places = torch.arange(ids.shape[1], device=ids.device)
     return places.where(is_end, 0).cummax(1).values
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
+from loopfold.nn.bigrams import BigramEmbedding
 from loopfold.nn.cache import Cache
 from loopfold.nn.digits import DigitEmbedding
 from loopfold.nn.frame import take
@@ -25,6 +26,8 @@ class TokenInput(nn.Module):
         self.positions = Positions(config.context, width) if config.learned_positions else None
         digits = config.digit_positions
         self.digits = DigitEmbedding(digits, width) if digits else None
+        rows = config.bigrams
+        self.bigrams = BigramEmbedding(rows, width, config.document_openers) if rows else None
         self.types = Positions(extras.token_types, width) if extras.token_types else None
         self.norm = build_norm(extras.embed_norm, width)
         self.projection = Linear(width, config.width, True) if extras.embed_width else nn.Identity()
@@ -35,6 +38,8 @@ class TokenInput(nn.Module):
         if mask is not None:
             ids = ids.masked_fill(~mask, 0)  # any id may stand under padding
         x = _look_up(self.embedding, ids, "token ids") * self.scale
+        if self.bigrams is not None:
+            x = x + self.bigrams.of(ids, mask, cache) * self.scale
         if self.positions is not None:
             found = self.positions.of(token_frame(x, mask, cache))  # for the real tokens in turn
             x = x + (found if mask is None else take(found, mask.long().cumsum(1) - 1))
