@@ -1,13 +1,15 @@
-"""Where experts and folds pay, as the budget grows. Each part is one `compare --budgets`.
+"""Where experts and folds pay, as the budget grows.
 
 The books are those of `benchmarks.study`. A run has 1, 4 or 16 minutes of one core, and a width
-derived for that budget. Learning rates are bracketed on the tuning books, and every token of the
-validation books is scored. The first layout of a part is its baseline. A part resumes when run
-again, and leaves a report.html in its folder.
+derived for that budget. The greatest budget has three seeds, and the others one. Learning rates are
+bracketed on the tuning text in trials of an eighth of the budget, and every token of the test text
+is scored. The first layout of a part is its baseline. A part resumes when run again, and leaves a
+report.html in its folder.
 
-The part `code` has the standard library of the Python that runs it, split by file. The part
-`shared` matches parameters and tokens, so it has one budget. The part `default` is `train lm` with
-no flags, on both cores.
+The part `folds` reads the standard library of the Python that runs it as bytes, split by file. The
+part `rows` chooses its shapes and row lengths, on the tuning files. The part `shared` matches
+parameters and tokens, so it has one budget. The part `default` is `train lm` with no flags, on both
+cores.
 """
 
 import argparse
@@ -18,10 +20,11 @@ from pathlib import Path
 
 import loopfold
 from benchmarks.study import NARROW, tokens
+from loopfold.commands.compare.ladder import ladder_result
+from loopfold.report.standings import ladder_summary
 
 LOCAL = "outer=convolution"
 SPARSE = f"1e-2e,{LOCAL},attention=dense,recipe.quick_experts=true"
-ROWS = {length: f"context={length},batch-size={4096 // length}" for length in (256, 2048)}
 EXPERTS = [
     f"1-2,{LOCAL}",
     f"{SPARSE},experts=16,ff-active=2,expert-width=64",
@@ -30,50 +33,86 @@ EXPERTS = [
     f"{SPARSE},experts=2,ff-active=2,expert-width=64",
     f"1-2,{LOCAL},feed_forward.hidden=128",
 ]
-# The flat model runs at both row lengths, so that it has the better one.
-FOLDS = [*(f"1-2-1,{LOCAL},{rows}" for rows in ROWS.values()), f"1-4/4-1,{LOCAL},{ROWS[2048]}"]
+# The controls are the folded model without its fold, and the flat model that tuned best.
+FOLDS = {"1-2-1": 512, "1-1-1": 256, "1-2/4-1": 512}
+ROW_LENGTHS = {
+    "1-2-1": (128, 256, 1024),
+    "1-1-1": (256, 512),
+    "1-2/2-1": (256, 1024),
+    "1-2/4-1": (256, 512, 1024),
+    "1-4/4-1": (256, 512, 2048),
+}
 SHARED = ["4", f"2x2e,{NARROW}", "4e,attention-experts=1"]  # the last is the control
-SHARED_STEPS, HELD_OUT_FILES = 1200, 20  # one file in so many is for tuning, and one for testing
+STEP_TOKENS, SHARED_STEPS = 4096, 1200
+HELD_OUT_FILES = 20  # one file in so many is for tuning, and one for testing
+TUNED = {"tune": 3, "tune_share": 0.125, "workers": 2}
 
 
-def compared(layouts, out, **options):
-    return loopfold.compare(layouts, out=out, tune=3, workers=2, **options)["summary"]
+def climb(layouts, out, budgets, seeds, **options):
+    """The ladder has one seed, and its top rung then gets the others."""
+    ladder = loopfold.compare(layouts, out=out, budgets=budgets, seeds=1, **TUNED, **options)
+    *lower, top = ladder["budgets"]
+    top |= loopfold.compare(
+        layouts, out=out / top["folder"], minutes=top["budget"], seeds=seeds, **TUNED, **options
+    )
+    return ladder_summary(ladder_result([*lower, top], "minutes", layouts[0], finished=True))
 
 
-def experts(files, out, **size):
-    return compared(EXPERTS, out, data=files["tokens"], test=files["test"], batch_size=16, **size)
+def books(arguments):
+    store = tokens(arguments.gutenberg, arguments.out)
+    return {"data": store, "test": arguments.gutenberg / "valid.jsonl.gz"}
 
 
-def folds(files, out, **size):
-    text = {name: files[name] for name in ("data", "valid", "test")}
-    return compared(FOLDS, out, tokenizer="bytes", **text, **size)
+def source_code(out):
+    store, parts = out / "code-tokens", ("test", "valid", "data")
+    files = {part: out / f"code-{part}.jsonl" for part in parts}
+    if not (store / "store.json").exists():
+        library = Path(sysconfig.get_path("stdlib"))
+        paths = sorted([*library.glob("*.py"), *library.glob("*/*.py")])
+        paths = [path for path in paths if path.parent.name not in ("test", "site-packages")]
+        lines = {part: [] for part in parts}
+        for number, path in enumerate(paths):
+            line = json.dumps({"text": path.read_text("utf-8")}) + "\n"
+            lines[parts[min(number % HELD_OUT_FILES, 2)]].append(line)
+        for part in parts:
+            files[part].write_text("".join(lines[part]))
+        loopfold.prepare(data=files["data"], valid=files["valid"], tokenizer="bytes", out=store)
+    return {"data": store, "test": files["test"]}
 
 
-def code(files, out, **size):
-    library = Path(sysconfig.get_path("stdlib"))
-    paths = sorted([*library.glob("*.py"), *library.glob("*/*.py")])
-    paths = [path for path in paths if path.parent.name not in ("test", "site-packages")]
-    lines = {"test": [], "valid": [], "data": []}
-    for number, path in enumerate(paths):
-        part = list(lines)[min(number % HELD_OUT_FILES, 2)]
-        lines[part].append(json.dumps({"text": path.read_text("utf-8")}) + "\n")
-    for part, own in lines.items():
-        (out.parent / f"code-{part}.jsonl").write_text("".join(own))
-    return folds({part: out.parent / f"code-{part}.jsonl" for part in lines}, out, **size)
+def in_rows(layout, length):
+    return f"{layout},{LOCAL},context={length},batch-size={STEP_TOKENS // length}"
 
 
-def shared(files, out, seeds, budgets):
-    equal = {"match": "parameters", "steps": SHARED_STEPS, "width": 96, "seeds": seeds}
-    return compared(SHARED, out, data=files["tokens"], test=files["test"], **equal)
+def experts(arguments, out):
+    size = arguments.budgets, arguments.seeds
+    return climb(EXPERTS, out, *size, batch_size=16, **books(arguments))
 
 
-def default(files, out, **_):
-    run = loopfold.train_lm(data=files["tokens"], out=out)
-    score = loopfold.evaluate(out, data=files["test"])["bits_per_byte"]
+def rows(arguments, out):
+    layouts = [in_rows(layout, n) for layout, lengths in ROW_LENGTHS.items() for n in lengths]
+    options = {"data": source_code(arguments.out)["data"], "minutes": 2.5, "width": 128}
+    return loopfold.compare(layouts, out=out, seeds=1, workers=2, **options)["summary"]
+
+
+def folds(arguments, out):
+    layouts = [in_rows(*one) for one in FOLDS.items()]
+    return climb(layouts, out, arguments.budgets, arguments.seeds, **source_code(arguments.out))
+
+
+def shared(arguments, out):
+    equal = {"match": "parameters", "steps": SHARED_STEPS, "width": 96, "seeds": arguments.seeds}
+    return loopfold.compare(SHARED, out=out, **equal, **TUNED, **books(arguments))["summary"]
+
+
+def default(arguments, out):
+    text = books(arguments)
+    run = loopfold.train_lm(data=text["data"], out=out)
+    score = loopfold.evaluate(out, data=text["test"])["bits_per_byte"]
     return f"{run['layout']} at width {run['width']}: {score:.3f} bits per byte"
 
 
-PARTS = {part.__name__: part for part in (experts, folds, code, shared, default)}
+PARTS = {part.__name__: part for part in (experts, rows, folds, shared, default)}
 
 
 def main():
@@ -85,12 +124,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    out, books = arguments.out, arguments.gutenberg
-    files = {"data": out / "train.jsonl", "valid": out / "tuning.jsonl"}
-    files |= {"tokens": tokens(books, out), "test": books / "valid.jsonl.gz"}
+    arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.parts:
-        size = {"budgets": arguments.budgets, "seeds": arguments.seeds}
-        print(PARTS[name](files, out / name, **size), flush=True)
+        print(PARTS[name](arguments, arguments.out / name), flush=True)
 
 
 if __name__ == "__main__":
