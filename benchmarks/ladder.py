@@ -6,10 +6,9 @@ bracketed on the tuning text in trials of an eighth of the budget, and every tok
 is scored. The first layout of a part is its baseline. A part resumes when run again, and leaves a
 report.html in its folder.
 
-The part `folds` reads the standard library of the Python that runs it as bytes, split by file. The
-part `rows` chooses its shapes and row lengths, on the tuning files. The part `shared` matches
-parameters and tokens, so it has one budget. The part `default` is `train lm` with no flags, on both
-cores.
+The part `folds` reads torch's Python source as bytes, split by file. The part `rows` chooses its
+shapes and row lengths on other code, the standard library. The part `shared` matches parameters
+and tokens, so it has one budget. The part `default` is `train lm` with no flags, on both cores.
 """
 
 import argparse
@@ -17,6 +16,8 @@ import json
 import logging
 import sysconfig
 from pathlib import Path
+
+import torch
 
 import loopfold
 from benchmarks.study import NARROW, tokens
@@ -44,7 +45,6 @@ ROW_LENGTHS = {
 }
 SHARED = ["4", f"2x2e,{NARROW}", "4e,attention-experts=1"]  # the last is the control
 STEP_TOKENS, SHARED_STEPS = 4096, 1200
-HELD_OUT_FILES = 20  # one file in so many is for tuning, and one for testing
 TUNED = {"tune": 3, "tune_share": 0.125, "workers": 2}
 
 
@@ -63,21 +63,31 @@ def books(arguments):
     return {"data": store, "test": arguments.gutenberg / "valid.jsonl.gz"}
 
 
-def source_code(out):
-    store, parts = out / "code-tokens", ("test", "valid", "data")
-    files = {part: out / f"code-{part}.jsonl" for part in parts}
+def source_code(library, out):
+    out.mkdir(exist_ok=True)
+    store, parts = out / "tokens", ("test", "valid", "data")
+    files = {part: out / f"{part}.jsonl" for part in parts}
     if not (store / "store.json").exists():
-        library = Path(sysconfig.get_path("stdlib"))
-        paths = sorted([*library.glob("*.py"), *library.glob("*/*.py")])
-        paths = [path for path in paths if path.parent.name not in ("test", "site-packages")]
+        paths, held_out = library()
         lines = {part: [] for part in parts}
-        for number, path in enumerate(paths):
+        for number, path in enumerate(sorted(paths)):
             line = json.dumps({"text": path.read_text("utf-8")}) + "\n"
-            lines[parts[min(number % HELD_OUT_FILES, 2)]].append(line)
+            lines[parts[min(number % held_out, 2)]].append(line)
         for part in parts:
             files[part].write_text("".join(lines[part]))
         loopfold.prepare(data=files["data"], valid=files["valid"], tokenizer="bytes", out=store)
     return {"data": store, "test": files["test"]}
+
+
+def standard_library():
+    """Its files, and of how many files one is for tuning and one for testing."""
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = [*root.glob("*.py"), *root.glob("*/*.py")]
+    return [path for path in paths if path.parent.name not in ("test", "site-packages")], 20
+
+
+def torch_library():
+    return Path(torch.__file__).parent.rglob("*.py"), 50
 
 
 def in_rows(layout, length):
@@ -91,13 +101,15 @@ def experts(arguments, out):
 
 def rows(arguments, out):
     layouts = [in_rows(layout, n) for layout, lengths in ROW_LENGTHS.items() for n in lengths]
-    options = {"data": source_code(arguments.out)["data"], "minutes": 2.5, "width": 128}
+    store = source_code(standard_library, arguments.out / "python")["data"]
+    options = {"data": store, "minutes": 2.5, "width": 128}
     return loopfold.compare(layouts, out=out, seeds=1, workers=2, **options)["summary"]
 
 
 def folds(arguments, out):
     layouts = [in_rows(*one) for one in FOLDS.items()]
-    return climb(layouts, out, arguments.budgets, arguments.seeds, **source_code(arguments.out))
+    text = source_code(torch_library, arguments.out / "torch")
+    return climb(layouts, out, arguments.budgets, arguments.seeds, **text)
 
 
 def shared(arguments, out):
