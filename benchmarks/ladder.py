@@ -21,8 +21,6 @@ import torch
 
 import loopfold
 from benchmarks.study import NARROW, tokens
-from loopfold.commands.compare.ladder import ladder_result
-from loopfold.report.standings import ladder_summary
 
 LOCAL = "outer=convolution"
 SPARSE = f"1e-2e,{LOCAL},attention=dense,recipe.quick_experts=true"
@@ -34,7 +32,7 @@ EXPERTS = [
     f"{SPARSE},experts=2,ff-active=2,expert-width=64",
     f"1-2,{LOCAL},feed_forward.hidden=128",
 ]
-# The controls are the folded model without its fold, and the flat model that tuned best.
+# The controls are the folded model without its fold, which has one seed, and the best flat model.
 FOLDS = {"1-2-1": 512, "1-1-1": 256, "1-2/4-1": 512}
 ROW_LENGTHS = {
     "1-2-1": (128, 256, 1024),
@@ -48,14 +46,14 @@ STEP_TOKENS, SHARED_STEPS = 4096, 1200
 TUNED = {"tune": 3, "tune_share": 0.125, "workers": 2}
 
 
-def climb(layouts, out, budgets, seeds, **options):
-    """The ladder has one seed, and its top rung then gets the others."""
-    ladder = loopfold.compare(layouts, out=out, budgets=budgets, seeds=1, **TUNED, **options)
-    *lower, top = ladder["budgets"]
-    top |= loopfold.compare(
-        layouts, out=out / top["folder"], minutes=top["budget"], seeds=seeds, **TUNED, **options
-    )
-    return ladder_summary(ladder_result([*lower, top], "minutes", layouts[0], finished=True))
+def climb(layouts, finalists, arguments, out, **options):
+    """The ladder has one seed, and on its top rung the finalists then get the others."""
+    options |= TUNED
+    ladder = loopfold.compare(layouts, out=out, budgets=arguments.budgets, seeds=1, **options)
+    top = ladder["budgets"][-1]
+    options |= {"minutes": top["budget"], "seeds": arguments.seeds}
+    final = loopfold.compare(finalists, out=out / top["folder"], **options)
+    return f"{ladder['summary']}\n\n{final['summary']}"
 
 
 def books(arguments):
@@ -95,8 +93,7 @@ def in_rows(layout, length):
 
 
 def experts(arguments, out):
-    size = arguments.budgets, arguments.seeds
-    return climb(EXPERTS, out, *size, batch_size=16, **books(arguments))
+    return climb(EXPERTS, EXPERTS, arguments, out, batch_size=16, **books(arguments))
 
 
 def rows(arguments, out):
@@ -109,7 +106,7 @@ def rows(arguments, out):
 def folds(arguments, out):
     layouts = [in_rows(*one) for one in FOLDS.items()]
     text = source_code(torch_library, arguments.out / "torch")
-    return climb(layouts, out, arguments.budgets, arguments.seeds, **text)
+    return climb(layouts, layouts[1:], arguments, out, **text)
 
 
 def shared(arguments, out):
