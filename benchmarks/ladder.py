@@ -1,10 +1,10 @@
 """Where experts and folds pay, as the budget grows.
 
 The books are those of `benchmarks.study`. A run has 1, 4 or 16 minutes of one core, and a width
-derived for that budget. The greatest budget has three seeds, and the others one. Learning rates are
-bracketed on the tuning text in trials of an eighth of the budget, and every token of the test text
-is scored. The first layout of a part is its baseline. A part resumes when run again, and leaves a
-report.html in its folder.
+derived for that budget. The greatest budget has `--seeds` seeds, and the others one. Learning rates
+are bracketed on the tuning text in trials of an eighth of the budget, and every token of the test
+text is scored. The first layout of a part is its baseline. A part resumes when run again, and
+leaves a report.html in its folder.
 
 The part `folds` reads torch's Python source as bytes, split by file. The part `rows` chooses its
 shapes and row lengths on other code, the standard library. The part `shared` matches parameters
