@@ -98,17 +98,19 @@ def test_a_workbooks_cells_read_as_a_csv_files_would(tmp_path, caplog):
     assert file.names[0] == "column 2" and "only 'data' is read" in caplog.text
 
 
-def test_an_ods_workbook_reads_the_same(tmp_path):
+@pytest.mark.parametrize("spanned", [1, 2])
+def test_an_ods_workbook_reads_the_same_and_its_merged_rows_are_named(spanned, tmp_path, caplog):
     cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
     rows = "".join(
         f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>"
         for row in [NAMES, *ROWS]
-    )
+    ).replace("office:", f'table:number-rows-spanned="{spanned}" office:', 1)
     with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
         book.writestr("content.xml", f'<table:table table:name="one">{rows}</table:table>')
     assert read(tmp_path / "t.ods") == (NAMES, ROWS)
+    assert ("has merged rows" in caplog.text) == (spanned > 1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,12 @@ from contextlib import contextmanager
 from itertools import dropwhile
 from pathlib import Path
 
-from python_calamine import CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineSheet,
+    CalamineWorkbook,
+    MergedCellsNotSupported,
+    SheetVisibleEnum,
+)
 
 from loopfold.data.files.formulas import uncalculated
 from loopfold.data.files.grid import Line
@@ -20,6 +25,8 @@ from loopfold.errors import LoopfoldError, first_line, require, suggest
 log = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 2 << 30
+
+Merge = tuple[tuple[int, int], tuple[int, int]]  # the row and column of its first and last cell
 
 _MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # xlsx and ods are zip files, and xls is OLE
 _TOO_FAR = re.compile("number overflow|limit exceeded")  # in calamine's words
@@ -67,16 +74,16 @@ class Workbook:
         self.path = path
         with _opened(path) as book:
             names = _sheet_names(book, name, path)
-            first = next(filter(_is_filled, map(book.get_sheet_by_name, names)), None)
+            sheets = (_sheet(book, own) for own in names)
+            first = next((loaded for loaded in sheets if _is_filled(loaded[0])), None)
             if first is None:
                 what = f"{path}, sheet {name!r}" if name else path
                 raise LoopfoldError(f"{what} is empty; give one with rows in it")
-            self.sheet, later = first, names[names.index(first.name) + 1 :]
+            self.sheet, self.merges = first
+            later = names[names.index(self.sheet.name) + 1 :]
             # Listed from the second filled sheet on, so that the rest need not be loaded.
-            self.others = list(
-                dropwhile(lambda n: not _is_filled(book.get_sheet_by_name(n)), later)
-            )
-            formulas = uncalculated(path, first.name)
+            self.others = list(dropwhile(lambda n: not _is_filled(_sheet(book, n)[0]), later))
+            formulas = uncalculated(path, self.sheet.name)
         if self.others:
             log.warning("%s: %s.", path, self.choice)
         if formulas:
@@ -93,12 +100,11 @@ class Workbook:
 
     def warn_of_merges(self, start: int, end: int) -> None:
         """Of those in the rows `start` to `end` that leave some of their cells empty."""
-        merges = self.sheet.merged_cell_ranges
-        for (top, left), (_, right) in merges or ():
+        for (top, left), (_, right) in self.merges or ():
             if left < right and start <= top + 1 <= end:
                 log.warning("%s, row %d: merged columns fill only the first.", self.path, top + 1)
                 return
-        if merges is None and _ods_merges_rows(self.path):
+        if self.merges is None and _ods_merges_rows(self.path):
             log.warning(
                 "%s has merged rows, which fill only the first; save it as xlsx.", self.path
             )
@@ -107,7 +113,7 @@ class Workbook:
         """A cell that is merged down over several rows belongs to each of them."""
         _, margin = self.sheet.start or (0, 0)  # calamine leaves out the empty columns at the left
         continued: dict[int, list[int]] = {}  # for a row, the columns that repeat the row above
-        for (top, left), (bottom, _) in self.sheet.merged_cell_ranges or ():
+        for (top, left), (bottom, _) in self.merges or ():
             for index in range(top + 1, min(bottom, self.sheet.total_height) + 1):
                 continued.setdefault(index, []).append(left)
         cells: list[str] = []
@@ -130,12 +136,20 @@ def _sheet_names(book: CalamineWorkbook, name: str | None, path: Path) -> list[s
     return names
 
 
+def _sheet(book: CalamineWorkbook, name: str) -> tuple[CalamineSheet, list[Merge] | None]:
+    """With its merged cells, which calamine cannot give for an ods file."""
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return book.get_sheet_by_name(name, load_merged_cells=False), None
+    return sheet, sheet.merged_cell_ranges
+
+
 def _is_filled(sheet: CalamineSheet) -> bool:
     return any(row.count("") < len(row) for row in sheet.iter_rows())
 
 
 def _ods_merges_rows(path: Path) -> bool:
-    """calamine reports no merged cells of ods files."""
     with zipfile.ZipFile(path) as book:
         content = book.read("content.xml") if "content.xml" in book.namelist() else b""
     return bool(re.search(rb'number-rows-spanned="(?!1")', content))
