@@ -198,7 +198,7 @@ def random_config(seed, causal=True, fused=False):
         learned_positions=draw([False, True]),
         head_bias=draw([False, True]),
         digit_positions=later.choice([digits, None, None, None]),
-        bigrams=later.choice([0, 0, 31]),
+        bigrams=later.choice([0, 0, 31]) * causal,
     )
 
 
