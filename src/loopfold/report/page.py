@@ -190,7 +190,10 @@ def _lengths(groups: Groups) -> Iterator[Node]:
         )
 
     if probes:
-        yield note(f"Held-out problems. Training went up to length {probes[0]['trained_length']}.")
+        yield note(
+            f"Training went up to length {probes[0]['trained_length']}. Each point is a small "
+            "sample of held-out problems, so take exact figures from loopfold eval."
+        )
         yield _grid(
             _lines(
                 "Exact match", against_length("accuracy"), "length", "accuracy", "count", "share"
