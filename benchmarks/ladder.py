@@ -8,7 +8,8 @@ leaves a report.html in its folder.
 
 The part `folds` reads torch's Python source as bytes, split by file. The part `rows` chooses its
 shapes and row lengths on other code, the standard library. The part `shared` matches parameters
-and tokens, so it has one budget. The part `default` is `train lm` with no flags, on both cores.
+and tokens, so it has one budget, and its MoEUT has the best settings of the study's ablations. The
+part `default` is `train lm` with no flags, on both cores.
 """
 
 import argparse

@@ -13,8 +13,7 @@ A step has 8 × 256 tokens of a 4,096-token BPE. At equal time, all 28 runs shar
 26 minutes. Each layout first has three trials of its learning rate, and all chose 0.016, the
 highest that they tried. The shapes were picked in about 35 single runs on the tuning books, in
 which flat models had depths of two to four and widths of 64 to 128. At equal parameters, models
-have about 1.23 million, and MoEUT has the best settings of the ablations. The whole study takes
-about 85 minutes.
+have about 1.23 million. The whole study takes under 85 minutes.
 """
 
 import argparse
@@ -64,10 +63,7 @@ PARTS = {
         "steps": 400,
         "learning_rate": 0.016,  # which the trials of the timed part chose for every layout
         "save_every": 400,
-        "layouts": [
-            *("4", "2x2", "4e,attention-experts=1", f"2x2e,{NARROW}"),
-            *("1-2/2-1", f"1-1x2e/2-1,{NARROW}"),
-        ],
+        "layouts": ["4", "2x2", "1-2/2-1"],
     },
     # One seed at a longer budget, to choose the default of `train lm`.
     "default": {
