@@ -25,10 +25,11 @@ from benchmarks.study import NARROW, tokens
 
 LOCAL = "outer=convolution"
 SPARSE = f"1e-2e,{LOCAL},attention=dense,recipe.quick_experts=true"
+MANY = f"{SPARSE},experts=32,ff-active=4,expert-width=32"  # it has one seed
 EXPERTS = [
     f"1-2,{LOCAL}",
     f"{SPARSE},experts=16,ff-active=2,expert-width=64",
-    f"{SPARSE},experts=32,ff-active=4,expert-width=32",
+    MANY,
     # The controls: every expert active, and a dense block with as small an MLP.
     f"{SPARSE},experts=2,ff-active=2,expert-width=64",
     f"1-2,{LOCAL},feed_forward.hidden=128",
@@ -94,7 +95,8 @@ def in_rows(layout, length):
 
 
 def experts(arguments, out):
-    return climb(EXPERTS, EXPERTS, arguments, out, batch_size=16, **books(arguments))
+    finalists = [layout for layout in EXPERTS if layout != MANY]
+    return climb(EXPERTS, finalists, arguments, out, batch_size=16, **books(arguments))
 
 
 def rows(arguments, out):
