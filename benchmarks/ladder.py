@@ -6,10 +6,11 @@ are bracketed on the tuning text in trials of an eighth of the budget, and every
 text is scored. The first layout of a part is its baseline. A part resumes when run again, and
 leaves a report.html in its folder.
 
-The part `folds` reads torch's Python source as bytes, split by file. The part `rows` chooses its
-shapes and row lengths on other code, the standard library. The part `shared` matches parameters
-and tokens, so it has one budget, and its MoEUT has the best settings of the study's ablations. The
-part `default` is `train lm` with no flags, on both cores.
+The part `many` halves the experts' width and doubles their number, with one seed. The part `folds`
+reads torch's Python source as bytes, split by file. The part `rows` chooses its shapes and row
+lengths on other code, the standard library. The part `shared` matches parameters and tokens, so it
+has one budget, and its MoEUT has the best settings of the study's ablations. The part `default` is
+`train lm` with no flags, on both cores.
 """
 
 import argparse
@@ -25,11 +26,11 @@ from benchmarks.study import NARROW, tokens
 
 LOCAL = "outer=convolution"
 SPARSE = f"1e-2e,{LOCAL},attention=dense,recipe.quick_experts=true"
-MANY = f"{SPARSE},experts=32,ff-active=4,expert-width=32"  # it has one seed
+WIDE = f"{SPARSE},experts=16,ff-active=2,expert-width=64"
+MANY = f"{SPARSE},experts=32,ff-active=4,expert-width=32"
 EXPERTS = [
     f"1-2,{LOCAL}",
-    f"{SPARSE},experts=16,ff-active=2,expert-width=64",
-    MANY,
+    WIDE,
     # The controls: every expert active, and a dense block with as small an MLP.
     f"{SPARSE},experts=2,ff-active=2,expert-width=64",
     f"1-2,{LOCAL},feed_forward.hidden=128",
@@ -95,8 +96,12 @@ def in_rows(layout, length):
 
 
 def experts(arguments, out):
-    finalists = [layout for layout in EXPERTS if layout != MANY]
-    return climb(EXPERTS, finalists, arguments, out, batch_size=16, **books(arguments))
+    return climb(EXPERTS, EXPERTS, arguments, out, batch_size=16, **books(arguments))
+
+
+def many(arguments, out):
+    ladder = {"budgets": arguments.budgets, "seeds": 1, "batch_size": 16}
+    return loopfold.compare([WIDE, MANY], out=out, **ladder, **TUNED, **books(arguments))["summary"]
 
 
 def rows(arguments, out):
@@ -124,7 +129,7 @@ def default(arguments, out):
     return f"{run['layout']} at width {run['width']}: {score:.3f} bits per byte"
 
 
-PARTS = {part.__name__: part for part in (experts, rows, folds, shared, default)}
+PARTS = {part.__name__: part for part in (experts, many, rows, folds, shared, default)}
 
 
 def main():
