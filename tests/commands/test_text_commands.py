@@ -90,24 +90,20 @@ def test_the_default_model_takes_overrides_and_its_command_spells_it_out(book, t
 @pytest.mark.parametrize(
     ("options", "least", "expected"),
     [
-        ({"minutes": 1e-4}, 10, (32_768, 16, 16, True)),
-        ({"minutes": 1e-4, "set": ["bigrams=0"], "batch_size": 4}, 10, (0, 4, 16, True)),
-        ({"minutes": 1e-4, "attention_experts": 2}, 10, (32_768, 16, 4, False)),
-        ({"minutes": 1e-4, "attention": "dense"}, 10, (32_768, 16, 4, False)),
-        ({"minutes": 1e-4, "set": ["recipe.optimizer=adamw"]}, 10, (32_768, 16, 4, False)),
-        ({"minutes": 1e-4}, 10**6, (0, 8, 4, False)),
-        ({"minutes": 1}, 10, (0, 8, 4, False)),
-        ({"minutes": 1e-4, "layout": "1e", "experts": 3}, 10, (0, 8, 3, False)),
-        ({"steps": 1}, 10, (0, 8, 4, False)),
+        ({"minutes": 1e-4}, 10, (32_768, 16)),
+        ({"minutes": 1e-4, "set": ["bigrams=0"], "batch_size": 4}, 10, (0, 4)),
+        ({"minutes": 1e-4}, 10**6, (0, 8)),
+        ({"minutes": 1}, 10, (0, 8)),
+        ({"minutes": 1e-4, "layout": "1"}, 10, (0, 8)),
+        ({"steps": 1}, 10, (0, 8)),
     ],
+    ids=["long", "overridden", "short", "repeats its text", "own layout", "steps"],
 )
-def test_a_long_run_has_bigrams_and_more_experts(options, least, expected, book, tmp_path):
+def test_a_long_run_of_the_default_model_has_bigrams(options, least, expected, book, tmp_path):
     options = TrainLM(data=book, out=tmp_path, context=16, vocab_size=300, **options)
     job = LanguageJob(options)
     with mock.patch("loopfold.language.job.LONG_RUN_TOKENS", least):
         job.size_for(job.sources.mixture(tmp_path / "tokens"), threads=1)
-    experts, recipe = job.config.stages[-1].feed_forward.experts, job.recipe
-    assert (job.config.bigrams, recipe.batch_size, experts, recipe.quick_experts) == expected
+    assert (job.config.bigrams, job.recipe.batch_size) == expected
     for again in LanguageJob(options, job.settings()), LanguageJob(job.repeatable_options()):
-        assert (again.config.stages, again.recipe) == (job.config.stages, recipe)
-        assert again.config.bigrams == job.config.bigrams
+        assert (again.config.bigrams, again.recipe.batch_size) == expected

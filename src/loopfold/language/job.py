@@ -21,26 +21,16 @@ from loopfold.training.text_job import TextJob
 
 LONG_RUN_TOKENS = 2_000_000
 LONG_RUN_BIGRAMS, LONG_RUN_BATCH = 32_768, 16
-LONG_RUN_PARTS = {"attention": "dense", "experts": 16, "ff_active": 2}
-# Options, and names in a --set path, that may not fit those parts or their quicker Muon.
-PART_CHOICES = {
-    *LONG_RUN_PARTS,
-    *("attention_experts", "attention_active", "feed_forward", "expert_width"),
-    *("optimizer", "quick_experts"),
-}
 
 
 class LanguageJob(TextJob):
     options: TrainLM
     metrics = ("bits_per_byte", "perplexity")
     scores_passes = True
-    is_long_run = False
+    default_bigrams = 0
 
     def default_model(self, width: int) -> dict[str, Any]:
         """The best that we have measured at a budget of minutes."""
-        if self._has_long_run_parts:
-            parts = LONG_RUN_PARTS | {"expert_width": width // 2}
-            return {"layout": "1e-2e", "outer": "convolution", **parts}
         given = {"active": self.options.ff_active, "hidden": self.options.expert_width}
         active = override(SigmaMoE(), **given).resolve(width).active or 1
         experts = {"attention_experts": self.options.attention_active or 1, "experts": 2 * active}
@@ -58,24 +48,11 @@ class LanguageJob(TextJob):
         options = self.options
         return not (options.layout or options.preset or options.config or options.init)
 
-    @property
-    def _has_long_run_parts(self) -> bool:
-        named = {name for name, value in vars(self.options).items() if value is not None}
-        if not self.has_default_model or PART_CHOICES & named.union(*self.options.settings):
-            return False
-        if self.earlier:
-            return self.earlier.stages[-1].attention.kind == LONG_RUN_PARTS["attention"]
-        return self.is_long_run
-
     def size_for(self, mixture: Mixture, threads: int) -> None:
         super().size_for(mixture, threads)
         if self.has_default_model and world().broadcast(self._is_long_run(mixture, threads)):
-            self.is_long_run = True
-            self.default_recipe = replace(
-                self.default_recipe,
-                batch_size=LONG_RUN_BATCH,
-                quick_experts=self._has_long_run_parts,
-            )
+            self.default_bigrams = LONG_RUN_BIGRAMS
+            self.default_recipe = replace(self.default_recipe, batch_size=LONG_RUN_BATCH)
             super().size_for(mixture, threads)
 
     def _is_long_run(self, mixture: Mixture, threads: int) -> bool:
@@ -88,11 +65,9 @@ class LanguageJob(TextJob):
 
     def filled_options(self, width: int) -> TextRunOptions:
         options = super().filled_options(width)
-        rows = self.earlier.bigrams if self.earlier else LONG_RUN_BIGRAMS * self.is_long_run
+        rows = self.earlier.bigrams if self.earlier else self.default_bigrams
         if rows and self.has_default_model and ("bigrams",) not in options.settings:
-            options = replace(options, set=(*options.set, f"bigrams={rows}"))
-        if self._has_long_run_parts:
-            options = replace(options, set=(*options.set, "recipe.quick_experts=true"))
+            return replace(options, set=(*options.set, f"bigrams={rows}"))
         return options
 
     def adapted(self, config: ModelConfig) -> ModelConfig:

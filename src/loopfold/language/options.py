@@ -29,7 +29,7 @@ class TrainLM(TextRunOptions):
     """Train a language model."""
 
     defaults = RECIPE_DEFAULTS | {
-        "layout": "1e-2e with --outer convolution, and in a long run more experts and bigrams",
+        "layout": "1e-2e with --outer convolution, few experts and, in a long run, bigrams",
         "batch_size": "8; more on a GPU, and in a long run without --layout",
     }
 

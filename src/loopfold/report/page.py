@@ -14,6 +14,7 @@ from loopfold.report.curves import Points, curve, finite, over_seeds
 from loopfold.report.diagram import diagram
 from loopfold.report.html import Captioned, Node, document, note, table, tag
 from loopfold.report.standings import (
+    budget_of,
     ladder_remarks,
     ladder_standings,
     ladder_title,
@@ -111,7 +112,7 @@ def ladder_page(result: Mapping[str, Any], command: str) -> Element:
     metric = rungs[-1]["metric"].replace("_", " ")
     each: list[Node] = []
     for rung in rungs:
-        link = tag("a", f"{rung['budget']:,} {unit}", href=f"{quote(rung['folder'])}/report.html")
+        link = tag("a", budget_of(rung, unit), href=f"{quote(rung['folder'])}/report.html")
         head, *rows = standings(rung)
         each += [tag("h3", link), table(head, rows)]
     return document(

@@ -76,6 +76,10 @@ def summary(result: Mapping[str, Any]) -> str:
     return "\n\n".join([*parts, f"The report is {result['report']}"])
 
 
+def budget_of(rung: Mapping[str, Any], unit: str) -> str:
+    return f"{rung['budget']:,} {unit.removesuffix('s') if rung['budget'] == 1 else unit}"
+
+
 def ladder_title(result: Mapping[str, Any]) -> str:
     rungs = result["budgets"]
     budgets = " to ".join(dict.fromkeys(f"{rungs[at]['budget']:,}" for at in (0, -1)))
@@ -85,7 +89,7 @@ def ladder_title(result: Mapping[str, Any]) -> str:
 def ladder_standings(result: Mapping[str, Any]) -> list[list[str]]:
     """A header, and a row for each layout, in the order of the greatest budget."""
     rungs = result["budgets"]
-    head = ["layout", *(f"{rung['budget']:,} {result['unit']}" for rung in rungs)]
+    head = ["layout", *(budget_of(rung, result["unit"]) for rung in rungs)]
     by_name = [{row["layout"]: row for row in rung["ranking"]} for rung in rungs]
     rows = [
         [name, *(_with_spread(rows[name]) for rows in by_name), _time(result, name)]
@@ -124,7 +128,7 @@ def ladder_remarks(result: Mapping[str, Any]) -> list[str]:
     if len(rungs) > 1 and not result["crossings"]:
         said.append("The ranking is the same at every budget.")
     verdict, *others = remarks(rungs[-1])
-    metric, top = rungs[-1]["metric"].replace("_", " "), f"{rungs[-1]['budget']:,} {unit}"
+    metric, top = rungs[-1]["metric"].replace("_", " "), budget_of(rungs[-1], unit)
     return [
         *said,
         f"At {top}, {verdict}",
