@@ -82,7 +82,9 @@ def write_int8(model: Encoder, path: Path) -> None:
     with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
         write_onnx(model, exact, to_serve=True)
-        logging.disable(logging.WARNING)  # it advises on the root logger
+        # It advises on the root logger, which would give itself a handler if it had none.
+        logging.root.addHandler(silent := logging.NullHandler())
+        logging.disable(logging.WARNING)
         try:
             # Seven bits, since on a processor without VNNI sums of eight-bit products saturate.
             quantize_dynamic(
@@ -95,6 +97,7 @@ def write_int8(model: Encoder, path: Path) -> None:
             )
         finally:
             logging.disable(logging.NOTSET)
+            logging.root.removeHandler(silent)
         small.replace(path)
 
 
