@@ -1,4 +1,6 @@
+import copy
 import json
+import logging
 import random
 import re
 import shutil
@@ -105,6 +107,26 @@ def test_the_result_is_fast_enough_honestly_judged_and_an_ordinary_model(source,
     assert tuned["layout"] == result["layout"]
 
 
+def test_steps_share_out_rows_by_length_and_lose_none(source, texts, tmp_path):
+    steps, original = [], distillation.Distillation.batch
+
+    def batch(self, step, indices):
+        found = original(self, step, indices)
+        halves = (original(self, step, part).examples for part in (indices[:3], indices[3:]))
+        assert [one.row for half in halves for one in half] == [one.row for one in found.examples]
+        steps.append((step, found.examples))
+        return found
+
+    count, out = distillation.SORTED_STEPS, tmp_path / "out"
+    with mock.patch.object(distillation.Distillation, "batch", batch):
+        loopfold.shrink(source(), data=texts, out=out, layout="2-2/2", steps=count, **QUICK)
+    drawn = dict(steps).values()
+    assert len({one.row.place for own in drawn for one in own}) == count * QUICK["batch_size"]
+    lengths = [[one.tokens for one in own] for own in drawn]
+    in_order = [length for own in sorted(lengths) for length in own]
+    assert in_order == sorted(in_order) and lengths != sorted(lengths)
+
+
 @pytest.mark.parametrize("task", HEADS)
 def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
     records = [{"text": text} for text in TEXTS]
@@ -126,6 +148,24 @@ def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
         )
     assert result["layout"] == loopfold.load(out).config.layout == layout
     assert losses[-1]["loss"] < 0.8 * losses[0]["loss"]
+
+
+@pytest.mark.parametrize(("last", "kept"), [(0.5, "last"), (2.0, "best")])
+def test_an_earlier_model_is_kept_only_if_the_last_is_worse_than_no_recovery(
+    last, kept, source, texts, tmp_path
+):
+    losses, weights, out = iter([1.0, 0.1, last]), [], tmp_path / "out"
+
+    def score(self, model):
+        weights.append(copy.deepcopy(model.state_dict()))
+        return {"loss": next(losses, last), "agreement": 1.0}
+
+    with mock.patch.object(distillation.Distillation, "score", score):
+        loopfold.shrink(
+            source(), data=texts, out=out, layout="2-2/2", steps=4, save_every=2, **QUICK
+        )
+    wanted = weights[{"best": 1, "last": 2}[kept]]
+    torch.testing.assert_close(loopfold.load(out).state_dict(), wanted, rtol=0, atol=0)
 
 
 def test_an_interrupted_run_resumes_to_the_same_bits(source, texts, tmp_path, fail_at_step):
@@ -305,9 +345,11 @@ def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts
     test = write_csv(
         tmp_path / "test.csv", [("text", "label"), *zip(TEXTS, range(60), strict=False)]
     )
-    result = loopfold.shrink(
-        model, data=texts, test=test, out=out, layout="2/2", int8=True, steps=1, **QUICK
-    )
+    with mock.patch.object(logging.root, "handlers", []):
+        result = loopfold.shrink(
+            model, data=texts, test=test, out=out, layout="2/2", int8=True, steps=1, **QUICK
+        )
+        assert not logging.root.handlers  # one there would print each later message twice
     scores = [loopfold.evaluate(out, data=test, int8=int8)["pearson"] for int8 in (True, False)]
     assert result["pearson"] == pytest.approx(scores[0], abs=1e-9) != scores[1]
     assert 0.9 < result["int8_alone"]["agreement"] < 1

@@ -160,20 +160,23 @@ class _ShrinkJob(Job):
         return f"Recovering on {len(self.texts.recovery):,} rows"
 
     def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
-        """Keeps the best of the models that were validated, the untrained one among them."""
-        improved = objective is not None and at.best["loss"] < self.untrained_loss
-        if not improved or at.best["step"] != at.step:
+        """Keeps the last model if it beats the untrained one, or else the best that does.
+
+        The rate decays to the end, and so few rows validate that an earlier best is mostly luck.
+        """
+        student, kept = self._untrained(), {}
+        if objective is not None and at.best["loss"] < self.untrained_loss:
+            is_last = at.valid["loss"] < self.untrained_loss
+            kept, path = (at.valid, run.path) if is_last else (at.best, run.best)
+            student = as_kind(read_model(path), Encoder, path).to(self.hardware.device)
+        if kept is not at.valid:
             run.forget_probe()
-        student = self._untrained()
-        if improved:
-            student = as_kind(read_model(run.best), Encoder, run.best).to(self.hardware.device)
         world().on_rank_zero(lambda: save(student, run.path))
         given = {"steps": self.options.steps or 0, "seconds": 60 * self.minutes}
         spent = {"steps": at.step, "seconds": self.seconds + at.seconds, "budget": given}
         if objective is not None:
             run.update(rest={"position": asdict(at)})
-        best = at.best if improved else {}
-        return world().on_rank_zero(lambda: self._judge(student, best)) | spent
+        return world().on_rank_zero(lambda: self._judge(student, kept)) | spent
 
     def tidy(self, run: RunFolder) -> None:
         run.remove_checkpoints()
@@ -248,7 +251,7 @@ class _ShrinkJob(Job):
         kind = NeighbourJudge if agreement.kind == "embed" else Judge
         return kind(agreement, self.texts.judged)
 
-    def _judge(self, student: Encoder, best: Result) -> Result:
+    def _judge(self, student: Encoder, validation: Result) -> Result:
         options, runtime, judge = self.options, self.runtime, self._judge_of()
         shipped = runtime.shipped(student, options.out)
         models = [shipped, runtime.rival] if runtime.rival else [shipped]
@@ -268,6 +271,6 @@ class _ShrinkJob(Job):
         }
         chosen = next(one for one in self.found["candidates"] if one["chosen"])
         is_comparable = judge.agreement.kind not in ("embed", "rank")
-        validated = None if is_comparable else (best or chosen)["agreement"]
+        validated = None if is_comparable else (validation or chosen)["agreement"]
         plot(options.out / PLOT, result, judge.agreement.name, validated)
         return summary(result, options) | result

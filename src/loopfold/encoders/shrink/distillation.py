@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loopfold.config.schedule import Visit, schedule
 from loopfold.data.files.rows import Row
+from loopfold.data.text.windows import mix, permute
 from loopfold.encoders.shrink.agreement import Agreement, ratio
 from loopfold.encoders.tasks.running import PieceOutput, read_examples
 from loopfold.encoders.tasks.task import Example
@@ -17,6 +18,7 @@ from loopfold.training.objective import Loss, Objective
 
 STATE_WEIGHT = 10.0  # of the states' loss, where that of the logits has weight 1
 MAX_KEPT_BYTES = 2 << 30  # of the teacher's outputs
+SORTED_STEPS = 8  # whose rows are shared out by length
 
 
 class TeacherBatch(NamedTuple):
@@ -83,15 +85,29 @@ class Distillation(Objective):
             model.head.requires_grad_(False)  # it is not read, and DDP would wait for its gradient
         self.teacher = Teacher(teacher, model)  # not a submodule, so that it is not checkpointed
         self.valid, self.distinct_examples = agreement.task.examples(valid), len(rows)
+        self._window = max(1, min(SORTED_STEPS, len(rows) // batch_size))
+        self._sorted: dict[int, list[tuple[int, Example]]] = {}
 
     def train(self, mode: bool = True) -> Self:
         """Dropout would only blur what there is to imitate."""
         return super().train(False)
 
     def batch(self, step: int, indices: range) -> TeacherBatch:
-        numbers = self.shuffled(step, indices, len(self.rows))
-        examples = self.agreement.task.examples([self.rows[number] for number in numbers])
+        window, turn = divmod(step, self._window)
+        start = permute(turn, self._window, mix(self.seed, window)) * self.batch_size
+        drawn = self._by_length(window)[start + indices.start : start + indices.stop]
+        numbers, examples = map(list, zip(*drawn, strict=True))
         return TeacherBatch(examples, self.teacher.read(numbers, examples))
+
+    def _by_length(self, window: int) -> list[tuple[int, Example]]:
+        """The numbered rows of several steps, sorted so that each step needs little padding."""
+        if window not in self._sorted:
+            places = range(self._window * self.batch_size)
+            numbers = self.shuffled(window * self._window, places, len(self.rows))
+            examples = self.agreement.task.examples([self.rows[number] for number in numbers])
+            drawn = zip(numbers, examples, strict=True)
+            self._sorted = {window: sorted(drawn, key=lambda pair: pair[1].tokens)}
+        return self._sorted[window]
 
     def forward(self, batch: TeacherBatch) -> Loss:
         readings = read_examples(self.model, batch.examples, self.teacher.visits)

@@ -24,6 +24,7 @@ LEVEL = 1.25  # under --max-drop, each speed that is tried is this multiple of t
 MIN_ROWS, MAX_RIVALS = 6, 32
 INT8_GAIN = 2  # roughly, over float32; it only shares out the search's time
 KEY_SHARE = 1 / 6  # of a block's arithmetic, which goes on its keys and values
+INT8_ATTENTION = 4  # times as dear as the rest of a block's arithmetic, since it stays in float32
 
 
 @dataclass
@@ -75,6 +76,10 @@ class Search:
             stride: sum(states(length, stride) for length in lengths) / sum(lengths)
             for stride in {1}.union(own_plan(teacher.config), *plans) - {DROPPED}
         }
+        # A token's attention takes 2 × length × width MACs, and its dense layers 12 × width².
+        length = sum(length**2 for length in lengths) / sum(lengths)
+        self._attention = length / (6 * teacher.config.width)
+        self._attention *= INT8_ATTENTION if runtime.int8 else 1
         self.works = {plan: self._work(plan) for plan in plans}
         self.candidates: dict[Strides, Candidate] = {}
         self._targets: list[list[Tensor]] = []  # the original's logits, as far as they are needed
@@ -141,7 +146,7 @@ class Search:
         return max(0.0, self.deadline - time.monotonic())
 
     def _work(self, plan: Strides) -> float:
-        """The cost in full-length block visits. It need only be about proportional to time."""
+        """The cost, where a block's dense layers at full length make 1. It follows the time."""
         settings, strides = self.teacher.settings, []
         for stride, visits in zip(plan, self._visits, strict=True):
             if stride != DROPPED:
@@ -150,8 +155,9 @@ class Search:
             strides = strides[:-1]
         work = 0.0
         for before, stride in pairwise([1, *strides]):
-            keys = min(before, stride) if settings.query_only else stride
-            work += (1 - KEY_SHARE) * self._shares[stride] + KEY_SHARE * self._shares[keys]
+            queries = self._shares[stride]
+            keys = self._shares[min(before, stride)] if settings.query_only else queries
+            work += (1 - KEY_SHARE) * queries + KEY_SHARE * keys + self._attention * queries * keys
         return work
 
     def _candidate(self, plan: Strides) -> Candidate:
