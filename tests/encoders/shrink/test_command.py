@@ -23,6 +23,7 @@ from loopfold.encoders.relayout import plans_for
 from loopfold.encoders.session import Session
 from loopfold.encoders.shrink import distillation
 from loopfold.encoders.shrink.peer import transformers_peer
+from loopfold.encoders.shrink.search import Search
 from loopfold.encoders.shrink.timing import Stopwatch
 from loopfold.encoders.tasks.task import Example
 from tests.support import contents, prose, python, randomised, write_csv, write_jsonl
@@ -324,6 +325,16 @@ def test_a_search_with_no_time_tries_one_speed_and_says_so(source, texts, tmp_pa
     options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1, "minutes": 1e-5}
     result = loopfold.shrink(source(), max_drop=100, **options)
     assert result["speedup"] > 1.2 and "search ran out of time" in result["summary"]
+
+
+@pytest.mark.parametrize(("speeds", "tries"), [([2.01, 3], 1), ([1.99, 3], 2)])
+def test_with_no_time_left_a_choice_stands_if_it_is_fast_enough(
+    speeds, tries, source, texts, tmp_path
+):
+    options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1, "minutes": 1e-5}
+    with mock.patch.object(Search, "_measure", side_effect=speeds) as measure:
+        loopfold.shrink(source(), speedup=2, **options)
+    assert measure.call_count == tries
 
 
 def test_a_bert_recovers_with_attention_pools_unless_it_gains_nothing(source, texts, tmp_path):

@@ -21,6 +21,7 @@ from loopfold.progress import ReportProgress
 
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
 LEVEL = 1.25  # under --max-drop, each speed that is tried is this multiple of the last
+RETRY_SHARE = 0.2  # of the time, which a second choice gets even past the deadline
 MIN_ROWS, MAX_RIVALS = 6, 32
 INT8_GAIN = 2  # roughly, over float32; it only shares out the search's time
 KEY_SHARE = 1 / 6  # of a block's arithmetic, which goes on its keys and values
@@ -95,12 +96,13 @@ class Search:
         """Of the layouts that are fast enough, the one that is closest to the original."""
         if self._speed_at(self.original.work) >= MARGIN * speedup:
             return self.original
-        wanted = MARGIN * speedup
+        wanted, least = MARGIN * speedup, RETRY_SHARE * self.seconds
         for share in (0.7, 0.5, 0.5):
-            best = self.best_of(self._rivals(wanted), share * self._left())
+            best = self.best_of(self._rivals(wanted), max(share * self._left(), least))
             measured = self._measure(best, max(0.4 * self._left(), 0.05 * self.seconds))
             self._score_as_shipped(best)
-            if measured >= speedup * (1 + MARGIN) / 2:
+            # A hurried second choice would be worse than a first that is only just fast enough.
+            if measured >= speedup * ((1 + MARGIN) / 2 if self._left() > 2 * least else 1):
                 break
             wanted = self._speed_at(best.work) * MARGIN * speedup / measured
         return best
