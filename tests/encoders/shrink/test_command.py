@@ -149,17 +149,21 @@ def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
         )
     assert result["layout"] == loopfold.load(out).config.layout == layout
     assert losses[-1]["loss"] < 0.8 * losses[0]["loss"]
+    assert losses[-1]["state_loss"] < losses[0]["state_loss"]
 
 
-@pytest.mark.parametrize(("last", "kept"), [(0.5, "last"), (2.0, "best")])
+@pytest.mark.parametrize(
+    ("last", "kept"), [((0.5, 5.0), "last"), ((2.0, 3.0), "last"), ((2.0, 5.0), "best")]
+)
 def test_an_earlier_model_is_kept_only_if_the_last_is_worse_than_no_recovery(
     last, kept, source, texts, tmp_path
 ):
-    losses, weights, out = iter([1.0, 0.1, last]), [], tmp_path / "out"
+    losses, weights, out = iter([(1.0, 5.0), (0.1, 5.0), last]), [], tmp_path / "out"
 
     def score(self, model):
         weights.append(copy.deepcopy(model.state_dict()))
-        return {"loss": next(losses, last), "agreement": 1.0}
+        of_logits, of_states = next(losses, last)
+        return {"loss": of_logits, "state_loss": of_states, "agreement": 1.0}
 
     with mock.patch.object(distillation.Distillation, "score", score):
         loopfold.shrink(

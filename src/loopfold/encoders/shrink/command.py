@@ -26,7 +26,7 @@ from loopfold.encoders.refit import (
 )
 from loopfold.encoders.relayout import DROPPED, all_plans, own_plan, plans_for
 from loopfold.encoders.shrink.agreement import Agreement
-from loopfold.encoders.shrink.distillation import Distillation
+from loopfold.encoders.shrink.distillation import Distillation, whole_loss
 from loopfold.encoders.shrink.judge import Judge
 from loopfold.encoders.shrink.neighbours import NeighbourJudge
 from loopfold.encoders.shrink.report import PLOT, gains, plot, summary
@@ -148,7 +148,7 @@ class _ShrinkJob(Job):
         objective = Distillation(
             student, self.teacher, agreement, texts.recovery, valid, batch_size, self.options.seed
         )
-        self.untrained_loss = world().broadcast(objective.score(self._untrained())["loss"])
+        self.untrained_loss = world().broadcast(whole_loss(objective.score(self._untrained())))
         self._restore(student)
         self.seconds += world().broadcast(time.monotonic() - began)
         if self.budget.minutes:
@@ -165,10 +165,13 @@ class _ShrinkJob(Job):
         The rate decays to the end, and so few rows validate that an earlier best is mostly luck.
         """
         student, kept = self._untrained(), {}
-        if objective is not None and at.best["loss"] < self.untrained_loss:
-            is_last = at.valid["loss"] < self.untrained_loss
-            kept, path = (at.valid, run.path) if is_last else (at.best, run.best)
-            student = as_kind(read_model(path), Encoder, path).to(self.hardware.device)
+        for scores, path in ((at.valid, run.path), (at.best, run.best)):
+            if objective is not None and whole_loss(scores) < self.untrained_loss:
+                student = as_kind(read_model(path), Encoder, path).to(self.hardware.device)
+                kept = scores
+                break
+        if objective is not None and not kept:
+            log.warning("Recovery brought no gain, so the untrained layout is kept.")
         if kept is not at.valid:
             run.forget_probe()
         world().on_rank_zero(lambda: save(student, run.path))

@@ -1,6 +1,6 @@
 """The objective of an encoder that learns to answer as another does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -111,18 +111,12 @@ class Distillation(Objective):
 
     def forward(self, batch: TeacherBatch) -> Loss:
         readings = read_examples(self.model, batch.examples, self.teacher.visits)
-        of_logits, of_states = [], []
-        for example, ours, theirs in zip(batch.examples, readings, batch.targets, strict=True):
-            of_logits.append(self.agreement.loss(example, _logits(ours), _logits(theirs)))
-            of_states += [
-                _state_loss(*pair) / len(ours)
-                for mine, wanted in zip(ours, theirs, strict=True)
-                for pair in zip(mine.states[::-1], wanted.states[::-1], strict=False)
-            ]
-        penalty = STATE_WEIGHT * torch.stack(of_states).sum()
+        triples = list(zip(batch.examples, readings, batch.targets, strict=True))
+        of_logits = [self.agreement.loss(one, _logits(a), _logits(b)) for one, a, b in triples]
         of_batch = self.agreement.batch_loss(
             *(list(map(_logits, one)) for one in (readings, batch.targets))
         )
+        penalty = _states_penalty(readings, batch.targets)
         return Loss(torch.stack(of_logits).sum() + of_batch, len(readings), penalty)
 
     def validate(self, micro_batch: int) -> dict[str, float]:
@@ -131,11 +125,17 @@ class Distillation(Objective):
     @torch.no_grad()
     def score(self, model: Encoder) -> dict[str, float]:
         targets = self.teacher.read(range(-len(self.valid), 0), self.valid)
-        readings = read_examples(model, self.valid, 0)
+        readings = read_examples(model, self.valid, self.teacher.visits)
         pairs = list(zip(self.valid, map(_logits, readings), map(_logits, targets), strict=True))
         parts, wholes = zip(*(self.agreement.tally(*pair) for pair in pairs), strict=True)
         loss = sum(float(self.agreement.loss(*pair)) for pair in pairs) / len(pairs)
-        return {"loss": loss, "agreement": ratio(sum(parts), sum(wholes))}
+        penalty = float(_states_penalty(readings, targets)) / len(pairs)
+        return {"loss": loss, "agreement": ratio(sum(parts), sum(wholes)), "state_loss": penalty}
+
+
+def whole_loss(scores: Mapping[str, float]) -> float:
+    """With the states' loss, which varies far less from row to row than that of the logits."""
+    return scores["loss"] + scores.get("state_loss", 0.0)  # format 1's runs did not record it
 
 
 def _last_strides(model: Encoder) -> list[int]:
@@ -144,6 +144,17 @@ def _last_strides(model: Encoder) -> list[int]:
 
 def _logits(pieces: list[PieceOutput]) -> list[Tensor]:
     return [piece.logits for piece in pieces]
+
+
+def _states_penalty(readings: list[list[PieceOutput]], targets: list[list[PieceOutput]]) -> Tensor:
+    """Summed over rows."""
+    losses = [
+        _state_loss(*pair) / len(ours)
+        for ours, theirs in zip(readings, targets, strict=True)
+        for mine, wanted in zip(ours, theirs, strict=True)
+        for pair in zip(mine.states[::-1], wanted.states[::-1], strict=False)
+    ]
+    return STATE_WEIGHT * torch.stack(losses).sum()
 
 
 def _state_loss(ours: Tensor, theirs: Tensor) -> Tensor:
