@@ -3,11 +3,13 @@
 Both sides run in ONNX Runtime on the same batches. The drop is from the float32 original, on rows
 that `shrink` never saw. `--speedup` is over transformers, so each case first measures what int8
 gains alone, and then asks for its own multiple of that. Each run resumes, and is read if done.
-Recovery's defaults were chosen on sentences held out from SST-2's training file.
+The control keeps the fewest blocks that do no less work than the folded result, so rounding
+favours it. Recovery's defaults were chosen on rows held out from the training files.
 """
 
 import argparse
 import json
+import math
 from itertools import islice
 from pathlib import Path
 
@@ -20,7 +22,7 @@ BERT = "google-bert/bert-base-uncased"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 IMDB_REVIEWS = 1000  # of the test file, to judge by
-TIMED_ROWS = 400
+TIMED_ROWS, TIMED_PHRASES = 400, 3000  # SST-2's rows are short
 
 
 def records(source):
@@ -78,9 +80,22 @@ CASES = {case.__name__: case for case in (sst2, imdb, bert, reranker, embedder)}
 
 def int8_gain(options, out):
     """Only the speed is wanted, so a few of the rows to learn from stand in for the test."""
-    few = written(out.with_suffix(".jsonl"), islice(records(options["data"]), TIMED_ROWS))
+    count = TIMED_PHRASES if options["data"].parent.name == "SST-2" else TIMED_ROWS
+    few = written(out.with_suffix(".jsonl"), islice(records(options["data"]), count))
     model = options["model"]
     return loopfold.shrink(model, data=few, out=out, int8=True, speedup=1, minutes=1)["speedup"]
+
+
+def blocks_for(model, speedup):
+    """The last block computes only CLS, so the others make the time."""
+    blocks = loopfold.load(model).config.shapes[0].blocks
+    return math.ceil((blocks - 1) / speedup) + 1
+
+
+def shrunk(out, **options):
+    result = loopfold.shrink(out=out, **options)
+    print(f"{out.name}, {result['steps']} steps:\n{result['summary']}\n", flush=True)
+    return result
 
 
 def main():
@@ -88,7 +103,7 @@ def main():
     parser.add_argument("folder", type=Path, help="with SST-2, imdb and squad in it")
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--no-folds", action="store_true", help="the control that only drops")
+    parser.add_argument("--control", action="store_true", help="also a run that only drops blocks")
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
@@ -98,11 +113,10 @@ def main():
         multiple, options = CASES[name](arguments.folder, arguments.out)
         speedup = round(multiple * int8_gain(options, arguments.out / f"{name}-int8"), 2)
         options |= {"int8": True, "minutes": arguments.minutes, "precision": arguments.precision}
-        name += "-drops" * arguments.no_folds
-        result = loopfold.shrink(
-            out=arguments.out / name, speedup=speedup, folds=not arguments.no_folds, **options
-        )
-        print(f"{name}, {result['seconds'] / 60:.1f} minutes:\n{result['summary']}\n", flush=True)
+        result = shrunk(arguments.out / name, speedup=speedup, **options)
+        if arguments.control:
+            blocks = blocks_for(options["model"], result["speedup"] / result["int8_gain"])
+            shrunk(arguments.out / f"{name}-drops", layout=str(blocks), **options)
 
 
 if __name__ == "__main__":
