@@ -9,6 +9,10 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
 from loopfold.encoders.refit import refitted
+from loopfold.encoders.session import Session
+from loopfold.interop.int8 import write_int8
+from loopfold.nn.feed_forward import DenseFeedForward
+from loopfold.nn.layers import Linear
 from tests.interop.checkpoints import TEXTS, saved, with_tokenizer
 from tests.support import VOCABULARY, contents, random_ids, randomised, write_jsonl
 
@@ -39,6 +43,24 @@ def test_an_export_runs_at_any_batch_size_and_length(name, tmp_path):
         for output, value in zip(session.get_outputs(), found, strict=True):
             expected = getattr(model(**feed), output.name)
             assert_close(torch.from_numpy(value), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_in_int8_a_huge_activation_at_one_token_spares_the_others(tmp_path):
+    config = ModelConfig(layout="1", width=32, vocab_size=VOCABULARY, encoder=EncoderConfig())
+    model = randomised(config, torch.float32).eval()
+    mlp = next(part for part in model.modules() if isinstance(part, DenseFeedForward))
+    ids, seen = torch.arange(8)[:, None], []
+    with mlp.up.register_forward_pre_hook(lambda _, given: seen.append(given[0][:, 0])):
+        model(ids)
+    wanted = torch.tensor([-1e4] * 7 + [1e4])  # so that the unit fires in the last row alone
+    mlp.up.weight[0] = torch.linalg.pinv(seen[0]) @ wanted
+    mlp.down.weight[:, 0] = 0
+    write_int8(model, tmp_path / "graph")
+    found = torch.from_numpy(Session(tmp_path / "graph")(ids, None, None))[:-1]
+    expected = model(ids).pooled[:-1]
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert type(mlp.down) is Linear
 
 
 def test_an_export_embeds_a_text_as_predict_does(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.errors import require
-from loopfold.files import writing
 from loopfold.models.encoder import Encoder
 
 MODULES = "onnx", "onnxscript", "onnxruntime"  # of the extra
@@ -73,32 +71,6 @@ def write_onnx(
         program.model.metadata_props.update(task=head.task, labels=json.dumps(head.labels))
     program.save(path)  # past 2 GB the weights go to a second file beside it
     return graph.inputs, graph.outputs, _difference(graph, path)
-
-
-def write_int8(model: Encoder, path: Path) -> None:
-    """Weights are quantised by channel, and activations as each batch runs."""
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
-        write_onnx(model, exact, to_serve=True)
-        # It advises on the root logger, which would give itself a handler if it had none.
-        logging.root.addHandler(silent := logging.NullHandler())
-        logging.disable(logging.WARNING)
-        try:
-            # Seven bits, since on a processor without VNNI sums of eight-bit products saturate.
-            quantize_dynamic(
-                exact,
-                small,
-                ["MatMul", "Gather"],
-                per_channel=True,
-                reduce_range=True,
-                weight_type=QuantType.QInt8,
-            )
-        finally:
-            logging.disable(logging.NOTSET)
-            logging.root.removeHandler(silent)
-        small.replace(path)
 
 
 @torch.no_grad()

@@ -15,7 +15,8 @@ from loopfold.encoders.shrink.peer import Peer, transformers_peer
 from loopfold.encoders.shrink.timing import Forward, Stopwatch
 from loopfold.encoders.tasks.running import outputs
 from loopfold.errors import first_line
-from loopfold.interop.onnx import MODULES, write_int8
+from loopfold.interop.int8 import write_int8
+from loopfold.interop.onnx import MODULES
 from loopfold.models.encoder import Encoder
 
 log = logging.getLogger(__name__)
