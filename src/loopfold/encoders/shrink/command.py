@@ -160,18 +160,7 @@ class _ShrinkJob(Job):
         return f"Recovering on {len(self.texts.recovery):,} rows"
 
     def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
-        """Keeps the last model if it beats the untrained one, or else the best that does.
-
-        The rate decays to the end, and so few rows validate that an earlier best is mostly luck.
-        """
-        student, kept = self._untrained(), {}
-        for scores, path in ((at.valid, run.path), (at.best, run.best)):
-            if objective is not None and whole_loss(scores) < self.untrained_loss:
-                student = as_kind(read_model(path), Encoder, path).to(self.hardware.device)
-                kept = scores
-                break
-        if objective is not None and not kept:
-            log.warning("Recovery brought no gain, so the untrained layout is kept.")
+        student, kept = (self._untrained(), {}) if objective is None else self._recovered(run, at)
         if kept is not at.valid:
             run.forget_probe()
         world().on_rank_zero(lambda: save(student, run.path))
@@ -183,6 +172,17 @@ class _ShrinkJob(Job):
 
     def tidy(self, run: RunFolder) -> None:
         run.remove_checkpoints()
+
+    def _recovered(self, run: RunFolder, at: Position) -> tuple[Encoder, Result]:
+        """The last model if it beats the untrained one, or else the best that does, and its scores.
+
+        The rate decays to the end, and so few rows validate that an earlier best is mostly luck.
+        """
+        for scores, path in ((at.valid, run.path), (at.best, run.best)):
+            if whole_loss(scores) < self.untrained_loss:
+                return as_kind(read_model(path), Encoder, path).to(self.hardware.device), scores
+        log.warning("Recovery brought no gain, so the untrained layout is kept.")
+        return self._untrained(), {}
 
     def _restore(self, student: Encoder) -> None:
         """A finished run has no checkpoints, so a longer budget goes on from its model."""

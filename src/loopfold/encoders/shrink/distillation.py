@@ -111,11 +111,9 @@ class Distillation(Objective):
 
     def forward(self, batch: TeacherBatch) -> Loss:
         readings = read_examples(self.model, batch.examples, self.teacher.visits)
-        triples = list(zip(batch.examples, readings, batch.targets, strict=True))
-        of_logits = [self.agreement.loss(one, _logits(a), _logits(b)) for one, a, b in triples]
-        of_batch = self.agreement.batch_loss(
-            *(list(map(_logits, one)) for one in (readings, batch.targets))
-        )
+        ours, theirs = list(map(_logits, readings)), list(map(_logits, batch.targets))
+        of_logits = list(map(self.agreement.loss, batch.examples, ours, theirs))
+        of_batch = self.agreement.batch_loss(ours, theirs)
         penalty = _states_penalty(readings, batch.targets)
         return Loss(torch.stack(of_logits).sum() + of_batch, len(readings), penalty)
 

@@ -21,7 +21,7 @@ from loopfold.progress import ReportProgress
 
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
 LEVEL = 1.25  # under --max-drop, each speed that is tried is this multiple of the last
-RETRY_SHARE = 0.2  # of the time, which a second choice gets even past the deadline
+RETRY_SHARE = 0.2  # of the time, the least that any choice gets, even past the deadline
 MIN_ROWS, MAX_RIVALS = 6, 32
 INT8_GAIN = 2  # roughly, over float32; it only shares out the search's time
 KEY_SHARE = 1 / 6  # of a block's arithmetic, which goes on its keys and values
