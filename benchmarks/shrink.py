@@ -3,13 +3,12 @@
 Both sides run in ONNX Runtime on the same batches. The drop is from the float32 original, on rows
 that `shrink` never saw. `--speedup` is over transformers, so each case first measures what int8
 gains alone, and then asks for its own multiple of that. Each run resumes, and is read if done.
-The control keeps the fewest blocks that do no less work than the folded result, so rounding
-favours it. Recovery's defaults were chosen on rows held out from the training files.
+A classifier's control keeps the number of blocks whose work is nearest to the folded result's.
+The defaults of recovery and of int8 were chosen on rows from the training files.
 """
 
 import argparse
 import json
-import math
 from itertools import islice
 from pathlib import Path
 
@@ -76,6 +75,7 @@ def embedder(data, out):
 
 
 CASES = {case.__name__: case for case in (sst2, imdb, bert, reranker, embedder)}
+CLASSIFIERS = "sst2", "imdb", "bert"
 
 
 def int8_gain(options, out):
@@ -89,7 +89,7 @@ def int8_gain(options, out):
 def blocks_for(model, speedup):
     """The last block computes only CLS, so the others make the time."""
     blocks = loopfold.load(model).config.shapes[0].blocks
-    return math.ceil((blocks - 1) / speedup) + 1
+    return round((blocks - 1) / speedup) + 1
 
 
 def shrunk(out, **options):
@@ -103,7 +103,7 @@ def main():
     parser.add_argument("folder", type=Path, help="with SST-2, imdb and squad in it")
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--control", action="store_true", help="also a run that only drops blocks")
+    parser.add_argument("--control", action="store_true", help="for classifiers, also drops alone")
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
@@ -114,7 +114,7 @@ def main():
         speedup = round(multiple * int8_gain(options, arguments.out / f"{name}-int8"), 2)
         options |= {"int8": True, "minutes": arguments.minutes, "precision": arguments.precision}
         result = shrunk(arguments.out / name, speedup=speedup, **options)
-        if arguments.control:
+        if arguments.control and name in CLASSIFIERS:
             blocks = blocks_for(options["model"], result["speedup"] / result["int8_gain"])
             shrunk(arguments.out / f"{name}-drops", layout=str(blocks), **options)
 
