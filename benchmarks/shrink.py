@@ -3,12 +3,13 @@
 Both sides run in ONNX Runtime on the same batches. The drop is from the float32 original, on rows
 that `shrink` never saw. `--speedup` is over transformers, so each case first measures what int8
 gains alone, and then asks for its own multiple of that. Each run resumes, and is read if done.
-A classifier's control keeps the number of blocks whose work is nearest to the folded result's.
+A classifier's control keeps the number of blocks whose speed is nearest to the folded result's.
 The defaults of recovery and of int8 were chosen on rows from the training files.
 """
 
 import argparse
 import json
+import math
 from itertools import islice
 from pathlib import Path
 
@@ -89,7 +90,8 @@ def int8_gain(options, out):
 def blocks_for(model, speedup):
     """The last block computes only CLS, so the others make the time."""
     blocks = loopfold.load(model).config.shapes[0].blocks
-    return round((blocks - 1) / speedup) + 1
+    wanted = (blocks - 1) / speedup
+    return 1 + min(range(1, blocks), key=lambda count: abs(math.log(count / wanted)))
 
 
 def shrunk(out, **options):
