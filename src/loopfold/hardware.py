@@ -62,7 +62,9 @@ class Hardware:
         return peak_flops(torch.cuda.get_device_name(self.device))
 
     def speed(self, threads: int | None = None) -> Speed:
-        return Speed.of(self.device.type, threads or torch.get_num_threads(), self.peak_flops)
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        threads = threads or torch.get_num_threads()
+        return Speed.of(self.device.type, threads, name, self.dtype == torch.bfloat16)
 
     def seed(self, seed: int) -> None:
         """`torch.manual_seed` would also seed every kind of device that is not in use."""
@@ -121,7 +123,9 @@ def _own_gpu() -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    """On a CPU and on MPS it is a plain `RuntimeError`."""
+    signs = "DefaultCPUAllocator", "MPS backend out of memory", "Invalid buffer size"
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 @contextmanager

@@ -3,43 +3,10 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.testing import assert_close
 
-from loopfold import MLP, Attention, ModelConfig, Norm, StageConfig
 from loopfold.kernels.gpu.graphs import Graph
-from loopfold.nn.decoding import fused_gpu, generation
-from tests.support import VOCABULARY, needs_gpu, random_config, random_ids, randomised
-
-BLOCKS = [
-    (
-        Attention(heads=4, key_heads=2, query_key_norm=False),
-        MLP(activation="silu", gated=True),
-        "rms",
-    ),
-    (
-        Attention(heads=2, head_size=5, rotary=0.5, bias=True),
-        MLP(activation="gelu", bias=True),
-        "layer",
-    ),
-    (Attention(rotary=0), MLP(activation="relu2"), "rms"),
-    (Attention(), MLP(activation="gelu_tanh"), "rms"),
-    (Attention(), MLP(activation="relu"), "rms"),
-]
-
-
-@pytest.mark.parametrize(("attention", "mlp", "norm"), BLOCKS)
-def test_a_fused_visit_equals_the_full_pass(attention, mlp, norm, device):
-    stage = StageConfig(attention=attention, feed_forward=mlp, norm=Norm(kind=norm))
-    config = ModelConfig(layout="1x2", width=24, vocab_size=VOCABULARY, stages=stage)
-    model, ids = randomised(config, torch.float32).eval().to(device), random_ids(2, 302).to(device)
-    mask, cache = torch.arange(302) >= torch.tensor([[0], [297]]), model.new_cache()
-    with torch.no_grad():
-        expected = model(ids, mask).logits[:, 300:]
-        model(ids[:, :300], mask[:, :300], cache=cache)
-        assert fused_gpu.can_decode(expected[:, :1])
-        with mock.patch.object(type(model.trunk.stages[0].blocks[0].attention), "attend", None):
-            found = [model(ids[:, [place]], cache=cache).logits for place in (300, 301)]
-    assert_close(torch.cat(found, 1), expected, rtol=1e-4, atol=1e-4)
+from loopfold.nn.decoding import generation
+from tests.support import needs_gpu, random_config, random_ids, randomised
 
 
 @needs_gpu

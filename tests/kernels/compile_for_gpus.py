@@ -1,6 +1,9 @@
 """Compiles every launch that the GPU path makes, without a GPU. `test_triton.py` runs it."""
 
+import re
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import torch
@@ -9,7 +12,6 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from loopfold.kernels.gpu import launches, support
-from loopfold.nn.decoding import fused_gpu
 
 TYPES = {
     torch.float32: "fp32",
@@ -18,7 +20,7 @@ TYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 
 
 def compile_instead(function, *arguments, grid, warmup, **named):
@@ -38,9 +40,17 @@ def compile_instead(function, *arguments, grid, warmup, **named):
     source = ASTSource(function, signature, fixed, aligned)
     built = triton.compile(source, GPUTarget("cuda", ARCHITECTURE, 32), options)
     assert built.asm["cubin"] and built.metadata.shared <= SHARED_BYTES[ARCHITECTURE]
-    print(function.__name__, "mma" in built.asm["ptx"])
+    print(function.__name__, "mma" in built.asm["ptx"], spilled_bytes(built.asm["cubin"]))
     if function.__name__ == "top_k":
         values["chosen"].zero_()  # the self-check goes on to index with it
+
+
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def type_of(value):
@@ -57,4 +67,3 @@ if __name__ == "__main__":
         mock.patch.object(launches, "has_large_shared_memory", lambda _: ARCHITECTURE == 90),
     ):
         support.experts_agree(cpu, dtype)
-        fused_gpu._agrees(cpu, dtype)

@@ -8,7 +8,7 @@ from functools import partial
 from loopfold.commands.options import PLAN_WIDTH, Plan
 from loopfold.config import sizing
 from loopfold.config.cost import cost
-from loopfold.config.devices import KNOWN_GPUS, Speed, peak_flops
+from loopfold.config.devices import KNOWN_GPUS, Speed, known_gpu
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.footprint import Footprint
 from loopfold.config.model import MAX_VOCABULARY, ModelConfig
@@ -98,8 +98,8 @@ def _fitted(options: Plan, speed: Speed) -> tuple[ModelConfig, Recipe]:
 
 
 def _speed(device: str) -> Speed:
-    if peak := peak_flops(device):
-        return Speed.of("cuda", threads=1, peak=peak)
+    if known_gpu(device):
+        return Speed.of("cuda", threads=1, name=device)
     from loopfold.hardware import Hardware  # only here does a plan need torch
 
     try:

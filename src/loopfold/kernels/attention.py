@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from loopfold.kernels import dense
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
+from loopfold.kernels.operators import is_exporting
 
 SHORT, LONG = (255, 48), (4096, 128)  # the largest causal sequence length and head size
 MAX_KEYS = 256  # for an encoder's attention, which is native only in inference
@@ -30,8 +31,19 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
         by_key = mask.dtype == torch.bool and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
         if by_key and k.shape[1] == q.shape[1] and k.shape[2] <= MAX_KEYS:
             return kernel.full_attention(q, k, v, mask[:, 0, 0])
-    grouped = k.shape[1] != q.shape[1]
-    return sdpa(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    group = q.shape[1] // k.shape[1]
+    if group == 1 or _fuses_groups(q, mask):
+        return sdpa(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=group > 1)
+    if mask is not None and q.shape[2] == mask.shape[1] == 1:
+        # A group's heads become the queries of one head, so that the cache is not copied.
+        return sdpa(q.reshape(*k.shape[:2], group, -1), k, v, mask, dropout).reshape(q.shape)
+    k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+    return sdpa(q, k, v, mask, dropout, is_causal=mask is None)
+
+
+def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
+    """Whether `enable_gqa` has a fused kernel. Without one, torch would hold every score."""
+    return q.is_cpu or (q.is_cuda and mask is None and q.dtype == torch.bfloat16)
 
 
 def sdpa(
@@ -40,7 +52,7 @@ def sdpa(
     """`F.scaled_dot_product_attention`, with the derivatives that its fused kernels lack."""
     if is_transformed():
         return _unfused(q, k, v, mask, dropout_p=dropout, **options)
-    if mask is not None and mask.dtype == torch.bool and torch.compiler.is_exporting():
+    if mask is not None and mask.dtype == torch.bool and is_exporting():
         # For a mask of booleans the exporter adds a search for NaN, which is slow.
         mask = torch.where(mask, 0.0, torch.finfo(q.dtype).min).to(q.dtype)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, **options)

@@ -16,6 +16,7 @@ from loopfold.kernels.expert_operator import (
 from loopfold.kernels.gpu import experts as gpu
 from loopfold.kernels.gpu.launches import MAX_TOP_K_EXPERTS
 from loopfold.kernels.gpu.support import uses_triton
+from loopfold.kernels.operators import is_exporting
 from loopfold.kernels.reference import by_every_expert
 
 
@@ -59,14 +60,13 @@ def expert_product(
         attention values   x: tokens            chosen: [tokens, heads, k]   rows: tokens × heads
         attention output   x: tokens × heads    chosen: [tokens, heads, k]   rows: tokens
     """
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return by_every_expert(x, chosen, gates, first, second, rows)
     if first.dtype == torch.bfloat16 and chosen.numel() and (kernel := native.for_inference(x)):
         return from_bfloat16(kernel, x, chosen.flatten(), gates.flatten(), first, second, rows)
     dtype, device = first.dtype, x.device.type
     if device != "cpu" and dtype == torch.float32 and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)  # a CPU is faster on the native float32 path
-    key, weights = id(first), [first, second]
     routed = x.to(dtype), chosen.flatten(), gates.flatten().to(dtype)
     if chosen.numel() and is_transformed():
         first, second = first.to(dtype), None if second is None else second.to(dtype)
@@ -76,22 +76,23 @@ def expert_product(
         first, second = first.to(dtype), None if second is None else second.to(dtype)
         require_fit(*routed, first, second, rows)
         return gpu.expert_product(*routed, first, second, rows)
-    latest = None
     is_in_memory = x.is_cpu and type(x) is Tensor  # a fake tensor has no buffer to add to
-    if relay and is_in_memory and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        latest = relay.latest
-    if latest is not None and key in latest:
-        weights = latest[key]
-    weights = [None if weight is None else weight.to(dtype) for weight in weights]
-    if latest is None:
-        return torch.ops.loopfold.experts(*routed, *weights, rows)[0]
-    y, *latest[key] = _Relayed.apply(*routed, *weights, rows)
+    is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if not (is_recorded and is_in_memory and relay and relay.latest is not None):
+        return torch.ops.loopfold.experts(*routed, *_cast([first, second], dtype), rows)[0]
+    key = id(first)  # not while compiling, where it would guard on this very tensor
+    weights = _cast(relay.latest.get(key, [first, second]), dtype)
+    y, *relay.latest[key] = _Relayed.apply(*routed, *weights, rows)
     return y
+
+
+def _cast(weights: list[Tensor | None], dtype: torch.dtype) -> list[Tensor | None]:
+    return [None if weight is None else weight.to(dtype) for weight in weights]
 
 
 def top_k(scores: Tensor, active: int) -> Tensor:
     """The indices of the `active` highest scores along the last axis, in no particular order."""
-    fits = scores.shape[-1] <= MAX_TOP_K_EXPERTS and not torch.compiler.is_exporting()
+    fits = scores.shape[-1] <= MAX_TOP_K_EXPERTS and not is_exporting()
     if is_transformed() or not (
         fits and uses_triton(scores.device, scores.dtype) and scores.numel()
     ):

@@ -1,11 +1,24 @@
-"""Makes a kernel one of `torch.ops.loopfold`, which `torch.compile` calls without tracing it."""
+"""How kernels meet the compiler, which calls `torch.ops.loopfold` without tracing it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 Function = Callable[..., Any]
+_F = TypeVar("_F", bound=Function)
+
+
+def constant_when_compiled(function: _F) -> _F:
+    """Equals `torch.compiler.assume_constant_result`, whose imports would take a second."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Whether `torch.export` is at work. Traced in torch 2.11, torch's own is always true."""
+    return torch.compiler.is_exporting()
 
 
 def define(

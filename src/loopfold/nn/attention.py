@@ -196,5 +196,5 @@ class SwitchHeadAttention(HeadedAttention):
         if x.ndim == 3:
             v = (x @ experts.transpose(0, 1).flatten(1)).unflatten(-1, (self.heads, self.size))
             return (v if routes is None else v * routes.gates.to(v.dtype)).flatten(2)
-        assert routes
+        assert routes is not None
         return (x * routes.gates.to(x.dtype)).flatten(2) @ experts.flatten(0, 1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from loopfold.config.attention import Heads
+from loopfold.kernels.operators import is_exporting
 from loopfold.kernels.rowwise import Angles
 from loopfold.nn.frame import Frame
 
@@ -37,6 +38,6 @@ def frequencies(config: Heads, device: torch.device) -> Tensor:
 def _angles(frame: Frame, config: Heads) -> Angles:
     positions = frame.positions
     angles = positions[..., None, None] * frequencies(config, positions.device)
-    if torch.compiler.is_exporting():  # most versions of ONNX Runtime have no cosine in float64
+    if is_exporting():  # most versions of ONNX Runtime have no cosine in float64
         return (angles + torch.pi / 2).sin(), angles.sin()
     return angles.cos(), angles.sin()

@@ -25,13 +25,13 @@ from loopfold.kernels.cpu.native import Kernel
 from loopfold.kernels.derivatives import is_transformed
 from loopfold.nn.cache import Cache
 from loopfold.nn.casts import SharedCasts
-from loopfold.nn.decoding import fused_cpu, fused_gpu
+from loopfold.nn.decoding import fused_cpu
 from loopfold.nn.encoder_fold import encoder_frames
 from loopfold.nn.frame import FixedFrame, Frame, take, to_front
 from loopfold.nn.halting import Gated, Halting, RowCounts, Settling
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Balance
-from loopfold.nn.stage import Call, FusedVisit, Stage, Trace
+from loopfold.nn.stage import Call, Stage, Trace
 
 
 class TrunkOutput(NamedTuple):
@@ -112,7 +112,7 @@ class Trunk(nn.Module):
             strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
         may_fuse = cache and begins is None and not (trace or self.training)
-        kernel, fused_visit = _fused(x) if may_fuse else (None, None)
+        kernel = fused_cpu.kernel_for(x) if may_fuse else None
         call = Call(
             config=self.config,
             frames=frames,
@@ -121,7 +121,7 @@ class Trunk(nn.Module):
             trace=trace,
             halting=halting or self._rules(depth, kernel),
             recompute=self.recompute and not is_transformed(),
-            fused_visit=fused_visit,
+            fused_visit=partial(fused_cpu.visit, kernel) if kernel else None,
             balance=Balance(),
             casts=SharedCasts.if_mixed(x) if torch.is_grad_enabled() else None,
         )
@@ -193,13 +193,6 @@ def named_arguments(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dic
 
 
 _PARAMETERS = list(inspect.signature(Trunk.forward).parameters)[1:]
-
-
-def _fused(x: Tensor) -> tuple[Kernel | None, FusedVisit | None]:
-    if fused_gpu.can_decode(x):
-        return None, fused_gpu.visit
-    kernel = fused_cpu.kernel_for(x)
-    return kernel, partial(fused_cpu.visit, kernel) if kernel else None
 
 
 def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:

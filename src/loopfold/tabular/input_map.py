@@ -72,6 +72,17 @@ def expand(x: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return bases - bases[:, :n].mean(1, keepdim=True), ties[:, :n].mean(1)
 
 
+def expand_targets(y: Tensor, binary: Tensor, dtype: torch.dtype) -> tuple[Tensor, Scale]:
+    """Returns the scale of the float64 targets y [tables, examples], after three forms of them.
+
+    Those are [tables, examples, 3]: a softened z-score, a rank, and the label of a binary target.
+    """
+    y = y[..., None]
+    scale = Scale.of(y)
+    forms = softened(scale.standard(y)), ranks(y, y.shape[1])[0], y * binary[:, None, None]
+    return torch.cat([form.to(dtype) for form in forms], -1), scale
+
+
 def moments(bases: Tensor, y: Tensor) -> Tensor:
     """[tables, columns, BASES]: the mean of each basis times y [tables, examples]."""
     return torch.einsum("tncb,tn->tcb", bases, y) / y.shape[1]

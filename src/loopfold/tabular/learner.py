@@ -15,7 +15,7 @@ from loopfold.models.base import Model
 from loopfold.nn.trunk import Trunk
 from loopfold.tabular.attention import TableFrame
 from loopfold.tabular.config import FACTS, NORMAL_QUANTILES, OUTPUTS, ROW_INPUTS, Neighbours
-from loopfold.tabular.input_map import GAP, STANDARD, ColumnNetwork, Scale, expand, ranks, softened
+from loopfold.tabular.input_map import GAP, STANDARD, ColumnNetwork, Scale, expand, expand_targets
 
 MOST_COLUMNS_SEEN = 128
 
@@ -53,26 +53,27 @@ class TableLearner(Model):
         y [tables, examples] holds their targets, which are 0 or 1 where `binary` [tables] says so.
         """
         bases, ties = expand(x.double(), y.shape[1], self.head.weight.dtype)
-        return self.from_bases(bases, ties, y, binary, loops)
+        targets, scale = expand_targets(y.double(), binary, bases.dtype)
+        return TableOutput(*self.from_bases(bases, ties, targets, binary, loops), scale)
 
     def from_bases(
-        self, bases: Tensor, ties: Tensor, y: Tensor, binary: Tensor, loops: Loops
-    ) -> TableOutput:
-        """`forward` after `expand`, which has no weights and would wait for a GPU."""
-        (_, rows, columns, _), n = bases.shape, y.shape[1]
-        y, dtype = y.double()[..., None], self.head.weight.dtype
-        scale = Scale.of(y)
-        target = softened(scale.standard(y)).to(dtype)
-        labels = (y * binary[:, None, None]).to(dtype)
+        self, bases: Tensor, ties: Tensor, targets: Tensor, binary: Tensor, loops: Loops
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the log-odds, means and quantiles, from inputs that are expanded already.
+
+        Expanding has no weights, needs float64 and would wait for a GPU, so a batch does it.
+        """
+        (_, rows, columns, _), n = bases.shape, targets.shape[1]
+        target, rank, labels = targets.split(1, -1)
         positives = labels.sum((1, 2))
         odds = ((positives + 1) / (n - positives + 1)).log() * binary
         sizes = math.log(n / 100) / 1.5, math.log(min(columns, MOST_COLUMNS_SEEN) / 8)
         facts = torch.stack([*(torch.full_like(odds, size) for size in sizes), binary, odds], 1)
         points, summary = self.columns(bases, ties, target[..., 0], facts)
 
-        known = [target, target.abs(), ranks(y, n)[0], labels, torch.ones_like(target)]
+        known = [target, target.abs(), rank, labels, torch.ones_like(target)]
         inputs = [
-            F.pad(torch.cat(known, -1).to(dtype), (0, 0, 0, rows - n)),
+            F.pad(torch.cat(known, -1), (0, 0, 0, rows - n)),
             bases[..., STANDARD].square().mean(-1, keepdim=True).log1p(),
             bases[..., GAP].mean(-1, keepdim=True),
             facts[:, None].expand(-1, rows, -1),
@@ -82,4 +83,4 @@ class TableLearner(Model):
         logit, mean, spread, shifts = self.head(hidden[:, n:]).split([1, 1, 1, OUTPUTS - 3], -1)
         normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
         quantiles = mean + spread.exp() * (normal + shifts / 4)
-        return TableOutput(logit[..., 0] + odds[:, None], mean[..., 0], quantiles, scale)
+        return logit[..., 0] + odds[:, None], mean[..., 0], quantiles

@@ -12,7 +12,7 @@ from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.text.windows import mix
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.tabular.config import LEVELS
-from loopfold.tabular.input_map import expand
+from loopfold.tabular.input_map import expand, expand_targets
 from loopfold.tabular.learner import MOST_COLUMNS_SEEN, TableLearner
 from loopfold.tabular.prior import draw_table
 from loopfold.training.objective import Loss, Objective
@@ -28,9 +28,9 @@ class Bundle(NamedTuple):
 
     bases: Tensor  # [tables, examples + asked, columns, bases]
     ties: Tensor  # [tables, columns]
-    y: Tensor  # [tables, examples + asked]
+    targets: Tensor  # [tables, examples, forms]
+    answers: Tensor  # [tables, asked]: labels where the target is binary, and else z-scores
     binary: Tensor  # [tables]
-    examples: int
 
 
 class TablePrior(Objective):
@@ -48,9 +48,9 @@ class TablePrior(Objective):
     def forward(self, batch: list[tuple[Bundle, Loops]]) -> Loss:
         total, count = self.model.head.weight.new_zeros(()), 0
         for bundle, loops in batch:
-            asked = bundle.y.shape[1] - bundle.examples
+            asked = bundle.answers.shape[1]
             total = total + self._losses(bundle, loops).sum() * asked
-            count += len(bundle.y) * asked
+            count += bundle.answers.numel()
         return Loss(total, count, torch.zeros_like(total))
 
     @torch.no_grad()
@@ -80,19 +80,21 @@ class TablePrior(Objective):
         arrays = np.stack([table.x for table in tables]), np.stack(ys).astype(float), binary
         x, y, flags = map(torch.from_numpy, arrays)
         bases, ties = expand(x.double(), examples, self.model.head.weight.dtype)
-        return Bundle(bases, ties, y, flags, examples)
+        targets, scale = expand_targets(y[:, :examples], flags, bases.dtype)
+        scores = scale.standard(y[:, examples:, None])[..., 0].clamp(-10, 10)
+        answers = y[:, examples:].where(flags[:, None], scores).to(bases.dtype)
+        return Bundle(bases, ties, targets, answers, flags)
 
     def _losses(self, bundle: Bundle, loops: Loops) -> Tensor:
         """[tables]. A regression's errors count by their logarithm, as a likelihood's would."""
-        n = bundle.examples
-        out = self.model.from_bases(
-            bundle.bases, bundle.ties, bundle.y[:, :n], bundle.binary, loops
+        log_odds, mean, quantiles = self.model.from_bases(
+            bundle.bases, bundle.ties, bundle.targets, bundle.binary, loops
         )
-        labels = (bundle.y[:, n:] * bundle.binary[:, None]).to(out.mean)
-        entropy = F.binary_cross_entropy_with_logits(out.log_odds, labels, reduction="none")
-        target = out.scale.standard(bundle.y[:, n:, None]).clamp(-10, 10).to(out.mean)
-        squared = (out.mean - target[..., 0]).square().mean(1)
-        above = target - out.quantiles
+        target = bundle.answers.to(mean.dtype)
+        labels = target * bundle.binary[:, None]
+        entropy = F.binary_cross_entropy_with_logits(log_odds, labels, reduction="none")
+        squared = (mean - target).square().mean(1)
+        above = target[..., None] - quantiles
         levels = to_device(torch.tensor(LEVELS, dtype=target.dtype), target.device)
         pinball = torch.maximum(levels * above, (levels - 1) * above).mean((1, 2))
         of_numbers = (squared / 0.01).log1p() / 8 + (pinball / 0.02).log1p() / 4

@@ -13,6 +13,8 @@ from loopfold.nn.block import Block
 from loopfold.training.muon import Muon
 from loopfold.training.objective import Objective
 
+HONOURS_FOUND_INF = ("cpu", "cuda")  # on MPS, fused AdamW ignores it before torch 2.13
+
 
 def build_optimizers(module: Objective, recipe: Recipe, muon_dtype: torch.dtype) -> list[Optimizer]:
     """Muon takes the blocks' matrices. Embeddings, heads, norms, routers and taps are AdamW's."""
@@ -44,6 +46,8 @@ def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict
 
 def step_unless(skipped: Tensor, optimizer: Optimizer, rate: Tensor) -> None:
     """Where the scalar `skipped` is 1, neither the weights nor the optimiser's state change."""
+    if skipped.device.type not in HONOURS_FOUND_INF and skipped:
+        return
     stored = optimizer.param_groups  # which stay plain numbers, for the checkpoint
     capturable = rate.is_cuda and torch.cuda.is_current_stream_capturing()
     optimizer.param_groups = [

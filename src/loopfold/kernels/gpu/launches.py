@@ -77,6 +77,12 @@ def _blocks(kernel: str, like: Tensor) -> Blocks:
     return (TUNED if is_tuned else SMALL)[kernel]
 
 
+def _has_tensor_cores(like: Tensor) -> bool:
+    """Whether Triton multiplies such operands on tensor cores."""
+    is_old = like.is_cuda and torch.cuda.get_device_properties(like.device).major < 8
+    return like.itemsize == 2 and not is_old
+
+
 def _precision(like: Tensor) -> str:
     is_exact = like.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
     return "ieee" if is_exact else "tf32"
@@ -117,7 +123,7 @@ def product(x: Tensor, weights: Tensor, routing: RoutePlan) -> Tensor:
     routes, (_, inner, outer) = len(routing.order), weights.shape
     name, blocks = "widening_product", _blocks("widening_product", x)
     grid = len(routing.tiles)
-    if inner <= blocks.K < outer:
+    if inner <= blocks.K < outer and _has_tensor_cores(x):  # or its rows spill from the registers
         blocks = blocks._replace(K=block_size(inner, blocks.K))
     else:
         name, blocks = "product", _blocks("product", x)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from loopfold.errors import first_line
 from loopfold.kernels.gpu import launches
+from loopfold.kernels.operators import constant_when_compiled
 from loopfold.kernels.self_check import agree
 
 log = logging.getLogger(__name__)
@@ -18,18 +19,11 @@ DTYPES = torch.float32, torch.float16, torch.bfloat16
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # then its kernels run on a CPU
 
 
-def wants_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    fits = (device.type == "cuda" or IS_INTERPRETED) and dtype in DTYPES
-    return fits and os.environ.get("LOOPFOLD_KERNEL") != "portable"
-
-
+@constant_when_compiled
 def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the expert product runs on the Triton kernels."""
-    return wants_triton(device, dtype) and experts_work(device, dtype)
-
-
-# Equals `torch.compiler.assume_constant_result`, whose imports would take a second.
-uses_triton._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    fits = (device.type == "cuda" or IS_INTERPRETED) and dtype in DTYPES
+    return fits and os.environ.get("LOOPFOLD_KERNEL") != "portable" and experts_work(device, dtype)
 
 
 def fault_of(check: Callable[[], bool], device: torch.device) -> str | None:
