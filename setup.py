@@ -12,8 +12,21 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/loopfold/kernels/cpu/csrc")
-GCC_FLAGS = {"plain": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
-MSVC_FLAGS = {"plain": [], "avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
+AVX2, AVX512 = ["-mavx2", "-mfma"], ["-mavx512f", "-mavx512bw", "-mfma"]
+GCC_FLAGS = {
+    "plain": [],
+    "avx2": AVX2,
+    "avx2vnni": [*AVX2, "-mavxvnni"],
+    "avx512": AVX512,
+    "avx512vnni": [*AVX512, "-mavx512vnni"],
+}
+MSVC_FLAGS = {
+    "plain": [],
+    "avx2": ["/arch:AVX2"],
+    "avx2vnni": ["/arch:AVX2", "/D__AVXVNNI__"],
+    "avx512": ["/arch:AVX512"],
+    "avx512vnni": ["/arch:AVX512", "/D__AVX512VNNI__"],
+}
 
 
 class BuildKernel(build_ext):

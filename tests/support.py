@@ -202,6 +202,17 @@ def random_config(seed, causal=True, fused=False):
     )
 
 
+def decodable_config(seed):
+    """Any layout, with any of the parts that the native decoder has."""
+    config, rng = random_config(seed, fused=True), random.Random(f"decodable {seed}")
+    stages = []
+    for stage in config.stages:
+        stage = replace(_with_reasoning_parts(stage, rng), copy_gate=None)
+        stage = replace(_with_recipes(stage, rng), norm=stage.norm)
+        stages.append(replace(stage, pool=rng.choice([stage.pool, "max"])))
+    return replace(config, stages=stages, digit_positions=None, end_token=None)
+
+
 def _with_reasoning_parts(stage, rng):
     if isinstance(stage.attention, Attention):
         heads = {"heads": 2, "head_size": 4}

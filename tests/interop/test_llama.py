@@ -201,4 +201,4 @@ def test_experts_that_stay_in_bfloat16_decode_to_the_same_bits(kind, tmp_path):
         assert all(
             small(p, cache=caches[0]).logits.equal(wide(p, cache=caches[1]).logits) for p in parts
         )
-    assert all(binding.fits for binding in caches[0].bound.values())
+    assert all(binding.record for binding in caches[0].bound.values())

@@ -5,8 +5,14 @@ from torch.testing import assert_close
 
 from loopfold.kernels.attention import attention
 from loopfold.kernels.cpu import native
+from loopfold.kernels.key_ranges import KeyRanges
 
 builds = pytest.mark.parametrize("instructions", native.supported())
+
+
+def causal(kernel, q, k, v, grad):
+    ranges = KeyRanges.causal(q.shape[1], q.device)
+    return kernel.attention("softmax", ranges, q, k, v, None, grad)[:3]
 
 
 def exact(q, k, v, grad):
@@ -22,16 +28,16 @@ def exact(q, k, v, grad):
 def test_each_build_equals_torch(instructions, shape, sharpness):
     kernel, (q, k, v, grad) = native.Kernel(instructions), torch.randn(4, *shape)
     q = q * sharpness
-    found = kernel.attention(q, k, v, None) + kernel.attention(q, k, v, grad)
+    found = causal(kernel, q, k, v, None) + causal(kernel, q, k, v, grad)
     assert_close(found, exact(q, k, v, grad), rtol=1e-4, atol=1e-4 * sharpness)
 
 
 @builds
 def test_the_future_has_no_weight_and_nan_is_not_hidden(instructions):
     kernel, (q, k, v) = native.Kernel(instructions), torch.randn(3, 1, 9, 1, 8)
-    before = kernel.attention(q, k, v, None)[0]
+    before = causal(kernel, q, k, v, None)[0]
     k[:, 5], v[:, 6] = torch.nan, 1e30
-    after = kernel.attention(q, k, v, None)[0]
+    after = causal(kernel, q, k, v, None)[0]
     assert after[:, :5].equal(before[:, :5]) and after[:, 5:].isnan().all()
 
 

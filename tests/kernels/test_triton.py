@@ -15,16 +15,16 @@ ROOT = Path(__file__).parents[2]
 def test_interpreted_it_passes_the_gpu_tests():
     interpreted = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = python("-m", "pytest", "-q", "tests/gpu", cwd=ROOT, env=interpreted)
-    assert done.returncode == 0 and "17 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "12 passed" in done.stdout, done.stdout
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [(90, "bfloat16"), (80, "float32")])
-def test_every_kernel_compiles(architecture, dtype, tmp_path):
+@pytest.mark.parametrize(("architecture", "dtype"), [(90, "bfloat16"), (75, "float32")])
+def test_every_kernel_compiles_and_spills_no_register(architecture, dtype, tmp_path):
     arguments = "-m", "tests.kernels.compile_for_gpus", architecture, dtype
     done = python(*arguments, cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr
-    launched = dict(line.split() for line in done.stdout.splitlines())
-    on_tensor_cores = {name for name, uses_them in launched.items() if uses_them == "True"}
-    assert len(launched) == 10
+    launched = [line.split() for line in done.stdout.splitlines()]
+    assert len(launched) == 6 and {spilled for _, _, spilled in launched} == {"0"}
+    on_tensor_cores = {name for name, uses_them, _ in launched if uses_them == "True"}
     products = {"product", "widening_product", "weight_gradient"}
     assert on_tensor_cores == (set() if dtype == "float32" else products)

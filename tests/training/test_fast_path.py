@@ -196,6 +196,7 @@ def test_a_faulty_path_is_named_and_the_run_goes_on_eagerly(
 )
 def test_the_path_on_cuda_follows_the_flag_and_the_budget(flag, budget, triton, name, monkeypatch):
     monkeypatch.setattr(fast_path, "uses_triton", lambda *_: triton)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
     config = loopfold.ModelConfig(layout="1e", width=16, vocab_size=23)
     hardware = Hardware(torch.device("cuda", 0), torch.float32, compile=flag)
     objective = MadeUpTokens(loopfold.LanguageModel(config))

@@ -11,7 +11,7 @@ from loopfold.registry import find
 @takes(Evaluate)
 def evaluate(options: Evaluate) -> Result:
     """Scores a model in the way that suits its kind."""
-    model = open_model(options.model, options.device, options.loops)
+    model = open_model(options.model, options.device, options.loops, int8=bool(options.int8))
     kind = kind_named(model.config.kind)
     if kind.evaluate is None:
         raise LoopfoldError(f"{options.model} is {kind.noun}; {kind.advice}")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import (
+    INT8,
     LOOPS,
     MODEL,
     LoopCounts,
@@ -67,6 +68,8 @@ class Prepare(CorpusOptions):
 
 class Evaluate(ReasonerScoring, LearnerScoring, LanguageScoring, EncoderScoring):
     """Score a model on text, a labelled file, prompts or problems."""
+
+    int8: bool | None = option(INT8, unset="off; for an encoder, on if it has such a graph")
 
 
 class Predict(EncoderPrediction):

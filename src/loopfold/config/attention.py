@@ -153,13 +153,25 @@ class Attention(Heads):
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Heads):
-    """Softmax attention over the nearest states. It masks the others, and so saves no work."""
+    """Softmax attention over the nearest states."""
 
     kind: Literal["window"] = "window"
     span: Size = 4  # states that it reads on a side, its own among them
 
     label, stops_at_documents = "in a window", True
     flags: ClassVar = {"heads": "heads", "span": "span"}
+
+    def sequence_macs(self, width: int, reach: Reach) -> float:
+        keys = reach.tokens * reach.keys
+        unread = 2 * math.prod(self.shape) * reach.queries * (keys - self._scored(keys))
+        return super().sequence_macs(width, reach) - unread
+
+    def kept_scores(self, keys: float) -> float:
+        return super().kept_scores(self._scored(keys))
+
+    def _scored(self, keys: float) -> float:
+        """Queries go in chunks of about 64, and each scores all the keys that its chunk reads."""
+        return min(keys, 64 + 2 * self.span)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +214,7 @@ class StickBreaking(Heads):
         )
 
     def kept_scores(self, keys: float) -> float:
-        return 3 * self.shape[0] * keys
+        return 3 * self.shape[0] * min(keys, 256)  # off the kernel; longer rows are weighed again
 
 
 @dataclass(frozen=True, kw_only=True)

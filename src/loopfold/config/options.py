@@ -25,6 +25,7 @@ TaskName = str | Callable[..., Any]  # in Python, a task may be given as a funct
 MODEL = "The folder of a model or a run, or a hub name."
 LOOPS = "One count for all looped stages, or one for each."
 DEVICE = "Such as cpu, cuda, cuda:1 or mps."
+INT8 = "Use 8-bit weights: a language model's, or an encoder's graph from shrink --int8."
 QUIET = "Show only warnings and the result."
 ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
 OUT = "The file to write: .csv, .tsv, .xlsx or .parquet."

@@ -14,6 +14,7 @@ class Sampling(Options):
     top_p: float = option("Draw from the fewest tokens that hold this much probability.", 1.0)
     stop_tokens: tuple[int, ...] = option("Ids that end a text, besides the model's own.", ())
     seed: Seed | None = option("Makes the draw repeatable.", unset="random")
+    drafts: bool = option("Check several guessed tokens at once. The text is the same.", True)
 
     def check(self) -> None:
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}")

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from loopfold.config.attention import Attention
@@ -12,6 +11,7 @@ from loopfold.config.schedule import Visit, schedule
 from loopfold.encoders.relayout import Strides, own_plan, relayout, units
 from loopfold.models.encoder import Encoder
 from loopfold.models.relaid import relaid_weights
+from loopfold.nn.skeleton import skeleton
 
 EARLIER_VISITS = 1
 
@@ -61,7 +61,7 @@ def with_attention_pools(model: Encoder) -> Encoder:
 
 
 def _frozen(config: ModelConfig, weights: dict[str, Tensor], tokenizer_json: str | None) -> Encoder:
-    with torch.device("meta"):
+    with skeleton():
         fresh = Encoder(config)
     fresh.load_state_dict({name: weights[name] for name in fresh.state_dict()}, assign=True)
     fresh.tokenizer_json = tokenizer_json

@@ -13,7 +13,7 @@ from loopfold.interop.settings import Settings
 from loopfold.interop.vocabularies import TOKENIZER_FILES
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, with_weights
+from loopfold.models.folder import CONFIG, Form, with_weights
 from loopfold.models.language import LanguageModel
 
 SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *sentence_models.FILES]
@@ -45,15 +45,13 @@ def read_config(given: Settings, folder: Path, name: object) -> tuple[ModelConfi
         ) from None
 
 
-def read_model(
-    given: Settings, config: ModelConfig, folder: Path, name: object, to_decode: bool
-) -> Any:
+def read_model(given: Settings, config: ModelConfig, folder: Path, name: object, form: Form) -> Any:
     kind, files = given["model_type"], weight_files(folder)
     require(files, f"{name} has no {' or '.join(WEIGHT_FILES)}; give a folder with weights")
     tensors = {key: tensor for file in files for key, tensor in read_tensors(file).items()}
     weights = _READERS[kind].read_weights(tensors, given, config, name)
     cls: Any = Encoder if config.encoder else LanguageModel
-    return with_weights(cls, config, weights, Path(str(name)), to_decode and kind in llama.TYPES)
+    return with_weights(cls, config, weights, Path(str(name)), form)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from loopfold.chat_template import read_template
 from loopfold.config.cost import FLOAT_BYTES, cost
+from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.data.hub import download, is_hub_name, is_known
@@ -16,18 +17,31 @@ from loopfold.hardware import Hardware
 from loopfold.interop import checkpoints, encoders
 from loopfold.interop.sentence_models import MODEL, MODULES
 from loopfold.interop.settings import Settings
-from loopfold.models.folder import CONFIG, read_model
+from loopfold.models.folder import CONFIG, Form, read_model
+from loopfold.models.int8 import warn_if_portable
 
 log = logging.getLogger(__name__)
 
-
-def load(folder: str | os.PathLike[str]) -> Any:
-    """Ours or transformers', from a folder or the hub: on the CPU, in float32 and in eval mode."""
-    return load_model(folder, to_decode=False)
+INT8_BYTES = 17 / 16  # for each weight, with its share of a scale
 
 
-def load_model(folder: str | os.PathLike[str], to_decode: bool) -> Any:
-    """`to_decode` promises that only the native kernel will run it, and without gradients."""
+def load(folder: str | os.PathLike[str], int8: bool = False) -> Any:
+    """Ours or transformers', from a folder or the hub: on the CPU, in float32 and in eval mode.
+
+    With `int8`, a language model's matrices are rounded to 8 bits. It then cannot be trained.
+    """
+    model = load_model(folder, "int8" if convert(bool, int8, "int8") else "float32")
+    if int8:
+        require(
+            model.kind == "language",
+            f"{folder} is {kind_named(model.kind).noun}, and only a language model loads in int8; "
+            "for an encoder, use loopfold shrink --int8",
+        )
+        warn_if_portable(model.device)
+    return model
+
+
+def load_model(folder: str | os.PathLike[str], form: Form) -> Any:
     name = path = Path(convert(Path, folder, "folder"))
     from_hub = not path.exists() and is_hub_name(path.as_posix())
     if from_hub:
@@ -39,26 +53,29 @@ def load_model(folder: str | os.PathLike[str], to_decode: bool) -> Any:
         _require_all_settings(name.as_posix(), given, path)
     translated = checkpoints.read_config(given, path, name) if given and foreign else None
     if translated:
-        _require_memory(translated[0], name)
+        _require_memory(translated[0], name, form)
     if from_hub:
         for file in checkpoints.WEIGHT_FILES:  # the second format only if the first is missing
             if not (files := checkpoints.weight_files(path)) or not all(map(Path.exists, files)):
                 patterns = [file, f"{file}.index.json", file.replace(".", "-*-of-*.")]
                 path = download(name.as_posix(), patterns, "a folder")
     if not (given and translated):
-        return read_model(path)
+        return read_model(path, "int8" if form == "int8" else "float32")
     config, tokenizer_json = translated
-    model = checkpoints.read_model(given, config, path, name, to_decode)
+    model = checkpoints.read_model(given, config, path, name, form)
     model.tokenizer_json, model.chat_template = tokenizer_json, read_template(path)
     return model
 
 
-def _require_memory(config: ModelConfig, name: object) -> None:
-    needed, memory = FLOAT_BYTES * cost(config).parameters, Hardware.choose("cpu").memory
+def _require_memory(config: ModelConfig, name: object, form: Form) -> None:
+    is_int8 = form == "int8" and not config.encoder
+    precision, size = ("int8", INT8_BYTES) if is_int8 else ("float32", FLOAT_BYTES)
+    needed, memory = size * cost(config).parameters, Hardware.choose("cpu").memory
+    advice = ", or int8 to generate and score" if form != "int8" and not config.encoder else ""
     require(
         memory is None or needed < memory,
-        f"{name} needs {needed / 1e9:,.1f} GB in float32, and this machine has "
-        f"{(memory or 0) / 1e9:,.1f} GB; choose a smaller model",
+        f"{name} needs {needed / 1e9:,.1f} GB in {precision}, and this machine has "
+        f"{(memory or 0) / 1e9:,.1f} GB; choose a smaller model{advice}",
     )
 
 

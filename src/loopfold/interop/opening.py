@@ -14,16 +14,26 @@ from loopfold.interop.loading import load_model
 from loopfold.kernels.cpu import native
 from loopfold.models.base import Model
 from loopfold.models.folder import TOKENIZER
+from loopfold.models.int8 import warn_if_portable
 
 M = TypeVar("M", bound=Model)
 
 
 def open_model(
-    folder: Path, device: str = "cpu", loops: LoopsOrAuto = None, to_decode: bool = False
+    folder: Path,
+    device: str = "cpu",
+    loops: LoopsOrAuto = None,
+    to_decode: bool = False,
+    int8: bool = False,
 ) -> Model:
-    place = Hardware.choose(device).device
+    """`to_decode` promises that it runs only without gradients. int8 is a CPU's unless told."""
+    place = Hardware.choose("cpu" if int8 and device == "auto" else device).device
     is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1)) is not None
-    model = load_model(folder, to_decode=is_native).to(place)
+    model = load_model(folder, "int8" if int8 else "stored experts" if is_native else "float32")
+    if int8 and model.kind == "language":
+        warn_if_portable(place)
+    if place.type != "cpu":
+        model.to(place)
     require(
         loops is None or loop_counts(model.config, None if loops == "auto" else loops),
         f"--loops needs a stage with x, and the layout {model.config.layout!r} has none",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loopfold.errors import LoopfoldError, first_line
+from loopfold.interop.auto_tokenizer import ask_transformers
 from loopfold.interop.settings import Keys, Settings, read_settings
 from loopfold.models.folder import TOKENIZER
 
@@ -32,7 +33,6 @@ _KEYS = Keys(
         "wordpieces_prefix": "##",
     },
 )
-_ASKED = "model_max_length", "model_input_names", "truncation_side", "bos_token", "eos_token"
 
 
 class Vocabulary(NamedTuple):
@@ -78,11 +78,10 @@ def read_vocabulary(folder: Path, family: str, lower_case: bool = False) -> Voca
 
 
 def _ask_transformers(folder: Path) -> tuple[Any, Settings] | None:
-    from transformers import AutoTokenizer  # slow to import
+    from tokenizers import Tokenizer
 
-    try:
-        theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return theirs.backend_tokenizer, {name: getattr(theirs, name) for name in _ASKED}
-    except Exception as error:  # transformers raises many kinds
-        log.warning("transformers cannot read the model's tokenizer (%s).", first_line(error))
+    answer = ask_transformers(folder)
+    if "error" in answer:
+        log.warning("transformers cannot read the model's tokenizer (%s).", answer["error"])
         return None
+    return Tokenizer.from_str(answer["json"]), answer["settings"]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.folder import CONFIG, read_safetensors
+from loopfold.nn.skeleton import skeleton
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
 
@@ -37,7 +38,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def names_of(cls: Callable[[ModelConfig], nn.Module], config: ModelConfig) -> list[str]:
-    with torch.device("meta"):
+    with skeleton():
         return list(cls(config).state_dict())
 
 

@@ -1,9 +1,11 @@
-"""Softmax attention: native for short sequences, and otherwise torch's.
+"""Softmax attention: native where that is faster, and otherwise torch's.
 
 On short sequences torch spends more time setting up each head's matrix products than computing
-them. Where its BLAS is slow, the kernel takes long causal sequences too.
+them. Where its BLAS is slow, the kernel takes long causal sequences too. It always takes ranges of
+keys, such as windows and documents, since torch would compute all that a mask hides.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,21 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from loopfold.errors import require
 from loopfold.kernels import dense
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
+from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.kernels.operators import is_exporting
 
 SHORT, LONG = (255, 48), (4096, 128)  # the largest causal sequence length and head size
 MAX_KEYS = 256  # for an encoder's attention, which is native only in inference
+MIN_QUERIES = 16  # against a longer cache, which the kernel would first have to copy
+CHUNK = 64  # queries that share their keys in a band, for each 256 that it reaches
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
     """All are [batch, heads, sequence, size]. Without a mask it is causal."""
     kernel = native.vectorised(q, k, v) if mask is None and not dropout else None
     if kernel and _is_small(q, k, v):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return native.differentiable(kernel.attention, _causal, q, k, v).transpose(1, 2)
+        ranges = KeyRanges.causal(q.shape[2], q.device)
+        return natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
     if mask is not None and not dropout and (kernel := native.for_inference(q, k, v)):
         by_key = mask.dtype == torch.bool and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
         if by_key and k.shape[1] == q.shape[1] and k.shape[2] <= MAX_KEYS:
@@ -39,6 +45,87 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
         return sdpa(q.reshape(*k.shape[:2], group, -1), k, v, mask, dropout).reshape(q.shape)
     k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     return sdpa(q, k, v, mask, dropout, is_causal=mask is None)
+
+
+def ranged_attention(
+    q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float = 0.0
+) -> Tensor:
+    """Equals `attention` under the mask of the ranges. A query that reads no key gets zeros."""
+    if not dropout and suits_kernel(q, k) and (kernel := native.vectorised(q, k, v)):
+        return natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
+    if ranges.band and not is_exporting() and q.shape[2] > CHUNK + sum(ranges.band):
+        return _in_bands(q, k, v, ranges, dropout)
+    return _under(ranges.mask(k.shape[2]), ranges, partial(attention, q, k, v, dropout=dropout))
+
+
+def suits_kernel(q: Tensor, k: Tensor) -> bool:
+    return q.shape[2] >= min(k.shape[2], MIN_QUERIES) and q.shape[::3] == k.shape[::3]
+
+
+def natively(
+    kernel: native.Kernel,
+    weighing: str,
+    ranges: KeyRanges,
+    definition: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sides: Tensor | None = None,
+) -> Tensor:
+    """Equals `definition(q, k, v, sides)`. The kernel wants the sequence before the heads."""
+    require(
+        k.shape == v.shape and q.shape[1] % k.shape[1] == 0,
+        "the queries, keys and values of an attention do not fit together",
+    )
+
+    def turned(*tensors: Tensor | None) -> list[Any]:
+        return [None if x is None else x.transpose(1, 2) for x in tensors]
+
+    def defined(*inputs: Tensor | None) -> Tensor:
+        return definition(*turned(*inputs)).transpose(1, 2)
+
+    routine = partial(kernel.attention, weighing, ranges)
+    return native.differentiable(routine, defined, *turned(q, k, v, sides)).transpose(1, 2)
+
+
+def _by_mask(ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sides: None) -> Tensor:
+    """The definition of the kernel's softmax attention."""
+    return _under(ranges.mask(k.shape[2]), ranges, partial(_unfused, q, k, v, enable_gqa=True))
+
+
+def _under(mask: Tensor, ranges: KeyRanges, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    """Only unseen keys can leave a query with none. It then reads all, and so stays finite."""
+    if ranges.seen is None:
+        return attend(mask)
+    reads = mask.any(-1, keepdim=True)
+    return attend(mask | ~reads) * reads
+
+
+def _in_bands(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float) -> Tensor:
+    """Each chunk of queries becomes a row of the batch, with only the keys that it can reach."""
+    assert ranges.band
+    (behind, ahead), (batch, _, length, _) = ranges.band, q.shape
+    size = CHUNK * ((behind + ahead) // 256 + 1)
+    spare, keys = -length % size, behind + size + ahead
+
+    def chunks(x: Tensor, before: int = 0, after: int = 0) -> Tensor:
+        """From [batch, heads, length, n] to [batch × chunks, heads, before + size + after, n]."""
+        windows = F.pad(x, (0, 0, before, spare + after)).unfold(2, before + size + after, size)
+        return windows.permute(0, 2, 1, 4, 3).flatten(0, 1).contiguous()
+
+    def by_chunk(x: Tensor, *reach: int) -> Tensor:
+        return chunks(x.expand(batch, length)[:, None, :, None], *reach)[:, 0, :, 0]
+
+    first_key = torch.arange(length, device=q.device) // size * size - behind
+    seen = q.new_ones(1, length, dtype=torch.bool) if ranges.seen is None else ranges.seen
+    own = KeyRanges(
+        by_chunk(ranges.first - first_key),
+        by_chunk(ranges.end - first_key),
+        by_chunk(seen, behind, ahead),
+    )
+    inputs = chunks(q), chunks(k, behind, ahead), chunks(v, behind, ahead)
+    out = _under(own.mask(keys), own, partial(attention, *inputs, dropout=dropout))
+    return out.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]
 
 
 def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
@@ -69,12 +156,6 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: An
         return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The definition of `Kernel.attention`."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return _unfused(q, k, v, None, is_causal=True).transpose(1, 2)
-
-
 class _Fused(torch.autograd.Function):
     """Sends a gradient back through torch's fused attention, or round it by the definition."""
 
@@ -98,4 +179,5 @@ class _Fused(torch.autograd.Function):
 
 def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:
     max_length, max_size = LONG if dense.beats_blas() else SHORT
-    return q.shape == k.shape == v.shape and 0 < q.shape[2] <= max_length and q.shape[3] <= max_size
+    fits = k.shape == v.shape and q.shape[::2] == k.shape[::2] and q.shape[3] == k.shape[3]
+    return fits and 0 < q.shape[2] <= max_length and q.shape[3] <= max_size

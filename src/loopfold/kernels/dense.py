@@ -14,15 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.errors import require
+from loopfold.kernels import int8
 from loopfold.kernels.cpu import native, structs
 from loopfold.kernels.derivatives import needs_definition
 
-FEW_ROWS = 32  # up to this, packing the weights costs more than it saves
+FEW_ROWS = 32  # up to this, packing the weights costs more than it saves; as in layers.h
 MIN_ROWS = 128  # in training; a smaller product is left to torch
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Equals `F.linear`."""
+    if isinstance(weight, int8.Int8Weight):
+        return int8.linear(x, weight, bias)
     if not (x.ndim > 1 and weight.ndim == 2 and native.may_take(x, weight) and beats_blas()):
         return F.linear(x, weight, bias)
     flat = x.reshape(-1, x.shape[-1])
@@ -31,7 +34,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return kernel.matmul(flat, weight.T, bias).unflatten(0, x.shape[:-1])
         weight = weight.contiguous()
         bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
-        return kernel.few_product(structs.Dense.of(weight, bias), x)
+        return kernel.apply_layer(structs.Matrix.of(weight, bias), x)
     is_watched = torch._C._len_torch_dispatch_stack()  # a FLOP counter sees only torch's operators
     if len(flat) < MIN_ROWS or flat.shape[1] != weight.shape[1] or is_watched:
         return F.linear(x, weight, bias)

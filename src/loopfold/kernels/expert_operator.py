@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels import portable
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import gradients_of, needs_definition
 from loopfold.kernels.gpu.support import uses_triton
-from loopfold.kernels.operators import define
+from loopfold.kernels.operators import count_flops, define
 from loopfold.kernels.portable import Gradients, Operands
 from loopfold.kernels.reference import by_every_expert, is_gated
 
@@ -92,8 +91,8 @@ def from_bfloat16(
 ) -> Tensor:
     """The forward pass in float32, on weights that are kept in bfloat16."""
     require_fit(x, chosen, gates, first, second, rows, torch.bfloat16)
-    y, hidden = _outputs(x, chosen, gates, first, second, rows)
-    kernel.forward(_operands(x, chosen, gates, first, second, hidden), y)
+    y = x.new_empty(rows, (first if second is None else second).shape[2])
+    kernel.infer_experts(x, chosen, gates, first, second, y)
     return y
 
 
@@ -180,7 +179,5 @@ def _flops(x: Any, chosen: Any, gates: Any, first: Any, second: Any, rows: int, 
     return 2 * chosen[0] * sum(shape[1] * shape[2] for shape in (first, second) if shape)
 
 
-register_flop_formula(torch.ops.loopfold.experts)(_flops)
-register_flop_formula(torch.ops.loopfold.experts_backward)(
-    lambda grad_y, *saved, **_: 2 * _flops(*saved)
-)
+count_flops(torch.ops.loopfold.experts, _flops)
+count_flops(torch.ops.loopfold.experts_backward, lambda grad_y, *saved, **_: 2 * _flops(*saved))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfold.kernels import int8
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import is_transformed, needs_definition
 from loopfold.kernels.expert_operator import (
@@ -60,12 +61,20 @@ def expert_product(
         attention values   x: tokens            chosen: [tokens, heads, k]   rows: tokens × heads
         attention output   x: tokens × heads    chosen: [tokens, heads, k]   rows: tokens
     """
+    if isinstance(first, int8.Int8Weight):
+        routed = x.float(), chosen.flatten(), gates.flatten().float()
+        require_fit(*routed, first, second, rows)
+        return int8.expert_product(*routed, first, second, rows)
     if is_exporting():
         return by_every_expert(x, chosen, gates, first, second, rows)
     if first.dtype == torch.bfloat16 and chosen.numel() and (kernel := native.for_inference(x)):
         return from_bfloat16(kernel, x, chosen.flatten(), gates.flatten(), first, second, rows)
     dtype, device = first.dtype, x.device.type
-    if device != "cpu" and dtype == torch.float32 and torch.is_autocast_enabled(device):
+    if (
+        device not in ("cpu", "meta")
+        and dtype == torch.float32
+        and torch.is_autocast_enabled(device)
+    ):
         dtype = torch.get_autocast_dtype(device)  # a CPU is faster on the native float32 path
     routed = x.to(dtype), chosen.flatten(), gates.flatten().to(dtype)
     if chosen.numel() and is_transformed():

@@ -1,7 +1,9 @@
 """How kernels meet the compiler, which calls `torch.ops.loopfold` without tracing it."""
 
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -19,6 +21,39 @@ def constant_when_compiled(function: _F) -> _F:
 def is_exporting() -> bool:
     """Whether `torch.export` is at work. Traced in torch 2.11, torch's own is always true."""
     return torch.compiler.is_exporting()
+
+
+def count_flops(operator: Any, formula: Function) -> None:
+    """Equals `register_flop_formula`, but waits until someone imports its module.
+
+    That imports Triton, which takes 70 MB.
+    """
+    if counter := sys.modules.get(_FlopCounterFinder.NAME):
+        counter.register_flop_formula(operator)(formula)
+    else:
+        _FlopCounterFinder.waiting.append((operator, formula))
+
+
+class _FlopCounterFinder:
+    NAME = "torch.utils.flop_counter"
+    waiting: ClassVar[list[tuple[Any, Function]]] = []
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == cls.NAME else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_register(module: Any) -> None:
+                execute(module)
+                while cls.waiting:
+                    count_flops(*cls.waiting.pop())
+
+            spec.loader.exec_module = execute_and_register
+        return spec
+
+
+sys.meta_path.insert(0, _FlopCounterFinder)
 
 
 def define(

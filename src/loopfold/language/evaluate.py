@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import Windows, inputs_of, windows_to_learn
 from loopfold.errors import require
 from loopfold.files import writing
+from loopfold.hardware import Hardware
 from loopfold.interop.opening import tokenizer_of
 from loopfold.language.options import LanguageScoring
 from loopfold.language.scoring import score, text_metrics
@@ -40,6 +42,13 @@ def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> R
         options.sweep or not (options.max_loops or options.out),
         "for a language model, --max-loops and --out are for --sweep; give that too",
     )
+    if options.context:
+        model.config = replace(model.config, context=options.context)
+    with Hardware.choose(str(model.device), options.precision).autocast():
+        return _evaluate(model, options)
+
+
+def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
     tokenizer = tokenizer_of(model, options.model)
     depth = depth_of(model.config, options.loops, options.threshold)
     if options.tasks:

@@ -27,7 +27,7 @@ def generate(options: Generate) -> Result:
     """`texts` has each prompt with its continuation, or a chat's answers. `text` is the first."""
     for text in (*options.prompt, options.system or ""):
         _require_unicode(text)
-    opened = open_model(options.model, options.device, options.loops, to_decode=True)
+    opened = open_model(options.model, options.device, options.loops, True, options.int8)
     writer = _Writer(as_kind(opened, LanguageModel, options.model), options)
     if not options.chat:
         texts = writer.continuations(options.prompt)

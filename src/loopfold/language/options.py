@@ -5,6 +5,7 @@ from typing import Literal
 
 from loopfold.config.options import (
     DEVICE,
+    INT8,
     LOOPS,
     MODEL,
     LoopCounts,
@@ -14,7 +15,7 @@ from loopfold.config.options import (
     argument,
     option,
 )
-from loopfold.config.records import Count
+from loopfold.config.records import Count, Size
 from loopfold.config.relayout import Tying
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import DEFAULT_THRESHOLD
@@ -69,6 +70,7 @@ class Generate(PluginOptions, Sampling, kw_only=False):
     device: str = option(DEVICE, "auto")
     chat: bool = option("Answer by the model's chat template. Without a prompt, converse.", False)
     system: str | None = option("A chat's system message.", unset="the template's")
+    int8: bool = option("Round the weights to 8 bits, for speed and memory on a CPU.", False)
 
     def check(self) -> None:
         super().check()
@@ -89,9 +91,17 @@ class _OnText(Scoring, kw_only=False):
 
 
 class LanguageScoring(Plots, _OnText):
+    context: Size | None = option("Tokens in a window of text.", unset="the model's")
+    precision: Literal["float32", "bfloat16"] = option("Of a language model's products.", "float32")
+    int8: bool | None = option(INT8)
+
     def check(self) -> None:
         super().check()
         require(self.tasks or self.limit is None, "--limit is for --tasks; give both")
+        require(
+            not (self.int8 and self.precision != "float32"),
+            "--int8 and --precision are two ways to round; give one",
+        )
         require(self.sweep or not self.thresholds, "--thresholds is for --sweep; give both")
         require(
             not self.sweep or not (self.tasks or self.loops or self.threshold),

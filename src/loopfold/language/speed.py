@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from loopfold.config.schedule import Depth
-from loopfold.nn.cache import Cache
 from loopfold.nn.decoding.causal import CausalModel, evaluating
-from loopfold.nn.decoding.generation import next_logits
+from loopfold.nn.decoding.generation import decoder_for
+from loopfold.nn.decoding.rows import BatchRow
+from loopfold.nn.decoding.sampling import likeliest
 from loopfold.nn.stage import Trace
 
 
@@ -39,15 +40,16 @@ def decoding_speeds(
     order, shuffle = list(range(len(depths))), random.Random(0).shuffle
     with evaluating(model):
         for number, text in enumerate(texts):
-            half, caches = max(1, len(text) // 2), [Cache(len(text)) for _ in depths]
-            spent = [0.0] * len(depths)
-            for step in [text[:half], *([token] for token in text[half:-1])]:
+            row, spent = BatchRow(0, list(text[: max(1, len(text) // 2)])), [0.0] * len(depths)
+            decoders = [decoder_for(model, depth, [row], len(text)) for depth in depths]
+            for following in text[len(row.tokens) :] or [0]:
                 shuffle(order)
                 for at in order:
                     began = time.perf_counter()
-                    next_logits(model, [step], caches[at], depths[at]).max(-1).indices.tolist()
+                    likeliest(decoders[at].logits([row]))
                     spent[at] += time.perf_counter() - began
-                tokens += 1
+                row.cached, tokens = len(row.tokens), tokens + 1
+                row.tokens.append(following)
             seconds[number] = torch.tensor(spent)
             report((number + 1) / len(texts))
     shares = (seconds / seconds.sum(1, keepdim=True)).median(0).values

@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from loopfold.chat_template import read_template, write_template
@@ -20,7 +20,12 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.kernels.cpu.pages import empty_large
+from loopfold.kernels.int8 import Int8Weight
 from loopfold.models.base import Model
+from loopfold.models.int8 import int8_names, require_floats
+from loopfold.models.mapped import map_safetensors, release_pages
+from loopfold.nn.skeleton import skeleton
 from loopfold.nn.surgery import first_change, outline
 from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
@@ -30,11 +35,15 @@ log = logging.getLogger(__name__)
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
 M = TypeVar("M", bound=Model)
+# How a language model's weights are held.
+# The second leaves experts in bfloat16, which only the native kernel can run.
+Form = Literal["float32", "stored experts", "int8"]
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the model, with its tokenizer if it has one, over any model that is there."""
     model = _unwrapped(model)
+    require_floats(model, "save")
     _require_as_configured(model)
     write_model(model, model.state_dict(), Path(convert(Path, folder, "folder")))
 
@@ -85,7 +94,7 @@ def _unwrapped(model: nn.Module) -> Model:
 def _require_as_configured(model: Model) -> None:
     """Only the config and the weights are stored, so any other change would be lost."""
     cls = find(kind_named(model.kind).model)
-    with torch.device("meta"):
+    with skeleton():
         built = cls(model.config)
     methods = (name for name in dir(cls) if name[:2] != "__" and callable(getattr(cls, name)))
     overridden = (name for name in methods if getattr(type(model), name) != getattr(cls, name))
@@ -99,7 +108,7 @@ def _require_as_configured(model: Model) -> None:
     )
 
 
-def read_model(folder: Path) -> Model:
+def read_model(folder: Path, form: Form = "float32") -> Model:
     """What `save` wrote."""
     for name in (CONFIG, WEIGHTS):
         require(
@@ -116,7 +125,7 @@ def read_model(folder: Path) -> Model:
     )
     config = read_config(data, folder / CONFIG)
     weights = read_safetensors(folder / WEIGHTS)
-    model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS)
+    model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS, form)
     if config.vocab_size:
         model.tokenizer_json, model.chat_template = stored_tokenizer(folder), read_template(folder)
     return model
@@ -136,7 +145,7 @@ def read_config(data: dict[str, Any], source: Path) -> ModelConfig:
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
-        return load_file(path)
+        return map_safetensors(path)
     except (OSError, SafetensorError) as error:
         raise LoopfoldError(
             f"{path} is damaged ({first_line(error)}); restore it from a copy or, in a run "
@@ -149,13 +158,10 @@ def with_weights(
     config: ModelConfig,
     weights: dict[str, Tensor],
     source: Path,
-    to_decode: bool = False,
+    form: Form = "float32",
 ) -> M:
-    """Builds a model around `weights`, which must fit it exactly.
-
-    If it is only `to_decode` on the native kernel, experts that are in bfloat16 stay so.
-    """
-    with torch.device("meta"):
+    """Builds a model around `weights`, which must fit it exactly."""
+    with skeleton():
         model = cls(config)
     wanted = {name: tuple(value.shape) for name, value in model.state_dict().items()}
     found = {name: tuple(value.shape) for name, value in weights.items()}
@@ -166,11 +172,16 @@ def with_weights(
             f"should be {wanted.get(name, 'absent')}",
         )
     # Copies, because the tensors may map a file that the next save replaces.
-    copies = {}
+    copies: dict[str, Tensor] = {}
+    small = int8_names(model) if form == "int8" and config.kind == "language" else ()
     for name, value in weights.items():
-        stays = to_decode and value.ndim == 3 and value.dtype == torch.bfloat16
+        stays = form == "stored experts" and value.ndim == 3 and value.dtype == torch.bfloat16
         dtype = value.dtype if stays else torch.float32
-        copies[name] = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if name in small:
+            copies[name] = Int8Weight.of(value, release_pages)
+        else:
+            copies[name] = empty_large(value.shape, dtype).copy_(value.detach())
+            release_pages()
     model.load_state_dict(copies, assign=True)
     model.eval()
     return model

@@ -1,6 +1,6 @@
 """The causal language model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,16 @@ from loopfold.config.records import MAX_SIZE
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of, per_row
 from loopfold.errors import require, require_range
+from loopfold.kernels.cpu.bf16_copies import forget_copies
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
+from loopfold.models.int8 import require_floats
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding import fused_cpu
 from loopfold.nn.decoding.generation import OnToken, continue_rows
 from loopfold.nn.layers import build_head, init_like_bert
 from loopfold.nn.stage import Trace
+from loopfold.nn.surgery import Outline, first_change, outline
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
 
@@ -27,6 +30,7 @@ class LanguageOutput(NamedTuple):
 
 class LanguageModel(Model):
     kind = "language"
+    _built: Outline | None = None
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -42,6 +46,18 @@ class LanguageModel(Model):
             nn.init.uniform_(weight, -(config.width**-0.5), config.width**-0.5)
         if config.init == "bert":
             init_like_bert(self)
+        self._built = outline(self)
+
+    def is_as_built(self) -> bool:
+        """Whether it computes just what its config says, so that a kernel may stand in for it."""
+        is_ours = type(self) is LanguageModel
+        return is_ours and bool(self._built and not first_change(self, self._built))
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            require_floats(self, "train")
+            forget_copies(self)
+        return super().train(mode)
 
     def forward(
         self,
@@ -100,6 +116,7 @@ class LanguageModel(Model):
         loops: LoopsOrAuto = None,
         threshold: float | None = None,
         on_token: OnToken | None = None,
+        drafts: bool = True,
     ) -> Tensor:
         """The prompts and their continuations. A row that ends early repeats its last token.
 
@@ -112,6 +129,7 @@ class LanguageModel(Model):
             top_p=top_p,
             seed=seed,
             stop_tokens=stop_tokens,
+            drafts=drafts,
         )
         mask = checked_mask(input_ids, attention_mask)
         prompts = [

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.attention import Attention, Heads, SwitchHead
-from loopfold.kernels.attention import attention, sdpa
+from loopfold.kernels.attention import attention, ranged_attention, sdpa
 from loopfold.kernels.experts import expert_product
+from loopfold.kernels.int8 import Int8Weight
+from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.kernels.rowwise import qk_norm_and_rope
-from loopfold.nn.frame import Frame, Scope
+from loopfold.nn.frame import Frame, Scope, ceil_div
 from loopfold.nn.layers import InitScales, Linear, RMSNorm
 from loopfold.nn.rotary import angles_of
 from loopfold.nn.routing import Router, Routes
@@ -45,7 +47,12 @@ class HeadedAttention(nn.Module):
         return self.query(queries), self.key(keys)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
-        return attention(q, k, v, _mask(scope), self.config.dropout if self.training else 0)
+        dropout, queries = self.config.dropout if self.training else 0, scope.queries
+        if not scope.is_causal:
+            return attention(q, k, v, scope.seen[:, None, None], dropout)
+        if queries is scope.keys and queries.past == 0 and queries.begins is None:
+            return attention(q, k, v, None, dropout)  # padding comes last, so no real state sees it
+        return ranged_attention(q, k, v, causal_ranges(scope), dropout)
 
     def _norm_and_rotate(self, x: Tensor, frame: Frame) -> Tensor:
         x, eps = (
@@ -55,32 +62,17 @@ class HeadedAttention(nn.Module):
         return qk_norm_and_rope(x, eps, angles_of(frame, self.config, x.dtype)).transpose(1, 2)
 
 
-def _mask(scope: Scope) -> Tensor | None:
-    """[batch or 1, 1, queries or 1, keys], or None for the plain causal triangle."""
-    queries, keys = scope.queries, scope.keys
-    if isinstance(scope.visible, Tensor) or scope.visible == "full":
-        return scope.seen[:, None, None]
-    if queries is keys and keys.past == 0 and queries.begins is None:
-        return None  # padding comes last, so no real state can see it
-    return causal_mask(scope)
-
-
-def causal_mask(scope: Scope) -> Tensor:
-    """[batch or 1, 1, queries, keys]: the keys up to each query's own, within its document."""
-    keys, begins = _key_positions(scope.keys), scope.queries.begins
-    earlier = keys <= scope.queries.positions[:, None, :, None]
-    return earlier if begins is None else earlier & (keys >= begins[:, None, :, None])
+def causal_ranges(scope: Scope) -> KeyRanges:
+    """Returns the keys up to each query's own, within its document."""
+    frame = scope.queries
+    end = frame.index + 1
+    first = torch.zeros_like(end) if frame.begins is None else ceil_div(frame.begins, frame.stride)
+    return KeyRanges(first, end)
 
 
 def distances(scope: Scope) -> Tensor:
-    """[batch or 1, 1, queries, keys]: how many tokens each key lies before each query."""
-    return scope.queries.positions[:, None, :, None] - _key_positions(scope.keys)
-
-
-def _key_positions(keys: Frame) -> Tensor:
-    if not keys.cached:
-        return keys.positions[0]
-    return keys.stride * torch.arange(keys.past + keys.size, device=keys.start.device)
+    """[batch or 1, 1, queries, keys]: in an encoder, how many tokens a key lies before a query."""
+    return scope.queries.positions[:, None, :, None] - scope.keys.positions[0]
 
 
 class DenseAttention(HeadedAttention):
@@ -113,7 +105,8 @@ class DenseAttention(HeadedAttention):
         by_head = self.heads, self.size
         q = self.query(query).unflatten(-1, by_head)
         q = torch.einsum("rihs,hsw->rihw", q, self.key.weight.unflatten(0, by_head))
-        mixed = sdpa(q, keys[:, None], values[:, None], _mask(scope), scale=self.size**-0.5)
+        seen = scope.seen[:, None, None]
+        mixed = sdpa(q, keys[:, None], values[:, None], seen, scale=self.size**-0.5)
         v = torch.einsum("rihw,hsw->rihs", mixed, self.value.weight.unflatten(0, by_head))
         return v.flatten(2) if self.value.bias is None else v.flatten(2) + self.value.bias
 
@@ -155,7 +148,7 @@ class SwitchHeadAttention(HeadedAttention):
     def reset_parameters(self) -> None:
         self.value_experts.normal_(std=self.scales.inner / self.value_experts.shape[1] ** 0.5)
         self.output_experts.normal_(std=self.scales.output / (self.heads * self.size) ** 0.5)
-        if self.scales.unit_experts:
+        if self.scales.unit_experts and not self.value_experts.is_meta:
             for weight in (self.value_experts, self.output_experts):
                 unit = weight / weight.norm(dim=0)
                 weight.copy_(unit * weight.std() / unit.std())
@@ -174,7 +167,8 @@ class SwitchHeadAttention(HeadedAttention):
 
     def _is_dense(self, x: Tensor) -> bool:
         """With one expert for each head there is nothing to route, and a GPU is faster so."""
-        return len(self.value_experts) == self.heads and not x.is_cpu
+        experts = self.value_experts
+        return len(experts) == self.heads and not (x.is_cpu or isinstance(experts, Int8Weight))
 
     def _by_experts(
         self, x: Tensor, routes: Routes | None, experts: Tensor, scope: Scope

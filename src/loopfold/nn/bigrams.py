@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.nn.cache import Cache
+from loopfold.nn.frame import Number
 
 HELD = -2  # the cache keeps each row's last token beside the states that the folds hold
 # Stored models depend on this hash. With ids below 2^24, it fits in 64 bits.
@@ -28,7 +29,15 @@ class BigramEmbedding(nn.Embedding):
         earlier = _earlier(ids, mask, cache)
         for token in self.openers:
             earlier = earlier.masked_fill(ids == token, 0)
-        return self((earlier * FOR_EARLIER + ids * FOR_OWN) % PRIME % self.num_embeddings)
+        return self(self._hash(earlier, ids))
+
+    def rows_of(self, before: int | None, tokens: list[int]) -> list[int]:
+        """Returns the rows that `of` reads for one sequence's tokens, which follow `before`."""
+        pairs = zip([-1 if before is None else before, *tokens], tokens, strict=False)
+        return [self._hash(0 if own in self.openers else last + 1, own) for last, own in pairs]
+
+    def _hash(self, earlier: Number, own: Number) -> Number:
+        return (earlier * FOR_EARLIER + own * FOR_OWN) % PRIME % self.num_embeddings
 
 
 def _earlier(ids: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:

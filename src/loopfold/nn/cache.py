@@ -78,7 +78,7 @@ class Cache:
         self.steps: list[list[Step]] = []  # the schedule for those loops, by stage
         self.stores: dict[int, StageCache] = {}  # by stage
         self.held: dict[int, Tensor] = {}  # by stage: the last states that its fold was given
-        self.bound: dict[Any, Any] = {}  # what each fused path has derived from each module
+        self.bound: dict[Any, Any] = {}  # by module: its record for the native kernel
         self.due: frozenset[int] | None = None  # during a step on `FixedFrame`s
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,15 +2,14 @@
 
 import functools
 
-import torch
-
 from loopfold.config.parts import Part, PartCost
 from loopfold.nn.layers import InitScales
+from loopfold.nn.skeleton import skeleton
 
 
 @functools.lru_cache(256)
 def counted_cost(part: Part, width: int) -> PartCost:
-    with torch.device("meta"):
+    with skeleton():
         weights = list(part.build(width, InitScales(1, 1)).parameters())
     matrices = [weight for weight in weights if weight.ndim >= 2]
     return PartCost(

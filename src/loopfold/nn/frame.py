@@ -152,6 +152,10 @@ class Scope:
     scales: Tensor | None = None  # [2]: of the attention's update, and of the feed-forward one
 
     @property
+    def is_causal(self) -> bool:
+        return isinstance(self.visible, str) and self.visible == "causal"
+
+    @property
     def seen(self) -> Tensor:
         """[batch or 1, keys], unless causal. A row of padding sees itself, and so stays finite."""
         seen = self.keys.real & self.visible if isinstance(self.visible, Tensor) else self.keys.real

@@ -34,6 +34,8 @@ class Router(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        if self.weight.is_meta:
+            return
         # Equal lengths, so that no expert starts with an advantage.
         drawn = self.weight.normal_(std=self.std)
         unit = drawn / drawn.norm(dim=1, keepdim=True)

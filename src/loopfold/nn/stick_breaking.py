@@ -1,12 +1,13 @@
 """Stick-breaking attention: a query attends to the nearest key that matches it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.attention import StickBreaking
-from loopfold.nn.attention import DenseAttention, causal_mask, distances
-from loopfold.nn.frame import Scope
+from loopfold.kernels.key_ranges import KeyRanges
+from loopfold.kernels.stick_breaking import Spacing, stick_breaking
+from loopfold.nn.attention import DenseAttention, causal_ranges
+from loopfold.nn.frame import EncoderFrame, Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
 
@@ -38,27 +39,18 @@ class StickBreakingAttention(DenseAttention):
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
     ) -> tuple[Tensor, dict[str, Routes]]:
         q, k, v = self.heads_of(queries, keys, self.value(values), scope)
-        scores, back = (q * self.size**-0.5) @ k.mT, distances(scope)
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        dropout = self.config.dropout if self.training else 0
         if self.sides is None:
-            seen = (back > 0) & causal_mask(scope)
-            weights = _broken(scores.flip(-1), seen.flip(-1)).flip(-1)
+            mixed = stick_breaking(q, k, v, causal_ranges(scope), dropout=dropout)
         else:
-            left, right = self.sides(queries).mT[..., None].chunk(2, 1)
-            seen = (back != 0) & scope.seen[:, None, None]
-            order = (2 * back.abs() + (back > 0)).argsort(-1)  # of two as near, the right first
-            scores = _reordered(scores + left.where(back > 0, right), order)
-            weights = _reordered(_broken(scores, _reordered(seen, order)), order.argsort(-1))
-        weights = F.dropout(weights, self.config.dropout, self.training)
-        return self.output((weights.to(v.dtype) @ v).transpose(1, 2).flatten(2)), {}
+            sides = self.sides(queries).unflatten(-1, (2, -1)).permute(0, 3, 1, 2)
+            ranges = KeyRanges.of_all(q.shape[2], scope.seen)
+            mixed = stick_breaking(q, k, v, ranges, sides, _positions(scope), dropout)
+        return self.output(mixed.transpose(1, 2).flatten(2)), {}
 
 
-def _reordered(values: Tensor, order: Tensor) -> Tensor:
-    """Faster than `take_along_dim`, which wraps every index."""
-    return values.gather(-1, order.expand_as(values))
-
-
-def _broken(scores: Tensor, seen: Tensor) -> Tensor:
-    """The weights of keys that come nearest first. log σ(z) is z − softplus(z)."""
-    scores = scores.masked_fill(~seen, -torch.inf)
-    return (scores - F.softplus(scores).cumsum(-1)).exp()
+def _positions(scope: Scope) -> Spacing:
+    keys = scope.keys
+    is_cls_nearer = isinstance(keys, EncoderFrame) and keys.apart and keys.stride > 1
+    are_even = scope.queries is keys and not is_cls_nearer
+    return Spacing(scope.queries.positions, keys.positions[0], are_even)

@@ -54,7 +54,7 @@ class Trunk(nn.Module):
         depth = sum(isinstance(step, Visit) for step in steps)
         scales = InitScales.of(config.init, depth, sum(shape.blocks for shape in config.shapes))
         self.stages = nn.ModuleList(
-            Stage(config, index, own[0], scales) for index, own in enumerate(_by_stage(steps))
+            Stage(config, index, own[0], scales) for index, own in enumerate(steps_by_stage(steps))
         )
         self.norm = build_norm(config.final_norm, config.width)
 
@@ -95,7 +95,7 @@ class Trunk(nn.Module):
             self._require_counts(loops, len(x))
             loops = max(loops.counts)
         counts = self._loop_counts(loops, cache)
-        by_stage = (cache and cache.steps) or _by_stage(schedule(self.config, counts))
+        by_stage = (cache and cache.steps) or steps_by_stage(schedule(self.config, counts))
         tokens = frame or token_frame(x, mask, cache)
         tokens.begins = begins
         encoder, places = self.config.encoder, None
@@ -204,7 +204,7 @@ def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
     return Frame(start, count, size, cached=cache is not None)
 
 
-def _by_stage(steps: tuple[Step, ...]) -> list[list[Step]]:
+def steps_by_stage(steps: tuple[Step, ...]) -> list[list[Step]]:
     stages: list[list[Step]] = [[] for _ in range(steps[-1].stage + 1)]
     for step in steps:
         stages[step.stage].append(step)

@@ -5,6 +5,7 @@ from loopfold.config.recipe import Recipe
 from loopfold.config.records import Seed, override
 from loopfold.errors import require
 from loopfold.models.folder import WEIGHTS, read_safetensors
+from loopfold.models.int8 import require_floats
 from loopfold.training.job import Job
 from loopfold.training.loop import Position
 from loopfold.training.objective import Objective
@@ -23,6 +24,7 @@ class OwnJob(Job):
 
     def __init__(self, options: Fit) -> None:
         own = self.own = options.objective
+        require_floats(own.model, "train")
         super().__init__(override(options, seed=own.seed if options.seed is None else None))
         self.config, self.metrics = own.trunk.config, (own.metric,)
         self.recipe = self.with_flags(options.recipe or Recipe(batch_size=own.batch_size))

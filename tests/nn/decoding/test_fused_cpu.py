@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from loopfold import MLP, Attention, ModelConfig, StageConfig
 from loopfold.kernels.cpu import native
 from loopfold.nn.block import Block
-from loopfold.nn.decoding import fused_cpu
+from loopfold.nn.decoding import binding, fused_cpu
 from loopfold.nn.layers import Linear
-from tests.support import VOCABULARY, random_config, random_ids, randomised
+from tests.support import VOCABULARY, decodable_config, random_ids, randomised
 
 pytestmark = pytest.mark.skipif(native.supported() == ("plain",), reason="no vector build")
 WIDE = ModelConfig(layout="1-1x2e/2-1", width=200, vocab_size=VOCABULARY, tied_head=True)
@@ -45,7 +45,7 @@ def check(model):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_model_decodes_natively_as_its_full_pass(seed):
     torch.manual_seed(seed)
-    check(randomised(random_config(seed, fused=True), torch.float32).eval())
+    check(randomised(decodable_config(seed), torch.float32).eval())
 
 
 @pytest.mark.parametrize("activation", ["relu2", "gelu_tanh"])
@@ -64,10 +64,10 @@ def test_weights_that_fit_bfloat16_are_read_in_it_and_no_bit_changes(monkeypatch
     block = model.trunk.stages[0].blocks[0]
     block.attention.key.weight[-1, -1] += 1e-5
     from_copies = decoded(model, ids, cache=(cache := model.new_cache()))
-    records = {module: binding.record for (_, module), binding in cache.bound.items()}
-    assert records[block].query.is_bf16 and records[model.head].is_bf16
-    assert not records[block].key.is_bf16
-    monkeypatch.setattr(fused_cpu, "BF16_COPY_AFTER", None)
+    record, head = (cache.bound[module].record for module in (block, model.head))
+    assert record.query.halves and head.head.halves and not record.key.halves
+    model.train().eval()  # which frees the copies
+    monkeypatch.setattr(binding, "BF16_COPY_AFTER", None)
     assert torch.equal(decoded(model, ids), from_copies)
 
 

@@ -5,8 +5,7 @@ import torch
 
 from loopfold import LoopfoldError
 from loopfold.config.sampling import Sampling
-from loopfold.nn.decoding import generation
-from loopfold.nn.decoding.generation import choose
+from loopfold.nn.decoding import sampling, torch_decoder
 from tests.support import random_config, random_ids, randomised
 
 
@@ -48,6 +47,7 @@ def test_a_seed_repeats_a_sample():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({}, [0.1, 0.4, 0.2, 0.3]),
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
@@ -56,10 +56,27 @@ def test_a_seed_repeats_a_sample():
         ({"top_p": 1e-9}, [0, 1, 0, 0]),
     ],
 )
-def test_the_distribution_that_is_sampled(options, expected):
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20_000, 4)
-    drawn = choose(logits, Sampling(**{"temperature": 1} | options), None)
-    assert (drawn.bincount(minlength=4) / 20_000).tolist() == pytest.approx(expected, abs=0.015)
+def test_the_distribution_that_is_sampled(options, expected, monkeypatch):
+    monkeypatch.setattr(sampling, "FIRST_CANDIDATES", 1)
+    logits, draws = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(900, 4), torch.arange(900) / 900
+    drawn = sampling.drawn(logits, Sampling(**{"temperature": 1} | options), draws.tolist())
+    assert [drawn.count(token) / 900 for token in range(4)] == pytest.approx(expected, abs=0.002)
+
+
+def test_a_rows_draws_do_not_depend_on_the_other_rows():
+    model, ids = randomised(random_config(1)), random_ids(1, 3).expand(2, 3)
+    alone, both = (model.generate(ids[:rows], 12, 2.0, seed=5) for rows in (1, 2))
+    assert torch.equal(alone[0], both[0]) and not torch.equal(both[0], both[1])
+
+
+def test_short_prompts_are_not_padded_to_a_long_one(monkeypatch):
+    model, ids, shapes = randomised(random_config(3)).eval(), random_ids(3, 30), []
+    mask = torch.arange(30) >= torch.tensor([[28], [0], [27]])
+    padded = model.generate(ids, 2, attention_mask=mask)
+    monkeypatch.setattr(torch_decoder, "MAX_PADDING", 20)
+    model.input.register_forward_hook(lambda module, given, x: shapes.append(x.shape[:2]))
+    assert torch.equal(model.generate(ids, 2, attention_mask=mask), padded)
+    assert shapes == [(1, 30), (2, 3), (1, 1), (2, 1)]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +103,7 @@ def test_a_prompt_is_read_in_chunks(monkeypatch):
     model, ids = randomised(random_config(3)).eval(), random_ids(3, 17)
     mask = torch.arange(17) >= torch.tensor([[0], [6], [16]])
     whole, sizes = model.generate(ids, 5, attention_mask=mask), []
-    monkeypatch.setattr(generation, "TOKENS_AT_ONCE", 12)
+    monkeypatch.setattr(torch_decoder, "TOKENS_AT_ONCE", 12)
     model.input.register_forward_hook(lambda module, given, x: sizes.append(x.shape[1]))
     assert torch.equal(model.generate(ids, 5, attention_mask=mask), whole)
     assert sizes == [4, 4, 4, 4, 1, 1, 1, 1, 1]

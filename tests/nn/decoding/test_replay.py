@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 from loopfold import LanguageModel, Loop, LoopfoldError, ModelConfig, StageConfig
 from loopfold.kernels import experts
-from loopfold.nn.decoding import generation, replay
+from loopfold.nn.decoding import replay, torch_decoder
 from tests.graphs import Recorded
 from tests.support import VOCABULARY, random_config, random_ids, randomised
 
@@ -16,7 +16,7 @@ from tests.support import VOCABULARY, random_config, random_ids, randomised
 @pytest.fixture
 def replaying(monkeypatch):
     def start():
-        monkeypatch.setattr(generation, "can_replay", lambda *_: True)
+        monkeypatch.setattr(torch_decoder, "can_replay", lambda *_: True)
         monkeypatch.setattr(replay, "Graph", Recorded)
         Recorded.replays = 0
 
@@ -26,7 +26,7 @@ def replaying(monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_replayed_steps_give_the_same_tokens(seed, replaying, monkeypatch):
     """Rows differ in length, one ends early, the cache grows, and the context fills up."""
-    monkeypatch.setattr(generation, "MAX_RESERVED", 4)
+    monkeypatch.setattr(torch_decoder, "MAX_RESERVED", 4)
     model, ids = randomised(replace(random_config(seed), context=32)), random_ids(3, 7)
     mask = torch.arange(7) >= torch.tensor([[0], [3], [6]])
 

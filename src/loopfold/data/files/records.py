@@ -10,9 +10,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TextIO
 
-import pyarrow
-import pyarrow.parquet
-
 from loopfold.data.files.numbers import StoredNumber
 from loopfold.errors import LoopfoldError, first_line, require
 
@@ -107,6 +104,8 @@ def _json_values(decoder: json.JSONDecoder, text: str, path: Path, line: int) ->
 
 def parquet_records(path: Path, choose: Callable[[list[str]], list[str]] = list) -> Records:
     """`choose` picks the columns to read."""
+    import pyarrow.parquet  # takes 30 MB, which only Parquet needs
+
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
             names = table.schema_arrow.names
@@ -126,6 +125,8 @@ def parquet_records(path: Path, choose: Callable[[list[str]], list[str]] = list)
 
 def parquet_categories(path: Path) -> set[str]:
     """The columns that were written as categories. Parquet itself remembers only those of text."""
+    import pyarrow.parquet
+
     schema = pyarrow.parquet.read_schema(path)
     described = (schema.pandas_metadata or {}).get("columns", [])
     return {field.name for field in schema if pyarrow.types.is_dictionary(field.type)} | {
@@ -133,7 +134,9 @@ def parquet_categories(path: Path) -> set[str]:
     }
 
 
-def _values(column: pyarrow.Array) -> list[Any]:
+def _values(column: Any) -> list[Any]:
+    import pyarrow
+
     if pyarrow.types.is_float32(column.type):  # by way of text, or 1.1 would become 1.10000002
         column = column.cast(pyarrow.string()).cast(pyarrow.float64())
     try:

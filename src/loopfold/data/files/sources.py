@@ -11,8 +11,6 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-import pyarrow
-
 from loopfold.data.files.encoding import SNIFF_BYTES, decoded, is_binary
 from loopfold.errors import LoopfoldError, first_line, require
 
@@ -38,6 +36,8 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
             if magic[:2] == b"\x1f\x8b":  # pyarrow refuses gzip that is padded with zeros
                 yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
             elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":
+                import pyarrow  # takes 30 MB
+
                 yield io.BufferedReader(pyarrow.input_stream(file, compression="zstd"))
             else:
                 yield file

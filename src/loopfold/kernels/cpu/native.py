@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import os
+from array import array
 from collections.abc import Callable
 from ctypes import POINTER
 from typing import Any, NamedTuple
@@ -17,31 +18,44 @@ from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu import structs
 from loopfold.kernels.cpu.structs import address
 from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
+from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.kernels.portable import Gradients, Operands
-from loopfold.kernels.reference import is_gated
 from loopfold.kernels.self_check import agree, experts_agree
 
 log = logging.getLogger(__name__)
 
-INSTRUCTIONS = ("avx512", "avx2", "plain")  # a CPU that runs one also runs those after it
+# The builds, fastest first: the level of torch's own kernels that each needs, and what else.
+BUILDS = {
+    "avx512vnni": ("avx512", "avx512_vnni"),
+    "avx512": ("avx512", None),
+    "avx2vnni": ("avx2", "avx_vnni"),
+    "avx2": ("avx2", None),
+}
 
 _INT, _POINTER, _BOOL = ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool
+_FLOAT32 = torch.empty(0, dtype=torch.float32, device="cpu")
 _PLAIN = Tensor, torch.nn.Parameter
 _ARGUMENTS: dict[str, list[Any]] = {  # of the functions in csrc/kernel.cpp
     "experts_forward": [POINTER(structs.ExpertProblem), _POINTER],
     "experts_backward": [POINTER(structs.ExpertProblem)] + [_POINTER] * 6 + [_BOOL],
     "dense_product": [_INT] * 4 + [_POINTER, _BOOL, _POINTER, _BOOL, _POINTER, _POINTER],
-    "causal_attention": [_INT] * 5 + [_POINTER] * 7,
-    "full_attention": [_INT] * 9 + [_POINTER] * 9,
+    "attention": [
+        _INT,
+        POINTER(structs.AttentionStruct),
+        _POINTER,
+        POINTER(structs.AttentionGradients),
+    ],
     "row_norm": [_INT, POINTER(structs.RowNorm)] + [_POINTER] * 4,
     "convolve": [_INT] * 5 + [_POINTER] * 5,
     "squared_relu": [_INT] * 2 + [_POINTER] * 3,
     "row_log_sum_exp": [_INT] * 3 + [_POINTER] * 2,
     "entropy_gradient": [_INT] * 3 + [_POINTER] * 4 + [ctypes.c_float],
     "gelu_tanh": [_INT, _INT, _POINTER],
-    "few_product": [_INT, _INT, POINTER(structs.Dense), _POINTER, _POINTER],
-    "copy_as_bf16": [_INT, _INT, _POINTER, _POINTER],
+    "apply_layer": [_INT, _INT, POINTER(structs.Matrix), _POINTER, _POINTER],
+    "quantise": [_INT, POINTER(structs.Matrix)],
+    "copy_as_bf16": [_INT, _INT, _POINTER, _POINTER, _BOOL],
     "visit_block": [_INT, POINTER(structs.BlockStruct), POINTER(structs.Place), _POINTER, _POINTER],
+    "decode": [_INT, POINTER(structs.ModelStruct), _INT] + [_POINTER] * 4,
     "turn": [_INT, _POINTER, _POINTER],
 }
 
@@ -77,11 +91,20 @@ class Kernel:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         """Passes the thread count, and tensors as addresses. Decoding skips this, to save 1 µs."""
-        values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in arguments]
+        values = [address(value) if isinstance(value, Tensor) else value for value in arguments]
         return getattr(self._library, name)(torch.get_num_threads(), *values)
 
     def forward(self, given: Operands, y: Tensor) -> None:
         self._library.experts_forward(_problem(given, y), y.data_ptr())
+
+    def infer_experts(
+        self, x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Any, y: Tensor
+    ) -> None:
+        """Equals `forward`, keeps nothing, and also takes weights in bfloat16 or int8."""
+        arrays: Any = [
+            t if t is None else t.contiguous() for t in (x, chosen, gates, first, second)
+        ]
+        self.forward(Operands._make([*arrays, None]), y)
 
     def backward(self, given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
         arrays = grad_y, *grads, torch.empty_like(given.hidden)
@@ -95,12 +118,42 @@ class Kernel:
         self._call("dense_product", *c.shape, len(b), a, a_transposed, b, b_transposed, c, bias)
         return c
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, grad: Tensor | None) -> list[Tensor]:
-        """Causal attention. All tensors are [batch, sequence, heads, size]."""
-        made = [torch.empty_like(q) for _ in range(1 if grad is None else 3)]
-        arrays = [*made, None, None, None] if grad is None else [grad, *made]
-        self._call("causal_attention", *q.shape, q, k, v, *arrays)
-        return made
+    def attention(
+        self,
+        weighing: str,
+        ranges: KeyRanges,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sides: Tensor | None,
+        grad: Tensor | None,
+        terms: RelativeTerms | None = None,
+    ) -> list[Tensor | None]:
+        """All are contiguous [batch, sequence, heads, size]. Only a forward pass takes `terms`."""
+        (rows, queries, heads, size), (keys, key_heads) = q.shape, k.shape[1:3]
+        first, end = (ends.expand(rows, queries).contiguous() for ends in ranges[:2])
+        seen = None if ranges.seen is None else ranges.seen.expand(rows, keys).contiguous()
+        arrays = map(address, (q, k, v, sides, first, end, seen))
+        kind = structs.WEIGHINGS.index(weighing)
+        problem = structs.AttentionStruct(*q.shape, keys, key_heads, kind, *arrays)
+        if terms is not None:
+            table = terms.table if terms.table[0].is_contiguous() else terms.table.contiguous()
+            by_distance, by_type = (x.transpose(1, 2).contiguous() for x in terms[:3:2])
+            differ = None if terms.differ is None else terms.differ.contiguous()
+            problem.ratio, problem.apart, problem.table_stride = *terms[4:], table.stride(0)
+            problem.by_distance, problem.by_type = address(by_distance), address(by_type)
+            problem.table, problem.differ = address(table), address(differ)
+        out = torch.empty_like(q)
+        if grad is None:
+            self._call("attention", problem, out, None)
+            return [out]
+        by_head = [q.new_empty(rows, keys, heads, size) for _ in range(2)]
+        grad_sides = None if sides is None else torch.empty_like(sides)
+        grads = structs.AttentionGradients(*map(address, (out, *by_head, grad_sides)))
+        self._call("attention", problem, grad, grads)
+        if key_heads < heads:
+            by_head = [each.unflatten(2, (key_heads, -1)).sum(3) for each in by_head]
+        return [out, *by_head, grad_sides]
 
     def norm(
         self, eps: float | None, x: Tensor, weight: Any, cos: Any, sin: Any, grad: Tensor | None
@@ -126,15 +179,8 @@ class Kernel:
     ) -> Tensor:
         """q, k and v are [batch, heads, sequence, size]. `seen` [batch or 1, keys] masks keys."""
         q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
-        out, seen = torch.empty_like(q), seen.expand(k.shape[:2]).contiguous()
-        sizes, arrays = [0, 0, 0], [None] * 4
-        if terms is not None:
-            table = terms.table if terms.table[0].is_contiguous() else terms.table.contiguous()
-            by_distance, by_type = (x.transpose(1, 2).contiguous() for x in terms[:3:2])
-            differ = None if terms.differ is None else terms.differ.contiguous()
-            sizes = [terms.ratio, terms.apart, table.stride(0)]
-            arrays = [by_distance, table, by_type, differ]  # type: ignore[list-item]
-        self._call("full_attention", *q.shape, k.shape[1], *sizes, q, k, v, out, seen, *arrays)
+        ranges = KeyRanges.of_all(q.shape[1], seen.expand(k.shape[:2]))
+        out: Any = self.attention("softmax", ranges, q, k, v, None, None, terms)[0]
         return out.transpose(1, 2)
 
     def log_sum_exp(self, x: Tensor) -> Tensor:
@@ -152,17 +198,23 @@ class Kernel:
         self._call("gelu_tanh", x.numel(), x)
         return x
 
-    def few_product(self, layer: structs.Dense, x: Tensor) -> Tensor:
+    def apply_layer(self, layer: structs.Matrix, x: Tensor) -> Tensor:
         require(x.shape[-1] == layer.inputs, f"a layer of {layer.inputs} inputs got {x.shape[-1]}")
         x, y = x.contiguous(), x.new_empty((*x.shape[:-1], layer.outputs))
         rows = x.numel() // layer.inputs
-        self._library.few_product(torch.get_num_threads(), rows, layer, x.data_ptr(), y.data_ptr())
+        self._library.apply_layer(torch.get_num_threads(), rows, layer, x.data_ptr(), y.data_ptr())
         return y
 
-    def bf16_copy(self, weight: Tensor) -> Tensor | None:
-        """A contiguous float32 tensor as bfloat16, or None if that would lose precision."""
-        copy = torch.empty_like(weight, dtype=torch.bfloat16)
-        return copy if self._call("copy_as_bf16", weight.numel(), weight, copy) else None
+    def quantise(self, weight: Tensor, codes: Tensor, scales: Tensor) -> None:
+        """Fills the contiguous `codes` and `scales` from a weight [outputs, inputs]."""
+        weight = (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
+        matrix = structs.Matrix.of(weight)
+        matrix.bytes, matrix.scales = address(codes), address(scales)
+        self._call("quantise", matrix)
+
+    def copy_as_bf16(self, weight: Tensor, copy: Tensor, is_new: bool) -> bool:
+        """Makes `copy` equal a contiguous float32 tensor. Returns False if bfloat16 cannot."""
+        return self._call("copy_as_bf16", weight.numel(), weight, copy, is_new)
 
     def turn(self, a: Tensor, b: Tensor) -> float:
         """`nn.halting.turn` for a single pair of vectors."""
@@ -176,17 +228,26 @@ class Kernel:
         self._library.visit_block(torch.get_num_threads(), block, place, x.data_ptr(), y.data_ptr())
         return y
 
+    def decode(
+        self, model: structs.ModelStruct, readings: list[int], ids: list[int], pairs: list[int]
+    ) -> Tensor:
+        """Returns logits. `readings` has the four fields of each `Reading` in csrc/decoder.h."""
+        numbers = array("q", readings + ids + pairs)
+        start = numbers.buffer_info()[0]
+        arrays = start, start + 8 * len(readings), start + 8 * (len(readings) + len(ids))
+        logits = _FLOAT32.new_empty(sum(readings[2::4]), model.head.outputs)
+        threads, count = torch.get_num_threads(), len(readings) // 4
+        self._library.decode(threads, model, count, *arrays, logits.data_ptr())
+        return logits
+
 
 def _problem(given: Operands, y: Tensor) -> structs.ExpertProblem:
     chosen, experts = given.chosen.numpy(), len(given.first)
     # The library would follow a bad index into other memory.
     require(0 <= chosen.min() <= chosen.max() < experts, "a chosen expert does not exist")
     counts = torch.get_num_threads(), len(chosen), experts, len(given.x), len(y)
-    widths = given.x.shape[1], 0 if given.second is None else given.second.shape[1], y.shape[1]
-    arrays = given.chosen, given.gates, given.x, given.first, given.second, given.hidden
-    halves = map(address, given[3:5]) if given.first.dtype == torch.bfloat16 else ()
-    gated = is_gated(given.first, given.second)
-    return structs.ExpertProblem(*counts, *widths, *map(address, arrays), gated, *halves)
+    arrays = map(address, (given.chosen, given.gates, given.x, given.hidden))
+    return structs.ExpertProblem(*counts, *arrays, *map(structs.Matrix.of, given[3:5]))
 
 
 def differentiable(
@@ -243,8 +304,14 @@ def for_inference(*tensors: Tensor) -> "Kernel | None":
 
 def supported() -> tuple[str, ...]:
     """The builds that this processor can run, fastest first."""
-    capability = torch.backends.cpu.get_cpu_capability().lower()
-    return INSTRUCTIONS[INSTRUCTIONS.index(capability) if capability in INSTRUCTIONS else -1 :]
+    level, found = torch.backends.cpu.get_cpu_capability().lower(), torch.cpu.get_capabilities()
+    levels = ("avx512", "avx2") if level == "avx512" else (level,)
+    fitting = (
+        name
+        for name, (needed, extra) in BUILDS.items()
+        if needed in levels and (extra is None or found.get(extra))
+    )
+    return *fitting, "plain"
 
 
 @functools.cache
@@ -282,11 +349,14 @@ def _passes_self_check(candidate: Kernel) -> bool:
         h, rows, weight = x.transpose(1, 2), drawn[:5], drawn.cos().bfloat16()
         sdpa = F.scaled_dot_product_attention
         normed = F.rms_norm(drawn, (83,), drawn[0], 1e-6)
+        causal: Any = candidate.attention(
+            "softmax", KeyRanges.causal(23, x.device), x, x, x, None, None
+        )
         pairs: list[Any] = [
-            (candidate.attention(x, x, x, None)[0], sdpa(h, h, h, is_causal=True).transpose(1, 2)),
+            (causal[0], sdpa(h, h, h, is_causal=True).transpose(1, 2)),
             (candidate.full_attention(h, h, h, x[:, :, 0, 0] < 2), sdpa(h, h, h)),
             (candidate.gelu_tanh_(3 * x), F.gelu(3 * x, approximate="tanh")),
-            (candidate.few_product(structs.Dense.of(weight, None), rows), rows @ weight.float().T),
+            (candidate.apply_layer(structs.Matrix.of(weight), rows), rows @ weight.float().T),
             (candidate.norm(1e-6, drawn, drawn[0], None, None, None)[0], normed),
             (candidate.squared_relu(drawn, None)[0], drawn.relu().square()),
             (candidate.log_sum_exp(drawn), drawn.logsumexp(1)),

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import register_flop_formula
 
 from loopfold.kernels import reference
 from loopfold.kernels.gpu import launches
 from loopfold.kernels.gpu.launches import RoutePlan
-from loopfold.kernels.operators import define
+from loopfold.kernels.operators import count_flops, define
 
 FEW_ROUTES = 32  # as in decoding; copying their experts' weights is quicker than sorting them
 
@@ -105,9 +104,11 @@ define(
     _weight_gradient_backward,
     _save,
 )
-register_flop_formula(torch.ops.loopfold.routed)(
-    lambda x, weights, order, *_, **__: 2 * order[0] * weights[1] * weights[2]
+count_flops(
+    torch.ops.loopfold.routed,
+    lambda x, weights, order, *_, **__: 2 * order[0] * weights[1] * weights[2],
 )
-register_flop_formula(torch.ops.loopfold.weight_gradient)(
-    lambda x, grad, order, *_, **__: 2 * order[0] * x[1] * grad[1]
+count_flops(
+    torch.ops.loopfold.weight_gradient,
+    lambda x, grad, order, *_, **__: 2 * order[0] * x[1] * grad[1],
 )

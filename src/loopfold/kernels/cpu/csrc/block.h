@@ -1,5 +1,5 @@
-// One visit of a causal block by a few tokens with a KV cache, in a single call. It equals
-// nn/block.py, whose hundred small operators cost more than their arithmetic at this size.
+// One visit of a causal block by some states, each with a KV cache, in a single call. It equals
+// nn/block.py, whose hundred small operators cost more than their arithmetic when decoding.
 #pragma once
 
 #include <algorithm>
@@ -7,61 +7,74 @@
 #include <numeric>
 #include <vector>
 
+#include "attention.h"
 #include "experts.h"
-#include "few.h"
+#include "layers.h"
 #include "rowwise.h"
 
 // These are mirrored in structs.py.
 struct Norm {
   const float* weight;  // null for no norm
   const float* bias;    // null for an RMS norm
+  i64 size;
+  double eps;
 };
 
 enum Weighting : i64 { kSigmoid, kSoftmax, kSoftmaxOfChosen };
 
 struct Experts {
-  i64 count, active;  // per head. A count of 0 means that the block has a dense layer instead
+  i64 count, active;  // per head. A count of 0 means that the block has no such experts
   Weighting weighting;
-  i64 is_gated;
-  Dense router;  // without one, each head has a single expert
-  float *first, *second;
-  const BFloat16 *first_copy, *second_copy;  // or null
+  Matrix router;  // without one, each head has a single expert
+  Matrix first, second;
 };
 
 enum Placement : i64 { kPre, kPost, kPeri };
 enum Activation : i64 { kRelu, kRelu2, kGelu, kGeluTanh, kSilu };
+enum Mixer : i64 { kAttention, kStickBreaking, kConvolution };  // whose gate is `query`
 
 struct Block {
-  i64 width, heads, size, rotated_pairs, unit_heads, hidden;
+  i64 width, heads, size, rotated_pairs, unit_heads;
+  i64 span;  // of a window or a convolution, or else 0
+  Mixer mixer;
   Placement placement;
   Activation activation;
-  double eps;
-  i64 span;                   // if not 0, a convolution replaces attention, and `query` is its gate
-  i64 normed_together;        // whether a learned QK-norm spans all heads, or each by itself
   const float* taps;          // [span, width]
   const double* frequencies;  // [rotated_pairs]
-  const float *query_norm, *key_norm;  // the weights of that norm, or null
-  Norm attention_norm, feed_forward_norm;
-  Dense query, key, value, output, gate, up, down;
+  Norm attention_norm, feed_forward_norm, query_norm, key_norm;
+  Matrix query, key, value, output, gate, up, down;
   Experts value_experts, output_experts, feed_forward_experts;
 };
 
-// Where the tokens of a visit go in the KV cache.
-struct Place {
-  i64 rows, size, stride, capacity;
-  const i64* count;  // [batch] the number of real tokens; padding follows them
-  const i64* index;  // [batch, sequence] positions in the cache
-  float* slot;       // [keys and values, batch, key heads, capacity, head size]
-  const float* scales;  // of the two sublayers' updates, or null
+// One sequence's part of a stage's cache. A head's keys or values are [capacity, head size].
+struct Store {
+  float* data;
+  i64 capacity, to_values, to_next_visit;
 };
 
 namespace {
 
-using Floats = std::vector<float>;
+struct State {
+  Store store;
+  i64 index;                      // among the states of its sequence
+  const float* angles = nullptr;  // the cosines of its position, and then the sines
+};
+using States = std::vector<State>;
 
-inline void scale_to_unit(float* x, i64 n, float eps) {
-  const float factor = unit_factor(x, n, eps);
-  for (i64 j = 0; j < n; ++j) x[j] *= factor;
+// Gives the states their angles, which live in the result.
+inline Floats with_angles(i64 threads, const Block& block, i64 stride, States& states) {
+  const i64 pairs = block.rotated_pairs;
+  Floats all(states.size() * 2 * pairs);
+  for_rows(threads, states.size(), 16 * pairs, [&](i64, i64 i) {
+    float* own = all.data() + i * 2 * pairs;
+    for (i64 j = 0; j < pairs; ++j) {
+      const double angle = static_cast<double>(states[i].index * stride) * block.frequencies[j];
+      own[j] = static_cast<float>(std::cos(angle));
+      own[pairs + j] = static_cast<float>(std::sin(angle));
+    }
+    states[i].angles = own;
+  });
+  return all;
 }
 
 template <class Function>
@@ -69,208 +82,267 @@ void transform(float* x, i64 n, const Function& f) {
   for_lanes(n, [&](i64 j, int count) { store(x + j, f(load(x + j, count)), count); });
 }
 
-inline void activate(Activation kind, Floats& x) {
-  const auto each = [&](const auto& f) { transform(x.data(), x.size(), f); };
+inline void scale_to_unit(float* x, i64 n, double eps) {
+  const Vec factor = splat(unit_factor(x, n, eps));
+  transform(x, n, [&](Vec v) { return mul(v, factor); });
+}
+
+// In place, on n floats that are one or several of the norm's rows.
+inline void normalise(const Norm& norm, float* x, i64 n) {
+  for (const float* end = x + n; norm.weight && x < end; x += norm.size) {
+    if (norm.bias) {
+      const Vec mean = splat(static_cast<float>(std::accumulate(x, x + norm.size, 0.0) / norm.size));
+      transform(x, norm.size, [&](Vec v) { return minus(v, mean); });
+    }
+    const Vec factor = splat(unit_factor(x, norm.size, norm.eps));
+    for_lanes(norm.size, [&](i64 j, int count) {
+      const Vec bias = norm.bias ? load(norm.bias + j, count) : splat(0);
+      const Vec unit = mul(load(x + j, count), factor);
+      store(x + j, mul_add(unit, load(norm.weight + j, count), bias), count);
+    });
+  }
+}
+
+inline void activate(Activation kind, float* x, i64 n) {
   const auto relu = [](Vec v) { return larger(splat(0), v); };
   switch (kind) {
-    case kRelu: return each(relu);
-    case kRelu2: return each([&](Vec v) { return mul(relu(v), relu(v)); });
-    case kGeluTanh: return each([](Vec v) { return gelu_tanh(v); });
-    case kSilu: return each([](Vec v) { return self_gated(v, splat(1)); });
+    case kRelu: return transform(x, n, relu);
+    case kRelu2: return transform(x, n, [&](Vec v) { return mul(relu(v), relu(v)); });
+    case kGeluTanh: return transform(x, n, [](Vec v) { return gelu_tanh(v); });
+    case kSilu: return transform(x, n, [](Vec v) { return self_gated(v, splat(1)); });
     case kGelu:
-      for (float& v : x) v *= 0.5f * (1 + std::erf(v * 0.707106781f));
+      for (i64 j = 0; j < n; ++j) x[j] *= 0.5f * (1 + std::erf(x[j] * 0.707106781f));
   }
 }
 
 class Visit {
  public:
-  Visit(i64 threads, const Block& block, const Place& place)
-      : threads_(threads), b_(block), place_(place) {
-    for (i64 row = 0; row < place.rows; ++row)
-      for (i64 i = 0; i < place.count[row]; ++i) real_.push_back(row * place.size + i);
-    n_ = real_.size();
-  }
+  // The states of one sequence are neighbours, and in order. `scales` may be null.
+  Visit(i64 threads, const Block& block, const States& states, i64 visit, const float* scales)
+      : threads_(threads), b_(block), states_(states), n_(states.size()), visit_(visit),
+        scales_(scales) {}
 
-  // Padding costs nothing, and passes through unchanged.
-  void run(const float* in, float* out) const {
-    const i64 width = b_.width;
-    std::copy_n(in, place_.rows * place_.size * width, out);
+  // Updates x [states, width].
+  void run(float* x) const {
     if (n_ == 0) return;
-    Floats x(n_ * width);
-    for (i64 i = 0; i < n_; ++i) std::copy_n(in + real_[i] * width, width, &x[i * width]);
-    sublayer(x, 0, b_.attention_norm, b_.span ? &Visit::convolution : &Visit::attention);
+    const auto mixer = b_.mixer == kConvolution ? &Visit::convolution : &Visit::attention;
+    sublayer(x, 0, b_.attention_norm, mixer);
     sublayer(x, 1, b_.feed_forward_norm, &Visit::feed_forward);
-    for (i64 i = 0; i < n_; ++i) std::copy_n(&x[i * width], width, out + real_[i] * width);
   }
 
  private:
-  void sublayer(Floats& x, int number, Norm norm,
-                Floats (Visit::*layer)(Floats&, Floats&) const) const {
-    Floats routing = x;
-    if (b_.placement != kPost) normalise(routing, norm);
-    const Floats update = (this->*layer)(routing, b_.placement == kPeri ? x : routing);
-    const float scale = place_.scales ? place_.scales[number] : 1;
-    for (std::size_t j = 0; j < x.size(); ++j) x[j] += scale * update[j];
-    if (b_.placement == kPost) normalise(x, norm);
+  static constexpr i64 kBlockFrom = 8;  // queries of one sequence, which then attend together
+
+  template <class Each>
+  void for_states(i64 work, const Each& each) const {
+    for_rows(threads_, n_, work, [&](i64, i64 i) { each(i); });
   }
 
-  void normalise(Floats& states, Norm norm) const {
+  void sublayer(float* x, int number, const Norm& norm,
+                Floats (Visit::*layer)(float*, float*) const) const {
     const i64 width = b_.width;
-    for (i64 i = 0; norm.weight && i < n_; ++i) {
-      float* x = &states[i * width];
-      if (norm.bias) {
-        const float mean = static_cast<float>(std::accumulate(x, x + width, 0.0) / width);
-        for (i64 j = 0; j < width; ++j) x[j] -= mean;
-      }
-      scale_to_unit(x, width, static_cast<float>(b_.eps));
-      for (i64 j = 0; j < width; ++j) x[j] = x[j] * norm.weight[j] + (norm.bias ? norm.bias[j] : 0);
-    }
+    const bool is_post = b_.placement == kPost;
+    const Floats normed(is_post ? 0 : n_ * width);
+    if (!is_post)
+      for_states(width, [&](i64 i) {
+        std::copy_n(x + i * width, width, &normed[i * width]);
+        normalise(norm, &normed[i * width], width);
+      });
+    float* routing = is_post ? x : normed.data();
+    const Floats update = (this->*layer)(routing, b_.placement == kPeri ? x : routing);
+    for_states(width, [&](i64 i) {
+      add_scaled(x + i * width, &update[i * width], scales_ ? scales_[number] : 1, width);
+      if (is_post) normalise(norm, x + i * width, width);
+    });
   }
 
-  Floats feed_forward(Floats& routing, Floats& x) const {
-    if (b_.feed_forward_experts.count)
-      return routed(b_.feed_forward_experts, routing, 1, x, b_.width, n_, b_.width);
-    Floats gate(n_ * b_.gate.outputs), up(n_ * b_.hidden), y(x.size());
-    apply(threads_, n_, {{b_.gate, x.data(), gate.data()}, {b_.up, x.data(), up.data()}});
-    activate(b_.activation, gate.empty() ? up : gate);
-    for (std::size_t j = 0; j < gate.size(); ++j) up[j] *= gate[j];
+  // With both experts and a dense MLP, that is the experts which are always on.
+  Floats feed_forward(float* routing, float* x) const {
+    if (!b_.feed_forward_experts.count) return dense(x);
+    Floats y = routed(b_.feed_forward_experts, routing, 1, x, n_, n_);
+    if (b_.up.outputs) {
+      const Floats shared = dense(x);
+      for_states(b_.width, [&](i64 i) {
+        add_scaled(&y[i * b_.width], &shared[i * b_.width], 1, b_.width);
+      });
+    }
+    return y;
+  }
+
+  Floats dense(float* x) const {
+    const i64 hidden = b_.up.outputs;
+    Floats gate(n_ * b_.gate.outputs), up(n_ * hidden), y(n_ * b_.width);
+    apply(threads_, n_, {{b_.gate, x, gate.data()}, {b_.up, x, up.data()}});
+    for_states(4 * hidden, [&](i64 i) {
+      activate(b_.activation, &(gate.size() ? gate : up)[i * hidden], hidden);
+      if (gate.size()) multiply_by(&up[i * hidden], &gate[i * hidden], hidden);
+    });
     apply(threads_, n_, {{b_.down, up.data(), y.data()}});
     return y;
   }
 
-  Floats convolution(Floats& routing, Floats& x) const {
+  Floats convolution(float* routing, float* x) const {
     const i64 width = b_.width;
-    Floats gate(x.size()), mixed(width), y(x.size());
-    apply(threads_, n_, {{b_.query, routing.data(), gate.data()}});
-    for (i64 i = 0; i < n_; ++i) {  // in order, so that earlier tokens are already cached
-      float* own = place_.slot + (real_[i] / place_.size * place_.capacity + index(i)) * width;
-      std::copy_n(&x[i * width], width, own);
-      convolve_row(own, -width, b_.taps, std::min(b_.span, index(i) + 1), width, mixed.data());
-      for (i64 j = 0; j < width; ++j) gate[i * width + j] *= mixed[j];
-    }
+    Floats gate(n_ * width), y(n_ * width);
+    apply(threads_, n_, {{b_.query, routing, gate.data()}});
+    for_states(width, [&](i64 i) { std::copy_n(x + i * width, width, cached(0, i, 0)[index(i)]); });
+    for_states(width * b_.span, [&](i64 i) {
+      const i64 span = std::min(b_.span, index(i) + 1);
+      convolve_row(cached(0, i, 0)[index(i)], -width, b_.taps, span, width, &y[i * width]);
+      multiply_by(&gate[i * width], &y[i * width], width);
+    });
     apply(threads_, n_, {{b_.output, gate.data(), y.data()}});
     return y;
   }
 
-  Floats attention(Floats& routing, Floats& x) const {
-    Floats q(n_ * b_.query.outputs), k(n_ * b_.key.outputs), v(k.size()), y(x.size());
+  Floats attention(float* routing, float* x) const {
+    const i64 inner = b_.query.outputs, kept = b_.key.outputs;
+    Floats q(n_ * inner), k(n_ * kept), v(n_ * b_.value.outputs);
     apply(threads_, n_,
-          {{b_.query, routing.data(), q.data()},
-           {b_.key, routing.data(), k.data()},
-           {b_.value, x.data(), v.data()}});
-    if (b_.value_experts.count)
-      v = routed(b_.value_experts, routing, b_.heads, x, b_.width, n_ * b_.heads, b_.size);
-    i64 keys = 0;
-    for (i64 i = 0; i < n_; ++i) {
-      position(i, &q[i * b_.query.outputs], &k[i * b_.key.outputs]);
+          {{b_.query, routing, q.data()}, {b_.key, routing, k.data()}, {b_.value, x, v.data()}});
+    if (b_.value_experts.count) v = routed(b_.value_experts, routing, b_.heads, x, n_, n_ * b_.heads);
+    for_states(2 * inner, [&](i64 i) {
+      position(i, &q[i * inner], inner, b_.query_norm);
+      position(i, &k[i * kept], kept, b_.key_norm);
       for (i64 head = 0; head < key_heads(); ++head) {
-        const i64 from = (i * key_heads() + head) * b_.size;
-        std::copy_n(&k[from], b_.size, cached(0, i, head) + index(i) * b_.size);
-        std::copy_n(&v[from], b_.size, cached(1, i, head) + index(i) * b_.size);
+        std::copy_n(&k[i * kept + head * b_.size], b_.size, cached(0, i, head)[index(i)]);
+        std::copy_n(&v[i * kept + head * b_.size], b_.size, cached(1, i, head)[index(i)]);
       }
-      keys += index(i) + 1;
-    }
-    const i64 tasks = n_ * b_.heads, parts = threads_for(4 * keys * b_.query.outputs, threads_);
-    in_parallel(parts, parts, [&](i64 t) {
-      Floats weights;
-      for (i64 task = cut(tasks, 1, t, parts); task < cut(tasks, 1, t + 1, parts); ++task)
-        attend(task / b_.heads, task % b_.heads, &q[task * b_.size], weights);
     });
+    attend(q.data());
     if (b_.output_experts.count)
-      return routed(b_.output_experts, routing, b_.heads, q, b_.size, n_, b_.width);
+      return routed(b_.output_experts, routing, b_.heads, q.data(), n_ * b_.heads, n_);
+    Floats y(n_ * b_.width);
     apply(threads_, n_, {{b_.output, q.data(), y.data()}});
     return y;
   }
 
-  // Applies QK-norm and RoPE to every head of token i's queries and keys.
-  void position(i64 i, float* q, float* k) const {
-    const i64 pairs = b_.rotated_pairs;
-    Floats cos(pairs), sin(pairs);
-    for (i64 j = 0; j < pairs; ++j) {
-      const double angle = static_cast<double>(index(i) * place_.stride) * b_.frequencies[j];
-      cos[j] = static_cast<float>(std::cos(angle)), sin[j] = static_cast<float>(std::sin(angle));
-    }
-    if (b_.query_norm) {
-      normalise_heads(q, b_.query.outputs, b_.query_norm);
-      normalise_heads(k, b_.key.outputs, b_.key_norm);
-    }
-    for (i64 head = 0; head < b_.heads + key_heads(); ++head) {
-      float* x = head < b_.heads ? q + head * b_.size : k + (head - b_.heads) * b_.size;
-      if (b_.unit_heads) scale_to_unit(x, b_.size, 1e-6f);
-      turn_pairs(x, pairs, cos.data(), sin.data());
+  // Applies QK-norm and RoPE to every head of state i's queries, or of its keys.
+  void position(i64 i, float* x, i64 n, const Norm& norm) const {
+    const float* angles = states_[i].angles;
+    normalise(norm, x, n);
+    for (const float* end = x + n; x < end; x += b_.size) {
+      if (b_.unit_heads) scale_to_unit(x, b_.size, 1e-6);
+      turn_pairs(x, b_.rotated_pairs, angles, angles + b_.rotated_pairs);
     }
   }
 
-  void normalise_heads(float* x, i64 size, const float* weight) const {
-    const i64 group = b_.normed_together ? size : b_.size;
-    for (float* end = x + size; x < end; x += group) {
-      scale_to_unit(x, group, static_cast<float>(b_.eps));
-      for (i64 j = 0; j < group; ++j) x[j] *= weight[j];
+  // Replaces each query by its mix of the values.
+  void attend(float* q) const {
+    struct Task { i64 state, states, head, heads; };
+    std::vector<Task> tasks;
+    std::vector<i64> first(n_), end(n_);
+    i64 keys = 0;
+    for (i64 i = 0; i < n_; ++i) {
+      end[i] = index(i) + 1, first[i] = b_.span ? std::max<i64>(0, end[i] - b_.span) : 0;
+      keys += end[i] - first[i];
     }
+    // Heads that share their keys read them together, unless that would leave a thread idle.
+    const i64 together = n_ * key_heads() >= threads_ ? b_.heads / key_heads() : 1;
+    for (i64 i = 0, count; i < n_; i += count) {
+      count = 1;
+      while (n_ > kFewRows && i + count < n_ && count < kQueries &&
+             states_[i + count].store.data == states_[i].store.data)
+        ++count;
+      if (count < kBlockFrom) count = 1;
+      for (i64 head = 0; head < b_.heads; head += together)
+        tasks.push_back({i, count, head, together});
+    }
+    const i64 inner = b_.query.outputs;
+    in_parallel(tasks.size(), threads_for(4 * keys * inner, threads_), [&](i64 t) {
+      const auto [i, count, head, heads] = tasks[t];
+      const i64 own = head / (b_.heads / key_heads());
+      const Rows k = cached(0, i, own), v = cached(1, i, own);
+      const Rows queries = Rows{q, inner}.from(i, head * b_.size);
+      if (count == 1)
+        return attend_once(queries.data, heads, k.from(first[i]), v.from(first[i]), end[i] - first[i]);
+      QueryBlock block(b_.size);
+      for (i64 h = 0; h < heads; ++h) {
+        block.score(0, count, queries.from(0, h * b_.size), k, {&first[i], &end[i]}, end[i + count - 1]);
+        b_.mixer == kStickBreaking ? block.break_stick() : block.softmax();
+        block.forward(v, queries.from(0, h * b_.size));
+      }
+    });
   }
 
-  // Replaces one head's query by its mix of the values.
-  void attend(i64 i, i64 head, float* q, Floats& weights) const {
-    const i64 keys = index(i) + 1, own = head / (b_.heads / key_heads());
-    weights.resize(keys);
-    dots<float>(1, {b_.size, keys, false, cached(0, i, own), nullptr}, 0, keys, q, weights.data());
-    const Vec top = splat(*std::max_element(weights.begin(), weights.end()));
+  // For some neighbouring heads of one state.
+  void attend_once(float* q, i64 heads, Rows k, Rows v, i64 keys) const {
+    const Floats weights(heads * keys), shares(heads);
     const Vec scale = splat(1 / std::sqrt(static_cast<float>(b_.size)));
-    transform(weights.data(), keys, [&](Vec v) { return exp_negative(mul(minus(v, top), scale)); });
-    const float share = 1 / std::accumulate(weights.begin(), weights.end(), 0.0f);
-    multiply_few(1, b_.size, keys, {weights.data(), keys}, cached(1, i, own),
-                 {{q, b_.size}, false, &share});
-  }
-
-  // Chooses experts for each token and head, and reads only their weights.
-  Floats routed(const Experts& e, const Floats& routing, i64 heads, Floats& x, i64 in_width,
-                i64 out_rows, i64 out_width) const {
-    Floats scores(n_ * heads * e.count), gates;
-    apply(threads_, n_, {{e.router, routing.data(), scores.data()}});
-    std::vector<i64> chosen, order(e.count);
-    for (i64 i = 0; i < n_ * heads; ++i) {
-      const float* own = &scores[i * e.count];
-      const auto rank = [&](i64 j) { return std::isnan(own[j]) ? INFINITY : own[j]; };
-      std::iota(order.begin(), order.end(), 0);
-      std::nth_element(order.begin(), order.begin() + e.active - 1, order.end(),
-                       [&](i64 a, i64 b) { return rank(a) > rank(b); });
-      for (i64 j = 0; j < e.active; ++j) {
-        chosen.push_back(i % heads * e.count + order[j]);
-        gates.push_back(e.router.outputs ? 1 / (1 + std::exp(-own[order[j]])) : 1);
-      }
-      if (e.weighting != kSigmoid) {
-        const float top = *std::max_element(own, own + e.count);
-        float total = 0, *weights = &gates[i * e.active];
-        for (i64 j = 0; j < (e.weighting == kSoftmax ? e.count : e.active); ++j)
-          total += std::exp(own[order[j]] - top);
-        for (i64 j = 0; j < e.active; ++j) weights[j] = std::exp(own[order[j]] - top) / total;
+    dots(heads, {b_.size, keys}, k.data, 0, keys, q, weights.data());
+    for (i64 h = 0; h < heads; ++h) {
+      float* own = &weights[h * keys];
+      if (b_.mixer == kStickBreaking) {
+        transform(own, keys, [&](Vec score) { return sigmoid(mul(score, scale)); });
+        float left = shares[h] = 1;
+        own[keys - 1] = 0;
+        for (i64 key = keys - 2; key >= 0; --key) {
+          const float chance = own[key];
+          own[key] *= left, left = left < kSpent ? 0 : left * (1 - chance);
+        }
+      } else {
+        const Vec top = splat(maximum(own, keys));
+        transform(own, keys, [&](Vec score) { return exp_negative(mul(minus(score, top), scale)); });
+        shares[h] = 1 / total(own, keys);
       }
     }
-    const i64 routes = chosen.size(), hidden_width = e.second ? b_.hidden : 0;
-    const i64 macs = routes * in_width * (e.second ? 2 * hidden_width : out_width);
-    Floats hidden(routes * hidden_width * (e.is_gated ? 3 : 1)), y(out_rows * out_width);
-    expert_product({threads_for(macs, threads_), routes, heads * e.count,
-                    static_cast<i64>(x.size()) / in_width, out_rows, in_width, hidden_width,
-                    out_width, chosen.data(), gates.data(), x.data(), e.first, e.second,
-                    hidden.data(), e.is_gated, e.first_copy, e.second_copy},
-                   y.data());
+    multiply_few(heads, b_.size, keys, {weights.data(), keys}, v.data,
+                 {{q, b_.size}, false, shares.data()});
+  }
+
+  // Chooses experts for each state and head, and reads only their weights.
+  Floats routed(const Experts& e, float* routing, i64 heads, float* x, i64 in_rows,
+                i64 out_rows) const {
+    const i64 routes = n_ * heads * e.active;
+    const Floats scores(n_ * heads * e.count), gates(routes);
+    const Array<i64> chosen(routes), orders(scores.size());
+    apply(threads_, n_, {{e.router, routing, scores.data()}});
+    for_rows(threads_, n_ * heads, 32 * e.count, [&](i64, i64 i) {
+      i64* order = &orders[i * e.count];
+      choose(e, &scores[i * e.count], order, &gates[i * e.active]);
+      for (i64 j = 0; j < e.active; ++j) chosen[i * e.active + j] = i % heads * e.count + order[j];
+    });
+    const i64 macs = routes * (e.first.inputs * e.first.outputs + e.second.inputs * e.second.outputs);
+    const Problem problem{threads_for(macs, threads_), routes, heads * e.count, in_rows, out_rows,
+                          chosen.data(), gates.data(), x, nullptr, e.first, e.second};
+    Floats y(out_rows * problem.out_width());
+    expert_product(problem, y.data(), n_ <= kFewRows);
     return y;
   }
 
-  i64 key_heads() const { return b_.key.outputs / b_.size; }
-  i64 index(i64 i) const { return place_.index[real_[i]]; }
+  // Puts the best experts first in `order`, and gives their gates.
+  static void choose(const Experts& e, const float* scores, i64* order, float* gates) {
+    std::iota(order, order + e.count, 0);
+    if (!e.router.outputs) return void(gates[0] = 1);
+    const auto rank = [&](i64 j) { return std::isnan(scores[j]) ? INFINITY : scores[j]; };
+    std::nth_element(order, order + e.active - 1, order + e.count,
+                     [&](i64 a, i64 b) { return rank(a) > rank(b); });
+    if (e.weighting == kSigmoid) {
+      for (i64 j = 0; j < e.active; ++j) gates[j] = 1 / (1 + std::exp(-scores[order[j]]));
+      return;
+    }
+    const float top = maximum(scores, e.count);
+    float all = 0;
+    for (i64 j = 0; j < (e.weighting == kSoftmax ? e.count : e.active); ++j)
+      all += std::exp(scores[order[j]] - top);
+    for (i64 j = 0; j < e.active; ++j) gates[j] = std::exp(scores[order[j]] - top) / all;
+  }
 
-  // The keys (part 0) or values (part 1) of one head in token i's sequence.
-  float* cached(i64 part, i64 i, i64 head) const {
-    const i64 row = part * place_.rows + real_[i] / place_.size;
-    return place_.slot + (row * key_heads() + head) * place_.capacity * b_.size;
+  i64 key_heads() const { return b_.key.outputs / b_.size; }
+  i64 index(i64 i) const { return states_[i].index; }
+
+  // The keys (part 0) or values (part 1) of one head in state i's sequence.
+  Rows cached(i64 part, i64 i, i64 head) const {
+    const Store& store = states_[i].store;
+    float* slot = store.data + visit_ * store.to_next_visit + part * store.to_values;
+    return {slot + head * store.capacity * b_.size, b_.size};
   }
 
   const i64 threads_;
   const Block& b_;
-  const Place& place_;
-  std::vector<i64> real_;  // the indices of the tokens that are not padding
-  i64 n_;
+  const States& states_;
+  const i64 n_, visit_;
+  const float* const scales_;
 };
 
 }  // namespace

@@ -4,26 +4,22 @@
 #include <numeric>
 #include <vector>
 
-#include "few.h"
-#include "gemm.h"
-#include "threads.h"
+#include "layers.h"
 
 // Mirrored by ExpertProblem in structs.py. All arrays are contiguous.
 struct Problem {
-  i64 threads, routes, experts, in_rows, out_rows, in_width, hidden_width, out_width;
+  i64 threads, routes, experts, in_rows, out_rows;
   const i64* chosen;  // [routes]
   float* gates;       // [routes]
-  float* x;           // [in_rows, in_width]
-  float* first;       // [experts, in_width, out_width or hidden_width, or twice that if gated]
-  float* second;      // [experts, hidden_width, out_width], or null
-  float* hidden;      // [routes, kept_width()] in sorted order, if there is a second
-  i64 is_gated;
-  const BFloat16 *first_copy, *second_copy;  // if not null, a forward pass reads these instead
+  float* x;           // [in_rows, first.inputs]
+  float* hidden;      // [routes, kept_width()] in sorted order, or null if no gradient follows
+  Matrix first, second;  // there may be no second
 
-  i64 first_width() const { return is_gated ? 2 * hidden_width : hidden_width; }
+  i64 out_width() const { return second.outputs ? second.outputs : first.outputs; }
+  bool is_gated() const { return first.outputs == 2 * second.inputs; }
   // A gated expert keeps the two halves of its first product, and after them their activation.
-  i64 kept_width() const { return is_gated ? 3 * hidden_width : hidden_width; }
-  Rows activations(float* kept) const { return {kept + kept_width() - hidden_width, kept_width()}; }
+  i64 kept_width() const { return is_gated() ? 3 * second.inputs : second.inputs; }
+  Rows activations(float* kept) const { return {kept + kept_width() - second.inputs, kept_width()}; }
 };
 
 namespace {
@@ -63,57 +59,38 @@ struct Weights {
   }
   Weights transpose() const { return {data, width, depth, !transposed}; }
 
-  void multiply_unpacked(i64 e, i64 rows, Rows in, const Result& out) const {
-    if (copy) return multiply_few(rows, width, depth, in, copy + e * depth * width, out);
-    multiply_few(rows, width, depth, in, data + e * depth * width, out);
+  static Weights of(const Matrix& stack) {
+    return {stack.values, stack.inputs, stack.outputs, false, stack.halves};
   }
 };
 
-// With few routes for each expert, packing its weights would cost more than it saves. The choice
-// is made for the whole problem, since the two ways sum in different orders.
-inline bool are_few(const Problem& p, Weights w) { return p.routes <= 6 * p.experts && !w.transposed; }
+// The sorted routes begin .. end, which are all of one expert.
+struct Share {
+  i64 expert, begin, end;
+};
+
+// Each has at most `most` routes, so that one busy expert does not idle other threads.
+inline std::vector<Share> shares_of(const Sorted& s, i64 most) {
+  std::vector<Share> shares;
+  for (std::size_t e = 0; e + 1 < s.start.size(); ++e)
+    for (i64 r = s.start[e]; r < s.start[e + 1]; r += most)
+      shares.push_back({static_cast<i64>(e), r, std::min(r + most, s.start[e + 1])});
+  return shares;
+}
 
 // out[r] = in[r] W for every sorted route r, and then finish(r) while the row is in cache.
 template <class Finish>
 void expand(const Problem& p, const Sorted& s, Rows in, Weights w, Rows out, const Finish& finish) {
-  constexpr i64 kChunk = 128 * kTileRows;  // so that one busy expert does not idle other threads
-  struct Task { i64 expert, begin, end; };
-  std::vector<Task> tasks;
-  for (i64 e = 0; e < p.experts; ++e)
-    for (i64 r = s.start[e]; r < s.start[e + 1]; r += kChunk)
-      tasks.push_back({e, r, std::min(r + kChunk, s.start[e + 1])});
-  in_parallel(tasks.size(), p.threads, [&](i64 t) {
-    const auto [expert, begin, end] = tasks[t];
-    if (are_few(p, w))
-      w.multiply_unpacked(expert, end - begin, in.from(begin), {out.from(begin)});
-    else
-      multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
+  const auto shares = shares_of(s, 128 * kTileRows);
+  in_parallel(shares.size(), p.threads, [&](i64 t) {
+    const auto [expert, begin, end] = shares[t];
+    multiply(end - begin, w.width, w.depth, {in.from(begin)}, w[expert], {out.from(begin)});
     for (i64 r = begin; r < end; ++r) finish(r);
   });
 }
 
-// `combine` for few routes. Each thread takes whole experts, whose weights it can then stream.
-// Experts are summed in a fixed number of groups, so the thread count does not change the result.
-void combine_few(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
-  const i64 groups = std::min<i64>(8, p.routes), size = rows * w.width;
-  std::vector<float> sums(groups * size);
-  in_parallel(groups, p.threads, [&](i64 g) {
-    const Result own{{&sums[g * size], w.width, out.rows.index}, true, out.scale};
-    const i64 last = cut(p.routes, 1, g + 1, groups);
-    for (i64 begin = cut(p.routes, 1, g, groups), end; begin < last; begin = end) {
-      const i64 e = p.chosen[s.route[begin]];
-      end = std::min(last, s.start[e + 1]);
-      w.multiply_unpacked(e, end - begin, in.from(begin), own.from(begin, 0));
-    }
-  });
-  std::copy_n(sums.data(), size, out.rows.data);
-  for (i64 g = 1; g < groups; ++g)
-    for (i64 j = 0; j < size; ++j) out.rows.data[j] += sums[g * size + j];
-}
-
 // Each of out's `rows` rows becomes the sum of in[r] W over the routes r that name it.
 void combine(const Problem& p, const Sorted& s, Rows in, Weights w, Result out, i64 rows) {
-  if (are_few(p, w)) return combine_few(p, s, in, w, out, rows);
   // Cutting by rows makes each thread read all the weights, and cutting by columns all of `in`.
   // The first is cheaper when experts are busy, and a dot product needs its whole row.
   i64 column_parts = std::clamp<i64>(p.threads * 256 * p.experts / p.routes, 1, p.threads);
@@ -154,18 +131,18 @@ void weight_gradient(const Problem& p, const Sorted& s, Rows in, Operand out, We
 
 // Fills one route's activation, from its first product at `h`.
 inline void activate_route(const Problem& p, float* h) {
-  const i64 f = p.hidden_width;
+  const i64 f = p.second.inputs;
   for_lanes(f, [&](i64 j, int count) {
     const Vec first = load(h + j, count);
-    if (!p.is_gated) return store(h + j, larger(splat(0), first), count);  // NaN survives
+    if (!p.is_gated()) return store(h + j, larger(splat(0), first), count);  // NaN survives
     store(h + 2 * f + j, mul(self_gated(first, splat(1)), load(h + f + j, count)), count);
   });
 }
 
 // From the gradient of one route's activation to that of its first product, both in `dh`.
 inline void differentiate_route(const Problem& p, const float* h, float gate, float* dh) {
-  const i64 f = p.hidden_width;
-  if (!p.is_gated) {
+  const i64 f = p.second.inputs;
+  if (!p.is_gated()) {
     for (i64 j = 0; j < f; ++j) dh[j] *= h[j] > 0 ? gate : 0;
     return;
   }
@@ -178,16 +155,71 @@ inline void differentiate_route(const Problem& p, const float* h, float gate, fl
   });
 }
 
-void expert_product(const Problem& p, float* y) {
+// One expert's product without packing. An expert in int8 reads `bytes` in place of `in`.
+inline void multiply_unpacked(i64 rows, const Matrix& w, Rows in, RoundedRows bytes, Rows out) {
+  if (w.bytes) return int8_product(rows, w, 0, w.outputs, bytes, out);
+  if (w.halves) return multiply_few(rows, w.outputs, w.inputs, in, w.halves, {out});
+  multiply_few(rows, w.outputs, w.inputs, in, w.values, {out});
+}
+
+// Each thread takes whole experts, whose weights it can then stream. A row's routes are summed in
+// their own order, so its result does not depend on the other rows.
+void expert_by_expert(const Problem& p, float* y) {
   const Sorted s(p);
-  const Rows x{p.x, p.in_width, s.in_row.data()}, hidden{p.hidden, p.kept_width()};
-  const Result out{{y, p.out_width, s.out_row.data()}, true, s.gate.data()};
-  const i64 columns = p.second ? p.first_width() : p.out_width;
-  const Weights first{p.first, p.in_width, columns, false, p.first_copy};
-  if (!p.second) return combine(p, s, x, first, out, p.out_rows);
-  expand(p, s, x, first, hidden, [&](i64 r) { activate_route(p, hidden[r]); });
-  const Weights second{p.second, p.hidden_width, p.out_width, false, p.second_copy};
-  combine(p, s, p.activations(p.hidden), second, out, p.out_rows);
+  const i64 width = p.out_width(), kept = p.kept_width();
+  const Rows x{p.x, p.first.inputs, s.in_row.data()};
+  const auto bytes = rounded(p.threads, p.first.bytes ? p.in_rows : 0, p.first, {p.x, x.stride});
+  const Floats results(p.routes * width);
+  const auto shares = shares_of(s, 96);
+  in_parallel(shares.size(), p.threads, [&](i64 t) {
+    const auto [expert, begin, end] = shares[t];
+    const i64 n = end - begin;
+    const Floats own(p.hidden ? 0 : n * kept);
+    const Rows out{results.data(), width, &s.route[begin]};
+    const Rows hidden{p.hidden ? p.hidden + begin * kept : own.data(), kept};
+    multiply_unpacked(n, p.first.expert(expert), x.from(begin), {bytes.data(), &s.in_row[begin]},
+                      kept ? hidden : out);
+    if (!kept) return;
+    for (i64 r = 0; r < n; ++r) activate_route(p, hidden[r]);
+    const Rows active = p.activations(hidden.data);
+    const auto active_bytes = rounded(1, p.second.bytes ? n : 0, p.second, active);
+    multiply_unpacked(n, p.second.expert(expert), active, {active_bytes.data()}, out);
+  });
+  const i64 each = p.routes / p.out_rows;
+  for_rows(p.threads, p.out_rows, each * width, [&](i64, i64 row) {
+    std::fill_n(y + row * width, width, 0.0f);
+    for (i64 r = row * each; r < (row + 1) * each; ++r)
+      add_scaled(y + row * width, &results[r * width], p.gates[r], width);
+  });
+}
+
+// That holds a result for each route, so many rows go through it a slice at a time.
+void in_slices(const Problem& p, float* y) {
+  const i64 per_in_row = p.routes / p.in_rows, per_out_row = p.routes / p.out_rows;
+  const i64 unit = std::lcm(per_in_row, per_out_row);
+  const i64 most = ceil_div(std::max<i64>(2048, 32 * p.experts), unit) * unit;
+  for (i64 r = 0; r < p.routes; r += most) {
+    Problem slice = p;
+    slice.routes = std::min(most, p.routes - r);
+    slice.in_rows = slice.routes / per_in_row, slice.out_rows = slice.routes / per_out_row;
+    slice.chosen += r, slice.gates += r, slice.x += r / per_in_row * p.first.inputs;
+    expert_by_expert(slice, y + r / per_out_row * p.out_width());
+  }
+}
+
+// With few routes for each expert, packing its weights would cost more than it saves. The choice
+// is made for the whole problem, since the two ways sum in different orders.
+void expert_product(const Problem& p, float* y, bool are_few = false) {
+  if (are_few || p.routes <= 6 * p.experts) return expert_by_expert(p, y);
+  if (p.first.bytes || p.second.bytes) return in_slices(p, y);
+  const Sorted s(p);
+  const Rows x{p.x, p.first.inputs, s.in_row.data()};
+  const Result out{{y, p.out_width(), s.out_row.data()}, true, s.gate.data()};
+  if (!p.second.outputs) return combine(p, s, x, Weights::of(p.first), out, p.out_rows);
+  const Floats own(p.hidden ? 0 : p.routes * p.kept_width());
+  const Rows hidden{p.hidden ? p.hidden : own.data(), p.kept_width()};
+  expand(p, s, x, Weights::of(p.first), hidden, [&](i64 r) { activate_route(p, hidden[r]); });
+  combine(p, s, p.activations(hidden.data), Weights::of(p.second), out, p.out_rows);
 }
 
 }  // namespace

@@ -6,23 +6,15 @@
 #pragma once
 
 #include <algorithm>
-#include <initializer_list>
-#include <vector>
 
 #include "gemm.h"
+#include "matrix.h"
 #include "threads.h"
-
-// Mirrored by Dense in structs.py.
-struct Dense {
-  i64 inputs, outputs, is_bf16;  // outputs is 0 if the block has no such layer
-  const void* weight;           // [outputs, inputs]
-  const float* bias;            // or null
-};
 
 namespace {
 
-constexpr int kStreams = 4, kDotRows = 3;  // 12 sums, 3 rows and a weight in 16 registers
-constexpr i64 kThreadMacs = 1 << 15;       // for less work, waking a thread costs more than it saves
+constexpr int kStreams = 4, kDotRows = kLanes == 16 ? 5 : 3;  // as many sums as registers allow
+constexpr i64 kThreadMacs = 1 << 15;  // for less work, waking a thread costs more than it saves
 
 inline i64 threads_for(i64 macs, i64 threads) {
   return std::clamp<i64>(macs / kThreadMacs, 1, threads);
@@ -30,12 +22,13 @@ inline i64 threads_for(i64 macs, i64 threads) {
 
 // y[i][o] = x[i] . weight[o] + bias[o] for `Height` rows and the given outputs.
 template <int Height, class Weight>
-void dot_tile(const Dense& layer, const i64 (&outputs)[kStreams], const float* x, float* y) {
+void dot_tile(const Matrix& layer, const Weight* weights, const i64 (&outputs)[kStreams],
+              const float* x, float* y) {
   const i64 depth = layer.inputs;
   Vec sums[kStreams][Height];
   const Weight* from[kStreams];
   for (int s = 0; s < kStreams; ++s) {
-    from[s] = static_cast<const Weight*>(layer.weight) + outputs[s] * depth;
+    from[s] = weights + outputs[s] * depth;
     for (int i = 0; i < Height; ++i) sums[s][i] = splat(0);
   }
   i64 k = 0;
@@ -61,17 +54,16 @@ void dot_tile(const Dense& layer, const i64 (&outputs)[kStreams], const float* x
 
 // The outputs first .. last of every row.
 template <class Weight>
-void dots(i64 rows, const Dense& layer, i64 first, i64 last, const float* x, float* y) {
+void dots(i64 rows, const Matrix& layer, const Weight* weights, i64 first, i64 last,
+          const float* x, float* y) {
   const i64 each = ceil_div(last - first, kStreams);
   for (i64 o = first; o < first + each; ++o) {
     i64 outputs[kStreams];
     for (int s = 0; s < kStreams; ++s) outputs[s] = std::min(o + s * each, last - 1);  // may repeat
-    for (i64 i = 0; i < rows; i += kDotRows) {
-      const auto tile = rows - i == 1   ? dot_tile<1, Weight>
-                        : rows - i == 2 ? dot_tile<2, Weight>
-                                        : dot_tile<kDotRows, Weight>;
-      tile(layer, outputs, x + i * layer.inputs, y + i * layer.outputs);
-    }
+    for (i64 i = 0; i < rows; i += kDotRows)
+      with_constant<kDotRows>(rows - i, [&](auto height) {
+        dot_tile<height>(layer, weights, outputs, x + i * layer.inputs, y + i * layer.outputs);
+      });
   }
 }
 
@@ -110,7 +102,8 @@ void add_rows(i64 m, i64 n, i64 k, i64 apart, Rows a, const Weight* b, float* le
 template <class Weight>
 void multiply_few(i64 m, i64 n, i64 depth, Rows a, const Weight* b, const Result& c) {
   const i64 stride = ceil_div(n, kLanes) * kLanes, each = depth / kStreams;
-  std::vector<float> space(m * (stride + kStreams));
+  const Floats space(m * (stride + kStreams));
+  std::fill_n(space.data(), m * stride, 0.0f);
   const Rows sums{space.data(), stride};
   for (i64 k = 0; k < each; ++k) add_rows<kStreams>(m, n, k, each, a, b, sums[m], sums);
   for (i64 k = kStreams * each; k < depth; ++k) add_rows<1>(m, n, k, 0, a, b, sums[m], sums);
@@ -122,25 +115,6 @@ void multiply_few(i64 m, i64 n, i64 depth, Rows a, const Weight* b, const Result
       store(out, mul_add(load(sums[i] + j), scale, c.add ? load(out, count) : splat(0)), count);
     }
   }
-}
-
-struct Application {
-  const Dense& layer;
-  const float* x;
-  float* y;
-};
-
-// Several layers at once, so that the threads synchronise only once.
-inline void apply(i64 threads, i64 rows, std::initializer_list<Application> all) {
-  i64 macs = 0;
-  for (const auto& one : all) macs += rows * one.layer.inputs * one.layer.outputs;
-  const i64 parts = threads_for(macs, threads);
-  in_parallel(parts, parts, [&](i64 t) {
-    for (const auto& [layer, x, y] : all) {
-      const i64 first = cut(layer.outputs, 16, t, parts), last = cut(layer.outputs, 16, t + 1, parts);
-      (layer.is_bf16 ? dots<BFloat16> : dots<float>)(rows, layer, first, last, x, y);
-    }
-  });
 }
 
 }  // namespace

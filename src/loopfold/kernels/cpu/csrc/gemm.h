@@ -8,12 +8,6 @@
 
 #include "simd.h"
 
-#if defined(__GNUC__)
-#define NOT_INLINED __attribute__((noinline))  // inlined, a tile's pointers spill from the registers
-#else
-#define NOT_INLINED
-#endif
-
 namespace {
 
 constexpr int kTileRows = 6;
@@ -37,6 +31,10 @@ struct Rows {
     return {data + row * stride + column, stride};
   }
 };
+
+inline void copy_rows(Rows from, Rows to, i64 rows, i64 width) {
+  for (i64 i = 0; i < rows; ++i) std::copy_n(from[i], width, to[i]);
+}
 
 struct Operand {
   Rows rows;

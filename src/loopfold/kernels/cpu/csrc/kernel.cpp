@@ -1,4 +1,4 @@
-// The kernel's C interface: experts, dense products, attention, row-wise maps, a decoding block.
+// The kernel's C interface: experts, dense products, attention, row-wise maps, and decoding.
 //
 // Work is cut so that no two tasks write the same number and every sum has a fixed order. So
 // there are no locks and no per-thread outputs, and results do not depend on the thread count.
@@ -6,9 +6,10 @@
 
 #include "attention.h"
 #include "block.h"
+#include "decoder.h"
 #include "experts.h"
-#include "few.h"
 #include "gemm.h"
+#include "layers.h"
 #include "rowwise.h"
 #include "threads.h"
 
@@ -26,24 +27,24 @@ EXPORT void experts_backward(const Problem* problem, float* grad_y, float* grad_
                              float* grad_hidden, bool add) {
   const Problem& p = *problem;
   const Sorted s(p);
-  const i64 f = p.hidden_width;
-  const Rows x{p.x, p.in_width, s.in_row.data()}, dx{grad_x, p.in_width, s.in_row.data()};
-  const Rows dy{grad_y, p.out_width, s.out_row.data()};
+  const i64 f = p.second.inputs, in_width = p.first.inputs;
+  const Rows x{p.x, in_width, s.in_row.data()}, dx{grad_x, in_width, s.in_row.data()};
+  const Rows dy{grad_y, p.out_width(), s.out_row.data()};
   std::vector<float> dgate(p.routes);
-  if (!p.second) {
+  if (!p.second.outputs) {
     // A gate's gradient is (dy W^T) . x, so the forward pass had nothing to keep for it.
-    const Weights w{p.first, p.in_width, p.out_width};
+    const Weights w = Weights::of(p.first);
     combine(p, s, dy, w.transpose(), {dx, true, s.gate.data(), dgate.data(), x}, p.in_rows);
     weight_gradient(p, s, x, {dy, false, s.gate.data()}, {grad_first, w.depth, w.width}, add);
   } else {
-    const Weights up{p.first, p.in_width, p.first_width()}, down{p.second, f, p.out_width};
+    const Weights up = Weights::of(p.first), down = Weights::of(p.second);
     const Rows hidden{p.hidden, p.kept_width()}, dhidden{grad_hidden, p.kept_width()};
     const Rows active = p.activations(p.hidden), dactive = p.activations(grad_hidden);
     expand(p, s, dy, down.transpose(), dactive, [&](i64 r) {
       dgate[r] = dot(active[r], dactive[r], f);
       differentiate_route(p, hidden[r], s.gate[r], dhidden[r]);
     });
-    weight_gradient(p, s, active, {dy, false, s.gate.data()}, {grad_second, f, p.out_width}, add);
+    weight_gradient(p, s, active, {dy, false, s.gate.data()}, {grad_second, f, down.width}, add);
     weight_gradient(p, s, x, {dhidden}, {grad_first, up.depth, up.width}, add);
     combine(p, s, dhidden, up.transpose(), {dx}, p.in_rows);
   }
@@ -70,66 +71,9 @@ EXPORT void dense_product(i64 threads, i64 m, i64 n, i64 k, float* a, bool a_tra
   });
 }
 
-// Every array is [batch, sequence, heads, size]. With a null dq it sets `out`; otherwise `out` is
-// the output's gradient, and it sets dq, dk and dv.
-EXPORT void causal_attention(i64 threads, i64 rows, i64 states, i64 heads, i64 size, float* q,
-                             float* k, float* v, float* out, float* dq, float* dk, float* dv) {
-  const i64 stride = heads * size;
-  in_parallel(threads, threads, [&](i64 t) {
-    QueryBlock block(states, size);
-    std::vector<float> close(4 * states * size);  // a head's k, v, dk and dv, for all its blocks
-    const Rows own_k{close.data(), size}, own_v = own_k.from(states);
-    const Rows own_dk = own_v.from(states), own_dv = own_dk.from(states);
-    const i64 end = cut(rows * heads, 1, t + 1, threads);
-    for (i64 head = cut(rows * heads, 1, t, threads); head < end; ++head) {
-      const i64 offset = head / heads * states * stride + head % heads * size;
-      const auto of = [&](float* array) { return Rows{array + offset, stride}; };
-      copy_rows(of(k), own_k, states, size), copy_rows(of(v), own_v, states, size);
-      if (dq) std::fill_n(own_dk.data, 2 * states * size, 0.0f);
-      // The short block comes first, where there are few keys to waste its empty lanes on.
-      for (i64 first = 0, count = (states - 1) % kQueries + 1; first < states;) {
-        block.weigh(first, count, of(q), own_k);
-        if (dq)
-          block.backward(of(q), own_k, own_v, of(out), of(dq), own_dk, own_dv);
-        else
-          block.forward(own_v, of(out));
-        first += count, count = kQueries;
-      }
-      if (dq) copy_rows(own_dk, of(dk), states, size), copy_rows(own_dv, of(dv), states, size);
-    }
-  });
-}
-
-// q, k, v, out and by_distance are [batch, sequence, heads, size], and `seen` is [batch, keys].
-// Without by_distance there are no relative terms; by_type is [batch, queries, heads, 2].
-EXPORT void full_attention(i64 threads, i64 rows, i64 queries, i64 heads, i64 size, i64 keys,
-                           i64 ratio, i64 apart, i64 table_stride, float* q, float* k, float* v,
-                           float* out, const bool* seen, float* by_distance, float* table,
-                           float* by_type, const bool* differ) {
-  const i64 stride = heads * size;
-  in_parallel(threads, threads, [&](i64 t) {
-    QueryBlock block(keys + ratio * kQueries, size);
-    std::vector<float> close(2 * keys * size);  // a head's keys and values, which every block reads
-    const Rows own_k{close.data(), size}, own_v = own_k.from(keys);
-    const i64 end = cut(rows * heads, 1, t + 1, threads);
-    for (i64 task = cut(rows * heads, 1, t, threads); task < end; ++task) {
-      const i64 row = task / heads, head = task % heads;
-      const auto of = [&](float* array, i64 states) {
-        return Rows{array, stride}.from(row * states, head * size);
-      };
-      copy_rows(of(k, keys), own_k, keys, size), copy_rows(of(v, keys), own_v, keys, size);
-      const RelativeTerms terms{of(by_distance, queries),
-                                Rows{table, size}.from(0, head * table_stride),
-                                Rows{by_type, 2 * heads}.from(row * queries, 2 * head),
-                                differ ? differ + row * queries * keys : nullptr,
-                                queries, ratio, apart};
-      for (i64 first = 0; first < queries; first += kQueries) {
-        block.weigh(first, std::min(kQueries, queries - first), of(q, queries), own_k, keys,
-                    seen + row * keys, by_distance ? &terms : nullptr);
-        block.forward(own_v, of(out, queries));
-      }
-    }
-  });
+EXPORT void attention(i64 threads, const Attention* problem, float* out,
+                      const AttentionGradients* grads) {
+  attend_in_ranges(threads, *problem, out, grads);
 }
 
 // With a null dy it sets `out` to the result; otherwise to x's gradient, and dweight too.
@@ -193,36 +137,66 @@ EXPORT void gelu_tanh(i64 threads, i64 size, float* data) {
   });
 }
 
-// y (rows x outputs) = x (rows x inputs) times the layer's weights, which are not packed first.
-EXPORT void few_product(i64 threads, i64 rows, const Dense* layer, const float* x, float* y) {
+// y (rows x outputs) = x (rows x inputs) times the layer's weights.
+EXPORT void apply_layer(i64 threads, i64 rows, const Matrix* layer, const float* x, float* y) {
   apply(threads, rows, {{*layer, x, y}});
 }
 
-// Copies floats as bfloat16. Returns false, perhaps early, if that would lose a bit.
-EXPORT bool copy_as_bf16(i64 threads, i64 size, const std::uint32_t* from, BFloat16* to) {
+// Fills a matrix's bytes and scales from its floats or halves.
+EXPORT void quantise(i64 threads, const Matrix* w) {
+  in_parallel(w->panels(), threads, [&](i64 panel) {
+    w->halves ? quantise_panel(w->halves, *w, panel) : quantise_panel(w->values, *w, panel);
+  });
+}
+
+// Copies floats as bfloat16. Returns false, perhaps early, if that would lose a bit. Unless `to`
+// is new, a chunk that is there already is only read.
+EXPORT bool copy_as_bf16(i64 threads, i64 size, const std::uint32_t* from, BFloat16* to,
+                         bool is_new) {
   constexpr i64 kChunk = 1 << 15;
   std::atomic<bool> exact{true};
   in_parallel(ceil_div(size, kChunk), threads, [&](i64 t) {
     if (!exact) return;
-    std::uint32_t bits = 0;
-    for (i64 i = t * kChunk, end = std::min(size, i + kChunk); i < end; ++i)
-      to[i] = static_cast<BFloat16>(from[i] >> 16), bits |= from[i];
+    const i64 first = t * kChunk, end = std::min(size, first + kChunk);
+    std::uint32_t bits = 0, differences = is_new;
+    if (!is_new)
+      for (i64 i = first; i < end; ++i) differences |= from[i] ^ std::uint32_t{to[i]} << 16;
+    if (differences)
+      for (i64 i = first; i < end; ++i) to[i] = static_cast<BFloat16>(from[i] >> 16), bits |= from[i];
     if (bits & 0xffff) exact = false;
   });
   return exact;
 }
 
-// x and y are [batch, sequence, width].
-EXPORT void visit_block(i64 threads, const Block* block, const Place* place, const float* x,
-                        float* y) {
-  Visit(threads, *block, *place).run(x, y);
+// Where a padded batch goes in the KV cache. Mirrored in structs.py.
+struct Place {
+  i64 rows, size, stride, to_next_row;
+  const i64* count;     // [rows] the number of real states; padding follows them
+  const i64* index;     // [rows, size] positions in the cache
+  const float* scales;  // of the two sublayers' updates, or null
+  Store store;          // the first row's, at this visit
+};
+
+// x and y are [rows, size, width]. Padding costs nothing, and passes through unchanged.
+EXPORT void visit_block(i64 threads, const Block* block, const Place* place, float* x, float* y) {
+  const i64 width = block->width;
+  std::vector<i64> real;
+  States states;
+  for (i64 row = 0; row < place->rows; ++row)
+    for (i64 at = row * place->size; at < row * place->size + place->count[row]; ++at) {
+      real.push_back(at), states.push_back({place->store, place->index[at]});
+      states.back().store.data += row * place->to_next_row;
+    }
+  const Floats packed(real.size() * width), angles = with_angles(threads, *block, place->stride, states);
+  copy_rows({x, width, real.data()}, {packed.data(), width}, real.size(), width);
+  Visit(threads, *block, states, 0, place->scales).run(packed.data());
+  std::copy_n(x, place->rows * place->size * width, y);
+  copy_rows({packed.data(), width}, {y, width, real.data()}, real.size(), width);
 }
 
-// The distance between two vectors after each is scaled to unit length.
-EXPORT float turn(i64 size, const float* a, const float* b) {
-  const auto to_unit = [&](const float* x) { return 1 / std::max(std::sqrt(dot(x, x, size)), 1e-12f); };
-  const float for_a = to_unit(a), for_b = to_unit(b);
-  Floats gap(size);
-  for (i64 j = 0; j < size; ++j) gap[j] = a[j] * for_a - b[j] * for_b;
-  return std::sqrt(dot(gap.data(), gap.data(), size));
+EXPORT void decode(i64 threads, const Model* model, i64 sequences, const Reading* readings,
+                   const i64* ids, const i64* pairs, float* logits) {
+  Decoder(threads, *model, readings, sequences).run(ids, pairs, logits);
 }
+
+EXPORT float turn(i64 size, const float* a, const float* b) { return turn_between(a, b, size); }

@@ -24,6 +24,7 @@ constexpr i64 kGroups = 16;  // of rows; fixed, so that no sum depends on the th
 // Calls each(group, row) for every row.
 template <class Each>
 void for_rows(i64 threads, i64 rows, i64 width, const Each& each) {
+  if (rows == 1) return each(kGroups - 1, 0);
   in_parallel(kGroups, rows * width < 32768 ? 1 : threads, [&](i64 group) {
     const i64 end = cut(rows, 1, group + 1, kGroups);
     for (i64 row = cut(rows, 1, group, kGroups); row < end; ++row) each(group, row);
@@ -108,16 +109,13 @@ inline void convolve_row(const float* x, i64 step, const float* taps, i64 span, 
 
 inline float log_sum_exp(const float* x, i64 n) {
   const i64 whole = n / kLanes * kLanes;
-  float lanes[kLanes];
-  Vec tops = splat(x[0]), totals = splat(0);
-  for (i64 j = 0; j < whole; j += kLanes) tops = larger(tops, load(x + j));
-  store(lanes, tops);
-  float top = *std::max_element(lanes, lanes + kLanes), total = 0;
-  for (i64 j = whole; j < n; ++j) top = std::max(top, x[j]);
+  const float top = maximum(x, n);
+  Vec totals = splat(0);
+  float rest = 0;
   for (i64 j = 0; j < whole; j += kLanes)
     totals = plus(totals, exp_negative(minus(load(x + j), splat(top))));
-  for (i64 j = whole; j < n; ++j) total += std::exp(x[j] - top);
-  return top + std::log(total + sum(totals));
+  for (i64 j = whole; j < n; ++j) rest += std::exp(x[j] - top);
+  return top + std::log(rest + sum(totals));
 }
 
 }  // namespace

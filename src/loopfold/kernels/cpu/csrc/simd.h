@@ -1,21 +1,39 @@
 // The few vector operations that the kernel needs, for the instruction set being compiled.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
-namespace {
+#if defined(__GNUC__)
+#define NOT_INLINED __attribute__((noinline))  // inlined, a tile's pointers spill from the registers
+#define UNROLLED _Pragma("GCC unroll 16")      // only fixed indices keep an array in registers
+#else
+#define NOT_INLINED
+#define UNROLLED
+#endif
 
 using i64 = std::int64_t;
 using BFloat16 = std::uint16_t;  // bfloat16: the upper half of a float
 
+namespace {
+
 inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+// Calls f with the smaller of n and Most, as a constant that a template can take.
+template <int Most, class Function>
+inline void with_constant(i64 n, const Function& f) {
+  if constexpr (Most > 1)
+    if (n < Most) return with_constant<Most - 1>(n, f);
+  f(std::integral_constant<int, Most>{});
+}
 
 inline float widen(float x) { return x; }
 inline float widen(BFloat16 x) {
@@ -23,6 +41,13 @@ inline float widen(BFloat16 x) {
   float wide;
   std::memcpy(&wide, &bits, sizeof wide);
   return wide;
+}
+
+// To the nearest, and of two as near the even one.
+inline BFloat16 narrow(float x) {
+  std::uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return std::isnan(x) ? 0x7fc0 : static_cast<BFloat16>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 #if defined(__AVX512F__)
@@ -46,6 +71,10 @@ inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
 inline Vec divide(Vec a, Vec b) { return _mm512_div_ps(a, b); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline float largest(Vec v) { return _mm512_reduce_max_ps(v); }
+inline Vec if_below(Vec a, Vec b, Vec then, Vec other) {
+  return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), other, then);
+}
 inline Vec nearest(Vec v) { return _mm512_roundscale_ps(v, 0); }
 inline Vec exp2_or_zero(Vec n, float floor) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(floor), _CMP_GT_OQ), splat(1), n);
@@ -82,6 +111,14 @@ inline float sum(Vec v) {
 }
 inline Vec divide(Vec a, Vec b) { return _mm256_div_ps(a, b); }
 inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline float largest(Vec v) {
+  __m128 s = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+  s = _mm_max_ps(s, _mm_movehl_ps(s, s));
+  return _mm_cvtss_f32(_mm_max_ss(s, _mm_movehdup_ps(s)));
+}
+inline Vec if_below(Vec a, Vec b, Vec then, Vec other) {
+  return _mm256_blendv_ps(other, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
 inline Vec nearest(Vec v) { return _mm256_round_ps(v, 0); }
 inline Vec exp2_or_zero(Vec n, float floor) {
   const __m256i exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
@@ -130,6 +167,10 @@ inline Vec divide(Vec a, Vec b) {
 inline Vec larger(Vec a, Vec b) {
   return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
 }
+inline float largest(Vec v) { return std::max({v[0], v[1], v[2], v[3]}); }
+inline Vec if_below(Vec a, Vec b, Vec then, Vec other) {
+  return each([&](int i) { return a[i] < b[i] ? then[i] : other[i]; });
+}
 inline Vec nearest(Vec v) {
   return each([&](int i) { return std::nearbyint(v[i]); });
 }
@@ -141,6 +182,7 @@ inline Vec exp2_or_zero(Vec n, float floor) {
 
 inline Vec plus(Vec a, Vec b) { return mul_add(a, splat(1), b); }
 inline Vec minus(Vec a, Vec b) { return mul_add(b, splat(-1), a); }
+inline Vec magnitude(Vec v) { return larger(mul(v, splat(-1)), v); }
 
 inline Vec load(const BFloat16* p, int count) {
   if (count == kLanes) return load(p);
@@ -163,6 +205,31 @@ inline float dot(const float* a, const float* b, i64 n) {
   return sum(total);
 }
 
+inline float total(const float* x, i64 n) {
+  Vec sums = splat(0);
+  for_lanes(n, [&](i64 j, int count) { sums = plus(sums, load(x + j, count)); });
+  return sum(sums);
+}
+
+inline float maximum(const float* x, i64 n) {
+  if (n < kLanes) return *std::max_element(x, x + n);
+  Vec tops = load(x + n - kLanes);
+  for (i64 j = 0; j + kLanes < n; j += kLanes) tops = larger(tops, load(x + j));
+  return largest(tops);
+}
+
+inline void add_scaled(float* x, const float* other, float scale, i64 n) {
+  for_lanes(n, [&](i64 j, int count) {
+    store(x + j, mul_add(load(other + j, count), splat(scale), load(x + j, count)), count);
+  });
+}
+
+inline void multiply_by(float* x, const float* other, i64 n) {
+  for_lanes(n, [&](i64 j, int count) {
+    store(x + j, mul(load(x + j, count), load(other + j, count)), count);
+  });
+}
+
 // e^x for x <= 0, and NaN for NaN. What is too small to count becomes 0, not a slow denormal.
 inline Vec exp_negative(Vec x) {
   constexpr float kFloor = -64, kLog2e = 1.44269504f, kLn2 = 0.693147181f;
@@ -182,9 +249,8 @@ inline Vec self_gated(Vec x, Vec slope) {
 }
 
 inline Vec sigmoid(Vec x) {
-  const Vec above = larger(splat(0), x);
-  const Vec rising = exp_negative(minus(x, above)), falling = exp_negative(minus(splat(0), above));
-  return divide(rising, plus(rising, falling));
+  const Vec small = exp_negative(mul(magnitude(x), splat(-1)));
+  return divide(if_below(x, splat(0), small, splat(1)), plus(small, splat(1)));
 }
 
 // x (1 + tanh u) / 2 is x sigmoid(2u).

@@ -1,0 +1,31 @@
+"""Which keys each query reads, said in a form whose size is linear in the length."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class KeyRanges(NamedTuple):
+    """Query i reads the keys from `first[i]` to before `end[i]`, of those that are `seen`."""
+
+    first: Tensor  # [batch or 1, queries]
+    end: Tensor  # [batch or 1, queries]
+    seen: Tensor | None = None  # [batch or 1, keys]
+    band: tuple[int, int] | None = None  # if known, how far behind and ahead of key i they reach
+
+    @classmethod
+    def causal(cls, length: int, device: torch.device) -> "KeyRanges":
+        end = torch.arange(1, length + 1, device=device)[None]
+        return cls(torch.zeros_like(end), end)
+
+    @classmethod
+    def of_all(cls, queries: int, seen: Tensor) -> "KeyRanges":
+        first = seen.new_zeros(1, queries, dtype=torch.long)
+        return cls(first, first + seen.shape[1], seen)
+
+    def mask(self, keys: int) -> Tensor:
+        """Returns the same as booleans [batch or 1, 1, queries, keys]."""
+        places = torch.arange(keys, device=self.end.device)
+        inside = (self.first[..., None] <= places) & (places < self.end[..., None])
+        return (inside if self.seen is None else inside & self.seen[:, None])[:, None]
