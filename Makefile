@@ -7,7 +7,7 @@ KERNEL := $(wildcard src/loopfold/kernels/cpu/csrc/*)
 ON_GPU = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)/python),$(PYTHON)) \
 	-m benchmarks.gpu $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test lint reference demo gpu gpu-tests gpu-benchmarks
+.PHONY: test lint reference demo speed gpu gpu-tests gpu-benchmarks
 
 test: lint
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -23,6 +23,9 @@ reference: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+speed: .venv/dev-installed
+	$(BIN)/python -m benchmarks.speed $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)")
 
 gpu:
 	$(ON_GPU)

@@ -21,7 +21,6 @@ import transformers
 
 import loopfold
 from benchmarks import llama_cpp
-from benchmarks.decoding import PROMPT
 from benchmarks.measure import race, set_up, side_by_side
 from benchmarks.study import tokens
 from loopfold.report.text import table
@@ -72,6 +71,12 @@ def logit_difference(ours, theirs):
     ids = transformers.AutoTokenizer.from_pretrained(theirs)(PROMPT * 4, return_tensors="pt")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(theirs, dtype=torch.float32)
     return (loopfold.load(ours)(ids.input_ids).logits - theirs(**ids).logits).abs().max()
+
+
+PROMPT = (
+    "The history of the printing press begins in the fifteenth century, when a goldsmith in "
+    "Mainz joined movable type, oil-based ink and the screw press into one machine. "
+)
 
 
 def report_exactness(out, checkout):

@@ -2,14 +2,14 @@
 
 It takes a checkout of llama.cpp, built for this machine in its folder `build`:
 
-    cmake -B build -DGGML_NATIVE=ON && cmake --build build --target llama-bench llama-simple
+    cmake -B build -DGGML_NATIVE=ON && cmake --build build --target llama-batched-bench llama-simple
 
-Its converter needs the package sentencepiece. On the Xeon of the published figures, that build
-stops at an illegal instruction in Q8_0. So they are from one with GGML_NATIVE off, and with every
-AVX2 and AVX-512 option on (VNNI, VBMI and BF16), which leaves out AMX.
+Its converter needs the package sentencepiece. On a Sapphire Rapids Xeon that build may stop at an
+illegal instruction in Q8_0. Then turn GGML_NATIVE off and every AVX option on, which leaves out AMX.
 """
 
 import json
+import re
 import subprocess
 import sys
 
@@ -30,13 +30,11 @@ def continued(checkout, path, prompt, tokens):
     return done.stdout.removeprefix(prompt)
 
 
-def timer(checkout, path, tokens):
-    """A function that gives the seconds of a prompt and its continuation, loading left out."""
-    flags = f"-t {THREADS} -p 0 -n 0 -pg {tokens},{tokens} -fa 1 -r 1 -o json".split()
-    command = [checkout / "build/bin/llama-bench", "-m", path, *flags]
-
-    def seconds():
-        done = subprocess.run(command, capture_output=True, check=True)
-        return json.loads(done.stdout)[0]["avg_ns"] / 1e9
-
-    return seconds
+def decoding_seconds(checkout, path, rows, prompt, new):
+    """Its own timing of a batch of prompts and their continuations, without loading."""
+    room = rows * (prompt + new) + 256
+    flags = f"-t {THREADS} -tb {THREADS} -c {room} -npp {prompt} -ntg {new} -npl {rows} -fa on"
+    program = checkout / "build/bin/llama-batched-bench"
+    command = [program, "-m", path, *flags.split(), "--output-format", "jsonl"]
+    done = subprocess.run(command, capture_output=True, check=True, text=True)
+    return json.loads(re.search(r"\{.*\}", done.stdout)[0])["t"]

@@ -5,6 +5,7 @@ import os
 import re
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -12,10 +13,10 @@ import torch
 import torch.nn.functional as F
 
 from loopfold.config.schedule import draw_loops
-from loopfold.hardware import keep_freed_memory
 from loopfold.kernels.dense import beats_blas
 from loopfold.kernels.expert_operator import path_name
 from loopfold.language.objective import NextToken, TokenBatch
+from loopfold.launch import keep_freed_memory
 from loopfold.training.objective import Objective
 
 THREADS = 2
@@ -33,11 +34,13 @@ class RandomTokens(NextToken):
         return TokenBatch(windows, draw_loops(config, step))
 
 
-def set_up():
+def set_up(quiet=False):
     """As `loopfold train` runs, for both sides of a comparison."""
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
     keep_freed_memory()
+    if quiet:
+        return
     print(
         f"torch {torch.__version__}, {THREADS} threads, float32; experts: "
         f"{path_name(torch.device('cpu'))}; dense layers: {'native' if beats_blas() else 'BLAS'}"
@@ -104,5 +107,5 @@ def side_by_side(function, jobs):
 
 def in_new_process(function, *arguments):
     """So that one measurement cannot reuse the memory that another freed."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

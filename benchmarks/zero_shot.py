@@ -11,8 +11,8 @@ from pathlib import Path
 from lm_eval.models.huggingface import HFLM
 
 import loopfold
-from benchmarks.decoding import LLAMA
 from benchmarks.measure import set_up
+from benchmarks.speed.inputs import SMOLLM
 from loopfold.language.zero_shot.harness_tasks import load_tasks, score_tasks
 
 LIMITS = {"lambada": 60, "blimp": 2, "hellaswag": 30, "piqa": 60, "arc_easy": 60}
@@ -24,10 +24,10 @@ def main():
     parser.add_argument("folder", type=Path, help="with a folder for each task")
     folder = parser.parse_args().folder
     set_up()
-    models = {"loopfold": loopfold.HarnessLM(loopfold.load(LLAMA), quiet=True)}
+    models = {"loopfold": loopfold.HarnessLM(loopfold.load(SMOLLM), quiet=True)}
     for size in BATCH_SIZES:
         models[f"harness, batch {size}"] = HFLM(
-            LLAMA, device="cpu", dtype="float32", batch_size=size
+            SMOLLM, device="cpu", dtype="float32", batch_size=size
         )
     for task, parts in load_tasks(list(LIMITS), folder).items():
         for name, model in models.items():

@@ -1,0 +1,1 @@
+"""`make speed`: every feature beside its fastest peer, or else beside the machine's limit."""
