@@ -13,11 +13,12 @@ from loopfold.config.presets.looped import ends_in_loop, with_last_loop
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.models.base import Model
+from loopfold.nn.cache import Cache
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Halting, Select, Watching
 from loopfold.nn.trunk import Trunk
 
-TOKENS_AT_ONCE = 4096
+TOKENS_AT_ONCE, QUERIES_AT_ONCE = 4096, 32
 TOLERANCE = 0.005  # of y's scale
 CALM_PASSES, MOST_PASSES = 2, 100
 
@@ -160,15 +161,41 @@ class Learner(Model):
             "this learner was trained on two classes, so ys must hold only 0 and 1",
         )
         self._require_size(*x.shape)
-        answers = [x.new_zeros(0)]
-        for some in asked.reshape(-1, x.shape[1]).split(TOKENS_AT_ONCE) if asked.numel() else ():
-            prompts = torch.cat([x.expand(len(some), -1, -1), some[:, None]], 1)
-            predictions, _ = self.answer(prompts, F.pad(y, (0, 1)).expand(len(some), -1), loops)
-            answers.append(predictions[:, -1])
-        result = torch.cat(answers).view(asked.shape[:-1])
+        flat = asked.reshape(-1, x.shape[1])
+        if loops != "auto" and len(x) and len(flat) > 1:
+            result = self._after_examples(x, y, flat, loops).view(asked.shape[:-1])
+        else:
+            result = self._by_prompts(x, y, flat, loops).view(asked.shape[:-1])
         require(result.isfinite().all(), "the values are too large to compute with; rescale them")
         result = result.sigmoid() if self.prompt.binary else result
         return result.to(queries.device) if isinstance(queries, Tensor) else result.numpy()
+
+    def _by_prompts(self, x: Tensor, y: Tensor, queries: Tensor, loops: LoopsOrAuto) -> Tensor:
+        """Gives each query a whole prompt of its own."""
+        answers = [x.new_zeros(0)]
+        for some in queries.split(TOKENS_AT_ONCE) if len(queries) else ():
+            prompts = torch.cat([x.expand(len(some), -1, -1), some[:, None]], 1)
+            predictions, _ = self.answer(prompts, F.pad(y, (0, 1)).expand(len(some), -1), loops)
+            answers.append(predictions[:, -1])
+        return torch.cat(answers)
+
+    def _after_examples(self, x: Tensor, y: Tensor, queries: Tensor, loops: Any) -> Tensor:
+        """Reads the examples once. Each row of a batch then answers one query after another."""
+        x, y, queries = (given.to(self.input.weight) for given in (x, F.pad(y, (0, 1)), queries))
+        examples = self._tokens(F.pad(x, (0, 0, 0, 1))[None], y[None])[:, :-1]
+        # A query's token holds at most the example before it.
+        pairs = torch.stack([x[-1].expand_as(queries), queries], 1)
+        asked = self._tokens(pairs, y[-2:].expand(len(queries), -1))[:, -1:]
+        rows = min(len(asked), QUERIES_AT_ONCE * (1 if x.is_cpu else 32))
+        cache, answers = Cache(examples.shape[1] + 1), []
+        with evaluating(self):
+            self.trunk(self.input(examples), loops=loops, cache=cache)
+            cache = cache.selected(x.new_zeros(rows, dtype=torch.long))
+            lengths, held = cache.lengths, cache.held
+            for some in F.pad(asked, (0, 0, 0, 0, 0, -len(asked) % rows)).split(rows):
+                cache.lengths, cache.held = lengths, dict(held)
+                answers.append(self._head(self.trunk(self.input(some), cache=cache).hidden))
+        return torch.cat(answers)[: len(asked), 0].float().cpu()
 
     def _require_fit(self, xs: Tensor, ys: Tensor) -> None:
         require(

@@ -74,7 +74,7 @@ def natively(
 ) -> Tensor:
     """Equals `definition(q, k, v, sides)`. The kernel wants the sequence before the heads."""
     require(
-        k.shape == v.shape and q.shape[1] % k.shape[1] == 0,
+        k.shape[:3] == v.shape[:3] and q.shape[1] % k.shape[1] == 0,
         "the queries, keys and values of an attention do not fit together",
     )
 
@@ -94,8 +94,8 @@ def _by_mask(ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sides: None) ->
 
 
 def _under(mask: Tensor, ranges: KeyRanges, attend: Callable[[Tensor], Tensor]) -> Tensor:
-    """Only unseen keys can leave a query with none. It then reads all, and so stays finite."""
-    if ranges.seen is None:
+    """Only hidden keys can leave a query with none. It then reads all, and so stays finite."""
+    if ranges.seen is None and not ranges.skips_own:
         return attend(mask)
     reads = mask.any(-1, keepdim=True)
     return attend(mask | ~reads) * reads

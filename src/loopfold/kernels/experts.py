@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfold.kernels import int8
+from loopfold.kernels import exported, int8
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import is_transformed, needs_definition
 from loopfold.kernels.expert_operator import (
@@ -66,7 +66,7 @@ def expert_product(
         require_fit(*routed, first, second, rows)
         return int8.expert_product(*routed, first, second, rows)
     if is_exporting():
-        return by_every_expert(x, chosen, gates, first, second, rows)
+        return exported.expert_product(x, chosen, gates, first, second, rows)
     if first.dtype == torch.bfloat16 and chosen.numel() and (kernel := native.for_inference(x)):
         return from_bfloat16(kernel, x, chosen.flatten(), gates.flatten(), first, second, rows)
     dtype, device = first.dtype, x.device.type

@@ -13,6 +13,7 @@ class KeyRanges(NamedTuple):
     end: Tensor  # [batch or 1, queries]
     seen: Tensor | None = None  # [batch or 1, keys]
     band: tuple[int, int] | None = None  # if known, how far behind and ahead of key i they reach
+    skips_own: bool = False  # whether key i is hidden from query i; not with a band
 
     @classmethod
     def causal(cls, length: int, device: torch.device) -> "KeyRanges":
@@ -28,4 +29,8 @@ class KeyRanges(NamedTuple):
         """Returns the same as booleans [batch or 1, 1, queries, keys]."""
         places = torch.arange(keys, device=self.end.device)
         inside = (self.first[..., None] <= places) & (places < self.end[..., None])
+        if self.skips_own:
+            inside = inside & (
+                torch.arange(inside.shape[1], device=places.device)[:, None] != places
+            )
         return (inside if self.seen is None else inside & self.seen[:, None])[:, None]

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.kernels.attention import sdpa
+from loopfold.kernels.attention import ranged_attention, sdpa
+from loopfold.kernels.cpu import native
+from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.routing import Routes
@@ -73,7 +75,13 @@ class NeighbourAttention(nn.Module):
         examples = points[:, :, :n]
         q = torch.cat([q[..., :-1], sharpness * points, sharpness], -1)
         k = torch.cat([k, examples, examples.square().sum(-1, keepdim=True) / -2], -1)
-        v = F.pad(v, (0, k.shape[-1] - self.size))  # the fused kernels want one size for all three
+        if native.vectorised(q, k, v):
+            first = q.new_zeros(1, q.shape[2], dtype=torch.long)
+            ranges = KeyRanges(first, first + n, skips_own=True)
+            return ranged_attention(q * q.shape[3] ** 0.5, k, v, ranges)
+        v = F.pad(
+            v, (0, k.shape[-1] - self.size)
+        )  # torch's fused kernels want one size for all three
         parts = [
             sdpa(some, k, v, mask, scale=1)[..., : self.size]
             for some, mask in ((q[:, :, :n], others), (q[:, :, n:], None))

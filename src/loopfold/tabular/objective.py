@@ -1,5 +1,6 @@
 """The objective of the table learner."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,11 +57,14 @@ class TablePrior(Objective):
     @torch.no_grad()
     def validate(self, micro_batch: int) -> dict[str, float]:
         """On the same tables whatever the seed, so that runs can be compared."""
-        bundles = [self._bundle(mix(-1, row), row, VALIDATED) for row in range(VALIDATED)]
-        bundles = tree_map_only(Tensor, lambda t: t.to(self.model.device), bundles)
+        bundles = tree_map_only(Tensor, lambda t: t.to(self.model.device), self._held_out)
         loops = tuple(shape.loops for shape in self.model.config.shapes if shape.looped) or None
         losses = [self._losses(bundle, loops).mean() for bundle in bundles]
         return {"loss": float(torch.stack(losses).mean())}
+
+    @cached_property
+    def _held_out(self) -> list[Bundle]:
+        return [self._bundle(mix(-1, row), row, VALIDATED) for row in range(VALIDATED)]
 
     def _bundle(self, seed: int, stratum: int, strata: int) -> Bundle:
         """Its size is log-uniform within its stratum, so that every step has all sizes."""

@@ -25,8 +25,9 @@ from loopfold.training.update import PendingStep, Updater, read_results
 
 log = logging.getLogger(__name__)
 
-SAVES = 10  # in a budget, at the least
+SAVES = 10  # in a budget
 MAX_SECONDS_UNSAVED = 30 * 60
+SAVED_WEIGHTS_A_SECOND = 5e6  # of training, so that saving takes under a tenth of the time
 VALIDATION_SHARE = 0.04  # of a budget of minutes
 
 
@@ -64,6 +65,7 @@ class TrainingLoop:
             log.info("Resuming from step %d.", self.at.step)
         run.rewind_log(self.at.log_size)
         self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
+        self.passed = budget.progress(self.at.step, self.at.seconds)  # when a save was last due
         self.began = time.monotonic() - self.at.seconds
         self.validating = 0.0  # seconds spent on it
         self.speedometer = Speedometer(updater.hardware, updater.objective.unit)
@@ -89,7 +91,9 @@ class TrainingLoop:
                 if due and not signal and self._progress() < 1:
                     if self._can_afford_validation():
                         self._validate()
-                    self._save()
+                    if self._can_afford_save():
+                        self._save()
+                    self.passed = self._progress()
                     self.speedometer.start(self._seconds())
             if not signal and at.valid.get("step") != at.step:
                 self._validate()
@@ -115,7 +119,7 @@ class TrainingLoop:
         return self.budget.progress(self.at.step, self.at.seconds)
 
     def _is_save_due(self) -> bool:
-        now, then = self._progress(), self.budget.progress(self.saved_step, self.saved_seconds)
+        now, then = self._progress(), self.passed
         if now >= 1:
             return True
         if self.options.save_every:
@@ -127,6 +131,12 @@ class TrainingLoop:
         """A short budget of minutes would otherwise go mostly on validating."""
         counts_steps = bool(self.options.save_every or self.budget.steps)
         return counts_steps or self.validating <= VALIDATION_SHARE * self.at.seconds
+
+    def _can_afford_save(self) -> bool:
+        """A short run of a large model would otherwise go mostly on writing checkpoints."""
+        wait = sum(weight.numel() for weight in self.updater.weights) / SAVED_WEIGHTS_A_SECOND
+        has_waited = self.at.seconds - self.saved_seconds >= min(wait, MAX_SECONDS_UNSAVED)
+        return bool(self.options.save_every) or wait < 1 or has_waited
 
     def _step(self) -> PendingStep:
         at, updater = self.at, self.updater

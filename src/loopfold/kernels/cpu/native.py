@@ -130,12 +130,13 @@ class Kernel:
         terms: RelativeTerms | None = None,
     ) -> list[Tensor | None]:
         """All are contiguous [batch, sequence, heads, size]. Only a forward pass takes `terms`."""
-        (rows, queries, heads, size), (keys, key_heads) = q.shape, k.shape[1:3]
-        first, end = (ends.expand(rows, queries).contiguous() for ends in ranges[:2])
+        (rows, queries, heads, _), (keys, key_heads, value_size) = q.shape, v.shape[1:]
+        first, end = (ends.contiguous().expand(rows, queries) for ends in ranges[:2])
         seen = None if ranges.seen is None else ranges.seen.expand(rows, keys).contiguous()
         arrays = map(address, (q, k, v, sides, first, end, seen))
+        sizes = *q.shape, keys, key_heads, value_size, first.stride(0), end.stride(0)
         kind = structs.WEIGHINGS.index(weighing)
-        problem = structs.AttentionStruct(*q.shape, keys, key_heads, kind, *arrays)
+        problem = structs.AttentionStruct(*sizes, ranges.skips_own, kind, *arrays)
         if terms is not None:
             table = terms.table if terms.table[0].is_contiguous() else terms.table.contiguous()
             by_distance, by_type = (x.transpose(1, 2).contiguous() for x in terms[:3:2])
@@ -143,17 +144,18 @@ class Kernel:
             problem.ratio, problem.apart, problem.table_stride = *terms[4:], table.stride(0)
             problem.by_distance, problem.by_type = address(by_distance), address(by_type)
             problem.table, problem.differ = address(table), address(differ)
-        out = torch.empty_like(q)
         if grad is None:
+            out = q.new_empty(rows, queries, heads, value_size)
             self._call("attention", problem, out, None)
             return [out]
-        by_head = [q.new_empty(rows, keys, heads, size) for _ in range(2)]
+        grad_q = torch.empty_like(q)
+        by_head = [x.new_empty(rows, keys, heads, x.shape[3]) for x in (k, v)]
         grad_sides = None if sides is None else torch.empty_like(sides)
-        grads = structs.AttentionGradients(*map(address, (out, *by_head, grad_sides)))
+        grads = structs.AttentionGradients(*map(address, (grad_q, *by_head, grad_sides)))
         self._call("attention", problem, grad, grads)
         if key_heads < heads:
             by_head = [each.unflatten(2, (key_heads, -1)).sum(3) for each in by_head]
-        return [out, *by_head, grad_sides]
+        return [grad_q, *by_head, grad_sides]
 
     def norm(
         self, eps: float | None, x: Tensor, weight: Any, cos: Any, sin: Any, grad: Tensor | None

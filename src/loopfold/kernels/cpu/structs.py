@@ -60,7 +60,8 @@ class ExpertProblem(Structure):
 
 class AttentionStruct(Structure):
     _fields_ = [
-        *fields(c_int64, "rows queries heads size keys key_heads weighing"),
+        *fields(c_int64, "rows queries heads size keys key_heads value_size"),
+        *fields(c_int64, "to_next_first to_next_end skips_own weighing"),
         *fields(c_void_p, "q k v sides first end seen"),
         *fields(c_int64, "ratio apart table_stride"),
         *fields(c_void_p, "by_distance table by_type differ"),

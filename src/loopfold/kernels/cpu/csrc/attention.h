@@ -80,8 +80,9 @@ struct RelativeTerms {
 // and then go forward or backward.
 class QueryBlock {
  public:
-  explicit QueryBlock(i64 size)
-      : size_(size), scale_(1 / std::sqrt(static_cast<float>(size))), turned_(size * kQueries) {}
+  QueryBlock(i64 size, i64 value_size)
+      : size_(size), value_size_(value_size), scale_(1 / std::sqrt(static_cast<float>(size))),
+        turned_(std::max(size, value_size) * kQueries) {}
 
   // Relative terms are for ranges of all the keys.
   void score(i64 first, i64 count, Rows q, Rows k, KeyRanges ranges, i64 keys,
@@ -98,13 +99,19 @@ class QueryBlock {
       firsts_[i] = static_cast<float>(i < count ? ranges.first[first + i] - low_ : 0);
       ends_[i] = static_cast<float>(i < count ? ranges.end[first + i] - low_ : 0);
     }
-    against(k.from(low_), keys_, q, weights_);
+    against(k.from(low_), keys_, q, size_, weights_);
     if (terms) add(*terms);
     for (i64 key = 0; key < keys_; ++key)
       if (ranges.seen && !ranges.seen[low_ + key])
         std::fill_n(weights_[key], kQueries, -INFINITY);
       else if (low_ + key < shared_low || low_ + key >= shared_high)
         mask(key);
+  }
+
+  // Hides key i from query i.
+  void hide_own() {
+    for (i64 i = 0, key = first_ - low_; i < count_; ++i, ++key)
+      if (0 <= key && key < keys_) weights_[key][i] = -INFINITY;
   }
 
   // A query that reads no key gets zeros.
@@ -152,10 +159,10 @@ class QueryBlock {
     }
   }
 
-  void forward(Rows v, Rows out) const { mix(weights_, v, out); }
+  void forward(Rows v, Rows out) const { mix(weights_, v, value_size_, out); }
 
   // A backward pass is `slopes`, then the method for its way of weighing, and then `backward`.
-  void slopes(Rows v, Rows dout) { against(v.from(low_), keys_, dout, slopes_); }
+  void slopes(Rows v, Rows dout) { against(v.from(low_), keys_, dout, value_size_, slopes_); }
 
   void through_softmax() {
     for (i64 lane = 0; lane < count_; lane += kLanes) {
@@ -197,9 +204,9 @@ class QueryBlock {
 
   // Sets these queries' rows of dq, and adds to dk and dv.
   void backward(Rows q, Rows k, Rows dout, Rows dq, Rows dk, Rows dv) const {
-    mix(slopes_, k, dq);
-    spread(slopes_, q, dk);
-    spread(weights_, dout, dv);
+    mix(slopes_, k, size_, dq);
+    spread(slopes_, q, size_, dk);
+    spread(weights_, dout, value_size_, dv);
   }
 
  private:
@@ -279,7 +286,7 @@ class QueryBlock {
   // each query's rows start `ratio` earlier than those of the query before it.
   void add(const RelativeTerms& terms) {
     const Rows distances = terms.table.from(terms.ratio * (terms.queries - first_ - count_));
-    against(distances, terms.ratio * (count_ - 1) + keys_, terms.by_distance, slopes_);
+    against(distances, terms.ratio * (count_ - 1) + keys_, terms.by_distance, size_, slopes_);
     const float unscale = 1 / scale_;
     for (i64 i = 0; i < count_; ++i) {
       const float* own = slopes_[terms.ratio * (count_ - 1 - i)] + i;
@@ -292,31 +299,31 @@ class QueryBlock {
   }
 
   // table[key][query] = by_key[key] . by_query[query]
-  void against(Rows by_key, i64 keys, Rows by_query, Rows table) {
+  void against(Rows by_key, i64 keys, Rows by_query, i64 size, Rows table) {
     const Rows from = by_query.from(first_), turned{turned_.data(), kQueries};
-    const i64 whole_count = count_ / 8 * 8, whole_size = size_ / 8 * 8;
+    const i64 whole_count = count_ / 8 * 8, whole_size = size / 8 * 8;
     const i64 lanes = ceil_div(count_, kLanes) * kLanes;
     for (i64 i = 0; i < whole_count; i += 8)
       for (i64 c = 0; c < whole_size; c += 8)
         transpose8(from[i] + c, from.stride, turned[c] + i, kQueries);
     for (i64 i = 0; i < lanes; ++i)
-      for (i64 c = i < whole_count ? whole_size : 0; c < size_; ++c)
+      for (i64 c = i < whole_count ? whole_size : 0; c < size; ++c)
         turned[c][i] = i < count_ ? from[i][c] : 0;
-    small_product(keys, lanes, size_, {by_key.data, by_key.stride, 1}, turned, table);
+    small_product(keys, lanes, size, {by_key.data, by_key.stride, 1}, turned, table);
   }
 
   // out[query] = the sum over keys of table[key][query] by_key[key]
-  void mix(Rows table, Rows by_key, Rows out) const {
-    small_product(count_, size_, keys_, {table.data, 1, kQueries}, by_key.from(low_), out.from(first_));
+  void mix(Rows table, Rows by_key, i64 size, Rows out) const {
+    small_product(count_, size, keys_, {table.data, 1, kQueries}, by_key.from(low_), out.from(first_));
   }
 
   // out[key] += the sum over queries of table[key][query] by_query[query]
-  void spread(Rows table, Rows by_query, Rows out) const {
-    small_product(keys_, size_, count_, {table.data, kQueries, 1}, by_query.from(first_),
+  void spread(Rows table, Rows by_query, i64 size, Rows out) const {
+    small_product(keys_, size, count_, {table.data, kQueries, 1}, by_query.from(first_),
                   out.from(low_), true);
   }
 
-  const i64 size_;
+  const i64 size_, value_size_;
   const float scale_;
   i64 first_ = 0, count_ = 0;
   i64 low_ = 0, keys_ = 0;  // the tables are of the keys low .. low + keys
@@ -330,9 +337,11 @@ class QueryBlock {
 // These are mirrored in structs.py.
 enum Weighing : i64 { kBySoftmax, kByStick, kByTwoSidedStick };
 
-// q and out are [rows, queries, heads, size], and k and v [rows, keys, key heads, size].
+// q and out are [rows, queries, heads, size], and k and v [rows, keys, key heads, size]. The size
+// of v and out is value_size.
 struct Attention {
-  i64 rows, queries, heads, size, keys, key_heads;
+  i64 rows, queries, heads, size, keys, key_heads, value_size;
+  i64 to_next_first, to_next_end, skips_own;  // the first two are 0 where all rows share the ranges
   Weighing weighing;
   float *q, *k, *v;
   float* sides;            // [rows, queries, heads, 2], if two-sided
@@ -361,42 +370,46 @@ inline void attend_in_ranges(i64 threads, const Attention& a, float* out,
       return Rows{array, a.heads * size}.from(row * states, head * size);
     };
     const auto by_query = [&](float* array) { return of(array, a.queries, a.size); };
-    const Floats close((grads ? 4 : 2) * a.keys * a.size);  // what every block of the head reads
-    const Rows k{close.data(), a.size}, v = k.from(a.keys), dk = v.from(a.keys), dv = dk.from(a.keys);
+    const Rows outs = of(out, a.queries, a.value_size);
+    const i64 both = a.keys * (a.size + a.value_size), own = head / (a.heads / a.key_heads);
+    const Floats close(grads ? 2 * both : both);  // what every block of the head reads
+    const Rows k{close.data(), a.size}, v{k[a.keys], a.value_size};
+    const Rows dk{v[a.keys], a.size}, dv{dk[a.keys], a.value_size};
     for (const auto& [from, to] : {std::pair{a.k, k}, {a.v, v}}) {
-      const i64 column = head / (a.heads / a.key_heads) * a.size;
-      copy_rows(Rows{from, a.key_heads * a.size}.from(row * a.keys, column), to, a.keys, a.size);
+      const Rows all{from, a.key_heads * to.stride};
+      copy_rows(all.from(row * a.keys, own * to.stride), to, a.keys, to.stride);
     }
-    if (grads) std::fill_n(dk.data, 2 * a.keys * a.size, 0.0f);
-    const KeyRanges ranges{a.first + row * a.queries, a.end + row * a.queries,
+    if (grads) std::fill_n(dk.data, both, 0.0f);
+    const KeyRanges ranges{a.first + row * a.to_next_first, a.end + row * a.to_next_end,
                            a.seen ? a.seen + row * a.keys : nullptr};
     const RelativeTerms terms{by_query(a.by_distance),
                               Rows{a.table, a.size}.from(0, head * a.table_stride),
                               of(a.by_type, a.queries, 2),
                               a.differ ? a.differ + row * a.queries * a.keys : nullptr,
                               a.queries, a.ratio, a.apart};
-    QueryBlock block(a.size);
+    QueryBlock block(a.size, a.value_size);
     for (i64 number = task % parts; number < blocks; number += parts) {
       // The short block comes first, where a causal head has few keys to waste its empty lanes on.
       const i64 end = a.queries - (blocks - 1 - number) * kQueries;
       const i64 first = std::max<i64>(0, end - kQueries);
       block.score(first, end - first, by_query(a.q), k, ranges, a.keys, a.table ? &terms : nullptr);
+      if (a.skips_own) block.hide_own();
       if (a.weighing == kBySoftmax) block.softmax();
       if (a.weighing == kByStick) block.break_stick();
       if (a.weighing == kByTwoSidedStick) block.break_stick(of(a.sides, a.queries, 2));
       if (!grads) {
-        block.forward(v, by_query(out));
+        block.forward(v, outs);
         continue;
       }
-      block.slopes(v, by_query(out));
+      block.slopes(v, outs);
       if (a.weighing == kBySoftmax) block.through_softmax();
       if (a.weighing == kByStick) block.through_stick();
       if (a.weighing == kByTwoSidedStick) block.through_stick(of(grads->sides, a.queries, 2));
-      block.backward(by_query(a.q), k, by_query(out), by_query(grads->q), dk, dv);
+      block.backward(by_query(a.q), k, outs, by_query(grads->q), dk, dv);
     }
     if (!grads) return;
     copy_rows(dk, of(grads->k, a.keys, a.size), a.keys, a.size);
-    copy_rows(dv, of(grads->v, a.keys, a.size), a.keys, a.size);
+    copy_rows(dv, of(grads->v, a.keys, a.value_size), a.keys, a.value_size);
   });
 }
 

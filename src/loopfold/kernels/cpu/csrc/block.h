@@ -256,7 +256,7 @@ class Visit {
       const Rows queries = Rows{q, inner}.from(i, head * b_.size);
       if (count == 1)
         return attend_once(queries.data, heads, k.from(first[i]), v.from(first[i]), end[i] - first[i]);
-      QueryBlock block(b_.size);
+      QueryBlock block(b_.size, b_.size);
       for (i64 h = 0; h < heads; ++h) {
         block.score(0, count, queries.from(0, h * b_.size), k, {&first[i], &end[i]}, end[i + count - 1]);
         b_.mixer == kStickBreaking ? block.break_stick() : block.softmax();

@@ -131,10 +131,13 @@ NOT_INLINED void int8_tile(const Matrix& w, const i64 (&panels)[kInt8Panels],
   Vec sums[Height][kVectors];
   for (auto& row : sums)
     for (Vec& v : row) v = splat(0);
+  const std::uint8_t* bytes[kInt8Panels];
+  const BFloat16* scales[kInt8Panels];
+  for (int s = 0; s < kInt8Panels; ++s) {
+    bytes[s] = w.bytes + panels[s] * blocks * kInt8Panel * kInt8Block;
+    scales[s] = w.scales + panels[s] * blocks * kInt8Panel;
+  }
   for (i64 b = 0; b < blocks; ++b) {
-    const auto scale_of = [&](int v) {
-      return (panels[v / kPanelVectors] * blocks + b) * kInt8Panel;
-    };
     Ints dots[Height][kVectors];
     for (int i = 0; i < Height; ++i)
       for (Ints& v : dots[i]) v = splat_int(x[i][b].start);
@@ -142,9 +145,10 @@ NOT_INLINED void int8_tile(const Matrix& w, const i64 (&panels)[kInt8Panels],
     for (int k = 0; k < kInt8Block; k += 4) {
       Ints weights[kVectors];
       UNROLLED
-      for (int v = 0; v < kVectors; ++v)
-        weights[v] = load_ints(w.bytes + scale_of(v) * kInt8Block + k * kInt8Panel +
-                               v % kPanelVectors * 4 * kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        const auto* at = bytes[v / kPanelVectors] + (b * kInt8Block + k) * kInt8Panel;
+        weights[v] = in_register(load_ints(at + v % kPanelVectors * 4 * kLanes));
+      }
       UNROLLED
       for (int i = 0; i < Height; ++i) {
         std::int32_t four;
@@ -156,10 +160,10 @@ NOT_INLINED void int8_tile(const Matrix& w, const i64 (&panels)[kInt8Panels],
     }
     UNROLLED
     for (int v = 0; v < kVectors; ++v) {
-      const Vec scales = load(w.scales + scale_of(v) + v % kPanelVectors * kLanes);
+      const Vec own = load(scales[v / kPanelVectors] + b * kInt8Panel + v % kPanelVectors * kLanes);
       UNROLLED
       for (int i = 0; i < Height; ++i)
-        sums[i][v] = mul_add(mul(to_floats(dots[i][v]), splat(x[i][b].scale)), scales, sums[i][v]);
+        sums[i][v] = mul_add(mul(to_floats(dots[i][v]), splat(x[i][b].scale)), own, sums[i][v]);
     }
   }
   UNROLLED

@@ -14,9 +14,11 @@
 
 #if defined(__GNUC__)
 #define NOT_INLINED __attribute__((noinline))  // inlined, a tile's pointers spill from the registers
+#define INLINED inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")      // only fixed indices keep an array in registers
 #else
 #define NOT_INLINED
+#define INLINED inline
 #define UNROLLED
 #endif
 
@@ -69,6 +71,15 @@ inline void store(float* p, Vec v, int count) { _mm512_mask_storeu_ps(p, first(c
 inline Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
+inline void four_sums(const Vec (&v)[4], float* totals) {
+  const auto pairs = [](Vec a, Vec b) {
+    return _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  };
+  const Vec low = pairs(v[0], v[1]), high = pairs(v[2], v[3]);
+  Vec s = _mm512_add_ps(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee));
+  s = _mm512_add_ps(s, _mm512_shuffle_f32x4(s, s, 0x4e));
+  _mm_storeu_ps(totals, _mm512_castps512_ps128(_mm512_add_ps(s, _mm512_shuffle_f32x4(s, s, 0xb1))));
+}
 inline Vec divide(Vec a, Vec b) { return _mm512_div_ps(a, b); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline float largest(Vec v) { return _mm512_reduce_max_ps(v); }
@@ -108,6 +119,10 @@ inline float sum(Vec v) {
   __m128 s = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
   s = _mm_add_ps(s, _mm_movehl_ps(s, s));
   return _mm_cvtss_f32(_mm_add_ss(s, _mm_movehdup_ps(s)));
+}
+inline void four_sums(const Vec (&v)[4], float* totals) {
+  const Vec s = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+  _mm_storeu_ps(totals, _mm_add_ps(_mm256_castps256_ps128(s), _mm256_extractf128_ps(s, 1)));
 }
 inline Vec divide(Vec a, Vec b) { return _mm256_div_ps(a, b); }
 inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
@@ -157,6 +172,9 @@ inline void store(float* p, Vec v, int count = kLanes) {
   for (int i = 0; i < count; ++i) p[i] = v[i];
 }
 inline float sum(Vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+inline void four_sums(const Vec (&v)[4], float* totals) {
+  for (int i = 0; i < 4; ++i) totals[i] = sum(v[i]);
+}
 template <class Function>
 inline Vec each(const Function& f) {
   return Vec{f(0), f(1), f(2), f(3)};
@@ -256,6 +274,15 @@ inline Vec sigmoid(Vec x) {
 // x (1 + tanh u) / 2 is x sigmoid(2u).
 inline Vec gelu_tanh(Vec x) {
   return self_gated(x, mul_add(mul(x, x), splat(0.0713548163f), splat(1.59576912f)));
+}
+
+// Keeps GCC from loading the vector again at each of its uses.
+template <class Vector>
+inline Vector in_register(Vector v) {
+#if defined(__GNUC__) && defined(__AVX2__)
+  __asm__("" : "+v"(v));
+#endif
+  return v;
 }
 
 inline void prefetch(const void* p) {
