@@ -5,7 +5,7 @@ It takes a checkout of llama.cpp, built for this machine in its folder `build`:
     cmake -B build -DGGML_NATIVE=ON && cmake --build build --target llama-batched-bench llama-simple
 
 Its converter needs the package sentencepiece. On a Sapphire Rapids Xeon that build may stop at an
-illegal instruction in Q8_0. Then turn GGML_NATIVE off and every AVX option on, which leaves out AMX.
+illegal instruction in Q8_0. Then turn GGML_NATIVE off and every AVX option on, to leave out AMX.
 """
 
 import json

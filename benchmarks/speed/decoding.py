@@ -1,6 +1,6 @@
 """Decoding with a model that is loaded already. The prompt's time is included.
 
-Unless a row says otherwise it is greedy and at batch 1, with 128 new tokens after 128 and no drafts.
+Unless a row says so, it is greedy and at batch 1, with 128 new tokens after 128 and no drafts.
 """
 
 import subprocess

@@ -133,3 +133,16 @@ def test_predict_takes_arrays_lists_and_tensors(tmp_path):
 def test_predict_says_what_fits(xs, ys, queries, message):
     with pytest.raises(LoopfoldError, match=message):
         learner().float().predict(xs, ys, queries)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("layout", "build"), [("1-1x2e/2-1", tuned_learner), ("1x3", paper_learner)]
+)
+def test_predict_reads_the_examples_once_and_answers_each_query_as_if_alone(layout, build, dtype):
+    model, tokens = learner(layout, build).to(dtype), []
+    xs, ys, queries = torch.randn(6, 3), torch.randn(6), torch.randn(40, 3)
+    alone = torch.stack([model.predict(xs, ys, query, loops=2) for query in queries])
+    model.input.register_forward_hook(lambda _, given, x: tokens.append(x.shape[:2].numel()))
+    assert_close(model.predict(xs, ys, queries, loops=2), alone, rtol=1e-3, atol=1e-3)
+    assert sum(tokens) <= 2 * len(xs) + 64

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from loopfold import LoopfoldError
-from loopfold.kernels import dense, reference
+from loopfold.kernels import dense, exported, reference
 from loopfold.kernels.cpu import native
 from loopfold.kernels.expert_operator import path_name
 from loopfold.kernels.experts import GradientRelay, expert_product
@@ -208,3 +208,15 @@ def test_the_dense_product_equals_torchs(path, shape, monkeypatch, threads):
     arguments = [torch.randn(shape, requires_grad=True) for shape in shapes]
     expected = results(torch.nn.functional.linear, arguments)
     assert_close(results(dense.linear, arguments), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tokens", [1, 7, 200])
+def test_an_export_does_at_most_twice_the_arithmetic_however_uneven_the_routes(kind, tokens):
+    x, chosen, *rest = problem(kind, tokens, 12, 5, 16, 2, torch.float64)
+    for routes in chosen, chosen * 0 + 3, chosen % 2:
+        with FlopCounterMode(display=False) as ours:
+            found = exported.expert_product(x, routes, *rest)
+        with FlopCounterMode(display=False) as needed:
+            assert_close(found, reference.expert_product(x, routes, *rest))
+        assert tokens < 200 or ours.get_total_flops() <= 2 * needed.get_total_flops()

@@ -1,10 +1,12 @@
 """The GPU kernel without a GPU. Triton chooses its mode on import, so each test is a process."""
 
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.support import python
 
@@ -13,6 +15,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_interpreted_it_passes_the_gpu_tests():
+    if Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"):
+        pytest.skip("this Triton's interpreter needs an older numpy")
     interpreted = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = python("-m", "pytest", "-q", "tests/gpu", cwd=ROOT, env=interpreted)
     assert done.returncode == 0 and "12 passed" in done.stdout, done.stdout

@@ -69,3 +69,17 @@ def test_it_is_counted_saved_and_loaded(tmp_path):
     assert cost(model.config).parameters == sum(weight.numel() for weight in model.parameters())
     loopfold.save(model, tmp_path)
     assert torch.equal(answers(loopfold.load(tmp_path), *inputs), answers(model, *inputs))
+
+
+def test_the_kernel_gives_the_attention_and_the_gradients_of_torch():
+    def results(dtype):
+        torch.manual_seed(0)
+        attention = drawn().trunk.stages[0].blocks[0].attention.to(dtype)
+        x, points = (torch.randn(shape).to(dtype).requires_grad_() for shape in shapes)
+        frame = TableFrame.of(points, 37)
+        out = attention(x, x, x, Scope(frame, frame))[0]
+        return [part.float() for part in (out, *torch.autograd.grad(out.sum(), (x, points)))]
+
+    shapes = (2, 70, 16), (2, 9, 70, 4)
+    found, expected = results(torch.float32), results(torch.float64)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.language.objective import NextToken
+from loopfold.training.checkpoints import Checkpoints
 from loopfold.training.run_folder import locked
-from tests.support import TINY, contents, flags
+from tests.support import TINY, contents, flags, logged
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -240,3 +242,15 @@ def test_a_short_run_still_decays_its_learning_rate(train, tmp_path):
     train(steps=8, warmup_steps=20, log_every=1)
     rates = [m["learning_rate"] for m in metrics(tmp_path / "run") if "learning_rate" in m]
     assert max(rates) == 0.01 and rates[-1] < 0.0025
+
+
+def test_a_large_model_is_validated_every_tenth_and_saved_only_when_that_is_cheap(
+    train, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("loopfold.training.loop.SAVED_WEIGHTS_A_SECOND", 1)
+    with mock.patch.object(
+        Checkpoints, "save", autospec=True, side_effect=Checkpoints.save
+    ) as saves:
+        train()
+    assert [call.args[1] for call in saves.call_args_list] == [60]
+    assert logged(tmp_path / "run", "valid_loss") == logged(trained, "valid_loss")

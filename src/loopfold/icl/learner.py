@@ -195,7 +195,7 @@ class Learner(Model):
             for some in F.pad(asked, (0, 0, 0, 0, 0, -len(asked) % rows)).split(rows):
                 cache.lengths, cache.held = lengths, dict(held)
                 answers.append(self._head(self.trunk(self.input(some), cache=cache).hidden))
-        return torch.cat(answers)[: len(asked), 0].float().cpu()
+        return torch.cat(answers)[: len(asked), 0].cpu()
 
     def _require_fit(self, xs: Tensor, ys: Tensor) -> None:
         require(

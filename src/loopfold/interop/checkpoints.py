@@ -51,6 +51,8 @@ def read_model(given: Settings, config: ModelConfig, folder: Path, name: object,
     tensors = {key: tensor for file in files for key, tensor in read_tensors(file).items()}
     weights = _READERS[kind].read_weights(tensors, given, config, name)
     cls: Any = Encoder if config.encoder else LanguageModel
+    if form == "stored experts" and kind not in llama.TYPES:  # it may have a user's own parts
+        form = "float32"
     return with_weights(cls, config, weights, Path(str(name)), form)
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.errors import require
+from loopfold.errors import LoopfoldError
 from loopfold.kernels import int8
 from loopfold.kernels.cpu import native, structs
 from loopfold.kernels.derivatives import needs_definition
@@ -28,18 +28,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return int8.linear(x, weight, bias)
     if not (x.ndim > 1 and weight.ndim == 2 and native.may_take(x, weight) and beats_blas()):
         return F.linear(x, weight, bias)
-    flat = x.reshape(-1, x.shape[-1])
-    if flat.shape[1] == weight.shape[1] and (kernel := native.for_inference(x)):
-        if len(flat) > FEW_ROWS:
-            return kernel.matmul(flat, weight.T, bias).unflatten(0, x.shape[:-1])
+    outputs, inputs = weight.shape
+    if x.shape[-1] != inputs or not inputs:
+        return F.linear(x, weight, bias)
+    rows = x.numel() // inputs
+    if kernel := native.for_inference(x):
+        if rows > FEW_ROWS:
+            return kernel.matmul(x.reshape(rows, inputs), weight.T, bias).view(
+                *x.shape[:-1], outputs
+            )
         weight = weight.contiguous()
-        bias = None if bias is None else bias.to(x.dtype).expand(len(weight)).contiguous()
+        bias = None if bias is None else bias.to(x.dtype).expand(outputs).contiguous()
         return kernel.apply_layer(structs.Matrix.of(weight, bias), x)
     is_watched = torch._C._len_torch_dispatch_stack()  # a FLOP counter sees only torch's operators
-    if len(flat) < MIN_ROWS or flat.shape[1] != weight.shape[1] or is_watched:
+    if rows < MIN_ROWS or is_watched:
         return F.linear(x, weight, bias)
-    y = NativeProduct.apply(flat, weight)
-    return (y if bias is None else y.add_(bias)).unflatten(0, x.shape[:-1])
+    y = NativeProduct.apply(x.reshape(rows, inputs), weight)
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], outputs)
 
 
 def gelu_tanh_(x: Tensor) -> Tensor:
@@ -75,9 +80,11 @@ class NativeProduct(torch.autograd.Function):
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    require(
-        a.ndim == b.ndim == 2 and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32,
-        f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}",
-    )
+    if not (
+        a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype == torch.float32
+    ):
+        raise LoopfoldError(
+            f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}"
+        )
     kernel = native.kernel()
     return kernel.matmul(a, b) if kernel else a @ b

@@ -54,7 +54,7 @@ class RelativeAttention(DenseAttention):
             return kernel.full_attention(q, k, v, scope.seen, terms)
 
         seen = scope.seen[:, None, None]
-        gated, floor = seen & (keys.index >= apart), torch.where(seen, 0, -torch.inf).to(q.dtype)
+        gated, floor = seen & (keys.index >= apart), torch.where(seen, 0.0, -torch.inf).to(q.dtype)
         mixed = []
         for first, last in _blocks(queries.size, q):
             own = table.narrow(1, ratio * (queries.size - last), ratio * (last - first) + keys.size)

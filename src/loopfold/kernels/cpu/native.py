@@ -90,7 +90,7 @@ class Kernel:
         self._library.turn.restype = ctypes.c_float
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        """Passes the thread count, and tensors as addresses. Decoding skips this, to save 1 µs."""
+        """Passes the thread count, and tensors as addresses. Frequent calls skip this."""
         values = [address(value) if isinstance(value, Tensor) else value for value in arguments]
         return getattr(self._library, name)(torch.get_num_threads(), *values)
 
@@ -111,11 +111,14 @@ class Kernel:
         self._library.experts_backward(_problem(given, grad_y), *map(address, arrays), add)
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-        bias = None if bias is None else bias.to(a.dtype).expand(b.shape[1]).contiguous()
-        a, b = (m if m.T.is_contiguous() else m.contiguous() for m in (a, b))
-        a_transposed, b_transposed = not a.is_contiguous(), not b.is_contiguous()
-        c = a.new_empty(len(a), b.shape[1])
-        self._call("dense_product", *c.shape, len(b), a, a_transposed, b, b_transposed, c, bias)
+        """Either matrix may be the transpose of a contiguous one."""
+        (m, k), n = a.shape, b.shape[1]
+        bias = None if bias is None else bias.to(a.dtype).expand(n).contiguous()
+        a_transposed, b_transposed = a.stride() == (1, m), b.stride() == (1, k)
+        a, b = a if a_transposed else a.contiguous(), b if b_transposed else b.contiguous()
+        c, sizes = a.new_empty(m, n), (torch.get_num_threads(), m, n, k)
+        operands = a.data_ptr(), a_transposed, b.data_ptr(), b_transposed
+        self._library.dense_product(*sizes, *operands, c.data_ptr(), address(bias))
         return c
 
     def attention(
