@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import loopfold
-from loopfold import Learner, LoopfoldError, Prompt
+from loopfold import Learner, LoopfoldError, Prompt, Trunk
 from loopfold.config.cost import cost
 from loopfold.config.presets.looped import paper_learner
 from loopfold.icl.config import tuned_learner
@@ -140,9 +141,11 @@ def test_predict_says_what_fits(xs, ys, queries, message):
     ("layout", "build"), [("1-1x2e/2-1", tuned_learner), ("1x3", paper_learner)]
 )
 def test_predict_reads_the_examples_once_and_answers_each_query_as_if_alone(layout, build, dtype):
-    model, tokens = learner(layout, build).to(dtype), []
+    model = learner(layout, build).to(dtype)
     xs, ys, queries = torch.randn(6, 3), torch.randn(6), torch.randn(40, 3)
     alone = torch.stack([model.predict(xs, ys, query, loops=2) for query in queries])
-    model.input.register_forward_hook(lambda _, given, x: tokens.append(x.shape[:2].numel()))
-    assert_close(model.predict(xs, ys, queries, loops=2), alone, rtol=1e-3, atol=1e-3)
-    assert sum(tokens) <= 2 * len(xs) + 64
+    with mock.patch.object(Trunk, "forward", autospec=True, side_effect=Trunk.forward) as calls:
+        assert_close(model.predict(xs, ys, queries, loops=2), alone, rtol=1e-3, atol=1e-3)
+    assert sum(call.args[1].shape[:2].numel() for call in calls.call_args_list) <= 2 * len(xs) + 64
+    model.register_forward_hook(lambda *call: call[2]._replace(predictions=call[2][0] + 100))
+    assert_close(model.predict(xs, ys, queries, loops=2), alone + 100, rtol=1e-3, atol=1e-3)

@@ -43,12 +43,14 @@ def compare(ours, by_hand, *inputs):
 def test_softmax_over_ranges(path, length, behind, ahead):
     own, seen = torch.arange(length)[None], torch.rand(2, length) < 0.7
     starts = own.where(torch.rand(2, length) < 0.03, 0).cummax(1).values
-    ranges = KeyRanges(starts.maximum(own - behind), own + ahead + 1, seen, (behind, ahead))
+    ranges = KeyRanges(starts.maximum(own - behind).int(), own + ahead + 1, seen, (behind, ahead))
     mask = (own[:, None] >= ranges.first[..., None]) & (own[:, None] <= own[..., None] + ahead)
+
+    read = mask & (seen[:, None] | ~(mask & seen[:, None]).any(-1, keepdim=True))
 
     def by_hand(q, k, v):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-        weights = (q @ k.mT / 12**0.5).exp() * (mask & seen[:, None])[:, None]
+        weights = (q @ k.mT / 12**0.5).exp() * read[:, None]
         return weights / weights.sum(-1, keepdim=True).clamp_min(1e-100) @ v
 
     inputs = torch.randn(2, 4, length, 12), *torch.randn(2, 2, 2, length, 12)

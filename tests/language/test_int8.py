@@ -44,6 +44,16 @@ def test_no_matrix_but_a_routers_stays_in_float32(trained):
         assert torch.equal(same.generate(before[:, :3], 9), before)
 
 
+def test_it_moves_and_is_shared_as_any_model(trained):
+    model, ids = loopfold.load(trained, int8=True), random_ids(1, 3)
+    kept = model(ids)
+    with torch.inference_mode():
+        assert model.head.weight.to("cpu") is model.head.weight and model.state_dict()
+    assert torch.equal(model.to("cpu").share_memory()(ids).logits, kept.logits)
+    with pytest.raises(LoopfoldError, match="cannot be changed"):
+        model.head.weight.data = torch.zeros(model.head.weight.shape)
+
+
 def test_without_the_kernel_it_says_so(trained, monkeypatch, caplog):
     monkeypatch.setattr(native, "kernel", lambda: None)
     assert loopfold.generate(trained, prompt="The", max_new_tokens=2, int8=True)["text"]

@@ -16,6 +16,7 @@ from loopfold.models.base import Model
 from loopfold.nn.cache import Cache
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Halting, Select, Watching
+from loopfold.nn.surgery import is_hooked
 from loopfold.nn.trunk import Trunk
 
 TOKENS_AT_ONCE, QUERIES_AT_ONCE = 4096, 32
@@ -162,7 +163,8 @@ class Learner(Model):
         )
         self._require_size(*x.shape)
         flat = asked.reshape(-1, x.shape[1])
-        if loops != "auto" and len(x) and len(flat) > 1:
+        is_plain = type(self) is Learner and not is_hooked(self)  # or `forward` must be called
+        if is_plain and loops != "auto" and len(x) and len(flat) > 1:
             result = self._after_examples(x, y, flat, loops).view(asked.shape[:-1])
         else:
             result = self._by_prompts(x, y, flat, loops).view(asked.shape[:-1])

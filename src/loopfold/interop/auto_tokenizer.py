@@ -16,9 +16,9 @@ ASKED = "model_max_length", "model_input_names", "truncation_side", "bos_token",
 
 def ask_transformers(folder: Path) -> dict[str, Any]:
     """Returns the tokenizer's `json` and its `settings`, or else an `error`."""
-    if "transformers" in sys.modules:
+    if "transformers" in sys.modules or not sys.executable or hasattr(sys, "frozen"):
         return _answer(folder)
-    paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    paths = {"PYTHONPATH": os.pathsep.join(str(path) for path in sys.path if path)}
     command = [sys.executable, "-P", __file__, os.fspath(folder)]
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | paths

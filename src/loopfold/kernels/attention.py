@@ -50,12 +50,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
 def ranged_attention(
     q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float = 0.0
 ) -> Tensor:
-    """Equals `attention` under the mask of the ranges. A query that reads no key gets zeros."""
+    """Equals `attention` under the mask of the ranges."""
     if not dropout and suits_kernel(q, k) and (kernel := native.vectorised(q, k, v)):
         return natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
     if ranges.band and not is_exporting() and q.shape[2] > CHUNK + sum(ranges.band):
         return _in_bands(q, k, v, ranges, dropout)
-    return _under(ranges.mask(k.shape[2]), ranges, partial(attention, q, k, v, dropout=dropout))
+    return attention(q, k, v, ranges.mask(k.shape[2]), dropout)
 
 
 def suits_kernel(q: Tensor, k: Tensor) -> bool:
@@ -90,15 +90,7 @@ def natively(
 
 def _by_mask(ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sides: None) -> Tensor:
     """The definition of the kernel's softmax attention."""
-    return _under(ranges.mask(k.shape[2]), ranges, partial(_unfused, q, k, v, enable_gqa=True))
-
-
-def _under(mask: Tensor, ranges: KeyRanges, attend: Callable[[Tensor], Tensor]) -> Tensor:
-    """Only hidden keys can leave a query with none. It then reads all, and so stays finite."""
-    if ranges.seen is None and not ranges.skips_own:
-        return attend(mask)
-    reads = mask.any(-1, keepdim=True)
-    return attend(mask | ~reads) * reads
+    return _unfused(q, k, v, ranges.mask(k.shape[2]), enable_gqa=True)
 
 
 def _in_bands(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float) -> Tensor:
@@ -117,14 +109,13 @@ def _in_bands(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float
         return chunks(x.expand(batch, length)[:, None, :, None], *reach)[:, 0, :, 0]
 
     first_key = torch.arange(length, device=q.device) // size * size - behind
-    seen = q.new_ones(1, length, dtype=torch.bool) if ranges.seen is None else ranges.seen
     own = KeyRanges(
-        by_chunk(ranges.first - first_key),
-        by_chunk(ranges.end - first_key),
-        by_chunk(seen, behind, ahead),
+        by_chunk(ranges.first.clamp_min(0) - first_key),
+        by_chunk(ranges.end.clamp_max(length) - first_key).clamp_min(1),  # spare queries read one
+        None if ranges.seen is None else by_chunk(ranges.seen, behind, ahead),
     )
     inputs = chunks(q), chunks(k, behind, ahead), chunks(v, behind, ahead)
-    out = _under(own.mask(keys), own, partial(attention, *inputs, dropout=dropout))
+    out = attention(*inputs, own.mask(keys), dropout)
     return out.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]
 
 

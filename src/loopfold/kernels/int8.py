@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.cpu import native, structs
@@ -72,6 +72,19 @@ class Int8Weight(Tensor):
             return self.matrix()
         return torch.stack([self.matrix(expert).T for expert in range(len(self))])
 
+    @property
+    def data(self) -> Tensor:
+        raise _refusal("data")
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise _refusal("data")
+
+    def share_memory_(self) -> "Int8Weight":
+        self.codes.share_memory_()
+        self.scales.share_memory_()
+        return self
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={list(self.shape)}, device='{self.device}')"
 
@@ -86,20 +99,28 @@ class Int8Weight(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, own = kwargs or {}, args[0]
         if op in (aten.detach.default, aten.alias.default, aten.clone.default):
-            return cls(own.codes, own.scales, own.shape)
+            with torch.inference_mode(own.is_inference()):
+                return cls(own.codes, own.scales, own.shape)
+        if op.overloadpacket is aten.to:  # which inference mode leaves whole
+            return op.decompose(*args, **kwargs)
         if op is aten._to_copy.default and kwargs.get("dtype") in (None, torch.float32):
             device = kwargs.get("device", own.device)
             return cls(own.codes.to(device), own.scales.to(device), own.shape)
         if op is aten.embedding.default:
             return _entries(own, args[1])
-        written = [a.alias_info for a in op._schema.arguments[:1] if isinstance(own, cls | list)]
-        if op is aten._to_copy.default or any(written):
-            raise LoopfoldError(
-                f"an int8 weight cannot be changed, cast or viewed ({op}); read its dequantize(), "
-                f"or {REMEDY}"
-            )
+        given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+        aliased = [given.get(one.name) for one in op._schema.arguments if one.alias_info]
+        if op is aten._to_copy.default or any(isinstance(x, cls) for x in tree_leaves(aliased)):
+            raise _refusal(op)
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return op(*args, **kwargs)
+
+
+def _refusal(what: object) -> LoopfoldError:
+    return LoopfoldError(
+        f"an int8 weight cannot be changed, cast or viewed ({what}); read its dequantize(), or "
+        f"{REMEDY}"
+    )
 
 
 def _pack(piece: Tensor, codes: Tensor, scales: Tensor) -> None:

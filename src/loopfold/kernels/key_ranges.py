@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class KeyRanges(NamedTuple):
-    """Query i reads the keys from `first[i]` to before `end[i]`, of those that are `seen`."""
+    """Query i reads the keys from `first[i]` to before `end[i]`, of those that are `seen`.
+
+    If none of them is, it reads them all, so that padding stays finite.
+    """
 
     first: Tensor  # [batch or 1, queries]
     end: Tensor  # [batch or 1, queries]
@@ -33,4 +36,7 @@ class KeyRanges(NamedTuple):
             inside = inside & (
                 torch.arange(inside.shape[1], device=places.device)[:, None] != places
             )
-        return (inside if self.seen is None else inside & self.seen[:, None])[:, None]
+        if self.seen is not None:
+            seen = inside & self.seen[:, None]
+            inside = seen | (inside & ~seen.any(-1, keepdim=True))
+        return inside[:, None]

@@ -183,6 +183,8 @@ def with_weights(
             copies[name] = empty_large(value.shape, dtype).copy_(value.detach())
             release_pages()
     model.load_state_dict(copies, assign=True)
+    for name in small:
+        model.get_parameter(name).requires_grad = False
     model.eval()
     return model
 

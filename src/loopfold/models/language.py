@@ -46,12 +46,13 @@ class LanguageModel(Model):
             nn.init.uniform_(weight, -(config.width**-0.5), config.width**-0.5)
         if config.init == "bert":
             init_like_bert(self)
-        self._built = outline(self)
+        self._built, self._structure = outline(self), _structure(config)
 
     def is_as_built(self) -> bool:
         """Whether it computes just what its config says, so that a kernel may stand in for it."""
         is_ours = type(self) is LanguageModel
-        return is_ours and bool(self._built and not first_change(self, self._built))
+        is_same = is_ours and self._built and not first_change(self, self._built)
+        return bool(is_same) and self._structure == _structure(self.trunk.config)
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -140,3 +141,8 @@ class LanguageModel(Model):
         longest = max(map(len, rows))
         new = input_ids.new_tensor([row + row[-1:] * (longest - len(row)) for row in rows])
         return torch.cat([input_ids, new], 1)
+
+
+def _structure(config: ModelConfig) -> object:
+    """What the trunk's modules were built for, which is all but the loop counts."""
+    return config.width, config.stages, [(shape.blocks, shape.stride) for shape in config.shapes]

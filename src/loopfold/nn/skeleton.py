@@ -27,7 +27,7 @@ class _WithoutValues(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         first = args[0] if args else kwargs.get("tensor")
         if isinstance(first, Tensor) and first.is_meta:
-            is_scaled = name in _SCALINGS and isinstance(args[1], float | int)
+            is_scaled = name in _SCALINGS and len(args) == 2 and isinstance(args[1], float | int)
             if name in _DRAWS or (is_scaled and first.is_floating_point()):
                 return first
         elif func is torch.randn and not kwargs:

@@ -109,6 +109,7 @@ class Negated(LanguageModel):
         lambda model: setattr(model.trunk.stages[1], "norm", torch.nn.Tanh()),
         lambda model: setattr(model.trunk.stages[1].fold, "forward", lambda *given: given[:1]),
         lambda model: model.double(),
+        lambda model: setattr(model.trunk, "config", replace(SMALL, layout="2-1x2e/2-1")),
     ],
 )
 def test_a_changed_model_runs_as_written(change):
@@ -130,14 +131,17 @@ def test_a_changed_model_runs_as_written(change):
 def test_a_kept_bfloat16_copy_follows_every_write_to_its_weight(write):
     model, ids = randomised(SMALL, torch.float32).bfloat16().float().eval(), random_ids(1, 5)
     before, weight = model.generate(ids, 20), model.head.weight
-    kept = bf16_copies.KEPT[weight]
-    assert torch.equal(model.generate(ids, 20), before) and bf16_copies.KEPT[weight] is kept
+    kept = bf16_copies.KEPT[weight.untyped_storage()][0]
+    assert (
+        torch.equal(model.generate(ids, 20), before)
+        and bf16_copies.KEPT[weight.untyped_storage()][0] is kept
+    )
     write(weight)
     after = model.generate(ids, 20)
     assert torch.equal(after, copy.deepcopy(model).double().generate(ids, 20))
     assert not torch.equal(after, before)
     model.train()
-    assert weight not in bf16_copies.KEPT
+    assert weight.untyped_storage() not in bf16_copies.KEPT
 
 
 def test_bad_ids_and_positions_are_refused():

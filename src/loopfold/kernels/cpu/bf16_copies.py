@@ -5,17 +5,18 @@ through `.data` leaves no trace, so each new user compares all of the copy with 
 """
 
 import ctypes
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from loopfold.kernels.cpu.native import Kernel
 from loopfold.kernels.cpu.pages import empty_large
 
 SAMPLED = 32  # values of a weight, which are compared at every token
 
-KEPT = WeakTensorKeyDictionary()  # by weight
+# By storage, since torch refuses to swap a tensor that has a weak reference.
+KEPT: WeakKeyDictionary[torch.UntypedStorage, dict[int, Tensor]] = WeakKeyDictionary()
 
 
 class Copy:
@@ -30,12 +31,14 @@ class Copy:
     @classmethod
     def of(cls, kernel: Kernel, weight: Tensor) -> "Copy | None":
         """Returns None if a bit would be lost."""
-        values = KEPT.pop(weight, None)
-        if is_new := values is None or values.shape != weight.shape:
+        kept, offset = KEPT.get(weight.untyped_storage(), {}), int(weight.storage_offset())
+        values = kept.pop(offset, None)
+        is_new = values is None or values.shape != weight.shape
+        if values is None or is_new:
             values = empty_large(weight.shape, torch.bfloat16)
         if not kernel.copy_as_bf16(weight, values, is_new):
             return None
-        KEPT[weight] = values
+        KEPT[weight.untyped_storage()] = kept | {offset: values}
         return cls(weight, values)
 
     def is_current(self) -> bool:
@@ -49,4 +52,5 @@ class Copy:
 def forget_copies(module: nn.Module) -> None:
     """Frees those of the module's weights."""
     for weight in module.parameters() if KEPT else ():
-        KEPT.pop(weight, None)
+        if type(weight) is nn.Parameter and weight.layout == torch.strided:
+            KEPT.pop(weight.untyped_storage(), None)

@@ -134,8 +134,8 @@ class Kernel:
     ) -> list[Tensor | None]:
         """All are contiguous [batch, sequence, heads, size]. Only a forward pass takes `terms`."""
         (rows, queries, heads, _), (keys, key_heads, value_size) = q.shape, v.shape[1:]
-        first, end = (ends.contiguous().expand(rows, queries) for ends in ranges[:2])
-        seen = None if ranges.seen is None else ranges.seen.expand(rows, keys).contiguous()
+        first, end = (ends.long().contiguous().expand(rows, queries) for ends in ranges[:2])
+        seen = None if ranges.seen is None else ranges.seen.bool().expand(rows, keys).contiguous()
         arrays = map(address, (q, k, v, sides, first, end, seen))
         sizes = *q.shape, keys, key_heads, value_size, first.stride(0), end.stride(0)
         kind = structs.WEIGHINGS.index(weighing)

@@ -62,9 +62,7 @@ def drawn(logits: Tensor, sampling: Sampling, draws: Sequence[float]) -> list[in
         scores, tokens = scores.topk(min(sampling.top_k, scores.shape[1]))
     probabilities = scores.softmax(1)
     if sampling.top_p < 1:
-        if tokens is None:
-            probabilities, tokens = _candidates(probabilities, sampling.top_p)
-        probabilities[:, 1:] *= _cumulative(probabilities)[:, :-1] < sampling.top_p
+        probabilities *= probabilities >= _least_kept(probabilities, sampling.top_p)
     totals = _cumulative(probabilities)
     marks = totals.new_tensor([[1 - draw] for draw in draws]).mul_(totals[:, -1:])
     _require_numbers(not math.isnan(marks.sum()))
@@ -72,13 +70,14 @@ def drawn(logits: Tensor, sampling: Sampling, draws: Sequence[float]) -> list[in
     return (places if tokens is None else tokens.gather(1, places))[:, 0].tolist()
 
 
-def _candidates(probabilities: Tensor, mass: float) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens in order, and enough of them to hold `mass` in every row."""
+def _least_kept(probabilities: Tensor, mass: float) -> Tensor:
+    """[rows, 1]: the probability of the last of the fewest tokens that hold `mass`."""
     count, size = FIRST_CANDIDATES, probabilities.shape[1]
     while True:
-        top, tokens = probabilities.topk(min(count, size))
-        if count >= size or _cumulative(top)[:, -1].min() >= mass:
-            return top, tokens
+        top = probabilities.topk(min(count, size)).values
+        is_short = _cumulative(top) < mass
+        if count >= size or not is_short[:, -1].any():
+            return top.gather(1, is_short[:, :-1].sum(1, keepdim=True))
         count *= 16
 
 

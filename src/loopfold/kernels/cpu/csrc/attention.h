@@ -63,7 +63,8 @@ inline void small_product(i64 m, i64 n, i64 depth, Strided a, Rows b, Rows out, 
   }
 }
 
-// Query i reads the keys first[i] .. end[i] that are `seen`, which is null if all are.
+// Query i reads the keys first[i] .. end[i] that are `seen`, which is null if all are. If none of
+// them is, it reads them all.
 struct KeyRanges {
   const i64 *first, *end;
   const bool* seen = nullptr;
@@ -98,14 +99,21 @@ class QueryBlock {
     for (i64 i = 0; i < kQueries; ++i) {
       firsts_[i] = static_cast<float>(i < count ? ranges.first[first + i] - low_ : 0);
       ends_[i] = static_cast<float>(i < count ? ranges.end[first + i] - low_ : 0);
+      sees_some_[i] = 1;
+      if (!ranges.seen || i >= count) continue;
+      const i64 from = std::clamp<i64>(ranges.first[first + i], 0, keys);
+      const bool* end = ranges.seen + std::clamp<i64>(ranges.end[first + i], from, keys);
+      sees_some_[i] = std::find(ranges.seen + from, end, true) != end;
     }
     against(k.from(low_), keys_, q, size_, weights_);
     if (terms) add(*terms);
-    for (i64 key = 0; key < keys_; ++key)
-      if (ranges.seen && !ranges.seen[low_ + key])
-        std::fill_n(weights_[key], kQueries, -INFINITY);
-      else if (low_ + key < shared_low || low_ + key >= shared_high)
-        mask(key);
+    for (i64 key = 0; key < keys_; ++key) {
+      if (low_ + key < shared_low || low_ + key >= shared_high) mask(key);
+      for (i64 lane = 0; ranges.seen && !ranges.seen[low_ + key] && lane < count_; lane += kLanes) {
+        float* w = weights_[key] + lane;
+        store(w, if_below(splat(0), load(sees_some_ + lane), splat(-INFINITY), load(w)));
+      }
+    }
   }
 
   // Hides key i from query i.
@@ -328,6 +336,7 @@ class QueryBlock {
   i64 first_ = 0, count_ = 0;
   i64 low_ = 0, keys_ = 0;  // the tables are of the keys low .. low + keys
   float firsts_[kQueries], ends_[kQueries];  // of the ranges, counted from low
+  float sees_some_[kQueries];
   Floats turned_, space_;
   Rows weights_, slopes_, chances_;
 };
