@@ -63,14 +63,14 @@ def atomic(path: Path, through_links: bool = True) -> Iterator[Path]:
                 shutil.copyfile(partial, path)
                 return
             if old:
-                _take_permissions(partial, old)
+                take_permissions(partial, old)
             partial.replace(target)
         finally:
             with suppress(OSError):
                 partial.unlink()
 
 
-def _take_permissions(path: Path, old: os.stat_result) -> None:
+def take_permissions(path: Path, old: os.stat_result) -> None:
     """As far as the system allows: only root gives a file away, and FAT has no modes."""
     for owner in (-1, old.st_uid) if os.name == "posix" else ():
         with suppress(OSError):

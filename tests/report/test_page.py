@@ -11,6 +11,7 @@ from loopfold import LoopfoldError
 from loopfold.cli.main import main
 from loopfold.language.objective import NextToken
 from loopfold.nn.stage import Trace
+from loopfold.report.base_names import shareable_command
 from tests.support import TINY
 
 HOSTILE = (
@@ -99,7 +100,7 @@ def test_what_it_plots_is_what_the_model_does(trained):
 
 def test_its_command_reproduces_the_run(trained, tmp_path):
     command = stored(trained, "run.json")["command"]
-    assert command in Page(trained).text
+    assert shareable_command(command) in Page(trained).text
     assert main([*shlex.split(command)[1:], "--out", str(tmp_path / "again")]) == 0
     weights = [folder / "model.safetensors" for folder in (trained, tmp_path / "again")]
     assert weights[0].read_bytes() == weights[1].read_bytes()

@@ -101,3 +101,5 @@ def test_a_callback_and_weights_and_biases_get_the_log(tmp_path, monkeypatch):
     (stored,) = out.glob("wandb/offline-run-*/*.wandb")
     assert json.loads((out / "run.json").read_text())["wandb"] in stored.name
     assert repr(logged(out, "valid_loss")[-1]).encode() in stored.read_bytes()
+    for sent in stored, *stored.parent.glob("files/*"):
+        assert not any(str(path).encode() in sent.read_bytes() for path in (tmp_path, Path.cwd()))

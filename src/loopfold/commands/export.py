@@ -1,9 +1,7 @@
 """`loopfold export`"""
 
 import logging
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +11,17 @@ from loopfold.config.options import Result, takes
 from loopfold.data.text.tokenizer import read_backend
 from loopfold.encoders.refit import refitted
 from loopfold.errors import LoopfoldError, require, require_extra
-from loopfold.files import make_folder, write_text, writing
+from loopfold.files import write_text
+from loopfold.folders import exclusive, staged
 from loopfold.interop import exported, plain, plain_encoders
 from loopfold.interop.onnx import MODULES, write_onnx
 from loopfold.interop.opening import as_kind, open_model
 from loopfold.interop.sentence_models import write_modules
 from loopfold.interop.tokenizer_edits import for_serving
+from loopfold.models import side_files
+from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, TOKENIZER, save, stored_tokenizer
+from loopfold.models.folder import CONFIG, TOKENIZER, stored_tokenizer, write_files
 from loopfold.models.language import LanguageModel
 from loopfold.training.run_folder import require_no_model
 
@@ -33,6 +34,11 @@ GRAPH = "model.onnx"
 def export(options: Export) -> Result:
     """Writes a model for ONNX Runtime, transformers or sentence-transformers."""
     model = open_model(options.model)
+    with exclusive(options.out):
+        return _export(model, options)
+
+
+def _export(model: Model, options: Export) -> Result:
     form = options.format or kind_named(model.kind).export_format
     if form == "sentence-transformers" or (
         form in ("transformers", "plain") and isinstance(model, Encoder)
@@ -46,10 +52,6 @@ def export(options: Export) -> Result:
 def _for_transformers(model: LanguageModel, out: Path, form: str) -> Result:
     if not (plain if form == "plain" else exported).is_export(out):
         require_no_model(out)
-    require(
-        model.tokenizer_json is not None or not (out / TOKENIZER).exists(),
-        f"{out} has another model's {TOKENIZER}; use another --out",
-    )
     if form == "plain":
         settings, weights = plain.unrolled(model)
         with _staged(out) as scratch:
@@ -75,7 +77,7 @@ def _as_plain_encoder(model: Encoder, out: Path, form: str) -> Result:
             raise
         require_no_model(out)
         with _staged(out) as scratch:
-            save(model, scratch)
+            write_files(model, model.state_dict(), scratch)
             write_modules(["loopfold.SentenceModule"], model.settings, {}, scratch)
         return {"out": str(out), "architecture": "loopfold.SentenceModule"}
     with _staged(out) as scratch:
@@ -98,10 +100,8 @@ def _for_onnx(model: Encoder, out: Path) -> Result:
     name = TOKENIZER
     if stored is not None and (out / CONFIG).exists():
         name = f"onnx_{TOKENIZER}"
-        log.warning(
-            "%s belongs to the model, so the graph's tokenizer is %s.", TOKENIZER, out / name
-        )
-    with _staged(out) as scratch:
+        log.info("%s belongs to the model, so the graph's tokenizer is %s.", TOKENIZER, out / name)
+    with staged(out, side_files.GRAPH) as scratch:
         inputs, outputs, difference = write_onnx(model, scratch / GRAPH)
         if tokenizer is not None:
             write_text(scratch / name, tokenizer)
@@ -117,12 +117,6 @@ def _vocabulary(tokenizer_json: str | None) -> dict[str, int] | None:
     return None if tokenizer_json is None else read_backend(tokenizer_json, TOKENIZER).get_vocab()
 
 
-@contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A folder whose files move to `out` once all are written."""
-    make_folder(out)
-    with writing(out), tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
-        yield Path(scratch)
-        for path in [path for path in Path(scratch).rglob("*") if path.is_file()]:
-            make_folder((target := out / path.relative_to(scratch)).parent)
-            path.replace(target)
+def _staged(out: Path) -> AbstractContextManager[Path]:
+    """An export takes the place of an earlier one, and keeps none of its files."""
+    return staged(out, side_files.side_files(out) if (out / CONFIG).exists() else ())

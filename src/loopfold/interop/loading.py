@@ -13,6 +13,7 @@ from loopfold.config.records import convert
 from loopfold.data.hub import download, is_hub_name, is_known
 from loopfold.errors import require
 from loopfold.files import read_json
+from loopfold.folders import settle
 from loopfold.hardware import Hardware
 from loopfold.interop import checkpoints, encoders
 from loopfold.interop.sentence_models import MODEL, MODULES
@@ -47,6 +48,7 @@ def load_model(folder: str | os.PathLike[str], form: Form) -> Any:
     if from_hub:
         path = download(name.as_posix(), checkpoints.SMALL_FILES, "a folder")
     require(path.is_dir(), f"{name} is not a folder; give the folder of a model or a run")
+    settle(path)
     given = read_json(path / CONFIG) if (path / CONFIG).is_file() else None
     foreign = isinstance(given, dict) and "model_type" in given and "format_version" not in given
     if from_hub and given and foreign:

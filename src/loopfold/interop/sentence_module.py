@@ -14,7 +14,7 @@ from loopfold.interop.loading import load
 from loopfold.interop.opening import as_kind, tokenizer_json_of
 from loopfold.interop.tokenizer_edits import for_serving
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import TOKENIZER, save
+from loopfold.models.folder import TOKENIZER
 
 
 class SentenceModule(InputModule):
@@ -55,7 +55,8 @@ class SentenceModule(InputModule):
         return self.encoder.settings.summary_width or self.encoder.config.width
 
     def save(self, output_path: str, *_: Any, **__: Any) -> None:
-        save(self.encoder, output_path)
+        # sentence-transformers has just written its settings there.
+        replace_model(self.encoder, Path(output_path), kept=[SENTENCE_SETTINGS])
 
     @classmethod
     def load(cls, model_name_or_path: str, subfolder: str = "", *_: Any, **__: Any) -> Self:

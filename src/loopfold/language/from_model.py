@@ -23,13 +23,13 @@ from loopfold.language.distillation import Imitation
 from loopfold.language.job import LanguageJob
 from loopfold.language.objective import NextToken
 from loopfold.language.options import TrainLM
-from loopfold.models.folder import digest, save, with_weights
+from loopfold.models.folder import digest, with_weights, write_model
 from loopfold.models.language import LanguageModel
 from loopfold.models.relaid import relaid_weights
 from loopfold.training.distributed.group import world
 from loopfold.training.objective import Objective
 from loopfold.training.options import RecipeOptions, TextOptions, TextRunOptions
-from loopfold.training.run_folder import require_no_model
+from loopfold.training.run_folder import locked, require_no_model
 from loopfold.training.sources import Sources
 
 log = logging.getLogger(__name__)
@@ -95,11 +95,12 @@ def convert_only(options: TrainLM, init: Path) -> Result:
             f"--steps 0 without --data only converts; leave out {flag(name)}",
         )
     options.budget()  # refuses --minutes
-    require_no_model(options.out)
-    conversion = Conversion(options, init)
-    torch.manual_seed(options.seed)
-    model = conversion.model(config := conversion.config(options.context or 1))
-    world().on_rank_zero(lambda: save(model, options.out))
+    with locked(options.out):
+        world().on_rank_zero(lambda: require_no_model(options.out))
+        conversion = Conversion(options, init)
+        torch.manual_seed(options.seed)
+        model = conversion.model(config := conversion.config(options.context or 1))
+        world().on_rank_zero(lambda: write_model(model, model.state_dict(), options.out))
     sizes = {"layout": config.layout, "width": config.width, "parameters": cost(config).parameters}
     return {"out": str(options.out), **sizes, "steps": 0}
 

@@ -15,7 +15,7 @@ from loopfold.data.text.conversations import prompt_ids
 from loopfold.errors import require
 from loopfold.interop.opening import as_kind, open_model, tokenizer_of
 from loopfold.language.options import Generate
-from loopfold.language.streaming import continue_texts
+from loopfold.language.streaming import continue_texts, special_tokens_in
 from loopfold.models.language import LanguageModel
 from loopfold.report.text import BETWEEN_TEXTS, show
 
@@ -90,8 +90,16 @@ class _Writer:
 
         stop_tokens = (*options.stop_tokens, *tokenizer.unseen(self._stop_texts()))
         sampling = replace(options, seed=self.seed, stop_tokens=stop_tokens)
+        special = special_tokens_in(options.stop, tokenizer)
         new = continue_texts(
-            self.model, tokenizer.decode, prompts, sampling, self.depth, options.stop, on_text
+            self.model,
+            tokenizer.decode,
+            prompts,
+            sampling,
+            self.depth,
+            options.stop,
+            on_text,
+            special,
         )
         texts = [opening + text for opening, text in zip(openings, new, strict=True)]
         if options.stream:

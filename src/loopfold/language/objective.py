@@ -1,5 +1,6 @@
 """The objective of a language model."""
 
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from loopfold.config.sampling import Sampling
 from loopfold.data.text.mixture import MixedWindows, Mixture
 from loopfold.data.text.store import MAX_HELD_OUT, Split
-from loopfold.data.text.windows import Windows, inputs_of, windows_to_learn
+from loopfold.data.text.windows import inputs_of, windows_to_learn
+from loopfold.errors import LoopfoldError
 from loopfold.kernels.rowwise import IGNORED
 from loopfold.language.scoring import document_starts, score, summed_loss, text_metrics
 from loopfold.language.streaming import continue_texts
@@ -16,7 +18,8 @@ from loopfold.models.language import LanguageModel
 from loopfold.training.objective import Loss, Objective
 from loopfold.training.pass_loss import loss_of_passes
 
-SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 3, 16, 64
+PROMPTS = "The", "It was a", "In the"  # not from the data, since a report is passed around
+PROMPT_TOKENS, NEW_TOKENS = 16, 64
 SCALES_RATE = 30.0
 
 
@@ -87,8 +90,14 @@ class NextToken(Objective):
     def samples(self) -> list[tuple[str, str]]:
         room = self.model.config.context
         size = min(PROMPT_TOKENS, (room + 1) // 2)
-        windows = Windows(self.mixture.stores[0].valid, self.context)
-        prompts = next(windows.in_order(SAMPLES, most=SAMPLES))[:, :size].tolist()
+        prompts = [self._prompt(text)[:size] for text in PROMPTS]
         sampling = Sampling(max_new_tokens=min(NEW_TOKENS, room - size), seed=0)
         texts = continue_texts(self.model, self.decode, prompts, sampling, None, ())
         return list(zip(map(self.decode, prompts), texts, strict=True))
+
+    def _prompt(self, text: str) -> list[int]:
+        """A tokenizer that cannot spell the text leaves the model to begin a document."""
+        tokenizer, ids = self.mixture.tokenizer, []
+        with suppress(LoopfoldError):
+            ids = tokenizer.encode_prompt(text, self.model.config.start_token)
+        return ids or [tokenizer.end]

@@ -1,9 +1,10 @@
 """Streams generated text. It never emits half a character, or any part of a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth
+from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.nn.decoding.causal import CausalModel
 from loopfold.nn.decoding.generation import continue_rows, end_tokens
 
@@ -11,13 +12,34 @@ Decode = Callable[[Sequence[int]], str]
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what decoding makes of the first bytes of a character
 LOOK_BACK = 8  # tokens of the prompt, since a token's spacing may depend on those before it
+FIRST_MARK = 0x10FF00  # private characters from here on stand for special tokens in stop strings
+
+
+def special_tokens_in(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
+    """Returns the special tokens that are part of these strings, which decoding does not show."""
+    texts = {text for stop in stops for text in tokenizer.special_pattern.findall(stop) if text}
+    return {token: text for text in texts for token in tokenizer.unseen([text])}
 
 
 class TextStream:
     """Turns one sequence's tokens into pieces of text that will not change."""
 
-    def __init__(self, decode: Decode, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
-        self.decode, self.stops, self.stopped = decode, stops, False
+    def __init__(
+        self,
+        decode: Decode,
+        prompt: Sequence[int],
+        stops: Sequence[str] = (),
+        special: Mapping[int, str] | None = None,
+    ) -> None:
+        """`special` is what `special_tokens_in` finds in the stop strings."""
+        self.decode, self.stopped = decode, False
+        self.marks: dict[int, str] = {}
+        marked = stops
+        for token, text in sorted((special or {}).items(), key=lambda one: -len(one[1])):
+            self.marks[token] = chr(FIRST_MARK + len(self.marks))
+            marked = [stop.replace(text, self.marks[token]) for stop in marked]
+        self.stops = tuple(dict.fromkeys([*stops, *marked]))
+        self._unmarked = dict.fromkeys(map(ord, self.marks.values()))
         # Start between characters: some decoders garble all the bytes after a partial one.
         tails = (prompt[-size:] for size in range(LOOK_BACK, 2 * LOOK_BACK))
         whole = (tail for tail in tails if not decode(tail).startswith(UNFINISHED))
@@ -26,6 +48,8 @@ class TextStream:
         self._held = ""  # text that may turn out to begin a stop string
 
     def add(self, token: int) -> str:
+        if token in self.marks:
+            return self._release(self._held + self.marks[token])
         self._ids.append(token)
         new = self._new_text()
         if not new or new.endswith(UNFINISHED):
@@ -38,7 +62,8 @@ class TextStream:
 
     def close(self) -> str:
         """The text that is still held back, without any unfinished last character."""
-        return "" if self.stopped else self._held + self._new_text().rstrip(UNFINISHED)
+        rest = "" if self.stopped else self._held + self._new_text().rstrip(UNFINISHED)
+        return rest.translate(self._unmarked)
 
     def _new_text(self) -> str:
         return self.decode(self._ids)[len(self.decode(self._ids[: self._known])) :]
@@ -46,12 +71,12 @@ class TextStream:
     def _release(self, text: str) -> str:
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped = True
-            return text[: min(found)]
+            return text[: min(found)].translate(self._unmarked)
         places = range(len(text))
         open_at = (at for at in places if any(stop.startswith(text[at:]) for stop in self.stops))
         cut = next(open_at, len(text))
         self._held = text[cut:]
-        return text[:cut]
+        return text[:cut].translate(self._unmarked)
 
 
 def continue_texts(
@@ -62,9 +87,10 @@ def continue_texts(
     depth: Depth,
     stops: Sequence[str],
     on_text: Callable[[int, str], object] | None = None,
+    special: Mapping[int, str] | None = None,
 ) -> list[str]:
     """The text after each prompt. `on_text` gets the prompt's index and each new piece."""
-    streams = [TextStream(decode, prompt, stops) for prompt in prompts]
+    streams = [TextStream(decode, prompt, stops, special) for prompt in prompts]
     pieces: list[list[str]] = [[] for _ in prompts]
     ends = end_tokens(model, sampling)
 
@@ -74,7 +100,7 @@ def continue_texts(
             on_text(row, piece)
 
     def on_token(row: int, token: int) -> bool:
-        if token not in ends:
+        if token not in ends or token in streams[row].marks:
             keep(row, streams[row].add(token))
         return streams[row].stopped
 

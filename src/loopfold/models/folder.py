@@ -2,10 +2,9 @@
 
 import errno
 import hashlib
-import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,20 +18,22 @@ from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.files import atomic, make_folder, read_record, write_record, write_text
+from loopfold.files import read_record, write_record, write_text
+from loopfold.folders import exclusive, staged
 from loopfold.kernels.cpu.pages import empty_large
 from loopfold.kernels.int8 import Int8Weight
+from loopfold.launch import launched_rank
 from loopfold.models.base import Model
 from loopfold.models.int8 import int8_names, require_floats
 from loopfold.models.mapped import map_safetensors, release_pages
+from loopfold.models.side_files import LOADED, side_files
 from loopfold.nn.skeleton import skeleton
 from loopfold.nn.surgery import first_change, outline
 from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
 
-log = logging.getLogger(__name__)
-
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder
 
 M = TypeVar("M", bound=Model)
 # How a language model's weights are held.
@@ -42,28 +43,42 @@ Form = Literal["float32", "stored experts", "int8"]
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the model, with its tokenizer if it has one, over any model that is there."""
+    replace_model(model, Path(convert(Path, folder, "folder")))
+
+
+def replace_model(model: nn.Module, folder: Path, kept: Collection[str] = ()) -> None:
+    """Saves under the folder's lock. The earlier model's side files go, except those in `kept`."""
     model = _unwrapped(model)
     require_floats(model, "save")
     _require_as_configured(model)
-    write_model(model, model.state_dict(), Path(convert(Path, folder, "folder")))
+    with exclusive(folder, 0 if launched_rank() is None else RANKS_WAIT):
+        has_model = any((folder / name).exists() for name in (CONFIG, WEIGHTS))
+        with staged(folder, side_files(folder) - set(kept) if has_model else ()) as scratch:
+            write_files(model, model.state_dict(), scratch)
+            for name in () if has_model else LOADED:
+                require(
+                    (scratch / name).exists() or not (folder / name).exists(),
+                    f"{folder} has a {name} of no model, which would be loaded as this one's; "
+                    "move it, or save to another folder",
+                )
 
 
 def write_model(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-    """Of a user's own module, the config is its trunk's."""
-    make_folder(folder)
+    """Writes a new model, or a later state of the folder's own. The caller must hold the lock."""
+    with staged(folder) as scratch:
+        write_files(model, weights, scratch)
+
+
+def write_files(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    """Fills an empty folder. Of a user's own module, the config is its trunk's."""
     kind, config = "trunk", trunk_of(model).config
     if isinstance(model, Model):
         kind, config = model.kind, model.config
-    tokenizer_json = getattr(model, "tokenizer_json", None)
-    if config.vocab_size and tokenizer_json is None and (folder / TOKENIZER).exists():
-        log.warning("%s stays, and will be loaded as this model's tokenizer.", folder / TOKENIZER)
-    # The weights are written first and put in place last, so a full disk changes nothing.
-    with atomic(folder / WEIGHTS, through_links=False) as partial:
-        write_weights(weights, partial)
-        if tokenizer_json is not None:
-            write_text(folder / TOKENIZER, tokenizer_json)
-        write_template(getattr(model, "chat_template", None), folder)
-        write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
+    write_weights(weights, folder / WEIGHTS)
+    if (tokenizer_json := getattr(model, "tokenizer_json", None)) is not None:
+        write_text(folder / TOKENIZER, tokenizer_json)
+    write_template(getattr(model, "chat_template", None), folder)
+    write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
 
 
 def write_weights(weights: dict[str, Tensor], path: Path) -> None:

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.report import charts
+from loopfold.report.base_names import shareable_command
 from loopfold.report.charts import Line
 from loopfold.report.curves import Points, curve, finite, over_seeds
 from loopfold.report.diagram import diagram
@@ -28,7 +29,7 @@ MAX_EXPERT_CHARTS = 12
 _AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}
 _MATCHED_AXES = {"time": "seconds", "steps": "step", "parameters": "tokens", "macs": "macs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
-_NO_PROBE = "Depth, experts and samples are shown of a finished, unsharded run's last step."
+_NO_PROBE = "Depth, experts and samples are shown of a finished, unsharded run's model."
 _BANDS = "A line is the mean of the seeds, and its band reaches from the lowest to the highest."
 
 
@@ -233,16 +234,21 @@ def _experts(run: Run, prefix: str = "") -> Iterator[Node]:
 
 
 def _samples(run: Run) -> Iterator[Node]:
-    if samples := run.probe.get("samples"):
-        yield note("Held-out text in bold, and how the model goes on.")
+    # A probe without this mark quotes the held-out text.
+    if (samples := run.probe.get("samples")) and run.probe.get("neutral_samples"):
+        yield note("A made-up prompt in bold, and how the model goes on.")
         for prompt, continuation in samples:
             yield tag("blockquote", tag("b", prompt), continuation)
 
 
 def _command(command: str) -> Iterator[Node]:
     if command:
-        again = note("With the same --out it resumes; with another it starts afresh.")
-        yield from _section("To reproduce", tag("pre", command, class_="command"), again)
+        again = note(
+            "Absolute paths are cut to their base names. With the same --out it resumes; with "
+            "another it starts afresh."
+        )
+        shown = tag("pre", shareable_command(command), class_="command")
+        yield from _section("To reproduce", shown, again)
 
 
 def _section(title: str, *content: Node) -> list[Node]:

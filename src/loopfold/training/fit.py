@@ -1,6 +1,7 @@
 """`fit`: the one way to train."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -76,6 +77,7 @@ def _train(job: Job, objective: Objective, run: RunFolder, entries: Result) -> P
         run.forget_probe()
         with progress("training", options.quiet) as report:
             at = loop.train(report)
+        at = replace(at, valid=at.best)  # all that follows describes the model that is kept
         if not hardware.shard:  # rank 0 alone could not run a sharded model
             world().on_rank_zero(lambda: _probe(updater, run, at))
     return at

@@ -84,12 +84,14 @@ class Job(ABC):
         return "" if getattr(options, "config", None) else command_line(options)
 
     def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
+        """`objective` holds the best model, and `at.valid` its scores."""
         config = objective.trunk.config
         return {
             "layout": config.layout,
             "width": config.width,
             "parameters": cost(config).parameters,
             "steps": at.step,
+            "best_step": at.valid["step"],
             "tokens": at.tokens,
             "seconds": at.seconds,
             **{name: at.valid[name] for name in self.metrics},

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from loopfold.errors import LoopfoldError, first_line
 from loopfold.files import write_record, writing
+from loopfold.report.base_names import shareable_keys, without_folders
 from loopfold.training.distributed.group import world
 from loopfold.training.options import RunOptions
 from loopfold.training.run_folder import BOARD, RECORD, RunFolder
@@ -40,8 +41,9 @@ def _tensorboard(run: RunFolder, step: int) -> Iterator[Logger]:
         writer = SummaryWriter(run.path / BOARD, purge_step=step + 1, flush_secs=10)
 
     def write(entry: dict[str, float]) -> None:
-        for name in entry.keys() - {"step"}:
-            writer.add_scalar(name, float(entry[name]), entry["step"])
+        for name, value in _shareable(entry).items():
+            if name != "step":
+                writer.add_scalar(name, float(value), entry["step"])
 
     with writer:
         yield write
@@ -59,10 +61,18 @@ def _wandb(run: RunFolder, project: str) -> Iterator[Logger]:
         session = wandb.init(
             project=project,
             id=run.record["wandb"],
-            name=str(run.path),
+            name=run.path.resolve().name,
             dir=run.path,
-            config=run.record["settings"],
+            config=without_folders(run.record["settings"]),
             resume="allow",
+            # By default it also sends the command line, the console, the code and their paths.
+            settings=wandb.Settings(
+                console="off",
+                disable_code=True,
+                disable_git=True,
+                x_disable_meta=True,
+                x_save_requirements=False,
+            ),
         )
     except wandb.Error as error:
         raise LoopfoldError(
@@ -71,4 +81,8 @@ def _wandb(run: RunFolder, project: str) -> Iterator[Logger]:
         ) from None
     session.define_metric("*", step_metric="step")
     with session:
-        yield session.log
+        yield lambda entry: session.log(_shareable(entry))
+
+
+def _shareable(entry: dict[str, float]) -> dict[str, float]:
+    return {name: entry[key] for key, name in shareable_keys(entry).items()}

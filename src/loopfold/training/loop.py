@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +11,10 @@ import torch
 from loopfold.config.recipe import Budget
 from loopfold.data.text.windows import mix
 from loopfold.errors import Diverged, Interrupted, LoopfoldError
-from loopfold.models.folder import write_model
 from loopfold.progress import ReportProgress, clock
+from loopfold.training.best import BestModel
 from loopfold.training.distributed.group import world
-from loopfold.training.distributed.shards import local, whole
+from loopfold.training.distributed.shards import local
 from loopfold.training.loggers import loggers
 from loopfold.training.options import RunOptions
 from loopfold.training.run_folder import RunFolder
@@ -41,7 +40,8 @@ class Position:
     macs: int = 0
     log_size: int = 0
     valid: dict[str, Any] = field(default_factory=dict)  # the latest validation, with its step
-    best: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] = field(default_factory=dict)  # that of the model which the run keeps
+    best_level: dict[str, int] | None = None  # the objective's status at that validation
 
 
 class TrainingLoop:
@@ -51,7 +51,7 @@ class TrainingLoop:
         self, updater: Updater, run: RunFolder, budget: Budget, options: RunOptions
     ) -> None:
         self.updater, self.run, self.budget, self.options = updater, run, budget, options
-        self.at = Position()
+        self.at, self.best = Position(), BestModel(run, updater.objective)
         if state := run.resume(updater.parallel.local_copy):
             try:
                 if "objective" in state:  # not after `remove_checkpoints`
@@ -61,9 +61,10 @@ class TrainingLoop:
                     f"the newest checkpoint in {run.checkpoints.folder} is another run's; remove it"
                 ) from None
             self.at = Position(**state["position"])
-            self._save_model(run.path)  # a kill may have come between the two
+            self.at.best, self.at.best_level = self.best.resume(self.at.best, self.at.best_level)
+            self._keep_if_best()
+            self.best.publish(self.at.best)  # a kill may have come after the checkpoint
             log.info("Resuming from step %d.", self.at.step)
-        run.rewind_log(self.at.log_size)
         self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
         self.passed = budget.progress(self.at.step, self.at.seconds)  # when a save was last due
         self.began = time.monotonic() - self.at.seconds
@@ -73,6 +74,7 @@ class TrainingLoop:
 
     def train(self, report: ReportProgress) -> Position:
         at, unlogged = self.at, []
+        self.run.rewind_log(at.log_size)
         self.updater.objective.train()
         signal = 0
         with (
@@ -103,6 +105,9 @@ class TrainingLoop:
             raise Interrupted(
                 signal, f"Stopped and saved at step {at.step}. The same command resumes."
             )
+        if at.best != at.valid:
+            log.info("The model of step %d scored best, and is kept.", at.best["step"])
+            self.best.restore()
         return at
 
     def _agree(self, signals: list[int]) -> int:
@@ -196,9 +201,18 @@ class TrainingLoop:
         at.valid = {"step": at.step, **metrics}
         self._write(**{f"valid_{name}": value for name, value in metrics.items()})
         log.info("step %d: held-out %s %.4g", at.step, objective.metric.replace("_", " "), value)
-        if value < at.best.get(objective.metric, math.inf):
-            at.best = at.valid
-            self._save_model(self.run.best)
+        self._keep_if_best()
+
+    def _keep_if_best(self) -> None:
+        """Of equal scores the later wins, since that model has trained for longer."""
+        at, objective = self.at, self.updater.objective
+        if at.valid.get("step") != at.step or at.valid == at.best:
+            return
+        level, score = objective.status(), objective.ranking_score
+        has_rival = at.best and (at.best_level or {}) == level
+        if not has_rival or score(at.valid) <= score(at.best):
+            at.best, at.best_level = at.valid, level
+            self.best.keep(at.best, level)
 
     def _save(self) -> None:
         at = self.at
@@ -209,17 +223,8 @@ class TrainingLoop:
         at.log_size = world().on_rank_zero(self.run.log_size)
         # The checkpoint goes first: a model with none behind it could not be resumed.
         self.run.checkpoints.save(at.step, {"position": asdict(at), **self.updater.state_dict()})
-        self._save_model(self.run.path)
+        self.best.publish(at.best)
         self.saved_step, self.saved_seconds = at.step, at.seconds
-
-    def _save_model(self, folder: Path) -> None:
-        """Shards are gathered one tensor at a time, and only rank 0 keeps them."""
-        model, weights = self.updater.objective.model, {}
-        for name, weight in model.state_dict().items():
-            gathered = whole(weight)
-            if world().is_rank_zero:
-                weights[name] = gathered.cpu()
-        world().on_rank_zero(lambda: write_model(model, weights, folder))
 
     def _diverged(self, step: int) -> Diverged:
         kept = f"; the checkpoint of step {self.saved_step} is kept" if self.saved_step else ""

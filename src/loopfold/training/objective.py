@@ -90,11 +90,18 @@ class Objective(nn.Module, ABC):
         """Called before each step, with the share of the budget spent, to advance a curriculum."""
 
     def status(self) -> dict[str, int]:
-        """Where a curriculum stands, for the progress bar and the log."""
+        """Where a curriculum stands, for the progress bar and the log.
+
+        A model from another level is never kept as the best, since its scores may not compare.
+        """
         return {}
 
+    def ranking_score(self, scores: dict[str, float]) -> float:
+        """Returns the number by which the best validation is chosen. Lower is better."""
+        return scores[self.metric]
+
     def samples(self) -> list[tuple[str, str]]:
-        """For the report: held-out inputs, each with what the model makes of it."""
+        """Returns made-up inputs, each with the model's output. A report shows them to anyone."""
         return []
 
     def figures(self, end: float) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from loopfold.config.records import Seed, override
 from loopfold.errors import require
 from loopfold.models.folder import WEIGHTS, read_safetensors
 from loopfold.models.int8 import require_floats
+from loopfold.training.best import BestModel
 from loopfold.training.job import Job
 from loopfold.training.loop import Position
 from loopfold.training.objective import Objective
@@ -56,14 +57,19 @@ class OwnJob(Job):
         """Leaves the objective trained and in eval mode, also if the run had finished before."""
         if not self.has_trained:
             run = RunFolder(self.options.out)
-            state = run.checkpoints.load(lambda tensor: tensor)
-            module = self.own if state else self.own.model
-            weights = state["objective"] if state else read_safetensors(run.path / WEIGHTS)
+            weights = read_safetensors(run.path / WEIGHTS)
             require(
-                _shapes(weights) == _shapes(module.state_dict()),
+                _shapes(weights) == _shapes(self.own.model.state_dict()),
                 f"{run.path} holds the weights of another module; use another out",
             )
-            module.to(self.hardware.device).load_state_dict(weights)
+            self.own.to(self.hardware.device)
+            if state := run.checkpoints.load(lambda tensor: tensor):
+                require(
+                    _shapes(state["objective"]) == _shapes(self.own.state_dict()),
+                    f"{run.path} holds the weights of another module; use another out",
+                )
+                self.own.load_state_dict(state["objective"])
+            BestModel(run, self.own).restore()
         self.own.eval()
 
     def _parameters(self) -> int:

@@ -23,7 +23,7 @@ MAX_ROUTED_VISITS = 96
 
 
 def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict[str, Any]:
-    """`score` is the last validation's. No further loop count is begun after `seconds`."""
+    """`score` is the model's own. No further loop count is begun after `seconds`."""
     visits = _Visits(objective.trunk.config)
     # Only the first forward call is traced, and the states of its passes are not kept.
     trace = Trace(visits, Discarded())
@@ -37,6 +37,7 @@ def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict
         "state_norms": visits.norms,
         "expert_use": visits.use,
         "samples": objective.samples(),
+        "neutral_samples": True,
         **objective.figures(end),
     }
 

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 from loopfold.errors import require
 from loopfold.files import read_record, write_text
 from loopfold.models.folder import CONFIG, read_config
+from loopfold.report.base_names import base_name, shareable_keys
 from loopfold.report.html import as_html
 from loopfold.report.page import Run, ladder_page, run_page, study_page
 from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, RunFolder
@@ -53,13 +54,24 @@ def _run(folder: Path, record: dict[str, Any]) -> Run:
     plain = read_record(saved) if saved.exists() else record["settings"]["model"]
     plain.pop("model", None)  # its kind
     probed = record.get("result") and (folder / PROBE).exists()
+    log = list(_log(folder / METRICS))
+    names = shareable_keys(key for entry in log for key in entry)
     return Run(
         read_config(plain, saved),
-        list(_log(folder / METRICS)),
-        record.get("result") or {},
+        [{names[key]: value for key, value in entry.items()} for entry in log],
+        _shareable(record.get("result") or {}),
         read_record(folder / PROBE) if probed else {},
         record.get("command", ""),
     )
+
+
+def _shareable(result: dict[str, Any]) -> dict[str, Any]:
+    """A summary may name the run's folder, which is where its plot is."""
+    if "summary" not in result or "plot" not in result:
+        return result
+    folder = result["plot"].removesuffix(base_name(result["plot"]))[:-1]
+    summary = result["summary"].replace(folder, base_name(folder)) if folder else result["summary"]
+    return result | {"summary": summary}
 
 
 def _log(path: Path) -> Iterator[dict[str, float]]:

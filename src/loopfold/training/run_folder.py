@@ -4,24 +4,24 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
-
-from filelock import BaseFileLock, FileLock, Timeout
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import convert, differences, to_plain
 from loopfold.errors import LoopfoldError, require
-from loopfold.files import make_folder, read_record, remove_partials, write_record, writing
+from loopfold.files import read_record, remove_partials, write_record, writing
+from loopfold.folders import LOCK, exclusive, settle
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS
+from loopfold.models.side_files import LOADED
 from loopfold.training.checkpoints import Checkpoints, LocalCopy
 from loopfold.training.distributed.group import world
 
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study.json"
-LADDER, LOCK = "ladder.json", ".lock"
+LADDER = "ladder.json"
 SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 
 _RECORDS = {"model": ModelConfig, "recipe": Recipe}
@@ -40,18 +40,11 @@ _SHAPE = {
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, so none is ever stale."""
-    lock, is_new = FileLock(folder / LOCK, timeout=0), not folder.exists()
-    world().on_rank_zero(lambda: _acquire(lock, folder))
-    try:
+    """Rank 0 holds the folder's lock for all ranks."""
+    with ExitStack() as stack:
+        world().on_rank_zero(lambda: stack.enter_context(exclusive(folder)))
         require_seen(folder / LOCK)
         yield
-    finally:
-        lock.release()
-        with suppress(OSError):  # a refusal leaves no empty folder behind
-            if is_new and {path.name for path in folder.iterdir()} <= {LOCK}:
-                (folder / LOCK).unlink(missing_ok=True)
-                folder.rmdir()
 
 
 def require_seen(path: Path) -> None:
@@ -69,21 +62,12 @@ def require_seen(path: Path) -> None:
     world().on_every_rank(wait)
 
 
-def _acquire(lock: BaseFileLock, folder: Path) -> None:
-    make_folder(folder)
-    with writing(folder):
-        try:
-            lock.acquire()
-        except Timeout:
-            raise LoopfoldError(
-                f"{folder} is in use by another loopfold process; wait for it, or use another --out"
-            ) from None
-
-
 def require_no_model(folder: Path) -> None:
-    for name in (CONFIG, WEIGHTS, TOKENIZER, METRICS, CHECKPOINTS, REPORT, STUDY, LADDER):
+    settle(folder)
+    for name in (CONFIG, WEIGHTS, *LOADED, METRICS, CHECKPOINTS, REPORT, STUDY, LADDER):
+        path = folder / name
         require(
-            not (folder / name).exists(),
+            not path.exists() or (name == METRICS and not path.stat().st_size),
             f"{folder} already has a {name}, which would be overwritten; use another --out",
         )
 
@@ -164,7 +148,7 @@ class RunFolder:
 
     def _remove_partials(self) -> None:
         for folder in (self.path, self.best):
-            remove_partials(folder, CONFIG, WEIGHTS, TOKENIZER, RECORD, PROBE)
+            remove_partials(folder, CONFIG, WEIGHTS, TOKENIZER, RECORD, PROBE, REPORT)
 
     def log(self, entry: dict[str, Any]) -> None:
         if world().is_rank_zero:

@@ -1,6 +1,5 @@
 """What the commands that train a new model on text share: the token store, and sizes to suit it."""
 
-import logging
 from abc import abstractmethod
 from contextlib import nullcontext
 from dataclasses import replace
@@ -28,8 +27,6 @@ from loopfold.training.objective import Objective
 from loopfold.training.options import TextRunOptions
 from loopfold.training.run_folder import RECORD, RunFolder
 from loopfold.training.sources import Sources
-
-log = logging.getLogger(__name__)
 
 
 class TextJob(Job):
@@ -148,14 +145,7 @@ class TextJob(Job):
         return f"Training {self.model_name} on {self.mixture.train_tokens:,} tokens, {step}"
 
     def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
-        metric, epochs = self.metrics[0], at.tokens / self.mixture.train_tokens
-        if at.best[metric] < 0.98 * at.valid[metric] and epochs > 1:
-            log.warning(
-                f"The held-out score was better at step {at.best['step']}, and that model is in "
-                f"{run.best}. The run read its text {epochs:.0f} times; more text or a shorter "
-                "budget would help."
-            )
-        return super().result(run, objective, at) | by_source(at.valid, metric)
+        return super().result(run, objective, at) | by_source(at.valid, self.metrics[0])
 
     def _recipe(self) -> Recipe:
         """A flag overrides the stored recipe, and that overrides the preset's or the device's."""

@@ -153,9 +153,9 @@ def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("last", "kept"), [((0.5, 5.0), "last"), ((2.0, 3.0), "last"), ((2.0, 5.0), "best")]
+    ("last", "kept"), [((0.5, 5.0), "best"), ((2.0, 3.0), "last"), ((2.0, 5.0), "best")]
 )
-def test_an_earlier_model_is_kept_only_if_the_last_is_worse_than_no_recovery(
+def test_the_model_with_the_lowest_loss_of_logits_and_states_is_kept(
     last, kept, source, texts, tmp_path
 ):
     losses, weights, out = iter([(1.0, 5.0), (0.1, 5.0), last]), [], tmp_path / "out"

@@ -136,6 +136,26 @@ def test_a_special_token_stops_a_generation_and_an_unknown_argument_is_refused(a
         ours.generate_until(requests("generate_until", ("The", {"num_beams": 2})))
 
 
+def test_a_token_that_spans_context_and_continuation_is_scored(adapters):
+    ours = adapters[0]
+    word = next(w for w in ("the", "cap", "er", "le") if len(ours.tok_encode(f" {w}", False)) == 1)
+    pairs = [(f"The {word[:-1]}", word[-1]), ("The", f" {word}")]
+    (inside, _), (whole, _) = ours.loglikelihood(requests("loglikelihood", *pairs))
+    assert inside == pytest.approx(whole) and inside < -0.1
+
+
+@pytest.mark.parametrize("last", ["<s>", "<|endoftext|>"])
+def test_a_stop_string_may_hold_a_special_token(last, adapters, monkeypatch):
+    ours = adapters[0]
+
+    def scripted(model, prompts, sampling, depth, on_token, *_, **__):
+        any(on_token(0, token) for token in ours.tok_encode(f"A. B<s> C.{last}", False))
+
+    monkeypatch.setattr("loopfold.language.streaming.continue_rows", scripted)
+    for stop, text in (f".{last}", "A. B C"), ("<s> C", "A. B"), (f"!{last}", "A. B C."):
+        assert ours.generate_until(requests("generate_until", ("The", {"until": [stop]}))) == [text]
+
+
 def test_eval_gives_a_row_for_each_task(trained, folder):
     result = loopfold.evaluate(
         trained, data=folder, tasks=["BLiMP,arc-easy"], limit=3, loops="auto"

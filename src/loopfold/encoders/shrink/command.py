@@ -41,7 +41,7 @@ from loopfold.errors import require, require_extra
 from loopfold.interop.onnx import MODULES
 from loopfold.interop.opening import as_kind, open_model
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import WEIGHTS, digest, read_model, save
+from loopfold.models.folder import WEIGHTS, digest, read_model, write_model
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job
@@ -163,7 +163,7 @@ class _ShrinkJob(Job):
         student, kept = (self._untrained(), {}) if objective is None else self._recovered(run, at)
         if kept is not at.valid:
             run.forget_probe()
-        world().on_rank_zero(lambda: save(student, run.path))
+        world().on_rank_zero(lambda: write_model(student, student.state_dict(), run.path))
         given = {"steps": self.options.steps or 0, "seconds": 60 * self.minutes}
         spent = {"steps": at.step, "seconds": self.seconds + at.seconds, "budget": given}
         if objective is not None:
@@ -174,13 +174,10 @@ class _ShrinkJob(Job):
         run.remove_checkpoints()
 
     def _recovered(self, run: RunFolder, at: Position) -> tuple[Encoder, Result]:
-        """The last model if it beats the untrained one, or else the best that does, and its scores.
-
-        The rate decays to the end, and so few rows validate that an earlier best is mostly luck.
-        """
-        for scores, path in ((at.valid, run.path), (at.best, run.best)):
-            if whole_loss(scores) < self.untrained_loss:
-                return as_kind(read_model(path), Encoder, path).to(self.hardware.device), scores
+        """The best model and its scores, unless the untrained one is better still."""
+        if whole_loss(at.valid) < self.untrained_loss:
+            best = as_kind(read_model(run.path), Encoder, run.path)
+            return best.to(self.hardware.device), at.valid
         log.warning("Recovery brought no gain, so the untrained layout is kept.")
         return self._untrained(), {}
 
@@ -191,7 +188,6 @@ class _ShrinkJob(Job):
             require((run.path / WEIGHTS).exists(), f"{run.path} has no {WEIGHTS}; use a new --out")
             # If recovery brought no gain, the saved model has mean pools, which have no weights.
             student.load_state_dict(student.state_dict() | read_model(run.path).state_dict())
-            world().on_rank_zero(lambda: None if run.best.exists() else save(student, run.best))
 
     def _untrained(self) -> Encoder:
         return relaid(self.teacher, self.plan, self.tokenizer.limit)

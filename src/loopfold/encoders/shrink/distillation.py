@@ -120,6 +120,9 @@ class Distillation(Objective):
     def validate(self, micro_batch: int) -> dict[str, float]:
         return self.score(self.model)
 
+    def ranking_score(self, scores: dict[str, float]) -> float:
+        return whole_loss(scores)
+
     @torch.no_grad()
     def score(self, model: Encoder) -> dict[str, float]:
         targets = self.teacher.read(range(-len(self.valid), 0), self.valid)

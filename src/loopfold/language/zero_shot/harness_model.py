@@ -8,7 +8,7 @@ from loopfold.config.schedule import LoopsOrAuto, depth_of
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.interop.settings import GENERATION
-from loopfold.language.streaming import continue_texts
+from loopfold.language.streaming import continue_texts, special_tokens_in
 from loopfold.language.zero_shot.likelihoods import Pair, log_likelihoods
 from loopfold.models.language import LanguageModel
 from loopfold.progress import progress
@@ -65,6 +65,17 @@ class HarnessLM(TemplateLM):
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
         return super().loglikelihood(requests, disable_tqdm=True)
 
+    def _encode_pair(self, context: str, continuation: str) -> Pair:
+        """A token that spans both texts is scored with the continuation.
+
+        The harness would count it as context, and leave "d" after "like" no token to score.
+        """
+        # Spaces at the end of the context belong to the continuation, as in the harness.
+        alone, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
+        pairs = enumerate(zip(alone, whole, strict=False))
+        shared = next((at for at, (a, b) in pairs if a != b), min(len(alone), len(whole)))
+        return whole[:shared], whole[shared:]
+
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         scores = self._score([(ids or [self.prefix_token_id], more) for _, ids, more in requests])
         for (texts, *_rest), score in zip(requests, scores, strict=True):
@@ -91,13 +102,16 @@ class HarnessLM(TemplateLM):
         texts: dict[int, str] = {}
         with progress("generating", self.quiet) as report:
             for (sampling, stops), numbers in alike.items():
+                special = special_tokens_in(stops, self._text)
                 for first in range(0, len(numbers), BATCH_SIZE):
                     some = numbers[first : first + BATCH_SIZE]
                     room = self.model.config.context - sampling.max_new_tokens
                     # The harness refuses so many new tokens. Here the context slides instead.
                     batch = [prompts[number][-max(0, room) :] for number in some]
                     decode = self._text.decode
-                    made = continue_texts(self.model, decode, batch, sampling, self._depth, stops)
+                    made = continue_texts(
+                        self.model, decode, batch, sampling, self._depth, stops, special=special
+                    )
                     texts.update(zip(some, made, strict=True))
                     report(len(texts) / len(requests), "")
         for number, request in enumerate(requests):

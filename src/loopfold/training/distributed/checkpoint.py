@@ -47,15 +47,21 @@ def write(
 
 
 def is_whole(folder: Path, outline: dict[str, Any]) -> bool:
-    return _checksums(folder, list(outline["files"])) == outline["files"]
+    """Checksums catch damage. An index that is more than data counts as damage too."""
+    from loopfold.training.distributed.index import is_readable
+
+    has_its_files = _checksums(folder, list(outline["files"])) == outline["files"]
+    return has_its_files and world().on_rank_zero(partial(is_readable, folder))
 
 
 def fill(folder: Path, state: dict[str, Any]) -> None:
     """Reads into the tensors of `state`, or into this process's parts of them."""
     import torch.distributed.checkpoint as dcp
 
+    from loopfold.training.distributed.index import DataReader
+
     with _own_errors(), warnings.catch_warnings(action="ignore"):  # that it runs in one process
-        dcp.load(_numbered(state), checkpoint_id=folder, no_dist=True)
+        dcp.load(_numbered(state), storage_reader=DataReader(folder), no_dist=True)
 
 
 def _numbered(state: dict[str, Any]) -> dict[str, Tensor]:
