@@ -14,7 +14,8 @@ from loopfold.interop.loading import load
 from loopfold.interop.opening import as_kind, tokenizer_json_of
 from loopfold.interop.tokenizer_edits import for_serving
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import TOKENIZER
+from loopfold.models.folder import TOKENIZER, replace_model
+from loopfold.models.side_files import SENTENCE_SETTINGS
 
 
 class SentenceModule(InputModule):

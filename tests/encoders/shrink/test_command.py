@@ -171,6 +171,7 @@ def test_the_model_with_the_lowest_loss_of_logits_and_states_is_kept(
         )
     wanted = weights[{"best": 1, "last": 2}[kept]]
     torch.testing.assert_close(loopfold.load(out).state_dict(), wanted, rtol=0, atol=0)
+    assert str(tmp_path) not in (out / "report.html").read_text("utf-8")
 
 
 def test_an_interrupted_run_resumes_to_the_same_bits(source, texts, tmp_path, fail_at_step):
