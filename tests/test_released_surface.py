@@ -16,6 +16,7 @@ from tests.support import FIXTURES
 
 RELEASED = FIXTURES / "format-1" / "released.json"
 NEW_DEFAULTS = {"compile": "None"}  # still off on a CPU, and by the budget on a GPU
+NOW_THE_MODELS = {"generate": "max_new_tokens temperature top_p", "LanguageModel.generate": "top_p"}
 NOW_OPTIONAL = [("train_lm", "data"), ("generate", "prompt")]  # to convert, and to converse
 
 
@@ -61,6 +62,7 @@ def test_functions_methods_and_configs_take_what_they_took(name, then):
     assert now["positional"][: len(then["positional"])] == then["positional"]
     expected = {key: NEW_DEFAULTS.get(key, value) for key, value in then["defaults"].items()}
     expected |= {key: "()" for function, key in NOW_OPTIONAL if function == name}
+    expected |= dict.fromkeys(NOW_THE_MODELS.get(name, "").split(), "None")
     assert {key: now["defaults"].get(key) for key in expected} == expected
     added = now["defaults"].keys() - then["defaults"].keys()
     assert [key for key in added if now["defaults"][key] == "required"] == []

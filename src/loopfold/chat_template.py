@@ -1,19 +1,18 @@
 """Chat templates: where a folder keeps one, and the text that it makes of a conversation."""
 
-import functools
 import json
-import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_json, write_text, writing
 
 OURS, JINJA = "chat_template.json", "chat_template.jinja"
 SETTINGS, ROLES = "tokenizer_config.json", "special_tokens_map.json"
-FILES = [OURS, JINJA, SETTINGS, ROLES]
+FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
+FILES = [OURS, JINJA, FOR_TOOLS, SETTINGS, ROLES]
 
 # For a model that has none of its own.
 PLAIN = (
@@ -21,7 +20,8 @@ PLAIN = (
     "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_MORE_TOKENS = "additional_special_tokens"
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 Message = Mapping[str, Any]  # with a role and a content
 
@@ -30,24 +30,38 @@ class ChatTemplate(NamedTuple):
     source: str
     bos_token: str = ""
     eos_token: str = ""
+    tool_source: str = ""  # a template that takes its place in conversations with tools
+    other_tokens: tuple[tuple[str, Any], ...] = ()  # such as ("pad_token", "<pad>")
 
-    def render(self, messages: Sequence[Message], awaits_answer: bool) -> str:
+    @property
+    def tokens(self) -> dict[str, Any]:
+        """The special tokens that it may name."""
+        named = ("bos_token", self.bos_token), ("eos_token", self.eos_token), *self.other_tokens
+        return {name: value for name, value in named if value}
+
+    def source_for(self, variables: Mapping[str, Any]) -> str:
+        return self.tool_source if self.tool_source and variables.get("tools") else self.source
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        awaits_answer: bool,
+        variables: Mapping[str, Any] = _NOTHING,
+    ) -> str:
+        from loopfold import template_sandbox  # Jinja is slow to import
+
+        given = {"bos_token": "", "eos_token": "", **self.tokens, "tools": None, "documents": None}
+        given |= {**variables, "messages": messages, "add_generation_prompt": awaits_answer}
         try:
-            return _compiled(self.source).render(
-                messages=messages,
-                add_generation_prompt=awaits_answer,
-                bos_token=self.bos_token,
-                eos_token=self.eos_token,
-                tools=None,
-                documents=None,
-            )
+            return template_sandbox.render(self.source_for(variables), given)
         except Exception as error:  # a template may raise anything
             raise LoopfoldError(f"the model's chat template failed: {first_line(error)}") from None
 
-    def as_settings(self) -> dict[str, str]:
+    def as_settings(self) -> dict[str, Any]:
         """As a tokenizer_config.json has it."""
-        names = "chat_template", "bos_token", "eos_token"
-        return {name: value for name, value in zip(names, self, strict=True) if value}
+        sources = {"default": self.source, "tool_use": self.tool_source}
+        named = [{"name": name, "template": source} for name, source in sources.items()]
+        return {"chat_template": named if self.tool_source else self.source, **self.tokens}
 
 
 def read_template(folder: Path) -> ChatTemplate | None:
@@ -57,18 +71,29 @@ def read_template(folder: Path) -> ChatTemplate | None:
         found = read_json(path) if path.is_file() else {}
         require(isinstance(found, dict), f"{path} holds no settings; restore it")
         settings |= {name: value for name, value in found.items() if value is not None}
-    source = settings.get("chat_template")
-    if (folder / JINJA).is_file() and not (folder / OURS).is_file():
-        source = (folder / JINJA).read_text("utf-8-sig", errors="replace")
-    if isinstance(source, list):  # several, by name
-        named = (one for one in source if isinstance(one, dict) and one.get("name") == "default")
-        source = next(named, {}).get("template")
+    given = settings.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    sources = {str(one.get("name")): one.get("template") for one in listed if isinstance(one, dict)}
+    for name, path in ("default", folder / JINJA), ("tool_use", folder / FOR_TOOLS):
+        if path.is_file() and not (folder / OURS).is_file():
+            sources[name] = path.read_text("utf-8-sig", errors="replace")
+    source, for_tools = sources.get("default"), sources.get("tool_use")
     if not (source and isinstance(source, str)):
         return None
-    tokens = (settings.get(name, "") for name in ("bos_token", "eos_token"))
-    return ChatTemplate(
-        source, *(str(t.get("content", "") if isinstance(t, dict) else t) for t in tokens)
-    )
+    tokens = _special_tokens(settings)
+    bos, eos = tokens.pop("bos_token", ""), tokens.pop("eos_token", "")
+    return ChatTemplate(source, bos, eos, str(for_tools or ""), tuple(sorted(tokens.items())))
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    def spelling(token: Any) -> Any:
+        return token.get("content") if isinstance(token, dict) else token
+
+    extra, more = settings.get("extra_special_tokens"), settings.get(_MORE_TOKENS)
+    named = {name: value for name, value in settings.items() if name.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    tokens: dict[str, Any] = {n: s for n, v in named.items() if isinstance(s := spelling(v), str)}
+    return tokens | ({_MORE_TOKENS: [*map(spelling, more)]} if isinstance(more, list) else {})
 
 
 def write_template(template: ChatTemplate | None, folder: Path) -> None:
@@ -78,22 +103,3 @@ def write_template(template: ChatTemplate | None, folder: Path) -> None:
     else:
         with writing(folder):
             (folder / OURS).unlink(missing_ok=True)
-
-
-@functools.lru_cache(8)
-def _compiled(source: str) -> Any:
-    """In Jinja's sandbox, with the settings and helpers that templates are written for."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    # transformers' tag for answers changes no text.
-    source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
-    return environment.from_string(source)

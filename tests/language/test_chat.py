@@ -1,60 +1,33 @@
 import io
-import json
-from itertools import compress
 from unittest import mock
 
 import pandas
 import pytest
 import tokenizers
+import torch
 import transformers
 
 import loopfold
 from loopfold import LoopfoldError
+from loopfold.chat_template import ChatTemplate
 from loopfold.cli.main import main
+from loopfold.config.sampling import Sampling
 from loopfold.data.text.store import open_store
-from loopfold.data.text.windows import inputs_of, windows_to_learn
 from loopfold.language import generate
+from loopfold.nn.decoding.generation import continue_rows
+from tests.language.chats import TEMPLATE, learnt_texts, make_instruct, turns
 from tests.support import write_jsonl
 
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}\n<turn>{{ m.role }}\n"
-    "{% generation %}{{ m.content | trim }}{% endgeneration %}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
-)
 SMALL = {"layout": "1", "width": 32, "context": 32, "batch_size": 8, "vocab_size": 300}
-
-
-def turns(*contents):
-    return [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]
 
 
 @pytest.fixture
 def instruct(trained, tmp_path):
-    """A model whose tokenizer files are as transformers has them."""
-    backend = tokenizers.Tokenizer.from_file(str(trained / "tokenizer.json"))
-    backend.add_special_tokens(["<turn>", "<over>"])
-    model = loopfold.LanguageModel(
-        loopfold.ModelConfig(layout="1", width=16, vocab_size=302, context=99)
-    )
-    model.tokenizer_json = backend.to_str()
-    loopfold.save(model, folder := tmp_path / "instruct")
-    tokens = {"bos_token": "<|endoftext|>", "eos_token": {"content": "<over>"}}
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
+    return make_instruct(trained, tmp_path / "instruct")
 
 
-def learnt_texts(folder, context):
-    store = open_store(folder)
-    decode = tokenizers.Tokenizer.from_str(store.tokenizer.to_json()).decode
-    rows = next(windows_to_learn(store.valid, context).in_order(999))
-    texts = (compress(row[1:].tolist(), row[1:] >= 0) for row in rows)
-    return [decode(list(text), skip_special_tokens=False) for text in texts], rows
-
-
-@pytest.mark.parametrize("context", [5, 200])
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
-def test_only_the_answers_and_their_ends_are_learnt(suffix, context, instruct, book, tmp_path):
+def test_only_the_answers_and_their_ends_are_learnt(suffix, instruct, book, tmp_path):
     records = [
         {"messages": turns("a <over> b", " a ", "assistant", "Zoë")},
         {"messages": turns("?", "x")},
@@ -62,10 +35,9 @@ def test_only_the_answers_and_their_ends_are_learnt(suffix, context, instruct, b
     data = tmp_path / f"chats.{suffix}"
     write_jsonl(data, records) if suffix == "jsonl" else pandas.DataFrame(records).to_parquet(data)
     loopfold.prepare(data=book, valid=data, tokenizer=str(instruct), out=tmp_path / "tokens")
-    texts, rows = learnt_texts(tmp_path / "tokens", context)
-    assert "".join(texts) == "a<over>Zoë<over>x<over>" or context == 5
-    assert sum(text.count("<over>") for text in texts) == 3 and all(texts)
-    assert context == 5 or (inputs_of(rows) == 301).sum() == 6  # the user's <over> stays text
+    found = learnt_texts(tmp_path / "tokens")
+    assert [answers for _, answers in found] == ["a<over>Zoë<over>", "x<over>"]
+    assert found[0][0].count("<over>") == 4  # the user's <over> stays text
 
 
 def test_a_pair_needs_no_template_and_conversations_are_held_out_whole(tmp_path):
@@ -73,9 +45,9 @@ def test_a_pair_needs_no_template_and_conversations_are_held_out_whole(tmp_path)
     loopfold.prepare(
         data=write_jsonl(tmp_path / "a.jsonl", records), tokenizer="bytes", out=tmp_path / "tokens"
     )
-    texts, rows = learnt_texts(tmp_path / "tokens", 20)
-    assert (
-        texts[-1] == "200<|endoftext|>" and bytes(inputs_of(rows[0])[3:10].tolist()) == b" + 1 = "
+    assert learnt_texts(tmp_path / "tokens")[-1] == (
+        "199 + 1 = 200<|endoftext|>",
+        "200<|endoftext|>",
     )
     assert open_store(tmp_path / "tokens").valid.bytes_per_token == 1
     assert not (tmp_path / "tokens/chat_template.json").exists()
@@ -113,6 +85,50 @@ def test_the_template_survives_and_gives_the_prompt_of_transformers(form, instru
     with mock.patch.object(generate, "continue_texts", return_value=[""]) as called:
         loopfold.generate(tmp_path / "exported", "Why?", chat=True, system="Be brief.")
     assert called.call_args.args[2] == [expected] and 301 in called.call_args.args[3].stop_tokens
+
+
+def test_a_long_conversation_loses_its_oldest_turns_and_keeps_its_system_message(
+    instruct, monkeypatch
+):
+    monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"ask {n}\n" for n in range(9))))
+    with mock.patch.object(generate, "continue_texts", return_value=["so"]) as called:
+        loopfold.generate(instruct, chat=True, system="Be brief.")
+    (ids,) = called.call_args.args[2]
+    text = tokenizers.Tokenizer.from_file(str(instruct / "tokenizer.json")).decode(ids)
+    assert text.startswith("system\nBe brief.\nuser\nask ") and len(ids) <= 99 - 99 // 4
+    assert "ask 8" in text and "ask 0" not in text
+    with pytest.raises(LoopfoldError, match="the model reads only 99; shorten"):
+        loopfold.generate(instruct, "why " * 99, chat=True, system="Be brief.")
+
+
+def test_an_answer_that_fills_the_context_still_reads_its_prompt():
+    model = loopfold.LanguageModel(
+        loopfold.ModelConfig(layout="1", width=16, vocab_size=50, context=12, init="gpt2")
+    )
+    prompt, greedy = [1, 2, 3, 4], Sampling(max_new_tokens=12, temperature=0)
+    (new,) = continue_rows(model, [prompt], greedy, keeps_prompt=True)
+    again = model.generate(torch.tensor([prompt + new[5:9]]), 3)
+    assert new[9:] == again[0, -3:].tolist()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{{ 'a' * 10**10 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a' | center(10**10) }}",
+        "{{ '%9999999999s' % 'a' }}",
+        "{{ ('a' * 10**6) | replace('a', 'b' * 10**6) }}",
+        "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% for _ in range(99999) %}{{ 'a' * 10**6 }}{% endfor %}",
+    ],
+)
+def test_a_template_is_refused_past_its_limits(source, monkeypatch):
+    monkeypatch.setattr("loopfold.template_sandbox.MAX_SECONDS", 0.1)
+    with pytest.raises(LoopfoldError, match=r"template failed: it (ran for over|would build)"):
+        ChatTemplate(source).render(turns("a"), True)
 
 
 def test_chat_needs_a_template_and_that_runs_in_a_sandbox(trained, instruct):

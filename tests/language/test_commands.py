@@ -25,12 +25,12 @@ def test_what_is_streamed_is_the_result_and_ends_before_a_stop_string(trained, c
 def test_eval_runs_no_padding_after_the_text(trained, tmp_path):
     (path := tmp_path / "short.txt").write_text("The captain.")
 
-    def count_inputs(model, batches, *_):
-        return 1.0, next(batches).shape[1] - 1
-
-    with mock.patch("loopfold.language.evaluate.score", count_inputs):
-        run = loopfold.evaluate(trained, data=path)["tokens"]
-    assert run == loopfold.evaluate(trained, data=path)["tokens"]
+    hidden = loopfold.LanguageModel.hidden
+    with mock.patch.object(
+        loopfold.LanguageModel, "hidden", autospec=True, side_effect=hidden
+    ) as run:
+        tokens = loopfold.evaluate(trained, data=path)["tokens"]
+    assert run.call_args.args[1].shape == (1, tokens)
 
 
 def test_a_closed_pipe_ends_generation_quietly(trained):

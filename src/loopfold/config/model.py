@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
+from loopfold.config.generation import Generation
 from loopfold.config.kind import kind_named
 from loopfold.config.layout import StageShape, parse_layout
 from loopfold.config.problems import Problems
@@ -61,6 +62,7 @@ class ModelConfig(Record):
     prefix_token: int | None = None  # stands for an empty context, if the start token does not
     end_token: int | None = None
     stop_tokens: tuple[int, ...] = ()  # others that end a generation
+    generation: Generation | None = None
     separate_documents: bool = False  # in training and scoring, no token reads past an end token
 
     def check(self) -> None:

@@ -1,20 +1,52 @@
 """How text is drawn from a language model."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Any, Self
 
+from loopfold.config.generation import Generation, NewTokens
 from loopfold.config.options import Options, option
-from loopfold.config.records import Between, Count, Seed, Weight
-from loopfold.errors import require
+from loopfold.config.records import Count, Seed, Weight, to_plain
 
 
-class Sampling(Options):
-    max_new_tokens: Annotated[int, Between(0, 10**7)] = option("The most tokens to add.", 200)
-    temperature: Weight = option("0 always takes the likeliest token.", 0.8)
-    top_k: Count | None = option("Draw from this many of the likeliest tokens only.")
-    top_p: float = option("Draw from the fewest tokens that hold this much probability.", 1.0)
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Generation):
+    max_new_tokens: NewTokens = 200
+    temperature: Weight = 0.8
+    top_p: float = 1.0
+    repetition_penalty: Weight = 1.0
+    stop_tokens: tuple[int, ...] = ()
+    seed: Seed | None = None
+    drafts: bool = True
+
+    @classmethod
+    def of(cls, own: Generation | None, **given: Any) -> Self:
+        """What is given goes before the model's own settings."""
+        settings = [*to_plain(own or Generation()).items(), *given.items()]
+        return cls(**{name: value for name, value in settings if value is not None})
+
+
+def _own(otherwise: object) -> str:
+    return f"the model's, or {otherwise}"
+
+
+class SamplingOptions(Options):
+    max_new_tokens: NewTokens | None = option("The most tokens to add.", unset=_own(200))
+    temperature: Weight | None = option("0 always takes the likeliest token.", unset=_own(0.8))
+    top_k: Count | None = option(
+        "Draw from this many of the likeliest tokens only.", unset=_own("all")
+    )
+    top_p: float | None = option(
+        "Draw from the fewest tokens that hold this much probability.", unset=_own(1)
+    )
+    repetition_penalty: Weight | None = option(
+        "Above 1, it makes the tokens so far less likely.", unset=_own(1)
+    )
     stop_tokens: tuple[int, ...] = option("Ids that end a text, besides the model's own.", ())
     seed: Seed | None = option("Makes the draw repeatable.", unset="random")
     drafts: bool = option("Check several guessed tokens at once. The text is the same.", True)
 
     def check(self) -> None:
-        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}")
+        self.sampling(None)
+
+    def sampling(self, own: Generation | None) -> Sampling:
+        return Sampling.of(own, **{name: getattr(self, name) for name in vars(Sampling())})

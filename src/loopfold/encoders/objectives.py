@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import Loops
+from loopfold.data.text.hold_out import MAX_HELD_OUT
 from loopfold.data.text.mixture import MixedWindows, Mixture
-from loopfold.data.text.store import MAX_HELD_OUT, Split
+from loopfold.data.text.store import Split
 from loopfold.data.text.windows import Windows, mix
 from loopfold.encoders.config import generator_of
 from loopfold.encoders.masking import Masked, Masker
@@ -54,7 +55,11 @@ class MaskedTokens(Objective):
         super().__init__(model, batch_size, seed)
         self.masker, self.hides_masks = masker, hides_masks  # hidden from attention, as keys
         size = model.config.context - 3  # a window has size + 1 tokens, and CLS and SEP are added
-        self.mixture, self.size, self.train_windows = mixture, size, MixedWindows(mixture, size)
+        self.mixture, self.size, self.train_windows = (
+            mixture,
+            size,
+            MixedWindows(mixture, size, Windows),
+        )
         self.distinct_examples = len(self.train_windows)
 
     def batch(self, step: int, indices: range) -> MaskedBatch:

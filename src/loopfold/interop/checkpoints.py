@@ -17,7 +17,7 @@ from loopfold.models.folder import CONFIG, Form, with_weights
 from loopfold.models.language import LanguageModel
 
 SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *sentence_models.FILES]
-SMALL_FILES += [chat_template.OURS, chat_template.JINJA]
+SMALL_FILES += [chat_template.OURS, chat_template.JINJA, chat_template.FOR_TOOLS]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 
 # Each has `read_config` and `read_weights`.

@@ -1,14 +1,16 @@
 """A language model as a folder for transformers, and back. Neither way needs transformers."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
-from loopfold.chat_template import ChatTemplate
+from loopfold.chat_template import PLAIN, ChatTemplate
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import from_plain, to_plain
 from loopfold.files import FORMAT_VERSION, read_json, versioned, write_text
+from loopfold.interop import generation_config
 from loopfold.interop.settings import Settings
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, stored_tokenizer, write_weights
 from loopfold.models.language import LanguageModel
@@ -67,7 +69,8 @@ def write_for_transformers(
         "eos_token_id": ends or None,
         "pad_token_id": config.end_token,
     }
-    files: dict[str, object] = {CONFIG: {**settings, **tokens}, "generation_config.json": tokens}
+    files: dict[str, object] = {CONFIG: {**settings, **tokens}}
+    files[generation_config.FILE] = tokens | generation_config.their(config.generation)
     if model.tokenizer_json is not None:
         files |= _tokenizer_files(json.loads(model.tokenizer_json), config, model.chat_template)
     write_weights(weights, folder / WEIGHTS)
@@ -83,6 +86,13 @@ def _tokenizer_files(
     added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
     bos = config.start_token if config.prefix_token is None else config.prefix_token
     roles = {"bos": bos, "eos": config.end_token, "pad": config.end_token}
+    if template and template.source == PLAIN and config.start_token in added:
+        template = template._replace(
+            source="{{ bos_token }}" + PLAIN, bos_token=added[config.start_token]
+        )
+    sources = template.source + template.tool_source if template else ""
+    # A template must not be given a token that it lacked in training.
+    roles = {role: id_ for role, id_ in roles.items() if f"{role}_token" not in sources}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
@@ -95,7 +105,11 @@ def _tokenizer_files(
 
 
 def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]:
-    return own_config(given, folder), stored_tokenizer(folder)
+    config = own_config(given, folder)
+    edited = generation_config.ours(generation_config.read_file(folder, {}))
+    if generation_config.their(edited) != generation_config.their(config.generation):
+        config = replace(config, generation=edited)
+    return config, stored_tokenizer(folder)
 
 
 def own_config(given: Settings, folder: Path) -> ModelConfig:

@@ -11,6 +11,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.config.stage import Norm, StageConfig
 from loopfold.errors import require
+from loopfold.interop import generation_config
 from loopfold.interop.families import activation_of
 from loopfold.interop.llama_weights import read_weights as read_weights
 from loopfold.interop.settings import (
@@ -18,7 +19,6 @@ from loopfold.interop.settings import (
     GENERATION,
     Keys,
     Settings,
-    read_settings,
     warn_of_ignored,
 )
 from loopfold.interop.vocabularies import Vocabulary, read_vocabulary
@@ -181,19 +181,19 @@ def require_language_head(theirs: Settings, ending: str) -> None:
 
 def special_tokens(theirs: Settings, folder: Path, vocabulary: Vocabulary) -> dict[str, Any]:
     """As fields of a config."""
-    ends = _end_tokens(theirs, folder)
+    generation = generation_config.read_file(folder, theirs)
+    ends = _end_tokens(theirs, generation)
     return {
         "start_token": _start_token(vocabulary.json),
         "prefix_token": vocabulary.prefix_token,
         "end_token": ends[0] if ends else None,
         "stop_tokens": ends[1:],
+        "generation": generation_config.ours(generation),
     }
 
 
-def _end_tokens(theirs: Settings, folder: Path) -> tuple[int, ...]:
-    name = "generation_config.json"
-    ends = GENERATION.check(read_settings(folder / name), name).get("eos_token_id")
-    ends = theirs.get("eos_token_id") if ends is None else ends
+def _end_tokens(theirs: Settings, generation: Settings) -> tuple[int, ...]:
+    ends = generation.get("eos_token_id", theirs.get("eos_token_id"))
     ids = () if ends is None else convert(tuple[int, ...], ends, "eos_token_id")
     return tuple(token for token in ids if 0 <= token < theirs["vocab_size"])
 

@@ -75,9 +75,9 @@ ANY_MODEL = Keys(
 
 # Those of generation_config.json, which older versions wrote into config.json.
 GENERATION = Keys(
-    honoured="eos_token_id",
+    honoured="eos_token_id do_sample temperature top_k top_p repetition_penalty max_new_tokens",
     harmless="transformers_version bos_token_id pad_token_id use_cache cache_implementation "
-    "max_length max_new_tokens output_scores output_attentions output_hidden_states "
+    "max_length output_scores output_attentions output_hidden_states "
     "return_dict_in_generate",
     assumed={
         **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty"], 1),

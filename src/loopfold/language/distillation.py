@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from loopfold.language.objective import NextToken, TokenBatch
-from loopfold.language.scoring import document_starts, states_at_once
+from loopfold.language.scoring import states_at_once
 from loopfold.models.language import LanguageModel
 from loopfold.training.objective import Loss
 
@@ -25,8 +25,8 @@ class Imitation(NextToken):
         return super()._apply(function, recurse)
 
     def forward(self, batch: TokenBatch) -> Loss:
-        model, (teacher,), (inputs, targets, count) = self.model, self._teacher, self.split(batch)
-        begins = document_starts(model.config, inputs)
+        model, (teacher,) = self.model, self._teacher
+        inputs, begins, targets, count = self.split(batch)
         hidden, aux_loss = model.hidden(inputs, None, batch.loops, begins=begins)
         with torch.no_grad():
             wanted = teacher.hidden(inputs, begins=begins).hidden

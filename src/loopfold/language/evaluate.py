@@ -8,24 +8,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.files.sources import find_files
 from loopfold.data.text.answers import AnswerMarks
+from loopfold.data.text.language_windows import TextWindows, inputs_of, windows_to_learn
 from loopfold.data.text.mixture import Mixture, by_source
 from loopfold.data.text.store import Split, is_store, open_store, whole_split
 from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.data.text.windows import Windows, inputs_of, windows_to_learn
 from loopfold.errors import require
 from loopfold.files import writing
 from loopfold.hardware import Hardware
 from loopfold.interop.opening import tokenizer_of
 from loopfold.language.options import LanguageScoring
-from loopfold.language.scoring import score, text_metrics
+from loopfold.language.scoring import report_left_out, score, text_metrics
 from loopfold.language.speed import mean_passes
 from loopfold.language.zero_shot.evaluate import evaluate_on_tasks
 from loopfold.models.language import LanguageModel
@@ -34,6 +33,7 @@ from loopfold.training.corpus import require_tokenizer
 from loopfold.training.run_folder import RunFolder
 
 TOKENS_AT_ONCE = 4096
+_COUNTS = "tokens", "bytes", "conversations_left_out"
 
 
 def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> Result:
@@ -56,7 +56,7 @@ def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
     if not options.data and "stores" in (run := RunFolder(options.model).record):
         return _on_mixture(model, options, depth, run)
     with _text(options, tokenizer) as split:
-        windows = windows_to_learn(split, model.config.context)
+        windows = _windows(split, model)
         if not options.sweep:
             return _score(model, windows, options, depth)
         from loopfold.language.sweep import sweep  # matplotlib is slow to import
@@ -76,8 +76,8 @@ def _on_mixture(
     )
 
     def of_split(split: Split) -> dict[str, float]:
-        found = _score(model, windows_to_learn(split, model.config.context), options, depth)
-        return {name: value for name, value in found.items() if name not in ("tokens", "bytes")}
+        found = _score(model, _windows(split, model), options, depth)
+        return {name: value for name, value in found.items() if name not in _COUNTS}
 
     mixture = Mixture(stores, run["sources"], settings["weights"])
     scores = mixture.held_out_scores(of_split, "bits_per_byte")
@@ -113,8 +113,14 @@ def _held_out(options: LanguageScoring, tokenizer: Tokenizer) -> Split:
     return store.valid
 
 
+def _windows(split: Split, model: LanguageModel) -> TextWindows:
+    windows = windows_to_learn(split, model.config.context, model.config)
+    report_left_out([windows], model.config.context)
+    return windows
+
+
 def _score(
-    model: LanguageModel, windows: Windows, options: LanguageScoring, depth: Depth
+    model: LanguageModel, windows: TextWindows, options: LanguageScoring, depth: Depth
 ) -> Result:
     split = windows.split
     rows = max(1, TOKENS_AT_ONCE // windows.context)
@@ -122,21 +128,16 @@ def _score(
     def batches(report: ReportProgress) -> Iterator[Tensor]:
         for number, batch in enumerate(windows.in_order(rows)):
             report(number * rows / len(windows), "")
-            yield _without_padding(batch, split.end)
+            yield batch
 
     with progress("scoring", options.quiet) as report:
         nats, tokens = score(model, batches(report), split.end, depth)
     require(math.isfinite(nats), f"the loss of {options.model} is not finite; its weights diverged")
     text_bytes = round(tokens * split.bytes_per_token)
     result = {**text_metrics(nats, tokens, text_bytes), "tokens": tokens, "bytes": text_bytes}
+    if windows.left_out:
+        result["conversations_left_out"] = windows.left_out
     if isinstance(depth, Auto):
-        sample = inputs_of(next(windows.in_order(rows, most=rows)))
+        sample = inputs_of(next(windows.in_order(rows, most=rows)), model.config.start_token)
         result["mean_passes"] = mean_passes(model, sample, depth)
     return result
-
-
-def _without_padding(windows: Tensor, end: int) -> Tensor:
-    """In a long context, the padding of the last window may cost more than all of the text."""
-    is_scored = ((windows != end) & (windows >= 0)).any(0)
-    last = int((is_scored * torch.arange(len(is_scored))).max())
-    return windows[:, : max(last, 1) + 1]

@@ -122,7 +122,6 @@ class FromModelJob(LanguageJob):
         )
         self.choices = {
             "init": digest(self.source),
-            "context": self.length,
             "tie": "spaced" if options.tie == "spaced" else None,
             "distill": self.distills or None,
         }
@@ -132,6 +131,12 @@ class FromModelJob(LanguageJob):
         """Of a training sequence, which may be less than the model's context."""
         usual = min(self.source.config.context, self.default_context())
         return self.options.context or self.stored.get("context") or usual
+
+    def longest_row(self) -> int:
+        return self.source.config.context
+
+    def settings(self) -> Result:
+        return super().settings() | {"context": self.length}
 
     @cached_property
     def sources(self) -> Sources:
@@ -151,11 +156,14 @@ class FromModelJob(LanguageJob):
         config = self.conversion.config(self.length)
         known = config.end_token, *config.stop_tokens
         ends = [end for end in dict.fromkeys([*known, self.tokenizer.end]) if end is not None]
+        if config.generation == self.source.config.generation:  # it is no setting of the run
+            config = replace(config, generation=None)
         # Training ends each text with the tokenizer's end token.
         return replace(config, end_token=ends[0], stop_tokens=tuple(ends[1:]))
 
     def new_model(self) -> LanguageModel:
-        model = self.conversion.model(self.config)
+        generation = self.config.generation or self.source.config.generation
+        model = self.conversion.model(replace(self.config, generation=generation))
         if not self.distills:
             self.source.to("meta")  # only its config is needed from here on
         return model

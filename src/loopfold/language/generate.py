@@ -11,8 +11,8 @@ import torch
 from loopfold.chat_template import Message
 from loopfold.config.options import Result, takes
 from loopfold.config.schedule import depth_of
-from loopfold.data.text.conversations import prompt_ids
-from loopfold.errors import require
+from loopfold.data.text.rendering import prompt_ids
+from loopfold.errors import LoopfoldError, require
 from loopfold.interop.opening import as_kind, open_model, tokenizer_of
 from loopfold.language.options import Generate
 from loopfold.language.streaming import continue_texts, special_tokens_in
@@ -47,6 +47,7 @@ class _Writer:
             f"{options.model} has no chat template, so it only continues text; leave out --chat, "
             "or train it on records of messages",
         )
+        self.sampling = options.sampling(model.config.generation)
         self.depth = depth_of(model.config, options.loops, options.threshold)
         self.seed = torch.Generator().seed() >> 1 if options.seed is None else options.seed
 
@@ -58,10 +59,24 @@ class _Writer:
         return self._write(ids, prompts)
 
     def answers(self, conversations: Sequence[Sequence[Message]]) -> list[str]:
-        system, start = self.options.system, self.model.config.start_token
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        ids = [prompt_ids(self.tokenizer, [*opening, *turns], start) for turns in conversations]
+        ids = [self._fitted(turns) for turns in conversations]
         return [text.lstrip() for text in self._write(ids, [""] * len(ids))]
+
+    def _fitted(self, turns: Sequence[Message]) -> list[int]:
+        """Leaves out the oldest questions and answers, until there is room for the next answer."""
+        system, config = self.options.system, self.model.config
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        room = config.context - min(self.sampling.max_new_tokens, config.context // 4)
+        for first in range(0, len(turns), 2):
+            ids = prompt_ids(self.tokenizer, [*opening, *turns[first:]], config.start_token)
+            if len(ids) <= room:
+                break
+        require(
+            len(ids) < config.context,
+            f"with the system message, the question has {len(ids):,} tokens, and the model reads "
+            f"only {config.context:,}; shorten them",
+        )
+        return ids
 
     def converse(self) -> list[str]:
         """Each line of the standard input is a turn."""
@@ -73,9 +88,19 @@ class _Writer:
             while True:
                 if line := input("> " if is_terminal else "").strip():
                     _require_unicode(line)
-                    turns.append({"role": "user", "content": line})
-                    turns.append({"role": "assistant", "content": self.answers([turns])[0]})
+                    turns += self._exchange(turns, line, is_terminal)
         return [turn["content"] for turn in turns[1::2]]
+
+    def _exchange(self, turns: list[Message], line: str, may_try_again: bool) -> list[Message]:
+        question = {"role": "user", "content": line}
+        try:
+            answer = self.answers([[*turns, question]])[0]
+        except LoopfoldError as error:
+            if not may_try_again:
+                raise
+            log.error("%s", error)
+            return []
+        return [question, {"role": "assistant", "content": answer}]
 
     def _write(self, prompts: Sequence[Sequence[int]], openings: Sequence[str]) -> list[str]:
         """Each text begins with its opening. The first is shown as it comes."""
@@ -89,7 +114,7 @@ class _Writer:
                 unshown.clear()
 
         stop_tokens = (*options.stop_tokens, *tokenizer.unseen(self._stop_texts()))
-        sampling = replace(options, seed=self.seed, stop_tokens=stop_tokens)
+        sampling = replace(self.sampling, seed=self.seed, stop_tokens=stop_tokens)
         special = special_tokens_in(options.stop, tokenizer)
         new = continue_texts(
             self.model,
@@ -100,6 +125,7 @@ class _Writer:
             options.stop,
             on_text,
             special,
+            keeps_prompt=options.chat,
         )
         texts = [opening + text for opening, text in zip(openings, new, strict=True)]
         if options.stream:

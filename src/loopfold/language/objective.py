@@ -7,12 +7,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from loopfold.config.sampling import Sampling
+from loopfold.data.text.hold_out import MAX_HELD_OUT
+from loopfold.data.text.language_windows import targets_of, windows_to_learn
 from loopfold.data.text.mixture import MixedWindows, Mixture
-from loopfold.data.text.store import MAX_HELD_OUT, Split
-from loopfold.data.text.windows import inputs_of, windows_to_learn
+from loopfold.data.text.store import Split
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.rowwise import IGNORED
-from loopfold.language.scoring import document_starts, score, summed_loss, text_metrics
+from loopfold.language.scoring import (
+    document_starts,
+    model_inputs,
+    report_left_out,
+    score,
+    summed_loss,
+    text_metrics,
+)
 from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
 from loopfold.training.objective import Loss, Objective
@@ -32,7 +40,7 @@ class NextToken(Objective):
     model: LanguageModel
     metric = "bits_per_byte"
     compiled_methods: tuple[str, ...] = ("head_loss",)
-    has_conversations = False
+    has_edges = skips_tokens = False  # whether windows have those marks
     scored_tokens = MAX_HELD_OUT  # of the held-out text, at each validation
 
     def __init__(
@@ -40,8 +48,13 @@ class NextToken(Objective):
     ) -> None:
         super().__init__(model, batch_size, seed)
         self.mixture, self.context = mixture, context
-        self.train_windows = MixedWindows(mixture, context, windows_to_learn)
-        self.has_conversations = any(store.train.answers for store in mixture.stores)
+        cut = partial(windows_to_learn, config=model.config)
+        self.train_windows = MixedWindows(mixture, context, cut)
+        self._held_out = {id(store.valid): cut(store.valid, context) for store in mixture.stores}
+        every = [*self.train_windows.sources, *self._held_out.values()]
+        self.left_out = report_left_out(every, context)
+        self.has_edges = any(own.has_edges for own in every)
+        self.skips_tokens = any(own.split.answers or own.start is not None for own in every)
         self.decode = mixture.tokenizer.decode
         self.distinct_examples = len(self.train_windows)
 
@@ -50,23 +63,23 @@ class NextToken(Objective):
         return TokenBatch(windows, self.loops_at(step))
 
     def forward(self, batch: TokenBatch) -> Loss:
-        inputs, targets, count = self.split(batch)
-        begins = document_starts(self.model.config, inputs)
+        inputs, begins, targets, count = self.split(batch)
         if self.model.config.stages[-1].loop.scores_passes:
-            embedded = self.model.input(inputs, None, None)
+            embedded = self.model.input(inputs, None, None, begins=begins)
             return loss_of_passes(
                 self.model, embedded, None, batch.loops, targets.flatten(), begins=begins
             )
         hidden, aux_loss = self.model.hidden(inputs, None, batch.loops, begins=begins)
         return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
 
-    def split(self, batch: TokenBatch) -> tuple[Tensor, Tensor, Tensor | int]:
-        """The inputs, the targets, and how many of those are learnt."""
-        inputs, targets = batch.windows[:, :-1], batch.windows[:, 1:]
-        if not self.has_conversations:
-            return inputs, targets, targets.numel()
-        learnt = targets >= 0
-        return inputs_of(batch.windows), targets.where(learnt, IGNORED), learnt.sum()
+    def split(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None, Tensor, Tensor | int]:
+        """The inputs, where their documents begin, the targets, and how many are learnt."""
+        config, windows = self.model.config, batch.windows
+        if not self.skips_tokens:
+            inputs, targets = windows[:, :-1], windows[:, 1:]
+            return inputs, document_starts(config, inputs), targets, targets.numel()
+        targets = targets_of(windows, IGNORED)
+        return *model_inputs(config, windows, self.has_edges), targets, (targets >= 0).sum()
 
     def head_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return summed_loss(self.model, hidden, targets)
@@ -75,7 +88,7 @@ class NextToken(Objective):
         return self.mixture.held_out_scores(partial(self._scores, micro_batch), self.metric)
 
     def _scores(self, micro_batch: int, split: Split) -> dict[str, float]:
-        windows = windows_to_learn(split, self.context)
+        windows = self._held_out[id(split)]
         batches = windows.in_order(
             micro_batch, most=self.scored_tokens // windows.context + len(split.spans)
         )

@@ -17,7 +17,7 @@ from loopfold.config.options import (
 )
 from loopfold.config.records import Count, Size
 from loopfold.config.relayout import Tying
-from loopfold.config.sampling import Sampling
+from loopfold.config.sampling import SamplingOptions
 from loopfold.config.schedule import DEFAULT_THRESHOLD
 from loopfold.errors import require
 from loopfold.training.options import RECIPE_DEFAULTS, TextRunOptions
@@ -54,7 +54,7 @@ class TrainLM(TextRunOptions):
         require((self.init and self.layout) or not self.tie, "--tie needs --init and --layout")
 
 
-class Generate(PluginOptions, Sampling, kw_only=False):
+class Generate(PluginOptions, SamplingOptions, kw_only=False):
     """Continue text with a language model."""
 
     model: Path = argument(MODEL)

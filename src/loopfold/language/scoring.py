@@ -1,5 +1,6 @@
 """The loss of a causal model on text."""
 
+import logging
 import math
 from collections.abc import Iterable
 
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
-from loopfold.data.text.windows import inputs_of
+from loopfold.data.text.language_windows import TextWindows, inputs_of, openings_of, targets_of
 from loopfold.errors import require
 from loopfold.kernels.rowwise import IGNORED, cross_entropy
 from loopfold.nn.decoding.causal import CausalModel, evaluating
+
+log = logging.getLogger(__name__)
 
 LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
@@ -36,13 +39,29 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
     return torch.stack(losses).sum()
 
 
-def document_starts(config: ModelConfig, ids: Tensor) -> Tensor | None:
-    """For each token, the place of the end token that opens its document, or else 0."""
-    if not config.document_openers:
+def document_starts(config: ModelConfig, ids: Tensor, opens: Tensor | None = None) -> Tensor | None:
+    """For each token, the place of the one that opens its document, or else 0."""
+    marks = [ids == end for end in config.document_openers] + ([] if opens is None else [opens])
+    if not marks:
         return None
-    is_end = torch.stack([ids == end for end in config.document_openers]).any(0)
     places = torch.arange(ids.shape[1], device=ids.device)
-    return places.where(is_end, 0).cummax(1).values
+    return places.where(torch.stack(marks).any(0), 0).cummax(1).values
+
+
+def model_inputs(
+    config: ModelConfig, windows: Tensor, has_edges: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the ids that a model reads in these windows, and its `begins`."""
+    opens = openings_of(windows) if has_edges else None
+    return inputs_of(windows, config.start_token), document_starts(
+        config, inputs_of(windows), opens
+    )
+
+
+def report_left_out(windows: Iterable[TextWindows], context: int) -> int:
+    if count := sum(own.left_out for own in windows):
+        log.info("Conversations left out, since they pass %d tokens: %d.", context, count)
+    return count
 
 
 def score(
@@ -52,14 +71,22 @@ def score(
     nats, tokens = 0.0, 0
     with evaluating(model):
         for windows in batches:
+            windows = _without_padding(windows, end)
+            has_edges = bool(openings_of(windows)[:, 1:].any())
             windows = windows.to(model.head.weight.device)
-            inputs, targets = inputs_of(windows), windows[:, 1:]
-            targets = targets.masked_fill((targets == end) | (targets < 0), IGNORED)
-            begins = document_starts(model.config, inputs)
+            inputs, begins = model_inputs(model.config, windows, has_edges)
+            targets = targets_of(windows, IGNORED)
+            targets = targets.masked_fill(targets == end, IGNORED)
             hidden = model.hidden(inputs, None, loops, begins=begins).hidden
             nats += float(summed_loss(model, hidden, targets))
             tokens += int((targets != IGNORED).sum())
     return nats, tokens
+
+
+def _without_padding(windows: Tensor, end: int) -> Tensor:
+    """In a long context, the padding of the last window may cost more than all of the text."""
+    is_scored = (targets_of(windows, end) != end).any(0)
+    return windows[:, : int((is_scored * torch.arange(len(is_scored))).max()) + 2]
 
 
 def text_metrics(nats: float, tokens: int, text_bytes: float) -> dict[str, float]:

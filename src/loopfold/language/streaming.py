@@ -88,6 +88,7 @@ def continue_texts(
     stops: Sequence[str],
     on_text: Callable[[int, str], object] | None = None,
     special: Mapping[int, str] | None = None,
+    keeps_prompt: bool = False,
 ) -> list[str]:
     """The text after each prompt. `on_text` gets the prompt's index and each new piece."""
     streams = [TextStream(decode, prompt, stops, special) for prompt in prompts]
@@ -104,7 +105,7 @@ def continue_texts(
             keep(row, streams[row].add(token))
         return streams[row].stopped
 
-    continue_rows(model, prompts, sampling, depth, on_token)
+    continue_rows(model, prompts, sampling, depth, on_token, keeps_prompt)
     for row, stream in enumerate(streams):
         keep(row, stream.close())
     return ["".join(row) for row in pieces]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of, loop_counts
-from loopfold.data.text.windows import Windows, inputs_of
+from loopfold.data.text.language_windows import inputs_of
+from loopfold.data.text.windows import Windows
 from loopfold.errors import require
 from loopfold.files import make_folder
 from loopfold.language.options import THRESHOLDS, LanguageScoring

@@ -29,18 +29,27 @@ class TokenInput(nn.Module):
         rows = config.bigrams
         self.bigrams = BigramEmbedding(rows, width, config.document_openers) if rows else None
         self.types = Positions(extras.token_types, width) if extras.token_types else None
+        self.counts_on = config.separate_documents  # its positions run through a whole window
         self.norm = build_norm(extras.embed_norm, width)
         self.projection = Linear(width, config.width, True) if extras.embed_width else nn.Identity()
 
     def forward(
-        self, ids: Tensor, mask: Tensor | None, cache: Cache | None, types: Tensor | None = None
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        cache: Cache | None,
+        types: Tensor | None = None,
+        begins: Tensor | None = None,
     ) -> Tensor:
+        places = None if begins is None else torch.arange(ids.shape[1], device=ids.device) - begins
         if mask is not None:
             ids = ids.masked_fill(~mask, 0)  # any id may stand under padding
         x = _look_up(self.embedding, ids, "token ids") * self.scale
         if self.bigrams is not None:
-            x = x + self.bigrams.of(ids, mask, cache) * self.scale
-        if self.positions is not None:
+            x = x + self.bigrams.of(ids, mask, cache, places) * self.scale
+        if self.positions is not None and places is not None and not self.counts_on:
+            x = x + _look_up(self.positions, places, "positions")
+        elif self.positions is not None:
             found = self.positions.of(token_frame(x, mask, cache))  # for the real tokens in turn
             x = x + (found if mask is None else take(found, mask.long().cumsum(1) - 1))
         if self.digits is not None:

@@ -91,7 +91,7 @@ class LanguageModel(Model):
     ) -> TrunkOutput:
         """The forward pass without the head."""
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
-        x = self.input(ids, mask, cache)
+        x = self.input(ids, mask, cache, begins=begins)
         return self.trunk(x, mask, loops=loops, cache=cache, trace=trace, begins=begins)
 
     def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
@@ -111,7 +111,8 @@ class LanguageModel(Model):
         *,
         attention_mask: Tensor | None = None,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop_tokens: tuple[int, ...] = (),
         loops: LoopsOrAuto = None,
@@ -122,12 +123,15 @@ class LanguageModel(Model):
         """The prompts and their continuations. A row that ends early repeats its last token.
 
         `on_token(row, token)` sees each token as it is made, and ends that row by returning True.
+        A setting that is None is taken from `config.generation`.
         """
-        sampling = Sampling(
+        sampling = Sampling.of(
+            self.config.generation,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            repetition_penalty=repetition_penalty,
             seed=seed,
             stop_tokens=stop_tokens,
             drafts=drafts,

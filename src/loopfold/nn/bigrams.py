@@ -23,10 +23,14 @@ class BigramEmbedding(nn.Embedding):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
 
-    def of(self, ids: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
-        """[batch, sequence, width]"""
+    def of(
+        self, ids: Tensor, mask: Tensor | None, cache: Cache | None, places: Tensor | None = None
+    ) -> Tensor:
+        """[batch, sequence, width]. `places` counts each token from its document's first."""
         ids = ids.long()
         earlier = _earlier(ids, mask, cache)
+        if places is not None:
+            earlier = earlier.masked_fill(places == 0, 0)
         for token in self.openers:
             earlier = earlier.masked_fill(ids == token, 0)
         return self(self._hash(earlier, ids))

@@ -7,6 +7,7 @@ from pathlib import Path
 from loopfold.config.overrides import DEFAULT_VOCABULARY
 from loopfold.config.records import differences
 from loopfold.data.files.sources import find_files, fingerprint
+from loopfold.data.text.rendering import start_before_samples
 from loopfold.data.text.store import (
     Store,
     build_store,
@@ -66,8 +67,8 @@ class Corpus:
         if self.tokenizer and name != "bytes":  # known by its content, like the data
             name = hashlib.sha256(self.tokenizer.to_json().encode()).hexdigest()[:16]
         self.source = {
-            "data": fingerprint(self.train),
-            "valid": fingerprint(self.valid) if self.valid else None,
+            "data": _fingerprint(self.train),
+            "valid": _fingerprint(self.valid) if self.valid else None,
             "field": options.field,
             "encoding": options.encoding,
             "tokenizer": name,
@@ -85,6 +86,7 @@ class Corpus:
                 not changed,
                 f"{folder} was prepared with another {changed}; delete it, or use another --out",
             )
+            self.source = existing.source
             return existing
         world().on_rank_zero(lambda: self._build(folder))
         return open_store(folder)
@@ -122,11 +124,18 @@ def require_tokenizer(
         not (store.train.answers and wanted) or (own and own.source) == (wanted and wanted.source),
         f"{folder} was prepared with another chat template than {owner}; give the text itself",
     )
+    start, answers = start_before_samples(tokenizer), store.train.answers
+    require(
+        start is None or not answers or store.train.tokens[answers.conversations[0, 0]] == start,
+        f"{folder} was prepared without {owner} start token; give the text itself",
+    )
+
+
+def _fingerprint(files: list[Path]) -> str:
+    indexes = (path.with_suffix(".idx") for path in files if path.suffix.lower() == ".bin")
+    return fingerprint([*files, *filter(Path.is_file, indexes)])
 
 
 def _without(train: list[Path], valid: list[Path]) -> list[Path]:
     held_out = {path.resolve() for path in valid}
-    rest = [path for path in train if path.resolve() not in held_out]
-    if not rest:
-        log.warning("--valid is the training text itself, so its score will flatter the model.")
-    return rest or train
+    return [path for path in train if path.resolve() not in held_out] or train

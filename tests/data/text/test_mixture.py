@@ -14,6 +14,7 @@ from loopfold import LoopfoldError
 from loopfold.data.text.mixture import MixedWindows, Mixture
 from loopfold.data.text.store import Split, Store, open_store
 from loopfold.data.text.tokenizer import given_tokenizer
+from loopfold.data.text.windows import Windows
 from tests.support import TINY, prose, write_jsonl
 
 SMALL = TINY | {"layout": "1", "experts": None, "steps": 4, "save_every": 2}
@@ -30,7 +31,7 @@ def sums(tmp_path):
 def test_sources_get_their_shares_evenly_and_repeat_no_row_too_soon():
     splits = (Split(np.arange(1000) + 1000 * n, [[0, 1000]], -1, 1) for n in range(3))
     stores = [Store(None, split, split, {}) for split in splits]
-    windows = MixedWindows(Mixture(stores, "abc", (0.3, 0.1, 0.6)), 1)
+    windows = MixedWindows(Mixture(stores, "abc", (0.3, 0.1, 0.6)), 1, Windows)
     rows = windows.shuffled(0, range(1000))[:, 0].tolist()
     for first in range(0, 1000, 10):
         assert Counter(row // 1000 for row in rows[first : first + 10]) == {0: 3, 1: 1, 2: 6}

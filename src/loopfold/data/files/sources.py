@@ -4,6 +4,8 @@ import gzip
 import hashlib
 import io
 import logging
+import re
+import stat
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,6 +26,7 @@ _OUR_OUTPUTS = (
     ("store.json", "tokens.bin"),
     ("config.json", "model.safetensors"),
 )
+_NOTES = re.compile(r"readme|licen[cs]e|notice|.*(\.md|\.json|\.ya?ml|\.log|\.py|\.sh)$", re.I)
 _BLOCK, _BLOCKS_HASHED = 1 << 20, 64
 
 
@@ -61,7 +64,7 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
     """The named files, and those under the named folders in order, except under `skip`."""
     found: list[Path] = []
     skipped = {path.resolve() for path in skip}
-    for path in paths:
+    for path in map(_data_of_index, paths):
         require(path.exists(), f"{path} does not exist; check the path")
         if path.is_dir():
             found += _readable(path, list(_walk(path, set(skipped))))
@@ -74,6 +77,13 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
         repeated = Counter(path.resolve() for path in found).most_common(1)[0][0]
         log.warning("A file that is named more than once, as %s is, is read once.", repeated)
     return list(distinct.values())
+
+
+def _data_of_index(path: Path) -> Path:
+    """Megatron's corpus is named by its .bin file, its .idx file, or what their names share."""
+    stem = str(path).removesuffix(".idx")
+    is_pair = all(Path(stem + suffix).is_file() for suffix in (".bin", ".idx"))
+    return Path(stem + ".bin") if is_pair and (path.suffix == ".idx" or not path.exists()) else path
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -96,24 +106,80 @@ def _is_our_output(folder: Path) -> bool:
 
 def _readable(folder: Path, paths: list[Path]) -> list[Path]:
     texts, binaries = [], []
+    shards = [p for p in paths if p.suffix.lower() in TOKEN_SUFFIXES and p.stat().st_size]
     for path in paths:
+        if path in shards or _data_of_index(path) != path:
+            continue
         with open_bytes(path) as file:
             head = file.read(SNIFF_BYTES)
         if is_binary(head) and not is_parquet(path):
             binaries.append(path)
         elif head:
             texts.append(path)
-    if not texts:
-        texts = [path for path in binaries if path.suffix.lower() in TOKEN_SUFFIXES]
-        binaries = [path for path in binaries if path not in texts]
+    if shards:
+        texts = _shards_or_texts(folder, shards, texts, binaries)
     require(texts, f"{folder} has no text, JSON Lines or Parquet files with anything in them")
     if binaries:
         log.warning("Left out %d files that are not text, such as %s.", len(binaries), binaries[0])
     return texts
 
 
+def _shards_or_texts(
+    folder: Path, shards: list[Path], texts: list[Path], left_out: list[Path]
+) -> list[Path]:
+    """Notes describe the shards beside them, and a small .bin among much text is no corpus."""
+    prose = [path for path in texts if not _NOTES.match(path.name) or path.stat().st_size > _BLOCK]
+    in_shards, in_prose = (sum(p.stat().st_size for p in some) for some in (shards, prose))
+    if in_prose * 100 <= in_shards:
+        return shards
+    require(
+        in_shards * 10 <= in_prose,
+        f"{folder} has both text, such as {prose[0].name}, and token ids, such as "
+        f"{shards[0].name}; name the files that you mean",
+    )
+    left_out += shards
+    return texts
+
+
+def private_mode(files: Sequence[Path]) -> int:
+    """Returns the most permissions that a copy of the files' content may have."""
+    paths = {file.resolve() for file in files}
+    modes = [path.stat().st_mode for path in paths]
+    folders = {parent for path in paths for parent in path.parents}
+    is_public = all(mode & stat.S_IROTH for mode in modes) and all(
+        folder.stat().st_mode & stat.S_IXOTH for folder in folders
+    )
+    return 0o666 if is_public else 0o600  # the copy's group may be another than theirs
+
+
+class Fingerprint(str):
+    """That of large files: a hash of samples, a dash, and a hash of every byte.
+
+    It equals its first part, which is all that format 1 stored.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and other[:] in (self[:], self.partition("-")[0])
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.partition("-")[0])
+
+
 def fingerprint(files: Sequence[Path]) -> str:
-    """A hash of the contents, so that data may move. A file over 64 MiB is sampled 64 times."""
+    """A hash of the contents, so that data may move."""
+    large = [path for path in files if path.stat().st_size > _BLOCK * _BLOCKS_HASHED]
+    sampled, digest = sampled_hash(files), hashlib.sha256()
+    for path in large:
+        with open_bytes(path), path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return Fingerprint(f"{sampled}-{digest.hexdigest()[:16]}") if large else sampled
+
+
+def sampled_hash(files: Sequence[Path]) -> str:
+    """It reads only 64 MiB of a larger file, from all over it."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size

@@ -1,157 +1,179 @@
-"""Records of `messages`, or of a `prompt` and a `completion`, and which tokens are answers."""
+"""Records that are conversations: `messages`, a `prompt` and its `completion`, ShareGPT, Alpaca."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from loopfold.chat_template import PLAIN, ChatTemplate, Message
+from loopfold.chat_template import Message
 from loopfold.data.files.names import find_column
 from loopfold.data.files.records import as_text
-from loopfold.errors import LoopfoldError, require, suggest
+from loopfold.errors import require, suggest
 
-if TYPE_CHECKING:
-    from loopfold.data.text.tokenizer import Tokenizer
-
-ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 MAX_MESSAGES = 1000
+TURNS = ("messages", "conversations", "conversation")
+
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+}
+# For each form, the spellings of its fields. A record has the form if it has the first field.
+_FORMS = (
+    {"messages": TURNS},
+    {"prompt": ("prompt",), "completion": ("completion",)},
+    {
+        "instruction": ("instruction",),
+        "input": ("input", "context"),
+        "output": ("output", "response"),
+        "history": ("history",),
+    },
+)
+_BESIDE = {name: (name,) for name in ("system", "tools", "documents", "chat_template_kwargs")}
 
 
 class Conversation(NamedTuple):
     messages: Sequence[Message]
-    given: int  # so many first messages are a prompt, whatever their roles
+    answers: Sequence[int]  # the numbers of the messages that are learnt
+    variables: Mapping[str, Any]  # what else the template is given, such as tools
     is_pair: bool  # of two plain texts, which need no template
     place: str
 
     @property
     def text(self) -> str:
-        return "\n".join(message["content"] for message in self.messages)
-
-
-def conversation_fields(names: Sequence[str], where: object) -> list[str]:
-    """Empty if these are not the fields of a conversation. One of a pair may be missing."""
-    for group in (["messages"], ["prompt", "completion"]):
-        found = [find_column(list(names), (name,), where) for name in group]
-        if found[0] is not None:
-            return [names[at] for at in found if at is not None]
-    return []
-
-
-def read_conversation(values: Sequence[Any], is_pair: bool, place: str) -> Conversation:
-    """`values` are those of the `conversation_fields`."""
-    both: list[Any] = [*values, None] if is_pair else [[], *values]
-    prompt, completion = both[:2]
-    require(
-        not is_pair or completion not in (None, "", []),
-        f"{place} has no answer; give it a 'completion', or name a field of plain text in --field",
-    )
-    require(not is_pair or prompt not in (None, "", []), f"{place} has an empty prompt")
-    is_plain = is_pair and not isinstance(prompt, list)
-    if is_pair:
-        prompt, completion = (
-            part if isinstance(part, list) else [{"role": role, "content": part}]
-            for part, role in ((prompt, "user"), (completion, "assistant"))
+        fields = "content", "reasoning_content", "tool_calls"
+        return "\n".join(
+            str(one[name]) for one in self.messages for name in fields if one.get(name)
         )
+
+
+def conversation_fields(names: Sequence[str], where: object, turns: str = "") -> dict[str, str]:
+    """Returns a conversation's fields by what they hold, or nothing if these are not of one.
+
+    `turns` is the field of the messages, if the user has named it.
+    """
+    for form in [{"messages": (turns,)}] if turns else _FORMS:
+        found = {key: find_column(names, own, where) for key, own in (form | _BESIDE).items()}
+        if found[next(iter(form))] is not None:
+            return {key: names[at] for key, at in found.items() if at is not None}
+    return {}
+
+
+def read_conversation(values: Mapping[str, Any], place: str) -> Conversation:
+    """`values` has the keys of `conversation_fields`."""
+    prompt, rest = _turns(values, place)
     require(
-        isinstance(completion, list) and len(prompt + completion) <= MAX_MESSAGES,
+        isinstance(rest, list) and len(prompt + rest) <= MAX_MESSAGES,
         f"{place}: 'messages' must be a list of at most {MAX_MESSAGES:,} messages",
     )
-    messages = [
-        _message(one, f"{place}, message {n}") for n, one in enumerate(prompt + completion, 1)
-    ]
+    messages = [_message(one, f"{place}, message {n}") for n, one in enumerate(prompt + rest, 1)]
+    first = max(1, len(prompt))
+    if values.get("system") and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, _message({"role": "system", "content": values["system"]}, place))
+        first += 1
+    answers = [n for n in range(first, len(messages)) if _is_answer(messages[n])]
     require(
-        any(map(_is_answer, messages[max(1, len(prompt)) :])),
+        answers,
         f"{place} has no answer; it needs a message of the assistant, with text, after another",
     )
-    return Conversation(messages, len(prompt), is_plain, place)
+    variables = _parsed(values, "chat_template_kwargs", dict, place) or {}
+    variables |= {name: _parsed(values, name, list, place) for name in ("tools", "documents")}
+    is_plain = len(messages) == 2 and not isinstance(values.get("prompt", []), list)
+    learnt = [n for n in answers if messages[n].get("weight", 1)]
+    return Conversation(messages, learnt, variables, is_plain, place)
+
+
+def _turns(values: Mapping[str, Any], place: str) -> tuple[list[Any], Any]:
+    """Returns the messages that are a prompt whatever their roles, and the rest."""
+    if "messages" in values:
+        return [], values["messages"]
+    is_alpaca, earlier = "instruction" in values, values.get("history") or []
+    question, name = values.get("prompt"), "output" if is_alpaca else "completion"
+    if is_alpaca:
+        parts = (as_text(values.get(key)) for key in ("instruction", "input"))
+        question = "\n\n".join(filter(None, parts))
+    require(
+        values.get(name) not in (None, "", []),
+        f"{place} has no answer; give it a{'n' * is_alpaca} {name!r}, or name a field of plain "
+        "text in --field",
+    )
+    require(question not in (None, "", []), f"{place} has an empty prompt")
+    require(
+        isinstance(earlier, list) and all(isinstance(p, list) and len(p) == 2 for p in earlier),
+        f"{place}: 'history' must be a list of pairs, each a question and its answer",
+    )
+    prompt, completion = _as_messages(question, "user"), _as_messages(values[name], "assistant")
+    if not is_alpaca:
+        return prompt, completion
+    pairs = (_as_messages(q, "user") + _as_messages(a, "assistant") for q, a in earlier)
+    return [], [*(message for pair in pairs for message in pair), *prompt, *completion]
+
+
+def _as_messages(part: Any, role: str) -> list[Any]:
+    return part if isinstance(part, list) else [{"role": role, "content": part}]
 
 
 def _message(given: Any, place: str) -> Message:
+    """Every field is kept, but for the nulls that Parquet puts where a message lacks one."""
+    if isinstance(given, dict) and given.get("from") and not given.get("role"):
+        given = _from_sharegpt(given, place)
+    calls = isinstance(given, dict) and given.get("tool_calls")
     require(
-        isinstance(given, dict) and {"role", "content"} <= given.keys(),
+        isinstance(given, dict) and "role" in given and ("content" in given or calls),
         f"{place} must have a 'role' and a 'content', not {given!r:.60}",
     )
-    role, content = str(given["role"]).strip().lower(), given["content"]
+    role, content = str(given["role"]).strip().lower(), given.get("content")
+    role = _SHAREGPT_ROLES.get(role, role)
     require(role in ROLES, f"{place} has the unknown role {role!r:.40}; {suggest(role, ROLES)}")
-    require(not given.get("tool_calls"), f"{place} has tool_calls; write them into its content")
+    require(given.get("weight") in (None, 0, 1), f"{place} has a weight that is neither 0 nor 1")
     if isinstance(content, list) and all(
         isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
     ):
         content = "".join(part["text"] for part in content)
     require(
-        isinstance(content, str | int | float), f"{place} holds {content!r:.40}, which is not text"
+        isinstance(content, str | int | float) or (calls and content is None),
+        f"{place} holds {content!r:.40}, which is not text",
     )
-    return {"role": role, "content": as_text(content).replace("\r\n", "\n")}
+    message = _cleaned(given) | {"role": role}
+    if "content" in given:
+        message["content"] = content if content is None else _cleaned(as_text(content))
+    return message
+
+
+def _from_sharegpt(given: dict[str, Any], place: str) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if key not in ("from", "value")}
+    message |= {"role": given["from"], "content": given.get("value")}
+    if given["from"] == "function_call":
+        calls = _parsed(given, "value", dict | list, place)
+        listed = calls if isinstance(calls, list) else [calls]
+        message |= {
+            "content": "",
+            "tool_calls": [{"type": "function", "function": c} for c in listed],
+        }
+    return message
+
+
+def _parsed(values: Mapping[str, Any], name: str, kind: Any, place: str) -> Any:
+    """A field that may be written as JSON in a string, or None if it is empty."""
+    value = values.get(name)
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value or "null")
+    require(
+        not value or isinstance(value, kind), f"{place}: cannot read {name!r} from {value!r:.40}"
+    )
+    return _cleaned(value) if value else None
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _cleaned(own) for key, own in value.items() if own is not None}
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    return as_text(value).replace("\r\n", "\n") if isinstance(value, str) else value
 
 
 def _is_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip())
-
-
-def template_for(tokenizer: "Tokenizer") -> ChatTemplate:
-    return tokenizer.chat or ChatTemplate(PLAIN, eos_token=tokenizer.spelling(tokenizer.end))
-
-
-def prompt_ids(tokenizer: "Tokenizer", messages: Sequence[Message], start: int | None) -> list[int]:
-    """A conversation, up to where the assistant's next answer begins."""
-    template = template_for(tokenizer)
-    text = template.render(_defused(tokenizer, messages), awaits_answer=True)
-    return tokenizer.encode_prompt(text, start if template.source == PLAIN else None)
-
-
-def encode(tokenizer: "Tokenizer", conversation: Conversation) -> tuple[list[int], list[bool]]:
-    """Its ids, and which of them are an answer or the special token that ends one."""
-    messages = _defused(tokenizer, conversation.messages)
-    is_bare = conversation.is_pair and tokenizer.chat is None
-    if is_bare:
-        prompt, completion = (message["content"] for message in messages)
-        text = prompt + completion + tokenizer.spelling(tokenizer.end)
-        spans = [(len(prompt), len(text))]
-    else:
-        try:
-            text, spans = _rendered(tokenizer, messages, conversation.given)
-        except LoopfoldError as error:
-            raise LoopfoldError(f"{conversation.place}: {error}") from None
-    ids, offsets = tokenizer.encode_with_offsets(text)
-    learnt = [any(a < stop and start < b for a, b in spans) for start, stop in offsets]
-    if tokenizer.start is not None and template_for(tokenizer).source == PLAIN:
-        return [tokenizer.start, *ids], [False, *learnt]
-    return ids, learnt
-
-
-def _rendered(
-    tokenizer: "Tokenizer", messages: Sequence[Message], given: int
-) -> tuple[str, list[tuple[int, int]]]:
-    """An answer begins where the text of the turns before it ends, as they would be in a prompt."""
-    template = template_for(tokenizer)
-    text, spans = template.render(messages, awaits_answer=False), []
-    for number, message in enumerate(messages):
-        if number >= max(1, given) and _is_answer(message):
-            start = _shared_length(text, template.render(messages[:number], awaits_answer=True))
-            content = message["content"].strip()
-            if (found := text.find(content, start)) >= 0:
-                stop = found + len(content)
-                ending = tokenizer.special_pattern.search(text, stop)
-                ends_here = ending and not text[stop : ending.start()].strip()
-                stop = ending.end() if ending and ends_here else stop
-            else:  # the template has changed the answer, as one that drops its reasoning does
-                stop = _shared_length(
-                    text, template.render(messages[: number + 1], awaits_answer=False)
-                )
-            spans.append((start, stop))
-    return text, spans
-
-
-def _shared_length(text: str, other: str) -> int:
-    if text.startswith(other):
-        return len(other)
-    return next(
-        (at for at, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text)
-    )
-
-
-def _defused(tokenizer: "Tokenizer", messages: Sequence[Message]) -> list[Message]:
-    """A zero-width space keeps the spelling of a special token from ending a turn."""
-
-    def broken(text: str) -> str:
-        return tokenizer.special_pattern.sub(lambda m: f"{m[0][:1]}\u200b{m[0][1:]}", text)
-
-    return [{**message, "content": broken(message["content"])} for message in messages]
+    has_text = bool((message.get("content") or "").strip() or message.get("tool_calls"))
+    return message["role"] == "assistant" and has_text

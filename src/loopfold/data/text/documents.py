@@ -17,7 +17,12 @@ from loopfold.data.files.records import (
     parquet_records,
 )
 from loopfold.data.files.sources import is_parquet, open_text
-from loopfold.data.text.conversations import Conversation, conversation_fields, read_conversation
+from loopfold.data.text.conversations import (
+    TURNS,
+    Conversation,
+    conversation_fields,
+    read_conversation,
+)
 from loopfold.errors import LoopfoldError, require
 
 PIECE = 1 << 14  # characters
@@ -42,7 +47,7 @@ def read_pieces(
 
 def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
     if is_parquet(path):
-        records = parquet_records(path, lambda names: _fields(names, field, path))
+        records = parquet_records(path, lambda names: _columns(names, field, path))
         yield from _record_pieces(records, path, field)
         return
     with open_text(path, encoding) as file:
@@ -62,7 +67,7 @@ def _is_record(line: str, field: str | None) -> bool:
     except (ValueError, RecursionError):
         return False
     return isinstance(record, dict) and any(
-        name in record for name in (field, *DEFAULT_FIELDS, "messages")
+        name in record for name in (field, *DEFAULT_FIELDS, *TURNS, "instruction", "completion")
     )
 
 
@@ -85,13 +90,10 @@ def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[
     for place, record in records:
         where, text = f"{path}, {place}", record
         if isinstance(record, dict):
-            name, *others = _fields(list(record), field, where)
-            if _is_conversation(name, record[name], field):
-                values, is_pair = (
-                    [record[n] for n in (name, *others)],
-                    name.strip().lower() == "prompt",
-                )
-                found = read_conversation(values, is_pair, where)
+            name, fields = _fields(list(record), field, where)
+            if not name or (field and _is_list_of_turns(record[name])):
+                values = {key: record[own] for key, own in fields.items()}
+                found = read_conversation(values, where)
                 yield TextPiece(found.text, True, found)
                 continue
             text, where = record[name], f"{where}: {name!r}"
@@ -101,19 +103,29 @@ def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[
             yield from _pieces(io.StringIO(text, newline=None))
 
 
-def _is_conversation(name: str, value: object, field: str | None) -> bool:
-    if field:
-        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-    return find_column([name], DEFAULT_FIELDS, name) is None
+def _is_list_of_turns(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _fields(names: list[str], field: str | None, where: object) -> list[str]:
-    """That of the text, or else those of a conversation."""
+def _columns(names: list[str], field: str | None, where: object) -> list[str]:
+    name, fields = _fields(names, field, where)
+    return [*dict.fromkeys(filter(None, [name, *fields.values()]))]
+
+
+def _fields(names: list[str], field: str | None, where: object) -> tuple[str, dict[str, str]]:
+    """Returns that of the text, if there is one, and those that a conversation would have.
+
+    A conversation goes first, since a text beside it is the same in some model's template.
+    """
     wanted = (field,) if field else DEFAULT_FIELDS
-    if (found := find_column(names, wanted, where)) is not None:
-        return [names[found]]
-    if not field and (others := conversation_fields(names, where)):
-        return others
+    found = find_column(names, wanted, where)
+    if field and found is not None:
+        return names[found], conversation_fields(names, where, names[found])
+    fields = {} if field else conversation_fields(names, where)
+    if fields and (found is None or fields.keys() & {"messages", "completion", "output"}):
+        return "", fields
+    if found is not None:
+        return names[found], {}
     raise LoopfoldError(
         f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
         "name the one with the text in --field"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from loopfold.data.text.store import Split, Store
 from loopfold.data.text.windows import Windows
 from loopfold.errors import require
+
+W = TypeVar("W", bound=Windows)
 
 
 class Mixture:
@@ -41,12 +44,10 @@ class Mixture:
         }
 
 
-class MixedWindows:
+class MixedWindows(Generic[W]):
     """Training rows. Which source a row comes from depends on its number alone."""
 
-    def __init__(
-        self, mixture: Mixture, context: int, cut: Callable[[Split, int], Windows] = Windows
-    ) -> None:
+    def __init__(self, mixture: Mixture, context: int, cut: Callable[[Split, int], W]) -> None:
         self.shares = mixture.shares
         self.sources = [cut(store.train, context) for store in mixture.stores]
         for name, windows in zip(mixture.names, self.sources, strict=False):

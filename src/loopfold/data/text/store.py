@@ -1,5 +1,7 @@
 """The token store: one memory-mapped file of tokens, and which spans of it are held out."""
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +11,11 @@ from zipfile import BadZipFile
 import numpy as np
 
 from loopfold.chat_template import write_template
-from loopfold.data.files.sources import fingerprint
+from loopfold.data.files.sources import private_mode, sampled_hash
 from loopfold.data.text.answers import AnswerMarks, Answers
-from loopfold.data.text.conversations import template_for
-from loopfold.data.text.tokenising import dtype_for, name_files, write_tokens
+from loopfold.data.text.hold_out import CHUNK, Division, Documents, Spans, divide
+from loopfold.data.text.rendering import template_for
+from loopfold.data.text.tokenising import MAX_DECODED, dtype_for, name_files, write_tokens
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import (
@@ -28,7 +31,6 @@ from loopfold.progress import ReportProgress
 MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
 UNFINISHED = ".unfinished"
 MIN_TOKENS = 40
-HELD_OUT_SHARE, MAX_HELD_OUT, MAX_HELD_OUT_SPANS = 0.05, 1 << 16, 16
 
 _SPLIT = {"spans": [[int]], "bytes_per_token": int | float}
 _SHAPE = {"source": dict, "tokens": int, "train": _SPLIT, "valid": _SPLIT, "checksum?": str}
@@ -108,24 +110,30 @@ def build_store(
     name: str = "",
 ) -> Store:
     """Fills a claimed folder. The manifest is written last, so a store with one is complete."""
-    marks = AnswerMarks()
+    marks, dtype, mode = AnswerMarks(), dtype_for(tokenizer), private_mode([*train, *valid])
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
+        partial.chmod(partial.stat().st_mode & mode)
         size, density = write_tokens(file, tokenizer, train, field, report, encoding, marks)
         require(
             size >= MIN_TOKENS,
             f"{name_files(train)}: {size} tokens are too few to train on; give more text",
         )
-        splits = {"train": {"spans": [[0, size]], "bytes_per_token": density}}
-        if valid:
-            more, density = write_tokens(file, tokenizer, valid, field, report, encoding, marks)
-            splits["valid"] = {"spans": [[size, size + more]], "bytes_per_token": density}
-            size += more
-        else:
-            file.flush()
-            splits["train"]["spans"], splits["valid"] = _hold_out(
-                partial, size, tokenizer, marks.answers()
-            )
+        given = (
+            write_tokens(file, tokenizer, valid, field, report, encoding, marks) if valid else ()
+        )
+        file.flush()
+        division = divide(Documents(partial, dtype, tokenizer.end, marks), size)
+        is_as_given = given and division.valid == [[size, size + given[0]]]
+        if division.is_scattered:
+            division = _gathered(partial, file, tokenizer, division, marks)
+        size = file.tell() // np.dtype(dtype).itemsize
+        held = given[1] if given and is_as_given else _density(partial, tokenizer, division, marks)
+    splits = {
+        "train": {"spans": division.train, "bytes_per_token": density},
+        "valid": {"spans": division.valid, "bytes_per_token": held},
+    }
     write_text(folder / TOKENIZER, tokenizer.to_json())
+    (folder / TOKENIZER).chmod((folder / TOKENIZER).stat().st_mode & mode)  # it has their words
     manifest = {"source": source, "tokens": size, "checksum": _checksum(folder), **splits}
     if answers := marks.answers():
         answers.write(folder)
@@ -146,44 +154,42 @@ def whole_split(
 
 
 def _checksum(folder: Path) -> str:
-    return fingerprint([folder / TOKENS, folder / TOKENIZER])
+    return sampled_hash([folder / TOKENS, folder / TOKENIZER])
 
 
-def _hold_out(
-    path: Path, size: int, tokenizer: Tokenizer, answers: Answers | None
-) -> tuple[list[list[int]], dict[str, Any]]:
-    """Holds out the end of each of several equal parts, since the corpus may be sorted."""
-    held = max(8, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
-    parts = max(1, held * MAX_HELD_OUT_SPANS // MAX_HELD_OUT)
-    edges = [size * part // parts for part in range(parts + 1)]
-    valid = [[stop - held // parts - 1, stop] for stop in edges[1:]]
-    train = [[start, span[0] + 1] for start, span in zip(edges, valid, strict=False)]
-    if answers:
-        train, valid = _whole_conversations(valid, size, answers)
-    tokens = np.memmap(path, dtype=dtype_for(tokenizer), mode="r")
-    ids = np.concatenate([tokens[start + 1 : stop] for start, stop in valid])
-    if answers:
-        ids = ids[np.concatenate([answers.learnt(start + 1, stop) for start, stop in valid])]
+def _gathered(
+    path: Path, file: BinaryIO, tokenizer: Tokenizer, division: Division, marks: AnswerMarks
+) -> Division:
+    """Rewrites the open file, so that each side is one span. An end token closes every part."""
+    tokens = np.memmap(path, dtype_for(tokenizer), "r")
+    end, at, places = np.array([tokenizer.end], tokens.dtype), 0, []
+    sides: list[Spans] = []
+    with tempfile.TemporaryFile(dir=path.parent) as scratch:
+        for spans in division.train, division.valid:
+            first, at = at, at + scratch.write(end.data) // end.nbytes
+            for start, stop in spans:
+                places.append(at)
+                for part in range(start, stop, CHUNK):
+                    scratch.write(tokens[part : min(stop, part + CHUNK)].data)
+                if tokens[stop - 1] != tokenizer.end:
+                    scratch.write(end.data)
+                at = scratch.tell() // end.nbytes
+            sides.append([[first, at]])
+        scratch.seek(0)
+        file.seek(0)
+        shutil.copyfileobj(scratch, file)
+    file.truncate()
+    file.flush()
+    marks.move([*division.train, *division.valid], places)
+    return Division(sides[0], sides[1])
+
+
+def _density(path: Path, tokenizer: Tokenizer, division: Division, marks: AnswerMarks) -> float:
+    """Returns the bytes in each held-out token that is scored."""
+    tokens = np.memmap(path, dtype_for(tokenizer), "r")
+    spans = [(start + 1, min(stop, start + MAX_DECODED)) for start, stop in division.valid]
+    ids = np.concatenate([tokens[start:stop] for start, stop in spans])
+    if answers := marks.answers():
+        ids = ids[np.concatenate([answers.learnt(*span) for span in spans])]
     ids = ids[ids != tokenizer.end]
-    density = max(1, len(tokenizer.decode(ids.tolist()).encode())) / max(1, len(ids))
-    return train, {"spans": valid, "bytes_per_token": density}
-
-
-def _whole_conversations(
-    spans: list[list[int]], size: int, answers: Answers
-) -> tuple[list[list[int]], list[list[int]]]:
-    """The spans to train on and to hold out, with `spans` moved so as to cut no conversation."""
-
-    def before(place: int) -> int:
-        at = answers.conversations[:, 0].searchsorted(place, "right") - 1
-        start, stop = answers.conversations[at].tolist()
-        return start if start <= place < stop else place
-
-    valid = [[before(start), before(stop)] for start, stop in spans]
-    valid = [[start, stop] for start, stop in valid if stop - start > 1]
-    edges = [0, *(edge for span in valid for edge in span), size]
-    train = [[a, b] for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a > 1]
-    require(
-        train and valid, "there are too few conversations to hold some out; give more, or --valid"
-    )
-    return train, valid
+    return max(1, len(tokenizer.decode(ids.tolist()).encode())) / max(1, len(ids))

@@ -1,7 +1,9 @@
-"""Token ids that exist already: in a .bin or .npy file, or in a Parquet column."""
+"""Token ids that exist already: in a .bin or .npy file, or in a field of Parquet or JSON Lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
@@ -9,29 +11,41 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from loopfold.data.files.names import find_column
-from loopfold.data.files.sources import TOKEN_SUFFIXES, is_parquet
+from loopfold.data.files.records import JSON_NAME, json_records
+from loopfold.data.files.sources import TOKEN_SUFFIXES, is_parquet, open_text
+from loopfold.data.text.conversations import TURNS
 from loopfold.data.text.documents import DEFAULT_FIELDS
+from loopfold.data.text.raw_ids import read_raw
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
 
 ID_FIELDS = ("input_ids", "token_ids", "tokens", "ids")
-CHUNK = 1 << 20  # ids
-LLM_C_MAGIC, LLM_C_HEADER = 20240520, 1024  # llm.c's and modded-nanogpt's files begin so
+REAL, LABELS, LEARNT = "attention_mask", "labels", ("completion_mask", "assistant_masks")
+UNLEARNT_LABEL = -100
+CHUNK, ROWS_AT_ONCE = 1 << 20, 256
 
-Rows = tuple[np.ndarray, np.ndarray | None]  # ids, and where each row ends among them
+
+class IdRows(NamedTuple):
+    ids: np.ndarray
+    ends: np.ndarray | None = None  # where each row ends among the ids
+    learnt: np.ndarray | None = None  # if the file says which ids are
+    is_masked: bool = False  # whether the file says where each row ends, by a mask or an index
 
 
 def is_token_file(path: Path, field: str | None) -> bool:
-    if path.suffix.lower() in TOKEN_SUFFIXES:
-        return True
-    return is_parquet(path) and _id_column(path, field) is not None
+    return path.suffix.lower() in TOKEN_SUFFIXES or bool(_id_fields(path, field))
 
 
-def read_ids(path: Path, field: str | None, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """In chunks. Each row is a document, unless the first chunk has end tokens of its own."""
-    seen, marks_its_ends = 0, None
+def read_ids(
+    path: Path, field: str | None, tokenizer: Tokenizer
+) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Yields chunks of documents with None, and single rows with which of their ids are learnt.
+
+    Each row is a document, unless it has no mask and the first chunk has end tokens of its own.
+    """
+    seen, marks_its_ends, end = 0, None, tokenizer.end
     try:
-        for ids, row_ends in _rows(path, field, tokenizer.size):
+        for ids, ends, learnt, is_masked in _rows(path, field, tokenizer.size):
             if len(beyond := np.flatnonzero((ids < 0) | (ids >= tokenizer.size))):
                 raise LoopfoldError(
                     f"{path}: token {seen + beyond[0] + 1:,} has the id {ids[beyond[0]]}, but the "
@@ -39,22 +53,30 @@ def read_ids(path: Path, field: str | None, tokenizer: Tokenizer) -> Iterator[np
                     "made the file"
                 )
             seen, ids = seen + len(ids), ids.astype(np.int64)
-            marks_its_ends = tokenizer.end in ids if marks_its_ends is None else marks_its_ends
-            if row_ends is not None and not marks_its_ends:
-                ids = np.insert(ids, np.unique(row_ends), tokenizer.end)
-            yield ids
+            marks_its_ends = end in ids if marks_its_ends is None else marks_its_ends
+            if ends is not None and learnt is not None:
+                for own, marks in zip(np.split(ids, ends), np.split(learnt, ends), strict=True):
+                    yield from [(own, marks)] if marks[1:].any() else []
+                continue
+            if ends is not None and (is_masked or not marks_its_ends):
+                ends = np.unique(ends[ends > 0])
+                ids = np.insert(ids, ends[ids[ends - 1] != end], end)
+            yield ids, None
     except LoopfoldError:
         raise
-    except (OSError, ValueError, EOFError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, EOFError, OverflowError, pyarrow.ArrowException) as error:
         raise LoopfoldError(f"cannot read token ids from {path}: {first_line(error)}") from None
 
 
-def _rows(path: Path, field: str | None, vocabulary: int) -> Iterator[Rows]:
+def _rows(path: Path, field: str | None, vocabulary: int) -> Iterator[IdRows]:
     if path.suffix.lower() not in TOKEN_SUFFIXES:
-        yield from _parquet_rows(path, field)
+        names = _id_fields(path, field)
+        yield from (_masked(batch, names, path) for batch in _batches(path, names))
         return
     is_raw = path.suffix.lower() == ".bin"
-    ids = _raw(path, vocabulary) if is_raw else np.lib.format.open_memmap(path, "r")
+    ids, ends = (
+        read_raw(path, vocabulary) if is_raw else (np.lib.format.open_memmap(path, "r"), None)
+    )
     require(
         ids.dtype.kind in "iu" and ids.ndim in (1, 2) and ids.size,
         f"{path} holds {ids.dtype} of shape {list(ids.shape)}, and token ids are whole numbers in "
@@ -63,46 +85,107 @@ def _rows(path: Path, field: str | None, vocabulary: int) -> Iterator[Rows]:
     width = ids.shape[1] if ids.ndim == 2 else 1
     for first in range(0, len(ids), step := max(1, CHUNK // width)):
         part = ids[first : first + step]
-        yield part.reshape(-1), width * np.arange(1, len(part) + 1) if width > 1 else None
+        if ends is not None:
+            low, high = ends.searchsorted([first, first + step], "right")
+            yield IdRows(part, ends[low:high] - first, is_masked=True)
+        else:
+            yield IdRows(
+                part.reshape(-1), width * np.arange(1, len(part) + 1) if width > 1 else None
+            )
 
 
-def _raw(path: Path, vocabulary: int) -> np.ndarray:
-    """Little-endian. Ids of 32 bits that would fit in 16 show as a zero in every second place."""
-    size = path.stat().st_size
-    require(size % 2 == 0, f"{path} has an odd number of bytes, so it holds no token ids")
-    halves = np.memmap(path, "<u2", "r")
-    if size > LLM_C_HEADER and halves[:2].view("<u4")[0] == LLM_C_MAGIC:
-        return halves[LLM_C_HEADER // 2 :]
-    is_wide = vocabulary > 1 << 16 or (size % 4 == 0 and not halves[1:CHUNK:2].any())
-    return halves.view("<u4") if is_wide else halves
+def _batches(path: Path, names: list[str]) -> Iterator[Any]:
+    if is_parquet(path):
+        with pyarrow.parquet.ParquetFile(path) as table:
+            is_flat = pyarrow.types.is_integer(table.schema_arrow.field(names[0]).type)
+            yield from table.iter_batches(CHUNK if is_flat else ROWS_AT_ONCE, columns=names)
+        return
+    with open_text(path) as file:
+        records = json_records(file, "", path)
+        while some := list(islice(records, ROWS_AT_ONCE)):
+            for place, record in some:
+                for name in names:
+                    is_list = isinstance(record, dict) and isinstance(record.get(name), list)
+                    require(is_list, f"{path}, {place} has no list of {name!r}, as the first has")
+            yield pyarrow.record_batch({name: [one[name] for _, one in some] for name in names})
 
 
-def _parquet_rows(path: Path, field: str | None) -> Iterator[Rows]:
-    name = _id_column(path, field)
-    with pyarrow.parquet.ParquetFile(path) as table:
-        is_flat = pyarrow.types.is_integer(table.schema_arrow.field(name).type)
-        for batch in table.iter_batches(CHUNK if is_flat else 256, columns=[name]):
-            rows = batch.column(0).drop_null()
-            ids = rows if is_flat else rows.flatten()
-            require(not ids.null_count, f"{path}: the column {name!r} has gaps among its ids")
-            lengths = None if is_flat else pyarrow.compute.list_value_length(rows).to_numpy()
-            yield ids.to_numpy(), None if lengths is None else lengths.cumsum()
+def _masked(batch: Any, names: list[str], path: Path) -> IdRows:
+    """Leaves out the padding."""
+    batch = batch.filter(batch.column(names[0]).is_valid())
+    if pyarrow.types.is_integer(batch.column(names[0]).type):
+        return IdRows(batch.column(names[0]).to_numpy())
+    lengths, columns = pyarrow.compute.list_value_length(batch.column(names[0])), {}
+    for name in names:
+        values = batch.column(name).flatten()
+        require(
+            not values.null_count and (_is_whole(values.type) or not len(values)),
+            f"{path}: the column {name!r} has gaps among its ids, or values that are none",
+        )
+        require(
+            pyarrow.compute.list_value_length(batch.column(name)).equals(lengths),
+            f"{path}: a row's {name!r} is not as long as its {names[0]!r}; join each prompt and "
+            "its answer in one row of ids",
+        )
+        columns[name] = values.cast(pyarrow.int64()).to_numpy()
+    ids = columns[names[0]]
+    real = columns[REAL] != 0 if REAL in columns else np.ones(len(ids), bool)
+    masks = [columns[name] != 0 for name in LEARNT if name in columns]
+    if LABELS in columns:
+        masks.append(columns[LABELS] != UNLEARNT_LABEL)
+        require(
+            (columns[LABELS] == ids)[real & masks[-1]].all(),
+            f"{path}: its labels are neither {UNLEARNT_LABEL} nor the ids at the same places; give "
+            "them unshifted, or leave them out",
+        )
+    ends = np.append(0, real.cumsum())[lengths.to_numpy().cumsum()]
+    learnt = np.all(masks, 0)[real] if masks else None
+    is_all_learnt = learnt is None or bool(learnt.all())
+    return IdRows(ids[real], ends, None if is_all_learnt else learnt, not real.all())
 
 
-def _id_column(path: Path, field: str | None) -> str | None:
-    """Text goes first, if a file has both."""
+def _id_fields(path: Path, field: str | None) -> list[str]:
+    """Returns that of the ids, and then those of their masks, or nothing for a file of text.
+
+    Text goes first if a file has both, unless the file says which ids are learnt.
+    """
+    types = _types(path)
+    names = list(types)
+    masks = [name for name in (REAL, LABELS, *LEARNT) if _is_list_of_ids(types.get(name))]
+    wanted: Sequence[str] = (*DEFAULT_FIELDS, *TURNS, *ID_FIELDS)
+    if field or set(masks) - {REAL}:
+        wanted = (field,) if field else (*ID_FIELDS, *wanted)
+    if (at := find_column(names, wanted, path)) is None:
+        return []
+    kind = types[names[at]]
+    if _is_list_of_ids(kind):
+        return [names[at], *(name for name in masks if name != names[at])]
+    is_flat = names[at] in ID_FIELDS and is_parquet(path) and pyarrow.types.is_integer(kind)
+    return [names[at]] if is_flat else []
+
+
+def _types(path: Path) -> dict[str, Any]:
+    """Those of a file's fields. If they cannot be told, the reader of text says what is wrong."""
     try:
-        schema = pyarrow.parquet.read_schema(path)
-    except (OSError, pyarrow.ArrowException):
-        return None  # the reader of text says what is wrong
-    at = find_column(schema.names, (field,) if field else DEFAULT_FIELDS, path)
-    if at is None and not field:
-        at = find_column(schema.names, ID_FIELDS, path)
-    if at is None:
-        return None
-    kind = schema.types[at]
-    is_list = pyarrow.types.is_nested(kind) and hasattr(kind, "value_type")
-    is_ids = (is_list or schema.names[at] in ID_FIELDS) and pyarrow.types.is_integer(
-        kind.value_type if is_list else kind
-    )
-    return schema.names[at] if is_ids else None
+        if is_parquet(path):
+            return {one.name: one.type for one in pyarrow.parquet.read_schema(path)}
+        if not JSON_NAME.search(path.name):
+            return {}
+        with open_text(path) as file:
+            _, first = next(json_records(file, "", path), ("", None))
+    except (OSError, pyarrow.ArrowException, LoopfoldError):
+        return {}
+    whole, text = pyarrow.list_(pyarrow.int64()), pyarrow.string()
+    return {
+        name: whole if isinstance(value, list) and value and isinstance(value[0], int) else text
+        for name, value in (first.items() if isinstance(first, dict) else ())
+    }
+
+
+def _is_list_of_ids(kind: Any) -> bool:
+    is_list = kind is not None and pyarrow.types.is_nested(kind) and hasattr(kind, "value_type")
+    return is_list and _is_whole(kind.value_type)
+
+
+def _is_whole(kind: Any) -> bool:
+    return pyarrow.types.is_integer(kind) or pyarrow.types.is_boolean(kind)

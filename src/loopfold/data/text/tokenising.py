@@ -7,10 +7,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from loopfold.data.text import conversations
 from loopfold.data.text.answers import AnswerMarks
-from loopfold.data.text.conversations import Conversation
 from loopfold.data.text.documents import TextPiece, read_pieces
+from loopfold.data.text.rendering import Sample, samples_of, with_start
 from loopfold.data.text.token_files import is_token_file, read_ids
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import require
@@ -33,11 +32,12 @@ def write_tokens(
     dtype = dtype_for(tokenizer)
     file.write(np.array([tokenizer.end], dtype).tobytes())
     tokens, ends, text_bytes = 0, 1, 0.0
-    for done, ids, size, learnt in _encoded(files, tokenizer, field, encoding, marks):
-        if learnt is not None:
-            marks.add(file.tell() // np.dtype(dtype).itemsize, learnt)
+    for done, ids, size, samples in _encoded(files, tokenizer, field, encoding, marks):
+        if samples:
+            marks.add(file.tell() // np.dtype(dtype).itemsize, samples)
         file.write(ids.astype(dtype).tobytes())
-        in_text = int(np.count_nonzero((ids if learnt is None else ids[learnt]) != tokenizer.end))
+        learnt = ids[np.concatenate(samples)] if samples else ids
+        in_text = int(np.count_nonzero(learnt != tokenizer.end))
         tokens, ends, text_bytes = tokens + in_text, ends + len(ids) - in_text, text_bytes + size
         report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
     require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
@@ -48,7 +48,7 @@ class _Encoded(NamedTuple):
     done: float  # the share of the files
     ids: np.ndarray
     size: float  # in bytes, of the text that is learnt
-    learnt: list[bool] | None = None  # if the ids are one conversation
+    samples: Sequence[Sequence[bool]] = ()  # of one conversation: which of the ids are learnt
 
 
 def _encoded(
@@ -61,8 +61,7 @@ def _encoded(
     for are_ids, some in groupby(enumerate(files), lambda one: is_token_file(one[1], field)):
         if are_ids:
             for number, path in some:
-                for ids, size in _with_sizes(read_ids(path, field, tokenizer), tokenizer):
-                    yield _Encoded(number / len(files), ids, size)
+                yield from _of_ids(path, field, tokenizer, number / len(files))
             continue
         for number, batch in _batches(some, field, encoding):
             for found, pieces in groupby(batch, lambda piece: piece.conversation):
@@ -70,7 +69,7 @@ def _encoded(
                     yield _of_texts(list(pieces), tokenizer, number / len(files))
                     continue
                 marks.use_template |= bool(tokenizer.chat) or not found.is_pair
-                yield _of_conversation(found, tokenizer, number / len(files))
+                yield _of_samples(samples_of(tokenizer, found), tokenizer, number / len(files))
 
 
 def _of_texts(pieces: Sequence[TextPiece], tokenizer: Tokenizer, done: float) -> _Encoded:
@@ -80,29 +79,34 @@ def _of_texts(pieces: Sequence[TextPiece], tokenizer: Tokenizer, done: float) ->
     return _Encoded(done, np.array(flat, np.int64), sum(len(p.text.encode()) for p in pieces))
 
 
-def _of_conversation(found: Conversation, tokenizer: Tokenizer, done: float) -> _Encoded:
-    ids, learnt = conversations.encode(tokenizer, found)
-    if ids[-1:] != [tokenizer.end]:
-        ids, learnt = [*ids, tokenizer.end], [*learnt, False]
-    size = len(tokenizer.decode(list(compress(ids, learnt))).encode())
-    return _Encoded(done, np.array(ids, np.int64), size, learnt)
+def _of_samples(samples: Iterable[Sample], tokenizer: Tokenizer, done: float) -> _Encoded:
+    flat: list[int] = []
+    marks, size = [], 0
+    for ids, learnt in samples:
+        is_open = ids[-1] != tokenizer.end
+        flat += ids + [tokenizer.end] * is_open
+        marks.append([False, *learnt[1:]] + [False] * is_open)
+        size += len(tokenizer.decode(list(compress(ids, marks[-1]))).encode())
+    return _Encoded(done, np.array(flat, np.int64), size, marks)
 
 
-def _with_sizes(
-    chunks: Iterable[np.ndarray], tokenizer: Tokenizer
-) -> Iterator[tuple[np.ndarray, float]]:
+def _of_ids(path: Path, field: str | None, tokenizer: Tokenizer, done: float) -> Iterator[_Encoded]:
     """A file's first ids are decoded, and the rest are taken to have as many bytes each."""
     decoded, decoded_bytes, last = 0, 0, tokenizer.end
-    for ids in chunks:
+    for ids, learnt in read_ids(path, field, tokenizer):
+        if learnt is not None:
+            sample = with_start(tokenizer, Sample(ids.tolist(), learnt.tolist()))
+            yield _of_samples([sample], tokenizer, done)
+            continue
         text, last = ids[ids != tokenizer.end], ids[-1] if len(ids) else last
         if decoded >= MAX_DECODED:
-            yield ids, len(text) * decoded_bytes / decoded
+            yield _Encoded(done, ids, len(text) * decoded_bytes / decoded)
             continue
         size = len(tokenizer.decode(text.tolist()).encode())
         decoded, decoded_bytes = decoded + len(text), decoded_bytes + size
-        yield ids, size
+        yield _Encoded(done, ids, size)
     if last != tokenizer.end:
-        yield np.array([tokenizer.end]), 0
+        yield _Encoded(done, np.array([tokenizer.end]), 0)
 
 
 def name_files(files: Sequence[Path]) -> str:

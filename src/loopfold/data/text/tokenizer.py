@@ -125,6 +125,10 @@ class Tokenizer:
         texts = sorted((token.content for token in added if token.special), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, texts)))
 
+    def is_special(self, token: int) -> bool:
+        added = self._backend.get_added_tokens_decoder().get(token)
+        return bool(added and added.special)
+
     def unseen(self, texts: Sequence[str]) -> list[int]:
         """The ids of those texts that are special tokens, which decoding does not show."""
         spelt = (self.encode_prompt(text, None) for text in texts)

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -43,8 +43,11 @@ class Windows:
         """Batches in which every token is a target once; with `most`, an even sample of windows."""
         count = min(most or len(self), len(self))
         for first in range(0, count, rows):
-            numbers = (i * len(self) // count for i in range(first, min(first + rows, count)))
-            yield self._read([(at, stop) for at, _, stop in map(self._locate, numbers)])
+            turns = range(first, min(first + rows, count))
+            yield self._numbered([turn * len(self) // count for turn in turns])
+
+    def _numbered(self, numbers: Sequence[int]) -> Tensor:
+        return self._read([(at, stop) for at, _, stop in map(self._locate, numbers)])
 
     def _locate(self, number: int) -> tuple[int, int, int]:
         span = bisect_right(self._firsts, number) - 1
@@ -57,62 +60,6 @@ class Windows:
             window = self.split.tokens[at : min(stop, at + len(row))]
             row[: len(window)] = window
         return torch.from_numpy(batch)
-
-
-class AnswerWindows(Windows):
-    """Each begins with a conversation, and holds as many whole ones as fit.
-
-    A longer one goes on in the next window. An id that is not to be learnt is written as ~id.
-    """
-
-    def __init__(self, split: Split, context: int) -> None:
-        super().__init__(split, context)
-        assert split.answers
-        self.answers = split.answers
-        places = (place for span in split.spans for place in self._packed(*span))
-        self._places = [
-            (at, stop) for at, stop in places if self.answers.learnt(at + 1, stop).any()
-        ]
-
-    def _packed(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        for edge, following in pairwise(self.answers.edges(start, stop)):
-            if following - start > self.context + 1:
-                yield start, edge
-                start = edge
-            while following - start > self.context + 1:
-                yield start, start + self.context + 1
-                start += self.context
-        yield start, stop
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def shuffled(self, seed: int, rows: range) -> Tensor:
-        turns = (divmod(row, len(self)) for row in rows)
-        numbers = (permute(turn, len(self), mix(seed, epoch)) for epoch, turn in turns)
-        return self._read([self._places[number] for number in numbers])
-
-    def _locate(self, number: int) -> tuple[int, int, int]:
-        start, stop = self._places[number]
-        return start, start, stop
-
-    def _read(self, places: Sequence[tuple[int, int]]) -> Tensor:
-        batch = ~super()._read(places).numpy()
-        for row, (at, stop) in zip(batch, places, strict=True):
-            row[: stop - at] = np.where(
-                self.answers.learnt(at, stop), ~row[: stop - at], row[: stop - at]
-            )
-        return torch.from_numpy(batch)
-
-
-def windows_to_learn(split: Split, context: int) -> Windows:
-    """For a language model, which learns only the answers of a conversation."""
-    return (AnswerWindows if split.answers else Windows)(split, context)
-
-
-def inputs_of(windows: Tensor) -> Tensor:
-    """Their ids, whether or not they are to be learnt, without the last."""
-    return windows.where(windows >= 0, ~windows)[..., :-1]
 
 
 def permute(index: int, size: int, key: int) -> int:

@@ -27,11 +27,13 @@ def continue_rows(
     sampling: Sampling,
     depth: Depth = None,
     on_token: OnToken | None = None,
+    keeps_prompt: bool = False,
 ) -> list[list[int]]:
     """Returns what follows each prompt, with the token that ended it.
 
     A model reads no more than its context: the end of a longer prompt, and, whenever a row's
-    cache is full, that row starts afresh from its last half context of tokens.
+    cache is full, that row starts afresh from its last half context of tokens. With
+    `keeps_prompt`, that is the whole prompt and half of the room after it.
     """
     require(all(prompts), "a prompt is empty; give at least one token in every row")
     context = model.config.context
@@ -42,6 +44,8 @@ def continue_rows(
             context,
         )
     rows = [BatchRow(number, list(prompt[-context:])) for number, prompt in enumerate(prompts)]
+    for row in rows if keeps_prompt else ():
+        row.kept = min(len(row.tokens), context - 1)
     with evaluating(model):
         generation = _Generation(model, rows, sampling, depth, on_token)
         while generation.rows:
@@ -106,7 +110,8 @@ class _Generation:
             if place == len(draft) or token != draft[place] or self._has_changed():
                 break
         if row.cached >= self.context:
-            row.tokens, row.cached = row.tokens[-max(1, self.context // 2) :], 0
+            last = max(1, (self.context - row.kept) // 2)
+            row.tokens, row.cached = row.tokens[: row.kept] + row.tokens[-last:], 0
         return True
 
     def _has_changed(self) -> bool:

@@ -12,6 +12,7 @@ class BatchRow:
     cached: int = 0  # how many of the tokens are in the cache. It may hold more, which are void
     draft: list[int] = field(default_factory=list)  # a guess at the tokens that follow
     new: list[int] = field(default_factory=list)  # every token that has been generated
+    kept: int = 0  # how many of its first tokens it reads again when it starts afresh
 
     @property
     def unread(self) -> list[int]:

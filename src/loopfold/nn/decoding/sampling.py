@@ -31,6 +31,8 @@ class Sampler:
 
     def __call__(self, logits: Tensor, rows: Sequence[BatchRow]) -> list[int]:
         """Returns a token for each row of `logits`, which are in a decoder's order."""
+        if self.sampling.repetition_penalty != 1:
+            logits = _penalised(logits, rows, self.sampling.repetition_penalty)
         if self.sampling.temperature == 0:
             return likeliest(logits)
         draws: list[float] = []
@@ -40,6 +42,16 @@ class Sampler:
                 numbers.append(self._streams[row.number].random())
             draws += numbers[len(row.new) : end]
         return drawn(logits, self.sampling, draws)
+
+
+def _penalised(logits: Tensor, rows: Sequence[BatchRow], penalty: float) -> Tensor:
+    """Lowers the logit of each token that a row has, as transformers does."""
+    logits = logits.to(torch.float32, copy=True)
+    texts = (row.tokens + row.draft[:size] for row in rows for size in range(len(row.draft) + 1))
+    for own, text in zip(logits, texts, strict=True):
+        seen = torch.tensor([*set(text)], device=own.device)
+        own[seen] = torch.where(own[seen] < 0, own[seen] * penalty, own[seen] / penalty)
+    return logits
 
 
 def likeliest(logits: Tensor) -> list[int]:

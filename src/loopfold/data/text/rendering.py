@@ -1,0 +1,109 @@
+"""A conversation as tokens: a prompt to answer, or samples in which the answers are marked."""
+
+import re
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from loopfold.chat_template import PLAIN, ChatTemplate, Message
+from loopfold.data.text.conversations import Conversation
+from loopfold.data.text.tokenizer import Tokenizer
+from loopfold.errors import LoopfoldError, require
+
+
+class Sample(NamedTuple):
+    ids: list[int]
+    learnt: list[bool]  # which of them are an answer, or the token that ends one
+
+
+def template_for(tokenizer: Tokenizer) -> ChatTemplate:
+    return tokenizer.chat or ChatTemplate(PLAIN, eos_token=tokenizer.spelling(tokenizer.end))
+
+
+def prompt_ids(tokenizer: Tokenizer, messages: Sequence[Message], start: int | None) -> list[int]:
+    """A conversation, up to where the assistant's next answer begins."""
+    template = template_for(tokenizer)
+    text = template.render(_defused(tokenizer, list(messages)), awaits_answer=True)
+    return tokenizer.encode_prompt(text, start if template.source == PLAIN else None)
+
+
+def samples_of(tokenizer: Tokenizer, conversation: Conversation) -> list[Sample]:
+    """Each answer is learnt once, after just the text that it would be generated from.
+
+    That takes several samples where the template writes an earlier answer in another way.
+    """
+    messages = _defused(tokenizer, conversation.messages)
+    texts: list[tuple[str, list[tuple[int, int]]]] = []
+    for number in reversed(conversation.answers):
+        try:
+            text, start = _through_answer(tokenizer, conversation, messages[: number + 1])
+        except LoopfoldError as error:
+            raise LoopfoldError(f"{conversation.place}: {error}") from None
+        if not any(longer.startswith(text) for longer, _ in texts):
+            texts.append((text, []))
+        next(own for longer, own in texts if longer.startswith(text)).append((start, len(text)))
+    return [_encoded(tokenizer, *one) for one in reversed(texts)]
+
+
+def _through_answer(
+    tokenizer: Tokenizer, conversation: Conversation, messages: Sequence[Message]
+) -> tuple[str, int]:
+    """Returns the text up to the token that ends the last message, and where that one begins."""
+    template, end, answer = template_for(tokenizer), tokenizer.spelling(tokenizer.end), messages[-1]
+    if conversation.is_pair and tokenizer.chat is None:
+        return messages[0]["content"] + answer["content"] + end, len(messages[0]["content"])
+    variables = _defused(tokenizer, conversation.variables)
+    require(
+        "tool_calls" in template.source_for(variables)
+        or not any(m.get("tool_calls") for m in messages),
+        "it has tool_calls, which the model's chat template leaves out; put them in the content",
+    )
+    text = template.render(messages, False, variables)
+    start = _shared_length(text, template.render(messages[:-1], True, variables))
+    content = "" if answer.get("tool_calls") else answer["content"].strip()
+    for found in re.finditer(r"\s*+(?:" + tokenizer.special_pattern.pattern + ")", text[start:]):
+        if content and text.endswith(content, start, start + found.start()):
+            return text[: start + found.end()], start
+    # The template has changed the answer, as one does that drops its reasoning, or no special token
+    # ends a turn. What follows only a conversation's last turn is no part of it.
+    text = text[: _shared_length(text, template.render(messages, True, variables))].rstrip()
+    if content and (at := text.rfind(content, start)) >= 0:
+        return text[: at + len(content)] + end, start
+    require(len(text) > start, "the model's chat template leaves out its answer")
+    is_ended = any(
+        one.end() == len(text) for one in tokenizer.special_pattern.finditer(text, start)
+    )
+    return text if is_ended else text + end, start
+
+
+def _encoded(tokenizer: Tokenizer, text: str, spans: list[tuple[int, int]]) -> Sample:
+    ids, offsets = tokenizer.encode_with_offsets(text)
+    learnt = [any(a < stop and start < b for a, b in spans) for start, stop in offsets]
+    return with_start(tokenizer, Sample(ids, learnt))
+
+
+def start_before_samples(tokenizer: Tokenizer) -> int | None:
+    """Returns the model's start token, unless it has a template, which decides that itself."""
+    return tokenizer.start if template_for(tokenizer).source == PLAIN else None
+
+
+def with_start(tokenizer: Tokenizer, sample: Sample) -> Sample:
+    start = start_before_samples(tokenizer)
+    if start is None or sample.ids[0] == start:
+        return sample
+    return Sample([start, *sample.ids], [False, *sample.learnt])
+
+
+def _shared_length(text: str, other: str) -> int:
+    return len(other if text.startswith(other) else commonprefix([text, other]))  # noqa: RUF071
+
+
+def _defused(tokenizer: Tokenizer, value: Any) -> Any:
+    """A zero-width space keeps the spelling of a special token from ending a turn."""
+    if isinstance(value, dict):
+        return {key: _defused(tokenizer, own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_defused(tokenizer, own) for own in value]
+    if isinstance(value, str):
+        return tokenizer.special_pattern.sub(lambda m: f"{m[0][:1]}\u200b{m[0][1:]}", value)
+    return value

@@ -1,0 +1,40 @@
+"""transformers' generation_config.json, as our `Generation` and back."""
+
+from pathlib import Path
+from typing import Any
+
+from loopfold.config.generation import Generation
+from loopfold.config.records import to_plain
+from loopfold.interop.settings import GENERATION, Settings, read_settings
+
+FILE = "generation_config.json"
+THEIR_TOP_K = 50  # when they sample, and the file names none
+
+
+def read_file(folder: Path, config: Settings) -> dict[str, Any]:
+    """Returns the honoured settings. Without the file, they are those in the model's config."""
+    if (folder / FILE).is_file():
+        return GENERATION.check(read_settings(folder / FILE), FILE)
+    return {key: config[key] for key in GENERATION.honoured.split() if config.get(key) is not None}
+
+
+def ours(theirs: Settings) -> Generation | None:
+    """Unless `do_sample` is true, transformers ignores the settings of a draw, and so do we."""
+    settings = {name: theirs.get(name) for name in ("max_new_tokens", "repetition_penalty")}
+    if theirs.get("do_sample"):
+        settings["temperature"] = theirs.get("temperature", 1.0)
+        settings["top_k"] = max(0, theirs.get("top_k", THEIR_TOP_K)) or None
+        settings["top_p"] = theirs.get("top_p")
+    elif theirs.keys() & {"do_sample", "temperature"}:
+        settings["temperature"] = 0.0
+    generation = Generation(**settings)
+    return None if generation == Generation() else generation
+
+
+def their(generation: Generation | None) -> dict[str, Any]:
+    own = to_plain(generation or Generation())
+    settings = {name: value for name, value in own.items() if value is not None}
+    if settings.get("temperature"):
+        return {"do_sample": True, "top_k": 0} | settings
+    kept = {name: settings[name] for name in settings.keys() - {"temperature", "top_k", "top_p"}}
+    return dict(sorted(kept.items())) | ({"do_sample": False} if "temperature" in settings else {})
