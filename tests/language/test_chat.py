@@ -115,13 +115,14 @@ def test_an_answer_that_fills_the_context_still_reads_its_prompt():
     "source",
     [
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
         "{{ 'a' * 10**10 }}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'a' | center(10**10) }}",
         "{{ '%9999999999s' % 'a' }}",
         "{{ ('a' * 10**6) | replace('a', 'b' * 10**6) }}",
-        "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s='ab') %}"
+        "{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
         "{% for _ in range(99999) %}{{ 'a' * 10**6 }}{% endfor %}",
     ],
 )

@@ -140,7 +140,8 @@ def test_rows_hold_the_longest_chat_and_what_passes_the_context_is_counted(train
             },
             [
                 (
-                    f'Tools: [{{"name": "add"}}]<turn><turn>user\nq<over><turn>assistant\n{json.dumps(CALL)}<over>',
+                    f'Tools: [{{"name": "add"}}]<turn><turn>user\nq<over>'
+                    f"<turn>assistant\n{json.dumps(CALL)}<over>",
                     f"{json.dumps(CALL)}<over>",
                 )
             ],
