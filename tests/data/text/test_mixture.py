@@ -44,7 +44,7 @@ def test_a_mixture_scores_each_source_and_resumes_exactly(book, sums, tmp_path, 
     own = result["bits_per_byte_by_source"]
     assert result["bits_per_byte"] == pytest.approx(0.75 * own[str(book)] + 0.25 * own[str(sums)])
     assert loopfold.evaluate(tmp_path / "whole")["bits_per_byte_by_source"] == pytest.approx(own)
-    assert f"Held-out score on {sums}" in (tmp_path / "whole/report.html").read_text("utf-8")
+    assert f"Held-out score on {sums.name}" in (tmp_path / "whole/report.html").read_text("utf-8")
     with fail_at_step(3):
         loopfold.train_lm(out=tmp_path / "run", **options)
     assert loopfold.train_lm(out=tmp_path / "run", **options)["bits_per_byte_by_source"] == own
