@@ -32,7 +32,11 @@ def result(out):
 
 @any_model
 def test_a_row_does_not_depend_on_padding_or_other_rows(seed):
-    model, ids, types = build(seed).train(), random_ids(6, 15), torch.randint(3, (6, 15))
+    torch.manual_seed(seed)
+    config = random_encoder_config(seed)
+    if config.encoder.separate_cls and seed % 2:  # as in an imported Funnel
+        config = replace(config, encoder=replace(config.encoder, truncate=True, padding="all"))
+    model, ids, types = randomised(config).train(), random_ids(6, 15), torch.randint(3, (6, 15))
     place = torch.arange(15)
     lengths = [place < length for length in (15, 1, 2, 3 + seed % 9)]
     mask = torch.stack([*lengths, place >= 14 - seed % 9, place % 3 != 0])

@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 BERT = {
@@ -65,7 +66,11 @@ def require_match(theirs, ours, tokens=13, types=True):
     if "Choice" in type(theirs).__name__:
         given = {name: tensor.view(2, 2, -1) for name, tensor in given.items()}
     with torch.no_grad():
-        expected, found = theirs(**given), ours(**given)
+        is_funnel = theirs.config.model_type == "funnel"  # whose padding changes its outputs
+        expected, found = (
+            _row_by_row(theirs, given) if is_funnel else theirs(**given),
+            ours(**given),
+        )
     names = {"last_hidden_state": "hidden", "prediction_logits": "logits"}
     for name in set(expected) - {"pooler_output", "seq_relationship_logits", "sop_logits"}:
         a, b = getattr(found, names.get(name, name)), expected[name]
@@ -74,7 +79,20 @@ def require_match(theirs, ours, tokens=13, types=True):
             if a.shape[:2] == mask.shape and "Sequence" not in type(theirs).__name__
             else ...
         )
+        if is_funnel and real is ... and a.ndim == 3:  # a shorter row has fewer folded states
+            real = b.ne(0).any(2)
         assert_close(a[real], b[real], atol=1e-4, rtol=0)
+
+
+def _row_by_row(theirs, given):
+    """The outputs for each row alone and without its padding, joined as those of a batch."""
+    shape = given["input_ids"].shape
+    rows, found = {name: tensor.flatten(0, -2) for name, tensor in given.items()}, []
+    for row, length in enumerate(rows["attention_mask"].sum(1)):
+        size = [1] * (len(shape) - 1)
+        found.append(theirs(**{k: t[row, :length].view(*size, -1) for k, t in rows.items()}))
+    joined = {name: pad_sequence([out[name][0] for out in found], True) for name in found[0]}
+    return {name: t.view(shape[:2]) if len(shape) == 3 else t for name, t in joined.items()}
 
 
 def with_tokenizer(folder, **settings):

@@ -44,9 +44,14 @@ def test_pretraining_heads_match(family, tmp_path):
     "settings",
     [
         {"block_repeats": [1, 2, 2], "num_decoder_layers": 1},
+        {"block_sizes": [2, 1], "block_repeats": [2, 1]},
+        {"block_sizes": [1, 1], "block_repeats": [3, 2]},
         {"pooling_type": "max"},
         {"attention_type": "factorized"},
-        {"truncate_seq": False},
+        {
+            "truncate_seq": False,
+            "attention_type": "factorized",
+        },  # their other type fails at 6 tokens
         {"separate_cls": False},
         {"pool_q_only": False},
         {"block_sizes": [1, 1], "hidden_act": "relu"},

@@ -1,4 +1,5 @@
 import pytest
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -7,6 +8,7 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
+from loopfold.files import read_json
 from loopfold.interop.opening import open_model
 from loopfold.kernels.cpu import native
 from tests.interop.checkpoints import edit
@@ -20,6 +22,8 @@ LLAMA_3 = {"rope_type": "llama3", "rope_theta": 50.0, "original_max_position_emb
 LLAMA_3 |= {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
 GRANITE |= {"logits_scaling": 2.0, "tie_word_embeddings": True, "rms_norm_eps": 0.01}
+EXPERTS = {"kind": "softmax-moe", "experts": 4, "active": 2, "hidden": 8}
+SQUARED_EXPERTS = EXPERTS | {"activation": "relu2", "gated": False}
 KINDS = {
     "plain": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "rope_theta": 500.0, "rms_norm_eps": 0.01}),
@@ -141,6 +145,7 @@ def assert_exports_plainly(folder, architecture=None):
         folder / "plain", output_loading_info=True
     )
     assert not any(report.values()) and not list((folder / "plain").glob("*.py"))
+    assert getattr(theirs.config, "hidden_act", "silu") == "silu"  # which llama.cpp assumes
     assert type(theirs).__name__ == (architecture or result["architecture"])
     for model in theirs, loopfold.load(folder / "plain"):
         assert_close(model(ids).logits, ours(ids).logits, atol=2e-4, rtol=1e-4)
@@ -163,6 +168,15 @@ def test_a_looped_model_of_each_family_exports_plainly(kind, tmp_path):
             "2x2",
             {"loop": {"order": "aabbcc"}, "attention": {"kind": "dense", "query_key_norm": False}},
             "LlamaForCausalLM",
+        ),
+        (
+            "2e",
+            {
+                "attention": {"kind": "dense"},
+                "feed_forward": SQUARED_EXPERTS,
+                "norm": {"placement": "pre"},
+            },
+            "Qwen3MoeForCausalLM",
         ),
     ],
 )
@@ -187,6 +201,54 @@ def test_what_has_no_plain_form_says_why(layout, stage, reason, tmp_path):
     with pytest.raises(LoopfoldError, match=f"no standard architecture has .*{reason}"):
         loopfold.export(tmp_path, format="plain", out=tmp_path / "plain")
     assert not (tmp_path / "plain").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("plain", {"hidden_act": "relu"}, "a gate of relu as SiLU"),
+        ("gpt2", {"activation_function": "relu"}, "relu as GELU"),
+        ("qwen3", {"rope_parameters": LLAMA_3}, "as unscaled"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "softmax over all"),
+        ("olmoe", {"norm_topk_prob": True}, "softmax over the chosen"),
+    ],
+)
+def test_what_other_runtimes_would_misread_has_no_plain_form(kind, changes, reason, tmp_path):
+    saved(tmp_path, kind)
+    edit(tmp_path / "config.json", **changes)
+    with pytest.raises(LoopfoldError, match=f"llama.cpp would run .*{reason}"):
+        loopfold.export(tmp_path, format="plain", out=tmp_path / "plain")
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_plain_export_has_a_sentencepiece_model_that_splits_alike(has_file, tmp_path):
+    saved(source := tmp_path / "theirs")
+    texts = ["the other brother bothers the mother", "then there  were three é"]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_prefix=source / "tokenizer",
+        **{"model_type": "bpe", "vocab_size": 295, "byte_fallback": True, "minloglevel": 2},
+        **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+    )
+    tokenizer = transformers.LlamaTokenizer.from_pretrained(source, add_bos_token=True)
+    tokenizer.add_tokens("<|turn|>", special_tokens=True)
+    tokenizer.save_pretrained(source)
+    original = (source / "tokenizer.model").read_bytes()
+    if not has_file:
+        (source / "tokenizer.model").unlink()
+    loopfold.train_lm(init=source, layout="1x2", steps=0, out=tmp_path / "looped")
+    loopfold.export(tmp_path / "looped", format="plain", out=(out := tmp_path / "plain"))
+    written = (out / "tokenizer.model").read_bytes()
+    assert (written == original) == has_file
+    texts += ["other mothers, 中"]
+    found, expected = (
+        sentencepiece.SentencePieceProcessor(model_proto=m) for m in (written, original)
+    )
+    assert found.encode(texts) == expected.encode(texts)
+    again = transformers.AutoTokenizer.from_pretrained(out)
+    assert again([*texts, "a<|turn|>"]).input_ids == tokenizer([*texts, "a<|turn|>"]).input_ids
+    added = read_json(out / "tokenizer_config.json")["added_tokens_decoder"]
+    assert added["295"]["content"] == "<|turn|>"
 
 
 @pytest.mark.skipif(not native.vectorised(torch.ones(1)), reason="needs vector instructions")

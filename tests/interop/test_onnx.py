@@ -1,5 +1,8 @@
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -8,8 +11,11 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
+from loopfold.encoders.pair_tokenizer import Piece
 from loopfold.encoders.refit import refitted
 from loopfold.encoders.session import Session
+from loopfold.encoders.tasks.running import outputs
+from loopfold.encoders.tasks.task import Example
 from loopfold.interop.int8 import write_int8
 from loopfold.nn.feed_forward import DenseFeedForward
 from loopfold.nn.layers import Linear
@@ -28,6 +34,14 @@ CONFIGS = {
         encoder=EncoderConfig(head=CLASSES, token_types=2),
     ),
 }
+EMBEDDER = EncoderConfig(summary="mean", more_summaries="last", summary_layers={"width": 8})
+NARROW = ModelConfig(
+    layout="1-1/3",
+    width=16,
+    vocab_size=VOCABULARY,
+    stages={"pool": "attention", "attention": {"kind": "dense", "heads": 2}},
+    encoder=EncoderConfig(head=CLASSES),
+)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -35,6 +49,7 @@ def test_an_export_runs_at_any_batch_size_and_length(name, tmp_path):
     model = randomised(CONFIGS[name], torch.float32).eval()
     loopfold.save(model, tmp_path / "model")
     session = onnxruntime.InferenceSession(loopfold.export(tmp_path / "model", out=tmp_path)["out"])
+    assert_has_no_paths(tmp_path / "model.onnx")
     for rows, tokens in [(1, 1), (2, 2), (1, 3), (3, 4), (5, 17), (2, 300)]:
         ids, types = random_ids(rows, tokens), torch.randint(2, (rows, tokens))
         mask = (torch.arange(tokens) < tokens - 2 * torch.arange(rows)[:, None]).long()
@@ -61,6 +76,43 @@ def test_in_int8_a_huge_activation_at_one_token_spares_the_others(tmp_path):
     expected = model(ids).pooled[:-1]
     assert (found - expected).norm() < 0.05 * expected.norm()
     assert type(mlp.down) is Linear
+
+
+@pytest.mark.parametrize("name", ["narrow with an attention pool", "embedder"])
+@torch.no_grad()
+def test_an_int8_answer_depends_on_its_own_text_alone(name, tmp_path):
+    model = randomised(
+        replace(NARROW, encoder=EMBEDDER) if name == "embedder" else NARROW, torch.float32
+    ).eval()
+    model.trunk.stages[1].fold.query.weight *= 50  # so that some windows get no attention at all
+    write_int8(model, tmp_path / "graph")
+    assert_has_no_paths(tmp_path / "graph")
+    texts = [random_ids(1, 1 + number % 23) for number in range(70)]
+    examples = [Example(None, [Piece(ids[0].tolist(), None, 0)]) for ids in texts]
+    session = Session(tmp_path / "graph")
+    together = torch.tensor(np.array(session.run_examples(examples)))[:, 0]
+    alone = torch.tensor(np.array([session.run_examples([one]) for one in examples]))[:, 0, 0]
+    assert_close(together, alone, atol=1e-6, rtol=0)
+    exact = torch.cat([outputs(model, ids, None, None)[0] for ids in texts])
+    assert (together - exact).norm() < 0.15 * exact.norm()
+
+
+def test_a_graph_with_one_scale_for_a_batch_answers_each_text_alone(tmp_path):
+    """Its answer is the largest id in the batch."""
+    header = '<ir_version: 10, opset_import: ["": 20]>'
+    graph = """g (int64[rows, tokens] input_ids) => (int64[rows, tokens] logits) {
+        largest = ReduceMax(input_ids)
+        logits = Max(input_ids, largest)
+    }"""
+    onnx.save(onnx.parser.parse_model(header + graph), tmp_path / "graph")
+    examples = [Example(None, [Piece([number], None, 0)]) for number in (3, 9, 5)]
+    assert np.ravel(Session(tmp_path / "graph").run_examples(examples)).tolist() == [3, 9, 5]
+
+
+def assert_has_no_paths(graph):
+    stored = graph.read_bytes()
+    for path in (graph.parent, Path(loopfold.__file__).parent, Path(torch.__file__).parent):
+        assert bytes(path) not in stored
 
 
 def test_an_export_embeds_a_text_as_predict_does(tmp_path):

@@ -8,16 +8,19 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize, Transformer
-from sentence_transformers.sentence_transformer.modules import Pooling
+from sentence_transformers.sentence_transformer.modules import Dropout, LayerNorm, Pooling
 from torch.testing import assert_close
 
 import loopfold
 from loopfold import LoopfoldError
+from loopfold.config.cost import cost
+from loopfold.encoders.refit import relaid
 from loopfold.interop import vocabularies
 from tests.interop.checkpoints import SIZES, TEXTS, edit, require_match, saved, with_tokenizer
 from tests.support import write_jsonl
 
 PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
+PROMPTS = {"prompts": {"query": "query: ", "other": "the : "}, "default_prompt_name": "query"}
 OTHER_NAMES = {"gelu": "relu", "gelu_new": "silu", "mean": "max", "relative_shift": "factorized"}
 OTHER_FAMILIES = {"layer_norm_eps": 0.1, "hidden_act": "silu", "position_embedding_type": "rotary"}
 
@@ -108,9 +111,11 @@ def test_a_tokenizers_settings_overrule_its_file(
     assert "honour" not in caplog.text
 
 
-def embedder(folders, *more, mode="mean", length=None, **settings):
+def embedder(folders, *more, mode="mean", length=None, include_prompt=True, **settings):
     first = Transformer(str(folders / "bare"), max_seq_length=length)
-    return SentenceTransformer(modules=[first, Pooling(16, mode), *more], device="cpu", **settings)
+    return SentenceTransformer(
+        modules=[first, Pooling(16, mode, include_prompt), *more], device="cpu", **settings
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,23 +124,55 @@ def embedder(folders, *more, mode="mean", length=None, **settings):
         {"mode": "cls"},
         {"mode": "max"},
         {"mode": "mean_sqrt_len_tokens"},
+        {"mode": "weightedmean", "similarity_fn_name": "dot", "prompts": {"a": "the ", "b": ""}},
+        {"mode": ("lasttoken", "cls", "mean"), "more": [Dense(48, 6), Normalize()]},
+        {
+            "mode": ("cls", "max"),
+            "more": [Normalize(), Dropout(), Dense(32, 32, use_residual=True)],
+        },
+        {"more": [Dense(16, 6, False, torch.nn.GELU(), use_residual=True), LayerNorm(6)]},
+        {"include_prompt": False, "mode": ("cls", "weightedmean", "mean"), **PROMPTS},
         {"length": 7},
         {"truncate_dim": 5, "more": [Normalize()]},
-        {"prompts": {"query": "query: "}, "default_prompt_name": "query"},
+        PROMPTS,
     ],
-    ids=lambda settings: str(next(iter(settings.values()))),
+    ids=lambda settings: "-".join(settings),
 )
 def test_a_sentence_model_embeds_as_its_library_does(settings, folders, tmp_path, caplog):
     settings = dict(settings)
     embedder(folders, *settings.pop("more", ()), **settings).save(
         str(tmp_path), create_model_card=False
     )
-    expected = SentenceTransformer(str(tmp_path), device="cpu").encode(
-        TEXTS, convert_to_tensor=True
-    )
-    loopfold.save(loopfold.load(tmp_path), tmp_path / "ours")
+    theirs = SentenceTransformer(str(tmp_path), device="cpu")
+    expected = theirs.encode(TEXTS, convert_to_tensor=True)
+    loopfold.save(ours := loopfold.load(tmp_path), tmp_path / "ours")
     assert_close(predicted(tmp_path / "ours", TEXTS), expected, atol=1e-4, rtol=0)
     assert "honour" not in caplog.text
+    assert cost(ours.config).parameters == sum(weight.numel() for weight in ours.parameters())
+
+    loopfold.export(tmp_path / "ours", format="sentence-transformers", out=tmp_path / "out")
+    again = SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    for name in ("prompts", "default_prompt_name", "similarity_fn_name"):
+        assert getattr(again, name) == getattr(theirs, name)
+    for prompt in (None, "the cafe "):
+        assert_close(again.encode(TEXTS, prompt=prompt), theirs.encode(TEXTS, prompt=prompt))
+
+
+def test_a_folded_embedder_keeps_its_layers_and_prompts(folders, tmp_path):
+    modes = ("cls", "weightedmean", "lasttoken", "max")
+    theirs = embedder(folders, Dense(64, 5), mode=modes, include_prompt=False, **PROMPTS)
+    theirs.save(str(tmp_path), create_model_card=False)
+    folded = relaid(loopfold.load(tmp_path), (1, 2))
+    loopfold.save(folded, tmp_path / "ours")
+    loopfold.export(tmp_path / "ours", format="sentence-transformers", out=tmp_path / "out")
+    again = SentenceTransformer(str(tmp_path / "out"), device="cpu", trust_remote_code=True)
+    assert again.prompts == theirs.prompts and again.get_embedding_dimension() == 5
+    # Each token has the state that pooled it, and their modules take it from there.
+    inputs = theirs.preprocess(TEXTS, prompt="the : ")
+    states = folded(inputs["input_ids"], inputs["attention_mask"]).hidden
+    inputs["token_embeddings"] = states[:, (torch.arange(inputs["input_ids"].shape[1]) + 1) // 2]
+    expected = theirs[2](theirs[1](inputs))["sentence_embedding"]
+    assert_close(again.encode(TEXTS, prompt_name="other", convert_to_tensor=True), expected)
 
 
 def test_an_older_sentence_model_does_too(folders, tmp_path):
@@ -155,13 +192,27 @@ def test_an_older_sentence_model_does_too(folders, tmp_path):
 
 
 def test_what_a_sentence_model_has_and_we_lack_is_named(folders, tmp_path, caplog):
-    model = embedder(folders, Dense(16, 4), mode="lasttoken")
-    model.save(str(tmp_path), create_model_card=False)
+    embedder(folders).save(str(tmp_path), create_model_card=False)
     edit(tmp_path / "sentence_bert_config.json", query_length=3)
     edit(tmp_path / "tokenizer_config.json", never_split=["a"])
     loopfold.load(tmp_path)
-    for name in ("module Dense", "pooling_mode lasttoken", "query_length", "never_split"):
+    for name in ("query_length", "never_split"):
         assert name in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (Pooling(16), "module 2, Pooling, is not supported"),
+        (Dense(16, 4, activation_function=torch.nn.Softsign()), "Softsign"),
+        (Dense(16, 4, module_input_name="token_embeddings"), "module_input_name"),
+    ],
+    ids=["module", "activation", "input"],
+)
+def test_a_module_that_we_cannot_run_is_refused(module, message, folders, tmp_path):
+    embedder(folders, module).save(str(tmp_path), create_model_card=False)
+    with pytest.raises(LoopfoldError, match=message):
+        loopfold.load(tmp_path)
 
 
 @pytest.mark.parametrize("activation", [None, torch.nn.Identity(), torch.nn.Tanh()], ids=str)

@@ -20,7 +20,7 @@ def folded(values, real, r=2, kind="mean", **rule):
     x, mask = torch.tensor(values).float()[None, :, None], torch.arange(len(values))[None] < real
     fine, coarse = encoder_frames(config, token_frame(x, mask, None), mask, None, None).values()
     pooled = EncoderPool(1, r, kind, config.encoder)(x, fine, coarse, None)[0]
-    back = EncoderUnpool(1, r, kind)(pooled, coarse, fine, None)[0]
+    back = EncoderUnpool(1, r, kind, config.encoder)(pooled, coarse, fine, None)[0]
     return [t.flatten().tolist() for t in (pooled, coarse.real.int(), coarse.positions, back)]
 
 
@@ -29,7 +29,8 @@ def test_the_rules_of_pooling():
     assert folded(x, 4) == [[10, 2, 5, 0], [1, 1, 1, 0], [0, 1, 3, 5], [10, 2, 2, 5, 5, 0]]
     assert folded(x, 4, kind="max")[0] == [10, 3, 5, 0]
     assert folded(x, 4, padding="any")[:2] == [[10, 2, 6, 9], [1, 1, 1, 0]]
-    assert folded(x, 4, padding="all")[:2] == [[10, 2, 6, 9], [1, 1, 0, 0]]
+    assert folded(x, 4, padding="all") == folded(x, 4)
+    assert folded(x, 4, truncate=True) == [[10, 2, 0], [1, 1, 0], [0, 1, 3], [10, 2, 2, 0, 0, 0]]
     assert folded(x, 6, truncate=True) == [[10, 2, 6], [1, 1, 1], [0, 1, 3], [10, 2, 2, 6, 6, 0]]
     assert folded(x, 6, r=3) == [[10, 3, 8], [1, 1, 1], [0, 1, 4], [10, 3, 3, 3, 8, 8]]
     assert folded(x, 5, separate_cls=False)[::2] == [[5.5, 4, 7], [0, 2, 4]]

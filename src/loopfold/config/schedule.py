@@ -65,6 +65,7 @@ class Visit(Step):
     number: int  # how often this stage has run the block before. The two name its cache slot
     key_stride: int  # finer than the stride, if it reads the states from before the pool
     first_only: bool = False  # it updates the first state alone, since no other will be read
+    gives_skip: bool = False  # the next unpool to this stride adds its result
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,19 @@ def schedule(config: ModelConfig, loops: Loops = None) -> tuple[Step, ...]:
         own = list(_stage_steps(config, stage, passes))
         if config.encoder and config.encoder.query_only and stride > previous:
             _amend_visit(own, 0, key_stride=previous)
+        if stage == 0 and _skips_early(config):
+            _amend_visit(own, config.shapes[0].blocks - 1, gives_skip=True)
         steps.extend(own)
         previous = stride
     if config.encoder and config.encoder.reads_first_only:
         _amend_visit(steps, -1, first_only=True)
     return tuple(steps)
+
+
+def _skips_early(config: ModelConfig) -> bool:
+    if not (config.encoder and config.encoder.early_skip and len(config.shapes) > 1):
+        return False
+    return config.stages[0].loop.order == "aabbcc" and config.pools(1)
 
 
 def _amend_visit(steps: list[Step], which: int, **changes: Any) -> None:

@@ -28,7 +28,7 @@ class EncoderKind(ModelKind):
         require_range("vocab_size", config.vocab_size, 1, MAX_VOCABULARY)
         if encoder.head and encoder.head.per_token:
             config.require_full_length_output("a head for each token")
-        if encoder.summary != "first" and encoder.reads_padding:
+        if not (encoder.summarises_first_only or encoder.pools_each_token_once):
             config.require_full_length_output(f"a {encoder.summary} summary")
         if encoder.head and encoder.head.task == "masked" and not encoder.head.activation:
             require(config.embed_width == config.width, "this masked head needs a hidden layer")
@@ -44,8 +44,10 @@ class EncoderKind(ModelKind):
         tables = (config.vocab_size + encoder.token_types) * embed
         tables += norm_parameters(encoder.embed_norm, embed)
         input_map = PartCost(tables + (embed + 1) * projection, embed * projection, 0)
+        layers = zip(encoder.summary_layers, encoder.summary_widths(width), strict=False)
+        of_summary = sum(layer.parameters(inputs) for layer, inputs in layers)
         if encoder.head is None:
-            return input_map, PartCost(0, 0, 0)
+            return input_map, PartCost(of_summary, 0, 0)
         outputs, is_tied = encoder.head.outputs(config.vocab_size), encoder.head.task == "masked"
         inputs = embed if is_tied else width  # of the last layer
         hidden = inputs if encoder.head.activation else 0
@@ -53,7 +55,7 @@ class EncoderKind(ModelKind):
         parameters = (width + 1) * hidden + outputs + (0 if is_tied else inputs * outputs)
         parameters += 2 * hidden if is_tied or encoder.head.norm else 0
         macs = width * hidden + inputs * outputs
-        return input_map, PartCost(parameters, macs, outputs // 2 + 3 * hidden)
+        return input_map, PartCost(parameters + of_summary, macs, outputs // 2 + 3 * hidden)
 
 
 def generator_of(config: ModelConfig) -> ModelConfig:

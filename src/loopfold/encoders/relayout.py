@@ -105,8 +105,8 @@ def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
     """The plans that a search chooses from, with or without folds and dropped blocks."""
     assert config.encoder
     own, head = own_plan(config), config.encoder.head
-    unfolds = bool(head and head.per_token) or (
-        config.encoder.summary != "first" and config.encoder.reads_padding
+    unfolds = bool(head and head.per_token) or not (
+        config.encoder.summarises_first_only or config.encoder.pools_each_token_once
     )
     plans = {own: None}
     for count in _spread(range(1, len(own) + 1)) if drops else [len(own)]:

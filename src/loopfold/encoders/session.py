@@ -30,11 +30,18 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             self._session = onnxruntime.InferenceSession(
-                str(path), options, ["CPUExecutionProvider"]
+                str(path),
+                options,
+                ["CPUExecutionProvider"],
+                disabled_optimizers=["SkipLayerNormFusion"],  # whose kernel is the slower
             )
         except Exception as error:  # its errors share no narrower class
             raise LoopfoldError(f"{path} is damaged ({first_line(error)}); restore it") from None
         self._inputs = [one.name for one in self._session.get_inputs()]
+        # A graph that states no step has one scale for a whole batch, so its texts run singly.
+        step = self._session.get_modelmeta().custom_metadata_map.get("length_step")
+        self._step = int(step or 1)
+        self._limits = Limits(Limits.of("cpu", training=False).tokens if step else 0, padding=0)
 
     def __call__(self, ids: Any, mask: Any, types: Any) -> np.ndarray:
         """A batch's logits or embeddings, from arrays or tensors. Only `ids` is required."""
@@ -49,11 +56,16 @@ class Session:
         return self._session.run(None, {name: feed[name] for name in self._inputs})[0]
 
     def run_examples(self, examples: Sequence[Example]) -> list[list[np.ndarray]]:
-        """The logits of each example's pieces."""
+        """The logits of each example's pieces.
+
+        A piece is padded to a size that depends on it alone. Padding moves sums in their last bit,
+        and rounding to int8 would magnify that.
+        """
         pieces, found = pieces_of(examples), dict[int, np.ndarray]()
         lengths = np.array([len(piece.ids) for piece in pieces])
-        for indices in by_length(lengths.tolist(), Limits.of("cpu", training=False)):
-            some, size = [pieces[index] for index in indices], max(1, lengths[indices[0]])
+        sizes = [max(1, -(-length // self._step)) * self._step for length in lengths.tolist()]
+        for indices in by_length(sizes, self._limits):
+            some, size = [pieces[index] for index in indices], sizes[indices[0]]
             ids = padded([piece.ids for piece in some], size)
             types = padded([piece.types or [] for piece in some], size)
             logits = self(ids, np.arange(size) < lengths[indices, None], types)

@@ -13,11 +13,11 @@ from loopfold.interop.settings import Settings
 from loopfold.interop.vocabularies import TOKENIZER_FILES
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, Form, with_weights
+from loopfold.models.folder import CONFIG, SENTENCEPIECE, Form, with_weights
 from loopfold.models.language import LanguageModel
 
 SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *sentence_models.FILES]
-SMALL_FILES += [chat_template.OURS, chat_template.JINJA]
+SMALL_FILES += [chat_template.OURS, chat_template.JINJA, SENTENCEPIECE]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 
 # Each has `read_config` and `read_weights`.
@@ -50,6 +50,8 @@ def read_model(given: Settings, config: ModelConfig, folder: Path, name: object,
     require(files, f"{name} has no {' or '.join(WEIGHT_FILES)}; give a folder with weights")
     tensors = {key: tensor for file in files for key, tensor in read_tensors(file).items()}
     weights = _READERS[kind].read_weights(tensors, given, config, name)
+    if config.encoder and config.encoder.summary_layers:
+        weights |= sentence_models.SentenceFiles(folder).weights()
     cls: Any = Encoder if config.encoder else LanguageModel
     if form == "stored experts" and kind not in llama.TYPES:  # it may have a user's own parts
         form = "float32"

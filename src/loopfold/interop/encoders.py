@@ -15,6 +15,7 @@ from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.interop.families import BERT_LIKE, Family, head_of, position_offset
 from loopfold.interop.modernbert import MODERNBERT
 from loopfold.interop.mpnet import MPNET
+from loopfold.interop.sentence_layers import LAYERS
 from loopfold.interop.sentence_models import SentenceFiles
 from loopfold.interop.settings import ANY_MODEL, GENERATION, Keys, Settings
 from loopfold.interop.vocabularies import read_vocabulary
@@ -72,7 +73,7 @@ def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]
     vocabulary = read_vocabulary(folder, given["model_type"], lower_case)
     length = sentences.transformer.get("max_seq_length") or vocabulary.max_length or config.context
     encoder = replace(
-        sentences.applied(config.encoder, given),
+        sentences.applied(config.encoder, given, vocabulary.json),
         max_length=length if length < config.context else None,
     )
     return replace(config, encoder=encoder), vocabulary.json
@@ -105,7 +106,8 @@ def read_weights(
 ) -> dict[str, Tensor]:
     theirs, family = with_defaults(given), FAMILIES[given["model_type"]]
     tensors = family.split(_standard_names(tensors, family, name), config)
-    names = {ours: their_name(ours, family, config) for ours in names_of(Encoder, config)}
+    own = (name for name in names_of(Encoder, config) if not name.startswith(LAYERS))
+    names = {ours: their_name(ours, family, config) for ours in own}
     unused = _SPARE
     if _task_of(theirs) == "masked" and config.encoder and not config.encoder.head:
         unused += tuple(family.heads["masked"].values())
@@ -115,10 +117,6 @@ def read_weights(
     if extra:
         spare = dict.fromkeys(key.rpartition(".")[0] for key in extra)
         log.warning("%s: left out %s, which its head does not use.", name, " and ".join(spare))
-    if config.has_relative_attention and config.shapes[0].loops > 1 == config.shapes[-1].stride:
-        log.warning(
-            "%s: the decoder's skip follows the paper; transformers takes it earlier.", name
-        )
     return {ours: _reshaped(ours, tensors[key], theirs) for ours, key in names.items()}
 
 

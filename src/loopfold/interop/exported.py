@@ -9,8 +9,16 @@ from loopfold.chat_template import ChatTemplate
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import from_plain, to_plain
 from loopfold.files import FORMAT_VERSION, read_json, versioned, write_text
+from loopfold.interop.sentence_pieces import piece_settings, sentencepiece_of
 from loopfold.interop.settings import Settings
-from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, stored_tokenizer, write_weights
+from loopfold.models.folder import (
+    CONFIG,
+    TOKENIZER,
+    WEIGHTS,
+    stored_tokenizer,
+    write_sentencepiece,
+    write_weights,
+)
 from loopfold.models.language import LanguageModel
 
 TYPES = ("loopfold",)
@@ -70,6 +78,7 @@ def write_for_transformers(
     files: dict[str, object] = {CONFIG: {**settings, **tokens}, "generation_config.json": tokens}
     if model.tokenizer_json is not None:
         files |= _tokenizer_files(json.loads(model.tokenizer_json), config, model.chat_template)
+    write_sentencepiece(sentencepiece_of(model), folder)
     write_weights(weights, folder / WEIGHTS)
     for name, content in files.items():
         write_text(folder / name, json.dumps(content, indent=2) + "\n")
@@ -88,6 +97,8 @@ def _tokenizer_files(
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": config.context,
         "padding_side": "left",
+        **({"add_bos_token": False} if config.start_token is None else {}),  # for llama.cpp
+        **piece_settings(tokenizer),
         **{f"{role}_token": added[id_] for role, id_ in roles.items() if id_ in added},
         **(template.as_settings() if template else {}),
     }

@@ -147,6 +147,7 @@ def _funnel(theirs: Settings, head: Head | None) -> ModelConfig:
         query_only=theirs["pool_q_only"],
         truncate=theirs["truncate_seq"] and theirs["separate_cls"],
         padding="all",
+        early_skip=decodes and repeats[0] > 1,
     )
     layout = funnel_layout(blocks, theirs["num_decoder_layers"] if decodes else 0)
     config = _model(theirs, layout, attention, encoder)

@@ -1,66 +1,152 @@
-"""An encoder as an int8 graph for ONNX Runtime."""
+"""An encoder as an int8 graph for ONNX Runtime.
 
-import copy
-import logging
+Each token is rounded by its own scale. ONNX Runtime's quantiser has one scale for a whole batch,
+with which a text's answer depends on the other texts, so the graph is rewritten here.
+"""
+
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+import numpy as np
 
 from loopfold.files import writing
 from loopfold.interop.onnx import write_onnx
 from loopfold.models.encoder import Encoder
-from loopfold.nn.feed_forward import DenseFeedForward
-from loopfold.nn.surgery import is_plain_linear
+
+LENGTH_STEP = 4  # texts whose lengths round up to the same multiple of it may share a batch
+# Weights have seven bits, since on a processor without VNNI sums of eight-bit products saturate.
+LARGEST_WEIGHT, LARGEST_STATE = 63, 127
+LEAST_SCALE = 1e-20  # for a row of zeros
+CONTRIB = "com.microsoft"
 
 
 def write_int8(model: Encoder, path: Path) -> None:
-    """Weights are quantised by channel, and activations as each batch runs."""
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
+    """Weights are quantised by channel, embeddings by row, and activations by token as they run."""
     with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
-        write_onnx(_scaled_by_token(model), exact, to_serve=True)
-        # It advises on the root logger, which would give itself a handler if it had none.
-        logging.root.addHandler(silent := logging.NullHandler())
-        logging.disable(logging.WARNING)
-        try:
-            # Seven bits, since on a processor without VNNI sums of eight-bit products saturate.
-            quantize_dynamic(
-                exact,
-                small,
-                ["MatMul", "Gather"],
-                per_channel=True,
-                reduce_range=True,
-                weight_type=QuantType.QInt8,
-            )
-        finally:
-            logging.disable(logging.NOTSET)
-            logging.root.removeHandler(silent)
+        write_onnx(model, exact, to_serve=True)
+        quantise(exact, small, _length_step(model))
         small.replace(path)
 
 
-class _ScaledByToken(nn.Module):
-    """The same linear layer, but its product reads each token scaled to at most 1.
-
-    ONNX Runtime has one scale for a whole batch. An MLP's hidden layer can be huge at a few tokens,
-    such as BERT's separator, and all the other tokens would then round to zero.
-    """
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: Tensor) -> Tensor:
-        scale = x.abs().amax(-1, keepdim=True).clamp_min(1)
-        y = F.linear(x * scale.reciprocal(), self.layer.weight) * scale
-        return y if self.layer.bias is None else y + self.layer.bias
+def _length_step(model: Encoder) -> int:
+    config = model.config
+    may_overrun = config.learned_positions and config.context % LENGTH_STEP
+    return 1 if may_overrun or model.settings.reads_padding else LENGTH_STEP
 
 
-def _scaled_by_token(model: Encoder) -> Encoder:
-    model = copy.deepcopy(model)
-    for part in list(model.modules()):
-        if isinstance(part, DenseFeedForward) and is_plain_linear(part.down):
-            part.add_module("down", _ScaledByToken(part.down))
-    return model
+def quantise(source: Path, target: Path, length_step: int) -> None:
+    """Rewrites each product with a stored matrix, and each look-up in one."""
+    import onnx
+
+    model = onnx.load(source)
+    graph, rewriter = model.graph, _Rewriter(model.graph)
+    for node in graph.node:
+        rewriter.rewrite(node)
+    needed, nodes = {output.name for output in graph.output}, []
+    for node in reversed(rewriter.nodes):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            nodes.append(node)
+    weights = [tensor for name, tensor in rewriter.stored.items() if name in needed]
+    small = onnx.helper.make_model(
+        onnx.helper.make_graph(
+            nodes[::-1], graph.name, graph.input, graph.output, weights, value_info=graph.value_info
+        ),
+        ir_version=model.ir_version,
+        opset_imports=[*model.opset_import, onnx.helper.make_opsetid(CONTRIB, 1)],
+    )
+    described = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(small, described | {"length_step": str(length_step)})
+    onnx.save(small, target)
+
+
+class _Rewriter:
+    """Collects the nodes and stored tensors of the new graph. Some will be left unread."""
+
+    def __init__(self, graph: Any) -> None:
+        import onnx
+
+        self._onnx = onnx
+        self.nodes: list[Any] = []
+        self.stored = {tensor.name: tensor for tensor in graph.initializer}
+        # By name: a stored matrix or a stack of them, and whether the name is of its transpose.
+        self._matrices = {
+            name: (name, False)
+            for name, tensor in self.stored.items()
+            if len(tensor.dims) >= 2 and tensor.data_type == onnx.TensorProto.FLOAT
+        }
+        self._rounded_states: dict[str, tuple[str, str]] = {}
+        self._rounded_matrices: dict[tuple[str, bool, int], tuple[str, str]] = {}
+
+    def rewrite(self, node: Any) -> None:
+        given = {one.name: self._onnx.helper.get_attribute_value(one) for one in node.attribute}
+        first, second, third = (*node.input, "", "", "")[:3]
+        is_linear = node.op_type == "MatMul" or (
+            node.op_type == "Gemm"
+            and (given.get("transA", 0), given.get("alpha", 1), given.get("beta", 1)) == (0, 1, 1)
+        )
+        if is_linear and self._is_matrix(second):
+            result = self._product(first, second, bool(given.get("transB")))
+            result = self._node("Add", result, third) if third else result
+        elif node.op_type == "Gather" and first in self._matrices and not given.get("axis"):
+            table, scales = self._rounded_matrix(first, False, axis=-1)
+            rows = self._node("Cast", self._node("Gather", table, second), to=1)
+            result = self._node("Mul", rows, self._node("Gather", scales, second))
+        else:
+            swaps = node.op_type == "Transpose" and given.get("perm", [1, 0]) == [1, 0]
+            if swaps and self._is_matrix(first):
+                name, is_transposed = self._matrices[first]
+                self._matrices[node.output[0]] = name, not is_transposed
+            self.nodes.append(node)
+            return
+        assert self.nodes[-1].output == [result]
+        self.nodes[-1].output[0] = node.output[0]
+
+    def _is_matrix(self, name: str) -> bool:
+        return name in self._matrices and len(self.stored[self._matrices[name][0]].dims) == 2
+
+    def _product(self, x: str, matrix: str, transposed: bool) -> str:
+        states, largest = self._rounded(x)
+        weights, scales = self._rounded_matrix(matrix, transposed, axis=0)
+        step, zero = self._store(np.float32(1 / LARGEST_STATE)), self._store(np.uint8(128))
+        product = self._node(
+            "MatMulIntegerToFloat", states, weights, step, scales, zero, domain=CONTRIB
+        )
+        return self._node("Mul", product, largest)
+
+    def _rounded(self, x: str) -> tuple[str, str]:
+        """The states as bytes, and the largest magnitude in each."""
+        if x not in self._rounded_states:
+            last = self._store(np.array([-1], np.int64))
+            high, low = self._node("ReduceMax", x, last), self._node("ReduceMin", x, last)
+            least = self._store(np.float32(LEAST_SCALE))
+            largest = self._node("Max", high, self._node("Neg", low), least)
+            unit = self._node("Mul", x, self._node("Reciprocal", largest))
+            step, zero = self._store(np.float32(1 / LARGEST_STATE)), self._store(np.uint8(128))
+            self._rounded_states[x] = self._node("QuantizeLinear", unit, step, zero), largest
+        return self._rounded_states[x]
+
+    def _rounded_matrix(self, alias: str, transposed: bool, axis: int) -> tuple[str, str]:
+        """Its bytes and their scales, which are shared along axis 0 for a product, or else -1."""
+        name, is_transposed = self._matrices[alias]
+        key = name, is_transposed != transposed, axis
+        if key not in self._rounded_matrices:
+            matrix = self._onnx.numpy_helper.to_array(self.stored[name])
+            matrix = matrix.T if key[1] else matrix
+            largest = np.abs(matrix).max(axis, keepdims=bool(axis)).clip(LEAST_SCALE)
+            scales = largest / (LARGEST_STATE if axis else LARGEST_WEIGHT)
+            rounded = np.rint(matrix / scales).astype(np.int8)
+            self._rounded_matrices[key] = self._store(rounded), self._store(scales)
+        return self._rounded_matrices[key]
+
+    def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = f"int8_{kind}_{len(self.nodes)}"
+        self.nodes.append(self._onnx.helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def _store(self, value: Any) -> str:
+        name = f"int8_{len(self.stored)}"
+        self.stored[name] = self._onnx.numpy_helper.from_array(np.asarray(value), name)
+        return name

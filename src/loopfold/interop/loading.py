@@ -17,7 +17,7 @@ from loopfold.hardware import Hardware
 from loopfold.interop import checkpoints, encoders
 from loopfold.interop.sentence_models import MODEL, MODULES
 from loopfold.interop.settings import Settings
-from loopfold.models.folder import CONFIG, Form, read_model
+from loopfold.models.folder import CONFIG, Form, read_model, stored_sentencepiece
 from loopfold.models.int8 import warn_if_portable
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,7 @@ def load_model(folder: str | os.PathLike[str], form: Form) -> Any:
     config, tokenizer_json = translated
     model = checkpoints.read_model(given, config, path, name, form)
     model.tokenizer_json, model.chat_template = tokenizer_json, read_template(path)
+    model.sentencepiece = stored_sentencepiece(path)
     return model
 
 

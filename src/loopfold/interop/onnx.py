@@ -52,6 +52,8 @@ def write_onnx(
     model: Encoder, path: Path, to_serve: bool = False
 ) -> tuple[list[str], list[str], float]:
     """Returns the names of the inputs and outputs, and the largest difference from the model."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     graph = _Exported(model, to_serve).eval()
     coarsest = max(shape.stride for shape in model.config.shapes)
     example = graph.sample(2, 4 * coarsest + 7)  # a size of 0 or 1 would be taken as fixed
@@ -69,6 +71,8 @@ def write_onnx(
     assert program
     if head := model.settings.head:
         program.model.metadata_props.update(task=head.task, labels=json.dumps(head.labels))
+    # The exporter notes where each node came from, with the paths of this machine's source files.
+    ClearMetadataAndDocStringPass()(program.model)
     program.save(path)  # past 2 GB the weights go to a second file beside it
     return graph.inputs, graph.outputs, _difference(graph, path)
 

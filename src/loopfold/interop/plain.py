@@ -1,6 +1,5 @@
 """A language model as the standard architecture that it unrolls to."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -21,11 +20,10 @@ from loopfold.models.folder import CONFIG
 from loopfold.models.language import LanguageModel
 from loopfold.nn.attention import QUERY_KEY_EPS
 
-log = logging.getLogger(__name__)
-
 Weights = dict[str, Tensor]
 
 MARK = "_unrolled_from"  # in config.json: the layout
+STEEPNESS = 256  # of the SiLU that stands for a ReLU; a power of 4, so that scaling is exact
 _BLOCKS = "trunk.stages.0.blocks"
 _WRITERS = ("attention.output.", "feed_forward.down")  # what each sublayer ends with
 _CLASSES = {
@@ -70,6 +68,15 @@ def _lacks(condition: object, what: str) -> None:
         not condition,
         f"no standard architecture has {what}, so this model has no plain form; export it with "
         "--format transformers",
+    )
+
+
+def _misread(condition: object, what: str, reading: str) -> None:
+    """Refuses what transformers honours, but other runtimes silently run as another model."""
+    require(
+        not condition,
+        f"runtimes such as llama.cpp would run {what} as {reading}, so this model has no plain "
+        "form; export it with --format transformers",
     )
 
 
@@ -136,6 +143,7 @@ def _as_gpt2(config: ModelConfig) -> dict[str, Any]:
         and mlp == MLP(hidden=mlp.hidden, activation=mlp.activation, bias=True)
     )
     _lacks(not is_gpt2, "layer norms without GPT-2's learned positions, biases and plain MLP")
+    _misread(mlp.activation not in ("gelu", "gelu_tanh"), f"GPT-2's {mlp.activation}", "GELU")
     return {
         "model_type": "gpt2",
         **{"n_layer": _depth(config), "n_embd": config.width, "n_head": heads},
@@ -160,15 +168,19 @@ def _as_llama(config: ModelConfig, weights: Weights) -> dict[str, Any]:
     if scaling := attention.rotary_scaling:
         given = {key: getattr(scaling, ours) for ours, key in SCALING_KEYS.items()}
         rotary["rope_scaling"] = {"rope_type": "llama3", **given, **rotary}
-    if layer.activation != "silu":
-        log.warning("The activation is %s. Some runtimes assume SiLU.", layer.activation)
+    _misread(layer.activation != "silu", f"a gate of {layer.activation}", "SiLU")
+    family = _family(attention, layer, config.width)
+    is_llama = family["model_type"] in ("llama", "mixtral")
+    _misread(
+        scaling and not is_llama, "rotary scaling beside a norm of queries and keys", "unscaled"
+    )
     return {
-        **_family(attention, layer, config.width),
+        **family,
         **{"num_hidden_layers": _depth(config), "hidden_size": config.width},
         **{"num_attention_heads": attention.shape[0], "head_dim": attention.shape[1]},
         **{"num_key_value_heads": attention.cached_heads, "attention_dropout": attention.dropout},
         **{"intermediate_size": layer.hidden, "max_position_embeddings": config.context},
-        "hidden_act": ACTIVATION_NAMES.get(layer.activation, layer.activation),
+        "hidden_act": "silu",
         "rms_norm_eps": stage.norm.eps,
         **rotary,
     }
@@ -188,8 +200,10 @@ def _family(attention: Attention, layer: MLP | SoftmaxMoE, width: int) -> dict[s
         return {"model_type": "mixtral", "num_local_experts": layer.experts, **active}
     routing = {"num_experts": layer.experts, "norm_topk_prob": layer.renormalise, **active, **bias}
     if not norm.across_heads:
+        _misread(not layer.renormalise, "this softmax over all experts", "one over the chosen")
         return {"model_type": "qwen3_moe", "moe_intermediate_size": layer.hidden, **routing}
     _lacks(attention.shape[0] * attention.shape[1] != width, "a norm across heads of this size")
+    _misread(layer.renormalise, "this softmax over the chosen experts", "one over all")
     return {"model_type": "olmoe", **routing}
 
 
@@ -207,13 +221,25 @@ def _with_learned_norm(attention: Attention, norm: Norm, weights: Weights) -> At
 
 
 def _gated(layer: MLP | SoftmaxMoE, weights: Weights) -> MLP | SoftmaxMoE:
-    """A squared ReLU is a ReLU that gates its own input."""
+    """A squared ReLU is a steep SiLU that gates its own input, and all runtimes have SiLU.
+
+    For a steepness k, SiLU(kx) x / k differs from ReLU(x)² by less than 0.5 / k². The norm before
+    it takes a part of the 1 / k, so that all the weights stay in float16's range.
+    """
     if layer.gated:
         return layer
     _lacks(layer.activation != "relu2", f"RMS norms and an MLP of {layer.activation} with no gate")
-    for name in [name for name in weights if ".feed_forward.up" in name]:
-        if isinstance(layer, MLP):
-            weights[name.replace(".up.", ".gate.")] = weights[name]
-        else:
-            weights[name] = torch.cat([weights[name]] * 2, -1)
-    return replace(layer, gated=True, activation="relu")
+    share = STEEPNESS**0.5
+    for name, weight in list(weights.items()):
+        if ".feed_forward_norm." in name:
+            weights[name] = weight / share
+        elif ".feed_forward.router." in name:
+            weights[name] = weight * share
+        elif ".feed_forward.up" in name:
+            weight = weight if name.endswith("bias") else weight * share
+            gate, up = weight * STEEPNESS, weight / STEEPNESS
+            if isinstance(layer, MLP):
+                weights[name.replace(".up.", ".gate.")], weights[name] = gate, up
+            else:
+                weights[name] = torch.cat([gate, up], -1)
+    return replace(layer, gated=True, activation="silu")

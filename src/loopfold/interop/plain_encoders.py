@@ -19,6 +19,7 @@ from loopfold.interop.encoders import FAMILIES, TASKS, their_name, with_defaults
 from loopfold.interop.families import MULTI_LABEL, Weights, head_of, position_offset
 from loopfold.interop.modernbert import FULL, SLIDING
 from loopfold.interop.plain import ACTIVATION_NAMES, MARK
+from loopfold.interop.sentence_layers import LAYERS
 from loopfold.interop.sentence_models import write_sentence_files
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
@@ -84,7 +85,7 @@ def write_folder(model: Encoder, settings: dict[str, Any], weights: Weights, fol
     for name, content in files.items():
         write_text(folder / name, json.dumps(content, indent=2) + "\n")
     if model.settings.head is None:
-        write_sentence_files(model.settings, model.config.width, length, folder)
+        write_sentence_files(model, length, folder)
 
 
 def _settings(model: Encoder, stages: list[StageConfig], kind: str) -> dict[str, Any]:
@@ -198,7 +199,9 @@ def _weights(
 ) -> Weights:
     family, head, width = FAMILIES[settings["model_type"]], model.settings.head, flat.embed_width
     stages: Any = model.trunk.stages
-    ours = {k: w for k, w in model.state_dict().items() if not k.startswith("trunk.stages.")}
+    ours = {
+        k: w for k, w in model.state_dict().items() if not k.startswith(("trunk.stages.", LAYERS))
+    }
     places = (step for step in schedule(flat) if isinstance(step, Visit))
     for old, new in zip(visits, places, strict=True):
         block = stages[model.config.owner(old.stage)].blocks[old.block]

@@ -1,26 +1,44 @@
 """What sentence-transformers adds to a checkpoint: pooling, a length, a prompt or an activation."""
 
 import json
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loopfold.config.encoder import EncoderConfig, Head
+from torch import Tensor
+
+from loopfold.config.encoder import EncoderConfig, Head, NamedPrompt
+from loopfold.data.text.tokenizer import as_plain_text, read_backend
 from loopfold.errors import require
 from loopfold.files import make_folder, read_json, write_text
+from loopfold.interop import sentence_layers
 from loopfold.interop.settings import Keys, Settings, read_settings, warn_of_ignored
-from loopfold.models.folder import CONFIG
+from loopfold.models.encoder import Encoder
+from loopfold.models.folder import CONFIG, TOKENIZER
 
 MODULES, MODEL = "modules.json", "config_sentence_transformers.json"
-FILES = [MODULES, MODEL, "sentence_*_config.json", f"*_Pooling/{CONFIG}", f"*_Normalize/{CONFIG}"]
+FILES = [MODULES, MODEL, "sentence_*_config.json", f"*_Pooling/{CONFIG}", *sentence_layers.FILES]
 
-_SUMMARIES = {"cls": "first", "mean": "mean", "max": "max", "mean_sqrt_len_tokens": "sqrt"}
-_OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_SUMMARIES: dict[str, Any] = {
+    **{"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt"},
+    **{"weightedmean": "weighted", "lasttoken": "last"},
+}
+# Older versions have a flag for each mode, and join the modes in this order.
+_FLAGS = {
+    **{"cls": "pooling_mode_cls_token", "max": "pooling_mode_max_tokens"},
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    **{"weightedmean": "pooling_mode_weightedmean_tokens", "lasttoken": "pooling_mode_lasttoken"},
+}
+_FIRST_FLAGS = list(_FLAGS)[:4]  # which the oldest versions know
+_USUAL_PROMPTS = {"query": "", "document": ""}  # which every model has
+_AS_PLAIN = f"without its {MODULES}, a copy of the folder loads as a plain encoder"
 _ACTIVATIONS = {"Identity": None, "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 _MODEL = Keys(
-    honoured="prompts default_prompt_name truncate_dim activation_fn model_type",
-    harmless="similarity_fn_name keep_in_fp32_modules",
+    honoured="prompts default_prompt_name truncate_dim activation_fn model_type similarity_fn_name",
+    harmless="keep_in_fp32_modules",
 )
 _EMBEDDER = {
     "transformer_task": "feature-extraction",
@@ -36,9 +54,6 @@ _TRANSFORMER = Keys(honoured="max_seq_length do_lower_case", harmless="unpad_inp
 _POOLING = Keys(
     honoured="pooling_mode include_prompt", harmless="embedding_dimension word_embedding_dimension"
 )
-_NORMALIZE = Keys(
-    assumed=dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
-)
 
 
 class SentenceFiles:
@@ -48,46 +63,73 @@ class SentenceFiles:
         listed = read_json(folder / MODULES) if (folder / MODULES).is_file() else []
         self.steps = [module["type"].rpartition(".")[2] for module in listed]
         self.pools = "Pooling" in self.steps
-        self._configs = {
-            step: folder / Path(module.get("path", f"{number}_{step}")).name / CONFIG
+        self._folders = [
+            folder / Path(module.get("path", f"{number}_{step}")).name
             for number, (step, module) in enumerate(zip(self.steps, listed, strict=True))
-        }
+        ]
         self.model = _MODEL.check(read_settings(folder / MODEL), MODEL)
         path = next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json")
         keys = _TRANSFORMER.plus(Keys(assumed=_EMBEDDER if self.pools else _CROSS_ENCODER))
         self.transformer = keys.check(read_settings(path), path.name)
 
-    def applied(self, encoder: EncoderConfig, given: Settings) -> EncoderConfig:
-        """`given` is the checkpoint's config.json."""
+    def applied(
+        self, encoder: EncoderConfig, given: Settings, tokenizer: str | None
+    ) -> EncoderConfig:
+        """`given` is the checkpoint's config.json, and `tokenizer` its tokenizer.json."""
         name = self.model.get("default_prompt_name")
         prompt = (name and self.model.get("prompts", {}).get(name)) or None
         if encoder.head is None and self.pools:
-            return self._embedder(encoder, prompt)
-        ignored = [step for step in self.steps if step != "Transformer"]
-        warn_of_ignored(MODULES, *(f"the module {step}" for step in ignored))
-        warn_of_ignored(MODEL, *["default_prompt_name"] if prompt else [])
+            return self._embedder(encoder, prompt, tokenizer)
+        self._require_steps(["Transformer"] if self.steps else [], then=())
+        require(
+            not prompt,
+            f"a default prompt is only supported for embedders; remove default_prompt_name from "
+            f"{MODEL}, and put the prompt before your texts",
+        )
         return replace(encoder, head=encoder.head and self._scorer(encoder.head, given))
 
-    def _embedder(self, encoder: EncoderConfig, prompt: str | None) -> EncoderConfig:
-        path = self._configs["Pooling"]
+    def weights(self) -> dict[str, Tensor]:
+        """Those of an embedder's layers after its pooling."""
+        return sentence_layers.read_weights(self._layers()) if self.pools else {}
+
+    def _layers(self) -> list[tuple[str, Path]]:
+        after = zip(self.steps[2:], self._folders[2:], strict=True)
+        return [(step, folder) for step, folder in after if step != "Dropout"]
+
+    def _require_steps(self, first: list[str], then: Collection[str]) -> None:
+        for number, step in enumerate(self.steps):
+            require(
+                step == first[number] if number < len(first) else step in then,
+                f"its module {number}, {step:.40}, is not supported there; {_AS_PLAIN}",
+            )
+
+    def _embedder(
+        self, encoder: EncoderConfig, prompt: str | None, tokenizer: str | None
+    ) -> EncoderConfig:
+        self._require_steps(["Transformer", "Pooling"], then=[*sentence_layers.KINDS, "Dropout"])
+        path = self._folders[1] / CONFIG
         require(path.is_file(), f"it lacks {path.parent.name}/{CONFIG}, which says how it pools")
-        pooling = _POOLING.check(_with_one_mode(read_settings(path)), "pooling")
-        mode = "+".join(pooling["pooling_mode"])
-        if mode not in _SUMMARIES:
-            warn_of_ignored("pooling", f"pooling_mode {mode}")
-        if prompt and not pooling.get("include_prompt", True):
-            warn_of_ignored("pooling", "include_prompt")
-        others = [s for s in self.steps if s not in ("Transformer", "Pooling", "Normalize")]
-        warn_of_ignored(MODULES, *(f"the module {step}" for step in others))
-        if "Normalize" in self.steps:
-            _NORMALIZE.check(read_settings(self._configs["Normalize"]), "module Normalize")
-        summary: Any = _SUMMARIES.get(mode, "first")
+        pooling = _POOLING.check(_with_modes(read_settings(path)), "pooling")
+        for mode in pooling["pooling_mode"]:
+            require(mode in _SUMMARIES, f"pooling_mode {mode!r:.40} is not supported; {_AS_PLAIN}")
+        summary, *more = (_SUMMARIES[mode] for mode in pooling["pooling_mode"])
+        layers = [sentence_layers.read_layer(*module) for module in self._layers()]
+        is_unit = bool(layers) and layers[-1].kind == "unit"
+        pools_prompt = pooling.get("include_prompt", True)
+        named = self.model.get("prompts", {}).items() - _USUAL_PROMPTS.items()
+        similarity = self.model.get("similarity_fn_name", "cosine")
         return replace(
             encoder,
             summary=summary,
-            unit_summary="Normalize" in self.steps,
+            more_summaries=tuple(more),
+            summary_layers=tuple(layers[:-1] if is_unit else layers),
+            unit_summary=is_unit,
             summary_width=self.model.get("truncate_dim"),
             text_prefix=prompt,
+            prefix_tokens=0 if pools_prompt else prompt_length(tokenizer, prompt),
+            pools_prompt=pools_prompt,
+            prompts=tuple(NamedPrompt(name=name, text=text or "") for name, text in sorted(named)),
+            similarity="dot" if similarity == "dot_product" else similarity,
         )
 
     def _scorer(self, head: Head, given: Settings) -> Head:
@@ -108,15 +150,29 @@ class SentenceFiles:
         return head
 
 
-def write_sentence_files(encoder: EncoderConfig, width: int, length: int, folder: Path) -> None:
-    """Beside a checkpoint of transformers, under the names that every version reads."""
-    mode = next(name for name, summary in _SUMMARIES.items() if summary == encoder.summary)
-    flags = {new: old for old, new in _OLD_MODES.items()}
-    steps = ["Transformer", "Pooling", *(["Normalize"] if encoder.unit_summary else [])]
-    pooling = {f"pooling_mode_{flags.get(name, name)}": name == mode for name in _SUMMARIES}
+def prompt_length(tokenizer_json: str | None, prompt: str | None) -> int:
+    """How many of a text's first tokens are its prompt's, with the special token before them."""
+    if not (prompt and tokenizer_json):
+        return 0
+    backend = read_backend(tokenizer_json, TOKENIZER)
+    as_plain_text(backend)
+    is_special = backend.encode(prompt).special_tokens_mask
+    return len(is_special) - sum(is_special[-1:])
+
+
+def write_sentence_files(model: Encoder, length: int, folder: Path) -> None:
+    """Beside a checkpoint of transformers, under the names that the most versions read."""
+    encoder, names = model.settings, {summary: mode for mode, summary in _SUMMARIES.items()}
+    modes = [names[summary] for summary in (encoder.summary, *encoder.more_summaries)]
+    pooling: dict[str, Any] = {"pooling_mode": modes}
+    if modes == [mode for mode in _FLAGS if mode in modes]:
+        pooling = {_FLAGS[mode]: mode in modes for mode in (*_FIRST_FLAGS, *modes)}
+    if not encoder.pools_prompt:
+        pooling["include_prompt"] = False
+    steps = ["Transformer", "Pooling", *sentence_layers.write_layers(model, folder, first=2)]
     files = {
         "sentence_bert_config.json": {"max_seq_length": length, "do_lower_case": False},
-        f"1_Pooling/{CONFIG}": {"word_embedding_dimension": width, **pooling},
+        f"1_Pooling/{CONFIG}": {"word_embedding_dimension": model.config.width, **pooling},
     }
     write_modules(
         [f"sentence_transformers.models.{step}" for step in steps], encoder, files, folder
@@ -134,9 +190,15 @@ def write_modules(classes: list[str], encoder: EncoderConfig, more: Settings, fo
         }
         for n, name in enumerate(classes)
     ]
-    model: dict[str, Any] = {"model_type": "SentenceTransformer"}
-    if encoder.text_prefix:
-        model |= {"prompts": {"default": encoder.text_prefix}, "default_prompt_name": "default"}
+    prompts = {prompt.name: prompt.text for prompt in encoder.prompts}
+    model: dict[str, Any] = {
+        "model_type": "SentenceTransformer",
+        "prompts": prompts,
+        "similarity_fn_name": encoder.similarity,
+    }
+    if prefix := encoder.text_prefix:
+        name = next((name for name, text in prompts.items() if text == prefix), "default")
+        model |= {"prompts": prompts | {name: prefix}, "default_prompt_name": name}
     if encoder.summary_width:
         model["truncate_dim"] = encoder.summary_width
     for name, content in {MODULES: modules, MODEL: model, **more}.items():
@@ -144,10 +206,9 @@ def write_modules(classes: list[str], encoder: EncoderConfig, more: Settings, fo
         write_text(folder / name, json.dumps(content, indent=2) + "\n")
 
 
-def _with_one_mode(pooling: Settings) -> Settings:
+def _with_modes(pooling: Settings) -> Settings:
     """With `pooling_mode` as a list. Older versions wrote a flag for each mode."""
-    flags = [key for key in pooling if key.startswith("pooling_mode_")]
-    names = (flag.removeprefix("pooling_mode_") for flag in flags if pooling[flag])
-    modes = pooling.get("pooling_mode") or [_OLD_MODES.get(name, name) for name in names] or "mean"
-    rest = {key: value for key, value in pooling.items() if key not in flags}
+    flagged = [mode for mode, flag in _FLAGS.items() if pooling.get(flag)]
+    modes = pooling.get("pooling_mode") or flagged or "mean"
+    rest = {key: value for key, value in pooling.items() if key not in _FLAGS.values()}
     return rest | {"pooling_mode": [modes] if isinstance(modes, str) else modes}

@@ -12,6 +12,7 @@ from loopfold.data.text.tokenizer import read_backend
 from loopfold.errors import require
 from loopfold.interop.loading import load
 from loopfold.interop.opening import as_kind, tokenizer_json_of
+from loopfold.interop.sentence_models import prompt_length
 from loopfold.interop.tokenizer_edits import for_serving
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import TOKENIZER, save
@@ -25,6 +26,7 @@ class SentenceModule(InputModule):
         self.encoder = encoder = as_kind(load(model), Encoder, model)
         require(encoder.settings.task_head() is None, f"{model} has a task, so it is no embedder")
         self._tokenizer_json = tokenizer_json_of(encoder, Path(model))
+        self._prompt_lengths: dict[str, int] = {}  # of those that the summary leaves out
         self.max_seq_length = encoder.settings.max_length or encoder.config.context
 
     @property
@@ -42,17 +44,22 @@ class SentenceModule(InputModule):
         self, inputs: Sequence[Any], prompt: str | None = None, **_: Any
     ) -> dict[str, Any]:
         encodings = self.tokenizer.encode_batch([(prompt or "") + text.strip() for text in inputs])
+        if prompt and not self.encoder.settings.pools_prompt and prompt not in self._prompt_lengths:
+            self._prompt_lengths[prompt] = prompt_length(self._tokenizer_json, prompt)
         return {
+            "prompt_length": self._prompt_lengths.get(prompt or "", 0),
             "input_ids": torch.tensor([one.ids for one in encodings]),
             "attention_mask": torch.tensor([one.attention_mask for one in encodings]),
         }
 
     def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
-        out = self.encoder.encode(features["input_ids"], features["attention_mask"])
+        ids, mask = features["input_ids"], features["attention_mask"]
+        out = self.encoder.encode(ids, mask, prefix_tokens=features.get("prompt_length", 0))
         return features | {"sentence_embedding": out.pooled}
 
     def get_embedding_dimension(self) -> int:
-        return self.encoder.settings.summary_width or self.encoder.config.width
+        settings = self.encoder.settings
+        return settings.summary_width or settings.summary_widths(self.encoder.config.width)[-1]
 
     def save(self, output_path: str, *_: Any, **__: Any) -> None:
         save(self.encoder, output_path)

@@ -81,6 +81,7 @@ class Conversion:
         weights = relaid_weights(source, config, self.sources)
         model = with_weights(LanguageModel, config, weights, self.init)
         model.tokenizer_json, model.chat_template = source.tokenizer_json, source.chat_template
+        model.sentencepiece = source.sentencepiece
         if self.is_changed:
             log.info(
                 "%s ties, drops or folds blocks, so it needs training to recover.", config.layout

@@ -18,6 +18,7 @@ class Model(nn.Module):
     trunk: Trunk
     tokenizer_json: str | None = None  # travels with the model through load and save
     chat_template: ChatTemplate | None = None  # likewise
+    sentencepiece: bytes | None = None  # likewise: the tokenizer.model that llama.cpp reads
 
     @property
     def device(self) -> torch.device:

@@ -1,7 +1,7 @@
 """The encoder: every token sees every other. Its config says which head it has, if any."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from loopfold.errors import require
 from loopfold.kernels.dense import linear
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
+from loopfold.models.summary import SummaryMap, summaries
 from loopfold.nn.feed_forward import ACTIVATIONS
 from loopfold.nn.frame import take
 from loopfold.nn.layers import Linear, init_like_bert
@@ -47,6 +48,8 @@ class Encoder(Model):
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
         self.head = _Head(config, self.settings.head) if self.settings.head else None
+        widths, layers = self.settings.summary_widths(config.width), self.settings.summary_layers
+        self.summary_layers = nn.Sequential(*map(SummaryMap, widths, layers))
         if config.init == "bert":
             init_like_bert(self)
 
@@ -83,8 +86,9 @@ class Encoder(Model):
         *,
         readable: Tensor | None = None,
         trace: Trace | None = None,
+        prefix_tokens: int | None = None,
     ) -> EncoderOutput:
-        """The forward pass without the head."""
+        """The forward pass without the head. `prefix_tokens` overrules the config's."""
         mask = checked_mask(ids, mask)
         require(
             types is None or (types.shape == ids.shape and not types.is_floating_point()),
@@ -94,37 +98,26 @@ class Encoder(Model):
         hidden, aux_loss = self.trunk(
             x, mask, loops=loops, trace=trace, types=types, readable=readable
         )
-        if mask is None and self.settings.summary != "first":
+        if mask is None and not self.settings.summarises_first_only:
             mask = torch.ones_like(ids, dtype=torch.bool)
-        return EncoderOutput(hidden, self._summarise(hidden, mask), None, aux_loss)
+        skipped = self.settings.prefix_tokens if prefix_tokens is None else prefix_tokens
+        return EncoderOutput(hidden, self._summarise(hidden, mask, skipped), None, aux_loss)
 
     def logits(self, states: Tensor) -> Tensor:
         """The head's logits for any states."""
         assert self.head is not None
         return self.head(states, self.input.embedding.weight)
 
-    def _tokens_in_states(self, hidden: Tensor, mask: Any) -> Tensor:
-        """[batch, sequence]. A folded state counts for as many tokens as it has pooled."""
-        if (stride := self.config.shapes[-1].stride) == 1:
-            return mask
-        lead = stride - 1 if self.settings.separate_cls else 0
-        ends = stride * torch.arange(1, hidden.shape[1] + 1, device=hidden.device) - lead
-        return (ends.minimum(mask.sum(1, keepdim=True)) - (ends - stride).clamp_min(0)).clamp_min(0)
-
-    def _summarise(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    def _summarise(self, hidden: Tensor, mask: Tensor | None, skipped: int) -> Tensor:
         settings = self.settings
-        if settings.summary != "first":
-            real = self._tokens_in_states(hidden, mask)[..., None]
-            count = real.sum(1).clamp_min(1)
-            if settings.summary == "max":
-                pooled = hidden.where(real != 0, torch.finfo(hidden.dtype).min).amax(1)
-            else:
-                pooled = (hidden * real).sum(1)
-                pooled = pooled / (count if settings.summary == "mean" else count.to(pooled).sqrt())
+        if not settings.summarises_first_only:
+            assert mask is not None
+            pooled = summaries(hidden, mask, self.config.shapes[-1].stride, settings, skipped)
         elif mask is None or settings.reads_padding or not self.trunk.gives_every_token:
             pooled = hidden[:, 0]
         else:  # after any padding on the left
             pooled = take(hidden, (mask.long().cumsum(1) == 0).sum(1, keepdim=True))[:, 0]
+        pooled = self.summary_layers(pooled)
         pooled = F.normalize(pooled, dim=-1) if settings.unit_summary else pooled
         return pooled[:, : settings.summary_width] if settings.summary_width else pooled
 

@@ -33,6 +33,7 @@ from loopfold.registry import MODELS, find
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
 
 M = TypeVar("M", bound=Model)
 # How a language model's weights are held.
@@ -62,6 +63,7 @@ def write_model(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> N
         write_weights(weights, partial)
         if tokenizer_json is not None:
             write_text(folder / TOKENIZER, tokenizer_json)
+        write_sentencepiece(getattr(model, "sentencepiece", None), folder)
         write_template(getattr(model, "chat_template", None), folder)
         write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
 
@@ -128,7 +130,19 @@ def read_model(folder: Path, form: Form = "float32") -> Model:
     model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS, form)
     if config.vocab_size:
         model.tokenizer_json, model.chat_template = stored_tokenizer(folder), read_template(folder)
+        model.sentencepiece = stored_sentencepiece(folder)
     return model
+
+
+def stored_sentencepiece(folder: Path) -> bytes | None:
+    path = folder / SENTENCEPIECE
+    return path.read_bytes() if path.is_file() else None
+
+
+def write_sentencepiece(content: bytes | None, folder: Path) -> None:
+    if content is not None:
+        with atomic(folder / SENTENCEPIECE) as partial:
+            partial.write_bytes(content)
 
 
 def stored_tokenizer(folder: Path) -> str | None:

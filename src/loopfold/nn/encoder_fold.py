@@ -10,6 +10,8 @@ from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
 from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
+from loopfold.kernels.exported import short_sum
+from loopfold.kernels.operators import is_exporting
 from loopfold.nn.fold import Pooler, Unpooler
 from loopfold.nn.frame import EncoderFrame, Frame
 from loopfold.nn.layers import Linear
@@ -46,32 +48,33 @@ def encoder_frames(
 
 
 def _windows(fine: EncoderFrame, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
-    """[coarse states, r]: the fine slots in each window, and whether they exist."""
+    """[coarse states, r]: the fine slots in each window, and in each row which are pooled."""
     kept, lead = fine.size, r - 1 if fine.apart else 0
     if rule.truncate:  # never down to CLS alone
         kept = torch.sym_max(kept - (r - 1), torch.sym_min(kept, 2))
     device = fine.mask.device
     windows = torch.arange((kept + lead + r - 1) // r, device=device)
     members = r * windows[:, None] + torch.arange(r, device=device) - lead
-    return members.clamp(0, fine.size - 1), (members >= 0) & (members < kept)
+    slots = members.clamp(0, fine.size - 1)
+    if rule.reads_padding:
+        return slots, (members >= 0) & (members < kept)
+    counted = (members == slots) & fine.mask[:, slots]
+    if rule.truncate:  # each row at its own end, wherever the batch ends
+        count = fine.count[:, None, None]
+        counted = counted & (members < (count - (r - 1)).maximum(count.clamp_max(2)))
+    return slots, counted
 
 
 def _coarser(fine: EncoderFrame, r: int, rule: EncoderConfig) -> EncoderFrame:
-    members, exist = _windows(fine, r, rule)
-
-    def pooled(mask: Tensor) -> Tensor:
-        if rule.padding == "all":
-            return (mask[:, members] | ~exist).all(2)
-        return (mask[:, members] & exist).any(2)
-
-    mask = pooled(fine.mask)
+    members, counted = _windows(fine, r, rule)
+    mask = (fine.mask[:, members] & counted).any(2)
     return EncoderFrame(
         start=fine.start,
         count=mask.sum(1),
         size=members.shape[0],
         stride=fine.stride * r,
         mask=mask,
-        readable=pooled(fine.readable),
+        readable=(fine.readable[:, members] & counted).any(2),
         types=None if fine.types is None else fine.types[:, members[:, 0]],
         apart=fine.apart,
     )
@@ -90,7 +93,7 @@ class EncoderPool(Pooler):
             return windows.where(counted, -torch.inf).amax(2).where(counted.any(-2), 0), None
         windows = windows.where(counted, 0)
         if self.weight is None:
-            sums = windows.sum(2)
+            sums = short_sum(windows, 2)
         else:
             sums = self.ratio * linear(windows.flatten(2), self.weight).to(x.dtype)
         return sums / counted.sum(-2).clamp_min(1), None
@@ -98,7 +101,6 @@ class EncoderPool(Pooler):
     def _grouped(self, x: Tensor, fine: EncoderFrame) -> tuple[Tensor, Tensor]:
         """x as [batch, coarse states, r, width], and which members count."""
         members, counted = _windows(fine, self.ratio, self.rule)
-        counted = counted & fine.mask[:, members] if self.rule.padding == "ignore" else counted
         windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
         return windows, counted[..., None]
 
@@ -118,26 +120,36 @@ class AttentionPool(EncoderPool):
         by_head = self.heads, self.size
         query = self.query(x[:, 0]).unflatten(1, by_head) * self.size**-0.5
         # Carried back through the key map, so that no other state is projected.
-        query = (query.transpose(0, 1) @ self.key.weight.unflatten(0, by_head)).transpose(0, 1)
+        key = self.key.weight.unflatten(0, by_head)
+        if is_exporting():  # a product for each row, whose bits no other row moves
+            query = (query[:, :, None] @ key)[:, :, 0]
+        else:
+            query = (query.transpose(0, 1) @ key).transpose(0, 1)
         scores = (query @ x.mT).to(torch.promote_types(x.dtype, torch.float32))
         scores = scores.where(fine.mask[:, None], torch.finfo(scores.dtype).min)
-        paid = scores.softmax(2).mean(1)[..., None] + LEAST_ATTENTION  # [batch, sequence, 1]
+        # In units of the least, since the ONNX exporter takes so small a term for zero.
+        paid = short_sum(scores.softmax(2), 1)[..., None] / (self.heads * LEAST_ATTENTION) + 1
         (windows, counted), (weights, _) = self._grouped(x, fine), self._grouped(paid, fine)
         weights = weights * counted
-        weights = weights / weights.sum(2, keepdim=True).clamp_min(LEAST_ATTENTION)
-        return (windows.where(counted, 0) * weights).sum(2).to(x.dtype), None
+        weights = weights / short_sum(weights, 2)[:, :, None].clamp_min(1)
+        return short_sum(windows.where(counted, 0) * weights, 2).to(x.dtype), None
 
 
 class EncoderUnpool(Unpooler):
+    def __init__(self, width: int, ratio: int, kind: Pooling, rule: EncoderConfig) -> None:
+        super().__init__(width, ratio, kind)
+        self.rule = rule
+
     def forward(
         self, x: Tensor, coarse: EncoderFrame, fine: EncoderFrame, held: None
     ) -> tuple[Tensor, None]:
         r, width = self.ratio, x.shape[2]
         index = fine.index[0] + (r - 1 if fine.apart else 0)
+        # A state that truncation removed serves zeros.
+        exists = index // r < (coarse.size if self.rule.reads_padding else coarse.count[:, None])
         if self.weight is None:
             index = index // r
         else:
             x = linear(x, self.weight).to(x.dtype).view(x.shape[0], -1, width)
-        # A state that truncation removed serves zeros.
         served = x.index_select(1, index.clamp(0, x.shape[1] - 1))
-        return served.where((index < x.shape[1])[:, None], 0), None
+        return served.where(exists[..., None], 0), None

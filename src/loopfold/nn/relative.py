@@ -14,6 +14,7 @@ from loopfold.config.encoder import CLS_TYPE
 from loopfold.kernels.attention import attention
 from loopfold.kernels.cpu import native
 from loopfold.kernels.derivatives import is_transformed
+from loopfold.kernels.operators import is_exporting
 from loopfold.nn.attention import DenseAttention
 from loopfold.nn.frame import EncoderFrame, Scope
 from loopfold.nn.layers import InitScales, Linear
@@ -120,6 +121,8 @@ def _blocks(size: int, like: Tensor) -> list[tuple[int, int]]:
 
 def _by_head(q: Tensor, table: Tensor, plus: Tensor) -> Tensor:
     """plus + q·table as [batch, heads, queries, distances], with one table for all rows."""
+    if is_exporting():  # a product for each row, whose bits no other row moves
+        return plus + q @ table.mT
     q, plus = q.transpose(0, 1), plus.transpose(0, 1)
     scores = torch.baddbmm(plus.flatten(1, 2), q.flatten(1, 2), table.mT)
     return scores.unflatten(1, q.shape[1:3]).transpose(0, 1)

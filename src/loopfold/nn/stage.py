@@ -66,6 +66,7 @@ class Call:
     fused_visit: FusedVisit | None  # stands in for a block, unless it returns None
     balance: Balance
     casts: SharedCasts | None  # when training in mixed precision
+    early: dict[int, Tensor] = field(default_factory=dict)  # by stride: skips from inside a stage
 
 
 class Stage(nn.Module):
@@ -137,7 +138,8 @@ class Stage(nn.Module):
         x, held[step.stage] = self.fold(
             x, call.frames[source], call.frames[step.stride], held.get(step.stage)
         )
-        return x + call.latest[step.stride] if not pools and step.stride in call.latest else x
+        skip = None if pools else call.early.pop(step.stride, call.latest.get(step.stride))
+        return x if skip is None else x + skip
 
     def _pass(
         self,
@@ -159,6 +161,8 @@ class Stage(nn.Module):
                         state = state + self.positions.of(frame)
                     state = self._visit(blocks[step.block], state, frame, step, call, relay)
                     before = before[:, :1] if step.first_only else before
+                    if step.gives_skip:
+                        call.early[step.stride] = state
                 case EndPass():
                     state = self.norm(state)
                     if self.damping:
@@ -220,7 +224,7 @@ def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
     stage = config.stages[step.stage]
     sizes = config.width, step.ratio, stage.pool
     if isinstance(step, Unpool):
-        return EncoderUnpool(*sizes) if config.encoder else CausalUnpool(*sizes)
+        return EncoderUnpool(*sizes, config.encoder) if config.encoder else CausalUnpool(*sizes)
     if config.encoder and stage.pool == "attention":
         shape = cast(Heads, stage.attention).shape
         return AttentionPool(config.width, step.ratio, config.encoder, *shape)
