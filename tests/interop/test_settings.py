@@ -222,3 +222,6 @@ def test_a_cross_encoder_keeps_its_activation(activation, folders, tmp_path, cap
     expected = theirs.predict(PAIRS, convert_to_tensor=True)
     assert_close(predicted(tmp_path, PAIRS), expected, atol=1e-4, rtol=0)
     assert "honour" not in caplog.text
+    edit(tmp_path / "config_sentence_transformers.json", activation_fn="torch.nn.Softsign")
+    with pytest.raises(LoopfoldError, match="activation_fn Softsign"):
+        loopfold.load(tmp_path)

@@ -74,7 +74,7 @@ class _FineTuningJob(Job):
     def settings(self) -> Result:
         options, columns = self.options, self.columns
         return {
-            "source": digest(self.source),
+            "source": digest(self.source, without="summary_layers."),  # which no task keeps
             "data": fingerprint([options.data]),
             "encoding": options.encoding,
             "valid": options.valid and fingerprint([options.valid]),

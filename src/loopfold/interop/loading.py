@@ -1,6 +1,5 @@
 """`loopfold.load`"""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,6 @@ from loopfold.interop.sentence_models import MODEL, MODULES
 from loopfold.interop.settings import Settings
 from loopfold.models.folder import CONFIG, Form, read_model, stored_sentencepiece
 from loopfold.models.int8 import warn_if_portable
-
-log = logging.getLogger(__name__)
 
 INT8_BYTES = 17 / 16  # for each weight, with its share of a scale
 
@@ -90,5 +87,8 @@ def _require_all_settings(name: str, given: Settings, folder: Path) -> None:
             f"{MODULES}, which would say how it embeds; load it once with a network, or give "
             f"{folder} for a plain encoder",
         )
-    if (folder / MODULES).is_file() and not is_known(name, MODEL):
-        log.warning("The cache lacks the %s of %s, so any prompt in it is left out.", MODEL, name)
+    require(
+        not (folder / MODULES).is_file() or is_known(name, MODEL),
+        f"the hub cannot be reached, and the cache does not show whether {name} has a {MODEL}, "
+        f"which may hold a prompt; load it once with a network, or give {folder} to go without",
+    )

@@ -142,7 +142,11 @@ class SentenceFiles:
         if path is None and self.model.get("model_type") == "CrossEncoder":
             path = "torch.nn.Sigmoid" if head.task == "regress" else None
         name = path.rpartition(".")[2] if path and path.startswith("torch.") else path
-        if name in _ACTIVATIONS and head.task == "regress":
+        if head.task == "regress" and name is not None:
+            require(
+                name in _ACTIVATIONS,
+                f"activation_fn {name:.80} is not one of torch's {', '.join(_ACTIVATIONS)}",
+            )
             activation: Any = _ACTIVATIONS[name]
             return replace(head, score_activation=activation)
         if name not in (None, "Identity"):

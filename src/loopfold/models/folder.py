@@ -201,9 +201,9 @@ def with_weights(
     return model
 
 
-def digest(model: nn.Module) -> str:
-    """Tells one model from another, by a sample of every weight."""
+def digest(model: nn.Module, without: str | tuple[()] = ()) -> str:
+    """Tells one model from another, by a sample of each weight whose name does not begin so."""
     sha = hashlib.sha256()
-    for weight in model.state_dict().values():
+    for weight in (w for name, w in model.state_dict().items() if not name.startswith(without)):
         sha.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())
     return sha.hexdigest()[:16]
