@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from loopfold.config.encoder import EncoderConfig, Head, NamedPrompt
-from loopfold.data.text.tokenizer import as_plain_text, read_backend
 from loopfold.errors import require
 from loopfold.files import make_folder, read_json, write_text
 from loopfold.interop import sentence_layers
@@ -158,6 +157,8 @@ def prompt_length(tokenizer_json: str | None, prompt: str | None) -> int:
     """How many of a text's first tokens are its prompt's, with the special token before them."""
     if not (prompt and tokenizer_json):
         return 0
+    from loopfold.data.text.tokenizer import as_plain_text, read_backend  # only needed for text
+
     backend = read_backend(tokenizer_json, TOKENIZER)
     as_plain_text(backend)
     is_special = backend.encode(prompt).special_tokens_mask
