@@ -33,6 +33,7 @@ from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
 RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder
 
 M = TypeVar("M", bound=Model)
@@ -77,6 +78,7 @@ def write_files(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> N
     write_weights(weights, folder / WEIGHTS)
     if (tokenizer_json := getattr(model, "tokenizer_json", None)) is not None:
         write_text(folder / TOKENIZER, tokenizer_json)
+    write_sentencepiece(getattr(model, "sentencepiece", None), folder)
     write_template(getattr(model, "chat_template", None), folder)
     write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
 
@@ -143,7 +145,19 @@ def read_model(folder: Path, form: Form = "float32") -> Model:
     model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS, form)
     if config.vocab_size:
         model.tokenizer_json, model.chat_template = stored_tokenizer(folder), read_template(folder)
+        model.sentencepiece = stored_sentencepiece(folder)
     return model
+
+
+def stored_sentencepiece(folder: Path) -> bytes | None:
+    path = folder / SENTENCEPIECE
+    return path.read_bytes() if path.is_file() else None
+
+
+def write_sentencepiece(content: bytes | None, folder: Path) -> None:
+    if content is not None:
+        with atomic(folder / SENTENCEPIECE) as partial:
+            partial.write_bytes(content)
 
 
 def stored_tokenizer(folder: Path) -> str | None:
@@ -204,9 +218,9 @@ def with_weights(
     return model
 
 
-def digest(model: nn.Module) -> str:
-    """Tells one model from another, by a sample of every weight."""
+def digest(model: nn.Module, without: str | tuple[()] = ()) -> str:
+    """Tells one model from another, by a sample of each weight whose name does not begin so."""
     sha = hashlib.sha256()
-    for weight in model.state_dict().values():
+    for weight in (w for name, w in model.state_dict().items() if not name.startswith(without)):
         sha.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())
     return sha.hexdigest()[:16]
