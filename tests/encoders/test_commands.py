@@ -143,13 +143,14 @@ def test_predict_keeps_the_order_and_every_row(classifier, tmp_path, capsys, mon
     assert main(["predict", str(classifier), str(path)]) == 0
     printed = capsys.readouterr()
     header, *found = csv.reader(io.StringIO(printed.out))
-    assert header == ["n", "input_prediction", "review", "prediction", "confidence"]
+    assert header == ["n", "input_prediction", "review", "prediction", "confidence", "cut"]
     assert [row[0] for row in found] == [str(-n) for n in range(24)]
     assert [row[2] for row in found[20:23]] == ["", "'=1+1", texts[22]]
     assert [row[3] for row in found] == [result["predictions"][0] for result in alone]
     assert [float(row[4]) for row in found] == pytest.approx(
         [r["confidences"][0] for r in alone], abs=1e-5
     )
+    assert [row[5] for row in found] == [str(r["cut_rows"] == [0]) for r in alone]
     cut = sum(result["cut"] for result in alone)
     assert cut and f"{cut} of 24 rows were too long for 32 tokens" in printed.err
 

@@ -48,6 +48,21 @@ def test_short_problems_teach_long_ones_which_take_more_passes(reasoner):
     assert loopfold.evaluate(reasoner, lengths=[20], problems=20, loops=5)["accuracy"] < 0.8
 
 
+def test_longer_problems_are_scored_apart(reasoner):
+    result = loopfold.evaluate(reasoner, lengths=[5, 20], problems=20, loops=8)
+    by_length = result["accuracy_by_length"]
+    assert result["accuracy"] == by_length["5"] > by_length["20"] == result["longer_accuracy"]
+
+
+def test_training_scores_longer_problems_apart(train, monkeypatch):
+    def matches(problems, solutions):
+        return [len(problem.prompt.split()) <= 8 for problem in problems]
+
+    monkeypatch.setattr("loopfold.reasoning.objective.matches", matches)
+    result = train(task="parity", max_length=8)
+    assert (result["accuracy"], result["error"], result["longer_accuracy"]) == (1, 0, 0)
+
+
 def test_a_file_is_answered_in_its_order(reasoner, tmp_path, capsys):
     path = write_csv(tmp_path / "t.csv", [["question"], ["1 0  1 1"], ["1 1"], ["0 1 0 0"]])
     assert loopfold.predict(reasoner, path)["predictions"] == ["1", "0", "1"]

@@ -124,7 +124,8 @@ def test_one_new_row_takes_the_examples_decimal_mark(tmp_path):
 def test_a_target_that_is_respelled_says_so_and_can_be_taken_literally(tmp_path, caplog):
     rows = [("x", "region"), *((n, ["EU", "NA", "eu"][n % 3]) for n in range(30)), (31, "")]
     path = write_csv(tmp_path / "regions.csv", rows)
-    assert loopfold.table(path, target="region")["rows"] == 11
-    assert "'NA' as empty, 'eu' as 'EU'" in caplog.text
+    caplog.set_level("INFO", "loopfold")
+    assert loopfold.table(path, target="region")["columns"]["region"].endswith("30 rows (EU, NA)")
+    assert "'eu' as 'EU'" in caplog.text
     literal = loopfold.table(path, target="region", categories=["region"])
     assert literal["rows"] == 1 and "3 classes" in literal["columns"]["region"]

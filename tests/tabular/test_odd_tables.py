@@ -10,6 +10,9 @@ from sklearn.linear_model import LogisticRegression
 
 import loopfold
 from loopfold import LoopedClassifier, LoopfoldError
+from loopfold.tabular.columns import Dialect, frame_columns
+from loopfold.tabular.copies import copy_groups
+from loopfold.tabular.features import reading_of
 from tests.support import write_csv, write_workbook
 
 QUICK = {"target": "y", "permutations": 1, "loops": 1}
@@ -62,6 +65,7 @@ def test_output_columns_have_distinct_names(written):
 
 
 def test_a_source_note_is_left_out_and_named(table, caplog):
+    caplog.set_level("INFO", "loopfold")
     assert table([*TABLE, ["Source: sales database", "", ""]])["rows"] == 2
     assert "line 34 holds a note" in caplog.text
 
@@ -114,3 +118,29 @@ def test_a_hundred_categories_do_as_well_as_in_logistic_regression():
     ours = LoopedClassifier(permutations=1).fit(x[:800], y[:800]).score(x[800:], y[800:])
     x = pd.get_dummies(x)
     assert ours > LogisticRegression().fit(x[:800], y[:800]).score(x[800:], y[800:]) - 0.02
+
+
+def test_na_and_none_are_values_apart_from_empty_cells(table):
+    regions = ["NA", "None", "", "EU"]
+    rows = [[regions[n % 4], ["NA", "EU", "None", "none at all"][n % 4]] for n in range(40)]
+    result = table([["region", "y"], *rows, *([region, ""] for region in ("NA", "None", "EU"))])
+    assert result["predictions"] == ["NA", "EU", "none at all"]
+    assert result["columns"]["region"] == "3 categories (eu, na, none); 10 missing"
+
+
+def test_a_stray_minus_one_is_a_row_to_predict(table):
+    rows = [["c", "y"], *(["abc"[n % 3], n % 3] for n in range(30)), ["b", -1], ["c", -1]]
+    assert table(rows)["predictions"] == ["1", "2"]
+
+
+def test_copies_of_a_row_do_not_score_random_labels(table):
+    rng = np.random.default_rng(0)
+    rows = [[*rng.normal(size=3).round(3), rng.choice(["no", "yes"])] for _ in range(30)]
+    result = table([["id", "a", "b", "c", "y"], *([n, *r] for n, r in enumerate(rows * 5))])
+    assert result["rows"] == 150 and all(s["accuracy"] < 0.75 for s in result["scores"].values())
+
+
+def test_rows_that_recur_by_chance_are_no_copies():
+    frame = pd.DataFrame({"sex": list("fm") * 30, "deck": list("abc") * 20})
+    readings = {column: reading_of(column, Dialect()) for column in frame_columns(frame)}
+    assert len(set(copy_groups(readings, np.ones(60, bool)))) == 60

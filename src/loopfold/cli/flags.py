@@ -46,6 +46,15 @@ def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any],
     # A lone "auto" is no tuple of loop counts.
     given = {n: "auto" if (n, v) == ("loops", ["auto"]) else v for n, v in vars(found).items()}
     given = {name: value for name, value in given.items() if value is not None}
+    absent = [f.name for f in fields(options) if f.metadata.get("is_argument")]
+    absent = [name for name in absent if name not in given]
+    if (
+        isinstance(named := given.get("target"), list)
+        and 0 < len(absent) < len(named)
+        and "config" not in given
+    ):
+        given |= zip(absent, named[-len(absent) :], strict=True)  # as in --target label MODEL
+        del named[-len(absent) :]
     if unknown:
         known = [flag(name) for name in _flag_types(options)]
         close = get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0.8)

@@ -19,6 +19,7 @@ from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.refit import refitted, relaid
 from loopfold.encoders.relayout import plans_for, relayout
 from loopfold.encoders.tasks.cells import Labels, label_key
+from loopfold.encoders.tasks.copies import held_out_count, hold_out, unseen
 from loopfold.encoders.tasks.examples import labelled_task
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import Columns
@@ -35,7 +36,7 @@ from loopfold.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+READING = 2  # of labels and copies. A run without one took every label and row as written
 SMALL_DATA = 10_000  # rows
 # Times the width. BERT's matrices start at one small scale, and ours at a larger one.
 BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
@@ -53,7 +54,13 @@ class _FineTuningJob(Job):
 
     def __init__(self, options: Finetune) -> None:
         super().__init__(options)
-        self.columns = columns = open_columns(options.data, options, None, options.task)
+        # A run that is under way keeps its classes and its training rows.
+        stored = RunFolder(options.out).record.get("settings", {"reading": READING})
+        self.reading = stored.get("reading")
+        literal = self.reading is None
+        self.columns = columns = open_columns(
+            options.data, options, None, options.task, literal=literal
+        )
         self.source = source = as_kind(open_model(options.model), Encoder, options.model)
         tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
         head, self.keeps_head = _head(source, columns, tokenizer, options)
@@ -64,7 +71,7 @@ class _FineTuningJob(Job):
         if options.layout is not None:
             self.strides = plans_for(self.unfolded, options.layout)[0]
             self.config = relayout(self.unfolded, self.strides).config
-        self.train, self.valid = _splits(columns, head, tokenizer, options)
+        self.train, self.valid = _splits(columns, head, tokenizer, options, literal)
         rows = len(self.train.rows)
         batch_size = 16 if rows < SMALL_DATA else 32
         self.recipe = self.with_flags(tuning_recipe(self.config, options, batch_size))
@@ -80,6 +87,7 @@ class _FineTuningJob(Job):
             "valid": options.valid and fingerprint([options.valid]),
             "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
             "layer_decay": options.layer_decay,
+            "reading": self.reading,
         } | super().settings()
 
     def check(self) -> None:
@@ -151,18 +159,29 @@ def _config(
 
 
 def _splits(
-    columns: Columns, head: Head, tokenizer: PairTokenizer, options: Finetune
+    columns: Columns, head: Head, tokenizer: PairTokenizer, options: Finetune, literal: bool
 ) -> tuple[LabelledRows, LabelledRows]:
-    task, rows = labelled_task(columns, head, tokenizer), list(columns.file)
+    """The rows to train on, and those to score, none of which has a copy among the first."""
+    rows, others = list(columns.file), columns
     if options.valid:
-        others = open_columns(options.valid, options, head)
-        return LabelledRows(task, rows), LabelledRows(
-            labelled_task(others, head, tokenizer), list(others.file)
-        )
-    require(len(rows) > 1, f"{options.data} has one row, so none can be held out; give more")
-    random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
-    held = max(1, min(int(len(rows) * HELD_OUT_SHARE), MAX_HELD_OUT))
-    return LabelledRows(task, rows[held:]), LabelledRows(task, rows[:held])
+        others = open_columns(options.valid, options, head, literal=literal)
+        held = list(others.file)
+    else:
+        random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
+        count = held_out_count(len(rows))
+        rows, held = (rows[count:], rows[:count]) if literal else hold_out(columns, rows)
+        require(rows, f"{options.data} has one text, so none can be held out; give more")
+    new = unseen(others, held, columns, rows) if options.valid or literal else held
+    if not new:
+        problem = f"every held-out row of {others.file.path} has a copy in the training data"
+        require(literal, f"{problem}; give other rows, or leave out --valid")
+        log.warning("This run's scores are too high: %s. Train in another --out.", problem)
+    elif copies := len(held) - len(new):
+        log.info("%s held-out rows repeat the training data, and are not scored.", f"{copies:,}")
+    return (
+        LabelledRows(labelled_task(columns, head, tokenizer), rows),
+        LabelledRows(labelled_task(others, head, tokenizer), new or held),
+    )
 
 
 def tuning_recipe(

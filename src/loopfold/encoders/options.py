@@ -66,7 +66,7 @@ class ColumnOptions(FileOptions):
     group = "column"
 
     text: tuple[str, ...] = option("The column of the text, or the two of a pair.", ())
-    target: str | None = option("The column of the label.")
+    target: tuple[str, ...] | None = option("The column of the label, or one for each label.")
     choices: tuple[str, ...] = option("A column of lists, or a column for each choice.", ())
     header: bool | None = option("Whether the file names its columns.")
     max_length: Size | None = option("The most tokens in a sequence.", unset="the model's")

@@ -76,7 +76,7 @@ class Pipeline:
                     np.isfinite(logits[0]).all(),
                     f"the model's output for {example.row.place} is not finite",
                 )
-                answers.append(task.in_full(example, logits))
+                answers.append(task.in_full(example, logits) | {"cut": example.cut})
                 cut += example.cut
         note_cuts(cut, len(answers), self._tokenizer)
         return answers

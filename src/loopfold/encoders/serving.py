@@ -43,17 +43,17 @@ def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
         )
     if columns is None:
         require(out is None, f"there are no inputs, so there is nothing to write to {out}")
-        return {"rows": 0, "cut": 0, "predictions" if head else "embeddings": []}
+        return {"rows": 0, "cut": 0, "cut_rows": [], "predictions" if head else "embeddings": []}
     tokenizer = pair_tokenizer_of(model, options.model, options.max_length, columns.task)
     task = any_task(columns, head, tokenizer)
     result: Result = {"rows": columns.file.count, "cut": 0}
     if out is None:
-        for example, logits in _served(model, task, options, result):
+        for example, logits in _listing_cuts(_served(model, task, options, result), result):
             for name, value in task.answer(example, logits).items():
                 result.setdefault(name.removesuffix("s") + "s", []).append(value)
         return result
     if is_array:
-        served_rows = _served(model, task, options, result)
+        served_rows = _listing_cuts(_served(model, task, options, result), result)
         write_array(
             out, (logits[0].float().cpu().numpy() for _, logits in served_rows), columns.file.count
         )
@@ -66,8 +66,8 @@ def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
             answer = task.answer(example, logits)
             cells = answer if sheet.keeps_vectors and head is None else task.cells(answer)
             if number == 0:
-                sheet.write_header(columns.file.names, list(cells))
-            sheet.write([*example.row.cells, *cells.values()])
+                sheet.write_header(columns.file.names, [*cells, "cut"])
+            sheet.write([*example.row.cells, *cells.values(), example.cut])
     return {"out": str(out), **result}
 
 
@@ -98,6 +98,17 @@ def evaluate_encoder(model: Encoder, options: EncoderScoring) -> Result:
         for example, logits in _served(model, task, options, counts):
             scorer.add(task, example, logits)
     return {"task": kind, **scorer.scores(tasks[0]), "rows": scorer.rows, **counts}
+
+
+def _listing_cuts(
+    rows: Iterator[tuple[Example, list[Tensor]]], result: Result
+) -> Iterator[tuple[Example, list[Tensor]]]:
+    """Lists the rows that were cut in `result`, by their index from 0."""
+    result["cut_rows"] = []
+    for index, (example, logits) in enumerate(rows):
+        if example.cut:
+            result["cut_rows"].append(index)
+        yield example, logits
 
 
 def _served(

@@ -73,8 +73,15 @@ def read_split(path: Path, dims: int, examples: int, encoding: str | None = None
     varies = (xs != xs[0]).any(0)
     xs = torch.where(varies, (xs - xs.mean(0)) / xs.std(0, correction=0).clamp_min(1e-300), 0)
     xs = F.pad(xs.float(), (dims - len(features), 0))
-    parts = train_test_split(range(len(ys)), test_size=TEST_SHARE, random_state=SPLIT_SEED)
-    return TableSplit(*(Rows(xs[part], ys[part]) for part in parts))
+    train, test = train_test_split(range(len(ys)), test_size=TEST_SHARE, random_state=SPLIT_SEED)
+    rows = list(zip(*features, ys.tolist(), strict=True))
+    tested = {rows[index] for index in test}
+    train = [index for index in train if rows[index] not in tested]
+    require(
+        len(train) > examples,
+        f"{path} has too few rows that are no copies of its test rows; use a more varied table",
+    )
+    return TableSplit(*(Rows(xs[part], ys[part]) for part in (train, test)))
 
 
 def _labels(table: CellTable, column: int) -> Tensor:

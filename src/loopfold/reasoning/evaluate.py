@@ -8,10 +8,11 @@ from statistics import fmean
 
 from loopfold.config.options import Prediction, Result
 from loopfold.config.schedule import LoopsOrAuto
+from loopfold.data.files.grid import Hints
 from loopfold.data.files.rows import RowFile
 from loopfold.errors import LoopfoldError, require
 from loopfold.progress import progress
-from loopfold.reasoning.model import Reasoner, Solution, matches
+from loopfold.reasoning.model import Reasoner, Solution, accuracies, matches
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
 from loopfold.reasoning.sources import Generated, by_length, read_problems, rows_of
 from loopfold.reasoning.split import HELD_OUT, were_trained_on
@@ -40,7 +41,7 @@ def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
             report(len(solved) / len(groups), f"length {length}")
             solved[length] = model.solutions(group, _loops(options.loops), options.threshold)
     right = {length: matches(group, solved[length]) for length, group in groups.items()}
-    result = _scores(right, solved)
+    result = _scores(right, solved, model.problems.max_length)
     if options.data and any(seen := were_trained_on(options.model, problems)):
         log.warning("%s of these %s problems were trained on.", sum(seen), len(seen))
         marks = (mark for group in right.values() for mark in group)
@@ -79,7 +80,7 @@ def _from_task(model: Reasoner, options: ReasonerScoring) -> dict[int, list[Prob
 
 
 def _scores(
-    right: Mapping[int, Sequence[bool]], solved: Mapping[int, Sequence[Solution]]
+    right: Mapping[int, Sequence[bool]], solved: Mapping[int, Sequence[Solution]], max_length: int
 ) -> Result:
     accuracy = {length: fmean(marks) for length, marks in right.items()}
     passes = {length: fmean(one.passes for one in group) for length, group in solved.items()}
@@ -89,7 +90,7 @@ def _scores(
     return {
         "table": table([["length", "problems", "accuracy", "passes", "unsettled"], *shown]),
         "problems": sum(map(len, right.values())),
-        "accuracy": fmean(mark for marks in right.values() for mark in marks),
+        **accuracies(right, max_length),
         "unsettled": sum(unsettled.values()),
         "accuracy_by_length": {str(length): value for length, value in accuracy.items()},
         "passes_by_length": {str(length): value for length, value in passes.items()},
@@ -100,7 +101,8 @@ def predict_file(model: Reasoner, options: Prediction) -> Result:
     if not isinstance(options.file, Path):
         raise LoopfoldError("a reasoner predicts a file; for a list of prompts, call its solve")
     require(not options.out or options.out.suffix.lower() != ".npy", ".npy is for embeddings")
-    file, loops = RowFile(options.file, encoding=options.encoding), _loops(options.loops)
+    file = RowFile(options.file, encoding=options.encoding, hints=Hints(asked=True))
+    loops = _loops(options.loops)
     for _, problem in rows_of(file, answered=False):  # a bad row is found before any is written
         model.encode(problem)
     if options.out is None:

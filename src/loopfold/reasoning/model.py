@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
+from statistics import fmean
 from typing import NamedTuple, cast
 
 import torch
@@ -149,3 +150,14 @@ class Reasoner(Model):
                 f"{place}: training never saw the symbol {error.args[0]!r:.40}; the model's "
                 f"{self.problems.unit} are {' '.join(self.ids):.200}"
             ) from None
+
+
+def accuracies(right: Mapping[int, Sequence[bool]], max_length: int) -> dict[str, float]:
+    """The accuracy up to the longest training length, and apart from it that of longer problems.
+
+    `right` has the marks at each length. If all problems are longer, the two are the same.
+    """
+    within = [mark for length, marks in right.items() if length <= max_length for mark in marks]
+    longer = [mark for length, marks in right.items() if length > max_length for mark in marks]
+    scores = {"accuracy": fmean(within or longer)}
+    return scores | {"longer_accuracy": fmean(longer)} if longer else scores

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from random import Random
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from loopfold.errors import require
 from loopfold.nn.decoding.causal import evaluating
 from loopfold.nn.halting import Watching
 from loopfold.reasoning.figures import length_figures
-from loopfold.reasoning.model import Reasoner, matches
+from loopfold.reasoning.model import Reasoner, accuracies, matches
 from loopfold.reasoning.sources import FileSource, TaskSource
 from loopfold.reasoning.symbols import Problem, split
 from loopfold.training.distributed.group import world
@@ -159,15 +159,18 @@ class Answering(Objective):
         )
 
     @cached_property
-    def held_out(self) -> list[Problem]:
+    def held_out(self) -> dict[int, list[Problem]]:
         return self.source.to_validate()
 
     def figures(self, end: float) -> dict[str, Any]:
         return length_figures(self.model, self.source.to_plot(), end)
 
     def validate(self, micro_batch: int) -> dict[str, float]:
-        accuracy = fmean(matches(self.held_out, self.model.solutions(self.held_out, "auto")))
-        return {"error": 1 - accuracy, "accuracy": accuracy}
+        problems = [problem for group in self.held_out.values() for problem in group]
+        marks = iter(matches(problems, self.model.solutions(problems, "auto")))
+        right = {length: list(islice(marks, len(group))) for length, group in self.held_out.items()}
+        scores = accuracies(right, self.model.problems.max_length)
+        return {"error": 1 - scores["accuracy"], **scores}
 
 
 def _movement(before: Tensor, after: Tensor, mask: Tensor | None) -> Tensor:

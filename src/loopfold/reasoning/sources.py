@@ -9,6 +9,7 @@ from typing import Any
 
 from loopfold.config.options import TaskName
 from loopfold.config.problems import Problems, Unit
+from loopfold.data.files.grid import Hints
 from loopfold.data.files.names import find_column
 from loopfold.data.files.rows import Row, RowFile
 from loopfold.data.files.sources import find_files
@@ -102,7 +103,7 @@ def read_problems(paths: Sequence[Path], encoding: str | None) -> list[Problem]:
     """Each prompt once."""
     problems: list[Problem] = []
     for path in find_files(paths):
-        file = RowFile(path, encoding=encoding)
+        file = RowFile(path, encoding=encoding, hints=Hints())
         require(len(problems) + file.count <= MAX_ROWS, f"{path}: there are over {MAX_ROWS:,} rows")
         problems += (problem for _, problem in rows_of(file, answered=True))
     return _distinct(problems)
@@ -121,6 +122,7 @@ def rows_of(file: RowFile, answered: bool) -> Iterator[tuple[Row, Problem]]:
         raise LoopfoldError(
             f"{file.path} has no column {missing!r}; rename one of {', '.join(file.names):.200}"
         )
+    file.require_calculated([prompt, answer if answered else None])
     for row in file:
         wanted = _text(row.cells[answer]) if answered and answer is not None else None
         yield row, _problem(_text(row.cells[prompt]), wanted, f"{file.path}, {row.place}")
@@ -169,8 +171,8 @@ class TaskSource:
     def draw(self, length: int, rng: Random) -> Problem:
         return self.task.for_training(length, rng, self.format.unit)
 
-    def to_validate(self) -> list[Problem]:
-        return [one for group in self._held_out((1, 1.5), VALIDATED // 2).values() for one in group]
+    def to_validate(self) -> dict[int, list[Problem]]:
+        return self._held_out((1, 1.5), VALIDATED // 2)
 
     def to_plot(self) -> dict[int, list[Problem]]:
         return self._held_out((0.5, 1, 1.5, 2, 3, 4), PLOTTED)
@@ -202,8 +204,9 @@ class FileSource:
     def draw(self, length: int, rng: Random) -> Problem:
         return rng.choice(self._train[length])
 
-    def to_validate(self) -> list[Problem]:
-        return Random(0).sample(self.valid, min(len(self.valid), VALIDATED))
+    def to_validate(self) -> dict[int, list[Problem]]:
+        sample = Random(0).sample(self.valid, min(len(self.valid), VALIDATED))
+        return by_length(sample, self.format.unit)
 
     def to_plot(self) -> dict[int, list[Problem]]:
         groups = by_length(self.valid, self.format.unit)

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
+from typing import Any
 
 from loopfold.config.attention import StickBreaking
 from loopfold.config.encoder import EncoderConfig
@@ -25,6 +26,7 @@ from loopfold.reasoning.tasks import TASKS, BuiltIn
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
+from loopfold.training.loop import Position
 from loopfold.training.run_folder import RunFolder
 
 PLACES_PER_DIGIT = 3  # of the longest number in training, so three times as long a one has places
@@ -132,9 +134,13 @@ class ReasoningJob(Job):
         model = Reasoner(self.config)
         objective = Answering(model, self.source, self.recipe.batch_size, self.options.seed)
         require(objective.held_out, "the task has too few problems to test on; raise --max-length")
-        for problem in objective.held_out:  # an unknown symbol is refused now
+        for problem in chain(*objective.held_out.values()):  # an unknown symbol is refused now
             model.encode(problem)
         return objective
+
+    def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
+        longer = {name: value for name, value in at.valid.items() if name == "longer_accuracy"}
+        return super().result(run, objective, at) | longer
 
     def describe(self) -> str:
         problems = self.source.format

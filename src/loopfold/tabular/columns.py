@@ -13,8 +13,10 @@ import pandas as pd
 from loopfold.data.files import dates
 from loopfold.data.files.numbers import (
     ALL_GAPS,
+    UNKNOWN,
     StoredNumber,
     is_doubtful,
+    is_gap_among_texts,
     looks_numeric,
     may_group_by_points,
     number,
@@ -29,7 +31,6 @@ Kind = Literal["numbers", "dates", "categories", "empty"]
 # A column holds numbers or dates, and its other cells are mistakes, in either of two cases:
 MANY, MOSTLY = 12, 0.8  # it has over 12 distinct cells, and 80% of those fit;
 SOME, NEARLY_ALL = 6, 0.95  # it has over 6, and 95% of its rows fit.
-_UNKNOWN = frozenset(["unknown", "not available", "not applicable", "tbd"])  # gaps, or a category
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ["inf", "-inf", "infinity", "-infinity"], np.inf
 )
@@ -92,12 +93,13 @@ class Column:
     def texts(self) -> list[str]:
         """The distinct cells, with "" for every spelling of a gap."""
 
-        def cleaned(cell: str) -> str:
-            text = " ".join(normalize("NFKC", cell).split())
-            return "" if text.lower() in ALL_GAPS else text
+        return ["" if text.lower() in ALL_GAPS else text for text in self._cleaned]
 
+    @cached_property
+    def _cleaned(self) -> list[str]:
         return [
-            cell if isinstance(cell, StoredNumber) else cleaned(cell) for cell in self._written[1]
+            cell if isinstance(cell, StoredNumber) else " ".join(normalize("NFKC", cell).split())
+            for cell in self._written[1]
         ]
 
     @cached_property
@@ -113,9 +115,10 @@ class Column:
         if self.stored_as:
             return self.stored_as if self.cells.notna().any() else "empty"
         counted = zip(self.texts, np.bincount(self._written[0]), strict=True)
-        filled = [pair for pair in counted if pair[0] and pair[0].lower() not in _UNKNOWN]
+        filled = [pair for pair in counted if pair[0] and pair[0].lower() not in UNKNOWN]
         if not filled:
-            return "empty"
+            words = {text.lower() for text in self._cleaned if not is_gap_among_texts(text, False)}
+            return "categories" if {"na", "none"} <= words else "empty"
         sample, rows = zip(*filled[:: len(filled) // 500 + 1], strict=True)
 
         def prevail(fits: list[bool]) -> bool:
@@ -179,8 +182,13 @@ class Column:
             )
         return self._parsed(lambda text: dates.days(text, dialect.day_first is not False), "date")
 
-    def categories(self, dialect: Dialect, literal: bool = False) -> np.ndarray:
-        """Each row's category. Unless `literal`, Red and red. are one, as are 1, 1.0 and 1,0."""
+    def categories(
+        self, dialect: Dialect, literal: bool = False, worded: bool = False
+    ) -> np.ndarray:
+        """Each row's category. Unless `literal`, Red and red. are one, as are 1, 1.0 and 1,0.
+
+        If it is `worded`, then NA, None and the like are categories, and not gaps.
+        """
 
         def name(text: str) -> str:
             is_plain = re.fullmatch(
@@ -190,12 +198,13 @@ class Column:
             return text.casefold().removesuffix(".") if value is None else f"{value:.15g}"
 
         codes, written = self._written
-        return np.array(list(map(str, written) if literal else map(name, self.texts)), object)[
-            codes
-        ]
+        texts, has_plus = self.texts, "+" in self.texts
+        if worded:
+            texts = ["" if is_gap_among_texts(text, has_plus) else text for text in self._cleaned]
+        return np.array(list(map(str, written) if literal else map(name, texts)), object)[codes]
 
     def _parsed(self, parse: Callable[[str], float | None], what: str) -> Array:
-        values = [np.nan if not t or t.lower() in _UNKNOWN else parse(t) for t in self.texts]
+        values = [np.nan if not t or t.lower() in UNKNOWN else parse(t) for t in self.texts]
         if None in values:
             self._refuse(
                 values.index(None),

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from loopfold.config.options import Result, takes
+from loopfold.data.files.grid import Hints
 from loopfold.errors import require
 from loopfold.report.sheet import STANDARD_OUTPUT, require_room, require_writable
 from loopfold.tabular.answers import AskedRows, as_numerals, as_result, predict_rows
 from loopfold.tabular.columns import Column, Dialect
+from loopfold.tabular.copies import copy_groups
 from loopfold.tabular.cross_validation import cross_validate
 from loopfold.tabular.estimators import (
     MAX_CLASSES,
@@ -19,6 +21,7 @@ from loopfold.tabular.estimators import (
 )
 from loopfold.tabular.features import (
     Reading,
+    categories_of,
     count_coded,
     dialect_for,
     encode,
@@ -48,9 +51,11 @@ def table(options: Table) -> Result:
         options.decimal and {"point": ".", "comma": ","}[options.decimal],
         options.dates and options.dates == "day-first",
     )
-    file = open_table(options.file, given, options)
+    file = open_table(options.file, given, options, Hints([options.target]))
     require(options.target, f"name the column to predict in --target: {', '.join(file.names):.400}")
     column = file.chosen(options.target)
+    ignored = set(map(file.chosen, options.ignore)) - {column}
+    file.require_calculated(one for one in file.columns if one not in ignored)
     target = _target(column, file, options)
     require(
         target.classifies or not options.probabilities,
@@ -74,7 +79,8 @@ def table(options: Table) -> Result:
     )
     examples, y = x[target.known], target.values[target.known]
     if options.new is not None:
-        asked = _new_rows(open_table(options.new, given, options), readings)
+        hints = Hints([one.name for one in readings], asked=True)
+        asked = _new_rows(open_table(options.new, given, options, hints), readings)
         x = encode(asked.file.matching(list(readings)), list(readings.values()), asked.file.dialect)
     elif options.score or target.known.all():
         require(
@@ -82,7 +88,10 @@ def table(options: Table) -> Result:
             f"every row has its {column.name!r}, so there is nothing to write; give a file of new "
             "rows, or leave out --out and --probabilities to cross-validate",
         )
-        return result | cross_validate(estimator, examples, y, coded, options.seed, options.quiet)
+        groups = copy_groups(readings, target.known)
+        return result | cross_validate(
+            estimator, examples, y, groups, coded, options.seed, options.quiet
+        )
     else:
         asked = AskedRows(file, np.flatnonzero(~target.known), readings)
     require_room(options.out, asked.cells(), len(asked.rows))
@@ -101,9 +110,10 @@ def table(options: Table) -> Result:
 def _new_rows(file: TableFile, readings: dict[Column, Reading]) -> AskedRows:
     """Where the new rows do not show their decimal mark or date order, the examples' is used."""
     matched = dict(zip(file.matching(list(readings)), readings.values(), strict=True))
+    file.require_calculated(matched)
     for column, reading in matched.items():
         dialect = dialect_for(column, reading, file.dialect)
-        cells = column.categories(dialect) if reading["kind"] == "categories" else ()
+        cells = categories_of(column, reading, dialect) if reading["kind"] == "categories" else ()
         if unseen := sorted(set(cells) - {"", *reading["counts"]}):
             where = f"{file.path}, column {column.name!r}"
             log.warning("%s: no example has %s, so that counts as unknown.", where, _some(unseen))
@@ -124,6 +134,8 @@ def _target(column: Column, file: TableFile, options: Table) -> _Target:
         values = column.numbers(file.dialect_of(column))
         known = ~np.isnan(values)
         distinct = np.unique(values[known])
+        has_mark = len(distinct) > MOST_NUMBERED_CLASSES and distinct[0] == -1
+        distinct = distinct[int(has_mark) :]  # ten classes may have a −1 beside them
         few = len(distinct) <= min(MOST_NUMBERED_CLASSES, known.sum() / 2)
         if options.task or not (len(distinct) <= 2 or (few and not (distinct % 1).any())):
             return _Target(values, known, classifies=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
@@ -18,7 +19,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEnc
 from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.progress import progress
-from loopfold.tabular.ensemble import in_own_order
+from loopfold.tabular.ensemble import own_order
 from loopfold.tabular.features import for_estimator
 from loopfold.tabular.mechanisms import Array
 from loopfold.tabular.scores import OURS, class_scores, number_scores
@@ -56,11 +57,14 @@ def baselines(classifies: bool, rows: int, seed: int = 0, coded: int = 0) -> dic
 
 
 def cross_validate(
-    estimator: Any, x: Array, y: np.ndarray, coded: int, seed: int, quiet: bool
+    estimator: Any, x: Array, y: np.ndarray, groups: np.ndarray, coded: int, seed: int, quiet: bool
 ) -> Result:
+    """Rows with the same number in `groups` stay in one fold."""
+    different = len(np.unique(groups))
     require(
-        len(y) >= FEWEST_ROWS,
-        f"{len(y)} rows are too few to cross-validate; give {FEWEST_ROWS}, or some to predict",
+        different >= FEWEST_ROWS,
+        f"{different} different rows are too few to cross-validate; give {FEWEST_ROWS}, or some "
+        "to predict",
     )
     classifies = is_classifier(estimator)
     if classifies:
@@ -69,12 +73,14 @@ def cross_validate(
     require(
         np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
     )
-    x, y = in_own_order(x.clip(-1e150, 1e150), y.astype(float))
+    x, y = x.clip(-1e150, 1e150), y.astype(float)
+    order = own_order(x, y)
+    x, y, groups = x[order], y[order], groups[order]
     y = y.astype(int) if classifies else y
     # Rows are dealt out in the order of the target, which stratifies classes and numbers alike.
     shuffled = np.random.default_rng(seed).permutation(len(y))
     dealt = shuffled[np.argsort(y[shuffled], kind="stable")]
-    fold = np.argsort(dealt) % FOLDS
+    fold = (pd.factorize(groups[dealt])[0] % FOLDS)[np.argsort(dealt)]
     scored = np.sort(shuffled[:MOST_SCORED])
     ours = make_pipeline(FunctionTransformer(for_estimator, kw_args={"coded": coded}), estimator)
     models = {OURS: ours} | baselines(classifies, len(y), seed, coded)
@@ -95,7 +101,8 @@ def cross_validate(
         result = class_scores(predicted, y[scored], seconds, classes.tolist(), np.bincount(y))
     else:
         result = number_scores(predicted, y[scored], seconds)
-    method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows:"
+    method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows"
+    method += ", with the copies of a row in one fold:" if different < len(y) else ":"
     return result | {"rows": len(scored), "summary": f"{method}\n\n{result['summary']}"}
 
 
@@ -116,6 +123,8 @@ def _held_out(
     for number in range(FOLDS):
         report(number / FOLDS)
         known, asked = fold != number, scored[fold[scored] == number]
+        if not len(asked):
+            continue
         filled = np.where(np.isnan(x[known]).all(0), 0, x)  # boosting refuses an empty column
         if not classifies:
             predicted[asked] = clone(model).fit(filled[known], y[known]).predict(filled[asked])

@@ -36,11 +36,15 @@ class _View(NamedTuple):
 
 def in_own_order(x: Array, y: Array) -> tuple[Array, Array]:
     """Sorted by a hash of each row, so that no sample depends on the order that they came in."""
+    order = own_order(x, y)
+    return x[order], y[order]
+
+
+def own_order(x: Array, y: Array) -> np.ndarray:
     odd = np.random.default_rng(0).integers(1 << 62, size=x.shape[1] + 1, dtype=np.uint64) | 1
     bits = np.nan_to_num(np.column_stack([x, y]) + 0.0, nan=np.inf).view(np.uint64)
     bits ^= bits >> np.uint64(29)
-    order = np.argsort(bits @ odd, kind="stable")
-    return x[order], y[order]
+    return np.argsort(bits @ odd, kind="stable")
 
 
 @dataclass

@@ -23,17 +23,25 @@ class Reading(TypedDict):
     literal: bool  # its categories are taken as they are spelled
     counts: dict[str, int]  # of each category, the commonest first; "" is the gap
     coded: NotRequired[bool]  # its many categories are numbered, for target statistics
+    worded: NotRequired[bool]  # it holds texts, so NA and None are categories
 
 
 def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Reading:
     """`around` is the file's dialect, which settles what the column's own cells leave open."""
     kind, literal = kind or column.kind, column.is_literal
     mark, day_first = dialect = column.dialect.otherwise(around)
-    counts = Counter(column.categories(dialect, literal) if kind == "categories" else ())
+    worded = column.kind == "categories"
+    counts = Counter(column.categories(dialect, literal, worded) if kind == "categories" else ())
     ordered = dict(sorted(counts.items(), key=lambda level: (-level[1], level[0])))
     coded = len(counts) > MOST_LEVELS and sum(n > 1 for n in counts.values()) >= MOST_LEVELS
     return Reading(
-        kind=kind, mark=mark, day_first=day_first, literal=literal, counts=ordered, coded=coded
+        kind=kind,
+        mark=mark,
+        day_first=day_first,
+        literal=literal,
+        counts=ordered,
+        coded=coded,
+        worded=worded,
     )
 
 
@@ -43,6 +51,11 @@ def dialect_for(column: Column, reading: Reading, around: Dialect | None) -> Dia
     if around is None:
         return known.otherwise(column.dialect)
     return column.dialect.otherwise(around).otherwise(known)
+
+
+def categories_of(column: Column, reading: Reading, dialect: Dialect) -> np.ndarray:
+    """Each row's category, named as in the reading's counts."""
+    return column.categories(dialect, reading["literal"], reading.get("worded", False))
 
 
 def encode(
@@ -79,7 +92,7 @@ def _features(column: Column, reading: Reading, dialect: Dialect) -> list[np.nda
             season, weekday = 2 * np.pi * days / DAYS_IN_YEAR, (np.floor(days) + 3) % 7
             return [days, np.sin(season), np.cos(season), weekday, days % 1]
         case "categories":
-            cells, counts = column.categories(dialect, reading["literal"]), reading["counts"]
+            cells, counts = categories_of(column, reading, dialect), reading["counts"]
             return [_codes(cells, counts)] if reading.get("coded") else _indicators(cells, counts)
     return []
 

@@ -3,15 +3,17 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from loopfold.data.files.grid import Hints
 from loopfold.data.files.names import IDENTIFIER, find_column, given_column, no_column, plain
 from loopfold.data.files.rows import read_table
+from loopfold.data.files.unlabelled import unlabelled_marks
 from loopfold.data.files.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.columns import Column, Dialect
@@ -35,8 +37,10 @@ class TableFile:
         encoding: str | None = None,
         header: bool | None = None,
         sheet: str | None = None,
+        hints: Hints | None = None,
     ) -> None:
-        table = read_table(path, encoding, header, sheet)
+        table = read_table(path, encoding, header, sheet, hints)
+        self._require_calculated = table.require_calculated
         self.path, self.rows, self._sheet_hint = path, len(table.places), table.sheet_hint
         require(
             len(table.names) > 1 or not table.sheet_hint,
@@ -54,6 +58,10 @@ class TableFile:
             for index, (name, cells) in enumerate(zip(self.names, table.columns, strict=True))
         ]
         self.dialect = given.otherwise(Dialect.common_to(self.columns))
+
+    def require_calculated(self, columns: Iterable[Column]) -> None:
+        """Refuses a formula in one of them whose result the workbook does not store."""
+        self._require_calculated(map(self.columns.index, columns))
 
     def dialect_of(self, column: Column) -> Dialect:
         return column.dialect.otherwise(self.dialect)
@@ -75,12 +83,12 @@ class TableFile:
         return columns
 
 
-def open_table(path: Path, given: Dialect, options: Table) -> TableFile:
+def open_table(path: Path, given: Dialect, options: Table, hints: Hints) -> TableFile:
     """One of the command's two files. --sheet is for each of them that has such a sheet."""
     sheet, other = options.sheet, options.new if path == options.file else options.file
     if sheet and other and not has_sheet(path, sheet) and has_sheet(other, sheet):
         sheet = None
-    return TableFile(path, given, options.encoding, options.header, sheet)
+    return TableFile(path, given, options.encoding, options.header, sheet, hints)
 
 
 def _distinct(names: list[str], path: Path) -> list[str]:
@@ -114,19 +122,18 @@ def is_identifier(column: Column, reading: Reading) -> bool:
 
 
 def class_names(column: Column, dialect: Dialect) -> np.ndarray:
-    """Each cell in the commonest spelling of its class, or "" for a gap."""
-    keys, spelled = column.categories(dialect), [cell.strip() for cell in column.cells]
+    """Each cell in the commonest spelling of its class, or "" for a row without one."""
+    keys = column.categories(dialect, worded=column.kind == "categories")
+    spelled = [cell.strip() for cell in column.cells]
     if column.kind == "numbers":
         keys = np.where(np.isnan(column.numbers(dialect)), "", keys)
-    else:
-        for word in ("none", "-") if "+" in spelled else ("none",):  # classes here, not gaps
-            keys = np.where([cell.lower() == word for cell in spelled], word, keys)
+    keys = np.where(np.isin(keys, list(unlabelled_marks(Counter(filter(None, keys))))), "", keys)
     names: dict[str, str] = {"": ""}
     counts = Counter(zip(keys, spelled, strict=True))
     for key, cell in sorted(counts, key=lambda pair: (-counts[pair], pair)):
         names.setdefault(key, key if "," in cell and column.kind == "numbers" else cell)
     if changed := [f"{cell!r} as {names[key]!r}" for key, cell in counts if cell != names[key]]:
-        log.warning(
+        log.info(
             "The target %r is read with %.200s. Name it in --categories to take it as spelled.",
             column.name,
             ", ".join(changed).replace("as ''", "as empty"),

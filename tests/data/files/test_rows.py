@@ -90,7 +90,7 @@ def test_a_workbooks_cells_read_as_a_csv_files_would(tmp_path, caplog):
     book.active.sheet_state = "hidden"
     sheet = book.create_sheet("data")
     sheet.append([])
-    sheet.append([None, 12, 2.5, "1.0", True, datetime.datetime(2024, 1, 31), "=1+1", "#N/A", "x"])
+    sheet.append([None, 12, 2.5, "1.0", True, datetime.datetime(2024, 1, 31), None, "#N/A", "x"])
     book.create_sheet("notes").append(["a note"])
     book.save(tmp_path / "named wrongly.xls")
     file = RowFile(tmp_path / "named wrongly.xls", header=False)
@@ -223,3 +223,33 @@ def test_a_key_that_comes_late_is_a_column(tmp_path):
 def test_what_cannot_be_read_is_explained(name, content, message, tmp_path):
     with pytest.raises(LoopfoldError, match=message):
         read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize(
+    "further",
+    [
+        [["Start Date", "How old are you?", "Again?"], ['{"ImportId":"a"}'] * 3],
+        [["Start Date", "How old are you?", "Again?"]],
+        [["", "Open-Ended Response", "Response"]],
+        [],
+    ],
+    ids=range(4),
+)
+def test_a_surveys_further_headers_are_skipped(further, tmp_path):
+    names = ["StartDate", "Q1", "Q2"]
+    rows = [["2024-03-01", "unknown", "Maybe"]]
+    rows += [[f"2024-03-0{n} 10:00:00", f"3{n}", ["No", "Yes"][n % 2]] for n in range(1, 7)]
+    assert read(tmp_path / "t.csv", written([names, *further, *rows])) == (names, rows)
+
+
+@pytest.mark.parametrize(("sales", "count"), [("1,200", 4), ("250", 5), ("5000", 5)])
+def test_a_last_row_named_total_is_left_out_only_if_it_adds_up(sales, count, tmp_path):
+    rows = [["firm", "sales", "grew"], *([f"Firm {c}", 300, "yes"] for c in "abcd")]
+    assert len(read(tmp_path / "t.csv", written([*rows, ["Total", sales, ""]]))[1]) == count
+
+
+@pytest.mark.parametrize(
+    "above", ["Reviews of 2020\n\ntext", "# from the shop\ntext", "reviewBody"]
+)
+def test_a_list_of_texts_may_have_a_title_and_a_name(above, tmp_path):
+    assert read(tmp_path / "t.csv", f"{above}\nI liked it\nNo\n")[1] == [["I liked it"], ["No"]]

@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.files.rows import read_table
 from loopfold.tabular.columns import Dialect
@@ -50,9 +51,14 @@ def test_a_duration_is_a_number_of_seconds(tmp_path):
     assert numbers(write_workbook(tmp_path / "t.xlsx", Sheet=rows), "wait") == [108000, 120]
 
 
-def test_a_formula_without_a_result_is_named(tmp_path, caplog):
-    read_table(write_workbook(tmp_path / "t.xlsx", Sheet=[["a", "b"], [1, 2], [3, "=A3*2"]]))
-    assert "from B3 on, have no stored result" in caplog.text
+def test_a_formula_without_a_result_is_refused_where_it_is_needed(tmp_path):
+    rows = [["a", "twice", "y"], *([n, f"=A{n + 2}*2", n % 2] for n in range(12)), [3, 6, None]]
+    path = write_workbook(tmp_path / "t.xlsx", Sheet=[*rows, ["Total", None, "=SUM(C2:C14)"]])
+    options = {"target": "y", "permutations": 1, "loops": 1}
+    for call in lambda: read_table(path), lambda: loopfold.table(path, **options):
+        with pytest.raises(LoopfoldError, match="formula in B2 has no stored result"):
+            call()
+    assert loopfold.table(path, ignore=["twice"], keep=["a"], **options)["rows"] == 1
 
 
 def test_a_cell_merged_downwards_fills_its_rows_and_one_merged_across_is_named(tmp_path, caplog):

@@ -135,13 +135,6 @@ def test_windows_1252_that_resembles_other_encodings(read, text):
     assert read("a.txt", text.encode("cp1252")) == [text]
 
 
-def test_a_guess_of_windows_1252_is_reported_once(read, caplog):
-    assert read("a.txt", "café".encode()) == read("b.txt", b"caf\xe9", encoding="cp1252")
-    assert not caplog.text
-    assert read("b.txt", b"caf\xe9") == read("b.txt", b"caf\xe9") == ["café"]
-    assert caplog.text.count("--encoding") == 1
-
-
 @pytest.mark.parametrize(
     ("text", "saved_as", "given"),
     [

@@ -1,28 +1,29 @@
-"""Bytes as text, in a given encoding or a detected one: UTF-8, UTF-16, UTF-32 or Windows-1252.
+"""Bytes as text, in a given encoding, in a form of Unicode, or in Windows-1252.
 
-chardet can be held to these only from version 7, which cannot be installed beside lm-eval. It also
-misses short UTF-16, and an accent that comes after the first 200 kB.
+The forms of Unicode show in their bytes. For any other file chardet names the code page. Only
+Windows-1252 is read on its word, since it confuses the others with their near relatives.
 """
 
 import io
-import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from loopfold.errors import LoopfoldError, require
 
-log = logging.getLogger(__name__)
-
 SNIFF_BYTES = 4096
 BOM = "\ufeff"
+SAMPLED_WORDS, SAMPLED_BYTES = 1000, 8192
+NEARLY_AS_LIKELY, NO_OPINION = 0.85, 0.1  # a share of chardet's best confidence, and a confidence
 
 _REMEDY = "save the file as UTF-8, or name its encoding in --encoding"
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # those that text does not have
-_INVALID_RUN = re.compile("[\udc80-\udcff]+")  # bytes that are not UTF-8, under surrogateescape
+_INVALID = re.compile("[\udc80-\udcff]")  # a byte that is not UTF-8, under surrogateescape
+_WORD = re.compile(rb"[\x40-\xff]+")  # the second byte of an East Asian character may be ASCII
+_HIGH_PAIR = re.compile(rb"[\x80-\xff]{2}")
 _WESTERN = re.compile("[\xa0-\xff\u2010-\u2026]")  # accents, dashes and quotation marks
 
 
@@ -76,31 +77,56 @@ def decoded(
 def _narrow_encoding(text: TextIO, path: Path, has_bom: bool) -> str:
     """UTF-8 or Windows-1252. Reads the whole file, since its first accent may be at the end."""
     line, first_bad_line = 1, 0
-    valid = western = invalid = in_words = 0
+    valid = western = invalid = 0
+    words: dict[bytes, None] = {}  # only those beyond ASCII, which the rest would outvote
     while block := text.read(1 << 20):
         if not block.isascii():
             good = block.encode("utf-8", "ignore").decode()
             valid += len(good) - len(good.encode("ascii", "ignore"))
             western += len(_WESTERN.findall(good))
-            if len(good) < len(block):
-                runs = _INVALID_RUN.findall(block)
+            if len(good) < len(block) and (bad := _INVALID.search(block)):
                 invalid += len(block) - len(good)
-                in_words += sum(len(run) for run in runs if len(set(run)) > 3)
-                first_bad_line = first_bad_line or line + block.count("\n", 0, block.find(runs[0]))
+                first_bad_line = first_bad_line or line + block.count("\n", 0, bad.start())
+                if len(words) < SAMPLED_WORDS:
+                    words |= _telling_words(block.encode("utf-8", "surrogateescape"))
         line += block.count("\n")
     if not invalid:
         return "utf-8"
-    # Windows-1252 is valid UTF-8 only by rare accident (ß before a quotation mark). And it has no
-    # whole words of non-ASCII letters, as another alphabet's code page does.
-    mixed = has_bom or valid > invalid or western * 100 > invalid
+    # A code page is valid UTF-8 only by accident, as ß is before a quotation mark.
+    where = f"{path}, line {first_bad_line}"
+    is_mixed = has_bom or valid > invalid
+    guess = None if is_mixed else _code_page(b" ".join(words)[:SAMPLED_BYTES])
     require(
-        not mixed and in_words * 4 <= max(invalid, 40),
-        f"{path}, line {first_bad_line}: neither UTF-8 nor Windows-1252 throughout; {_REMEDY}",
+        guess in (None, "cp1252"),
+        f"{where} is not UTF-8, and its encoding is in doubt; {_REMEDY}"
+        + (f": try --encoding {guess}, or cp1252 for a Western language" if guess else ""),
     )
-    _warn_of_guess(path)
+    require(
+        guess and western * 100 <= invalid,
+        f"{where}: neither UTF-8 nor another encoding throughout; {_REMEDY}",
+    )
     return "cp1252"
 
 
-@cache  # a file is opened several times
-def _warn_of_guess(path: Path) -> None:
-    log.warning("%s is read as Windows-1252. If that is wrong, name another in --encoding.", path)
+def _telling_words(data: bytes) -> dict[bytes, None]:
+    """The different words beyond ASCII. A lone sign, such as £ or a dash, tells no language."""
+    lines = b" ".join(line for line in data.splitlines() if not line.isascii())
+    words = dict.fromkeys(_WORD.findall(lines))
+    return {word: None for word in words if not word.isascii() and len(set(word)) > 1}
+
+
+@lru_cache(maxsize=16)  # a file is opened several times
+def _code_page(words: bytes) -> str:
+    """The likeliest one, which is cp1252 if that is nearly as likely, or "" if there is none."""
+    import chardet  # slow to import, and not needed for Unicode
+
+    western, rival, likeliest = 0.0, "", 0.0
+    for found in chardet.detect_all(words + b" ", ignore_threshold=True):
+        name, confidence = (found["encoding"] or "utf-8").lower(), found["confidence"]
+        if words.decode(name, "replace") == words.decode("cp1252", "ignore"):
+            western = max(western, confidence)
+        elif confidence > likeliest and name != "utf-8":
+            rival, likeliest = name, confidence
+    if max(western, likeliest) < NO_OPINION:  # units such as m² are no words, but stand in ASCII
+        return rival if _HIGH_PAIR.search(words) else "cp1252"
+    return "cp1252" if western >= NEARLY_AS_LIKELY * likeliest else rival

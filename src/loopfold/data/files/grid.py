@@ -2,12 +2,20 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from loopfold.data.files.header import count_titles, is_header, is_in_doubt
-from loopfold.data.files.names import is_known_name
+from loopfold.data.files.header import (
+    count_further_headers,
+    count_titles,
+    find_named,
+    is_header,
+    is_in_doubt,
+    names_numbers,
+    names_texts,
+)
 from loopfold.data.files.numbers import stripped
 from loopfold.errors import require
 
@@ -18,31 +26,33 @@ SNIFFED_ROWS = 200
 Line = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
+class Hints(NamedTuple):
+    """What the caller knows of a file."""
+
+    expected: Sequence[str] = ()  # names of columns, which show the header
+    asked: bool = False  # each row is to get an answer, so none is left out on a guess
+
+
 class Grid:
     """Leaves out empty rows and columns, a title above the header, and repeats of the header."""
 
-    def __init__(self, lines: Iterable[Line], path: Path, unit: str, header: bool | None) -> None:
+    def __init__(
+        self, lines: Iterable[Line], path: Path, unit: str, header: bool | None, hints: Hints
+    ) -> None:
         """`lines` is read several times. `unit` is "line" or "row". `header=None` detects it."""
         self.lines, self.path, self.unit = lines, path, unit
         sample = list(islice(((n, cells) for n, cells in self._trimmed() if cells), SNIFFED_ROWS))
         require(sample, f"{path} is empty; give a file with rows in it")
         rows = [cells for _, cells in sample]
-        counts = Counter(map(len, rows))
-        usual = max(counts, key=lambda width: (counts[width], width))
-        first = 0 if header is False else count_titles(rows, usual)
-        headed = is_header(rows[first], rows[first + 1 :]) if header is None else header
-        if header is None and usual == 1 and ".txt" in path.suffixes:  # a list of texts
-            headed = any(map(is_known_name, rows[first]))
-        elif header is None and is_in_doubt(rows[first], rows[first + 1 :]):
-            taken, flag = ("the header", "--no-header") if headed else ("a row", "--header")
-            log.warning(
-                "%s, %s %d: %.60r is taken for %s. If it is not, give %s.",
-                path, unit, sample[first][0], ", ".join(rows[first]), taken, flag,
-            )  # fmt: skip
+        first, headed = (0, False) if header is False else self._find_header(sample, header, hints)
         if first:
             log.info("%s: the table begins at %s %d, below a title.", path, unit, sample[first][0])
         self.header = rows[first] if headed else []
-        self.start = sample[first][0] + headed
+        last = first + count_further_headers(self.header, rows[first + 1 :])
+        if last > first:
+            log.info("%s: the header goes on to %s %d.", path, unit, sample[last][0])
+        self._headers = rows[first : last + 1] if headed else []
+        self.top, self.start = sample[first][0], sample[last][0] + headed
         self.width = len(self.header) or self._untrimmed_width()
         # Blank lines in a single column are empty cells, unless the file is double-spaced.
         span = sample[-1][0] - sample[0][0]
@@ -62,6 +72,35 @@ class Grid:
         self.kept = sorted(filled)
         named = self.header or [""] * self.width
         self.names = [named[index] or f"column {index + 1}" for index in self.kept]
+
+    def _find_header(
+        self, sample: list[Line], header: bool | None, hints: Hints
+    ) -> tuple[int, bool]:
+        """The first row below any titles, and whether it names the columns."""
+        rows = [cells for _, cells in sample]
+        counts = Counter(map(len, rows))
+        usual = max(counts, key=lambda width: (counts[width], width))
+        first = count_titles(rows, usual)
+        if (named := find_named(rows, first, usual, hints.expected)) is not None:
+            return named, True
+        cells, below = rows[first], rows[first + 1 :]
+        if header or count_further_headers(cells, below):
+            return first, True
+        if usual == len(cells) == 1:
+            headed = names_texts(cells[0]) or names_numbers(cells, below)
+            if first and not (headed and _is_set_apart(sample, first)):
+                return 0, names_texts(rows[0][0])
+            return first, headed
+        headed = is_header(cells, below)
+        if is_in_doubt(cells, below):
+            doubt = f"{self.path}, {self.unit} {sample[first][0]}: {', '.join(cells)!r:.60}"
+            require(
+                not hints.asked,
+                f"{doubt} may be the header or a row; give --header or --no-header, or a header "
+                "with usual names",
+            )
+            log.warning("%s is taken for the header. If it is not, give --no-header.", doubt)
+        return first if headed or not hints.asked else 0, headed
 
     def __iter__(self) -> Iterator[tuple[str, list[str]]]:
         return map(self._row, self._body())
@@ -91,7 +130,7 @@ class Grid:
         blanks: list[int] = []  # kept only between two rows
         begun = bool(self.header)
         for number, cells in self._trimmed():
-            if number < self.start or (self.width > 1 and cells in (None, [], self.header)):
+            if number < self.start or (self.width > 1 and cells in (None, [], *self._headers)):
                 continue
             if cells is not None:
                 yield from ((blank, []) for blank in blanks)
@@ -99,3 +138,10 @@ class Grid:
                 blanks, begun = [], True
             elif self.keeps_blanks and begun:
                 blanks.append(number)
+
+
+def _is_set_apart(sample: list[Line], first: int) -> bool:
+    """Whether the lines above `first` are comments, or a blank line follows them and not it."""
+    above, own, *below = (number for number, _ in sample[first - 1 : first + 2])
+    are_comments = all(cells[0].startswith("# ") for _, cells in sample[:first])
+    return are_comments or (own > above + 1 and below == [own + 1])

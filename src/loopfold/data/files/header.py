@@ -1,12 +1,19 @@
 """Which of a grid's first rows are titles, and whether the next one names the columns."""
 
+import re
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
-from loopfold.data.files.names import TEXTS, is_known_name, plain
-from loopfold.data.files.numbers import GAPS, looks_numeric
+from loopfold.data.files.names import CONTEXTS, PROMPTS, TEXTS, WORDS, is_known_name, plain
+from loopfold.data.files.numbers import ALL_GAPS, GAPS, UNKNOWN, looks_numeric
 
-MAX_TITLE_ROWS = 20
+MAX_TITLE_ROWS, MAX_FURTHER_HEADERS = 20, 3
+
+_TEXT_NAMES = frozenset([*TEXTS, *PROMPTS, *WORDS, *CONTEXTS, "problem", "source"])
+_CODE_NAME = re.compile(r"[^\W_]+(_[^\W_]+)+|[A-Za-z][a-z]+[A-Z][a-z]+")  # as in reviewBody
+_DATE_OR_TIME = re.compile(r"\d+[-/.:]\d[-\d/.:+ TZ]*([AP]M)?")
+_SURVEY_HEADING = re.compile(r'\{"ImportId":.*|Open-Ended Response')  # Qualtrics and SurveyMonkey
 
 Rows = list[list[str]]
 
@@ -36,6 +43,58 @@ def _above_texts(rows: Rows) -> int:
     """The title or the comments above a single column, if that has a usual name."""
     comments = next((index for index, cells in enumerate(rows) if cells[0][:1] != "#"), 0)
     return max(1, comments) if plain(rows[max(1, comments)][0]) in TEXTS else 0
+
+
+def names_texts(cell: str) -> bool:
+    """Whether the first line of a list of texts is its name. Any other word may be a review."""
+    if plain(cell) in _TEXT_NAMES and cell[-1] not in ".!?":
+        return True
+    parts = re.findall("[A-Z]?[a-z]+", cell) if _CODE_NAME.fullmatch(cell) else []
+    return bool(parts) and ("_" in cell or any(part.lower() in _TEXT_NAMES for part in parts))
+
+
+def find_named(rows: Rows, first: int, width: int, expected: Sequence[str]) -> int | None:
+    """The row at or near `first` that has one of the `expected` names, if there is one."""
+    wanted = {plain(name) for name in expected if not name.isdecimal()} - {""}
+    near = range(min(len(rows), first + 1 + MAX_FURTHER_HEADERS))
+    for index in [first, *(index for index in near if len(rows[index]) >= width)]:
+        if not wanted.isdisjoint(map(plain, rows[index])):
+            return index
+    return None
+
+
+def count_further_headers(names: list[str], rows: Rows) -> int:
+    """How many of the first `rows` describe the columns again, as a survey's questions do."""
+    if len(names) < 2 or any(map(looks_numeric, names)):
+        return 0
+    for count in range(min(MAX_FURTHER_HEADERS, len(rows) - 1), 0, -1):
+        further, below = rows[:count], rows[count : count + 30]
+        if any(map(_SURVEY_HEADING.fullmatch, further[-1])) or all(
+            _describes(cells, names, below) for cells in further
+        ):
+            return count
+    return 0
+
+
+def _describes(cells: list[str], names: list[str], rows: Rows) -> bool:
+    """Whether no cell could be a value of its column, and two show that they are headings."""
+    signs = set()
+    for index, (cell, name) in enumerate(zip(cells, names, strict=False)):
+        below = [row[index] for row in rows if index < len(row) and row[index].lower() not in GAPS]
+        if cell.lower() in ALL_GAPS | UNKNOWN or not below:
+            continue
+        if cell in below or _is_amount(cell):
+            return False
+        is_worded = not any(map(str.isdigit, cell[:2]))
+        above_amounts = is_worded and 2 * sum(map(_is_amount, below)) > len(below)
+        above_classes = cell.endswith("?") and 2 * len(set(below)) <= len(below)
+        if above_amounts or above_classes or plain(cell) == plain(name) or is_known_name(cell):
+            signs.add(cell)
+    return len(signs) > 1
+
+
+def _is_amount(cell: str) -> bool:
+    return looks_numeric(cell) or bool(_DATE_OR_TIME.fullmatch(cell))
 
 
 def _has_header(rows: Rows, width: int) -> bool:
@@ -68,16 +127,10 @@ def shows_header(first: list[str], rows: Rows) -> bool | None:
 
 
 def is_in_doubt(first: list[str], rows: Rows) -> bool:
-    """Whether `first` could as well be a header as a row."""
+    """Whether `first`, which has several cells, could as well be a header as a row."""
     columns = _columns(first, rows)
-    if len(first) == 1 and columns:
-        name, below = columns[0]
-        is_short = len(name.split()) <= min(3, _words(below) / 2) and name[-1] not in ".!?"
-        return (
-            plain(name) not in TEXTS
-            and (is_short or is_header(first, rows))
-            and not _is_numeric(below)
-        )
+    if all(_words(below) >= 3 * len(name.split()) for name, below in columns):
+        return False
     has_classes = any(4 * len(set(below)) <= len(below) for _, below in columns)
     return shows_header(first, rows) is None and is_header(first, rows) and not has_classes
 

@@ -9,6 +9,9 @@ from loopfold.errors import require
 GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 ALL_GAPS = GAPS | {"--", "\u2013", "\u2014", ".", "n.a.", "n.a", "<na>", "nat", "nil", "\\n"}
 ALL_GAPS |= {"missing", "(blank)", "(null)", "#null!", "#div/0!", "#value!", "#num!", "#ref!"}
+UNKNOWN = frozenset(["unknown", "not available", "not applicable", "tbd"])  # gaps, or a category
+# Those of the gaps that are values in a column of texts: NA is Namibia, and None may be a dose.
+_GAP_WORDS = frozenset(["na", "n/a", "n.a.", "n.a", "none", "null", "nil", "missing"])
 
 _DECORATION = re.compile(r"^'|^=\"|\"$|[$€£¥%\s'’]")
 # Babel's parse_decimal takes 1_000 and nan for numbers, and either 1,2,3 too or not +1,234.
@@ -31,6 +34,13 @@ class StoredNumber(str):
         cell = cls(text)
         cell.value = value
         return cell
+
+
+def is_gap_among_texts(cell: str, has_plus: bool) -> bool:
+    """Whether it is empty, a mark such as ?, or a program's code. Beside a plus, - is a value."""
+    if cell.lower() in _GAP_WORDS or cell in ("Nan", "Nat", "NAT") or (has_plus and cell == "-"):
+        return False
+    return cell.lower() in ALL_GAPS
 
 
 def stripped(cell: str) -> str:

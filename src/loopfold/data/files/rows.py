@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from loopfold.data.files.conll import conll_records, is_conll
 from loopfold.data.files.delimited import MAX_LINE, Delimited
-from loopfold.data.files.grid import SNIFFED_ROWS, Grid
+from loopfold.data.files.grid import SNIFFED_ROWS, Grid, Hints
 from loopfold.data.files.json_table import json_rows
 from loopfold.data.files.margins import begins_with_units, footer
 from loopfold.data.files.records import (
@@ -48,33 +48,55 @@ class RowFile:
         header: bool | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        hints: Hints | None = None,
     ) -> None:
+        """A caller that gives `hints` also calls `require_calculated` on the columns it needs."""
         require(not path.is_dir(), f"{path} is a folder; name a file in it")
         self.path = find_files([path])[0]
         book = Workbook(path, sheet) if is_workbook(path) else None
         require(book or sheet is None, f"{path} is not a workbook, so it has no --sheet")
         # The end of an error's message, since the table may be on another sheet.
         self.sheet_hint = f" ({book.choice}; table takes --sheet)" if book and book.others else ""
+        known = hints or Hints()
         try:
-            source = Grid(book, path, "row", header) if book else _source(path, header, encoding)
+            source = (
+                Grid(book, path, "row", header, known)
+                if book
+                else _source(path, header, encoding, known)
+            )
             require(source.count, f"{path} has a header but no rows")
         except LoopfoldError as error:
+            _refuse_formulas(path, book.uncalculated.values() if book else ())
             raise LoopfoldError(f"{error}{self.sheet_hint}") from None
         self.names: list[str] = source.names
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
         self.delimiter: str | None = getattr(getattr(source, "lines", None), "delimiter", None)
-        kept = _without_margins(source, path)
+        kept, left_out = _without_margins(source, path, known.asked)
         self._rows: Callable[[], Iterator[tuple[str, list[Any]]]]
         self._rows, self.count = lambda: islice(source, kept.start, kept.stop), len(kept)
+        self._uncalculated: dict[int, str] = {}  # each column's first formula without a result
         if book and isinstance(source, Grid):
             book.warn_of_merges(source.start, source.start + kept.stop - 1)
+            for (row, column), cell in book.uncalculated.items():
+                if row >= source.top and f"row {row}" not in left_out:
+                    if column in source.kept:
+                        self._uncalculated.setdefault(source.kept.index(column), cell)
+                    elif not source.header:  # the column is lost, so no one can ask for it
+                        _refuse_formulas(path, [cell])
+        if hints is None:
+            self.require_calculated(range(len(self.names)))
+
+    def require_calculated(self, columns: Iterable[int | None]) -> None:
+        """Refuses a formula in one of these columns whose result the workbook does not store."""
+        needed = set(columns)
+        _refuse_formulas(self.path, (c for at, c in self._uncalculated.items() if at in needed))
 
     @classmethod
     def of(cls, source: str, names: list[str], rows: list[list[Any]]) -> "RowFile":
         """Rows that are in memory. Messages name them by `source` and their index."""
         file = cls.__new__(cls)
         file.path, file.names, file.count = Path(source), names, len(rows)
-        file.sheet_hint, file.delimiter = "", None
+        file.sheet_hint, file.delimiter, file._uncalculated = "", None, {}
         file._rows = lambda: ((f"index {number}", cells) for number, cells in enumerate(rows))
         return file
 
@@ -100,6 +122,16 @@ class RowFile:
         file._rows, file.count = groups, sum(1 for _ in groups())
         return file
 
+    def rewritten(self, names: list[str], cells: Callable[[Row], list[Any] | None]) -> "RowFile":
+        """With other cells in each row. A row for which `cells` gives None is left out."""
+
+        def rows() -> Iterator[tuple[str, list[Any]]]:
+            return ((row.place, new) for row in self if (new := cells(row)) is not None)
+
+        file = copy(self)
+        file.names, file._rows, file.count = names, rows, sum(1 for _ in rows())
+        return file
+
     def place(self, row: Row, column: int) -> str:
         return f"{self.path}, {row.place}, column {self.names[column]!r}"
 
@@ -113,16 +145,21 @@ class CellTable:
     delimiter: str | None  # None for the formats that store each cell's type
     categories: set[str]  # the columns that the file stores as categories
     sheet_hint: str
+    require_calculated: Callable[[Iterable[int]], None]
 
     def place(self, column: int, row: int) -> str:
         return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
 
 
 def read_table(
-    path: Path, encoding: str | None = None, header: bool | None = None, sheet: str | None = None
+    path: Path,
+    encoding: str | None = None,
+    header: bool | None = None,
+    sheet: str | None = None,
+    hints: Hints | None = None,
 ) -> CellTable:
     """A whole file, by columns."""
-    file = RowFile(path, header, encoding, sheet)
+    file = RowFile(path, header, encoding, sheet, hints)
     require(
         file.count * len(file.names) <= MAX_TABLE_CELLS,
         f"{path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
@@ -131,7 +168,14 @@ def read_table(
     columns = [tuple(map(_flat, column)) for column in zip(*rows, strict=True)]
     categories = parquet_categories(path) if is_parquet(path) else set()
     return CellTable(
-        path, file.names, list(places), columns, file.delimiter, categories, file.sheet_hint
+        path,
+        file.names,
+        list(places),
+        columns,
+        file.delimiter,
+        categories,
+        file.sheet_hint,
+        file.require_calculated,
     )
 
 
@@ -139,20 +183,36 @@ def _flat(cell: Any) -> str:
     return cell if isinstance(cell, str) else str(cell)
 
 
-def _without_margins(source: "Grid | _Fields", path: Path) -> range:
-    """The rows that are data. Each of the others is named in a warning."""
+def _refuse_formulas(path: Path, cells: Iterable[str]) -> None:
+    for cell in cells:
+        raise LoopfoldError(
+            f"{path}: the formula in {cell} has no stored result; open the file in a spreadsheet "
+            "program, and save it"
+        )
+
+
+def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple[range, set[str]]:
+    """The rows that are data, and the places of the others."""
     if source.count < 3 or len(source.names) < 2:
-        return range(source.count)
+        return range(source.count), set()
     first, last = list(islice(source, 20)), source.last_rows()
     has_units = begins_with_units([list(map(_flat, cells)) for _, cells in first])
-    below = footer([list(map(_flat, cells)) for _, cells in last])
+    below = footer(
+        [list(map(_flat, cells)) for _, cells in last],
+        lambda: (list(map(_flat, cells)) for _, cells in source),
+        source.count,
+        asked,
+    )
     margins = [(first[0], "units")] if has_units else []
-    for (place, _), what in margins + list(zip(last[len(last) - len(below) :], below, strict=True)):
-        log.warning("%s, %s holds %s, and is left out.", path, place, what)
-    return range(int(has_units), source.count - len(below))
+    margins += zip(last[len(last) - len(below) :], below, strict=True)
+    for (place, _), what in margins:
+        log.info("%s, %s holds %s, and is left out.", path, place, what)
+    return range(int(has_units), source.count - len(below)), {place for (place, _), _ in margins}
 
 
-def _source(path: Path, header: bool | None, encoding: str | None) -> "Grid | _Fields":
+def _source(
+    path: Path, header: bool | None, encoding: str | None, hints: Hints
+) -> "Grid | _Fields":
     if is_parquet(path):
         return _Fields(partial(parquet_records, path), path)
     with open_text(path, encoding) as text:
@@ -163,7 +223,7 @@ def _source(path: Path, header: bool | None, encoding: str | None) -> "Grid | _F
     lines = partial(_lines, path, encoding)
     if is_conll(path, list(islice(lines(), SNIFFED_ROWS))):
         return _Fields(partial(conll_records, lines, path), path)
-    return Grid(Delimited(lines, path), path, "line", header)
+    return Grid(Delimited(lines, path), path, "line", header, hints)
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:

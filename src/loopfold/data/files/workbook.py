@@ -15,7 +15,7 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from loopfold.data.files.formulas import uncalculated
+from loopfold.data.files.formulas import position, uncalculated
 from loopfold.data.files.grid import Line
 from loopfold.data.files.numbers import StoredNumber
 from loopfold.data.files.records import as_cell
@@ -83,15 +83,9 @@ class Workbook:
             later = names[names.index(self.sheet.name) + 1 :]
             # Listed from the second filled sheet on, so that the rest need not be loaded.
             self.others = list(dropwhile(lambda n: not _is_filled(_sheet(book, n)[0]), later))
-            formulas = uncalculated(path, self.sheet.name)
+            self.uncalculated = {position(c): c for c in uncalculated(path, self.sheet.name)}
         if self.others:
             log.warning("%s: %s.", path, self.choice)
-        if formulas:
-            log.warning(
-                "%s: %d formulas, from %s on, have no stored result and read as empty or 0. Open "
-                "the file in a spreadsheet program, and save it.",
-                path, len(formulas), formulas[0],
-            )  # fmt: skip
 
     @property
     def choice(self) -> str:
@@ -123,6 +117,10 @@ class Workbook:
                 cells = cells if index in continued else []
                 continue
             above, cells = cells, [""] * margin + list(map(_cell, row))
+            if self.uncalculated:  # some programs store a 0 for them
+                cells = [
+                    "" if (index + 1, at) in self.uncalculated else c for at, c in enumerate(cells)
+                ]
             for column in continued.get(index, ()):
                 cells[column : column + 1] = above[column : column + 1] or [""]
             yield index + 1, cells

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopfold.config.encoder import Head
-from loopfold.data.files.rows import Row, RowFile
+from loopfold.data.files.rows import Row
+from loopfold.encoders.opening import open_rows, overrides_of
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.shrink.ranking import Ranking, groups
+from loopfold.encoders.tasks.copies import input_key, unseen
 from loopfold.encoders.tasks.examples import any_task, labelled_task
-from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns, has_labels
+from loopfold.encoders.tasks.roles import Columns, find_columns, has_labels
 from loopfold.encoders.tasks.task import Task
 from loopfold.encoders.tasks.texts import EmbedEach
 from loopfold.errors import LoopfoldError, require
@@ -44,14 +46,15 @@ def split_texts(
     options: Shrink, head: Head | None, tokenizer: PairTokenizer, may_retrieve: bool
 ) -> Texts:
     """By a hash of the text alone, so that another seed or order of rows judges the same ones."""
-    others = columns = _columns(options.data, options, head, tokenizer, labels=options.test is None)
+    columns, unlabelled = _columns(options.data, options, head, tokenizer, options.test is None)
+    others = columns
     distinct = _by_text(columns)
     if options.test is not None:
-        others = _columns(options.test, options, head, tokenizer, labels=True)
+        others, _ = _columns(options.test, options, head, tokenizer, labels=True)
         _require_enough(options.test, len(apart := _by_text(others)), MIN_JUDGED)
         distinct = {key: row for key, row in distinct.items() if key not in apart}
     _require_enough(options.data, len(distinct), MIN_TEXTS)
-    rows = [distinct[key] for key in sorted(distinct)]
+    rows = sorted(distinct.values(), key=lambda row: _hash(_text(columns, row)))
     shared = _shared_text(columns, others, head, rows) if may_retrieve else None
     rest = [[row] for row in rows] if shared is None else _grouped(rows, columns.texts[shared])
     if options.test is None:
@@ -61,7 +64,8 @@ def split_texts(
     probe, rest = _taken(rest, min(max(20, int(PROBE_SHARE * sum(map(len, rest)))), MAX_PROBE))
     task, judged_task = (any_task(own, head, tokenizer) for own in (columns, others))
     named: list[list[int] | int | None] = [columns.texts, others.label]
-    texts = Texts(task, list(chain(*rest)), probe, judged_task, judged, named, shared is not None)
+    recovery = [*chain(*rest), *unlabelled]
+    texts = Texts(task, recovery, probe, judged_task, judged, named, shared is not None)
     if shared is None:
         return texts
     log.info("The pairs are taken for queries and their passages.")
@@ -128,13 +132,14 @@ def _require_enough(path: Path, found: int, least: int) -> None:
 
 def _columns(
     path: Path, options: Shrink, head: Head | None, tokenizer: PairTokenizer, labels: bool
-) -> Columns:
-    """With the labels, if they are wanted, and the file has some that are all the model's."""
-    file = RowFile(path, options.header, options.encoding)
-    overrides = ColumnOverrides(text=options.text, choices=options.choices)
-    columns = find_columns(file, overrides, head, labelled=False)
+) -> tuple[Columns, list[Row]]:
+    """With the labels, if they are wanted, and the file has some that are all the model's.
+
+    The rows that the file marks as unlabelled come apart, since they serve only for recovery.
+    """
+    file, overrides = open_rows(path, options, labelled=True), overrides_of(options)
+    columns = every = find_columns(file, overrides, head, labelled=False)
     require(head or not options.target, f"{options.model} has no task, so it takes no --target")
-    overrides = overrides._replace(label=options.target)
     if labels and head and has_labels(file, overrides, head):
         try:
             task = labelled_task(
@@ -148,7 +153,9 @@ def _columns(
                 raise
             log.warning("The labels are left out: %s.", error)
     log.info("%s.", columns)
-    return columns
+    if columns.file.count == every.file.count:
+        return columns, []
+    return columns, unseen(every, list(every.file), columns, list(columns.file))
 
 
 def _text(columns: Columns, row: Row) -> str:
@@ -159,8 +166,8 @@ def _hash(text: str) -> bytes:
     return hashlib.sha256(" ".join(text.split()).encode()).digest()
 
 
-def _by_text(columns: Columns) -> dict[bytes, Row]:
-    return {_hash(_text(columns, row)): row for row in columns.file}
+def _by_text(columns: Columns) -> dict[tuple[str, ...], Row]:
+    return {input_key(columns, row): row for row in columns.file}
 
 
 def _judged_count(columns: Columns, rows: list[Row]) -> int:

@@ -1,7 +1,7 @@
 """A file's task, and its text, choice and label columns: by flag, by name, or by content."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
 from statistics import mean
@@ -12,6 +12,7 @@ from loopfold.data.files import names
 from loopfold.data.files.numbers import looks_numeric
 from loopfold.data.files.rows import RowFile
 from loopfold.data.files.tags import is_entity_tag, marks_entities
+from loopfold.encoders.tasks import labelling
 from loopfold.encoders.tasks.cells import Labels, label_key, structured, whole_number
 from loopfold.errors import LoopfoldError, require
 
@@ -28,6 +29,8 @@ class ColumnOverrides(NamedTuple):
     text: tuple[str, ...] = ()
     label: str | None = None
     choices: tuple[str, ...] = ()
+    more_labels: tuple[str, ...] = ()  # with these, each label has a column of its own
+    literal: bool = False  # every label is a class as it is written
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Columns:
     texts: list[int]  # a text or a pair; the words; the question and its context; or the prompt
     choices: list[int]
     label: int | None
+    label_names: tuple[str, ...] = ()  # if the file lists them
 
     def __str__(self) -> str:
         parts = {"text": self.texts, "choices": self.choices}
@@ -53,6 +57,45 @@ def find_columns(
     file: RowFile, overrides: ColumnOverrides, head: Head | None, labelled: bool
 ) -> Columns:
     """A `head` fixes the task. With neither a head nor labels, the task is to embed."""
+    try:
+        columns, labels = _find_columns(file, overrides, head, labelled)
+    except LoopfoldError:
+        file.require_calculated(range(len(file.names)))  # such a column looks empty
+        raise
+    file.require_calculated([*columns.texts, *columns.choices, *labels])
+    return _with_classes(columns, labels, overrides, head) if labelled else columns
+
+
+def _with_classes(
+    columns: Columns, labels: list[int], overrides: ColumnOverrides, head: Head | None
+) -> Columns:
+    """Settles whether the labels are classes or amounts, and reads classes in any form."""
+    is_open = columns.task == "classify" and not (head or overrides.task)
+    require(
+        len(labels) == 1 or columns.task == "classify",
+        f"--target names several columns only to classify, and not to {columns.task}",
+    )
+    if columns.task != "classify":
+        return columns
+    if len(labels) > 1:
+        found = labelling.from_columns(columns.file, labels, head)
+    elif overrides.literal:
+        found = labelling.Labelling(columns.file, labels[0])
+    else:
+        found = labelling.from_cells(columns.file, labels[0], head, are_classes=not is_open)
+    if found.has_lists:
+        return replace(columns, file=found.file, label=found.label, label_names=found.names)
+    if is_open and _Search(columns.file, overrides, head).sentence_task(found.label) == "regress":
+        return replace(columns, task="regress")
+    if overrides.literal:
+        return columns
+    return replace(columns, file=labelling.without_unlabelled(columns.file, found.label, head))
+
+
+def _find_columns(
+    file: RowFile, overrides: ColumnOverrides, head: Head | None, labelled: bool
+) -> tuple[Columns, list[int]]:
+    """With the columns of the labels. A task that only the labels can tell is "classify" here."""
     search = _Search(file, overrides, head)
     task: Job | None = head.task if head else overrides.task  # type: ignore[assignment]
     if task == "tag" or (task is None and labelled and search.has_entity_tags()):
@@ -62,22 +105,23 @@ def find_columns(
     choices = search.choices() if task == "choose" else []
     require(choices or not overrides.choices, f"--choices is for multiple choice, not to {task}")
     require(task != "choose" or choices, search.missing("choices", "--choices"))
-    label = search.named_label(task, choices)
-    texts = search.texts(task, [*choices, label])
-    if labelled and label is None:
-        label = search.likely_label(task, [*choices, *texts])
-    require(label not in texts, f"{file.path}: one column cannot be both the text and the label")
-    if task is None:
-        assert label is not None
-        task = search.sentence_task(label)
-    return Columns(file, task, texts, choices, label if labelled else None)
+    labels = search.named_labels(task, choices)
+    texts = search.texts(task, [*choices, *labels])
+    if labelled and not labels:
+        labels = [search.likely_label(task, [*choices, *texts])]
+    require(
+        set(labels).isdisjoint(texts),
+        f"{file.path}: one column cannot be both the text and the label",
+    )
+    columns = Columns(file, task or "classify", texts, choices, labels[0] if labelled else None)
+    return columns, labels if labelled else []
 
 
 def has_labels(file: RowFile, overrides: ColumnOverrides, head: Head) -> bool:
     """Whether a column is named as one of labels, by the user or by the file."""
     search = _Search(file, overrides, head)
     task: Job = head.task  # type: ignore[assignment]
-    return search.named_label(task, search.choices() if task == "choose" else []) is not None
+    return bool(search.named_labels(task, search.choices() if task == "choose" else []))
 
 
 def _listed(columns: Iterable[str]) -> str:
@@ -198,6 +242,18 @@ class _Search:
         found = numbered or (lettered if "question" in plains else [])
         return found if len(found) > 1 else []
 
+    def named_labels(self, task: Job | None, taken: list[int]) -> list[int]:
+        """One column, or a column for each label: those named, or those with the model's names."""
+        if self.overrides.label:
+            return list(map(self.given, [self.overrides.label, *self.overrides.more_labels]))
+        if self.head and self.head.multi_label:
+            keys = list(map(label_key, self.file.names))
+            wanted = list(map(label_key, self.head.labels))
+            if set(wanted) <= set(keys):
+                return list(map(keys.index, wanted))
+        found = self.named_label(task, taken)
+        return [] if found is None else [found]
+
     def named_label(self, task: Job | None, taken: list[int]) -> int | None:
         if self.overrides.label:
             return self.given(self.overrides.label)
@@ -265,7 +321,9 @@ class _Search:
             fitting = [i for i, c in columns.items() if None not in map(known.find, c.values)]
         found = list(columns) if len(columns) == 1 else fitting
         if len(found) != 1 or names.IDENTIFIER.search(self.file.names[found[0]]):
-            raise LoopfoldError(self.missing("label", "--target"))
+            several = sum(column.values <= {"0", "1"} for column in columns.values()) > 1
+            hint = ", or name a column for each label" if several else ""
+            raise LoopfoldError(self.missing("label", "--target") + hint)
         return found[0]
 
     def sentence_task(self, label: int) -> TaskKind:

@@ -16,13 +16,14 @@ from loopfold.data.files.numbers import (
     GAPS,
     decimal_mark,
     is_doubtful,
+    is_gap_among_texts,
     looks_numeric,
     may_group_by_points,
     number,
     telling_mark,
 )
 from loopfold.data.files.rows import Row
-from loopfold.encoders.tasks.cells import label_key, label_names, structured, whole_number
+from loopfold.encoders.tasks.cells import label_key, label_names, structured
 from loopfold.encoders.tasks.task import (
     Answer,
     Arrays,
@@ -36,8 +37,7 @@ from loopfold.errors import require
 
 log = logging.getLogger(__name__)
 
-_ERROR = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")  # missing values of pandas and spreadsheets
-_UNLABELLED = ("unlabeled", "unlabelled", "unknown", "unsup", "missing", "todo", "tbd")
+_ERROR = re.compile(r"#[a-z/0]+[!?]")  # of a spreadsheet
 
 
 class OfTexts(Task):
@@ -75,8 +75,10 @@ class Classify(OfTexts, LabelledTask):
     def learn_head(self) -> dict[str, Any]:
         file = self.columns.file
         cells = [(row, structured(row.cells[self.columns.label or 0])) for row in file]
-        if all(isinstance(cell, list) for _, cell in cells):
-            names = label_names(str(label) for _, cell in cells for label in cell)
+        if any(isinstance(cell, list) for _, cell in cells):
+            names = self.columns.label_names or label_names(
+                str(label) for _, cell in cells for label in cell
+            )
             require(len(names) > 1, f"{file.path} has fewer than two different labels")
             return {"labels": names, "texts": len(self.columns.texts), "multi_label": True}
         given = [(row.place, self.single_label(row)) for row in file]
@@ -90,22 +92,16 @@ class Classify(OfTexts, LabelledTask):
         numbers = sum(count for key, count in counts.items() if looks_numeric(key))
         for place, label in given:
             key = label_key(label)
+            is_gap = 2 * numbers > file.count and key in GAPS
             require(
-                not (_ERROR.fullmatch(key) or (2 * numbers > file.count and key in GAPS)),
+                not (is_gap or _ERROR.fullmatch(key) or is_gap_among_texts(label, "+" in counts)),
                 f"{file.path}, {place}: {label!r} is no label; fill it in, or remove the row",
             )
-        if gaps := [(place, label) for place, label in given if label_key(label) in GAPS]:
-            log.warning(
-                "%s, %s: %r is taken for a class, not a missing value.", file.path, *gaps[0]
-            )
-        if strays := _stray_labels(counts):
-            place = next(place for place, label in given if label_key(label) in strays)
-            listed = ", ".join(f"{key!r:.40} ({counts[key]:,})" for key in strays[:10])
-            log.warning(
-                "%s, %s: these labels become classes, but may be slips or mark unlabelled rows: "
-                "%s. If so, mend or remove their rows.",
-                file.path, place, listed,
-            )  # fmt: skip
+        usual = median_high(counts.values())
+        if rare := [key for key, count in counts.items() if count == 1 or 10 * count < usual]:
+            place = next(place for place, label in given if label_key(label) in rare)
+            listed = ", ".join(f"{key!r:.40} ({counts[key]:,})" for key in rare[:10])
+            log.warning("%s, %s: these classes have very few rows: %s.", file.path, place, listed)
         return {"labels": labels, "texts": len(self.columns.texts)}
 
     def gold(self, row: Row) -> int:
@@ -170,23 +166,6 @@ class MultiLabel(Classify):
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         _, hits, both = tallies.sum(1).tolist()
         return {"accuracy": float(tallies[0].mean()), "f1": 2 * hits / max(1, both)}
-
-
-def _stray_labels(counts: Counter[str]) -> list[str]:
-    """Those that are far rarer than the others, or that are usual marks of a missing label."""
-    usual, numbers = median_high(counts.values()), {whole_number(key) for key in counts}
-
-    def is_stray(key: str) -> bool:
-        if counts[key] == 1 or 10 * counts[key] < usual or key in _UNLABELLED:
-            return True
-        value = whole_number(key)
-        if value == -1:  # a class of its own in -1 and 1, or in a scale from -2 to 2
-            return len(counts) > 2 and -2 not in numbers
-        if value in (-100, -99, -9, 99, 999, -999):
-            return not numbers & {value - 1, value + 1}
-        return False
-
-    return list(filter(is_stray, counts))
 
 
 class Regress(OfTexts, LabelledTask):

@@ -1,0 +1,173 @@
+"""Reads a file's classes, however they are written, as one label or as a list in each row."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from loopfold.config.encoder import Head
+from loopfold.data.files.numbers import looks_numeric
+from loopfold.data.files.rows import Row, RowFile
+from loopfold.data.files.unlabelled import unlabelled_marks
+from loopfold.encoders.tasks.cells import Labels, label_key, structured
+from loopfold.errors import require
+
+log = logging.getLogger(__name__)
+
+SEPARATORS = "|;#,+&/\n "
+_YES, _NO = frozenset(["1", "true", "yes", "y", "x"]), frozenset(["0", "false", "no", "n"])
+_BITS = frozenset(["0", "1", "false", "true"])
+
+Cell = str | tuple[str, ...]  # a label as it was written, or a list of them
+
+
+class Labelling(NamedTuple):
+    file: RowFile
+    label: int  # its column
+    names: tuple[str, ...] = ()  # all labels, if the file lists them: some may be in no row
+    has_lists: bool = False
+
+
+def from_columns(file: RowFile, columns: Sequence[int], head: Head | None) -> Labelling:
+    """Each column is a label, which a row has or has not. A new last column lists them."""
+    names = tuple(file.names[at] for at in columns)
+    require(len(set(map(label_key, names))) == len(names), "--target names a column twice")
+    with_no = {at for row in file for at in columns if label_key(str(row.cells[at])) in _NO}
+
+    def cells(row: Row) -> list[Any] | None:
+        keys = [label_key(str(row.cells[at])) for at in columns]
+        if set(keys) == {"-1"}:
+            return None
+        for at, key in zip(columns, keys, strict=True):
+            require(
+                key in _YES or key in _NO or not (key or at in with_no),
+                f"{file.place(row, at)}: {row.cells[at]!r:.40} does not say whether the row has "
+                "this label; write 1 or 0",
+            )
+        chosen = [name for name, key in zip(names, keys, strict=True) if key in _YES]
+        return [*row.cells, _for_head(chosen, head)]
+
+    listed = _rewritten(file, [*file.names, ", ".join(names)], cells)
+    return Labelling(listed, len(file.names), names, has_lists=True)
+
+
+def from_cells(file: RowFile, label: int, head: Head | None, are_classes: bool) -> Labelling:
+    """Joined labels and multi-hot lists become lists of labels.
+
+    Unless it is known that they `are_classes`, 1,5 is a number, and not the labels 1 and 5.
+    """
+    written = {_hashable(row.cells[label]) for row in file}
+    texts = {cell for cell in written if isinstance(cell, str) and cell}
+    separator = None
+    if head is None:
+        separator = _separator(texts, are_classes)
+    elif head.multi_label:
+        separator = _separator_of_known(texts, Labels(head.labels))
+    if separator is None and not any(isinstance(cell, tuple) for cell in written):
+        return Labelling(file, label)
+    lists = {cell: _parts(cell, separator) if isinstance(cell, str) else cell for cell in written}
+    if separator is None:
+        lists.pop("", None)  # among lists, an empty cell is not an empty list
+    names: tuple[str, ...] = ()
+    if _are_multi_hot(lists.values()):
+        size = len(next(iter(lists.values())))
+        names = head.labels if head else tuple(map(str, range(size)))
+        require(
+            len(names) == size,
+            f"{file.path} marks {size} labels in each row, and the model has {len(names)}",
+        )
+        lists = {
+            cell: tuple(n for n, bit in zip(names, bits, strict=True) if label_key(bit) in _YES)
+            for cell, bits in lists.items()
+        }
+
+    def cells(row: Row) -> list[Any]:
+        found = lists.get(_hashable(row.cells[label]))
+        own = "" if found is None else _for_head(list(found), head)
+        return [*row.cells[:label], own, *row.cells[label + 1 :]]
+
+    return Labelling(_rewritten(file, file.names, cells), label, names, has_lists=True)
+
+
+def without_unlabelled(file: RowFile, label: int, head: Head | None) -> RowFile:
+    """Without the rows that a mark such as −1 calls unlabelled, unless the model has that class."""
+    counts = Counter[str]()
+    for cell, count in Counter(str(row.cells[label]) for row in file).items():
+        counts[label_key(cell)] += count
+    if not (marks := unlabelled_marks(counts) - set(map(label_key, head.labels if head else ()))):
+        return file
+    return _rewritten(
+        file,
+        file.names,
+        lambda row: None if label_key(str(row.cells[label])) in marks else row.cells,
+    )
+
+
+def _rewritten(
+    file: RowFile, names: list[str], cells: Callable[[Row], list[Any] | None]
+) -> RowFile:
+    labelled = file.rewritten(names, cells)
+    require(labelled.count, f"{file.path} marks every row as unlabelled; give one with labels")
+    if left_out := file.count - labelled.count:
+        log.info("%s: %s rows are marked as unlabelled, and left out.", file.path, f"{left_out:,}")
+    return labelled
+
+
+def _for_head(labels: list[str], head: Head | None) -> str | list[str]:
+    """A model that gives one class is scored on lists of one."""
+    return labels[0] if head and not head.multi_label and len(labels) == 1 else labels
+
+
+def _hashable(cell: Any) -> Cell:
+    cell = structured(cell)
+    return tuple(map(str, cell)) if isinstance(cell, list) else str(cell)
+
+
+def _parts(cell: str, separator: str | None) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, cell.split(separator) if separator else [cell])))
+
+
+def _are_multi_hot(lists: Collection[tuple[str, ...]]) -> bool:
+    sizes = set(map(len, lists))
+    are_bits = all(label_key(bit) in _BITS for bits in lists for bit in bits)
+    return len(sizes) == 1 and min(sizes) > 1 and are_bits
+
+
+def _separator(labels: set[str], are_classes: bool) -> str | None:
+    """The mark that joins labels, if there is one."""
+    are_amounts = not are_classes and all(map(looks_numeric, labels))
+    for separator in SEPARATORS:
+        lists = {tuple(map(label_key, _parts(label, separator))) for label in labels}
+        is_multi_hot = len(lists) > 1 and _are_multi_hot(lists)
+        if are_amounts and separator == ",":
+            is_multi_hot = is_multi_hot and len(min(lists)) > 2
+        if is_multi_hot or (not are_amounts and _combine_freely(lists)):
+            return separator
+    return None
+
+
+def _combine_freely(lists: set[tuple[str, ...]]) -> bool:
+    """Whether the parts are labels of their own, as those of Sci/Tech and FOOD#PRICE are not.
+
+    Such a part also stands alone, or both first and later. Pairs such as en/de are classes too.
+    """
+    joined = [parts for parts in lists if len(parts) > 1]
+    if len(set(map(len, lists))) < 2 or any(len(set(parts)) < len(parts) for parts in joined):
+        return False
+    is_first = defaultdict(set)
+    for parts in joined:
+        for index, part in enumerate(parts):
+            is_first[part].add(index == 0)
+    free = {part for part, seen in is_first.items() if len(seen) > 1 or (part,) in lists}
+    return 2 * len(free) >= len(is_first) and any(free.issuperset(parts) for parts in joined)
+
+
+def _separator_of_known(labels: set[str], known: Labels) -> str | None:
+    """The mark that cuts the most of the unknown labels into ones that the model has."""
+    unknown = [label for label in labels if known.find(label) is None]
+
+    def fitting(separator: str) -> int:
+        return sum(None not in map(known.find, _parts(label, separator)) for label in unknown)
+
+    best = max(SEPARATORS, key=fitting)
+    return best if fitting(best) else None
