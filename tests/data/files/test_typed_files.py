@@ -96,6 +96,16 @@ def test_json_by_a_named_index_is_told_by_its_types(tmp_path):
     assert read_table(tmp_path / "t.json").names == ["size", "kind"]
 
 
+@pytest.mark.parametrize("orient", ["index", "columns"])
+def test_json_of_texts_alone_is_told_by_its_names_or_refused(orient, tmp_path):
+    frame = pd.DataFrame({"text": ["so so", "fine"], "kind": ["a", "b"]}, index=["p", "q"])
+    frame.to_json(tmp_path / "t.json", orient=orient)
+    assert read_table(tmp_path / "t.json").names == ["text", "kind"]
+    frame.rename(columns={"text": "tone"}).to_json(tmp_path / "t.json", orient=orient)
+    with pytest.raises(LoopfoldError, match="a row or a column"):
+        read_table(tmp_path / "t.json")
+
+
 def test_a_repeated_name_is_refused_where_a_column_would_be_lost(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table([[1], [2]], ["a", "a"]), tmp_path / "t.parquet")
     (tmp_path / "t.jsonl").write_text('{"a": 1, "a": 2}\n')

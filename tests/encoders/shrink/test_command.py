@@ -143,9 +143,10 @@ def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
         losses.append(score(self, model))
         return losses[-1]
 
+    steps = 60 if task == "regress" else 30  # a single output's loss is noisy
     with mock.patch.object(distillation.Distillation, "score", noting):
         result = loopfold.shrink(
-            source(task), data=data, out=out, layout=layout, steps=30, save_every=30, **QUICK
+            source(task), data=data, out=out, layout=layout, steps=steps, save_every=steps, **QUICK
         )
     assert result["layout"] == loopfold.load(out).config.layout == layout
     assert losses[-1]["loss"] < 0.8 * losses[0]["loss"]

@@ -6,7 +6,8 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
 from loopfold.encoders.finetune import _FineTuningJob
-from loopfold.encoders.options import Finetune
+from loopfold.encoders.options import Finetune, Shrink
+from loopfold.encoders.shrink.texts import split_texts
 from loopfold.encoders.tasks import task
 from tests.support import reviews, write_csv, write_jsonl, write_workbook
 
@@ -65,7 +66,7 @@ def split(encoder, tmp_path):
 
 def test_the_copies_of_a_text_stay_on_one_side(split):
     forms = str.lower, str.upper, lambda text: text.replace(" ", "  ")
-    train, valid = split([(n, forms[n % 3](f"text {n % 40}"), n % 2) for n in range(200)])
+    train, valid = split([(n, forms[n % 3](f"text {n % 100}"), n % 2) for n in range(200)])
     assert (len(train), len(valid)) == (180, 20)
     assert {text.split()[1] for text in train}.isdisjoint(text.split()[1] for text in valid)
 
@@ -124,3 +125,13 @@ def test_a_text_that_is_read_whole_has_a_limit(finetune, tmp_path, monkeypatch):
     )
     with pytest.raises(LoopfoldError, match="split it into several rows"):
         finetune(path)
+
+
+def test_shrink_judges_no_copy_and_recovers_on_unlabelled_rows(tmp_path):
+    rows = [(form(f"text {n}"), n % 2) for n in range(100) for form in (str.lower, str.upper)]
+    data = write_csv(tmp_path / "t.csv", [("text", "label"), *rows, ("not rated", -1)])
+    options = Shrink(tmp_path, data=data, out=tmp_path / "small")
+    texts = split_texts(options, loopfold.Head(task="classify", labels=("0", "1")), None, False)
+    parts = [{r.cells[0].lower() for r in p} for p in (texts.recovery, texts.probe, texts.judged)]
+    assert sum(map(len, parts)) == len(set.union(*parts)) == 101
+    assert "not rated" in parts[0] and texts.judged_task.columns.label == 1

@@ -87,7 +87,7 @@ class Grid:
         if header or count_further_headers(cells, below):
             return first, True
         if usual == len(cells) == 1:
-            headed = names_texts(cells[0]) or names_numbers(cells, below)
+            headed = names_texts(cells[0]) or (len(below) > 2 and names_numbers(cells, below))
             if first and not (headed and _is_set_apart(sample, first)):
                 return 0, names_texts(rows[0][0])
             return first, headed

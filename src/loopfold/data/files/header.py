@@ -129,7 +129,8 @@ def shows_header(first: list[str], rows: Rows) -> bool | None:
 def is_in_doubt(first: list[str], rows: Rows) -> bool:
     """Whether `first`, which has several cells, could as well be a header as a row."""
     columns = _columns(first, rows)
-    if all(_words(below) >= 3 * len(name.split()) for name, below in columns):
+    are_short = [_words(below) >= 3 * len(name.split()) for name, below in columns]
+    if all(are_short) or (any(are_short) and all(map(str.islower, first))):
         return False
     has_classes = any(4 * len(set(below)) <= len(below) for _, below in columns)
     return shows_header(first, rows) is None and is_header(first, rows) and not has_classes

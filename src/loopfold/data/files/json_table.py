@@ -1,7 +1,5 @@
 """The rows of a JSON file, in any of the shapes that pandas, web services and SQuAD give it."""
 
-import logging
-from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -10,8 +8,6 @@ from loopfold.data.files.names import WORDS, is_known_name, plain
 from loopfold.data.files.records import Records, json_records, numbered
 from loopfold.data.files.sources import open_text
 from loopfold.errors import LoopfoldError, require
-
-log = logging.getLogger(__name__)
 
 
 def json_rows(path: Path, encoding: str | None) -> Records:
@@ -75,20 +71,16 @@ def _is_by_index(whole: dict[str, dict[str, Any]], path: Path) -> bool:
         map(_is_mixed, across)
     ):
         return mixed
-    by_index = len(outer) > len(inner)
-    _warn_of_guess(path, (inner if by_index else outer)[0])
+    by_index = any(map(is_known_name, inner))
+    require(
+        by_index != any(map(is_known_name, outer)),
+        f"{path}: {outer[0]!r:.40} may name a row or a column; write it as a list of records",
+    )
     return by_index
 
 
 def _is_mixed(cells: list[Any]) -> bool:
     return len({isinstance(cell, str) for cell in cells if cell is not None}) > 1
-
-
-@cache  # a file is read several times
-def _warn_of_guess(path: Path, name: str) -> None:
-    log.warning(
-        "%s: %.40r is taken for a column. If it is a row, give a list of records.", path, name
-    )
 
 
 def _questions(articles: list[dict[str, Any]], path: Path) -> Records:

@@ -13,7 +13,7 @@ from loopfold.encoders.opening import open_rows, overrides_of
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.shrink.ranking import Ranking, groups
-from loopfold.encoders.tasks.copies import input_key, unseen
+from loopfold.encoders.tasks.copies import unseen
 from loopfold.encoders.tasks.examples import any_task, labelled_task
 from loopfold.encoders.tasks.roles import Columns, find_columns, has_labels
 from loopfold.encoders.tasks.task import Task
@@ -54,7 +54,7 @@ def split_texts(
         _require_enough(options.test, len(apart := _by_text(others)), MIN_JUDGED)
         distinct = {key: row for key, row in distinct.items() if key not in apart}
     _require_enough(options.data, len(distinct), MIN_TEXTS)
-    rows = sorted(distinct.values(), key=lambda row: _hash(_text(columns, row)))
+    rows = [distinct[key] for key in sorted(distinct)]
     shared = _shared_text(columns, others, head, rows) if may_retrieve else None
     rest = [[row] for row in rows] if shared is None else _grouped(rows, columns.texts[shared])
     if options.test is None:
@@ -64,7 +64,11 @@ def split_texts(
     probe, rest = _taken(rest, min(max(20, int(PROBE_SHARE * sum(map(len, rest)))), MAX_PROBE))
     task, judged_task = (any_task(own, head, tokenizer) for own in (columns, others))
     named: list[list[int] | int | None] = [columns.texts, others.label]
-    recovery = [*chain(*rest), *unlabelled]
+    # A text in another case or spacing has another hash, and is a copy all the same.
+    probe = unseen(columns, probe, others, judged)
+    recovery = unseen(columns, [*chain(*rest), *unlabelled], others, judged)
+    recovery = unseen(columns, recovery, columns, probe)
+    require(probe and recovery, f"{options.data} has too few different texts; give more")
     texts = Texts(task, recovery, probe, judged_task, judged, named, shared is not None)
     if shared is None:
         return texts
@@ -166,8 +170,8 @@ def _hash(text: str) -> bytes:
     return hashlib.sha256(" ".join(text.split()).encode()).digest()
 
 
-def _by_text(columns: Columns) -> dict[tuple[str, ...], Row]:
-    return {input_key(columns, row): row for row in columns.file}
+def _by_text(columns: Columns) -> dict[bytes, Row]:
+    return {_hash(_text(columns, row)): row for row in columns.file}
 
 
 def _judged_count(columns: Columns, rows: list[Row]) -> int:

@@ -9,8 +9,8 @@ from loopfold.data.files.rows import Row
 from loopfold.encoders.tasks.cells import structured
 from loopfold.encoders.tasks.roles import Columns
 
-
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+FEW_TEXTS = 10  # to score on so many, up to a fifth are held out of a file that is mostly copies
 
 
 def held_out_count(size: int) -> int:
@@ -32,7 +32,8 @@ def hold_out(columns: Columns, rows: Sequence[Row]) -> tuple[list[Row], list[Row
     keys = [input_key(columns, row) for row in rows]
     sizes, most = Counter(keys), held_out_count(len(rows))
     fitting = [key for key, size in sizes.items() if size <= most]
-    first = fitting[: held_out_count(len(sizes))] or [min(sizes, key=sizes.__getitem__)]
+    count = max(held_out_count(len(sizes)), min(most // 2, len(sizes) // 5, FEW_TEXTS))
+    first = fitting[:count] or [min(sizes, key=sizes.__getitem__)]
     totals = accumulate(sizes[key] for key in first)
     held = set(first[: max(1, sum(total <= MAX_HELD_OUT for total in totals))])
     return (
@@ -42,8 +43,8 @@ def hold_out(columns: Columns, rows: Sequence[Row]) -> tuple[list[Row], list[Row
 
 
 def unseen(
-    columns: Columns, rows: Sequence[Row], trained: Columns, trained_rows: Sequence[Row]
+    columns: Columns, rows: Sequence[Row], others: Columns, other_rows: Sequence[Row]
 ) -> list[Row]:
-    """Those of the `rows` that have no copy among the `trained_rows`."""
-    seen = {input_key(trained, row) for row in trained_rows}
+    """Those of the `rows` that have no copy among the `other_rows`."""
+    seen = {input_key(others, row) for row in other_rows}
     return [row for row in rows if input_key(columns, row) not in seen]
