@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.files.rows import read_table
 from loopfold.tabular.columns import Dialect
@@ -50,9 +51,14 @@ def test_a_duration_is_a_number_of_seconds(tmp_path):
     assert numbers(write_workbook(tmp_path / "t.xlsx", Sheet=rows), "wait") == [108000, 120]
 
 
-def test_a_formula_without_a_result_is_named(tmp_path, caplog):
-    read_table(write_workbook(tmp_path / "t.xlsx", Sheet=[["a", "b"], [1, 2], [3, "=A3*2"]]))
-    assert "from B3 on, have no stored result" in caplog.text
+def test_a_formula_without_a_result_is_refused_where_it_is_needed(tmp_path):
+    rows = [["a", "twice", "y"], *([n, f"=A{n + 2}*2", n % 2] for n in range(12)), [3, 6, None]]
+    path = write_workbook(tmp_path / "t.xlsx", Sheet=[*rows, ["Total", None, "=SUM(C2:C14)"]])
+    options = {"target": "y", "permutations": 1, "loops": 1}
+    for call in lambda: read_table(path), lambda: loopfold.table(path, **options):
+        with pytest.raises(LoopfoldError, match="formula in B2 has no stored result"):
+            call()
+    assert loopfold.table(path, ignore=["twice"], keep=["a"], **options)["rows"] == 1
 
 
 def test_a_cell_merged_downwards_fills_its_rows_and_one_merged_across_is_named(tmp_path, caplog):
@@ -88,6 +94,16 @@ def test_every_json_shape_of_pandas_reads_alike(orient, tmp_path):
 def test_json_by_a_named_index_is_told_by_its_types(tmp_path):
     FRAME.set_axis(["x", "y", "z"]).to_json(tmp_path / "t.json", orient="index")
     assert read_table(tmp_path / "t.json").names == ["size", "kind"]
+
+
+@pytest.mark.parametrize("orient", ["index", "columns"])
+def test_json_of_texts_alone_is_told_by_its_names_or_refused(orient, tmp_path):
+    frame = pd.DataFrame({"text": ["so so", "fine"], "kind": ["a", "b"]}, index=["p", "q"])
+    frame.to_json(tmp_path / "t.json", orient=orient)
+    assert read_table(tmp_path / "t.json").names == ["text", "kind"]
+    frame.rename(columns={"text": "tone"}).to_json(tmp_path / "t.json", orient=orient)
+    with pytest.raises(LoopfoldError, match="a row or a column"):
+        read_table(tmp_path / "t.json")
 
 
 def test_a_repeated_name_is_refused_where_a_column_would_be_lost(tmp_path):

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopfold.config.encoder import Head
-from loopfold.data.files.rows import Row, RowFile
+from loopfold.data.files.rows import Row
+from loopfold.encoders.opening import open_rows, overrides_of
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.shrink.ranking import Ranking, groups
+from loopfold.encoders.tasks.copies import unseen
 from loopfold.encoders.tasks.examples import any_task, labelled_task
-from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns, has_labels
+from loopfold.encoders.tasks.roles import Columns, find_columns, has_labels
 from loopfold.encoders.tasks.task import Task
 from loopfold.encoders.tasks.texts import EmbedEach
 from loopfold.errors import LoopfoldError, require
@@ -44,10 +46,11 @@ def split_texts(
     options: Shrink, head: Head | None, tokenizer: PairTokenizer, may_retrieve: bool
 ) -> Texts:
     """By a hash of the text alone, so that another seed or order of rows judges the same ones."""
-    others = columns = _columns(options.data, options, head, tokenizer, labels=options.test is None)
+    columns, unlabelled = _columns(options.data, options, head, tokenizer, options.test is None)
+    others = columns
     distinct = _by_text(columns)
     if options.test is not None:
-        others = _columns(options.test, options, head, tokenizer, labels=True)
+        others, _ = _columns(options.test, options, head, tokenizer, labels=True)
         _require_enough(options.test, len(apart := _by_text(others)), MIN_JUDGED)
         distinct = {key: row for key, row in distinct.items() if key not in apart}
     _require_enough(options.data, len(distinct), MIN_TEXTS)
@@ -61,7 +64,12 @@ def split_texts(
     probe, rest = _taken(rest, min(max(20, int(PROBE_SHARE * sum(map(len, rest)))), MAX_PROBE))
     task, judged_task = (any_task(own, head, tokenizer) for own in (columns, others))
     named: list[list[int] | int | None] = [columns.texts, others.label]
-    texts = Texts(task, list(chain(*rest)), probe, judged_task, judged, named, shared is not None)
+    # A text in another case or spacing has another hash, and is a copy all the same.
+    probe = unseen(columns, probe, others, judged)
+    recovery = unseen(columns, [*chain(*rest), *unlabelled], others, judged)
+    recovery = unseen(columns, recovery, columns, probe)
+    require(probe and recovery, f"{options.data} has too few different texts; give more")
+    texts = Texts(task, recovery, probe, judged_task, judged, named, shared is not None)
     if shared is None:
         return texts
     log.info("The pairs are taken for queries and their passages.")
@@ -128,13 +136,14 @@ def _require_enough(path: Path, found: int, least: int) -> None:
 
 def _columns(
     path: Path, options: Shrink, head: Head | None, tokenizer: PairTokenizer, labels: bool
-) -> Columns:
-    """With the labels, if they are wanted, and the file has some that are all the model's."""
-    file = RowFile(path, options.header, options.encoding)
-    overrides = ColumnOverrides(text=options.text, choices=options.choices)
-    columns = find_columns(file, overrides, head, labelled=False)
+) -> tuple[Columns, list[Row]]:
+    """With the labels, if they are wanted, and the file has some that are all the model's.
+
+    The rows that the file marks as unlabelled come apart, since they serve only for recovery.
+    """
+    file, overrides = open_rows(path, options, labelled=True), overrides_of(options)
+    columns = every = find_columns(file, overrides, head, labelled=False)
     require(head or not options.target, f"{options.model} has no task, so it takes no --target")
-    overrides = overrides._replace(label=options.target)
     if labels and head and has_labels(file, overrides, head):
         try:
             task = labelled_task(
@@ -148,7 +157,9 @@ def _columns(
                 raise
             log.warning("The labels are left out: %s.", error)
     log.info("%s.", columns)
-    return columns
+    if columns.file.count == every.file.count:
+        return columns, []
+    return columns, unseen(every, list(every.file), columns, list(columns.file))
 
 
 def _text(columns: Columns, row: Row) -> str:
