@@ -18,7 +18,7 @@ from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.files import read_record, write_record, write_text
+from loopfold.files import atomic, read_record, write_record, write_text
 from loopfold.folders import exclusive, staged
 from loopfold.kernels.cpu.pages import empty_large
 from loopfold.kernels.int8 import Int8Weight
