@@ -1,6 +1,7 @@
 """Against transformers' own models, with random weights, so that nothing is downloaded."""
 
 import errno
+import itertools
 from unittest import mock
 
 import huggingface_hub
@@ -159,9 +160,8 @@ def test_a_checkpoint_is_fine_tuned_for_another_task(family, tmp_path):
     saved(tmp_path, family)
     special = ["[UNK]", "[CLS]", "[SEP]", "<unk>", "<cls>", "<sep>"]
     (tmp_path / "vocab.txt").write_text("\n".join([*special, "zoe", "ran", "home"]))
-    (tmp_path / "d.conll").write_text(
-        "Zoë B-PER\nran O\nhome O\n\nran O\nZoë B-PER\n\n" * 9, "utf-8"
-    )
+    sentences = itertools.product(["Zoë B-PER\n", "ran O\n", "home O\n"], repeat=4)
+    (tmp_path / "d.conll").write_text("\n".join(map("".join, sentences)), "utf-8")
     options = {"data": tmp_path / "d.conll", "steps": 40, "learning_rate": 0.02, "dropout": 0}
     assert loopfold.finetune(tmp_path, out=tmp_path / "run", **options)["f1"] == 1
 

@@ -131,10 +131,10 @@ def test_only_settings_that_are_not_honoured_get_a_warning(kind, tmp_path, caplo
     edit(tmp_path / "generation_config.json", num_beams=1)
     loopfold.load(tmp_path)
     assert not caplog.text
-    edit(tmp_path / "generation_config.json", repetition_penalty=1.1)
+    edit(tmp_path / "generation_config.json", num_beams=4)
     edit(tmp_path / "config.json", attention_chunk_size=4)
     loopfold.load(tmp_path)
-    assert "repetition_penalty" in caplog.text and "attention_chunk_size" in caplog.text
+    assert "num_beams" in caplog.text and "attention_chunk_size" in caplog.text
 
 
 def assert_exports_plainly(folder, architecture=None):

@@ -75,3 +75,8 @@ class FineTuning(Objective):
             total, count = total + float(loss), count + over
             scorer.add(task, example, logits)
         return {"loss": total / count, **scorer.scores(task)}
+
+    def ranking_score(self, scores: dict[str, float]) -> float:
+        """A classifier's loss rises as it grows surer, often while its answers still improve."""
+        shares = [scores[name] for name in ("accuracy", "exact_match", "f1") if name in scores]
+        return -sum(shares) if shares else scores["loss"]
