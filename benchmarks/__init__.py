@@ -1,1 +1,1 @@
-"""One script for each published figure. Run them as modules: python -m benchmarks.experts"""
+"""The scripts behind the published figures. Run them as modules: python -m benchmarks.experts"""
