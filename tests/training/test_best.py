@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import loopfold
+from loopfold.encoders.tasks.objective import FineTuning
 from tests.support import TINY, logged
 
 
@@ -87,6 +88,12 @@ def test_a_kill_before_its_checkpoint_leaves_the_best_with_its_own_score(tmp_pat
     result = fit(Scripted([3, 2, 1.5]), tmp_path)
     assert result["loss"] == 1
     assert_holds(tmp_path, first.states[3])
+
+
+def test_a_classifier_is_ranked_by_its_answers_and_a_regression_by_its_loss():
+    unsure, right = {"loss": 0.3, "accuracy": 0.8}, {"loss": 0.5, "accuracy": 0.9}
+    assert FineTuning.ranking_score(None, right) < FineTuning.ranking_score(None, unsure)
+    assert FineTuning.ranking_score(None, {"loss": 0.3, "pearson": 0.9}) == 0.3
 
 
 def test_eval_and_the_report_agree_with_the_result_after_overfitting(tmp_path):

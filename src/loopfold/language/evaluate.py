@@ -15,7 +15,7 @@ from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.files.sources import find_files
 from loopfold.data.text.answers import AnswerMarks
 from loopfold.data.text.language_windows import TextWindows, inputs_of, windows_to_learn
-from loopfold.data.text.mixture import Mixture, by_source
+from loopfold.data.text.mixture import Mixture, by_source, kept_apart
 from loopfold.data.text.store import Split, is_store, open_store, whole_split
 from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
@@ -79,7 +79,7 @@ def _on_mixture(
         found = _score(model, _windows(split, model), options, depth)
         return {name: value for name, value in found.items() if name not in _COUNTS}
 
-    mixture = Mixture(stores, run["sources"], settings["weights"])
+    mixture = Mixture(kept_apart(stores, run["sources"]), run["sources"], settings["weights"])
     scores = mixture.held_out_scores(of_split, "bits_per_byte")
     return {n: v for n, v in scores.items() if "/" not in n} | by_source(scores, "bits_per_byte")
 

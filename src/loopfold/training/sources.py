@@ -6,7 +6,7 @@ from typing import Any
 
 from loopfold.config.overrides import DEFAULT_VOCABULARY
 from loopfold.config.records import field_types
-from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.mixture import Mixture, kept_apart
 from loopfold.data.text.store import is_store, open_store
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import require
@@ -82,6 +82,7 @@ class Sources:
         for corpus, folder in zip(others, folders[1:], strict=True):
             corpus.tokenizer = corpus.tokenizer or stores[0].tokenizer
             stores.append(corpus.store(folder))
+        stores = kept_apart(stores, self.names) if others else stores
         names = [store.name for store in stores]  # a study gives its runs the stores, not the paths
         are_named = all(names) and len(set(names)) == len(names)
         return Mixture(stores, names if are_named else self.names, self.weights)

@@ -7,14 +7,15 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.files import sources
 from loopfold.data.text.store import open_store
+from loopfold.language.options import TrainLM
+from loopfold.training.sources import Sources
 from tests.language.chats import learnt_texts, turns
 from tests.support import write_jsonl
 
 TEXTS = [f"<{n:03}>" for n in range(100)]
 
 
-def sides(folder):
-    store = open_store(folder)
+def sides(store):
     for split in store.train, store.valid:
         ids = (split.tokens[start + 1 : stop].tolist() for start, stop in split.spans)
         yield "".join(map(store.tokenizer.decode, ids))
@@ -26,7 +27,7 @@ def prepared(tmp_path, **texts):
         for name, own in texts.items()
     }
     loopfold.prepare(**files, tokenizer="bytes", out=tmp_path / "tokens")
-    return sides(tmp_path / "tokens")
+    return sides(open_store(tmp_path / "tokens"))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -54,6 +55,21 @@ def test_a_valid_that_repeats_the_training_text_is_scored_on_the_rest(tmp_path):
 def test_a_valid_that_is_all_training_text_gives_way_to_a_hold_out(tmp_path):
     train, valid = prepared(tmp_path, data=TEXTS, valid=TEXTS[:50])
     assert train + valid == "".join(TEXTS) and TEXTS[-1] in valid
+
+
+@pytest.mark.parametrize("are_chats", [False, True])
+def test_no_source_trains_on_what_another_holds_out(are_chats, tmp_path):
+    def source(name, texts):
+        records = [{"messages": turns("?", t)} if are_chats else {"text": t} for t in texts]
+        return write_jsonl(tmp_path / name, records)
+
+    data = source("a.jsonl", TEXTS), source("b.jsonl", random.Random(0).sample(TEXTS, 100))
+    options = TrainLM(data=data, weights=(1, 1), tokenizer="bytes", out=tmp_path / "run")
+    stores = Sources(options).mixture(tmp_path / "run").stores
+    trains, valids = zip(*map(sides, stores), strict=True)
+    held_out = [text for text in TEXTS if text in "".join(valids)]
+    assert len(held_out) > 5 and not any(text in "".join(trains) for text in held_out)
+    assert all(sum(text in train for text in TEXTS) > 85 for train in trains)
 
 
 def test_a_store_is_as_private_as_its_text(tmp_path):

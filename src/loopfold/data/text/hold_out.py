@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopfold.data.text.answers import AnswerMarks
 from loopfold.errors import require
 
 log = logging.getLogger(__name__)
@@ -32,10 +31,12 @@ class Division(NamedTuple):
 class Documents:
     """Each ends with an end token, and all the samples of a conversation are one."""
 
-    def __init__(self, path: Path, dtype: str, end: int, marks: AnswerMarks) -> None:
-        self.tokens, self.records = np.memmap(path, dtype, "r"), marks.records()
-        with path.open("rb") as file:  # read and not mapped, so that it does not stay in memory
-            firsts = range(0, len(self.tokens), CHUNK)
+    def __init__(self, tokens: np.ndarray, end: int, records: np.ndarray | None) -> None:
+        """`tokens` is a mapped file, and `records` has each conversation's start and stop."""
+        assert isinstance(tokens, np.memmap) and tokens.filename
+        self.tokens, self.records = tokens, np.empty((0, 2), int) if records is None else records
+        with Path(tokens.filename).open("rb") as file:  # read, so as not to stay in memory
+            firsts, dtype = range(0, len(tokens), CHUNK), tokens.dtype
             ends = [at + np.flatnonzero(np.fromfile(file, dtype, CHUNK) == end) for at in firsts]
         edges = np.concatenate(ends) + 1
         self.edges = edges[self.record_start(edges) == edges]
@@ -59,20 +60,37 @@ class Documents:
             if end - first > 1:
                 yield number, max(start, first) - first, min(stop, end) - first
 
-    def copies(self, numbers: Sequence[int]) -> dict[int, list[int]]:
-        """Returns where each of these documents begins, and where all its copies do."""
-        starts, lengths, wanted = self.edges[:-1], np.diff(self.edges), np.array(numbers, int)
-        alike = np.flatnonzero(np.isin(lengths, lengths[wanted]))
+    def copies(self, numbers: Sequence[int], of: "Documents | None" = None) -> dict[int, list[int]]:
+        """Returns where all the copies of some documents begin here. They may be `of` another."""
+        of, wanted = of or self, np.array(numbers, int)
+        alike = np.flatnonzero(np.isin(np.diff(self.edges), np.diff(of.edges)[wanted]))
         for part in (2, 3, 5):  # a few tokens rule out nearly all that have the same length
-            keys = (lengths[alike] << 24) + self.tokens[starts[alike] + lengths[alike] // part]
-            alike = alike[np.isin(keys, keys[np.isin(alike, wanted)])]
+            alike = alike[np.isin(self._keys(alike, part), of._keys(wanted, part))]
         by_content: dict[bytes, list[int]] = defaultdict(list)
-        found = {}
         for number in alike.tolist():
-            start, stop = self.edges[number : number + 2].tolist()
-            found[number] = by_content[hashlib.sha256(self.tokens[start:stop].data).digest()]
-            found[number].append(start)
-        return found
+            by_content[self._digest(number)].append(int(self.edges[number]))
+        return {number: by_content[of._digest(number)] for number in set(numbers)}
+
+    def _keys(self, numbers: np.ndarray, part: int) -> np.ndarray:
+        starts, lengths = self.edges[numbers], self.edges[numbers + 1] - self.edges[numbers]
+        return (lengths << 24) + self.tokens[starts + lengths // part]
+
+    def _digest(self, number: int) -> bytes:
+        return hashlib.sha256(
+            self.tokens[self.edges[number] : self.edges[number + 1]].data
+        ).digest()
+
+
+def without_held_out(own: Documents, train: Spans, other: Documents, valid: Spans) -> Spans:
+    """Returns the training spans of one source, less its copies of what another holds out."""
+    pieces = [p for span in valid for p in other.pieces(*span) if p[2] - p[1] > 1]
+    found = own.copies([number for number, _, _ in pieces], other)
+    removed = sorted([at + a, at + b] for number, a, b in pieces for at in found[number])
+    left = []
+    for start, stop in train:
+        parts = _between([s for s in removed if s[0] < stop and start < s[1]], start, stop)
+        left += [[max(start, first - 1), end] for first, end in parts if end - first > 1]
+    return left
 
 
 def divide(documents: Documents, size: int) -> Division:

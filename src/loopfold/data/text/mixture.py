@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from loopfold.data.text.hold_out import Documents, without_held_out
 from loopfold.data.text.store import Split, Store
 from loopfold.data.text.windows import Windows
 from loopfold.errors import require
@@ -42,6 +44,21 @@ class Mixture:
         return means | {
             f"{metric}/{n}": own[metric] for n, own in zip(self.names, each, strict=True)
         }
+
+
+def kept_apart(stores: Sequence[Store], names: Sequence[str]) -> list[Store]:
+    """Returns the stores, of which none trains on a document that another holds out."""
+    splits = (store.train for store in stores)
+    texts = [Documents(s.tokens, s.end, s.answers and s.answers.conversations) for s in splits]
+    kept = []
+    for store, own, name in zip(stores, texts, names, strict=True):
+        spans = store.train.spans
+        for rival, other in zip(stores, texts, strict=True):
+            if rival is not store:
+                spans = without_held_out(own, spans, other, rival.valid.spans)
+        require(spans, f"all of {name} is held-out text of the other sources; leave it out")
+        kept.append(replace(store, train=replace(store.train, spans=spans)))
+    return kept
 
 
 class MixedWindows(Generic[W]):

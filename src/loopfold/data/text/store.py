@@ -122,7 +122,9 @@ def build_store(
             write_tokens(file, tokenizer, valid, field, report, encoding, marks) if valid else ()
         )
         file.flush()
-        division = divide(Documents(partial, dtype, tokenizer.end, marks), size)
+        division = divide(
+            Documents(np.memmap(partial, dtype, "r"), tokenizer.end, marks.records()), size
+        )
         is_as_given = given and division.valid == [[size, size + given[0]]]
         if division.is_scattered:
             division = _gathered(partial, file, tokenizer, division, marks)
