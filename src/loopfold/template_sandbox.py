@@ -44,7 +44,7 @@ def _compiled(source: str) -> Template:
         extensions=["jinja2.ext.loopcontrols"],
         optimized=False,
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = _as_json
     environment.filters = {name: _limited(name, one) for name, one in environment.filters.items()}
     environment.filters |= {"_timed": _timed, "_sized": _sized}
     environment.globals["raise_exception"] = _refuse
@@ -54,6 +54,10 @@ def _compiled(source: str) -> Template:
     source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
     tree = _Limiter().visit(environment.parse(source))
     return environment.from_string(tree.set_environment(environment))
+
+
+def _as_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **more: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
 
 
 class _Limiter(NodeTransformer):

@@ -158,6 +158,56 @@ def test_a_template_gets_all_of_a_record(record, expected, suffix, trained, book
     assert learnt_texts(tmp_path / "tokens") == expected
 
 
+TURN = "{% for m in messages %}<turn>{{ m.role }}:"
+ASKS = "{% endfor %}{% if add_generation_prompt %}<turn>assistant:"
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "learnt"),
+    [
+        (
+            TURN + "{{ m.reasoning_content }}<turn>{{ m.content }}<over>" + ASKS + "{% endif %}",
+            {"reasoning_content": "it is 42", "content": "42"},
+            "it is 42<turn>42<over>",
+        ),
+        (
+            TURN + "{{ m.content.split('</think>')[-1] }}<over>" + ASKS + "<think>\n{% endif %}",
+            {"content": "<think>\nhm</think><b>"},
+            "hm</think><b><over>",
+        ),
+        (
+            TURN
+            + "{{ m.tool_calls | tojson }}<over>"
+            + ASKS
+            + "{% else %}<|endoftext|>{% endif %}",
+            {"content": "", "tool_calls": [{"due": None}]},
+            '[{"due": null}]<over>',
+        ),
+    ],
+    ids=["the thought ends as the answer does", "the prompt opens a thought", "a last end token"],
+)
+def test_an_answer_is_learnt_as_it_would_be_generated(
+    template, answer, learnt, trained, book, tmp_path
+):
+    folder = make_instruct(
+        trained, tmp_path / "model", template.replace("| tojson", "| default(0) | tojson")
+    )
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"messages": [*turns("q"), {"role": "assistant", **answer}]}]
+    )
+    loopfold.prepare(data=book, valid=data, tokenizer=str(folder), out=tmp_path / "tokens")
+    assert learnt_texts(tmp_path / "tokens")[0][1] == learnt
+
+
+def test_ids_that_are_learnt_past_the_end_of_a_turn_still_give_a_stop_token(trained, tmp_path):
+    folder = make_instruct(trained, tmp_path / "base", end_token=0)
+    (line,) = tokenizer_of(loopfold.load(folder), folder).encode(["\n"])[0]
+    rows = [{"input_ids": [n, 9, 301, line], "loss_mask": [0.0, 1, 1, 1]} for n in range(1, 60)]
+    data = write_jsonl(tmp_path / "a.jsonl", rows)
+    loopfold.train_lm(init=folder, data=data, steps=1, out=tmp_path / "run")
+    assert loopfold.load(tmp_path / "run").config.stop_tokens == (301,)
+
+
 def test_the_token_that_ends_an_answer_stops_generation(trained, tmp_path):
     folder, data = (
         make_instruct(trained, tmp_path / "base", THINKING, end_token=0),

@@ -25,7 +25,7 @@ def ours(theirs: Settings) -> Generation | None:
         settings["temperature"] = theirs.get("temperature", 1.0)
         settings["top_k"] = max(0, theirs.get("top_k", THEIR_TOP_K)) or None
         settings["top_p"] = theirs.get("top_p")
-    elif theirs.keys() & {"do_sample", "temperature"}:
+    elif theirs.keys() - {"eos_token_id"}:
         settings["temperature"] = 0.0
     generation = Generation(**settings)
     return None if generation == Generation() else generation

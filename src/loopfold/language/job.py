@@ -131,9 +131,11 @@ class LanguageJob(TextJob):
 
 def _stopping_after_answers(config: ModelConfig, mixture: Mixture) -> ModelConfig:
     """A special token that ends a learnt answer also ends a generation."""
-    stops = dict.fromkeys(config.stop_tokens)
+    stops, tokenizer = dict.fromkeys(config.stop_tokens), mixture.tokenizer
     for split in (store.train for store in mixture.stores):
-        last = split.answers.last_tokens(split.tokens) if split.answers else ()
-        stops |= dict.fromkeys(filter(mixture.tokenizer.is_special, last))
+        for before, last in split.answers.endings(split.tokens) if split.answers else ():
+            token = before if tokenizer.decode([last]).isspace() else last
+            if tokenizer.marker_pattern.fullmatch(tokenizer.spelling(token)):
+                stops[token] = None
     new = [token for token in stops if token in config.stop_tokens or token != config.end_token]
     return replace(config, stop_tokens=tuple(new))

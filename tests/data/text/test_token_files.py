@@ -67,3 +67,17 @@ def test_padding_is_dropped_and_only_labels_are_learnt(suffix, book, tmp_path):
     )
     loopfold.prepare(data=book, valid=data, tokenizer="bytes", out=tmp_path / "tokens")
     assert learnt_texts(tmp_path / "tokens") == [("q=a<|endoftext|>", "a<|endoftext|>")]
+
+
+def test_position_ids_part_a_packed_row(tmp_path):
+    record = {"input_ids": IDS, "position_ids": [*range(80), *range(120)]}
+    data = write_jsonl(tmp_path / "a.jsonl", [record])
+    assert stored(data, tmp_path) == [END, *IDS[:80], END, *IDS[80:], END]
+
+
+def test_a_mask_that_the_first_row_lacks_is_refused(tmp_path):
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"input_ids": IDS}, {"input_ids": IDS, "labels": IDS}]
+    )
+    with pytest.raises(LoopfoldError, match="line 2 has 'labels', which the first lacks"):
+        stored(data, tmp_path)

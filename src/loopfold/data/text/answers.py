@@ -45,13 +45,13 @@ class Answers(NamedTuple):
         rows = self.within(0, self.conversations[-1, 1])
         return int((rows[:, 2] - rows[:, 0]).max()) - 1
 
-    def last_tokens(self, tokens: np.ndarray) -> list[int]:
-        """Returns the ids that end an answer."""
+    def endings(self, tokens: np.ndarray) -> list[list[int]]:
+        """Returns the pairs of ids that end an answer."""
         places = np.union1d(self.unlearnt[:, 0], self.conversations[:, 1]) - 1
         before = self.unlearnt[self.unlearnt[:, 0].searchsorted(places, "right") - 1]
         around = self.conversations[self.conversations[:, 0].searchsorted(places, "right") - 1]
         is_last = (places >= before[:, 1]) & (around[:, 0] <= places) & (places < around[:, 1])
-        return np.unique(tokens[places[is_last]]).tolist()
+        return np.unique(tokens[places[is_last, None] + [-1, 0]], axis=0).tolist()
 
 
 class AnswerMarks:

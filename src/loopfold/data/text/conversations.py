@@ -69,9 +69,14 @@ def read_conversation(values: Mapping[str, Any], place: str) -> Conversation:
     )
     messages = [_message(one, f"{place}, message {n}") for n, one in enumerate(prompt + rest, 1)]
     first = max(1, len(prompt))
-    if values.get("system") and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, _message({"role": "system", "content": values["system"]}, place))
-        first += 1
+    if values.get("system"):
+        system = _message({"role": "system", "content": values["system"]}, place)
+        if not (messages and messages[0]["role"] == "system"):
+            messages, first = [system, *messages], first + 1
+        require(
+            messages[0].get("content") == system["content"],
+            f"{place} has a 'system' and another system message; give one",
+        )
     answers = [n for n in range(first, len(messages)) if _is_answer(messages[n])]
     require(
         answers,
@@ -115,7 +120,7 @@ def _as_messages(part: Any, role: str) -> list[Any]:
 
 
 def _message(given: Any, place: str) -> Message:
-    """Every field is kept, but for the nulls that Parquet puts where a message lacks one."""
+    """Every field is kept, unless it is null."""
     if isinstance(given, dict) and given.get("from") and not given.get("role"):
         given = _from_sharegpt(given, place)
     calls = isinstance(given, dict) and given.get("tool_calls")
@@ -128,16 +133,21 @@ def _message(given: Any, place: str) -> Message:
     require(role in ROLES, f"{place} has the unknown role {role!r:.40}; {suggest(role, ROLES)}")
     require(given.get("weight") in (None, 0, 1), f"{place} has a weight that is neither 0 nor 1")
     if isinstance(content, list) and all(
-        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+        isinstance(p, dict)
+        and isinstance(p.get("text"), str)
+        and str(p.get("type", "text")).endswith("text")
+        for p in content
     ):
         content = "".join(part["text"] for part in content)
+    is_result = role in ("tool", "ipython") and isinstance(content, dict | list)
     require(
-        isinstance(content, str | int | float) or (calls and content is None),
+        isinstance(content, str | int | float) or is_result or (calls and content is None),
         f"{place} holds {content!r:.40}, which is not text",
     )
-    message = _cleaned(given) | {"role": role}
-    if "content" in given:
-        message["content"] = content if content is None else _cleaned(as_text(content))
+    message = {key: _cleaned(own) for key, own in given.items() if own is not None}
+    message["role"] = role
+    if "content" in given and not is_result:
+        message["content"] = None if content is None else as_text(content).replace("\r\n", "\n")
     return message
 
 
@@ -168,12 +178,12 @@ def _parsed(values: Mapping[str, Any], name: str, kind: Any, place: str) -> Any:
 
 def _cleaned(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _cleaned(own) for key, own in value.items() if own is not None}
+        return {key: _cleaned(own) for key, own in value.items()}
     if isinstance(value, list):
         return list(map(_cleaned, value))
-    return as_text(value).replace("\r\n", "\n") if isinstance(value, str) else value
+    return as_text(value) if isinstance(value, str) else value
 
 
 def _is_answer(message: Message) -> bool:
-    has_text = bool((message.get("content") or "").strip() or message.get("tool_calls"))
-    return message["role"] == "assistant" and has_text
+    is_own = message["role"] == "assistant"
+    return is_own and bool((message.get("content") or "").strip() or message.get("tool_calls"))

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from loopfold.data.files.names import find_column
 from loopfold.data.files.records import (
@@ -48,7 +48,7 @@ def read_pieces(
 def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
     if is_parquet(path):
         records = parquet_records(path, lambda names: _columns(names, field, path))
-        yield from _record_pieces(records, path, field)
+        yield from _record_pieces(((at, _unfilled(one)) for at, one in records), path, field)
         return
     with open_text(path, encoding) as file:
         first = file.read(1)
@@ -58,6 +58,16 @@ def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterato
             yield from _record_pieces(json_records(file, first, path), path, field)
         else:
             yield from _pieces(io.StringIO(first), file)
+
+
+def _unfilled(value: Any, depth: int = 0) -> Any:
+    """Parquet gives each nested object the fields of all others, as nulls."""
+    if isinstance(value, list):
+        return [_unfilled(own, depth + 1) for own in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key, own in value.items() if own is not None or not depth or key == "content")
+    return {key: _unfilled(value[key], depth + 1) for key in kept}
 
 
 def _is_record(line: str, field: str | None) -> bool:

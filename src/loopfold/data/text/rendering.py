@@ -10,6 +10,9 @@ from loopfold.data.text.conversations import Conversation
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import LoopfoldError, require
 
+STAND_IN = "\U0010fffdanswer\U0010fffd"  # shows what a template writes after an answer
+THINK, THOUGHT = "<think>", "</think>"
+
 
 class Sample(NamedTuple):
     ids: list[int]
@@ -59,21 +62,33 @@ def _through_answer(
         "it has tool_calls, which the model's chat template leaves out; put them in the content",
     )
     text = template.render(messages, False, variables)
-    start = _shared_length(text, template.render(messages[:-1], True, variables))
-    content = "" if answer.get("tool_calls") else answer["content"].strip()
-    for found in re.finditer(r"\s*+(?:" + tokenizer.special_pattern.pattern + ")", text[start:]):
-        if content and text.endswith(content, start, start + found.start()):
-            return text[: start + found.end()], start
-    # The template has changed the answer, as one does that drops its reasoning, or no special token
-    # ends a turn. What follows only a conversation's last turn is no part of it.
-    text = text[: _shared_length(text, template.render(messages, True, variables))].rstrip()
-    if content and (at := text.rfind(content, start)) >= 0:
-        return text[: at + len(content)] + end, start
+    prompt, markers = template.render(messages[:-1], True, variables), tokenizer.marker_pattern
+    stood_in = template.render([*messages[:-1], {**answer, "content": STAND_IN}], False, variables)
+    _, is_found, after = stood_in.rpartition(STAND_IN)
+    if is_found and not answer.get("tool_calls") and text.endswith(after):
+        text = text[: len(text) - len(after)]
+        if not text.startswith(prompt):
+            text = prompt + _as_generated(answer, prompt)
+        closing = re.match(rf"\s*+(?:{markers.pattern})", after)
+        return text + (closing[0] if closing else end), len(prompt)
+    # What follows only a conversation's last turn is no part of the answer.
+    start = _shared_length(text, prompt, markers)
+    text = text[
+        : _shared_length(text, template.render(messages, True, variables), markers)
+    ].rstrip()
     require(len(text) > start, "the model's chat template leaves out its answer")
-    is_ended = any(
-        one.end() == len(text) for one in tokenizer.special_pattern.finditer(text, start)
-    )
+    is_ended = any(one.end() == len(text) for one in markers.finditer(text, start))
     return text if is_ended else text + end, start
+
+
+def _as_generated(answer: Message, prompt: str) -> str:
+    """For a template that writes a prompt unlike a past turn, as by opening a thought."""
+    content = answer["content"].strip()
+    if not prompt.rstrip().endswith(THINK):
+        return content
+    if THOUGHT in content:
+        return content.removeprefix(THINK).lstrip()
+    return f"{answer.get('reasoning_content', '')}\n{THOUGHT}\n\n{content}"
 
 
 def _encoded(tokenizer: Tokenizer, text: str, spans: list[tuple[int, int]]) -> Sample:
@@ -94,16 +109,22 @@ def with_start(tokenizer: Tokenizer, sample: Sample) -> Sample:
     return Sample([start, *sample.ids], [False, *sample.learnt])
 
 
-def _shared_length(text: str, other: str) -> int:
-    return len(other if text.startswith(other) else commonprefix([text, other]))  # noqa: RUF071
+def _shared_length(text: str, other: str, markers: re.Pattern[str]) -> int:
+    """It does not end within a marker."""
+    size = len(other if text.startswith(other) else commonprefix([text, other]))  # noqa: RUF071
+    found = (one for own in (text, other) for one in markers.finditer(own))
+    return min((one.start() for one in found if one.start() < size < one.end()), default=size)
 
 
-def _defused(tokenizer: Tokenizer, value: Any) -> Any:
+def _defused(tokenizer: Tokenizer, value: Any, allowed: Sequence[str] = ()) -> Any:
     """A zero-width space keeps the spelling of a special token from ending a turn."""
     if isinstance(value, dict):
-        return {key: _defused(tokenizer, own) for key, own in value.items()}
+        allowed = (THINK, THOUGHT) if value.get("role") == "assistant" else allowed
+        return {key: _defused(tokenizer, own, allowed) for key, own in value.items()}
     if isinstance(value, list):
-        return [_defused(tokenizer, own) for own in value]
+        return [_defused(tokenizer, own, allowed) for own in value]
     if isinstance(value, str):
-        return tokenizer.special_pattern.sub(lambda m: f"{m[0][:1]}\u200b{m[0][1:]}", value)
+        return tokenizer.special_pattern.sub(
+            lambda m: m[0] if m[0] in allowed else f"{m[0][:1]}\u200b{m[0][1:]}", value
+        )
     return value

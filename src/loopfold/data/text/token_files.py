@@ -1,6 +1,6 @@
 """Token ids that exist already: in a .bin or .npy file, or in a field of Parquet or JSON Lines."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import LoopfoldError, first_line, require
 
 ID_FIELDS = ("input_ids", "token_ids", "tokens", "ids")
-REAL, LABELS, LEARNT = "attention_mask", "labels", ("completion_mask", "assistant_masks")
+REAL, PLACES, LABELS = "attention_mask", "position_ids", "labels"
+LEARNT = "completion_mask", "assistant_masks", "loss_mask"
 UNLEARNT_LABEL = -100
 CHUNK, ROWS_AT_ONCE = 1 << 20, 256
 
@@ -107,6 +108,9 @@ def _batches(path: Path, names: list[str]) -> Iterator[Any]:
                 for name in names:
                     is_list = isinstance(record, dict) and isinstance(record.get(name), list)
                     require(is_list, f"{path}, {place} has no list of {name!r}, as the first has")
+                for name in {REAL, LABELS, *LEARNT}.difference(names):
+                    is_mask = _are_numbers(record.get(name))
+                    require(not is_mask, f"{path}, {place} has {name!r}, which the first lacks")
             yield pyarrow.record_batch({name: [one[name] for _, one in some] for name in names})
 
 
@@ -119,7 +123,7 @@ def _masked(batch: Any, names: list[str], path: Path) -> IdRows:
     for name in names:
         values = batch.column(name).flatten()
         require(
-            not values.null_count and (_is_whole(values.type) or not len(values)),
+            not values.null_count and (_is_number(values.type) or not len(values)),
             f"{path}: the column {name!r} has gaps among its ids, or values that are none",
         )
         require(
@@ -139,9 +143,13 @@ def _masked(batch: Any, names: list[str], path: Path) -> IdRows:
             "them unshifted, or leave them out",
         )
     ends = np.append(0, real.cumsum())[lengths.to_numpy().cumsum()]
+    if PLACES in columns:  # a row may be packed with several documents
+        ends = np.union1d(ends, np.flatnonzero(columns[PLACES][real] == 0))
     learnt = np.all(masks, 0)[real] if masks else None
     is_all_learnt = learnt is None or bool(learnt.all())
-    return IdRows(ids[real], ends, None if is_all_learnt else learnt, not real.all())
+    return IdRows(
+        ids[real], ends, None if is_all_learnt else learnt, PLACES in columns or not real.all()
+    )
 
 
 def _id_fields(path: Path, field: str | None) -> list[str]:
@@ -151,14 +159,16 @@ def _id_fields(path: Path, field: str | None) -> list[str]:
     """
     types = _types(path)
     names = list(types)
-    masks = [name for name in (REAL, LABELS, *LEARNT) if _is_list_of_ids(types.get(name))]
+    masks = [
+        name for name in (REAL, PLACES, LABELS, *LEARNT) if _is_list(types.get(name), _is_number)
+    ]
     wanted: Sequence[str] = (*DEFAULT_FIELDS, *TURNS, *ID_FIELDS)
-    if field or set(masks) - {REAL}:
+    if field or set(masks) - {REAL, PLACES}:
         wanted = (field,) if field else (*ID_FIELDS, *wanted)
     if (at := find_column(names, wanted, path)) is None:
         return []
     kind = types[names[at]]
-    if _is_list_of_ids(kind):
+    if _is_list(kind, pyarrow.types.is_integer):
         return [names[at], *(name for name in masks if name != names[at])]
     is_flat = names[at] in ID_FIELDS and is_parquet(path) and pyarrow.types.is_integer(kind)
     return [names[at]] if is_flat else []
@@ -175,17 +185,24 @@ def _types(path: Path) -> dict[str, Any]:
             _, first = next(json_records(file, "", path), ("", None))
     except (OSError, pyarrow.ArrowException, LoopfoldError):
         return {}
-    whole, text = pyarrow.list_(pyarrow.int64()), pyarrow.string()
     return {
-        name: whole if isinstance(value, list) and value and isinstance(value[0], int) else text
+        name: pyarrow.list_(pyarrow.scalar(value[0]).type)
+        if _are_numbers(value)
+        else pyarrow.string()
         for name, value in (first.items() if isinstance(first, dict) else ())
     }
 
 
-def _is_list_of_ids(kind: Any) -> bool:
+def _are_numbers(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, int | float) and abs(first) < 1 << 63
+
+
+def _is_list(kind: Any, has_type: Callable[[Any], bool]) -> bool:
     is_list = kind is not None and pyarrow.types.is_nested(kind) and hasattr(kind, "value_type")
-    return is_list and _is_whole(kind.value_type)
+    return is_list and has_type(kind.value_type)
 
 
-def _is_whole(kind: Any) -> bool:
-    return pyarrow.types.is_integer(kind) or pyarrow.types.is_boolean(kind)
+def _is_number(kind: Any) -> bool:
+    types = pyarrow.types
+    return types.is_integer(kind) or types.is_boolean(kind) or types.is_floating(kind)

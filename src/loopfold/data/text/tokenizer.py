@@ -125,9 +125,12 @@ class Tokenizer:
         texts = sorted((token.content for token in added if token.special), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, texts)))
 
-    def is_special(self, token: int) -> bool:
-        added = self._backend.get_added_tokens_decoder().get(token)
-        return bool(added and added.special)
+    @cached_property
+    def marker_pattern(self) -> re.Pattern[str]:
+        """Finds the special tokens, and other added ones in brackets, which may end a turn."""
+        added = self._backend.get_added_tokens_decoder().values()
+        texts = [t.content for t in added if t.special or re.fullmatch(r"[<\[].+[>\]]", t.content)]
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
     def unseen(self, texts: Sequence[str]) -> list[int]:
         """The ids of those texts that are special tokens, which decoding does not show."""
