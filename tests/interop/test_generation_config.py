@@ -7,8 +7,16 @@ from loopfold.config.generation import Generation
 from loopfold.interop import generation_config
 from loopfold.language.options import Generate
 
-SETTINGS = {"do_sample": True, "temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.5}
-OURS = Generation(temperature=0.5, top_k=50, top_p=0.9, repetition_penalty=1.5)
+SETTINGS = {
+    "do_sample": True,
+    "temperature": 0.5,
+    "top_p": 0.9,
+    "repetition_penalty": 1.5,
+    "min_p": 0.1,
+}
+OURS = Generation(
+    temperature=0.5, top_k=50, top_p=0.9, repetition_penalty=1.5, others='{"min_p": 0.1}'
+)
 
 
 @pytest.fixture

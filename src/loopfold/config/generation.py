@@ -18,6 +18,7 @@ class Generation(Record):
     top_k: Count | None = None
     top_p: float | None = None
     repetition_penalty: Weight | None = None
+    others: str | None = None  # JSON of those that loopfold only passes on to an export
 
     def check(self) -> None:
         top_p = 1 if self.top_p is None else self.top_p

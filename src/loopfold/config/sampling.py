@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from loopfold.config.generation import Generation, NewTokens
 from loopfold.config.options import Options, option
-from loopfold.config.records import Count, Seed, Weight, to_plain
+from loopfold.config.records import Count, Seed, Weight, field_types, to_plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,4 +49,4 @@ class SamplingOptions(Options):
         self.sampling(None)
 
     def sampling(self, own: Generation | None) -> Sampling:
-        return Sampling.of(own, **{name: getattr(self, name) for name in vars(Sampling())})
+        return Sampling.of(own, **{n: getattr(self, n) for n in field_types(SamplingOptions)})

@@ -1,5 +1,6 @@
 """transformers' generation_config.json, as our `Generation` and back."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,19 @@ THEIR_TOP_K = 50  # when they sample, and the file names none
 
 
 def read_file(folder: Path, config: Settings) -> dict[str, Any]:
-    """Returns the honoured settings. Without the file, they are those in the model's config."""
+    """Returns the honoured settings, and any `others`. An older model has them in its config."""
     if (folder / FILE).is_file():
-        return GENERATION.check(read_settings(folder / FILE), FILE)
+        given = read_settings(folder / FILE)
+        others = {name: given[name] for name in GENERATION.ignored(given)}
+        return GENERATION.check(given, FILE) | ({"others": json.dumps(others)} if others else {})
     return {key: config[key] for key in GENERATION.honoured.split() if config.get(key) is not None}
 
 
 def ours(theirs: Settings) -> Generation | None:
     """Unless `do_sample` is true, transformers ignores the settings of a draw, and so do we."""
-    settings = {name: theirs.get(name) for name in ("max_new_tokens", "repetition_penalty")}
+    settings = {
+        name: theirs.get(name) for name in ("max_new_tokens", "repetition_penalty", "others")
+    }
     if theirs.get("do_sample"):
         settings["temperature"] = theirs.get("temperature", 1.0)
         settings["top_k"] = max(0, theirs.get("top_k", THEIR_TOP_K)) or None
@@ -34,6 +39,7 @@ def ours(theirs: Settings) -> Generation | None:
 def their(generation: Generation | None) -> dict[str, Any]:
     own = to_plain(generation or Generation())
     settings = {name: value for name, value in own.items() if value is not None}
+    settings |= json.loads(settings.pop("others", "{}"))
     if settings.get("temperature"):
         return {"do_sample": True, "top_k": 0} | settings
     kept = {name: settings[name] for name in settings.keys() - {"temperature", "top_k", "top_p"}}

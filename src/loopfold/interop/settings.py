@@ -32,16 +32,23 @@ class Keys(NamedTuple):
 
     def check(self, given: Settings, where: str) -> dict[str, Any]:
         """Returns the honoured settings, so that no other can have an effect. Null means unset."""
-        honoured, harmless = self.honoured.split(), self.harmless.split()
-        given = {key: value for key, value in given.items() if value not in (None, {}, [])}
+        given = _set(given)
         for key, plain in self.required.items():
             require(
                 given.get(key, plain) == plain, f"{key} {given.get(key)!s:.40} is not supported"
             )
-        known = {*honoured, *harmless, *self.required}
-        others = (key for key in given if key not in known and not key.startswith("_"))
-        warn_of_ignored(where, *(key for key in others if given[key] != self.assumed.get(key)))
-        return {key: given[key] for key in honoured if key in given}
+        warn_of_ignored(where, *self.ignored(given))
+        return {key: given[key] for key in self.honoured.split() if key in given}
+
+    def ignored(self, given: Settings) -> list[str]:
+        """Returns the keys that might change a result, and that we do not honour."""
+        known = {*self.honoured.split(), *self.harmless.split(), *self.required}
+        others = (key for key in _set(given) if key not in known and not key.startswith("_"))
+        return [key for key in others if given[key] != self.assumed.get(key)]
+
+
+def _set(given: Settings) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value not in (None, {}, [])}
 
 
 def warn_of_ignored(where: str, *names: str) -> None:

@@ -90,3 +90,14 @@ def test_any_edit_of_a_large_file_is_noticed(tmp_path, monkeypatch):
     assert sources.sampled_hash([data]) == sampled
     with pytest.raises(LoopfoldError, match="prepared with another data"):
         loopfold.prepare(**run)
+
+
+def test_a_study_refuses_a_test_that_repeats_its_data(tmp_path):
+    data, test = (
+        write_jsonl(tmp_path / name, [{"text": text} for text in texts])
+        for name, texts in [("data.jsonl", TEXTS[:90]), ("test.jsonl", TEXTS[80:])]
+    )
+    with pytest.raises(LoopfoldError, match="50% of --test is documents that --data"):
+        loopfold.compare(
+            ["1", "2"], data=data, test=test, tokenizer="bytes", steps=1, out=tmp_path / "s"
+        )

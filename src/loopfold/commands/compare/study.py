@@ -25,6 +25,7 @@ from loopfold.config.records import to_plain
 from loopfold.data.files.sources import find_files, fingerprint
 from loopfold.data.text.documents import read_pieces
 from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.overlap import copied_share
 from loopfold.data.text.token_files import is_token_file
 from loopfold.errors import require
 from loopfold.files import read_record, write_record
@@ -40,6 +41,8 @@ from loopfold.training.sources import Sources
 from loopfold.training.text_job import TextJob
 
 log = logging.getLogger(__name__)
+
+MAX_COPIED_SHARE = 0.01  # of --test; any large corpus repeats a few short documents
 
 
 MORE_TRIALS = 5  # beyond --tune, while the best rate is the lowest or the highest tried
@@ -156,6 +159,12 @@ class Study:
 
     def _tokenise(self, sources: Sources) -> None:
         self.mixture = sources.mixture(self.home / "tokens")
+        if self.test and not self.record["outcomes"]:
+            share = copied_share(self.mixture, self.test, self.options.field, self.options.encoding)
+            require(
+                share <= MAX_COPIED_SHARE,
+                f"{share:.0%} of --test is documents that --data or --valid has too; remove those",
+            )
         prepared = sources.as_prepared(self.home / "tokens")
         self.entries = [entry.given(**prepared) for entry in self.entries]
 

@@ -46,10 +46,14 @@ class Mixture:
         }
 
 
+def documents_of(store: Store) -> Documents:
+    split = store.train
+    return Documents(split.tokens, split.end, split.answers and split.answers.conversations)
+
+
 def kept_apart(stores: Sequence[Store], names: Sequence[str]) -> list[Store]:
     """Returns the stores, of which none trains on a document that another holds out."""
-    splits = (store.train for store in stores)
-    texts = [Documents(s.tokens, s.end, s.answers and s.answers.conversations) for s in splits]
+    texts = list(map(documents_of, stores))
     kept = []
     for store, own, name in zip(stores, texts, names, strict=True):
         spans = store.train.spans
