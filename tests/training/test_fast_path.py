@@ -101,6 +101,7 @@ def test_replayed_steps_equal_eager_ones(
 ):
     options = jobs[name] | {"steps": 8, "log_every": 1, "save_every": 9}
     options |= {"min_loops": 1, "micro_batch": 3} if name == "lm" else {}
+    monkeypatch.setattr("loopfold.training.update.has_bfloat16", lambda device: False)  # rounding
     run_job(**options, out=tmp_path / "eager")
     replaying()
     monkeypatch.setattr(packing, "rounds_shapes", lambda model: True)
@@ -127,10 +128,10 @@ def test_inductor_compiles_each_block_whole_and_once_and_gives_the_eager_loss(mo
     torch.compiler.reset()
     counters.clear()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # scalar code builds sooner
     # Muon in bfloat16 would magnify the two paths' rounding.
     monkeypatch.setattr("loopfold.training.update.has_bfloat16", lambda device: False)
-    assert losses(compiles=True) == pytest.approx(losses(compiles=False), rel=1e-4)
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # scalar code builds sooner
+        assert losses(compiles=True) == pytest.approx(losses(compiles=False), rel=1e-4)
     assert counters["stats"]["unique_graphs"] == 3  # two kinds of block, and the loss
 
 
