@@ -15,8 +15,9 @@ from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG, SENTENCEPIECE, Form, with_weights
 from loopfold.models.language import LanguageModel
+from loopfold.models.side_files import GENERATION_CONFIG
 
-SMALL_FILES = [CONFIG, "generation_config.json", *TOKENIZER_FILES, *sentence_models.FILES]
+SMALL_FILES = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *sentence_models.FILES]
 SMALL_FILES += [chat_template.OURS, chat_template.JINJA, chat_template.FOR_TOOLS, SENTENCEPIECE]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # whole, or in shards with an index
 

@@ -22,6 +22,7 @@ from loopfold.models.folder import (
     write_weights,
 )
 from loopfold.models.language import LanguageModel
+from loopfold.models.side_files import GENERATION_CONFIG
 
 TYPES = ("loopfold",)
 CODE = "modeling_loopfold"
@@ -78,7 +79,7 @@ def write_for_transformers(
         "pad_token_id": config.end_token,
     }
     files: dict[str, object] = {CONFIG: {**settings, **tokens}}
-    files[generation_config.FILE] = tokens | generation_config.their(config.generation)
+    files[GENERATION_CONFIG] = tokens | generation_config.their(config.generation)
     if model.tokenizer_json is not None:
         files |= _tokenizer_files(json.loads(model.tokenizer_json), config, model.chat_template)
     write_sentencepiece(sentencepiece_of(model), folder)

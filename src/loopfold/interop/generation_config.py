@@ -7,17 +7,19 @@ from typing import Any
 from loopfold.config.generation import Generation
 from loopfold.config.records import to_plain
 from loopfold.interop.settings import GENERATION, Settings, read_settings
+from loopfold.models.side_files import GENERATION_CONFIG
 
-FILE = "generation_config.json"
 THEIR_TOP_K = 50  # when they sample, and the file names none
 
 
 def read_file(folder: Path, config: Settings) -> dict[str, Any]:
     """Returns the honoured settings, and any `others`. An older model has them in its config."""
-    if (folder / FILE).is_file():
-        given = read_settings(folder / FILE)
+    if (folder / GENERATION_CONFIG).is_file():
+        given = read_settings(folder / GENERATION_CONFIG)
         others = {name: given[name] for name in GENERATION.ignored(given)}
-        return GENERATION.check(given, FILE) | ({"others": json.dumps(others)} if others else {})
+        return GENERATION.check(given, GENERATION_CONFIG) | (
+            {"others": json.dumps(others)} if others else {}
+        )
     return {key: config[key] for key in GENERATION.honoured.split() if config.get(key) is not None}
 
 

@@ -26,14 +26,13 @@ from loopfold.launch import launched_rank
 from loopfold.models.base import Model
 from loopfold.models.int8 import int8_names, require_floats
 from loopfold.models.mapped import map_safetensors, release_pages
-from loopfold.models.side_files import LOADED, side_files
+from loopfold.models.side_files import LOADED, SENTENCEPIECE, TOKENIZER, side_files
 from loopfold.nn.skeleton import skeleton
 from loopfold.nn.surgery import first_change, outline
 from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
 
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-SENTENCEPIECE = "tokenizer.model"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
 RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder
 
 M = TypeVar("M", bound=Model)

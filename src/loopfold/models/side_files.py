@@ -5,9 +5,10 @@ from pathlib import Path
 
 from loopfold import chat_template
 
-TOKENIZER = "tokenizer.json"
+TOKENIZER, SENTENCEPIECE = "tokenizer.json", "tokenizer.model"
+GENERATION_CONFIG = "generation_config.json"
 # Loading takes these for the model's own.
-LOADED = (TOKENIZER, "tokenizer.model", "generation_config.json", *chat_template.FILES)
+LOADED = (TOKENIZER, SENTENCEPIECE, GENERATION_CONFIG, *chat_template.FILES)
 GRAPH = ("model.onnx", "model.onnx.data", f"onnx_{TOKENIZER}")
 SENTENCE_SETTINGS = "config_sentence_transformers.json"
 _MODULES = "modules.json"
