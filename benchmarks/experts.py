@@ -15,8 +15,8 @@ from benchmarks.measure import race, set_up
 from loopfold.kernels.cpu import native
 from loopfold.kernels.dense import NativeProduct
 from loopfold.kernels.experts import expert_product
-from loopfold.nn.frame import Frame
 from loopfold.nn.routing import Router
+from loopfold.nn.sequence import SequenceInfo
 
 TOKENS = 4096
 
@@ -29,7 +29,7 @@ def contestants(name):
         return (torch.randn(shape) / width**0.5).requires_grad_()
 
     x, upstream = torch.randn(TOKENS, width, requires_grad=True), torch.randn(TOKENS, width)
-    frame = Frame(torch.tensor([0]), torch.tensor([TOKENS]), TOKENS)
+    frame = SequenceInfo(torch.tensor([0]), torch.tensor([TOKENS]), TOKENS)
     routes = Router(width, 1, moe, scale=1)(x[None], frame)
     chosen, gates = routes.chosen, routes.gates.detach().requires_grad_()
     up, down = weight(moe.experts, width, moe.hidden), weight(moe.experts, moe.hidden, width)

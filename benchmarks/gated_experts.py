@@ -10,8 +10,8 @@ from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 
 import loopfold
 from benchmarks.measure import race, set_up
-from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales
+from loopfold.nn.sequence import BlockContext, SequenceInfo
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, ACTIVE = 2048, 1024, 512, 32, 8
 SETTINGS = "eager", "grouped_mm"  # batched_mm would copy 100 GB of weights, one set for each route
@@ -35,14 +35,14 @@ def main():
     set_up()
     config = loopfold.SoftmaxMoE(experts=EXPERTS, active=ACTIVE, hidden=HIDDEN)
     ours, x = config.build(WIDTH, InitScales(1, 1)), torch.randn(1, TOKENS, WIDTH).requires_grad_()
-    frame = Frame(torch.tensor([0]), torch.tensor([TOKENS]), TOKENS)
+    frame = SequenceInfo(torch.tensor([0]), torch.tensor([TOKENS]), TOKENS)
 
     def step(layer, *more):
         y = layer(x, *more)
         y = y[0] if more else y
         return torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])[0]
 
-    runs = {"loopfold": lambda: step(ours, x, Scope(frame, frame))}
+    runs = {"loopfold": lambda: step(ours, x, BlockContext(frame, frame))}
     for setting in SETTINGS:
         runs[setting] = lambda layer=of_transformers(ours, setting): step(layer)  # noqa: B008
         torch.testing.assert_close(runs[setting](), runs["loopfold"](), atol=1e-3, rtol=1e-3)

@@ -16,11 +16,11 @@ import transformers
 
 import loopfold
 from benchmarks.measure import race, set_up
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks.examples import any_task
+from loopfold.encoders.tasks.inference import served
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.running import served
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SQUAD, NER = "distilbert/distilbert-base-cased-distilled-squad", "dslim/bert-base-NER"

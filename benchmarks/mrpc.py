@@ -16,7 +16,7 @@ import transformers
 
 import loopfold
 from benchmarks.measure import set_up
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.rows import RowFile
 
 MODEL = "distilbert/distilbert-base-uncased"
 BATCH, RATE, LENGTH = 16, 3e-5, 128  # the first two are finetune's defaults for this file

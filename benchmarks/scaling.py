@@ -23,11 +23,11 @@ from benchmarks.measure import RandomTokens, peak_and_seconds, race
 from loopfold.config.overrides import ModelOptions, from_layout
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware, keep_freed_memory
-from loopfold.training import update
+from loopfold.training import step as update
 from loopfold.training.distributed import parallel
 from loopfold.training.distributed.group import ProcessGroup, world
 from loopfold.training.distributed.shards import building_own_shards
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 
 VOCABULARY, CONTEXT = 4096, 256
 

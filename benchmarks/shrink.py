@@ -16,7 +16,7 @@ from pathlib import Path
 import loopfold
 from benchmarks.imported import SENTIMENT
 from benchmarks.measure import set_up
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.rows import RowFile
 
 BERT = "google-bert/bert-base-uncased"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -11,7 +11,7 @@ import loopfold
 from benchmarks.measure import RandomTokens, race, set_up
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 
 STEPS = 3
 KINDS = {  # an operator belongs to the first whose pattern it matches

@@ -8,7 +8,7 @@ import torch
 
 import loopfold
 from loopfold import registry, user_code
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 from tests.support import TINY, TINY_ENCODER, prose, reviews, shortcuts, training_jobs, write_csv
 
 gc.set_threshold(100_000)  # with torch's many objects alive, collecting takes a tenth of the time

@@ -11,7 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import loopfold
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
-from loopfold.nn import attention, feed_forward, relative
+from loopfold.nn import feed_forward
+from loopfold.nn.attention import relative
+from loopfold.nn.attention import softmax as attention
 from tests.support import gradients, random_encoder_config, random_ids, randomised
 
 any_model = pytest.mark.parametrize("seed", range(40))

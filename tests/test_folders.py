@@ -11,7 +11,7 @@ import pytest
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.folders import exclusive
-from loopfold.language.from_model import Conversion
+from loopfold.language.convert import Conversion
 from tests.support import TINY
 
 SIDE_FILES = {

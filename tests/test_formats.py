@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import loopfold
-from loopfold.training import update
+from loopfold.training import step as update
 from tests.support import FIXTURES, prose, python
 
 STORED = FIXTURES / "format-1"

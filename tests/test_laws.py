@@ -13,8 +13,10 @@ import loopfold
 from loopfold import ModelConfig, StageConfig
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
-from loopfold.nn import attention, feed_forward, softmax_experts
-from loopfold.nn.frame import Frame, Scope
+from loopfold.nn import feed_forward
+from loopfold.nn import feed_forward as softmax_experts
+from loopfold.nn.attention import softmax as attention
+from loopfold.nn.sequence import BlockContext, SequenceInfo
 from tests.support import (
     TINY,
     VOCABULARY,
@@ -64,7 +66,7 @@ def by_hand(model, ids, loops):
             x = unpool_by_hand(x, stride // shape.stride, size, stage.fold.weight)
             x = x + latest.get(shape.stride, 0)
         stride = shape.stride
-        frame = Frame(torch.tensor([0]), torch.tensor([size]), size, stride)
+        frame = SequenceInfo(torch.tensor([0]), torch.tensor([size]), size, stride)
         blocks = model.trunk.stages[config.owner(index)].blocks
         passes = (loops or shape.loops) if shape.looped else 1
         loop = config.stages[index].loop
@@ -75,7 +77,7 @@ def by_hand(model, ids, loops):
 def stage_by_hand(entry, stage, blocks, loop, looped, passes, frame):
     def scope(block, earlier_passes):
         scaled = earlier_passes and loop.repeat_scale is not None
-        return Scope(frame, frame, scales=stage.repeat_scales[block] if scaled else None)
+        return BlockContext(frame, frame, scales=stage.repeat_scales[block] if scaled else None)
 
     z = {"none": entry, "multiply": torch.ones_like(entry)}.get(loop.inject, entry * 0)
     if loop.order == "aabbcc":

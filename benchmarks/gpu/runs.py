@@ -12,7 +12,7 @@ import torch
 import loopfold
 from benchmarks.gpu.timing import Row, at_least, at_most, print_profile
 from loopfold.training.fast_path import CHECKED_STEPS
-from loopfold.training.update import Updater, read_results
+from loopfold.training.step import Updater, read_results
 
 WATCHED_SECONDS = 24  # two tenths of the budget, each with its validation and checkpoint
 

@@ -14,7 +14,7 @@ from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
 from loopfold.training.fast_path import CHECKED_STEPS
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 
 TOKENS = 32_768
 LLAMA_HIDDEN = 2688  # three such matrices are a little less work than our two of 4,096

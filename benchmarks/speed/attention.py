@@ -20,11 +20,13 @@ def _step(part, length, two_sided=False, document=None):
     model = (loopfold.Encoder if two_sided else loopfold.LanguageModel)(config)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.randint(256, (4096 // length, length))
-    begins = document and (torch.arange(length) // document * document).expand(ids.shape)
+    document_start = document and (torch.arange(length) // document * document).expand(ids.shape)
 
     def step():
         logits = (
-            model.head(model.hidden(ids, begins=begins).hidden) if document else model(ids).logits
+            model.head(model.hidden(ids, document_start=document_start).hidden)
+            if document
+            else model(ids).logits
         )
         F.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

@@ -18,8 +18,8 @@ from benchmarks.measure import race
 from benchmarks.speed.inputs import GRANITE, SMOLLM, sentences, text
 from benchmarks.speed.rows import Row, raced
 from loopfold.config.cost import cost
-from loopfold.interop.opening import open_model
-from loopfold.nn.decoding import native_decoder
+from loopfold.decoding import native_decoder
+from loopfold.interop.load import open_model
 
 TOKENS, SIZE = 128, "128 + 128 tokens"
 PEAK_MEMORY = """import re, sys, torch

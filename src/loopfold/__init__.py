@@ -15,22 +15,22 @@ _MODULES = {
     "config.feed_forward": "MLP SigmaMoE SoftmaxMoE",
     "config.parts": "AttentionPart FeedForwardPart PartCost register_part",
     "config.recipe": "Recipe",
-    "config.prompt": "Prompt",
+    "config.formats": "Prompt",
     "config.encoder": "EncoderConfig Head",
     "config.presets": "preset",
-    "nn.attention": "DenseAttention",
+    "nn.attention.softmax": "DenseAttention",
     "nn.stage": "Trace",
     "nn.trunk": "Trunk",
     "models.laws": "check_laws",
     "training.objective": "Objective Loss",
-    "training.muon": "Muon",
+    "training.optimizers": "Muon",
     "training.fit": "fit",
     "models.language": "LanguageModel",
     "models.encoder": "Encoder",
     "models.folder": "save",
-    "interop.loading": "load",
+    "interop.load": "load",
     "reasoning.model": "Reasoner",
-    "encoders.service": "pipeline",
+    "encoders.pipeline": "pipeline",
     "icl.learner": "Learner",
     "tabular.estimators": "LoopedClassifier LoopedRegressor",
 }
@@ -38,21 +38,21 @@ _PLACES = [f"{module}:{name}" for module, names in _MODULES.items() for name in 
 _PLACES += [command.function for command in registry.COMMANDS.values()]
 __all__ = [place.partition(":")[2] for place in _PLACES]
 _PLACES += [  # these need an extra, so `import *` leaves them out
-    "language.zero_shot.harness_model:HarnessLM",
-    "interop.transformers_model:TransformersConfig",
-    "interop.transformers_model:TransformersModel",
-    "interop.sentence_module:SentenceModule",
+    "language.zero_shot.harness:HarnessLM",
+    "interop.export.transformers_model:TransformersConfig",
+    "interop.export.transformers_model:TransformersModel",
+    "interop.export.sentence_module:SentenceModule",
 ]
 
 if TYPE_CHECKING:
-    from loopfold.commands.compare.command import compare as compare
-    from loopfold.commands.evaluate import evaluate as evaluate
-    from loopfold.commands.export import export as export
-    from loopfold.commands.import_moeut import import_moeut as import_moeut
-    from loopfold.commands.plan import plan as plan
-    from loopfold.commands.predict import predict as predict
-    from loopfold.commands.prepare import prepare as prepare
-    from loopfold.commands.report import write_report as write_report
+    from loopfold.cli.compare.command import compare as compare
+    from loopfold.cli.export import export as export
+    from loopfold.cli.export import import_moeut as import_moeut
+    from loopfold.cli.inference import evaluate as evaluate
+    from loopfold.cli.inference import predict as predict
+    from loopfold.cli.plan import plan as plan
+    from loopfold.cli.prepare import prepare as prepare
+    from loopfold.cli.report import write_report as write_report
     from loopfold.config.attention import Attention as Attention
     from loopfold.config.attention import Convolution as Convolution
     from loopfold.config.attention import Heads as Heads
@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from loopfold.config.feed_forward import MLP as MLP
     from loopfold.config.feed_forward import SigmaMoE as SigmaMoE
     from loopfold.config.feed_forward import SoftmaxMoE as SoftmaxMoE
+    from loopfold.config.formats import Prompt as Prompt
     from loopfold.config.model import DigitPositions as DigitPositions
     from loopfold.config.model import ModelConfig as ModelConfig
     from loopfold.config.parts import AttentionPart as AttentionPart
@@ -72,7 +73,6 @@ if TYPE_CHECKING:
     from loopfold.config.parts import PartCost as PartCost
     from loopfold.config.parts import register_part as register_part
     from loopfold.config.presets import preset as preset
-    from loopfold.config.prompt import Prompt as Prompt
     from loopfold.config.recipe import Recipe as Recipe
     from loopfold.config.stage import CopyGate as CopyGate
     from loopfold.config.stage import HaltingGate as HaltingGate
@@ -80,25 +80,25 @@ if TYPE_CHECKING:
     from loopfold.config.stage import Norm as Norm
     from loopfold.config.stage import StageConfig as StageConfig
     from loopfold.encoders.finetune import finetune as finetune
+    from loopfold.encoders.pipeline import pipeline as pipeline
     from loopfold.encoders.pretrain import train_electra as train_electra
     from loopfold.encoders.pretrain import train_mlm as train_mlm
-    from loopfold.encoders.service import pipeline as pipeline
     from loopfold.encoders.shrink.command import shrink as shrink
     from loopfold.errors import LoopfoldError as LoopfoldError
     from loopfold.icl.learner import Learner as Learner
     from loopfold.icl.train import train_icl as train_icl
-    from loopfold.interop.loading import load as load
-    from loopfold.interop.sentence_module import SentenceModule as SentenceModule
-    from loopfold.interop.transformers_model import TransformersConfig as TransformersConfig
-    from loopfold.interop.transformers_model import TransformersModel as TransformersModel
+    from loopfold.interop.export.sentence_module import SentenceModule as SentenceModule
+    from loopfold.interop.export.transformers_model import TransformersConfig as TransformersConfig
+    from loopfold.interop.export.transformers_model import TransformersModel as TransformersModel
+    from loopfold.interop.load import load as load
     from loopfold.language.generate import generate as generate
     from loopfold.language.train import train_lm as train_lm
-    from loopfold.language.zero_shot.harness_model import HarnessLM as HarnessLM
+    from loopfold.language.zero_shot.harness import HarnessLM as HarnessLM
     from loopfold.models.encoder import Encoder as Encoder
     from loopfold.models.folder import save as save
     from loopfold.models.language import LanguageModel as LanguageModel
     from loopfold.models.laws import check_laws as check_laws
-    from loopfold.nn.attention import DenseAttention as DenseAttention
+    from loopfold.nn.attention.softmax import DenseAttention as DenseAttention
     from loopfold.nn.stage import Trace as Trace
     from loopfold.nn.trunk import Trunk as Trunk
     from loopfold.reasoning.model import Reasoner as Reasoner
@@ -108,9 +108,9 @@ if TYPE_CHECKING:
     from loopfold.tabular.estimators import LoopedRegressor as LoopedRegressor
     from loopfold.tabular.train import train_table as train_table
     from loopfold.training.fit import fit as fit
-    from loopfold.training.muon import Muon as Muon
     from loopfold.training.objective import Loss as Loss
     from loopfold.training.objective import Objective as Objective
+    from loopfold.training.optimizers import Muon as Muon
 
 
 def __getattr__(name: str) -> Any:

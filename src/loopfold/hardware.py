@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from loopfold.config.devices import Speed, peak_flops
+from loopfold.config.sizing import Speed, peak_flops
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.launch import keep_freed_memory as keep_freed_memory  # where release 1 had it
 from loopfold.launch import launched_rank, on_this_host

@@ -22,8 +22,8 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "plan": Command("commands.plan:plan", "Plan"),
-    "prepare": Command("commands.prepare:prepare", "Prepare"),
+    "plan": Command("cli.plan:plan", "Plan"),
+    "prepare": Command("cli.prepare:prepare", "Prepare"),
     "train lm": Command("language.train:train_lm", "TrainLM", "LanguageJob"),
     "train reasoning": Command("reasoning.train:train_reasoning", "TrainReasoning", "ReasoningJob"),
     "train mlm": Command("encoders.pretrain:train_mlm", "TrainMLM", "MaskedJob"),
@@ -32,14 +32,14 @@ COMMANDS = {
     "train table": Command("tabular.train:train_table", "TrainTable", "TableJob"),
     "finetune": Command("encoders.finetune:finetune", "Finetune"),
     "shrink": Command("encoders.shrink.command:shrink", "Shrink"),
-    "predict": Command("commands.predict:predict", "Predict"),
+    "predict": Command("cli.inference:predict", "Predict"),
     "table": Command("tabular.command:table", "Table"),
-    "compare": Command("commands.compare.command:compare", "Compare"),
-    "report": Command("commands.report:write_report", "Report"),
-    "eval": Command("commands.evaluate:evaluate", "Evaluate"),
+    "compare": Command("cli.compare.command:compare", "Compare"),
+    "report": Command("cli.report:write_report", "Report"),
+    "eval": Command("cli.inference:evaluate", "Evaluate"),
     "generate": Command("language.generate:generate", "Generate"),
-    "import moeut": Command("commands.import_moeut:import_moeut", "ImportMoeut"),
-    "export": Command("commands.export:export", "Export"),
+    "import moeut": Command("cli.export:import_moeut", "ImportMoeut"),
+    "export": Command("cli.export:export", "Export"),
 }
 
 MODELS = {  # by the name in config.json: a `ModelKind`
@@ -52,20 +52,23 @@ MODELS = {  # by the name in config.json: a `ModelKind`
 }
 
 PARTS = {  # by the `kind` of a part's config: the config, and the module that it builds
-    "dense": ("config.attention:Attention", "nn.attention:DenseAttention"),
-    "switchhead": ("config.attention:SwitchHead", "nn.attention:SwitchHeadAttention"),
-    "window": ("config.attention:Window", "nn.window:WindowAttention"),
+    "dense": ("config.attention:Attention", "nn.attention.softmax:DenseAttention"),
+    "switchhead": ("config.attention:SwitchHead", "nn.attention.softmax:SwitchHeadAttention"),
+    "window": ("config.attention:Window", "nn.attention.softmax:WindowAttention"),
     "stick-breaking": (
         "config.attention:StickBreaking",
-        "nn.stick_breaking:StickBreakingAttention",
+        "nn.attention.stick_breaking:StickBreakingAttention",
     ),
-    "distance-bias": ("config.attention:DistanceBias", "nn.distance_bias:DistanceBiasAttention"),
-    "relative": ("config.attention:Relative", "nn.relative:RelativeAttention"),
-    "convolution": ("config.attention:Convolution", "nn.convolution:GatedConvolution"),
-    "neighbours": ("tabular.config:Neighbours", "tabular.attention:NeighbourAttention"),
+    "distance-bias": (
+        "config.attention:DistanceBias",
+        "nn.attention.softmax:DistanceBiasAttention",
+    ),
+    "relative": ("config.attention:Relative", "nn.attention.relative:RelativeAttention"),
+    "convolution": ("config.attention:Convolution", "nn.attention.convolution:GatedConvolution"),
+    "neighbours": ("tabular.config:Neighbours", "tabular.learner:NeighbourAttention"),
     "mlp": ("config.feed_forward:MLP", "nn.feed_forward:DenseFeedForward"),
     "sigma-moe": ("config.feed_forward:SigmaMoE", "nn.feed_forward:ExpertFeedForward"),
-    "softmax-moe": ("config.feed_forward:SoftmaxMoE", "nn.softmax_experts:SoftmaxExperts"),
+    "softmax-moe": ("config.feed_forward:SoftmaxMoE", "nn.feed_forward:SoftmaxExperts"),
 }
 OWN_PARTS: dict[str, tuple[type, type]] = {}  # the same two classes, from `register_part`
 

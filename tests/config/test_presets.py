@@ -3,10 +3,9 @@ import torch
 
 import loopfold
 from loopfold.config.cost import cost
-from loopfold.config.devices import Speed
 from loopfold.config.presets import PRESETS, preset_training
 from loopfold.config.recipe import Budget
-from loopfold.config.sizing import derive_width
+from loopfold.config.sizing import Speed, derive_width
 from tests.support import model_class
 
 PAPER = {  # MoEUT's parameters, and its dense baseline's parameters and MACs in millions

@@ -3,7 +3,7 @@ import tokenizers
 import torch
 
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
-from loopfold.encoders.masking import Masker
+from loopfold.encoders.objectives import Masker
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from tests.support import prose
 

@@ -4,8 +4,8 @@ from unittest import mock
 import pytest
 import torch
 
+from loopfold.decoding import torch_decoder
 from loopfold.kernels.gpu.graphs import Graph
-from loopfold.nn.decoding import torch_decoder
 from tests.support import needs_gpu, random_config, random_ids, randomised
 
 

@@ -10,7 +10,7 @@ import loopfold
 from loopfold.kernels.gpu.graphs import waits_forbidden
 from loopfold.tabular import objective
 from loopfold.training.fast_path import CHECKED_STEPS, FastPath
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 from tests.support import OBJECTIVES, TINY, flags, logged, needs_gpu, python, run_job
 from tests.training.distributed.test_torchrun import LOOPBACK, free_port
 

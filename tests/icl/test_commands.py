@@ -9,7 +9,7 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
 from loopfold.icl import evaluate as evaluate_icl
-from loopfold.icl.shifts import SHIFTS
+from loopfold.icl.functions import SHIFTS
 from tests.support import contents
 
 SMALL = {"dims": 3, "device": "cpu", "save_every": 1000}

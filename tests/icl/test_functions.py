@@ -4,8 +4,7 @@ import torch
 from torch.testing import assert_close
 
 from loopfold import LoopfoldError
-from loopfold.icl.functions import find_task
-from loopfold.icl.shifts import SHIFTS, shifted
+from loopfold.icl.functions import SHIFTS, find_task, shifted
 
 NAMES = ["linear", "noisy-linear", "sparse-linear", "decision-tree", "relu-network"]
 

@@ -14,7 +14,7 @@ from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, tuned_learne
 from loopfold.icl.curriculum import DIMS_BY, LOOPS_BY, MOST_LOOPS, Curriculum
 from loopfold.icl.functions import find_task
 from loopfold.icl.objective import InContext
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 from tests.support import gradients, randomised
 
 PROMPT = Prompt(dims=4, examples=8, task="linear")

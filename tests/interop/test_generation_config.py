@@ -3,8 +3,8 @@ import torch
 import transformers
 
 import loopfold
-from loopfold.config.generation import Generation
-from loopfold.interop import generation_config
+from loopfold.config.sampling import Generation
+from loopfold.interop import foreign_config as generation_config
 from loopfold.language.options import Generate
 
 SETTINGS = {

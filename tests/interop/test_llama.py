@@ -9,7 +9,7 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
 from loopfold.files import read_json
-from loopfold.interop.opening import open_model
+from loopfold.interop.load import open_model
 from loopfold.kernels.cpu import native
 from tests.interop.checkpoints import edit
 from tests.support import randomised

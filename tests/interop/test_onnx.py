@@ -11,12 +11,12 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
+from loopfold.encoders.int8_graph import Session
 from loopfold.encoders.pair_tokenizer import Piece
 from loopfold.encoders.refit import refitted
-from loopfold.encoders.session import Session
-from loopfold.encoders.tasks.running import outputs
+from loopfold.encoders.tasks.inference import outputs
 from loopfold.encoders.tasks.task import Example
-from loopfold.interop.int8 import write_int8
+from loopfold.interop.export.onnx import write_int8
 from loopfold.nn.feed_forward import DenseFeedForward
 from loopfold.nn.layers import Linear
 from tests.interop.checkpoints import TEXTS, saved, with_tokenizer

@@ -15,7 +15,7 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
 from loopfold.encoders.refit import relaid
-from loopfold.interop import vocabularies
+from loopfold.interop import tokenizers as vocabularies
 from tests.interop.checkpoints import SIZES, TEXTS, edit, require_match, saved, with_tokenizer
 from tests.support import write_jsonl
 

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from loopfold import LoopfoldError
-from loopfold.kernels import dense, exported, reference
+from loopfold.kernels import dense, reference
+from loopfold.kernels import portable as exported
 from loopfold.kernels.cpu import native
 from loopfold.kernels.expert_operator import path_name
 from loopfold.kernels.experts import GradientRelay, expert_product

@@ -13,8 +13,8 @@ from loopfold.chat_template import ChatTemplate
 from loopfold.cli.main import main
 from loopfold.config.sampling import Sampling
 from loopfold.data.text.store import open_store
+from loopfold.decoding.generation import continue_rows
 from loopfold.language import generate
-from loopfold.nn.decoding.generation import continue_rows
 from tests.language.chats import TEMPLATE, learnt_texts, make_instruct, turns
 from tests.support import write_jsonl
 

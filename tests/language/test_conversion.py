@@ -102,9 +102,9 @@ def test_a_costly_model_is_validated_on_fewer_tokens(convert, book, monkeypatch)
         return nats, tokens
 
     monkeypatch.setattr("loopfold.language.objective.score", counting)
-    monkeypatch.setattr("loopfold.language.from_model.LEAST_SCORED_TOKENS", 32)
+    monkeypatch.setattr("loopfold.language.convert.LEAST_SCORED_TOKENS", 32)
     convert("2", "2", data=book, **SHORT)
-    monkeypatch.setattr("loopfold.language.from_model.CPU_VALIDATION_MACS", 1)
+    monkeypatch.setattr("loopfold.language.convert.CPU_VALIDATION_MACS", 1)
     convert("2", "2", data=book, out="costly", **SHORT)
     assert scored[0] > 100 and 32 <= scored[1] <= 64
 

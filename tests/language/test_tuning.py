@@ -13,7 +13,7 @@ import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.text.mixture import Mixture
 from loopfold.data.text.store import open_store
-from loopfold.interop.opening import tokenizer_of
+from loopfold.interop.load import tokenizer_of
 from loopfold.language.objective import NextToken, TokenBatch
 from tests.language.chats import learnt_texts, make_instruct, turns
 from tests.support import write_jsonl

@@ -9,7 +9,7 @@ from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfi
 from loopfold.config.cost import cost
 from loopfold.config.presets import preset_training
 from loopfold.encoders.config import generator_of
-from loopfold.nn.encoder_fold import AttentionPool, EncoderPool, EncoderUnpool, encoder_frames
+from loopfold.nn.folds import AttentionPool, EncoderPool, EncoderUnpool, encoder_frames
 from loopfold.nn.trunk import token_frame
 from tests.support import VOCABULARY, random_ids, randomised
 

@@ -2,7 +2,7 @@ import pytest
 from torch.testing import assert_close
 
 from loopfold import ModelConfig, StageConfig, SwitchHead
-from loopfold.nn.attention import SwitchHeadAttention
+from loopfold.nn.attention.softmax import SwitchHeadAttention
 from tests.support import VOCABULARY, gradients, loss_of, random_ids, randomised
 
 

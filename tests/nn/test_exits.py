@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from loopfold import Loop, LoopfoldError, ModelConfig, StageConfig
 from loopfold.nn.cache import Slot, StageCache
-from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.halting import turn
+from loopfold.nn.sequence import BlockContext, SequenceInfo
 from loopfold.nn.stage import Trace
 from tests.support import VOCABULARY, random_config, random_ids, randomised
 
@@ -44,11 +44,11 @@ def test_the_rule_written_out_token_by_token():
     model, ids = build("2x6"), random_ids(1, 12)
     threshold, store, states, passes = splitting_threshold(model, ids), StageCache(6, 2, 12), [], []
     for at, entry in enumerate(model.input(ids, None, None).split(1, 1)):
-        frame, z = Frame(torch.tensor([at]), torch.tensor([1]), 1, cached=True), 0 * entry
+        frame, z = SequenceInfo(torch.tensor([at]), torch.tensor([1]), 1, cached=True), 0 * entry
         for number in range(6):
             before, z = z if number else entry, z + entry
             for index, block in enumerate(model.trunk.stages[0].blocks):
-                z = block(z, Scope(frame, frame, slot=Slot(store, number, index)))[0]
+                z = block(z, BlockContext(frame, frame, slot=Slot(store, number, index)))[0]
             if (z / z.norm() - before / before.norm()).norm() < threshold:
                 break
         store.data[number:, ..., at, :] = store.data[number, ..., at, :].clone()

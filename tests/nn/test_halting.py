@@ -5,7 +5,7 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import HaltingGate, Loop, LoopfoldError, ModelConfig, StageConfig
 from loopfold.nn.stage import Trace
-from loopfold.training.pass_loss import loss_of_passes
+from loopfold.training.objective import loss_of_passes
 from tests.support import TINY, VOCABULARY, gradients, loss_of, random_ids, randomised
 
 COUNTS = [2, 5, 1, 2]

@@ -14,9 +14,9 @@ from loopfold import (
     StickBreaking,
     Window,
 )
-from loopfold.nn.digits import DigitEmbedding
-from loopfold.nn.frame import Frame, Scope
 from loopfold.nn.layers import InitScales
+from loopfold.nn.positions import DigitEmbedding
+from loopfold.nn.sequence import BlockContext, SequenceInfo
 from tests.support import randomised
 
 LENGTH, WIDTH = 7, 8
@@ -28,8 +28,8 @@ def block_of(two_sided=False, **stage):
     config = ModelConfig(
         layout="1", width=WIDTH, vocab_size=5, stages=StageConfig(**stage), encoder=encoder
     )
-    frame = Frame(torch.tensor([0]), torch.tensor([LENGTH]), LENGTH)
-    scope = Scope(frame, frame, "full" if two_sided else "causal")
+    frame = SequenceInfo(torch.tensor([0]), torch.tensor([LENGTH]), LENGTH)
+    scope = BlockContext(frame, frame, "full" if two_sided else "causal")
     x = 3 * torch.randn(1, LENGTH, WIDTH, dtype=torch.float64)
     return randomised(config).trunk.stages[0].blocks[0], scope, x
 

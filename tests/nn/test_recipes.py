@@ -12,12 +12,12 @@ import loopfold
 from loopfold import Loop, ModelConfig, Norm, SigmaMoE, StageConfig, Trace
 from loopfold.config.schedule import Auto, draw_loops
 from loopfold.language.scoring import document_starts
-from loopfold.nn.frame import Frame, Scope
-from loopfold.training.pass_loss import loss_of_passes
+from loopfold.nn.sequence import BlockContext, SequenceInfo
+from loopfold.training.objective import loss_of_passes
 from tests.support import TINY, VOCABULARY, random_config, random_ids, randomised
 
-FRAME = Frame(torch.tensor([0]), torch.tensor([5]), 5)
-SCOPE = Scope(FRAME, FRAME)
+FRAME = SequenceInfo(torch.tensor([0]), torch.tensor([5]), 5)
+SCOPE = BlockContext(FRAME, FRAME)
 
 
 def model_of(layout="1x3", **stage):
@@ -89,10 +89,10 @@ def test_no_part_or_fold_reads_an_earlier_document(seed):
         config = replace(config, stages=[replace(stage, pool="max") for stage in config.stages])
     model, edge = randomised(config).eval(), 1 + seed % 11
     ids = 1 + random_ids(2, 20) % 22
-    assert_close(model.hidden(ids, begins=document_starts(config, ids)), model.hidden(ids))
+    assert_close(model.hidden(ids, document_start=document_starts(config, ids)), model.hidden(ids))
     ids[:, edge], ids[1, edge:] = 0, ids[0, edge:]
     for loops in None, Auto(0.5):
-        hidden = model.hidden(ids, loops=loops, begins=document_starts(config, ids)).hidden
+        hidden = model.hidden(ids, loops=loops, document_start=document_starts(config, ids)).hidden
         assert_close(hidden[0, edge:], hidden[1, edge:])
         assert_close(hidden[:, :edge], model.hidden(ids, loops=loops).hidden[:, :edge])
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import Loop, LoopfoldError, ModelConfig, SigmaMoE, StageConfig, SwitchHead
-from loopfold.nn.frame import Frame, Scope
+from loopfold.nn.sequence import BlockContext, SequenceInfo
 from loopfold.nn.stage import Trace
 from tests.support import VOCABULARY, gradients, loss_of, random_ids, randomised
 
@@ -19,7 +19,7 @@ def build(layout, dtype=torch.float64, **stage):
 
 
 def frame(size):
-    return Frame(torch.tensor([0]), torch.tensor([size]), size)
+    return SequenceInfo(torch.tensor([0]), torch.tensor([size]), size)
 
 
 def saved_numbers(model, **keywords):
@@ -35,7 +35,7 @@ def test_the_window_cuts_the_gradient_before_its_passes():
     entry, block = model.input(ids, None, None), model.trunk.stages[0].blocks[0]
     z = torch.zeros_like(entry)
     for number in range(5):
-        z = block((z.detach() if number <= 3 else z) + entry, Scope(frame(7), frame(7)))[0]
+        z = block((z.detach() if number <= 3 else z) + entry, BlockContext(frame(7), frame(7)))[0]
     expected = model.head(model.trunk.norm(z)).sin().sum()
     assert_close(gradients(model, loss_of(model(ids))), gradients(model, expected))
 
@@ -69,13 +69,15 @@ def test_a_loop_can_go_on_from_a_given_state():
 
 def test_a_block_with_a_context_stream_and_each_visibility():
     block, x = build("1e").trunk.stages[0].blocks[0], torch.randn(2, 6, 12).double()
-    full = block(x, Scope(frame(6), frame(6), "full"))[0]
-    assert_close(block(x[:, :2], Scope(frame(2), frame(6), "full"), context=x)[0], full[:, :2])
-    assert_close(block(x, Scope(frame(6), frame(6)))[0][:, -1], full[:, -1])
+    full = block(x, BlockContext(frame(6), frame(6), "full"))[0]
+    assert_close(
+        block(x[:, :2], BlockContext(frame(2), frame(6), "full"), context=x)[0], full[:, :2]
+    )
+    assert_close(block(x, BlockContext(frame(6), frame(6)))[0][:, -1], full[:, -1])
     first_four = (torch.arange(6) < 4).expand(2, 6)
     assert_close(
-        block(x, Scope(frame(6), frame(6), first_four))[0],
-        block(x, Scope(frame(6), frame(4), "full"), context=x[:, :4])[0],
+        block(x, BlockContext(frame(6), frame(6), first_four))[0],
+        block(x, BlockContext(frame(6), frame(4), "full"), context=x[:, :4])[0],
     )
 
 

@@ -5,10 +5,9 @@ import torch
 
 import loopfold
 from loopfold.config.cost import cost
-from loopfold.nn.frame import Scope
-from loopfold.tabular.attention import TableFrame
+from loopfold.nn.sequence import BlockContext
 from loopfold.tabular.config import table_config
-from loopfold.tabular.learner import TableLearner
+from loopfold.tabular.learner import TableFrame, TableLearner
 
 EXAMPLES = 12
 
@@ -61,7 +60,7 @@ def test_attention_equals_its_formula():
         torch.full((1, 20, n), 1 / n, dtype=torch.float64),
     ]
     expected = attention.output((torch.cat(weights) @ v[:, :n]).transpose(0, 1).flatten(1))
-    torch.testing.assert_close(attention(x, x, x, Scope(frame, frame))[0][0], expected)
+    torch.testing.assert_close(attention(x, x, x, BlockContext(frame, frame))[0][0], expected)
 
 
 def test_it_is_counted_saved_and_loaded(tmp_path):
@@ -77,7 +76,7 @@ def test_the_kernel_gives_the_attention_and_the_gradients_of_torch():
         attention = drawn().trunk.stages[0].blocks[0].attention.to(dtype)
         x, points = (torch.randn(shape).to(dtype).requires_grad_() for shape in shapes)
         frame = TableFrame.of(points, 37)
-        out = attention(x, x, x, Scope(frame, frame))[0]
+        out = attention(x, x, x, BlockContext(frame, frame))[0]
         return [part.float() for part in (out, *torch.autograd.grad(out.sum(), (x, points)))]
 
     shapes = (2, 70, 16), (2, 9, 70, 4)

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 import loopfold
 from loopfold import LoopedClassifier, LoopfoldError
 from loopfold.tabular.columns import Dialect, frame_columns
-from loopfold.tabular.copies import copy_groups
+from loopfold.tabular.cross_validation import copy_groups
 from loopfold.tabular.features import reading_of
 from tests.support import write_csv, write_workbook
 

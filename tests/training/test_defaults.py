@@ -8,7 +8,7 @@ import torch
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.config.devices import Speed, peak_flops
+from loopfold.config.sizing import Speed, peak_flops
 from loopfold.hardware import Hardware
 from loopfold.training.loop import TrainingLoop
 from tests.support import logged, python
@@ -93,12 +93,12 @@ def test_a_run_and_a_study_from_a_cpu_go_on_as_they_were_on_a_gpu(book, tmp_path
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its peak memory is not read")
-def test_progress_shows_speed_share_of_peak_and_memory(book, tmp_path, monkeypatch):
+def test_progress_shows_speed_mfu_and_memory(book, tmp_path, monkeypatch):
     status, shown = TrainingLoop._status, []
     monkeypatch.setattr(TrainingLoop, "_status", lambda self: shown.append(status(self)) or "")
     monkeypatch.setattr(Hardware, "peak_flops", 1e11)
     loopfold.train_lm(data=book, out=tmp_path, steps=2, log_every=2, **SMALL)
-    (speed,), (share,) = (logged(tmp_path, name) for name in ("tokens_per_second", "share_of_peak"))
+    (speed,), (share,) = (logged(tmp_path, name) for name in ("tokens_per_second", "mfu"))
     macs = loopfold.plan("1", width=64, vocab_size=257)["macs_per_token"]
     assert share == pytest.approx(6 * macs * speed / 1e11, rel=0.02)
     assert shown[0] == "step 1" and f"{speed:,} tokens/s" in shown[1] and "% of peak" in shown[1]

@@ -13,18 +13,18 @@ from torch._subclasses import FakeTensorMode
 import loopfold
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.schedule import draw_loops
-from loopfold.encoders.tasks import packing
+from loopfold.encoders.tasks import objective as packing
 from loopfold.hardware import Hardware
 from loopfold.kernels import experts, reference
 from loopfold.kernels.cpu import native
 from loopfold.language.objective import NextToken, TokenBatch
-from loopfold.nn import attention, feed_forward
+from loopfold.nn import feed_forward
+from loopfold.nn.attention import softmax as attention
 from loopfold.tabular import objective as table_prior
 from loopfold.training import fast_path
-from loopfold.training.compiling import Compiled
-from loopfold.training.fast_path import FastPath
+from loopfold.training.fast_path import Compiled, FastPath
 from loopfold.training.objective import Objective
-from loopfold.training.update import Updater, read_results
+from loopfold.training.step import Updater, read_results
 from tests.graphs import Reads, Recorded
 from tests.support import OBJECTIVES, TINY, logged, random_config, randomised, run_job
 
@@ -101,7 +101,7 @@ def test_replayed_steps_equal_eager_ones(
 ):
     options = jobs[name] | {"steps": 8, "log_every": 1, "save_every": 9}
     options |= {"min_loops": 1, "micro_batch": 3} if name == "lm" else {}
-    monkeypatch.setattr("loopfold.training.update.has_bfloat16", lambda device: False)  # rounding
+    monkeypatch.setattr("loopfold.training.step.has_bfloat16", lambda device: False)  # rounding
     run_job(**options, out=tmp_path / "eager")
     replaying()
     monkeypatch.setattr(packing, "rounds_shapes", lambda model: True)
@@ -129,7 +129,7 @@ def test_inductor_compiles_each_block_whole_and_once_and_gives_the_eager_loss(mo
     counters.clear()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
     # Muon in bfloat16 would magnify the two paths' rounding.
-    monkeypatch.setattr("loopfold.training.update.has_bfloat16", lambda device: False)
+    monkeypatch.setattr("loopfold.training.step.has_bfloat16", lambda device: False)
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # scalar code builds sooner
         assert losses(compiles=True) == pytest.approx(losses(compiles=False), rel=1e-4)
     assert counters["stats"]["unique_graphs"] == 3  # two kinds of block, and the loss

@@ -11,13 +11,13 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import Attention, Convolution, StageConfig, StickBreaking, SwitchHead, Window
-from loopfold.config.devices import Speed
+from loopfold.config.sizing import Speed
 from loopfold.hardware import is_out_of_memory
 from loopfold.kernels import attention, experts
 from loopfold.language.objective import TokenBatch
 from loopfold.training import optimizers
-from loopfold.training.compiling import Compiled
-from loopfold.training.update import Updater
+from loopfold.training.fast_path import Compiled
+from loopfold.training.step import Updater
 from tests.support import run_job
 from tests.training.test_fast_path import MadeUpTokens
 

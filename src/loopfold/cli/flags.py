@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
 from loopfold.config.options import QUIET, Options, flag_fields, option
 from loopfold.config.records import choices_of, convert, describe, field_types
-from loopfold.data.files.encoding import decoded
+from loopfold.data.encoding import decoded
+from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
-from loopfold.report.sheet import STANDARD_OUTPUT
 
 MAX_CONFIG_BYTES = 1 << 20
 RIVALS = (  # a flag for one of a group overrides the whole group in the file

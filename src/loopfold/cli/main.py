@@ -12,12 +12,12 @@ from typing import Any
 
 import loopfold
 from loopfold.cli.flags import parse
+from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import Interrupted, LoopfoldError, first_line, require, suggest
 from loopfold.files import DISK_FULL
 from loopfold.launch import keep_freed_memory, launched_rank
 from loopfold.progress import tell
 from loopfold.registry import COMMANDS, Command, find
-from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.report.text import BETWEEN_TEXTS, format_number, show
 from loopfold.training.signals import raising_signals
 

@@ -115,7 +115,11 @@ class Attention(Heads):
         )
 
     def module_class(self) -> Any:
-        return find("nn.attention:NormedAttention") if self.learned_norm else super().module_class()
+        return (
+            find("nn.attention.softmax:NormedAttention")
+            if self.learned_norm
+            else super().module_class()
+        )
 
     @property
     def norm_sizes(self) -> tuple[int, int]:

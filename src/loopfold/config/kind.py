@@ -27,7 +27,7 @@ class ModelKind(ABC):
         """Refuses a config that is not a whole model of this kind."""
 
     @abstractmethod
-    def ends(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
+    def embedding_and_head_cost(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
         """The costs of the input map and of the head."""
 
 
@@ -40,11 +40,11 @@ class TrunkKind(ModelKind):
         for name in ("learned_positions", "digit_positions", "head_bias", "tied_head"):
             require(not getattr(config, name), f"{name} needs a vocab_size")
 
-    def ends(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
+    def embedding_and_head_cost(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
         return PartCost(0, 0, 0), PartCost(0, 0, 0)
 
 
-def token_ends(config: "ModelConfig") -> tuple[PartCost, PartCost]:
+def token_embedding_and_head_cost(config: "ModelConfig") -> tuple[PartCost, PartCost]:
     """Those of embeddings, and of a head with a logit for each token."""
     outputs, weights = config.vocab_size, config.width * config.vocab_size
     biases = outputs if config.head_bias else 0

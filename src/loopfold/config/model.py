@@ -5,12 +5,11 @@ from typing import Annotated, Any, Literal
 
 from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
-from loopfold.config.generation import Generation
+from loopfold.config.formats import Problems, Prompt
 from loopfold.config.kind import kind_named
 from loopfold.config.layout import StageShape, parse_layout
-from loopfold.config.problems import Problems
-from loopfold.config.prompt import Prompt
 from loopfold.config.records import MAX_SIZE, Between, Record, Size, SizeOrZero, Weight
+from loopfold.config.sampling import Generation
 from loopfold.config.stage import Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
 

@@ -17,8 +17,8 @@ DECODER_BLOCKS = 2
 class EncoderKind(ModelKind):
     noun = "an encoder"
     model = "models.encoder:Encoder"
-    evaluate = "encoders.serving:evaluate_encoder"
-    predict = "encoders.serving:predict_file"
+    evaluate = "encoders.evaluate:evaluate_encoder"
+    predict = "encoders.evaluate:predict_file"
     export_format = "onnx"
     source = ", as from train mlm or the hub"
 
@@ -37,7 +37,7 @@ class EncoderKind(ModelKind):
                 "with learned positions, max_length", encoder.max_length, 1, config.context
             )
 
-    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
         assert config.encoder
         encoder, width, embed = config.encoder, config.width, config.embed_width
         projection = width if encoder.embed_width else 0

@@ -11,21 +11,21 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import override
-from loopfold.data.files.sources import fingerprint
+from loopfold.data.sources import fingerprint
 from loopfold.encoders.config import with_decoder, without_decoder
 from loopfold.encoders.opening import open_columns, pair_tokenizer_of
 from loopfold.encoders.options import DEFAULT_EPOCHS, TUNING, Finetune
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.refit import refitted, relaid
 from loopfold.encoders.relayout import plans_for, relayout
-from loopfold.encoders.tasks.cells import Labels, label_key
 from loopfold.encoders.tasks.copies import held_out_count, hold_out, unseen
 from loopfold.encoders.tasks.examples import labelled_task
+from loopfold.encoders.tasks.inference import check_rows
+from loopfold.encoders.tasks.labelling import Labels, label_key
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import Columns
-from loopfold.encoders.tasks.running import check_rows
 from loopfold.errors import require
-from loopfold.interop.opening import as_kind, open_model
+from loopfold.interop.load import as_kind, open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest
 from loopfold.training.fit import fit_job

@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 
 from loopfold.config.encoder import Head, TaskKind
-from loopfold.data.files.grid import Hints
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.grid import Hints
+from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.options import ColumnOptions
 from loopfold.encoders.pair_tokenizer import PairTokenizer, tokenizer_for
 from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, find_columns
-from loopfold.interop.opening import tokenizer_json_of
+from loopfold.interop.load import tokenizer_json_of
 from loopfold.models.encoder import Encoder
 
 log = logging.getLogger(__name__)

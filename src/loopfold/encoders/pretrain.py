@@ -15,8 +15,7 @@ from loopfold.config.stage import StageConfig
 from loopfold.data.text.mixture import Mixture
 from loopfold.data.text.tokenizer import EncoderTokens, Tokenizer
 from loopfold.encoders.config import with_decoder
-from loopfold.encoders.masking import Masker
-from loopfold.encoders.objectives import MaskedTokens, ReplacedTokens
+from loopfold.encoders.objectives import MaskedTokens, Masker, ReplacedTokens
 from loopfold.encoders.options import DEFAULT_CONTEXT, PRETRAINING, TrainElectra, TrainMLM
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder

@@ -10,8 +10,8 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Visit, schedule
 from loopfold.encoders.relayout import Strides, own_plan, relayout, units
 from loopfold.models.encoder import Encoder
-from loopfold.models.relaid import relaid_weights
-from loopfold.nn.skeleton import skeleton
+from loopfold.models.relayout import relaid_weights
+from loopfold.nn.inspection import skeleton
 
 EARLIER_VISITS = 1
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from loopfold.config.attention import Attention
 from loopfold.config.feed_forward import MLP
+from loopfold.config.formats import Prompt
 from loopfold.config.kind import ModelKind
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import PartCost
 from loopfold.config.presets.looped import TREES, learner_config
-from loopfold.config.prompt import Prompt
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import Between, Record, Weight
 from loopfold.config.stage import Loop, LoopCount
@@ -54,7 +54,7 @@ class LearnerKind(ModelKind):
         require(not config.vocab_size, "give a vocab_size or a prompt, not both")
         require(config.encoder is None, "give an encoder or a prompt, not both")
 
-    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
         assert config.prompt
         width, inputs, outputs = config.width, config.prompt.inputs, config.prompt.outputs
         biases = outputs if config.head_bias else 0

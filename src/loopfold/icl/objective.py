@@ -57,7 +57,9 @@ class InContext(Objective):
     def prepare(self, step: int, progress: float) -> None:
         if self.symmetry and step % RESTORE_EVERY == 0:
             self.symmetry.restore()
-        self.curriculum.advance(step, progress, lambda: self.consult(lambda: self._probe(step)))
+        self.curriculum.advance(
+            step, progress, lambda: self.with_full_params(lambda: self._probe(step))
+        )
         self._set_loop()
 
     def adjust_gradients(self) -> None:

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.data.files.names import find_column
-from loopfold.data.files.numbers import GAPS, decimal_mark, looks_numeric, number
-from loopfold.data.files.rows import CellTable, read_table
-from loopfold.data.files.sources import find_files
+from loopfold.data.sources import find_files
+from loopfold.data.tables.cells import GAPS, decimal_mark, looks_numeric, number
+from loopfold.data.tables.names import find_column
+from loopfold.data.tables.rows import CellTable, read_table
 from loopfold.errors import LoopfoldError, require
 from loopfold.icl.functions import seeded
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loopfold.icl.config import SPARE_IN_HEAD, SPARE_IN_STREAM
 from loopfold.icl.learner import Learner
-from loopfold.nn.attention import DenseAttention
+from loopfold.nn.attention.softmax import DenseAttention
 from loopfold.training.distributed.shards import assign, whole
 
 

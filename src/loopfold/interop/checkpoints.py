@@ -8,14 +8,15 @@ from loopfold import chat_template
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_json
-from loopfold.interop import encoders, exported, gpt2, llama, sentence_models
-from loopfold.interop.settings import Settings
-from loopfold.interop.vocabularies import TOKENIZER_FILES
+from loopfold.interop import sentence_models
+from loopfold.interop.export import transformers_folder as exported
+from loopfold.interop.families import encoders, gpt2, llama
+from loopfold.interop.foreign_config import Settings
+from loopfold.interop.tokenizers import TOKENIZER_FILES
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, SENTENCEPIECE, Form, with_weights
+from loopfold.models.folder import CONFIG, GENERATION_CONFIG, SENTENCEPIECE, Form, with_weights
 from loopfold.models.language import LanguageModel
-from loopfold.models.side_files import GENERATION_CONFIG
 
 SMALL_FILES = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *sentence_models.FILES]
 SMALL_FILES += [chat_template.OURS, chat_template.JINJA, chat_template.FOR_TOOLS, SENTENCEPIECE]

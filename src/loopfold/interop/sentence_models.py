@@ -1,23 +1,98 @@
-"""What sentence-transformers adds to a checkpoint: pooling, a length, a prompt or an activation."""
+"""What sentence-transformers adds to a checkpoint: pooling, a length, a prompt or an activation.
+
+The modules that follow an embedder's pooling in sentence-transformers, to and from ours.
+"""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from loopfold.config.encoder import EncoderConfig, Head, NamedPrompt
+from loopfold.config.encoder import EncoderConfig, Head, NamedPrompt, SummaryLayer
 from loopfold.errors import require
 from loopfold.files import make_folder, read_json, write_text
-from loopfold.interop import sentence_layers
-from loopfold.interop.settings import Keys, Settings, read_settings, warn_of_ignored
+from loopfold.interop.foreign_config import Keys, Settings, read_settings, warn_of_ignored
+from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, TOKENIZER
+from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
+
+LAYERS = "summary_layers."  # our names for their weights begin so
+KINDS: dict[str, Any] = {"Dense": "dense", "LayerNorm": "norm", "Normalize": "unit"}
+_WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"
+_LAYER_FILES = [f"*_{module}/{file}" for module in KINDS for file in (CONFIG, *_WEIGHT_FILES)]
+
+_LAYER_ACTIVATIONS: dict[str, Any] = {
+    "Identity": None,
+    **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
+}
+_KEYS = Keys(
+    honoured="out_features bias activation_function use_residual",
+    harmless="in_features dimension",  # the weights show these
+    required=dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding"),
+)
+
+
+def read_layer(module: str, folder: Path) -> SummaryLayer:
+    given = _KEYS.check(read_settings(folder / CONFIG), f"module {module}")
+    if module != "Dense":
+        return SummaryLayer(kind=KINDS[module])
+    require("out_features" in given, f"it lacks {folder.name}/{CONFIG}; restore it")
+    path = given.get("activation_function", "torch.nn.Tanh")
+    name = path.rpartition(".")[2] if path.startswith("torch.") else ""
+    require(
+        name in _LAYER_ACTIVATIONS,
+        f"the activation {path:.80} of {folder.name} is not one of {', '.join(_LAYER_ACTIVATIONS)}",
+    )
+    return SummaryLayer(
+        width=given["out_features"],
+        bias=given.get("bias", True),
+        activation=_LAYER_ACTIVATIONS[name],
+        residual=given.get("use_residual", False),
+    )
+
+
+def read_weights(modules: Sequence[tuple[str, Path]]) -> dict[str, Tensor]:
+    """`modules` has the class and the folder of each."""
+    weights: dict[str, Tensor] = {}
+    for number, (module, folder) in enumerate(modules):
+        if module != "Normalize":
+            files = [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]
+            require(files, f"{folder} has no {' or '.join(_WEIGHT_FILES)}; restore it")
+            weights |= {f"{LAYERS}{number}.{k}": w for k, w in read_tensors(files[0]).items()}
+    return weights
+
+
+def write_layers(model: Encoder, folder: Path, first: int) -> list[str]:
+    """Writes their folders, which are numbered from `first`, and returns their classes."""
+    encoder, modules = model.settings, []
+    widths = encoder.summary_widths(model.config.width)
+    for number, layer in enumerate(encoder.summary_layers):
+        modules.append(next(module for module, kind in KINDS.items() if kind == layer.kind))
+        if layer.kind != "unit":
+            make_folder(own := folder / f"{first + number}_{modules[-1]}")
+            settings = _settings(layer, *widths[number : number + 2])
+            write_text(own / CONFIG, json.dumps(settings, indent=2) + "\n")
+            write_weights(model.summary_layers[number].state_dict(), own / WEIGHTS)
+    return modules + ["Normalize"] * encoder.unit_summary
+
+
+def _settings(layer: SummaryLayer, inputs: int, outputs: int) -> dict[str, Any]:
+    if layer.kind == "norm":
+        return {"dimension": inputs}
+    names = [name for name, ours in _LAYER_ACTIVATIONS.items() if ours == layer.activation]
+    require(names, f"sentence-transformers has no {layer.activation}; export with --format onnx")
+    return {
+        **{"in_features": inputs, "out_features": outputs, "bias": layer.bias},
+        "activation_function": f"torch.nn.{names[0]}",
+        **({"use_residual": True} if layer.residual else {}),
+    }
+
 
 MODULES, MODEL = "modules.json", "config_sentence_transformers.json"
-FILES = [MODULES, MODEL, "sentence_*_config.json", f"*_Pooling/{CONFIG}", *sentence_layers.FILES]
+FILES = [MODULES, MODEL, "sentence_*_config.json", f"*_Pooling/{CONFIG}", *_LAYER_FILES]
 
 _SUMMARIES: dict[str, Any] = {
     **{"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt"},
@@ -89,7 +164,7 @@ class SentenceFiles:
 
     def weights(self) -> dict[str, Tensor]:
         """Those of an embedder's layers after its pooling."""
-        return sentence_layers.read_weights(self._layers()) if self.pools else {}
+        return read_weights(self._layers()) if self.pools else {}
 
     def _layers(self) -> list[tuple[str, Path]]:
         after = zip(self.steps[2:], self._folders[2:], strict=True)
@@ -105,14 +180,14 @@ class SentenceFiles:
     def _embedder(
         self, encoder: EncoderConfig, prompt: str | None, tokenizer: str | None
     ) -> EncoderConfig:
-        self._require_steps(["Transformer", "Pooling"], then=[*sentence_layers.KINDS, "Dropout"])
+        self._require_steps(["Transformer", "Pooling"], then=[*KINDS, "Dropout"])
         path = self._folders[1] / CONFIG
         require(path.is_file(), f"it lacks {path.parent.name}/{CONFIG}, which says how it pools")
         pooling = _POOLING.check(_with_modes(read_settings(path)), "pooling")
         for mode in pooling["pooling_mode"]:
             require(mode in _SUMMARIES, f"pooling_mode {mode!r:.40} is not supported; {_AS_PLAIN}")
         summary, *more = (_SUMMARIES[mode] for mode in pooling["pooling_mode"])
-        layers = [sentence_layers.read_layer(*module) for module in self._layers()]
+        layers = [read_layer(*module) for module in self._layers()]
         is_unit = bool(layers) and layers[-1].kind == "unit"
         pools_prompt = pooling.get("include_prompt", True)
         named = self.model.get("prompts", {}).items() - _USUAL_PROMPTS.items()
@@ -174,7 +249,7 @@ def write_sentence_files(model: Encoder, length: int, folder: Path) -> None:
         pooling = {_FLAGS[mode]: mode in modes for mode in (*_FIRST_FLAGS, *modes)}
     if not encoder.pools_prompt:
         pooling["include_prompt"] = False
-    steps = ["Transformer", "Pooling", *sentence_layers.write_layers(model, folder, first=2)]
+    steps = ["Transformer", "Pooling", *write_layers(model, folder, first=2)]
     files = {
         "sentence_bert_config.json": {"max_seq_length": length, "do_lower_case": False},
         f"1_Pooling/{CONFIG}": {"word_embedding_dimension": model.config.width, **pooling},

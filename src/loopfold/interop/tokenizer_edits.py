@@ -10,7 +10,7 @@ from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPEToken
 from loopfold.config.encoder import CLS_TYPE
 from loopfold.data.text.tokenizer import cut_side, encoder_template, read_backend
 from loopfold.errors import require
-from loopfold.interop.settings import Settings, warn_of_ignored
+from loopfold.interop.foreign_config import Settings, warn_of_ignored
 from loopfold.models.folder import TOKENIZER
 
 _BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}

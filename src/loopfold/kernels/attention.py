@@ -17,9 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from loopfold.errors import require
 from loopfold.kernels import dense
 from loopfold.kernels.cpu import native
-from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
 from loopfold.kernels.key_ranges import KeyRanges
-from loopfold.kernels.operators import is_exporting
+from loopfold.kernels.operators import gradients_of, is_exporting, is_transformed, needs_definition
 
 SHORT, LONG = (255, 48), (4096, 128)  # the largest causal sequence length and head size
 MAX_KEYS = 256  # for an encoder's attention, which is native only in inference

@@ -16,7 +16,7 @@ from torch import Tensor
 from loopfold.errors import LoopfoldError
 from loopfold.kernels import int8
 from loopfold.kernels.cpu import native, structs
-from loopfold.kernels.derivatives import needs_definition
+from loopfold.kernels.operators import needs_definition
 
 FEW_ROWS = 32  # up to this, packing the weights costs more than it saves; as in layers.h
 MIN_ROWS = 128  # in training; a smaller product is left to torch

@@ -10,9 +10,8 @@ from torch import Tensor
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels import portable
 from loopfold.kernels.cpu import native
-from loopfold.kernels.derivatives import gradients_of, needs_definition
 from loopfold.kernels.gpu.support import uses_triton
-from loopfold.kernels.operators import count_flops, define
+from loopfold.kernels.operators import count_flops, define, gradients_of, needs_definition
 from loopfold.kernels.portable import Gradients, Operands
 from loopfold.kernels.reference import by_every_expert, is_gated
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfold.kernels import exported, int8
+from loopfold.kernels import int8
+from loopfold.kernels import portable as exported
 from loopfold.kernels.cpu import native
-from loopfold.kernels.derivatives import is_transformed, needs_definition
 from loopfold.kernels.expert_operator import (
     defined_gradients,
     from_bfloat16,
@@ -17,7 +17,7 @@ from loopfold.kernels.expert_operator import (
 from loopfold.kernels.gpu import experts as gpu
 from loopfold.kernels.gpu.launches import MAX_TOP_K_EXPERTS
 from loopfold.kernels.gpu.support import uses_triton
-from loopfold.kernels.operators import is_exporting
+from loopfold.kernels.operators import is_exporting, is_transformed, needs_definition
 from loopfold.kernels.reference import by_every_expert
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.kernels.cpu import native
-from loopfold.kernels.derivatives import gradients_of, needs_definition
+from loopfold.kernels.operators import gradients_of, needs_definition
 
 IGNORED = -100  # torch's mark for a target that does not count
 

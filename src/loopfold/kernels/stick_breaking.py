@@ -13,9 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from loopfold.kernels.attention import natively, suits_kernel
 from loopfold.kernels.cpu import native
-from loopfold.kernels.derivatives import is_transformed
 from loopfold.kernels.key_ranges import KeyRanges
-from loopfold.kernels.operators import is_exporting
+from loopfold.kernels.operators import is_exporting, is_transformed
 
 QUERIES_AT_ONCE = 256  # off the kernel; the backward pass weighs each such part again
 

@@ -1,6 +1,6 @@
 """The language model, as a kind of model."""
 
-from loopfold.config.kind import ModelKind, token_ends
+from loopfold.config.kind import ModelKind, token_embedding_and_head_cost
 from loopfold.config.model import MAX_VOCABULARY, ModelConfig
 from loopfold.config.parts import PartCost
 from loopfold.errors import require_range
@@ -15,5 +15,5 @@ class LanguageKind(ModelKind):
     def check(self, config: ModelConfig) -> None:
         require_range("vocab_size", config.vocab_size, 1, MAX_VOCABULARY)
 
-    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
-        return token_ends(config)
+    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+        return token_embedding_and_head_cost(config)

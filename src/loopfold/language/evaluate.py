@@ -12,20 +12,20 @@ from torch import Tensor
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
-from loopfold.data.files.sources import find_files
+from loopfold.data.sources import find_files
 from loopfold.data.text.answers import AnswerMarks
-from loopfold.data.text.language_windows import TextWindows, inputs_of, windows_to_learn
 from loopfold.data.text.mixture import Mixture, by_source, kept_apart
 from loopfold.data.text.store import Split, is_store, open_store, whole_split
 from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
+from loopfold.data.text.windows import TextWindows, inputs_of, windows_to_learn
 from loopfold.errors import require
 from loopfold.files import writing
 from loopfold.hardware import Hardware
-from loopfold.interop.opening import tokenizer_of
+from loopfold.interop.load import tokenizer_of
 from loopfold.language.options import LanguageScoring
 from loopfold.language.scoring import report_left_out, score, text_metrics
-from loopfold.language.speed import mean_passes
+from loopfold.language.sweep import mean_passes
 from loopfold.language.zero_shot.evaluate import evaluate_on_tasks
 from loopfold.models.language import LanguageModel
 from loopfold.progress import ReportProgress, progress

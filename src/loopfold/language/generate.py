@@ -13,7 +13,7 @@ from loopfold.config.options import Result, takes
 from loopfold.config.schedule import depth_of
 from loopfold.data.text.rendering import prompt_ids
 from loopfold.errors import LoopfoldError, require
-from loopfold.interop.opening import as_kind, open_model, tokenizer_of
+from loopfold.interop.load import as_kind, open_model, tokenizer_of
 from loopfold.language.options import Generate
 from loopfold.language.streaming import continue_texts, special_tokens_in
 from loopfold.models.language import LanguageModel

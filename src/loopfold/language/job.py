@@ -10,8 +10,8 @@ from loopfold.config.options import Result
 from loopfold.config.parts import SOFTMAX
 from loopfold.config.records import override
 from loopfold.config.sizing import tokens_within
-from loopfold.data.text.language_windows import has_window
 from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.windows import has_window
 from loopfold.errors import require
 from loopfold.language.objective import NextToken
 from loopfold.language.options import TrainLM

@@ -1,16 +1,21 @@
-"""The objective of a language model."""
+"""The objective of a language model.
+
+The objective of a language model that learns to predict as another does.
+"""
 
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.sampling import Sampling
 from loopfold.data.text.hold_out import MAX_HELD_OUT
-from loopfold.data.text.language_windows import targets_of, windows_to_learn
 from loopfold.data.text.mixture import MixedWindows, Mixture
 from loopfold.data.text.store import Split
+from loopfold.data.text.windows import targets_of, windows_to_learn
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.rowwise import IGNORED
 from loopfold.language.scoring import (
@@ -18,13 +23,13 @@ from loopfold.language.scoring import (
     model_inputs,
     report_left_out,
     score,
+    states_at_once,
     summed_loss,
     text_metrics,
 )
 from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
-from loopfold.training.objective import Loss, Objective
-from loopfold.training.pass_loss import loss_of_passes
+from loopfold.training.objective import Loss, Objective, loss_of_passes
 
 PROMPTS = "The", "It was a", "In the"  # not from the data, since a report is passed around
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
@@ -63,13 +68,20 @@ class NextToken(Objective):
         return TokenBatch(windows, self.loops_at(step))
 
     def forward(self, batch: TokenBatch) -> Loss:
-        inputs, begins, targets, count = self.split(batch)
+        inputs, document_start, targets, count = self.split(batch)
         if self.model.config.stages[-1].loop.scores_passes:
-            embedded = self.model.input(inputs, None, None, begins=begins)
+            embedded = self.model.input(inputs, None, None, document_start=document_start)
             return loss_of_passes(
-                self.model, embedded, None, batch.loops, targets.flatten(), begins=begins
+                self.model,
+                embedded,
+                None,
+                batch.loops,
+                targets.flatten(),
+                document_start=document_start,
             )
-        hidden, aux_loss = self.model.hidden(inputs, None, batch.loops, begins=begins)
+        hidden, aux_loss = self.model.hidden(
+            inputs, None, batch.loops, document_start=document_start
+        )
         return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
 
     def split(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None, Tensor, Tensor | int]:
@@ -95,7 +107,7 @@ class NextToken(Objective):
         nats, tokens = score(self.model, batches, split.end, None)
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
 
-    def rate_shares(self) -> dict[Tensor, float]:
+    def lr_multipliers(self) -> dict[Tensor, float]:
         """A loop's scales start at zero, and at the weights' rate would stay near it."""
         named = self.model.named_parameters()
         return {weight: SCALES_RATE for name, weight in named if name.endswith("repeat_scales")}
@@ -114,3 +126,34 @@ class NextToken(Objective):
         with suppress(LoopfoldError):
             ids = tokenizer.encode_prompt(text, self.model.config.start_token)
         return ids or [tokenizer.end]
+
+
+class Imitation(NextToken):
+    """Its loss is the KL divergence from the teacher's predictions."""
+
+    compiled_methods = ()
+
+    def __init__(self, teacher: LanguageModel, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._teacher = (teacher,)  # not a submodule, so that it is not checkpointed
+
+    def _apply(self, function: Any, recurse: bool = True) -> Self:
+        self._teacher[0]._apply(function)  # it follows the student to its device
+        return super()._apply(function, recurse)
+
+    def forward(self, batch: TokenBatch) -> Loss:
+        model, (teacher,) = self.model, self._teacher
+        inputs, document_start, targets, count = self.split(batch)
+        hidden, aux_loss = model.hidden(inputs, None, batch.loops, document_start=document_start)
+        with torch.no_grad():
+            wanted = teacher.hidden(inputs, document_start=document_start).hidden
+        columns = hidden.flatten(0, 1), wanted.flatten(0, 1), targets.flatten() >= 0
+        size, total = states_at_once(model, columns[0]), []
+        for ours, theirs, learnt in zip(*(column.split(size) for column in columns), strict=True):
+            with torch.no_grad():
+                goal = teacher.head(theirs).float().log_softmax(1)
+            guess = model.head(ours).float().log_softmax(1)
+            total.append(
+                (F.kl_div(guess, goal, reduction="none", log_target=True).sum(1) * learnt).sum()
+            )
+        return Loss(torch.stack(total).sum(), count, aux_loss * count)

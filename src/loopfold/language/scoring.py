@@ -9,10 +9,10 @@ from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
-from loopfold.data.text.language_windows import TextWindows, inputs_of, openings_of, targets_of
+from loopfold.data.text.windows import TextWindows, inputs_of, openings_of, targets_of
+from loopfold.decoding.causal import CausalModel, evaluating
 from loopfold.errors import require
 from loopfold.kernels.rowwise import IGNORED, cross_entropy
-from loopfold.nn.decoding.causal import CausalModel, evaluating
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def document_starts(config: ModelConfig, ids: Tensor, opens: Tensor | None = Non
 def model_inputs(
     config: ModelConfig, windows: Tensor, has_edges: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns the ids that a model reads in these windows, and its `begins`."""
+    """Returns the ids that a model reads in these windows, and its `document_start`."""
     opens = openings_of(windows) if has_edges else None
     return inputs_of(windows, config.start_token), document_starts(
         config, inputs_of(windows), opens
@@ -74,10 +74,10 @@ def score(
             windows = _without_padding(windows, end)
             has_edges = bool(openings_of(windows)[:, 1:].any())
             windows = windows.to(model.head.weight.device)
-            inputs, begins = model_inputs(model.config, windows, has_edges)
+            inputs, document_start = model_inputs(model.config, windows, has_edges)
             targets = targets_of(windows, IGNORED)
             targets = targets.masked_fill(targets == end, IGNORED)
-            hidden = model.hidden(inputs, None, loops, begins=begins).hidden
+            hidden = model.hidden(inputs, None, loops, document_start=document_start).hidden
             nats += float(summed_loss(model, hidden, targets))
             tokens += int((targets != IGNORED).sum())
     return nats, tokens

@@ -1,20 +1,72 @@
-"""`loopfold eval --sweep`: quality against measured speed, over loop counts and thresholds."""
+"""`loopfold eval --sweep`: quality against measured speed, over loop counts and thresholds.
 
-from collections.abc import Callable
+What a depth costs: the passes that tokens take, and the speed of decoding.
+"""
+
+import random
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of, loop_counts
-from loopfold.data.text.language_windows import inputs_of
-from loopfold.data.text.windows import Windows
+from loopfold.data.text.windows import Windows, inputs_of
+from loopfold.decoding.causal import BatchRow, CausalModel, evaluating
+from loopfold.decoding.generation import decoder_for
+from loopfold.decoding.sampling import likeliest
 from loopfold.errors import require
 from loopfold.files import make_folder
 from loopfold.language.options import THRESHOLDS, LanguageScoring
-from loopfold.language.speed import decoding_speeds
 from loopfold.models.language import LanguageModel
+from loopfold.nn.stage import Trace
 from loopfold.progress import progress
 from loopfold.report.plots import save_frontier
 from loopfold.report.text import table
+
+
+def mean_passes(model: CausalModel, ids: Tensor, depth: Depth) -> float:
+    """The mean number of passes under `loops="auto"`, over all positions and looped stages."""
+    trace = Trace()
+    with evaluating(model):
+        model.hidden(ids.to(model.head.weight.device), None, depth, None, trace)
+    return float(torch.cat([passes.flatten() for passes in trace.exits.values()]).float().mean())
+
+
+def decoding_speeds(
+    model: CausalModel,
+    texts: Sequence[Sequence[int]],
+    depths: Sequence[Depth],
+    report: Callable[[float], None],
+) -> list[float]:
+    """New tokens a second at each depth.
+
+    Half of a text is the prompt. Its other half is fed token by token in place of the model's
+    own choices, so that every depth decodes the same real text. The depths take turns on each
+    token, in a changing order. Their shares of the time are medians over the texts, so that a
+    pause of the machine does not distort them.
+    """
+    seconds, tokens = torch.zeros(len(texts), len(depths)), 0
+    order, shuffle = list(range(len(depths))), random.Random(0).shuffle
+    with evaluating(model):
+        for number, text in enumerate(texts):
+            row, spent = BatchRow(0, list(text[: max(1, len(text) // 2)])), [0.0] * len(depths)
+            decoders = [decoder_for(model, depth, [row], len(text)) for depth in depths]
+            for following in text[len(row.tokens) :] or [0]:
+                shuffle(order)
+                for at in order:
+                    began = time.perf_counter()
+                    likeliest(decoders[at].logits([row]))
+                    spent[at] += time.perf_counter() - began
+                row.cached, tokens = len(row.tokens), tokens + 1
+                row.tokens.append(following)
+            seconds[number] = torch.tensor(spent)
+            report((number + 1) / len(texts))
+    shares = (seconds / seconds.sum(1, keepdim=True)).median(0).values
+    return (tokens / (shares * seconds.sum())).tolist()
+
 
 MAX_COUNTS = 12
 TIMED_TEXTS, TIMED_TOKENS = 21, 256

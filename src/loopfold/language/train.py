@@ -1,7 +1,7 @@
 """`loopfold train lm`"""
 
 from loopfold.config.options import Result, takes
-from loopfold.language.from_model import FromModelJob, convert_only
+from loopfold.language.convert import FromModelJob, convert_only
 from loopfold.language.job import LanguageJob
 from loopfold.language.options import TrainLM
 from loopfold.training.fit import fit_job

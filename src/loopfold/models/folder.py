@@ -1,18 +1,27 @@
-"""A model folder: config.json, model.safetensors and, for text, tokenizer.json."""
+"""A model folder: config.json, model.safetensors and, for text, tokenizer.json.
+
+Weights as views of their file, so that loading never holds the file beside the model.
+
+The files beside a model's config and weights that describe that model, and no later one.
+"""
 
 import errno
 import hashlib
+import mmap
 import os
 import re
+import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+from weakref import WeakSet
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from loopfold import chat_template
 from loopfold.chat_template import read_template, write_template
 from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
@@ -25,12 +34,63 @@ from loopfold.kernels.int8 import Int8Weight
 from loopfold.launch import launched_rank
 from loopfold.models.base import Model
 from loopfold.models.int8 import int8_names, require_floats
-from loopfold.models.mapped import map_safetensors, release_pages
-from loopfold.models.side_files import LOADED, SENTENCEPIECE, TOKENIZER, side_files
-from loopfold.nn.skeleton import skeleton
-from loopfold.nn.surgery import first_change, outline
+from loopfold.nn.inspection import first_change, outline, skeleton
 from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
+
+_MAPS: WeakSet[mmap.mmap] = WeakSet()
+
+
+def map_safetensors(path: Path) -> dict[str, Tensor]:
+    """Equals `safetensors.torch.load_file`. Do not write to the tensors."""
+    with path.open("rb") as opened:
+        with safe_open(path, "pt") as file:  # which checks that the tensors fill it, end to end
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        is_replaced = not os.path.samestat(os.fstat(opened.fileno()), path.stat())
+        if is_replaced or sys.byteorder == "big":
+            return tensors
+        mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
+    _MAPS.add(mapped)
+    start = len(mapped) - sum(tensor.nbytes for tensor in tensors.values())
+    for name, like in tensors.items():
+        if like.numel():
+            flat = torch.frombuffer(mapped, dtype=like.dtype, count=like.numel(), offset=start)
+            tensors[name], start = flat.view(like.shape), start + like.nbytes
+    return tensors
+
+
+def release_pages() -> None:
+    """Lets go of what has been read of those files. Whatever is needed again is read again."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapped in _MAPS:
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+
+TOKENIZER, SENTENCEPIECE = "tokenizer.json", "tokenizer.model"
+GENERATION_CONFIG = "generation_config.json"
+# Loading takes these for the model's own.
+LOADED = (TOKENIZER, SENTENCEPIECE, GENERATION_CONFIG, *chat_template.FILES)
+GRAPH = ("model.onnx", "model.onnx.data", f"onnx_{TOKENIZER}")
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+_MODULES = "modules.json"
+_OTHERS = (
+    *("spiece.model", "sentencepiece.bpe.model", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "additional_chat_templates"),
+    *(_MODULES, SENTENCE_SETTINGS, "sentence_bert_config.json"),
+    *("modeling_loopfold.py", "model.int8.onnx", "int8.json"),
+)
+_MODULE_FOLDER = re.compile(r"\d+_[A-Z]\w*")  # as sentence-transformers names them: 1_Pooling
+
+
+def side_files(folder: Path) -> set[str]:
+    """Returns the names that go with the model in `folder` when another takes its place."""
+    names = {*LOADED, *GRAPH, *_OTHERS}
+    if (folder / _MODULES).is_file():
+        listed = (folder / _MODULES).read_text("utf-8", errors="replace")
+        folders = (path.name for path in folder.iterdir() if path.is_dir())
+        names |= {n for n in folders if _MODULE_FOLDER.fullmatch(n) and f'"{n}"' in listed}
+    return names
+
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder

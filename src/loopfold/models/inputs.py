@@ -9,9 +9,9 @@ from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
 from loopfold.nn.bigrams import BigramEmbedding
 from loopfold.nn.cache import Cache
-from loopfold.nn.digits import DigitEmbedding
-from loopfold.nn.frame import take
 from loopfold.nn.layers import Linear, Positions, build_norm
+from loopfold.nn.positions import DigitEmbedding
+from loopfold.nn.sequence import take
 from loopfold.nn.trunk import token_frame
 
 
@@ -39,9 +39,13 @@ class TokenInput(nn.Module):
         mask: Tensor | None,
         cache: Cache | None,
         types: Tensor | None = None,
-        begins: Tensor | None = None,
+        document_start: Tensor | None = None,
     ) -> Tensor:
-        places = None if begins is None else torch.arange(ids.shape[1], device=ids.device) - begins
+        places = (
+            None
+            if document_start is None
+            else torch.arange(ids.shape[1], device=ids.device) - document_start
+        )
         if mask is not None:
             ids = ids.masked_fill(~mask, 0)  # any id may stand under padding
         x = _look_up(self.embedding, ids, "token ids") * self.scale

@@ -8,11 +8,10 @@ from torch import nn
 from loopfold.errors import require
 from loopfold.kernels.cpu import native
 from loopfold.kernels.int8 import REMEDY, Int8Weight
-from loopfold.nn.attention import SwitchHeadAttention
+from loopfold.nn.attention.softmax import SwitchHeadAttention
 from loopfold.nn.bigrams import BigramEmbedding
-from loopfold.nn.feed_forward import ExpertFeedForward
+from loopfold.nn.feed_forward import ExpertFeedForward, SoftmaxExperts
 from loopfold.nn.layers import Linear
-from loopfold.nn.softmax_experts import SoftmaxExperts
 
 log = logging.getLogger(__name__)
 

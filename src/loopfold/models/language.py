@@ -9,17 +9,17 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import MAX_SIZE
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of, per_row
+from loopfold.decoding import native_step as fused_cpu
+from loopfold.decoding.generation import OnToken, continue_rows
 from loopfold.errors import require, require_range
 from loopfold.kernels.cpu.bf16_copies import forget_copies
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.int8 import require_floats
 from loopfold.nn.cache import Cache
-from loopfold.nn.decoding import fused_cpu
-from loopfold.nn.decoding.generation import OnToken, continue_rows
+from loopfold.nn.inspection import Outline, first_change, outline
 from loopfold.nn.layers import build_head, init_like_bert
 from loopfold.nn.stage import Trace
-from loopfold.nn.surgery import Outline, first_change, outline
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
 
@@ -87,12 +87,14 @@ class LanguageModel(Model):
         loops: Depth = None,
         cache: Cache | None = None,
         trace: Trace | None = None,
-        begins: Tensor | None = None,
+        document_start: Tensor | None = None,
     ) -> TrunkOutput:
         """The forward pass without the head."""
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
-        x = self.input(ids, mask, cache, begins=begins)
-        return self.trunk(x, mask, loops=loops, cache=cache, trace=trace, begins=begins)
+        x = self.input(ids, mask, cache, document_start=document_start)
+        return self.trunk(
+            x, mask, loops=loops, cache=cache, trace=trace, document_start=document_start
+        )
 
     def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""

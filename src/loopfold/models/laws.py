@@ -102,9 +102,12 @@ def _is_causal(model: LanguageModel, ids: Tensor) -> None:
 def _keeps_documents_apart(model: LanguageModel, ids: Tensor) -> None:
     if all(stage.parts[0].stops_at_documents for stage in model.config.stages):
         edge = 7
-        begins = torch.where(torch.arange(TOKENS) < edge, 0, edge).expand_as(ids)
+        document_start = torch.where(torch.arange(TOKENS) < edge, 0, edge).expand_as(ids)
         other = torch.cat([ids[:, :edge].roll(1, 0), ids[:, edge:]], 1)
-        one, two = (model.hidden(rows, begins=begins).hidden[:, edge:] for rows in (ids, other))
+        one, two = (
+            model.hidden(rows, document_start=document_start).hidden[:, edge:]
+            for rows in (ids, other)
+        )
         _same(one, two, "a later document's states")
 
 

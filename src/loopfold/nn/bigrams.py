@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.nn.cache import Cache
-from loopfold.nn.frame import Number
+from loopfold.nn.sequence import Number
 
 HELD = -2  # the cache keeps each row's last token beside the states that the folds hold
 # Stored models depend on this hash. With ids below 2^24, it fits in 64 bits.

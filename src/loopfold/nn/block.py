@@ -1,13 +1,18 @@
-"""The one block: attention, a feed-forward module, and where their norms go."""
+"""The one block: attention, a feed-forward module, and where their norms go.
+
+The Neural Data Router's block, in which a state may wait unchanged until its turn comes.
+
+A block with a norm on both sides of each sublayer, which keeps a long loop's state bounded.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.stage import StageConfig
-from loopfold.nn.frame import Frame, Scope, take
-from loopfold.nn.layers import InitScales, build_norm
+from loopfold.nn.inspection import Outline, first_change, outline
+from loopfold.nn.layers import InitScales, Linear, build_norm
 from loopfold.nn.routing import Routes
-from loopfold.nn.surgery import Outline, first_change, outline
+from loopfold.nn.sequence import BlockContext, SequenceInfo, take
 
 
 class Block(nn.Module):
@@ -34,7 +39,7 @@ class Block(nn.Module):
         return type(self) is Block and bool(self._built and not first_change(self, self._built))
 
     def forward(
-        self, x: Tensor, scope: Scope, context: Tensor | None = None
+        self, x: Tensor, scope: BlockContext, context: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Routes]]:
         """Updates x [batch, sequence, width] from `context`, which is x itself unless given."""
         norm = self.attention_norm
@@ -49,7 +54,7 @@ class Block(nn.Module):
         return self._write(norm, x, update, second), attention_routes | routes
 
     def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
+        self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
         """For a part that knows no cache, its inputs are kept, and it runs on all of them."""
         if self._keeps_cache or scope.slot is None:
@@ -57,8 +62,12 @@ class Block(nn.Module):
         frame, end = scope.keys, scope.keys.past + scope.keys.size
         kept = scope.slot.extend([keys[:, None], values[:, None]], frame.index, end)
         keys, values = (part[:, 0] for part in kept)
-        whole = Frame(frame.start.new_zeros(1), frame.start.new_full([1], end), end, frame.stride)
-        update, _ = self.attention(keys, keys, values, Scope(whole, whole, number=scope.number))
+        whole = SequenceInfo(
+            frame.start.new_zeros(1), frame.start.new_full([1], end), end, frame.stride
+        )
+        update, _ = self.attention(
+            keys, keys, values, BlockContext(whole, whole, number=scope.number)
+        )
         return take(update, frame.index), {}
 
     def _read(self, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,3 +82,50 @@ class Block(nn.Module):
     def _add(self, x: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:
         update = F.dropout(update, self.dropout, self.training)
         return x + (update if scale is None else scale * update)
+
+
+CLOSED = -3.0  # the gate's first bias, so that a new block mostly copies
+
+
+class CopyGateBlock(Block):
+    """With a = norm(x + attention(x)), it gives (1 − g) x + g norm(feed_forward(a)).
+
+    The gate g has a value for each channel, from a second MLP of a.
+    """
+
+    def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
+        assert config.copy_gate and config.copy_gate.hidden
+        # A norm follows the feed-forward module, so that cannot start at zero.
+        super().__init__(width, config, scales._replace(output=scales.output or scales.inner))
+        self.gate_up = Linear(width, config.copy_gate.hidden, True, scales.inner)
+        self.gate_down = Linear(config.copy_gate.hidden, width, True, scales.inner)
+        nn.init.constant_(self.gate_down.bias, CLOSED)
+
+    def forward(
+        self, x: Tensor, scope: BlockContext, context: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Routes]]:
+        keys = x if context is None else context
+        update, attention_routes = self._attend(x, keys, keys, scope)
+        attended = self._write(self.attention_norm, x, update, None)
+        new, routes = self.feed_forward(attended, attended, scope)
+        new = self.feed_forward_norm(F.dropout(new, self.dropout, self.training).to(x.dtype))
+        gate = self.gate_down(self.gate_up(attended).relu()).sigmoid()
+        return x.lerp(new.to(x.dtype), gate.to(x.dtype)), attention_routes | routes
+
+
+class SandwichBlock(Block):
+    """`sandwich` gives x + norm(f(norm(x))), and `pre-post` gives norm(x + f(norm(x)))."""
+
+    def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
+        if config.norm.placement == "sandwich":  # a norm of zeros has a huge gradient
+            scales = scales._replace(output=scales.output or scales.inner)
+        super().__init__(width, config, scales)
+        self.attention_output_norm = build_norm(config.norm, width)
+        self.feed_forward_output_norm = build_norm(config.norm, width)
+
+    def _write(self, norm: nn.Module, x: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:
+        is_attention = norm is self.attention_norm
+        after = self.attention_output_norm if is_attention else self.feed_forward_output_norm
+        if self.placement == "sandwich":
+            return self._add(x, after(update.to(x.dtype)), scale)
+        return after(self._add(x, update, scale))

@@ -79,7 +79,7 @@ class Cache:
         self.stores: dict[int, StageCache] = {}  # by stage
         self.held: dict[int, Tensor] = {}  # by stage: the last states that its fold was given
         self.bound: dict[Any, Any] = {}  # by module: its record for the native kernel
-        self.due: frozenset[int] | None = None  # during a step on `FixedFrame`s
+        self.due: frozenset[int] | None = None  # during a step on `FixedSequenceInfo`s
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"bound": {}}  # addresses cannot be copied

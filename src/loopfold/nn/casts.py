@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loopfold.kernels.derivatives import is_transformed
-from loopfold.nn.attention import SwitchHeadAttention
+from loopfold.kernels.operators import is_transformed
+from loopfold.nn.attention.softmax import SwitchHeadAttention
 from loopfold.nn.feed_forward import ExpertFeedForward
 from loopfold.nn.layers import Linear
 from loopfold.nn.routing import Router

@@ -12,7 +12,7 @@ from loopfold.config.stage import Injection, Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import linear
 from loopfold.kernels.rowwise import rms_norm
-from loopfold.nn.frame import FixedFrame, Frame
+from loopfold.nn.sequence import FixedSequenceInfo, SequenceInfo
 
 
 class InitScales(NamedTuple):
@@ -95,10 +95,10 @@ class Positions(nn.Embedding):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
 
-    def of(self, frame: Frame) -> Tensor:
+    def of(self, frame: SequenceInfo) -> Tensor:
         positions = frame.positions * frame.real
         may_pass = frame.cached or (frame.size - 1) * frame.stride >= self.num_embeddings
-        if may_pass and not isinstance(frame, FixedFrame):  # `Replay` has checked its length
+        if may_pass and not isinstance(frame, FixedSequenceInfo):  # `Replay` has checked its length
             require(
                 positions.max() < self.num_embeddings,
                 f"the input is longer than the model's {self.num_embeddings} learned positions",

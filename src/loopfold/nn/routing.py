@@ -11,7 +11,7 @@ from loopfold.config.attention import SwitchHead
 from loopfold.config.feed_forward import SigmaMoE
 from loopfold.kernels.dense import linear
 from loopfold.kernels.experts import top_k
-from loopfold.nn.frame import Frame
+from loopfold.nn.sequence import SequenceInfo
 
 
 class Routes(NamedTuple):
@@ -42,7 +42,7 @@ class Router(nn.Module):
         std = drawn.std(dim=1, keepdim=True) if self.config.kind == "switchhead" else drawn.std()
         self.weight.copy_(unit * std / unit.std())
 
-    def forward(self, x: Tensor, frame: Frame) -> Routes:
+    def forward(self, x: Tensor, frame: SequenceInfo) -> Routes:
         config, scores = self.config, self._scores(x).unflatten(-1, (self.heads, self.experts))
         precise = torch.promote_types(scores.dtype, torch.float32)
         usage = None

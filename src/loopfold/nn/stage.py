@@ -13,20 +13,16 @@ from loopfold.config.attention import Heads
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
 from loopfold.kernels.experts import GradientRelay
-from loopfold.nn.block import Block
+from loopfold.nn.block import Block, CopyGateBlock, SandwichBlock
 from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.casts import SharedCasts
-from loopfold.nn.copy_gate import CopyGateBlock
-from loopfold.nn.encoder_fold import AttentionPool, EncoderPool, EncoderUnpool
-from loopfold.nn.exits import RowExits, StateExits
-from loopfold.nn.fold import CausalPool, CausalUnpool
-from loopfold.nn.frame import EncoderFrame, Frame, Scope, ceil_div
-from loopfold.nn.halting import Gate, Halting
+from loopfold.nn.folds import AttentionPool, CausalPool, CausalUnpool, EncoderPool, EncoderUnpool
+from loopfold.nn.halting import Gate, Halting, RowExits, StateExits
 from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
 from loopfold.nn.routing import Balance, Routes
-from loopfold.nn.sandwich import SandwichBlock
+from loopfold.nn.sequence import BlockContext, EncoderFrame, SequenceInfo, ceil_div
 
-FusedVisit = Callable[[nn.Module, Tensor, Frame, Slot, Cache, Tensor | None], Tensor | None]
+FusedVisit = Callable[[nn.Module, Tensor, SequenceInfo, Slot, Cache, Tensor | None], Tensor | None]
 
 
 class VisitRecord(NamedTuple):
@@ -57,7 +53,7 @@ class Call:
     """What the stages of one forward call have in common."""
 
     config: ModelConfig
-    frames: Mapping[int, Frame]  # by stride
+    frames: Mapping[int, SequenceInfo]  # by stride
     latest: dict[int, Tensor]  # by stride, for the skips
     cache: Cache | None
     trace: Trace | None
@@ -145,7 +141,7 @@ class Stage(nn.Module):
         self,
         state: Tensor,
         entry: Tensor,
-        frame: Frame,
+        frame: SequenceInfo,
         steps: Sequence[Step],
         blocks: nn.ModuleList,
         call: Call,
@@ -183,7 +179,7 @@ class Stage(nn.Module):
         self,
         block: nn.Module,
         x: Tensor,
-        frame: Frame,
+        frame: SequenceInfo,
         step: Visit,
         call: Call,
         relay: GradientRelay | None,
@@ -212,7 +208,9 @@ class Stage(nn.Module):
         return x
 
 
-def _exits(stage: int, frame: Frame, entry: Tensor, call: Call) -> RowExits | StateExits | None:
+def _exits(
+    stage: int, frame: SequenceInfo, entry: Tensor, call: Call
+) -> RowExits | StateExits | None:
     if (rule := call.halting.get(stage)) is None:
         return None
     if call.cache:
@@ -232,13 +230,13 @@ def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
 
 
 def _scope(
-    step: Visit, queries: Frame, call: Call, slot: Slot | None, relay: GradientRelay | None
-) -> Scope:
+    step: Visit, queries: SequenceInfo, call: Call, slot: Slot | None, relay: GradientRelay | None
+) -> BlockContext:
     keys = queries if step.key_stride == step.stride else call.frames[step.key_stride]
     if isinstance(queries, EncoderFrame) and isinstance(keys, EncoderFrame):
         queries = queries.first() if step.first_only else queries
-        return Scope(queries, keys, keys.readable, step.number, None, relay)
-    return Scope(queries, queries, "causal", step.number, slot, relay)
+        return BlockContext(queries, keys, keys.readable, step.number, None, relay)
+    return BlockContext(queries, queries, "causal", step.number, slot, relay)
 
 
 def _passes(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:

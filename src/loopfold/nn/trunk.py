@@ -20,17 +20,17 @@ from loopfold.config.schedule import (
     loop_counts,
     schedule,
 )
+from loopfold.decoding import native_step as fused_cpu
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu.native import Kernel
-from loopfold.kernels.derivatives import is_transformed
+from loopfold.kernels.operators import is_transformed
 from loopfold.nn.cache import Cache
 from loopfold.nn.casts import SharedCasts
-from loopfold.nn.decoding import fused_cpu
-from loopfold.nn.encoder_fold import encoder_frames
-from loopfold.nn.frame import FixedFrame, Frame, take, to_front
+from loopfold.nn.folds import encoder_frames
 from loopfold.nn.halting import Gated, Halting, RowCounts, Settling
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.routing import Balance
+from loopfold.nn.sequence import FixedSequenceInfo, SequenceInfo, take, to_front
 from loopfold.nn.stage import Call, Stage, Trace
 
 
@@ -69,21 +69,21 @@ class Trunk(nn.Module):
         halting: Mapping[int, Halting] | None = None,
         types: Tensor | None = None,
         readable: Tensor | None = None,
-        frame: Frame | None = None,
-        begins: Tensor | None = None,
+        frame: SequenceInfo | None = None,
+        document_start: Tensor | None = None,
     ) -> TrunkOutput:
         """x is [batch, sequence, width], and the boolean `mask` marks its real tokens.
 
         `initial` gives a stage, by its index, the state before its first pass. `halting` gives it
         a rule that may end its loop sooner. An encoder also takes token `types`, and which real
         tokens are `readable` as keys. A model whose attention needs more than positions passes
-        its own `frame`. In a causal trunk, `begins` [batch, sequence] keeps each token from reading
-        any before that place, which is where its document begins.
+        its own `frame`. In a causal trunk, `document_start` [batch, sequence] keeps each token from
+        reading any before that place, which is where its document begins.
         """
         if x.ndim != 3 or x.shape[2] != self.config.width:
             shape = f"[batch, sequence, {self.config.width}]"
             raise LoopfoldError(f"a trunk's input must have the shape {shape}, not {list(x.shape)}")
-        if begins is not None:
+        if document_start is not None:
             self.config.require_document_edges()
             require(mask is None and cache is None, "begins takes no mask and no cache")
         depth = loops
@@ -97,7 +97,7 @@ class Trunk(nn.Module):
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or steps_by_stage(schedule(self.config, counts))
         tokens = frame or token_frame(x, mask, cache)
-        tokens.begins = begins
+        tokens.begins = document_start
         encoder, places = self.config.encoder, None
         if mask is not None and not (encoder and encoder.reads_padding):
             # With the real tokens moved to the front, no window depends on the padding.
@@ -105,13 +105,13 @@ class Trunk(nn.Module):
             x = take(x.masked_fill(~mask[..., None], 0), order)
             mask = tokens.real
             types, readable = (None if t is None else t.gather(1, order) for t in (types, readable))
-        frames: Mapping[int, Frame]
+        frames: Mapping[int, SequenceInfo]
         if encoder:
             frames = encoder_frames(self.config, tokens, mask, types, readable)
         else:
             strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
-        may_fuse = cache and begins is None and not (trace or self.training)
+        may_fuse = cache and document_start is None and not (trace or self.training)
         kernel = fused_cpu.kernel_for(x) if may_fuse else None
         call = Call(
             config=self.config,
@@ -195,13 +195,15 @@ def named_arguments(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dic
 _PARAMETERS = list(inspect.signature(Trunk.forward).parameters)[1:]
 
 
-def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> Frame:
+def token_frame(x: Tensor, mask: Tensor | None, cache: Cache | None) -> SequenceInfo:
     batch, size = x.shape[:2]
     start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(batch, x.device)
     count = start.new_full(start.shape, size) if mask is None else mask.sum(1)
     if cache is not None and cache.due is not None:
-        return FixedFrame(start, count, size, cached=True, due=cache.due, reserved=cache.reserved)
-    return Frame(start, count, size, cached=cache is not None)
+        return FixedSequenceInfo(
+            start, count, size, cached=True, due=cache.due, reserved=cache.reserved
+        )
+    return SequenceInfo(start, count, size, cached=cache is not None)
 
 
 def steps_by_stage(steps: tuple[Step, ...]) -> list[list[Step]]:

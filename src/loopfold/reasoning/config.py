@@ -1,6 +1,6 @@
 """The reasoner as a kind of model, and its default shape and recipe."""
 
-from loopfold.config.kind import ModelKind, token_ends
+from loopfold.config.kind import ModelKind, token_embedding_and_head_cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
@@ -23,5 +23,5 @@ class ReasonerKind(ModelKind):
         require(not (config.encoder and config.encoder.head), "a reasoner has a head of its own")
         config.require_full_length_output("a reasoner")
 
-    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
-        return token_ends(config)
+    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+        return token_embedding_and_head_cost(config)

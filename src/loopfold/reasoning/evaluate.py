@@ -8,17 +8,23 @@ from statistics import fmean
 
 from loopfold.config.options import Prediction, Result
 from loopfold.config.schedule import LoopsOrAuto
-from loopfold.data.files.grid import Hints
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.grid import Hints
+from loopfold.data.tables.rows import RowFile
+from loopfold.data.tables.writing import opened_sheet
 from loopfold.errors import LoopfoldError, require
 from loopfold.progress import progress
 from loopfold.reasoning.model import Reasoner, Solution, accuracies, matches
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
-from loopfold.reasoning.sources import Generated, by_length, read_problems, rows_of
-from loopfold.reasoning.split import HELD_OUT, were_trained_on
+from loopfold.reasoning.sources import (
+    HELD_OUT,
+    Generated,
+    by_length,
+    read_problems,
+    rows_of,
+    were_trained_on,
+)
 from loopfold.reasoning.symbols import Problem
 from loopfold.reasoning.tasks import TASKS
-from loopfold.report.sheet import opened_sheet
 from loopfold.report.text import table
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,15 @@
-"""The objective of a reasoner."""
+"""The objective of a reasoner.
+
+What a reasoner's report shows of longer problems.
+"""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from random import Random
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +20,58 @@ from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import loop_counts
 from loopfold.data.text.windows import mix
+from loopfold.decoding.causal import evaluating
 from loopfold.errors import require
-from loopfold.nn.decoding.causal import evaluating
-from loopfold.nn.halting import Watching
-from loopfold.reasoning.figures import length_figures
+from loopfold.nn.halting import Watching, turn
 from loopfold.reasoning.model import Reasoner, accuracies, matches
 from loopfold.reasoning.sources import FileSource, TaskSource
 from loopfold.reasoning.symbols import Problem, split
 from loopfold.training.distributed.group import world
-from loopfold.training.objective import Loss, Objective
-from loopfold.training.pass_loss import loss_of_passes
+from loopfold.training.objective import Loss, Objective, loss_of_passes
+
+PASS_FACTORS = 1 / 12, 1 / 6, 1 / 3, 1 / 2, 3 / 4, 1, 1.5, 2, 3, 4.5  # of the written count
+MOST_SHOWN = 64  # states and passes, in the picture of one problem
+
+
+def length_figures(
+    model: Reasoner, groups: Mapping[int, Sequence[Problem]], end: float
+) -> dict[str, Any]:
+    """`groups` go from short to long, and none but the first is begun after the time `end`."""
+    written = max(loop_counts(model.config, None), default=0)
+    counts = sorted({math.ceil(factor * written) for factor in PASS_FACTORS}) if written else []
+    rows: list[dict[str, Any]] = []
+    for length, group in groups.items():
+        if rows and time.monotonic() > end:
+            break
+        solved = model.solutions(group, "auto")
+        rows.append(
+            {
+                "length": length,
+                "accuracy": fmean(matches(group, solved)),
+                "passes": fmean(one.passes for one in solved),
+                "by_passes": [fmean(matches(group, model.solutions(group, n))) for n in counts],
+            }
+        )
+    small = [group[0] for group in groups.values() if len(model.encode(group[0])[0]) <= MOST_SHOWN]
+    return {
+        "lengths": rows,
+        "pass_counts": counts,
+        "trained_length": model.problems.max_length,
+        "spread": _spread(model, small[-1]) if model.looped and small else [],
+    }
+
+
+def _spread(model: Reasoner, problem: Problem) -> list[list[float]]:
+    """[passes, sequence]: how far each state is from where it ends."""
+    states: list[torch.Tensor] = []
+    ids = torch.tensor([model.encode(problem)[0]], device=model.device)
+    passes = min(model.solutions([problem], "auto")[0].passes, MOST_SHOWN)
+    with evaluating(model):
+        rule = {model.looped[-1]: Watching(states.append)}
+        model.trunk(model.input(ids, None, None), loops=passes, halting=rule)
+    distances = turn(torch.cat(states), states[-1]).float().nan_to_num()
+    return [[round(value, 2) for value in row] for row in distances.tolist()]
+
 
 PROBE_EVERY, PROBED = 20, 32  # steps and problems
 MASTERED = 0.4  # the loss of an answer at which lengths go up
@@ -83,7 +130,10 @@ class Answering(Objective):
         lengths, (first, last) = len(self.source.lengths), FORCED
         self.reached = max(self.reached, math.ceil(lengths * (progress - first) / (last - first)))
         is_due = self.reached < lengths and step % PROBE_EVERY == PROBE_EVERY - 1
-        if is_due and world().broadcast(self.consult(lambda: self._probe(step))) < MASTERED:
+        if (
+            is_due
+            and world().broadcast(self.with_full_params(lambda: self._probe(step))) < MASTERED
+        ):
             self.reached += math.ceil(lengths / LEVELS)
 
     def _probe(self, step: int) -> float:

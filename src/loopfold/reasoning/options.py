@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
+from loopfold.config.formats import Unit
 from loopfold.config.options import FileOptions, Scoring, TaskName, option
 from loopfold.config.overrides import ModelOptions
-from loopfold.config.problems import Unit
 from loopfold.config.records import Between, Count
 from loopfold.errors import flag, require
 from loopfold.reasoning.config import HEADS, RECIPE, WIDTH

@@ -1,5 +1,9 @@
-"""Where problems come from: a generator, or the rows of files."""
+"""Where problems come from: a generator, or the rows of files.
 
+What a run on files keeps of its split, so that `eval` can tell new problems from old.
+"""
+
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,13 +11,16 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy as np
+
+from loopfold.config.formats import Problems, Unit
 from loopfold.config.options import TaskName
-from loopfold.config.problems import Problems, Unit
-from loopfold.data.files.grid import Hints
-from loopfold.data.files.names import find_column
-from loopfold.data.files.rows import Row, RowFile
-from loopfold.data.files.sources import find_files
+from loopfold.data.sources import find_files
+from loopfold.data.tables.grid import Hints
+from loopfold.data.tables.names import find_column
+from loopfold.data.tables.rows import Row, RowFile
 from loopfold.errors import LoopfoldError, first_line, require, require_range, suggest
+from loopfold.files import atomic, write_text
 from loopfold.reasoning.symbols import (
     Problem,
     clean,
@@ -212,3 +219,20 @@ class FileSource:
         groups = by_length(self.valid, self.format.unit)
         lengths = list(groups)[:: -math.ceil(len(groups) / PLOTTED_LENGTHS)]
         return {length: groups[length][:PLOTTED] for length in reversed(lengths)}
+
+
+HELD_OUT, TRAINED = "held-out.jsonl", "trained.bin"  # the second has each prompt's digest
+_DIGEST = np.dtype("<i8")
+
+
+def write_split(folder: Path, trained: Sequence[Problem], held_out: Sequence[Problem]) -> None:
+    rows = ({"prompt": row.prompt, "completion": row.answer} for row in held_out)
+    write_text(folder / HELD_OUT, "".join(f"{json.dumps(row)}\n" for row in rows))
+    with atomic(folder / TRAINED) as partial:
+        np.array([digest(row.prompt) for row in trained], _DIGEST).tofile(partial)
+
+
+def were_trained_on(folder: Path, problems: Sequence[Problem]) -> list[bool]:
+    path = folder / TRAINED
+    trained = np.frombuffer(path.read_bytes() if path.exists() else b"", _DIGEST)
+    return np.isin([digest(problem.prompt) for problem in problems], trained).tolist()

@@ -13,14 +13,13 @@ from loopfold.config.overrides import from_layout
 from loopfold.config.records import override
 from loopfold.config.settings import set_in_model
 from loopfold.config.stage import StageConfig
-from loopfold.data.files.sources import find_files, fingerprint
+from loopfold.data.sources import find_files, fingerprint
 from loopfold.errors import require
 from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
 from loopfold.reasoning.model import Reasoner
 from loopfold.reasoning.objective import Answering
 from loopfold.reasoning.options import TrainReasoning
-from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems
-from loopfold.reasoning.split import write_split
+from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems, write_split
 from loopfold.reasoning.symbols import split
 from loopfold.reasoning.tasks import TASKS, BuiltIn
 from loopfold.training.distributed.group import world

@@ -2,9 +2,13 @@
 
 import base64
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
+from loopfold.data.tables.writing import opened_sheet
+from loopfold.files import atomic, make_folder
 from loopfold.report.charts import Chart
 
 Node = Element | str | None
@@ -87,3 +91,23 @@ def as_html(page: Element) -> str:
         source = f"data:image/svg+xml;base64,{base64.b64encode(node.chart.image()).decode()}"
         node[:] = tag("figcaption", node.caption), tag("img", src=source, alt=node.caption)
     return _UNSHOWABLE.sub("\ufffd", f"<!doctype html>\n{tostring(page, 'unicode', 'html')}\n")
+
+
+MAX_NAME = 100
+
+
+def write_figures(page: Element, folder: Path, file_format: str) -> list[Path]:
+    make_folder(folder)
+    paths, uses = [], Counter[str]()
+    for node in charts_in(page):
+        name = "-".join(re.findall("[a-z0-9]+", node.caption.lower().replace("'", "")))[:MAX_NAME]
+        uses[name] += 1
+        name += f"-{uses[name]}" if uses[name] > 1 else ""
+        paths.append(folder / f"{name}.{file_format}")
+        with atomic(paths[-1]) as partial:
+            partial.write_bytes(node.chart.image(file_format))
+        head, *rows = node.chart.rows
+        with opened_sheet(folder / f"{name}.csv") as sheet:
+            for row in (head, *rows):
+                sheet.write(row)
+    return paths

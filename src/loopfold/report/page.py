@@ -10,9 +10,7 @@ from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.report import charts
 from loopfold.report.base_names import shareable_command
-from loopfold.report.charts import Line
-from loopfold.report.curves import Points, curve, finite, over_seeds
-from loopfold.report.diagram import diagram
+from loopfold.report.charts import Line, Points, curve, finite, over_seeds
 from loopfold.report.html import Captioned, Node, document, note, table, tag
 from loopfold.report.standings import (
     budget_of,
@@ -23,7 +21,7 @@ from loopfold.report.standings import (
     standings,
     title_of,
 )
-from loopfold.report.text import format_number
+from loopfold.report.text import diagram, format_number
 
 MAX_EXPERT_CHARTS = 12
 _AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}

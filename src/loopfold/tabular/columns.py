@@ -10,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from loopfold.data.files import dates
-from loopfold.data.files.numbers import (
+from loopfold.data.tables import cells as dates
+from loopfold.data.tables.cells import (
     ALL_GAPS,
     UNKNOWN,
     StoredNumber,
@@ -22,9 +22,9 @@ from loopfold.data.files.numbers import (
     number,
     telling_mark,
 )
-from loopfold.data.files.records import as_cell
+from loopfold.data.tables.records import as_cell
 from loopfold.errors import LoopfoldError, require
-from loopfold.tabular.mechanisms import Array
+from loopfold.tabular.prior import Array
 
 Kind = Literal["numbers", "dates", "categories", "empty"]
 

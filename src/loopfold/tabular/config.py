@@ -73,7 +73,7 @@ class TableKind(ModelKind):
             "a table learner takes no vocab_size, encoder or prompt",
         )
 
-    def ends(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
+    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
         """The arithmetic that grows with the number of columns is not counted."""
         width, inner = config.width, config.column_width
         attention = cast(Neighbours, config.stages[0].attention)

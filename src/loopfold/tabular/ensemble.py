@@ -12,10 +12,10 @@ from scipy.special import log_expit, softmax
 from torch import Tensor
 
 from loopfold.tabular.config import NORMAL_QUANTILES
+from loopfold.tabular.features import with_statistics
 from loopfold.tabular.input_map import Scale, expand, moments
 from loopfold.tabular.learner import MOST_COLUMNS_SEEN, TableLearner
-from loopfold.tabular.mechanisms import Array
-from loopfold.tabular.target_statistics import with_statistics
+from loopfold.tabular.prior import Array
 
 EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
 NEW_ROWS_AT_ONCE = 4096

@@ -19,14 +19,14 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from loopfold.config.layout import MAX_LOOPS
 from loopfold.config.records import to_plain
 from loopfold.errors import LoopfoldError, require, require_range
-from loopfold.interop.opening import as_kind, open_model
+from loopfold.interop.load import as_kind, open_model
 from loopfold.models.folder import read_config, with_weights
 from loopfold.tabular.columns import Column, Dialect, frame_columns
 from loopfold.tabular.ensemble import Ensemble, in_own_order
 from loopfold.tabular.features import count_coded, encode, reading_of
 from loopfold.tabular.learner import TableLearner
-from loopfold.tabular.mechanisms import Array
 from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
+from loopfold.tabular.prior import Array
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from loopfold.config.options import ENCODING, OUT, QUIET, PluginOptions, argumen
 from loopfold.config.records import Between
 from loopfold.config.settings import SetOptions
 from loopfold.config.stage import LoopCount
+from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import require
-from loopfold.report.sheet import STANDARD_OUTPUT
 from loopfold.tabular.config import EXAMPLES, LAYOUT, RECIPE, WIDTH
 from loopfold.training.options import RunOptions
 

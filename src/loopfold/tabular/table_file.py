@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from loopfold.data.files.grid import Hints
-from loopfold.data.files.names import IDENTIFIER, find_column, given_column, no_column, plain
-from loopfold.data.files.rows import read_table
-from loopfold.data.files.unlabelled import unlabelled_marks
-from loopfold.data.files.workbook import has_sheet
+from loopfold.data.tables.cells import unlabelled_marks
+from loopfold.data.tables.grid import Hints
+from loopfold.data.tables.names import IDENTIFIER, find_column, given_column, no_column, plain
+from loopfold.data.tables.rows import read_table
+from loopfold.data.tables.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.columns import Column, Dialect
 from loopfold.tabular.features import Reading, encode

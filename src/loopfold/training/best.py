@@ -16,11 +16,11 @@ from loopfold.models.folder import (
     CONFIG,
     WEIGHTS,
     read_safetensors,
+    side_files,
     write_files,
     write_model,
     write_weights,
 )
-from loopfold.models.side_files import side_files
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import assign, whole
 from loopfold.training.objective import Objective

@@ -1,17 +1,21 @@
 """A step that is compiled, replayed as a CUDA graph, or both, and is checked before it is trusted.
 
 Checks, warm-ups and recordings are dry runs: whole steps whose update is skipped.
+
+Applies `torch.compile` from outside: to each block, and to the methods an objective names.
+
+A block is compiled once however often it is visited, and blocks of one shape share their code.
 """
 
 import gc
 import logging
 import time
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from loopfold.config.cost import cost
@@ -20,11 +24,61 @@ from loopfold.errors import LoopfoldError, first_line
 from loopfold.hardware import Hardware, is_out_of_memory
 from loopfold.kernels.gpu.graphs import Graph, side_stream
 from loopfold.kernels.gpu.support import uses_triton
-from loopfold.training.compiling import Compiled
+from loopfold.nn.attention.softmax import HeadedAttention
+from loopfold.nn.block import Block
+from loopfold.nn.positions import angles_of
+from loopfold.nn.sequence import BlockContext
 from loopfold.training.distributed.group import world
 from loopfold.training.objective import Objective
 
 log = logging.getLogger(__name__)
+
+
+MOST_GRAPHS = 64  # all kinds of block, at all strides, count as one function
+
+
+class Compiled:
+    def __init__(self, objective: Objective) -> None:
+        settings = torch._dynamo.config
+        settings.recompile_limit = max(settings.recompile_limit, MOST_GRAPHS)
+        # Never automatic: a recomputed visit must run the graph that its first run did.
+        self._dynamic = objective.shapes != "one"
+        # Only `forward` is replaced, so that FSDP's hooks stay outside.
+        self._methods: dict[tuple[nn.Module, str], Callable[..., Any]] = {
+            (block, "forward"): self._block(block)
+            for block in objective.modules()
+            if isinstance(block, Block)
+        }
+        for name in objective.compiled_methods:
+            self._methods[objective, name] = self._compile(getattr(objective, name))
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """For a step. Outside one the shapes vary, and each would be compiled anew."""
+        for (module, name), method in self._methods.items():
+            setattr(module, name, method)
+        try:
+            yield
+        finally:
+            for module, name in self._methods:
+                delattr(module, name)
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # With torch's own random numbers, dropout picks what it picks in the eager step.
+        return torch.compile(function, dynamic=self._dynamic, options={"fallback_random": True})
+
+    def _block(self, block: Block) -> Callable[..., Any]:
+        compiled = self._compile(block.forward)
+
+        def forward(x: Tensor, scope: BlockContext, context: Tensor | None = None) -> Any:
+            if isinstance(block.attention, HeadedAttention):
+                # Compiled code would work out the sines again for every row and head.
+                for frame in (scope.queries, scope.keys):
+                    angles_of(frame, block.attention.config, torch.float32)
+            return compiled(x, scope, context)
+
+        return forward
+
 
 CHECKED_STEPS = 3  # output projections start at zero, so the first tries few of the gradients
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.1  # rounding also changes some choices of experts
@@ -118,13 +172,13 @@ class FastPath:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # earlier steps count towards the budget
         began, name, is_checked = time.monotonic(), self.name, self.checked < CHECKED_STEPS
-        expected = self._apart(lambda: step(dry)) if is_checked else None
+        expected = self._with_forked_rng(lambda: step(dry)) if is_checked else None
         try:
             if self.replays and self._signature(dry) not in self.graphs:
                 self._record(step, dry)
             fault = None
             if expected is not None:
-                fault = _difference(self._apart(lambda: self._run(step, dry)), expected)
+                fault = _difference(self._with_forked_rng(lambda: self._run(step, dry)), expected)
         except Exception as error:  # a compiler can raise anything
             if is_out_of_memory(error):
                 raise
@@ -147,7 +201,7 @@ class FastPath:
             gc.collect()  # what is left of the eager step's autograd graph is tied to its stream
         torch.cuda.empty_cache()  # each stream, and the graphs, keep freed memory to themselves
         with side_stream(self.device):
-            self._apart(lambda: self._launch(step, static))  # compiles
+            self._with_forked_rng(lambda: self._launch(step, static))  # compiles
         torch.cuda.empty_cache()
         pool = next((graph.pool() for graph in self.graphs.values()), None)
         graph = Graph(lambda: self._launch(step, static), _tensors(static), pool)
@@ -155,7 +209,7 @@ class FastPath:
         if len(self.graphs) > MOST_RECORDINGS:
             del self.graphs[next(iter(self.graphs))]
 
-    def _apart(self, work: Callable[[], Tensor]) -> Tensor:
+    def _with_forked_rng(self, work: Callable[[], Tensor]) -> Tensor:
         """Leaves the random state as it was, so that every run of a step draws the same."""
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):

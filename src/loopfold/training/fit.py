@@ -16,10 +16,9 @@ from loopfold.training.job import Job
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.objective import Objective
 from loopfold.training.own_job import Fit, OwnJob
-from loopfold.training.probe import probe
-from loopfold.training.reporting import write_run_report
+from loopfold.training.reporting import probe, write_run_report
 from loopfold.training.run_folder import PROBE, REPORT, RunFolder, locked
-from loopfold.training.update import Updater
+from loopfold.training.step import Updater
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from loopfold.config.cost import cost
-from loopfold.config.footprint import Footprint
+from loopfold.config.cost import Footprint, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
 from loopfold.config.recipe import Budget, Recipe

@@ -1,15 +1,20 @@
-"""Where the entries of metrics.jsonl also go: TensorBoard, Weights & Biases or a callback."""
+"""Where the entries of metrics.jsonl also go: TensorBoard, Weights & Biases or a callback.
+
+How fast a run goes, measured from one log line to the next.
+"""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from loopfold.errors import LoopfoldError, first_line
 from loopfold.files import write_record, writing
+from loopfold.hardware import Hardware
 from loopfold.report.base_names import shareable_keys, without_folders
 from loopfold.training.distributed.group import world
 from loopfold.training.options import RunOptions
 from loopfold.training.run_folder import BOARD, RECORD, RunFolder
+from loopfold.training.step import StepResult
 
 Logger = Callable[[dict[str, float]], object]
 
@@ -86,3 +91,31 @@ def _wandb(run: RunFolder, project: str) -> Iterator[Logger]:
 
 def _shareable(entry: dict[str, float]) -> dict[str, float]:
     return {name: entry[key] for key, name in shareable_keys(entry).items()}
+
+
+class Speedometer:
+    def __init__(self, hardware: Hardware, unit: str) -> None:
+        self.hardware, self.unit = hardware, unit
+        self.pace = 0.0  # seconds a step
+        self.shown: list[str] = []  # for the progress bar
+        self._since = 0.0
+
+    def start(self, seconds: float) -> None:
+        """Also after validating and saving, which are no part of a step's speed."""
+        self._since = seconds
+
+    def lap(self, results: Sequence[StepResult], seconds: float) -> dict[str, float]:
+        """The figures of a log line, for the steps that the device has just finished."""
+        took, self._since = max(seconds - self._since, 1e-9), seconds
+        self.pace = took / len(results)
+        speed = round(sum(result.count for result in results) / took)
+        figures: dict[str, float] = {"tokens_per_second": speed}
+        self.shown = [f"{speed:,} {self.unit}/s"]
+        if peak := self.hardware.peak_flops:
+            share = 2 * sum(result.macs for result in results) / (took * peak * world().size)
+            figures["mfu"] = round(share, 4)
+            self.shown.append(f"{share:.0%} of peak")
+        if memory := self.hardware.peak_memory():
+            figures["peak_bytes"] = memory
+            self.shown.append(f"{memory / 1e9:.1f} GB")
+        return figures

@@ -15,12 +15,11 @@ from loopfold.progress import ReportProgress, clock
 from loopfold.training.best import BestModel
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import local
-from loopfold.training.loggers import loggers
+from loopfold.training.loggers import Speedometer, loggers
 from loopfold.training.options import RunOptions
 from loopfold.training.run_folder import RunFolder
 from loopfold.training.signals import deferred_signals
-from loopfold.training.speedometer import Speedometer
-from loopfold.training.update import PendingStep, Updater, read_results
+from loopfold.training.step import PendingStep, Updater, read_results
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +192,9 @@ class TrainingLoop:
     def _validate(self) -> None:
         at, objective, began = self.at, self.updater.objective, time.monotonic()
         with self.updater.hardware.autocast():
-            metrics = objective.consult(lambda: objective.held_out_scores(self.updater.micro_batch))
+            metrics = objective.with_full_params(
+                lambda: objective.held_out_scores(self.updater.micro_batch)
+            )
         self.validating += time.monotonic() - began
         value = metrics[objective.metric]
         if not math.isfinite(value):

@@ -1,17 +1,23 @@
-"""What the loop asks of a task."""
+"""What the loop asks of a task.
+
+The loss of a model whose every pass is scored.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.recipe import Recipe
-from loopfold.config.schedule import draw_loops
+from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.text.windows import mix, permute
+from loopfold.decoding.causal import evaluating
 from loopfold.errors import require
-from loopfold.nn.decoding.causal import evaluating
+from loopfold.nn.halting import Watching
 from loopfold.nn.trunk import Trunk, trunk_of
 
 T = TypeVar("T")
@@ -66,7 +72,7 @@ class Objective(nn.Module, ABC):
         turns = (divmod(number, count) for number in self.example_numbers(step, indices))
         return [permute(turn, count, mix(self.seed, epoch)) for epoch, turn in turns]
 
-    def consult(self, work: Callable[[], T]) -> T:
+    def with_full_params(self, work: Callable[[], T]) -> T:
         """Runs code that reads the model outside `forward`. FSDP replaces it, to gather weights."""
         return work()
 
@@ -82,7 +88,7 @@ class Objective(nn.Module, ABC):
     def adjust_gradients(self) -> None:
         """Called once a step, when they are complete. They may be sharded."""
 
-    def rate_shares(self) -> dict[Tensor, float]:
+    def lr_multipliers(self) -> dict[Tensor, float]:
         """The share of the learning rate, for the weights that do not get all of it."""
         return {}
 
@@ -122,3 +128,35 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def validate(self, micro_batch: int) -> dict[str, float]:
         """Scores held-out data. It is called in eval mode, without gradients."""
+
+
+def loss_of_passes(
+    model: Any,
+    embedded: Tensor,
+    mask: Tensor | None,
+    loops: Loops,
+    targets: Tensor,
+    places: Tensor | slice = slice(None),
+    to_read: Callable[[Tensor], Tensor] = lambda hidden: hidden,
+    document_start: Tensor | None = None,
+) -> Loss:
+    """The cross-entropy of each pass: their mean, or weighted by a gate's chance of stopping there.
+
+    `targets` are those of the `places` among all the batch's tokens, and `to_read` leads from the
+    trunk's output to the head's input. Any padding must come last, and a negative
+    target does not count.
+    """
+    trunk, last, count = model.trunk, len(model.config.stages) - 1, (targets >= 0).sum()
+    states: list[Tensor] = []
+    rule = Watching(states.append)
+    aux_loss = trunk(
+        embedded, mask, loops=loops, halting={last: rule}, document_start=document_start
+    ).aux_loss
+    logits = (model.head(to_read(trunk.norm(state)).flatten(0, 1)[places]) for state in states)
+    losses = torch.stack([F.cross_entropy(one, targets, reduction="none") for one in logits])
+    if trunk.stages[last].gate is None:
+        return Loss(losses.mean(0).sum(), count, aux_loss * count)
+    asked = torch.stack([state.flatten(0, 1)[places] for state in states])
+    expected, entropy = trunk.stages[last].gate.expected(asked, losses, targets >= 0)
+    reward = model.config.stages[last].loop.gate.entropy * entropy
+    return Loss(expected, count, aux_loss * count - reward)

@@ -19,6 +19,7 @@ from loopfold.config.settings import set_in_model
 from loopfold.data.text.mixture import Mixture, by_source
 from loopfold.errors import require_range
 from loopfold.models.folder import read_config
+from loopfold.training.corpus import Sources
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.job import Job
@@ -26,7 +27,6 @@ from loopfold.training.loop import Position
 from loopfold.training.objective import Objective
 from loopfold.training.options import TextRunOptions
 from loopfold.training.run_folder import RECORD, RunFolder
-from loopfold.training.sources import Sources
 
 
 class TextJob(Job):

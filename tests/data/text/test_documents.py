@@ -7,7 +7,7 @@ import pytest
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.data.files.sources import find_files
+from loopfold.data.sources import find_files
 from loopfold.data.text.documents import PIECE, read_pieces
 from tests.support import prose
 

@@ -5,10 +5,10 @@ import pytest
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.data.files import sources
+from loopfold.data import sources
 from loopfold.data.text.store import open_store
 from loopfold.language.options import TrainLM
-from loopfold.training.sources import Sources
+from loopfold.training.corpus import Sources
 from tests.language.chats import learnt_texts, turns
 from tests.support import write_jsonl
 

@@ -17,14 +17,13 @@ from sklearn.metrics import ndcg_score
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, Recipe
 from loopfold.cli.main import main
+from loopfold.encoders.int8_graph import Session
 from loopfold.encoders.pair_tokenizer import Piece
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import plans_for
-from loopfold.encoders.session import Session
 from loopfold.encoders.shrink import distillation
-from loopfold.encoders.shrink.peer import transformers_peer
+from loopfold.encoders.shrink.runtime import Stopwatch, transformers_peer
 from loopfold.encoders.shrink.search import Search
-from loopfold.encoders.shrink.timing import Stopwatch
 from loopfold.encoders.tasks.task import Example
 from tests.support import contents, prose, python, randomised, write_csv, write_jsonl
 

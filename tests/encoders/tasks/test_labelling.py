@@ -3,7 +3,7 @@
 import pytest
 
 from loopfold import Head, LoopfoldError
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.tasks.examples import labelled_task
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from tests.support import write_csv, write_jsonl

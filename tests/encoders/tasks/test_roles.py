@@ -1,8 +1,8 @@
 import pytest
 
 from loopfold import Head, LoopfoldError
-from loopfold.data.files.rows import RowFile
-from loopfold.encoders.tasks.cells import Labels, label_names, structured
+from loopfold.data.tables.rows import RowFile
+from loopfold.encoders.tasks.labelling import Labels, label_names, structured
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from tests.support import reviews, write_csv
 

@@ -6,14 +6,14 @@ from torch.testing import assert_close
 
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
 from loopfold.data.batching import Limits, by_length
-from loopfold.data.files.rows import RowFile
+from loopfold.data.tables.rows import RowFile
 from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.encoders.pair_tokenizer import PairTokenizer
-from loopfold.encoders.tasks import packing
+from loopfold.encoders.tasks import objective as packing
 from loopfold.encoders.tasks.examples import labelled_task, pieces_of
+from loopfold.encoders.tasks.inference import Scorer, batches, outputs, run_examples
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.running import Scorer, batches, outputs, run_examples
 from loopfold.encoders.tasks.tagging import entities
 from tests.support import gradients, randomised, write_jsonl
 

@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 
 import loopfold
 from loopfold import LoopfoldError, errors
-from loopfold.language.zero_shot.harness_tasks import load_tasks, score_tasks
+from loopfold.language.zero_shot.harness import load_tasks, score_tasks
 from loopfold.language.zero_shot.local import TASKS, read_task
 from tests.support import prose, write_jsonl
 

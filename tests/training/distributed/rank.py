@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import loopfold
 from loopfold.nn.layers import InitScales
-from loopfold.training import update
+from loopfold.training import step as update
 from loopfold.training.distributed import checkpoint
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import whole

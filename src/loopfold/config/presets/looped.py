@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from loopfold.config.attention import Attention
 from loopfold.config.feed_forward import MLP
+from loopfold.config.formats import Prompt
 from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
-from loopfold.config.prompt import Prompt
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.stage import Loop, Norm, StageConfig
 

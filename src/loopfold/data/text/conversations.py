@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from loopfold.chat_template import Message
-from loopfold.data.files.names import find_column
-from loopfold.data.files.records import as_text
+from loopfold.data.tables.names import find_column
+from loopfold.data.tables.records import as_text
 from loopfold.errors import require, suggest
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

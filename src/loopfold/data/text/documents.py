@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from loopfold.data.files.names import find_column
-from loopfold.data.files.records import (
+from loopfold.data.sources import is_parquet, open_text
+from loopfold.data.tables.names import find_column
+from loopfold.data.tables.records import (
     JSON_NAME,
     MAX_RECORD,
     Records,
@@ -16,7 +17,6 @@ from loopfold.data.files.records import (
     json_records,
     parquet_records,
 )
-from loopfold.data.files.sources import is_parquet, open_text
 from loopfold.data.text.conversations import (
     TURNS,
     Conversation,

@@ -1,18 +1,27 @@
-"""Several token stores as one corpus, each with its share of the rows."""
+"""Several token stores as one corpus, each with its share of the rows.
+
+How much of some text a mixture's stores hold already.
+"""
 
 import math
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from loopfold.data.text.answers import AnswerMarks
 from loopfold.data.text.hold_out import Documents, without_held_out
 from loopfold.data.text.store import Split, Store
+from loopfold.data.text.tokenising import dtype_for, write_tokens
 from loopfold.data.text.windows import Windows
 from loopfold.errors import require
+from loopfold.files import writing
 
 W = TypeVar("W", bound=Windows)
 
@@ -102,3 +111,21 @@ def by_source(scores: dict[str, float], metric: str) -> dict[str, object]:
     prefix = f"{metric}/"
     own = {key.removeprefix(prefix): v for key, v in scores.items() if key.startswith(prefix)}
     return {f"{metric}_by_source": own} if own else {}
+
+
+def copied_share(
+    mixture: Mixture, files: Sequence[Path], field: str | None, encoding: str | None
+) -> float:
+    """Returns the share of the files' tokens that are in documents which a store has too."""
+    tokenizer, marks = mixture.tokenizer, AnswerMarks()
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "tokens")).open("wb") as file:
+            write_tokens(file, tokenizer, files, field, lambda *_: None, encoding, marks)
+        answers = marks.answers()
+        chats = answers.conversations if answers else None
+        given = Documents(np.memmap(path, dtype_for(tokenizer), "r"), tokenizer.end, chats)
+        sizes = np.diff(given.edges)
+        found = [documents_of(store).copies(range(len(sizes)), given) for store in mixture.stores]
+        del given  # Windows cannot remove a file that is mapped
+    copied = {number for copies in found for number, places in copies.items() if places}
+    return float(sizes[list(copied)].sum() / sizes.sum())

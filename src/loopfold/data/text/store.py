@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from loopfold.chat_template import write_template
-from loopfold.data.files.sources import private_mode, sampled_hash
+from loopfold.data.sources import private_mode, sampled_hash
 from loopfold.data.text.answers import AnswerMarks, Answers
 from loopfold.data.text.hold_out import CHUNK, Division, Documents, Spans, divide
 from loopfold.data.text.rendering import template_for

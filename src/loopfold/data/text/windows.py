@@ -1,15 +1,25 @@
-"""Windows of tokens from a split: shuffled for training, in order for scoring."""
+"""Windows of tokens from a split: shuffled for training, in order for scoring.
+
+A language model's windows, which say what is learnt and where a document begins.
+
+A cell of a window is a token's id, plus any of the marks below. It is written as ~cell if the token
+is not to be learnt. The functions at the end read them.
+"""
 
 import hashlib
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from loopfold.config.model import ModelConfig
 from loopfold.data.text.store import Split
+from loopfold.errors import require
 
 
 def mix(*numbers: int) -> int:
@@ -72,3 +82,138 @@ def permute(index: int, size: int, key: int) -> int:
         index = left << bits | right
         if index < size:
             return index
+
+
+OPENS = 1 << 32  # no token from here on reads an earlier one
+READS_START = 1 << 33  # as an input, it is replaced by the model's start token
+
+
+def windows_to_learn(split: Split, context: int, config: ModelConfig) -> "TextWindows":
+    return (AnswerWindows if split.answers else TextWindows)(split, context, config)
+
+
+def has_window(split: Split, context: int) -> bool:
+    """Whether the split is plain text, or has a conversation that fits."""
+    if split.answers is None:
+        return True
+    rows = np.concatenate([split.answers.within(*span) for span in split.spans])
+    return not len(rows) or bool((rows[:, 2] - rows[:, 0]).min() <= context + 1)
+
+
+def alignment(config: ModelConfig) -> int | None:
+    """In a row, a document that begins at a multiple of this is read just as it would be alone.
+
+    Returns None if the model cannot keep documents apart.
+    """
+    can = all(s.parts[0].stops_at_documents and not s.loop.positions for s in config.stages)
+    return math.lcm(*(shape.stride for shape in config.shapes)) if can else None
+
+
+class TextWindows(Windows):
+    """If the model has a start token, every window and every document begins with that."""
+
+    left_out = 0
+
+    def __init__(self, split: Split, context: int, config: ModelConfig) -> None:
+        super().__init__(split, context)
+        self.start, self.alignment = config.start_token, alignment(config)
+        self.has_edges = self.start is not None and self.alignment == 1
+
+    def _read(self, places: Sequence[tuple[int, int]]) -> Tensor:
+        return torch.from_numpy(self._started(super()._read(places).numpy()))
+
+    def _started(self, ids: np.ndarray) -> np.ndarray:
+        """Marks cells of plain text, [..., tokens]."""
+        if self.start is None:
+            return ids
+        is_own = (ids == self.start) & (ids != self.split.end)  # as a file of ids may have them
+        opens = ids == self.split.end
+        opens[..., :-1] &= ~is_own[..., 1:]
+        opens |= is_own
+        opens[..., 0] = True
+        cells = ids + opens * (READS_START + OPENS * (self.alignment == 1))
+        return np.where(is_own, ~cells, cells)
+
+
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    is_conversation: bool
+
+
+class AnswerWindows(TextWindows):
+    """Each holds as many whole conversations as fit, and none of them reads another.
+
+    One that is longer than a window is counted in `left_out`.
+    """
+
+    def __init__(self, split: Split, context: int, config: ModelConfig) -> None:
+        super().__init__(split, context, config)
+        assert split.answers
+        self.answers, self.left_out, self.has_edges = split.answers, 0, self.alignment is not None
+        self._rows: list[list[tuple[int, _Piece]]] = []  # each piece with its place in the row
+        used = 0
+        for piece in (piece for span in split.spans for piece in self._pieces(*span)):
+            at = -(-used // self.alignment) * self.alignment if self.alignment else self.context
+            if not self._rows or at + piece.stop - piece.start > self.context + 1:
+                self._rows.append([])
+                at = 0
+            self._rows[-1].append((at, piece))
+            used = at + piece.stop - piece.start
+        require(
+            self._rows,
+            f"no conversation fits in {context:,} tokens, and the longest has "
+            f"{split.answers.longest + 1:,}; give a larger --context, or shorter conversations",
+        )
+
+    def _pieces(self, start: int, stop: int) -> Iterator[_Piece]:
+        """Plain text between conversations goes on from one window to the next."""
+        for first, end, needed in [*self.answers.within(start, stop).tolist(), (stop, stop, stop)]:
+            for at in range(start, first - 1, self.context):
+                yield _Piece(at, min(first, at + self.context + 1), False)
+            if needed - first > self.context + 1:
+                self.left_out += 1
+            elif needed - first > 1:
+                yield _Piece(first, needed, True)
+            start = end - 1  # the end token, which is read before any text
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def shuffled(self, seed: int, rows: range) -> Tensor:
+        turns = (divmod(row, len(self)) for row in rows)
+        return self._numbered([permute(turn, len(self), mix(seed, epoch)) for epoch, turn in turns])
+
+    def _numbered(self, numbers: Sequence[int]) -> Tensor:
+        batch = np.full((len(numbers), self.context + 1), ~self.split.end, dtype=np.int64)
+        for row, number in zip(batch, numbers, strict=True):
+            for at, (start, stop, is_conversation) in self._rows[number]:
+                ids = self.split.tokens[start:stop].astype(np.int64)
+                if is_conversation:
+                    cells = np.where(self.answers.learnt(start, stop), ids, ~ids)
+                else:
+                    cells = self._started(ids)
+                cells[0] = ~(max(cells[0], ~cells[0]) | OPENS)
+                row[at : at + len(cells)] = cells
+        return torch.from_numpy(batch)
+
+
+def inputs_of(windows: Tensor, start: int | None = None) -> Tensor:
+    """Returns the ids that a model reads, which are all but the last."""
+    cells = _cells(windows[..., :-1])
+    ids = cells % OPENS
+    return ids if start is None else ids.masked_fill(cells >= READS_START, start)
+
+
+def targets_of(windows: Tensor, ignored: int) -> Tensor:
+    """Returns the ids that a model predicts, with `ignored` for those that it does not learn."""
+    return (windows[..., 1:] % OPENS).masked_fill(windows[..., 1:] < 0, ignored)
+
+
+def openings_of(windows: Tensor) -> Tensor:
+    """Returns, for each input, whether it reads no earlier one."""
+    return _cells(windows[..., :-1]) & OPENS > 0
+
+
+def _cells(windows: Tensor) -> Tensor:
+    return windows.where(windows >= 0, ~windows)

@@ -13,8 +13,8 @@ from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
 from loopfold.config.sizing import DEFAULT_MINUTES
-from loopfold.data.files.rows import Row
-from loopfold.data.files.sources import fingerprint
+from loopfold.data.sources import fingerprint
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.finetune import tuning_recipe
 from loopfold.encoders.opening import pair_tokenizer_of
 from loopfold.encoders.options import Shrink
@@ -27,19 +27,17 @@ from loopfold.encoders.refit import (
 from loopfold.encoders.relayout import DROPPED, all_plans, own_plan, plans_for
 from loopfold.encoders.shrink.agreement import Agreement
 from loopfold.encoders.shrink.distillation import Distillation, whole_loss
-from loopfold.encoders.shrink.judge import Judge
-from loopfold.encoders.shrink.neighbours import NeighbourJudge
+from loopfold.encoders.shrink.judge import Judge, NeighbourJudge
 from loopfold.encoders.shrink.report import PLOT, gains, plot, summary
-from loopfold.encoders.shrink.runtime import Runtime
+from loopfold.encoders.shrink.runtime import Runtime, Stopwatch
 from loopfold.encoders.shrink.search import Candidate, Search
 from loopfold.encoders.shrink.texts import split_texts
-from loopfold.encoders.shrink.timing import Stopwatch
 from loopfold.encoders.tasks.examples import ROWS_AT_ONCE
-from loopfold.encoders.tasks.running import check_rows, served
+from loopfold.encoders.tasks.inference import check_rows, served
 from loopfold.encoders.tasks.task import Task
 from loopfold.errors import require, require_extra
-from loopfold.interop.onnx import MODULES
-from loopfold.interop.opening import as_kind, open_model
+from loopfold.interop.export.onnx import MODULES
+from loopfold.interop.load import as_kind, open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import WEIGHTS, digest, read_model, write_model
 from loopfold.progress import progress

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.schedule import Visit, schedule
-from loopfold.data.files.rows import Row
+from loopfold.data.tables.rows import Row
 from loopfold.data.text.windows import mix, permute
 from loopfold.encoders.shrink.agreement import Agreement, ratio
-from loopfold.encoders.tasks.running import PieceOutput, read_examples
+from loopfold.encoders.tasks.inference import PieceOutput, read_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.encoder import Encoder
 from loopfold.training.objective import Loss, Objective

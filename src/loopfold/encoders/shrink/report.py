@@ -7,9 +7,8 @@ from loopfold.config.options import Result
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import Strides, own_plan
-from loopfold.encoders.shrink.ranking import CUTOFF
-from loopfold.encoders.shrink.runtime import Runtime, Served, run_of
-from loopfold.encoders.shrink.timing import Stopwatch
+from loopfold.encoders.shrink.agreement import CUTOFF
+from loopfold.encoders.shrink.runtime import Runtime, Served, Stopwatch, run_of
 from loopfold.report.plots import save_frontier
 
 PLOT = "shrink.png"

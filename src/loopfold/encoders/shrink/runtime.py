@@ -1,25 +1,151 @@
-"""How a model will be served: as it is, or as an int8 graph in ONNX Runtime."""
+"""How a model will be served: as it is, or as an int8 graph in ONNX Runtime.
+
+The transformers model that is the baseline for an encoder's speed.
+
+Times encoders on the batches that a user's texts would make.
+"""
 
 import copy
 import logging
+import statistics
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from loopfold.encoders.session import GRAPH, Session, mark_source
-from loopfold.encoders.shrink.peer import Peer, transformers_peer
-from loopfold.encoders.shrink.timing import Forward, Stopwatch
-from loopfold.encoders.tasks.running import outputs
+from loopfold.config.model import ModelConfig
+from loopfold.encoders.int8_graph import GRAPH, Session, mark_source
+from loopfold.encoders.tasks.examples import pieces_of
+from loopfold.encoders.tasks.inference import Inputs, batches, outputs
+from loopfold.encoders.tasks.task import Example
 from loopfold.errors import first_line
-from loopfold.interop.int8 import write_int8
-from loopfold.interop.onnx import MODULES
+from loopfold.files import read_json
+from loopfold.interop.export.onnx import MODULES, write_int8
 from loopfold.models.encoder import Encoder
+from loopfold.models.folder import CONFIG
 
 log = logging.getLogger(__name__)
+
+
+Forward = Callable[[Tensor, Tensor | None, Tensor | None], object]  # of ids, mask and types
+K = TypeVar("K")
+
+MAX_TURNS, MAX_BATCHES = 96, 24
+
+
+class Stopwatch:
+    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+        pieces = pieces_of(examples)
+        self.batches = [inputs for _, inputs in batches(pieces, device, training=False)]
+        self.lengths, self.device = [len(piece.ids) for piece in pieces], device
+
+    @torch.no_grad()
+    def race(self, runs: Mapping[K, Forward], seconds: float) -> dict[K, float]:
+        """Seconds per token. The runs take turns on each batch, so that drift affects all alike.
+
+        Batches are sampled in proportion to their tokens, for `seconds` or at most MAX_TURNS turns.
+        """
+        deadline = time.monotonic() + seconds
+        sizes = torch.tensor([batch[0].numel() for batch in self.batches])
+        ends = sizes.cumsum(0) / sizes.sum()
+        for run in runs.values():  # warm-up
+            run(self.batches[0][0][:1, :16], None, None)
+        times: dict[int, dict[K, list[float]]] = {}
+        for turn in range(MAX_TURNS):
+            place = (0.5 + turn % MAX_BATCHES * 0.618034) % 1  # golden-ratio steps spread evenly
+            number = int(torch.searchsorted(ends, place))
+            for name, run in runs.items():
+                own = times.setdefault(number, {}).setdefault(name, [])
+                own.append(self._time(run, self.batches[number]) / int(sizes[number]))
+            if turn and time.monotonic() > deadline:
+                break
+        turns = sum(len(own[name]) for own in times.values())
+        return {
+            name: sum(statistics.median(own[name]) * len(own[name]) for own in times.values())
+            / turns
+            for name in runs
+        }
+
+    def _time(self, run: Forward, batch: Inputs) -> float:
+        began = time.perf_counter()
+        run(*batch)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter() - began
+
+
+class Peer(NamedTuple):
+    name: str
+    run: Forward
+
+
+def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -> Peer | None:
+    """The checkpoint itself, or for a BERT that we saved, a BERT of its sizes. Else None."""
+    ours = source.is_dir() and "format_version" in read_json(source / CONFIG)
+    if not find_spec("transformers") or (ours and not _is_bert(config)):
+        return None
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model = _bert_like(config) if ours else _checkpoint(source, config)
+    except Exception as error:  # transformers raises many kinds
+        log.warning(
+            "transformers cannot load %s (%s), so it is no baseline.", source, first_line(error)
+        )
+        return None
+    model.to(device).eval()
+    shortest = 2 * max(shape.stride for shape in config.shapes) + 1  # its Funnel fails below that
+
+    def run(ids: Tensor, mask: Tensor | None, types: Tensor | None) -> object:
+        if config.has_relative_attention and ids.shape[1] < shortest:
+            ids, mask = F.pad(ids, (0, shortest - ids.shape[1])), None
+        return model(input_ids=ids, attention_mask=mask)
+
+    name = f"transformers' {type(model).__name__}"
+    return Peer(f"{name} of the same sizes" if ours else name, run)
+
+
+def _checkpoint(source: Path, config: ModelConfig) -> Any:
+    import transformers
+
+    theirs = transformers.AutoConfig.from_pretrained(source.as_posix())
+    cls = getattr(transformers, (theirs.architectures or [""])[0], transformers.AutoModel)
+    head = config.encoder and config.encoder.head
+    if head and (head.pretrains or head.task == "choose"):  # these heads are not part of our timing
+        cls = transformers.AutoModel
+    return cls.from_pretrained(source.as_posix(), dtype=torch.float32)
+
+
+def _is_bert(config: ModelConfig) -> bool:
+    stage: Any = config.stages[0]
+    dense = stage.attention.kind == "dense" and stage.feed_forward.kind == "mlp"
+    flat = len(config.shapes) == 1 and config.shapes[0].stride == 1
+    return dense and flat and config.init == "bert" and config.learned_positions
+
+
+def _bert_like(config: ModelConfig) -> Any:
+    import transformers
+
+    stage: Any = config.stages[0]
+    sizes: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "num_hidden_layers": config.shapes[0].blocks * config.shapes[0].loops,
+        "num_attention_heads": stage.attention.heads,
+        "intermediate_size": stage.feed_forward.hidden,
+        "max_position_embeddings": config.context,
+    }
+    return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
+
 
 Served = Encoder | Session
 

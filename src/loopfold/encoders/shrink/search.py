@@ -12,9 +12,8 @@ from torch import Tensor
 from loopfold.encoders.refit import relaid
 from loopfold.encoders.relayout import DROPPED, Strides, own_plan, units
 from loopfold.encoders.shrink.agreement import Agreement, ratio
-from loopfold.encoders.shrink.runtime import Runtime, Served, run_of
-from loopfold.encoders.shrink.timing import Forward, Stopwatch
-from loopfold.encoders.tasks.running import run_examples
+from loopfold.encoders.shrink.runtime import Forward, Runtime, Served, Stopwatch, run_of
+from loopfold.encoders.tasks.inference import run_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.encoder import Encoder
 from loopfold.progress import ReportProgress

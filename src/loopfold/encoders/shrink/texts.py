@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopfold.config.encoder import Head
-from loopfold.data.files.rows import Row
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.opening import open_rows, overrides_of
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.pair_tokenizer import PairTokenizer
-from loopfold.encoders.shrink.ranking import Ranking, groups
+from loopfold.encoders.shrink.agreement import Ranking, groups
 from loopfold.encoders.tasks.copies import unseen
 from loopfold.encoders.tasks.examples import any_task, labelled_task
 from loopfold.encoders.tasks.roles import Columns, find_columns, has_labels

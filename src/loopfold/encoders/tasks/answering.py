@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopfold.data.files.rows import Row
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import window_starts
-from loopfold.encoders.tasks.cells import structured, tidy, whole_number
+from loopfold.encoders.tasks.labelling import structured, tidy, whole_number
 from loopfold.encoders.tasks.task import (
     Answer,
     Arrays,

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from loopfold.data.files.rows import Row
-from loopfold.encoders.tasks.cells import label_key, structured, tidy, whole_number
+from loopfold.data.tables.rows import Row
+from loopfold.encoders.tasks.labelling import label_key, structured, tidy, whole_number
 from loopfold.encoders.tasks.task import (
     Answer,
     Arrays,

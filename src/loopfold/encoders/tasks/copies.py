@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from unicodedata import normalize
 
-from loopfold.data.files.rows import Row
-from loopfold.encoders.tasks.cells import structured
+from loopfold.data.tables.rows import Row
+from loopfold.encoders.tasks.labelling import structured
 from loopfold.encoders.tasks.roles import Columns
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from loopfold.config.encoder import Head
-from loopfold.data.files.rows import Row
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
 from loopfold.encoders.tasks.answering import AnswerQuestions
 from loopfold.encoders.tasks.choosing import Choose

@@ -8,12 +8,12 @@ from statistics import mean
 from typing import Literal, NamedTuple
 
 from loopfold.config.encoder import Head, TaskKind
-from loopfold.data.files import names
-from loopfold.data.files.numbers import looks_numeric
-from loopfold.data.files.rows import RowFile
-from loopfold.data.files.tags import is_entity_tag, marks_entities
+from loopfold.data.tables import names
+from loopfold.data.tables.cells import looks_numeric
+from loopfold.data.tables.conll import is_entity_tag, marks_entities
+from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.tasks import labelling
-from loopfold.encoders.tasks.cells import Labels, label_key, structured, whole_number
+from loopfold.encoders.tasks.labelling import Labels, label_key, structured, whole_number
 from loopfold.errors import LoopfoldError, require
 
 SAMPLED_ROWS = 2000  # spread over the file, which may be sorted by its label

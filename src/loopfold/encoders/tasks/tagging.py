@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopfold.data.files.names import WORDS, plain
-from loopfold.data.files.rows import Row
-from loopfold.data.files.tags import entities, marks_entities, require_known_scheme
+from loopfold.data.tables.conll import entities, marks_entities, require_known_scheme
+from loopfold.data.tables.names import WORDS, plain
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import window_starts
-from loopfold.encoders.tasks.cells import label_names, structured, tidy
+from loopfold.encoders.tasks.labelling import label_names, structured, tidy
 from loopfold.encoders.tasks.task import (
     Answer,
     Arrays,

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopfold.config.encoder import Head
-from loopfold.data.files.numbers import stripped
-from loopfold.data.files.rows import Row
+from loopfold.data.tables.cells import stripped
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
-from loopfold.encoders.tasks.cells import Labels, structured, tidy
+from loopfold.encoders.tasks.labelling import Labels, structured, tidy
 from loopfold.encoders.tasks.roles import Columns
 from loopfold.errors import LoopfoldError, require
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from loopfold.data.files.numbers import (
+from loopfold.data.tables.cells import (
     GAPS,
     decimal_mark,
     is_doubtful,
@@ -22,8 +22,8 @@ from loopfold.data.files.numbers import (
     number,
     telling_mark,
 )
-from loopfold.data.files.rows import Row
-from loopfold.encoders.tasks.cells import label_key, label_names, structured
+from loopfold.data.tables.rows import Row
+from loopfold.encoders.tasks.labelling import label_key, label_names, structured
 from loopfold.encoders.tasks.task import (
     Answer,
     Arrays,

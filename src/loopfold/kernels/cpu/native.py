@@ -17,8 +17,8 @@ from torch import Tensor
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu import structs
 from loopfold.kernels.cpu.structs import address
-from loopfold.kernels.derivatives import gradients_of, is_transformed, needs_definition
 from loopfold.kernels.key_ranges import KeyRanges
+from loopfold.kernels.operators import gradients_of, is_transformed, needs_definition
 from loopfold.kernels.portable import Gradients, Operands
 from loopfold.kernels.self_check import agree, experts_agree
 

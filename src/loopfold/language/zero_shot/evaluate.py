@@ -22,8 +22,7 @@ def evaluate_on_tasks(model: LanguageModel, options: LanguageScoring) -> Result:
     )
     folder = options.data[0] if options.data else None
     require_extra("lm-eval", "--tasks", "lm_eval")
-    from loopfold.language.zero_shot.harness_model import HarnessLM
-    from loopfold.language.zero_shot.harness_tasks import load_tasks, score_tasks
+    from loopfold.language.zero_shot.harness import HarnessLM, load_tasks, score_tasks
 
     adapter = HarnessLM(model, options.loops, options.threshold, options.quiet)
     results = {}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from loopfold.data.files.rows import RowFile
-from loopfold.data.files.sources import open_text
+from loopfold.data.sources import open_text
+from loopfold.data.tables.rows import RowFile
 from loopfold.errors import LoopfoldError, require
 
 Item = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from loopfold.config.footprint import stage_sharding
+from loopfold.config.cost import stage_sharding
 from loopfold.hardware import Hardware
 from loopfold.nn.block import Block
 from loopfold.nn.trunk import Trunk
@@ -39,7 +39,7 @@ class SingleProcess:
         """Around its forward pass through `root`, and its backward pass."""
         return nullcontext()
 
-    def consult(self, work: Callable[[], T]) -> T:
+    def with_full_params(self, work: Callable[[], T]) -> T:
         """Runs the model outside a step. Every rank gets the result of rank 0."""
         with torch.no_grad():
             return world().broadcast(self._with_weights(work))
@@ -136,5 +136,5 @@ def parallel(objective: Objective, hardware: Hardware) -> SingleProcess:
         wrapper: SingleProcess = _Sharded(objective, hardware.device)
     else:
         wrapper = _Replicated(objective) if world().is_distributed else SingleProcess(objective)
-    objective.consult = wrapper.consult  # type: ignore[method-assign]
+    objective.with_full_params = wrapper.with_full_params  # type: ignore[method-assign]
     return wrapper

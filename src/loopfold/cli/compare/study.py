@@ -1,0 +1,346 @@
+"""One study: several layouts, tuned and trained on equal terms at one budget."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from loopfold.cli.compare import ranking
+from loopfold.cli.compare.entries import (
+    UNITS,
+    Entry,
+    Goal,
+    entries_of,
+    experts_of,
+    matched,
+    size_of,
+)
+from loopfold.cli.compare.workers import RunRequest, run_all
+from loopfold.cli.options import OBJECTIVES, STUDY_STEPS, Compare
+from loopfold.config.cost import cost
+from loopfold.config.model import ModelConfig
+from loopfold.config.options import Result
+from loopfold.config.overrides import DEFAULT_VOCABULARY
+from loopfold.config.recipe import Budget
+from loopfold.config.records import to_plain
+from loopfold.data.sources import find_files, fingerprint
+from loopfold.data.text.documents import read_pieces
+from loopfold.data.text.mixture import Mixture, copied_share
+from loopfold.data.text.token_files import is_token_file
+from loopfold.errors import require
+from loopfold.files import read_record, write_record
+from loopfold.icl.openml import find_tables
+from loopfold.progress import clock
+from loopfold.report.standings import summary
+from loopfold.report.text import format_number
+from loopfold.training.command_line import command_line
+from loopfold.training.corpus import Sources
+from loopfold.training.job import Job, hardware_of
+from loopfold.training.reporting import write_study_report
+from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
+from loopfold.training.text_job import TextJob
+
+log = logging.getLogger(__name__)
+
+MAX_COPIED_SHARE = 0.01  # of --test; any large corpus repeats a few short documents
+
+
+MORE_TRIALS = 5  # beyond --tune, while the best rate is the lowest or the highest tried
+
+
+class Study:
+    def __init__(self, options: Compare, home: Path | None = None) -> None:
+        """Refuses what it can before anything is written. Tokens go to `home`, if that is given."""
+        self.home = home or options.out
+        self.options, command = options, OBJECTIVES[options.objective]
+        self.job_class, self.options_class = command.job_class(), command.options_class()
+        self.metric = self.job_class.metrics[0]
+        self.budget = options.budget(
+            None if options.matched == "time" else Budget(steps=STUDY_STEPS)
+        )
+        hardware = hardware_of(options, self.job_class.prefers_float32)
+        require(
+            options.workers == 1 or hardware.device.type == "cpu" or not self.budget.minutes,
+            f"workers would take time from each other on {hardware.device}; give --steps, or one",
+        )
+        self.threads = max(1, torch.get_num_threads() // options.workers)
+        self.entries = entries_of(options, self.options_class)
+        runs = len(self.entries) * options.seeds
+        require(
+            options.workers <= torch.get_num_threads()
+            or not self.budget.minutes
+            or runs == options.workers,
+            f"with more workers than threads, the last runs would have more of the machine; give "
+            f"--workers {runs}, or at most {torch.get_num_threads()}",
+        )
+        self.mixture: Mixture | None = None
+        self.first_rates: dict[str, float] = {}  # by layout: where its tuning starts
+        self.record: dict[str, Any] = {"entries": {}}
+        self.jobs: dict[str, Job] = {}
+        configs = (entry.keywords["config"] for entry in self.entries if "config" in entry.keywords)
+        self.given: ModelConfig | None = next(configs, None)  # layouts take its sizes
+        if self.given:
+            self.entries = [
+                entry
+                if entry.has_own_width or "context" in entry.keywords
+                else entry.given(context=self.given.context)
+                for entry in self.entries
+            ]
+        self.sources = self._sources() if issubclass(self.job_class, TextJob) else None
+        for entry in self.entries:
+            with entry.named():
+                self._job(entry).refuse_idle_settings()
+        self.test = self._test_files()
+        data = (
+            self.sources.source
+            if self.sources
+            else {"data": fingerprint(find_tables(options.data))}
+        )
+        self.settings = data | {
+            "test": fingerprint(self.test) if self.test else None,
+            **{name: getattr(options, name) for name in ("objective", "tune", "tune_share")},
+            "match": options.matched,
+            **to_plain(self.budget),
+            "device": hardware.device.type,
+            "precision": str(hardware.dtype).removeprefix("torch."),
+            "workers": options.workers if self.budget.minutes else None,  # these set the speed
+            "threads": self.threads if self.budget.minutes else None,
+        }
+        self.record = self._read()
+
+    def run(self) -> Result:
+        options = self.options
+        with locked(options.out):
+            self.record = self._read()  # again, now that no one else can change it
+            if self.sources:
+                self._tokenise(self.sources)
+            self._size()
+            self._register()
+            self._announce()
+            while due := list(filter(self._needs_trial, self._tuned())):
+                self._run_all([self._trial(entry, self._next_rate(entry)) for entry in due])
+            # Seed by seed, so that a machine whose speed drifts treats all layouts alike.
+            self._run_all([self._final(e, seed) for seed in self._seeds() for e in self.entries])
+            self._write()
+            write_study_report(options.out, self.record)
+        result = {"out": str(options.out), "report": str(options.out / REPORT)}
+        result |= self.record["result"]
+        return result | {"summary": summary(result)}
+
+    def _sources(self) -> Sources:
+        vocabulary = (self.given and self.given.vocab_size) or DEFAULT_VOCABULARY
+        return Sources(replace(self.options, out=self.home), vocabulary)
+
+    def _test_files(self) -> list[Path]:
+        files = find_files(self.options.test, skip=[self.home])
+        seen = {path.resolve() for path in (self.sources.files if self.sources else ())}
+        for path in files:
+            require(
+                path.resolve() not in seen,
+                f"{path} is in --test, so keep it out of --data and --valid",
+            )
+        # A bad file is refused now, and not after a run.
+        texts = [path for path in files if not is_token_file(path, self.options.field)]
+        deque(read_pieces(texts, self.options.field, self.options.encoding), maxlen=0)
+        return files
+
+    def _read(self) -> dict[str, Any]:
+        path = self.options.out / STUDY
+        if not path.exists():
+            require_no_model(self.options.out)
+            return {"settings": self.settings, "entries": {}, "outcomes": {}}
+        record = read_record(path)
+        require(
+            all(isinstance(record.get(name), dict) for name in ("settings", "entries", "outcomes")),
+            f"{path} is damaged; restore it, or use another --out",
+        )
+        require_unchanged(record["settings"], self.settings, f"{self.options.out} holds a study")
+        return record
+
+    def _tokenise(self, sources: Sources) -> None:
+        self.mixture = sources.mixture(self.home / "tokens")
+        if self.test and not self.record["outcomes"]:
+            share = copied_share(self.mixture, self.test, self.options.field, self.options.encoding)
+            require(
+                share <= MAX_COPIED_SHARE,
+                f"{share:.0%} of --test is documents that --data or --valid has too; remove those",
+            )
+        prepared = sources.as_prepared(self.home / "tokens")
+        self.entries = [entry.given(**prepared) for entry in self.entries]
+
+    def _job(self, entry: Entry) -> Job:
+        """It refuses what `train` would, and knows what `train` would build."""
+        options = self.options_class(
+            out=self.options.out, **entry.keywords, **to_plain(self.budget)
+        )
+        if self.sources is None:
+            return self.job_class(options)
+        job = self.job_class(options, self.record["entries"].get(entry.name, {}))
+        if self.mixture:
+            job.size_for(self.mixture, self.threads)
+        return job
+
+    def _size(self) -> None:
+        """All take the first layout's width, and then its parameters or MACs if they are to."""
+        options, first = self.options, self.entries[0]
+        width = (
+            options.width or self.record.get("width") or (self.given or self._config(first)).width
+        )
+        self.record["width"] = width
+        self.entries = [
+            entry if entry.has_own_width or "width" in entry.keywords else entry.given(width=width)
+            for entry in self.entries
+        ]
+        if options.matched in UNITS:
+            goal = Goal(
+                options.matched,
+                size_of(self._config(self.entries[0]), options.matched),
+                options.tolerance,
+            )
+            for number, entry in enumerate(self.entries):
+                with entry.named():
+                    self.entries[number] = matched(entry, self._config, goal)
+
+    def _config(self, entry: Entry) -> ModelConfig:
+        return self._job(entry).config
+
+    def _register(self) -> None:
+        """Layouts and seeds may be added to a study, but none that it has may change."""
+        for entry in self.entries:
+            with entry.named():
+                job = self.jobs[entry.name] = self._job(entry)
+                job.micro_batch()  # it must fit in memory
+            terms = {"model": to_plain(job.config), "recipe": to_plain(job.recipe)}
+            stored = self.record["entries"].setdefault(entry.name, terms)
+            require_unchanged(stored, terms, f"{self.options.out} holds {entry.name}")
+        self._write()
+
+    def _announce(self) -> None:
+        options, tuned = self.options, len(self._tuned())
+        runs, trials = len(self.entries) * options.seeds, tuned * options.tune
+        work = f"{runs} runs and {trials} trials" if trials else f"{runs} runs"
+        if self.budget.minutes:
+            tuning = math.ceil(tuned / options.workers) * options.tune * options.tune_share
+            turns = math.ceil(runs / options.workers) + tuning
+            work += f", which train for {clock(60 * self.budget.minutes * turns)} in all"
+        log.info("The study has %s.", work)
+
+    def _seeds(self) -> range:
+        return range(self.options.seed, self.options.seed + self.options.seeds)
+
+    def _tuned(self) -> list[Entry]:
+        return [entry for entry in self.entries if "learning_rate" not in entry.own]
+
+    def _trials(self, entry: Entry) -> ranking.Trials:
+        start = f"tuning/{entry.folder}/rate-"
+        return {
+            float(folder.removeprefix(start)): outcome["score"]
+            for folder, outcome in self.record["outcomes"].items()
+            if folder.startswith(start)
+        }
+
+    def _needs_trial(self, entry: Entry) -> bool:
+        """Once a layout's runs have begun, its rate stands."""
+        trials, tune = self._trials(entry), self.options.tune
+        if not tune or (self.options.out / "runs" / entry.folder).exists():
+            return False
+        return len(trials) < tune + (0 if ranking.is_bracketed(trials) else MORE_TRIALS)
+
+    def _next_rate(self, entry: Entry) -> float:
+        first = self.first_rates.get(entry.name, self.jobs[entry.name].recipe.learning_rate)
+        return ranking.next_rate(self._trials(entry), first)
+
+    def _rate(self, entry: Entry) -> float:
+        trials = self._trials(entry)
+        return ranking.best_rate(trials) if trials else self.jobs[entry.name].recipe.learning_rate
+
+    def _trial(self, entry: Entry, rate: float) -> RunRequest:
+        steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
+        budget = Budget(
+            steps=steps and math.ceil(steps * share), minutes=minutes and minutes * share
+        )
+        return self._request(f"tuning/{entry.folder}/rate-{rate}", entry, rate, 0, budget)
+
+    def _final(self, entry: Entry, seed: int) -> RunRequest:
+        folder, options = f"runs/{entry.folder}/seed-{seed}", self.options
+        request = self._request(folder, entry, self._rate(entry), seed, self.budget)
+        test = {name: getattr(options, name) for name in ("field", "encoding", "device")}
+        return request._replace(test=test | {"data": self.test, "quiet": True} if self.test else {})
+
+    def _request(
+        self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget
+    ) -> RunRequest:
+        own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
+        if self.sources:  # or a trial's shorter budget would get other defaults
+            job = self.jobs[entry.name]
+            own |= {"batch_size": job.recipe.batch_size, "context": job.config.context}
+        return RunRequest(
+            folder, self.options.objective, entry.keywords | to_plain(budget) | own, {}
+        )
+
+    def _run_all(self, requests: Sequence[RunRequest]) -> None:
+        options, outcomes = self.options, self.record["outcomes"]
+        due = [request for request in requests if request.folder not in outcomes]
+        for folder, outcome in run_all(due, options.out, options.workers, self.threads):
+            outcomes[folder] = outcome
+            self._write()
+            score = f"{self.metric.replace('_', ' ')} {format_number(outcome['score'])}"
+            log.info("%s: %s", folder, "diverged" if outcome["score"] is None else score)
+
+    def _write(self) -> None:
+        options, rows = self.options, [self._row(entry) for entry in self.entries]
+        self.record["command"] = command_of(replace(options, width=self.record["width"]))
+        self.record["result"] = {
+            "objective": options.objective,
+            "match": options.matched,
+            "metric": self.metric,
+            "unequal": self._unequal(),
+            "tested": bool(self.test),
+            "finished": all(len(row["scores"]) == options.seeds for row in rows),
+            "ranking": ranking.ranked(rows),
+        }
+        write_record(options.out / STUDY, self.record)
+
+    def _unequal(self) -> list[str]:
+        """What differs among the runs besides their models and rates."""
+        terms = [
+            {"batch_size": job.recipe.batch_size, "optimizer": job.recipe.optimizer}
+            | {"context": job.config.context, **job.choices}
+            for job in self.jobs.values()
+        ]
+        return sorted(name for name in terms[0] if len({own[name] for own in terms}) > 1)
+
+    def _row(self, entry: Entry) -> dict[str, Any]:
+        config = self.jobs[entry.name].config
+        runs = [self._final(entry, seed).folder for seed in self._seeds()]
+        ended = [self.record["outcomes"][run] for run in runs if run in self.record["outcomes"]]
+        whole = [outcome for outcome in ended if outcome["score"] is not None]
+        return {
+            "layout": entry.name,
+            "width": config.width,
+            "experts": next((part.experts for part in experts_of(config)), None),
+            "parameters": cost(config).parameters,
+            "macs_per_token": cost(config).macs_per_token,
+            "learning_rate": self._rate(entry),
+            "trials": [list(trial) for trial in self._trials(entry).items()],
+            "bracketed": ranking.is_bracketed(self._trials(entry)),
+            "runs": runs,
+            "scores": [outcome["score"] for outcome in ended],
+            "diverged": len(ended) - len(whole),
+            "tokens": round(fmean(o["tokens"] for o in whole)) if whole else None,
+            "seconds": fmean(o["seconds"] for o in whole) if whole else None,
+        }
+
+
+def command_of(options: Compare) -> str:
+    """There is none for configs or names from Python."""
+    is_typed = isinstance(options.layouts, tuple) and all(
+        isinstance(one, str) for one in options.layouts
+    )
+    return command_line(options) if is_typed else ""

@@ -1,1 +1,0 @@
-"""The commands that serve every kind of model."""

@@ -1,0 +1,272 @@
+"""Finds the table in a grid of cells: below any title, with or without a header.
+
+The rows at a table's ends that are no data: units above it, and totals and notes below.
+"""
+
+import logging
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, takewhile
+from math import fsum
+from pathlib import Path
+from typing import NamedTuple
+
+from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, stripped
+from loopfold.data.tables.cells import number as read_number
+from loopfold.data.tables.header import (
+    count_further_headers,
+    count_titles,
+    find_named,
+    is_header,
+    is_in_doubt,
+    names_numbers,
+    names_texts,
+)
+from loopfold.errors import require
+
+log = logging.getLogger(__name__)
+
+
+SNIFFED_ROWS = 200
+
+Line = tuple[int, list[str]]  # the number of its first line, and its cells
+
+
+class Hints(NamedTuple):
+    """What the caller knows of a file."""
+
+    expected: Sequence[str] = ()  # names of columns, which show the header
+    asked: bool = False  # each row is to get an answer, so none is left out on a guess
+
+
+class Grid:
+    """Leaves out empty rows and columns, a title above the header, and repeats of the header."""
+
+    def __init__(
+        self, lines: Iterable[Line], path: Path, unit: str, header: bool | None, hints: Hints
+    ) -> None:
+        """`lines` is read several times. `unit` is "line" or "row". `header=None` detects it."""
+        self.lines, self.path, self.unit = lines, path, unit
+        sample = list(islice(((n, cells) for n, cells in self._trimmed() if cells), SNIFFED_ROWS))
+        require(sample, f"{path} is empty; give a file with rows in it")
+        rows = [cells for _, cells in sample]
+        first, headed = (0, False) if header is False else self._find_header(sample, header, hints)
+        if first:
+            log.info("%s: the table begins at %s %d, below a title.", path, unit, sample[first][0])
+        self.header = rows[first] if headed else []
+        last = first + count_further_headers(self.header, rows[first + 1 :])
+        if last > first:
+            log.info("%s: the header goes on to %s %d.", path, unit, sample[last][0])
+        self._headers = rows[first : last + 1] if headed else []
+        self.top, self.start = sample[first][0], sample[last][0] + headed
+        self.width = len(self.header) or self._untrimmed_width()
+        # Blank lines in a single column are empty cells, unless the file is double-spaced.
+        span = sample[-1][0] - sample[0][0]
+        self.keeps_blanks = self.width == 1 and (len(sample) < 4 or span < 2 * (len(sample) - 1))
+        filled = {index for index, name in enumerate(self.header) if name}
+        self.count, self._last = 0, deque[Line](maxlen=SNIFFED_ROWS)
+        for number, cells in self._body():
+            self.count += 1
+            self._last.append((number, cells))
+            require(
+                len(cells) <= self.width,
+                f"{path}, {unit} {number} has {len(cells)} cells, and the table {self.width} "
+                "columns; quote any cell that holds the separator, or name the column",
+            )
+            if len(filled) < self.width:
+                filled.update(index for index, cell in enumerate(cells) if cell)
+        self.kept = sorted(filled)
+        named = self.header or [""] * self.width
+        self.names = [named[index] or f"column {index + 1}" for index in self.kept]
+
+    def _find_header(
+        self, sample: list[Line], header: bool | None, hints: Hints
+    ) -> tuple[int, bool]:
+        """The first row below any titles, and whether it names the columns."""
+        rows = [cells for _, cells in sample]
+        counts = Counter(map(len, rows))
+        usual = max(counts, key=lambda width: (counts[width], width))
+        first = count_titles(rows, usual)
+        if (named := find_named(rows, first, usual, hints.expected)) is not None:
+            return named, True
+        cells, below = rows[first], rows[first + 1 :]
+        if header or count_further_headers(cells, below):
+            return first, True
+        if usual == len(cells) == 1:
+            headed = names_texts(cells[0]) or (len(below) > 2 and names_numbers(cells, below))
+            if first and not (headed and _is_set_apart(sample, first)):
+                return 0, names_texts(rows[0][0])
+            return first, headed
+        headed = is_header(cells, below)
+        if is_in_doubt(cells, below):
+            doubt = f"{self.path}, {self.unit} {sample[first][0]}: {', '.join(cells)!r:.60}"
+            require(
+                not hints.asked,
+                f"{doubt} may be the header or a row; give --header or --no-header, or a header "
+                "with usual names",
+            )
+            log.warning("%s is taken for the header. If it is not, give --no-header.", doubt)
+        return first if headed or not hints.asked else 0, headed
+
+    def __iter__(self) -> Iterator[tuple[str, list[str]]]:
+        return map(self._row, self._body())
+
+    def last_rows(self) -> list[tuple[str, list[str]]]:
+        return list(map(self._row, self._last))
+
+    def _row(self, line: Line) -> tuple[str, list[str]]:
+        number, cells = line
+        cells += [""] * (self.width - len(cells))
+        return f"{self.unit} {number}", [cells[index] for index in self.kept]
+
+    def _untrimmed_width(self) -> int:
+        """Without a header, a last column that is mostly empty shows only in its delimiters."""
+        widths = (len(cells) for number, cells in self.lines if cells and number >= self.start)
+        return Counter(islice(widths, SNIFFED_ROWS)).most_common(1)[0][0]
+
+    def _trimmed(self) -> Iterator[tuple[int, list[str] | None]]:
+        """Each line without spaces around its cells or empty cells at its end. None if blank."""
+        for number, given in self.lines:
+            cells = list(map(stripped, given))
+            while cells and not cells[-1]:
+                cells.pop()
+            yield number, cells if given else None
+
+    def _body(self) -> Iterator[Line]:
+        blanks: list[int] = []  # kept only between two rows
+        begun = bool(self.header)
+        for number, cells in self._trimmed():
+            if number < self.start or (self.width > 1 and cells in (None, [], *self._headers)):
+                continue
+            if cells is not None:
+                yield from ((blank, []) for blank in blanks)
+                yield number, cells
+                blanks, begun = [], True
+            elif self.keeps_blanks and begun:
+                blanks.append(number)
+
+
+def _is_set_apart(sample: list[Line], first: int) -> bool:
+    """Whether the lines above `first` are comments, or a blank line follows them and not it."""
+    above, own, *below = (number for number, _ in sample[first - 1 : first + 2])
+    are_comments = all(cells[0].startswith("# ") for _, cells in sample[:first])
+    return are_comments or (own > above + 1 and below == [own + 1])
+
+
+Cells = Sequence[str]
+
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale):?", re.I)
+_MEAN = re.compile(r"(average|mean):?", re.I)
+_NOTE = re.compile(
+    r"(data )?(sources?|notes?|quelle|fuente|exported|generated|updated|printed)( \w+)? ?:"
+    r"|©|[*#]+ \w",
+    re.I,
+)
+MAX_FOOTER_ROWS = 20
+FEWEST_TERMS = 3  # of a sum; two numbers often add up to a third by chance
+
+
+def begins_with_units(rows: Sequence[Cells]) -> bool:
+    """Whether the first row has words or dashes above numbers, and nothing above other cells."""
+    heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in zip(*rows, strict=True)]
+    units = [cell for cell, numeric in heads if numeric]
+    others = [cell for cell, numeric in heads if not numeric]
+    worded = any(cell.lower() not in ALL_GAPS for cell in units)
+    return (
+        (sum(map(bool, units)) > 1 or (any(units) and set(others) == {""}))
+        and not any(map(looks_numeric, units))
+        and (worded or (set(units) == {"-"} and set(others) == {""}))
+        and all(cell in ("", "-") or cell[0] in "([" for cell in others)
+    )
+
+
+def footer(
+    rows: Sequence[Cells], every: Callable[[], Iterable[Cells]], count: int, asked: bool
+) -> list[str]:
+    """What each row below the table holds: "totals" or "a note".
+
+    `rows` are the last of the file's `count` rows, and `every` reads them all. Rows that are
+    `asked` about have no labels to lack, so a note among them must stand below numbers.
+    """
+    ending = takewhile(_may_be_footer, reversed(rows[2:][-MAX_FOOTER_ROWS:]))
+    for start in range(len(rows) - len(list(ending)), len(rows)):
+        above, below = rows[:start], rows[start:]
+        if _is_summary(below[0], above):
+            data = islice(every(), count - len(below))
+            is_footer = _is_misshapen(below[0], above) or _adds_up(below[0], data, asked)
+        else:
+            is_footer = _is_note(below[0], above, asked)
+        if is_footer:
+            return ["totals" if _summarises(cells) else "a note" for cells in below]
+    return []
+
+
+def _first(cells: Cells) -> tuple[int, str]:
+    """The first cell that is not empty, after its column."""
+    return next(((index, cell) for index, cell in enumerate(cells) if cell), (0, ""))
+
+
+def _summarises(cells: Cells) -> bool:
+    _, cell = _first(cells)
+    return bool(_TOTAL.fullmatch(cell) or _MEAN.fullmatch(cell))
+
+
+def _may_be_footer(cells: Cells) -> bool:
+    _, cell = _first(cells)
+    is_caption = cell.endswith(":") and bool(_NOTE.match(cell))
+    return sum(map(bool, cells)) <= 1 + is_caption or _summarises(cells)
+
+
+def _is_summary(cells: Cells, above: Sequence[Cells]) -> bool:
+    index, cell = _first(cells)
+    column = [row[index] for row in above]
+    if _MEAN.fullmatch(cell):  # also a grade or a review, so only below numbers or codes
+        return all(re.fullmatch(r"\S*\d\S*", other) for other in column)
+    return bool(_TOTAL.fullmatch(cell)) and cell not in column
+
+
+def _is_misshapen(cells: Cells, above: Sequence[Cells]) -> bool:
+    """Whether its first word stands below numbers, or it lacks all of several other texts."""
+    index, _ = _first(cells)
+    columns = [
+        [cell for cell in own if cell.lower() not in ALL_GAPS] for own in zip(*above, strict=True)
+    ]
+    worded = [at for at, own in enumerate(columns) if not all(map(looks_numeric, own[1:]))]
+    others = [at for at in worded if at != index and len(columns[at]) == len(above)]
+    is_below_numbers = len(columns[index]) > 1 and index not in worded
+    return is_below_numbers or (len(others) > 1 and not any(cells[at] for at in others))
+
+
+def _adds_up(cells: Cells, above: Iterable[Cells], asked: bool) -> bool:
+    """Whether a number is its column's sum or mean. Without that, Total may be a firm's name."""
+    columns: dict[int, list[str]] = {i: [] for i, cell in enumerate(cells) if looks_numeric(cell)}
+    if not columns:
+        return not asked and sum(map(bool, cells)) == 1
+    for row in above:
+        for index, column in columns.items():
+            column.append(row[index])
+    is_mean = bool(_MEAN.fullmatch(_first(cells)[1]))
+    for index, column in columns.items():
+        for mark in ".,":
+            stated = read_number(cells[index], mark)
+            terms = [value for cell in column if (value := read_number(cell, mark)) is not None]
+            if stated and sum(map(bool, terms)) >= min(FEWEST_TERMS, len(column)):
+                exact = fsum(terms) / (len(terms) if is_mean else 1)
+                if abs(stated - exact) <= (0.05 if is_mean else 0.005) * abs(exact):  # rounding
+                    return True
+    return False
+
+
+def _is_note(cells: Cells, above: Sequence[Cells], asked: bool) -> bool:
+    """Whether it begins as notes do, or is a sentence below single words or numbers."""
+    index, cell = _first(cells)
+    column = [row[index] for row in above]
+    if asked and not (any(column) and all(map(looks_numeric, filter(None, column)))):
+        return False
+    if any(own and own in (row[i] for row in above) for i, own in enumerate(cells)):
+        return False  # it has a label or a category, as the rows above do
+    if _NOTE.match(cell):
+        return not any(map(_NOTE.match, column))
+    longest = max(len(other.split()) for other in column)
+    return longest <= 2 and len(cell.split()) > 2 * longest + 1

@@ -1,0 +1,268 @@
+"""The one reader of labelled files: CSV, TSV, workbooks, JSON, Parquet, CoNLL and SQuAD."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice, starmap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loopfold.data.sources import find_files, is_parquet, open_text
+from loopfold.data.tables.conll import conll_records, is_conll
+from loopfold.data.tables.delimited import MAX_LINE, Delimited
+from loopfold.data.tables.grid import SNIFFED_ROWS, Grid, Hints, begins_with_units, footer
+from loopfold.data.tables.records import (
+    JSON_NAME,
+    Records,
+    as_cell,
+    as_text,
+    json_rows,
+    parquet_categories,
+    parquet_records,
+)
+from loopfold.data.tables.workbook import Workbook, is_workbook
+from loopfold.errors import LoopfoldError, require
+
+log = logging.getLogger(__name__)
+
+MAX_COLUMNS = 1 << 14
+MAX_NESTING = 32
+MAX_TABLE_CELLS = 1 << 26  # of a table that is held in memory
+
+
+class Row(NamedTuple):
+    place: str  # such as "line 12"
+    cells: list[Any]  # text, or lists and dicts of it
+
+
+class RowFile:
+    """A file's rows. The whole file is checked when it is opened, and streamed on each pass."""
+
+    def __init__(
+        self,
+        path: Path,
+        header: bool | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        hints: Hints | None = None,
+    ) -> None:
+        """A caller that gives `hints` also calls `require_calculated` on the columns it needs."""
+        require(not path.is_dir(), f"{path} is a folder; name a file in it")
+        self.path = find_files([path])[0]
+        book = Workbook(path, sheet) if is_workbook(path) else None
+        require(book or sheet is None, f"{path} is not a workbook, so it has no --sheet")
+        # The end of an error's message, since the table may be on another sheet.
+        self.sheet_hint = f" ({book.choice}; table takes --sheet)" if book and book.others else ""
+        known = hints or Hints()
+        try:
+            source = (
+                Grid(book, path, "row", header, known)
+                if book
+                else _source(path, header, encoding, known)
+            )
+            require(source.count, f"{path} has a header but no rows")
+        except LoopfoldError as error:
+            _refuse_formulas(path, book.uncalculated.values() if book else ())
+            raise LoopfoldError(f"{error}{self.sheet_hint}") from None
+        self.names: list[str] = source.names
+        require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
+        self.delimiter: str | None = getattr(getattr(source, "lines", None), "delimiter", None)
+        kept, left_out = _without_margins(source, path, known.asked)
+        self._rows: Callable[[], Iterator[tuple[str, list[Any]]]]
+        self._rows, self.count = lambda: islice(source, kept.start, kept.stop), len(kept)
+        self._uncalculated: dict[int, str] = {}  # each column's first formula without a result
+        if book and isinstance(source, Grid):
+            book.warn_of_merges(source.start, source.start + kept.stop - 1)
+            for (row, column), cell in book.uncalculated.items():
+                if row >= source.top and f"row {row}" not in left_out:
+                    if column in source.kept:
+                        self._uncalculated.setdefault(source.kept.index(column), cell)
+                    elif not source.header:  # the column is lost, so no one can ask for it
+                        _refuse_formulas(path, [cell])
+        if hints is None:
+            self.require_calculated(range(len(self.names)))
+
+    def require_calculated(self, columns: Iterable[int | None]) -> None:
+        """Refuses a formula in one of these columns whose result the workbook does not store."""
+        needed = set(columns)
+        _refuse_formulas(self.path, (c for at, c in self._uncalculated.items() if at in needed))
+
+    @classmethod
+    def of(cls, source: str, names: list[str], rows: list[list[Any]]) -> "RowFile":
+        """Rows that are in memory. Messages name them by `source` and their index."""
+        file = cls.__new__(cls)
+        file.path, file.names, file.count = Path(source), names, len(rows)
+        file.sheet_hint, file.delimiter, file._uncalculated = "", None, {}
+        file._rows = lambda: ((f"index {number}", cells) for number, cells in enumerate(rows))
+        return file
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(Row._make, self._rows())
+
+    def grouped(self, key: int) -> "RowFile":
+        """With one row, of lists, for each run of rows in which `key` repeats or is empty."""
+
+        def groups() -> Iterator[tuple[str, list[Any]]]:
+            run: list[Row] = []
+            for row in chain(self, [None]):
+                if run and (row is None or row.cells[key] not in ("", run[0].cells[key])):
+                    columns = zip(*(member.cells for member in run), strict=True)
+                    yield (
+                        run[0].place,
+                        [c[0] if i == key else list(c) for i, c in enumerate(columns)],
+                    )
+                    run = []
+                run += [row] if row else []
+
+        file = copy(self)
+        file._rows, file.count = groups, sum(1 for _ in groups())
+        return file
+
+    def rewritten(self, names: list[str], cells: Callable[[Row], list[Any] | None]) -> "RowFile":
+        """With other cells in each row. A row for which `cells` gives None is left out."""
+
+        def rows() -> Iterator[tuple[str, list[Any]]]:
+            return ((row.place, new) for row in self if (new := cells(row)) is not None)
+
+        file = copy(self)
+        file.names, file._rows, file.count = names, rows, sum(1 for _ in rows())
+        return file
+
+    def place(self, row: Row, column: int) -> str:
+        return f"{self.path}, {row.place}, column {self.names[column]!r}"
+
+
+@dataclass(frozen=True)
+class CellTable:
+    path: Path
+    names: list[str]
+    places: list[str]
+    columns: list[tuple[str, ...]]
+    delimiter: str | None  # None for the formats that store each cell's type
+    categories: set[str]  # the columns that the file stores as categories
+    sheet_hint: str
+    require_calculated: Callable[[Iterable[int]], None]
+
+    def place(self, column: int, row: int) -> str:
+        return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
+
+
+def read_table(
+    path: Path,
+    encoding: str | None = None,
+    header: bool | None = None,
+    sheet: str | None = None,
+    hints: Hints | None = None,
+) -> CellTable:
+    """A whole file, by columns."""
+    file = RowFile(path, header, encoding, sheet, hints)
+    require(
+        file.count * len(file.names) <= MAX_TABLE_CELLS,
+        f"{path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
+    )
+    places, rows = zip(*file, strict=True)
+    columns = [tuple(map(_flat, column)) for column in zip(*rows, strict=True)]
+    categories = parquet_categories(path) if is_parquet(path) else set()
+    return CellTable(
+        path,
+        file.names,
+        list(places),
+        columns,
+        file.delimiter,
+        categories,
+        file.sheet_hint,
+        file.require_calculated,
+    )
+
+
+def _flat(cell: Any) -> str:
+    return cell if isinstance(cell, str) else str(cell)
+
+
+def _refuse_formulas(path: Path, cells: Iterable[str]) -> None:
+    for cell in cells:
+        raise LoopfoldError(
+            f"{path}: the formula in {cell} has no stored result; open the file in a spreadsheet "
+            "program, and save it"
+        )
+
+
+def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple[range, set[str]]:
+    """The rows that are data, and the places of the others."""
+    if source.count < 3 or len(source.names) < 2:
+        return range(source.count), set()
+    first, last = list(islice(source, 20)), source.last_rows()
+    has_units = begins_with_units([list(map(_flat, cells)) for _, cells in first])
+    below = footer(
+        [list(map(_flat, cells)) for _, cells in last],
+        lambda: (list(map(_flat, cells)) for _, cells in source),
+        source.count,
+        asked,
+    )
+    margins = [(first[0], "units")] if has_units else []
+    margins += zip(last[len(last) - len(below) :], below, strict=True)
+    for (place, _), what in margins:
+        log.info("%s, %s holds %s, and is left out.", path, place, what)
+    return range(int(has_units), source.count - len(below)), {place for (place, _), _ in margins}
+
+
+def _source(
+    path: Path, header: bool | None, encoding: str | None, hints: Hints
+) -> "Grid | _Fields":
+    if is_parquet(path):
+        return _Fields(partial(parquet_records, path), path)
+    with open_text(path, encoding) as text:
+        beginning = "".join(text.read(200).split())
+        encoding = text.encoding  # so that no later pass detects it again
+    if JSON_NAME.search(path.name) or beginning.startswith(('{"', '[{"')):
+        return _Fields(partial(json_rows, path, encoding), path)
+    lines = partial(_lines, path, encoding)
+    if is_conll(path, list(islice(lines(), SNIFFED_ROWS))):
+        return _Fields(partial(conll_records, lines, path), path)
+    return Grid(Delimited(lines, path), path, "line", header, hints)
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+            require(
+                len(line) <= MAX_LINE, f"{path}, line {number} has over {MAX_LINE:,} characters"
+            )
+            yield line.rstrip("\x1a")  # the end-of-file mark of DOS
+
+
+class _Fields:
+    """Records as rows, with a column for every key that any of them has."""
+
+    def __init__(self, records: Callable[[], Records], path: Path) -> None:
+        self.records, self.path = records, path
+        names: dict[str, None] = {}
+        self.count, self._last = 0, deque[tuple[str, Any]](maxlen=SNIFFED_ROWS)
+        for place, record in records():
+            self.count += 1
+            self._last.append((place, record))
+            names.update(dict.fromkeys(record))
+            require(len(names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
+        require(self.count, f"{path} is empty; give a file with rows in it")
+        self.keys = list(names)
+        self.names = [as_text(key).strip() for key in names]
+
+    def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
+        return starmap(self._row, self.records())
+
+    def last_rows(self) -> list[tuple[str, list[Any]]]:
+        return list(starmap(self._row, self._last))
+
+    def _row(self, place: str, record: dict[str, Any]) -> tuple[str, list[Any]]:
+        return place, [self._cell(record.get(key), place, depth=1) for key in self.keys]
+
+    def _cell(self, value: Any, place: str, depth: int) -> Any:
+        if not isinstance(value, dict | list | tuple):
+            return as_cell(value) if depth == 1 else as_text(value)
+        require(depth < MAX_NESTING, f"{self.path}, {place} is nested over {MAX_NESTING} deep")
+        if isinstance(value, dict):
+            return {key: self._cell(item, place, depth + 1) for key, item in value.items()}
+        return [self._cell(item, place, depth + 1) for item in value]

@@ -1,0 +1,1 @@
+"""Our models in the formats that other runtimes read."""

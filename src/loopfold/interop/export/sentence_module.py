@@ -1,0 +1,69 @@
+"""Any of our embedders, folded or not, as a module of sentence-transformers."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from sentence_transformers.base.modules import InputModule
+
+from loopfold.data.text.tokenizer import read_backend
+from loopfold.errors import require
+from loopfold.interop.load import as_kind, load, tokenizer_json_of
+from loopfold.interop.sentence_models import prompt_length
+from loopfold.interop.tokenizer_edits import for_serving
+from loopfold.models.encoder import Encoder
+from loopfold.models.folder import SENTENCE_SETTINGS, TOKENIZER, replace_model
+
+
+class SentenceModule(InputModule):
+    """It pools by itself, so it is a model's only module."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.encoder = encoder = as_kind(load(model), Encoder, model)
+        require(encoder.settings.task_head() is None, f"{model} has a task, so it is no embedder")
+        self._tokenizer_json = tokenizer_json_of(encoder, Path(model))
+        self._prompt_lengths: dict[str, int] = {}  # of those that the summary leaves out
+        self.max_seq_length = encoder.settings.max_length or encoder.config.context
+
+    @property
+    def max_seq_length(self) -> int:
+        return self._length
+
+    @max_seq_length.setter
+    def max_seq_length(self, length: int) -> None:
+        self._length = length
+        self.tokenizer = read_backend(
+            for_serving(self._tokenizer_json, TOKENIZER, length, None), TOKENIZER
+        )
+
+    def preprocess(
+        self, inputs: Sequence[Any], prompt: str | None = None, **_: Any
+    ) -> dict[str, Any]:
+        encodings = self.tokenizer.encode_batch([(prompt or "") + text.strip() for text in inputs])
+        if prompt and not self.encoder.settings.pools_prompt and prompt not in self._prompt_lengths:
+            self._prompt_lengths[prompt] = prompt_length(self._tokenizer_json, prompt)
+        return {
+            "prompt_length": self._prompt_lengths.get(prompt or "", 0),
+            "input_ids": torch.tensor([one.ids for one in encodings]),
+            "attention_mask": torch.tensor([one.attention_mask for one in encodings]),
+        }
+
+    def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
+        ids, mask = features["input_ids"], features["attention_mask"]
+        out = self.encoder.encode(ids, mask, prefix_tokens=features.get("prompt_length", 0))
+        return features | {"sentence_embedding": out.pooled}
+
+    def get_embedding_dimension(self) -> int:
+        settings = self.encoder.settings
+        return settings.summary_width or settings.summary_widths(self.encoder.config.width)[-1]
+
+    def save(self, output_path: str, *_: Any, **__: Any) -> None:
+        # sentence-transformers has just written its settings there.
+        replace_model(self.encoder, Path(output_path), kept=[SENTENCE_SETTINGS])
+
+    @classmethod
+    def load(cls, model_name_or_path: str, subfolder: str = "", *_: Any, **__: Any) -> Self:
+        return cls(Path(model_name_or_path) / subfolder)

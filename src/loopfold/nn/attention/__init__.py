@@ -1,0 +1,1 @@
+"""The modules that mix a sequence: softmax attention, and those that can take its place."""

@@ -1,0 +1,236 @@
+"""Causal folds. Coarse state j reads fine states jr−r+1 … jr, and serves jr … jr+r−1.
+
+Both directions need a few states from before the call. They take those as `held`, or None at the
+start of a text, and return what the next call will need.
+
+Funnel's folds. With CLS apart, coarse state j reads and serves fine states jr−r+1 … jr.
+
+Otherwise it has jr … jr+r−1. No Python branch depends on a length, so that they export.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from loopfold.config.encoder import EncoderConfig
+from loopfold.config.model import ModelConfig
+from loopfold.config.stage import Pooling
+from loopfold.kernels.dense import linear
+from loopfold.kernels.operators import is_exporting
+from loopfold.kernels.portable import short_sum
+from loopfold.nn.layers import Linear
+from loopfold.nn.sequence import EncoderFrame, SequenceInfo, take
+
+
+def _after(held: Tensor | None, x: Tensor, n: int, frame: SequenceInfo) -> tuple[Tensor, Tensor]:
+    """x with the n states before it in front, and the last n real states for the next call."""
+    joined = F.pad(x, (0, 0, n, 0)) if held is None else torch.cat([held, x], dim=1)
+    if frame.unpadded:
+        return joined, joined[:, -n:]
+    return joined, take(joined, frame.count[:, None] + torch.arange(n, device=x.device))
+
+
+class Pooler(nn.Module):
+    def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
+        super().__init__()
+        self.ratio, self.kind = ratio, kind
+        self.weight = None
+        if kind == "linear":  # starts as the mean
+            self.weight = nn.Parameter(torch.eye(width).repeat(1, ratio) / ratio)
+
+
+class CausalPool(Pooler):
+    def forward(
+        self, x: Tensor, fine: SequenceInfo, coarse: SequenceInfo, held: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        r = self.ratio
+        joined, held = _after(held, x, r - 1, fine)
+        if coarse.size == 0:
+            return x[:, :0], held
+        first = coarse.index * r - fine.start[:, None]  # of each window, in `joined`
+        members = first[..., None] + torch.arange(r, device=x.device)
+        windows = take(joined, members.flatten(1)).unflatten(1, (coarse.size, r))
+        if coarse.begins is not None:
+            places = (members - (r - 1)) * fine.stride
+            return self._of_some(windows, places >= coarse.begins[..., None]).to(x.dtype), held
+        if self.kind == "max":  # the very first window has only its last member
+            at_start = coarse.index[..., None] == 0
+            return torch.where(at_start, windows[:, :, -1], windows.amax(2)), held
+        pooled = windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
+        # The very first window has one member, and zeros for the rest.
+        return torch.where(coarse.index[..., None] == 0, pooled * r, pooled).to(x.dtype), held
+
+    def _of_some(self, windows: Tensor, own: Tensor) -> Tensor:
+        """Pools only the members that are marked in `own` [batch, sequence, ratio]."""
+        if self.kind == "max":
+            return windows.masked_fill(~own[..., None], -torch.inf).amax(2)
+        windows = windows * own[..., None] * self.ratio / own.sum(2)[..., None, None]
+        return windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
+
+
+class Unpooler(nn.Module):
+    def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
+        super().__init__()
+        self.ratio = ratio
+        self.weight = None
+        if kind == "linear":  # a map for each place in the window; starts as plain repetition
+            self.weight = nn.Parameter(torch.eye(width).repeat(ratio, 1))
+
+
+class CausalUnpool(Unpooler):
+    def forward(
+        self, x: Tensor, coarse: SequenceInfo, fine: SequenceInfo, held: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        r = self.ratio
+        batch, _, width = x.shape
+        if held is not None and coarse.size == 0 and self.weight is None:
+            return held.expand(batch, fine.size, width), held
+        served = x[:, :, None] if self.weight is None else linear(x, self.weight).to(x.dtype)
+        joined, held = _after(held, served.flatten(2), 1, coarse)
+        index = fine.index - (coarse.start[:, None] - 1) * r  # from the held state's window
+        if self.weight is None:
+            y = take(joined, index // r)
+        else:
+            y = take(joined.view(batch, -1, width), index)
+        if fine.begins is not None:  # a window's state may be of the document before
+            y = y.masked_fill((fine.index // r * coarse.stride < fine.begins)[..., None], 0)
+        return y, held
+
+
+LEAST_ATTENTION = 1e-9  # so that a window which gets none pools to its mean
+
+
+def encoder_frames(
+    config: ModelConfig,
+    tokens: SequenceInfo,
+    mask: Tensor | None,
+    types: Tensor | None,
+    readable: Tensor | None,
+) -> dict[int, EncoderFrame]:
+    """The frame at each stride of the layout."""
+    rule, mask = config.encoder, tokens.real if mask is None else mask
+    assert rule
+    frame = EncoderFrame(
+        start=tokens.start,
+        count=tokens.count,
+        size=tokens.size,
+        mask=mask,
+        readable=mask if readable is None else readable,
+        types=types,
+        apart=rule.separate_cls,
+    )
+    frames = {1: frame}
+    for shape in config.shapes:
+        if shape.stride not in frames:
+            fine = frame if shape.stride > frame.stride else frames[1]
+            frames[shape.stride] = _coarser(fine, shape.stride // fine.stride, rule)
+        frame = frames[shape.stride]
+    return frames
+
+
+def _windows(fine: EncoderFrame, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
+    """[coarse states, r]: the fine slots in each window, and in each row which are pooled."""
+    kept, lead = fine.size, r - 1 if fine.apart else 0
+    if rule.truncate:  # never down to CLS alone
+        kept = torch.sym_max(kept - (r - 1), torch.sym_min(kept, 2))
+    device = fine.mask.device
+    windows = torch.arange((kept + lead + r - 1) // r, device=device)
+    members = r * windows[:, None] + torch.arange(r, device=device) - lead
+    slots = members.clamp(0, fine.size - 1)
+    if rule.reads_padding:
+        return slots, (members >= 0) & (members < kept)
+    counted = (members == slots) & fine.mask[:, slots]
+    if rule.truncate:  # each row at its own end, wherever the batch ends
+        count = fine.count[:, None, None]
+        counted = counted & (members < (count - (r - 1)).maximum(count.clamp_max(2)))
+    return slots, counted
+
+
+def _coarser(fine: EncoderFrame, r: int, rule: EncoderConfig) -> EncoderFrame:
+    members, counted = _windows(fine, r, rule)
+    mask = (fine.mask[:, members] & counted).any(2)
+    return EncoderFrame(
+        start=fine.start,
+        count=mask.sum(1),
+        size=members.shape[0],
+        stride=fine.stride * r,
+        mask=mask,
+        readable=(fine.readable[:, members] & counted).any(2),
+        types=None if fine.types is None else fine.types[:, members[:, 0]],
+        apart=fine.apart,
+    )
+
+
+class EncoderPool(Pooler):
+    def __init__(self, width: int, ratio: int, kind: Pooling, rule: EncoderConfig) -> None:
+        super().__init__(width, ratio, kind)
+        self.rule = rule
+
+    def forward(
+        self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
+    ) -> tuple[Tensor, None]:
+        windows, counted = self._grouped(x, fine)
+        if self.kind == "max":
+            return windows.where(counted, -torch.inf).amax(2).where(counted.any(-2), 0), None
+        windows = windows.where(counted, 0)
+        if self.weight is None:
+            sums = short_sum(windows, 2)
+        else:
+            sums = self.ratio * linear(windows.flatten(2), self.weight).to(x.dtype)
+        return sums / counted.sum(-2).clamp_min(1), None
+
+    def _grouped(self, x: Tensor, fine: EncoderFrame) -> tuple[Tensor, Tensor]:
+        """x as [batch, coarse states, r, width], and which members count."""
+        members, counted = _windows(fine, self.ratio, self.rule)
+        windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
+        return windows, counted[..., None]
+
+
+class AttentionPool(EncoderPool):
+    """Weights a window's members by the attention that the first state pays them."""
+
+    def __init__(self, width: int, ratio: int, rule: EncoderConfig, heads: int, size: int) -> None:
+        super().__init__(width, ratio, "attention", rule)
+        self.heads, self.size = heads, size
+        self.query = Linear(width, heads * size, bias=True)
+        self.key = Linear(width, heads * size)  # a bias would add the same to every score
+
+    def forward(
+        self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
+    ) -> tuple[Tensor, None]:
+        by_head = self.heads, self.size
+        query = self.query(x[:, 0]).unflatten(1, by_head) * self.size**-0.5
+        # Carried back through the key map, so that no other state is projected.
+        key = self.key.weight.unflatten(0, by_head)
+        if is_exporting():  # a product for each row, whose bits no other row moves
+            query = (query[:, :, None] @ key)[:, :, 0]
+        else:
+            query = (query.transpose(0, 1) @ key).transpose(0, 1)
+        scores = (query @ x.mT).to(torch.promote_types(x.dtype, torch.float32))
+        scores = scores.where(fine.mask[:, None], torch.finfo(scores.dtype).min)
+        # In units of the least, since the ONNX exporter takes so small a term for zero.
+        paid = short_sum(scores.softmax(2), 1)[..., None] / (self.heads * LEAST_ATTENTION) + 1
+        (windows, counted), (weights, _) = self._grouped(x, fine), self._grouped(paid, fine)
+        weights = weights * counted
+        weights = weights / short_sum(weights, 2)[:, :, None].clamp_min(1)
+        return short_sum(windows.where(counted, 0) * weights, 2).to(x.dtype), None
+
+
+class EncoderUnpool(Unpooler):
+    def __init__(self, width: int, ratio: int, kind: Pooling, rule: EncoderConfig) -> None:
+        super().__init__(width, ratio, kind)
+        self.rule = rule
+
+    def forward(
+        self, x: Tensor, coarse: EncoderFrame, fine: EncoderFrame, held: None
+    ) -> tuple[Tensor, None]:
+        r, width = self.ratio, x.shape[2]
+        index = fine.index[0] + (r - 1 if fine.apart else 0)
+        # A state that truncation removed serves zeros.
+        exists = index // r < (coarse.size if self.rule.reads_padding else coarse.count[:, None])
+        if self.weight is None:
+            index = index // r
+        else:
+            x = linear(x, self.weight).to(x.dtype).view(x.shape[0], -1, width)
+        served = x.index_select(1, index.clamp(0, x.shape[1] - 1))
+        return served.where(exists[..., None], 0), None

@@ -1,0 +1,226 @@
+"""One step: accumulate gradients over micro-batches, clip them, and move the weights.
+
+It is the same on every device, and reads nothing back, so the host runs ahead of a GPU.
+
+Counts the arithmetic of training from outside the model.
+"""
+
+import functools
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from loopfold.config.cost import cost
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.schedule import PerRow, loop_counts
+from loopfold.errors import require
+from loopfold.hardware import Hardware, has_bfloat16, is_out_of_memory, out_of_memory
+from loopfold.kernels.gpu.graphs import to_device
+from loopfold.nn.trunk import Trunk, named_arguments
+from loopfold.training.distributed.group import lost_ranks, world
+from loopfold.training.distributed.parallel import parallel
+from loopfold.training.distributed.shards import local
+from loopfold.training.fast_path import FastPath, Outcome, StepInputs
+from loopfold.training.objective import Loss, Objective
+from loopfold.training.optimizers import build_optimizers, step_unless
+
+log = logging.getLogger(__name__)
+
+
+_planned = functools.lru_cache(256)(cost)
+
+
+class Meter:
+    """Adds up the MACs of each call that trains: thrice the planned ones of a forward pass."""
+
+    def __init__(self, trunk: Trunk) -> None:
+        self.macs = 0
+        self.hook = trunk.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    def _count(self, trunk: Trunk, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            given = named_arguments(arguments, keywords)
+            (rows, tokens), loops = given["x"].shape[:2], given.get("loops")
+            if isinstance(loops, PerRow):
+                by_loops: Mapping[Any, int] = Counter(loops.counts)
+            else:
+                by_loops = {loop_counts(trunk.config, loops): rows}
+            for count, rows in by_loops.items():
+                planned = _planned(trunk.config, count or None, length=tokens)
+                self.macs += 3 * rows * tokens * planned.macs_per_token
+
+
+STEPS_AHEAD = 3  # of the device, at most, so that the host's clock tells the truth
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    count: int
+    grad_norm: float
+    learning_rate: float
+    macs: int
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class PendingStep(NamedTuple):
+    """A step that the device may still be taking."""
+
+    vector: Tensor  # an `Outcome`
+    learning_rate: float
+
+
+def read_results(steps: Sequence[PendingStep]) -> list[StepResult]:
+    """Waits for the device, once."""
+    figures = torch.stack([step.vector[:4] for step in steps]).tolist()
+    return [
+        StepResult(total / count, round(count), grad_norm, step.learning_rate, round(macs))
+        for step, (total, count, macs, grad_norm) in zip(steps, figures, strict=True)
+    ]
+
+
+class Updater:
+    def __init__(
+        self,
+        objective: Objective,
+        recipe: Recipe,
+        hardware: Hardware,
+        micro_batch: int,
+        budget: Budget | None = None,
+    ) -> None:
+        """The `budget` only decides whether compiling is worth its time."""
+        supply, processes = objective.distinct_examples, world().size
+        require(
+            processes == 1 or supply is None or supply >= recipe.batch_size,
+            f"the data makes only {supply} rows, and {processes} processes need "
+            f"{recipe.batch_size} different ones for a step; give more data, or use fewer "
+            "processes and a smaller --batch-size",
+        )
+        self.objective, self.recipe, self.hardware = objective, recipe, hardware
+        self.rows = world().own_indices(recipe.batch_size)
+        self.micro_batch = world().broadcast(micro_batch)
+        with lost_ranks(), out_of_memory(hardware.device, lambda: 1):
+            self.parallel = parallel(objective.to(hardware.device), hardware)
+        self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
+        muon_dtype = torch.bfloat16 if has_bfloat16(hardware.device) else torch.float32
+        self.optimizers = build_optimizers(objective, recipe, muon_dtype)
+        self.meter = Meter(objective.trunk)
+        self.path = FastPath.choose(objective, recipe, hardware, budget)
+        self._prefetched: dict[int, list[Any]] = {}  # by step
+        self._in_flight: deque[torch.cuda.Event] = deque()
+        self._is_half_moved = False
+
+    @property
+    def micro_batch_size(self) -> int:
+        return min(self.micro_batch, len(self.rows))
+
+    def step(self, step: int, learning_rate: float) -> PendingStep:
+        """Leaves the weights as they were if the result is not finite."""
+        device = self.hardware.device
+        rate, is_dry = to_device(torch.tensor([learning_rate, 0], dtype=torch.float32), device)
+        while True:
+            try:
+                batches = self._prefetched.pop(step, None) or self._batches(step)
+                vector = self.path.run(self._take, StepInputs(batches, rate, is_dry))
+                break
+            except RuntimeError as error:
+                can_retry = self.micro_batch_size > 1 and not (
+                    world().is_distributed or self._is_half_moved
+                )
+                if not (is_out_of_memory(error) and can_retry):
+                    raise
+            self._halve_micro_batch()  # after the except block, whose error keeps tensors alive
+        if device.type == "cuda":
+            self._run_ahead(step + 1)
+        return PendingStep(vector, learning_rate)
+
+    def _run_ahead(self, step: int) -> None:
+        """Fetches the next batch while the device works, unless a curriculum will change it."""
+        self._in_flight.append(torch.cuda.current_stream(self.hardware.device).record_event())
+        if not self.objective.status():
+            self._prefetched = {step: self._batches(step)}
+        if len(self._in_flight) > STEPS_AHEAD:
+            self._in_flight.popleft().synchronize()
+
+    def _halve_micro_batch(self) -> None:
+        self.micro_batch = (self.micro_batch_size + 1) // 2
+        self.objective.zero_grad()
+        self.path.forget_graphs()
+        log.warning(
+            "%s ran out of memory, so the run goes on with --micro-batch %d.",
+            self.hardware.device,
+            self.micro_batch,
+        )
+
+    def _batches(self, step: int) -> list[Any]:
+        indices, size = self.rows, self.micro_batch
+        parts = (indices[first : first + size] for first in range(0, len(indices), size))
+        batches = [self.objective.batch(step, part) for part in parts]
+        return tree_map_only(Tensor, partial(to_device, device=self.hardware.device), batches)
+
+    def _take(self, inputs: StepInputs) -> Tensor:
+        """The device's part of a step. It returns an `Outcome` as one vector."""
+        self.meter.macs, self._is_half_moved = 0, False
+        total, count = self.gradients(inputs.batches)
+        grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
+        norms = torch.stack(torch._foreach_norm(grads)).to(total.dtype)
+        is_counted = self.hardware.shard or world().is_rank_zero  # copies are counted once
+        squares = norms.square().sum() if is_counted else torch.zeros_like(total)
+        sums = torch.stack([total, count, torch.full_like(total, self.meter.macs), squares])
+        total, count, macs, squares = world().all_reduce_sum(sums)
+
+        # Dividing once, by the whole count, makes the cut into micro-batches immaterial.
+        scale = world().size / count
+        grad_norm = squares.sqrt() * scale
+        if self.recipe.clip:
+            scale = scale / (grad_norm / self.recipe.clip).clamp_min(1)
+        skipped = inputs.is_dry.where((total + grad_norm).isfinite(), 1)
+        torch._foreach_mul_(grads, scale.where(skipped == 0, 0).to(grads[0].dtype))
+        self._is_half_moved = True
+        for optimizer in self.optimizers:
+            step_unless(skipped, optimizer, inputs.rate)
+        self._is_half_moved = False
+        self.objective.zero_grad()
+        return Outcome(total, count, macs, grad_norm, norms).vector()
+
+    def gradients(self, batches: list[Any]) -> tuple[Tensor, Tensor]:
+        """Leaves the mean over the ranks in `.grad`, and returns this rank's loss and count."""
+        device = self.hardware.device
+        precise = torch.float32 if device.type == "mps" else torch.float64
+        total = count = torch.zeros((), device=device, dtype=precise)
+        for number, batch in enumerate(batches, 1):
+            with self.parallel.micro_batch(is_last=number == len(batches)):
+                with self.hardware.autocast():
+                    trained, loss, over = self.parallel.root(partial(self._losses, batch))
+                trained.backward()
+            total, count = total + loss, count + over
+        self.objective.adjust_gradients()
+        return total, count
+
+    def _losses(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | int]:
+        loss = self.objective(batch)
+        require(
+            isinstance(loss, Loss) and loss.total.ndim == 0,
+            "an objective's forward must return Loss(total, count), with a scalar total",
+        )
+        return loss.total + loss.penalty, loss.total.detach(), loss.count
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {"objective": self.objective.state_dict(), "optimizers": optimizers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.objective.load_state_dict(state["objective"])
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
