@@ -18,9 +18,9 @@ import loopfold
 from benchmarks.measure import race, set_up
 from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.pair_tokenizer import PairTokenizer
-from loopfold.encoders.tasks.examples import any_task
+from loopfold.encoders.tasks import any_task
+from loopfold.encoders.tasks.columns import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.inference import served
-from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SQUAD, NER = "distilbert/distilbert-base-cased-distilled-squad", "dslim/bert-base-NER"

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
-from loopfold.encoders.tasks import examples
 from tests.support import TINY_ENCODER, contents, reviews, write_csv, write_jsonl
 
 QUICK = {"steps": 80, "learning_rate": 0.004}
@@ -139,7 +138,7 @@ def test_predict_keeps_the_order_and_every_row(classifier, tmp_path, capsys, mon
         loopfold.predict(classifier, write_jsonl(tmp_path / "one.jsonl", [{"text": text}]))
         for text in texts
     ]
-    monkeypatch.setattr(examples, "ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("loopfold.encoders.tasks.task.ROWS_AT_ONCE", 7)
     assert main(["predict", str(classifier), str(path)]) == 0
     printed = capsys.readouterr()
     header, *found = csv.reader(io.StringIO(printed.out))

@@ -11,12 +11,12 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
-from loopfold.encoders.int8_graph import Session
+from loopfold.encoders.int8_graph import Int8Graph
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.refit import refitted
 from loopfold.encoders.tasks.inference import outputs
 from loopfold.encoders.tasks.task import Example
 from loopfold.interop.export.onnx import write_int8
+from loopfold.models.relayout import refitted
 from loopfold.nn.feed_forward import DenseFeedForward
 from loopfold.nn.layers import Linear
 from tests.interop.checkpoints import TEXTS, saved, with_tokenizer
@@ -72,7 +72,7 @@ def test_in_int8_a_huge_activation_at_one_token_spares_the_others(tmp_path):
     mlp.up.weight[0] = torch.linalg.pinv(seen[0]) @ wanted
     mlp.down.weight[:, 0] = 0
     write_int8(model, tmp_path / "graph")
-    found = torch.from_numpy(Session(tmp_path / "graph")(ids, None, None))[:-1]
+    found = torch.from_numpy(Int8Graph(tmp_path / "graph")(ids, None, None))[:-1]
     expected = model(ids).pooled[:-1]
     assert (found - expected).norm() < 0.05 * expected.norm()
     assert type(mlp.down) is Linear
@@ -89,7 +89,7 @@ def test_an_int8_answer_depends_on_its_own_text_alone(name, tmp_path):
     assert_has_no_paths(tmp_path / "graph")
     texts = [random_ids(1, 1 + number % 23) for number in range(70)]
     examples = [Example(None, [Piece(ids[0].tolist(), None, 0)]) for ids in texts]
-    session = Session(tmp_path / "graph")
+    session = Int8Graph(tmp_path / "graph")
     together = torch.tensor(np.array(session.run_examples(examples)))[:, 0]
     alone = torch.tensor(np.array([session.run_examples([one]) for one in examples]))[:, 0, 0]
     assert_close(together, alone, atol=1e-6, rtol=0)
@@ -106,7 +106,7 @@ def test_a_graph_with_one_scale_for_a_batch_answers_each_text_alone(tmp_path):
     }"""
     onnx.save(onnx.parser.parse_model(header + graph), tmp_path / "graph")
     examples = [Example(None, [Piece([number], None, 0)]) for number in (3, 9, 5)]
-    assert np.ravel(Session(tmp_path / "graph").run_examples(examples)).tolist() == [3, 9, 5]
+    assert np.ravel(Int8Graph(tmp_path / "graph").run_examples(examples)).tolist() == [3, 9, 5]
 
 
 def assert_has_no_paths(graph):

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.encoders.refit import relaid
-from loopfold.encoders.relayout import plans_for
+from loopfold.config.relayout import plans_for
+from loopfold.models.relayout import relaid
 from tests.interop.checkpoints import SIZES, TEXTS, UNTYPED, require_match, saved, with_tokenizer
 
 

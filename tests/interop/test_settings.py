@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
-from loopfold.encoders.refit import relaid
 from loopfold.interop import tokenizers as vocabularies
+from loopfold.models.relayout import relaid
 from tests.interop.checkpoints import SIZES, TEXTS, edit, require_match, saved, with_tokenizer
 from tests.support import write_jsonl
 

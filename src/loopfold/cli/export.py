@@ -13,7 +13,6 @@ from loopfold.config.cost import cost
 from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes
 from loopfold.data.text.tokenizer import given_tokenizer, read_backend
-from loopfold.encoders.refit import refitted
 from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.files import write_text
 from loopfold.folders import exclusive, staged
@@ -29,6 +28,7 @@ from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import CONFIG, TOKENIZER, stored_tokenizer, write_files, write_model
 from loopfold.models.language import LanguageModel
+from loopfold.models.relayout import refitted
 from loopfold.training.run_folder import require_no_model
 
 log = logging.getLogger(__name__)

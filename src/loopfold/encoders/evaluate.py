@@ -10,14 +10,14 @@ from torch import Tensor
 from loopfold.config.encoder import Head
 from loopfold.config.options import Result
 from loopfold.data.tables.writing import opened_sheet, require_room, write_array
-from loopfold.encoders.int8_graph import int8_session
-from loopfold.encoders.opening import open_columns, pair_tokenizer_of
+from loopfold.encoders.int8_graph import open_int8_graph
 from loopfold.encoders.options import EncoderPrediction, EncoderScoring
+from loopfold.encoders.pair_tokenizer import pair_tokenizer_of
 from loopfold.encoders.pipeline import columns_of
-from loopfold.encoders.tasks.examples import any_task, labelled_task, note_cuts
+from loopfold.encoders.tasks import any_task, labelled_task
+from loopfold.encoders.tasks.columns import ColumnOverrides, Columns, open_columns
 from loopfold.encoders.tasks.inference import Scorer, served
-from loopfold.encoders.tasks.roles import ColumnOverrides, Columns
-from loopfold.encoders.tasks.task import Example, Task
+from loopfold.encoders.tasks.task import Example, Task, note_cuts
 from loopfold.encoders.tasks.texts import Similarity
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.encoder import Encoder
@@ -119,7 +119,7 @@ def _served(
     file, cut = task.columns.file, 0
     may_be_int8 = options.loops is None and options.device in ("auto", "cpu")
     require(may_be_int8 or not options.int8, "--int8 takes no --loops, and runs on a CPU")
-    runner = int8_session(options.model, options.int8 if may_be_int8 else False) or model
+    runner = open_int8_graph(options.model, options.int8 if may_be_int8 else False) or model
     with progress("predicting", options.quiet) as report:
         for done, (example, logits) in enumerate(served(runner, task, file, options.loops), 1):
             report(done / file.count, f"{done:,} rows")

@@ -11,23 +11,21 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import override
+from loopfold.config.relayout import plans_for, relayout
 from loopfold.data.sources import fingerprint
 from loopfold.encoders.config import with_decoder, without_decoder
-from loopfold.encoders.opening import open_columns, pair_tokenizer_of
 from loopfold.encoders.options import DEFAULT_EPOCHS, TUNING, Finetune
-from loopfold.encoders.pair_tokenizer import PairTokenizer
-from loopfold.encoders.refit import refitted, relaid
-from loopfold.encoders.relayout import plans_for, relayout
-from loopfold.encoders.tasks.copies import held_out_count, hold_out, unseen
-from loopfold.encoders.tasks.examples import labelled_task
+from loopfold.encoders.pair_tokenizer import PairTokenizer, pair_tokenizer_of
+from loopfold.encoders.tasks import labelled_task
+from loopfold.encoders.tasks.columns import Columns, open_columns, unseen
 from loopfold.encoders.tasks.inference import check_rows
 from loopfold.encoders.tasks.labelling import Labels, label_key
-from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
-from loopfold.encoders.tasks.roles import Columns
+from loopfold.encoders.tasks.objective import FineTuning, LabelledRows, held_out_count, hold_out
 from loopfold.errors import require
 from loopfold.interop.load import as_kind, open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest
+from loopfold.models.relayout import refitted, relaid
 from loopfold.training.fit import fit_job
 from loopfold.training.job import Job
 from loopfold.training.loop import Position

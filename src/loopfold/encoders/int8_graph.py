@@ -9,8 +9,7 @@ import numpy as np
 
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.sources import fingerprint
-from loopfold.encoders.tasks.examples import by_example, pieces_of
-from loopfold.encoders.tasks.task import Example
+from loopfold.encoders.tasks.task import Example, by_example, pieces_of
 from loopfold.errors import LoopfoldError, first_line, require, require_extra
 from loopfold.files import read_record, write_record
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 GRAPH, SOURCE, WEIGHTS = "model.int8.onnx", "int8.json", "model.safetensors"
 
 
-class Session:
+class Int8Graph:
     def __init__(self, path: Path, threads: int | None = None) -> None:
         require_extra("onnx", f"running {path}", "onnxruntime")
         import onnxruntime
@@ -78,7 +77,9 @@ def mark_source(folder: Path) -> None:
     write_record(folder / SOURCE, {"weights": fingerprint([folder / WEIGHTS])})
 
 
-def int8_session(folder: Path, wanted: bool | None, threads: int | None = None) -> Session | None:
+def open_int8_graph(
+    folder: Path, wanted: bool | None, threads: int | None = None
+) -> Int8Graph | None:
     """None if the float32 model is to run. Unless told, it takes a graph wherever there is one."""
     is_there = (folder / GRAPH).is_file()
     require(is_there or not wanted, f"{folder} has no {GRAPH}; make one with shrink --int8")
@@ -91,4 +92,4 @@ def int8_session(folder: Path, wanted: bool | None, threads: int | None = None) 
         require(not wanted, f"{stale}; run shrink --int8 again")
         log.warning("%s, so those run in float32.", stale)
         return None
-    return Session(folder / GRAPH, threads)
+    return Int8Graph(folder / GRAPH, threads)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tokenizers import Encoding, pre_tokenizers
 
 from loopfold.config.model import ModelConfig
 from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
 from loopfold.errors import require, require_range
+
+if TYPE_CHECKING:
+    from loopfold.models.encoder import Encoder
 
 MIN_READ, READ_PER_TOKEN = 100_000, 100  # characters of a text that is cut anyway
 ANSWER_WINDOW = 384  # tokens
@@ -114,3 +117,11 @@ def tokenizer_for(
 
 def window_starts(tokens: int, room: int, overlap: int) -> range:
     return range(0, max(1, tokens - overlap), room - overlap)
+
+
+def pair_tokenizer_of(
+    model: "Encoder", folder: Path, max_length: int | None, task: str
+) -> PairTokenizer:
+    from loopfold.interop.load import tokenizer_json_of  # which needs torch
+
+    return tokenizer_for(model.config, tokenizer_json_of(model, folder), folder, max_length, task)

@@ -16,11 +16,11 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import Count, convert, from_plain
 from loopfold.data.tables.records import as_text
 from loopfold.data.tables.rows import RowFile
-from loopfold.encoders.int8_graph import int8_session
+from loopfold.encoders.int8_graph import open_int8_graph
 from loopfold.encoders.pair_tokenizer import tokenizer_for
-from loopfold.encoders.tasks.examples import any_task, chunks, note_cuts
-from loopfold.encoders.tasks.roles import ColumnOverrides, Columns, Job, find_columns
-from loopfold.encoders.tasks.task import Answer, Example
+from loopfold.encoders.tasks import any_task
+from loopfold.encoders.tasks.columns import ColumnOverrides, Columns, Job, find_columns
+from loopfold.encoders.tasks.task import Answer, Example, chunks, note_cuts
 from loopfold.errors import require
 from loopfold.files import read_record
 
@@ -140,7 +140,7 @@ def pipeline(
     """From a folder or a hub name. It runs the folder's int8 graph, if there is one."""
     folder, threads = convert(Path, model, "model"), convert(Count | None, threads, "threads")
     require(not int8 or device in ("auto", "cpu"), f"int8 runs on a CPU, and not on {device}")
-    if session := int8_session(folder, int8 if device in ("auto", "cpu") else False, threads):
+    if session := open_int8_graph(folder, int8 if device in ("auto", "cpu") else False, threads):
         config, tokenizer_json = _stored(folder)
         run: Run = session.run_examples
     else:

@@ -17,14 +17,14 @@ from sklearn.metrics import ndcg_score
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, Recipe
 from loopfold.cli.main import main
-from loopfold.encoders.int8_graph import Session
+from loopfold.config.relayout import plans_for
+from loopfold.encoders.int8_graph import Int8Graph
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.refit import relaid
-from loopfold.encoders.relayout import plans_for
 from loopfold.encoders.shrink import distillation
 from loopfold.encoders.shrink.runtime import Stopwatch, transformers_peer
 from loopfold.encoders.shrink.search import Search
 from loopfold.encoders.tasks.task import Example
+from loopfold.models.relayout import relaid
 from tests.support import contents, prose, python, randomised, write_csv, write_jsonl
 
 TEXTS = list(dict.fromkeys(prose(2, seed).strip() for seed in range(260)))
@@ -45,7 +45,7 @@ def counted_time(monkeypatch):
     """A run takes as long as its states are many, so that no test depends on the clock."""
 
     def states(self, run, batch):
-        if isinstance(run, Session):
+        if isinstance(run, Int8Graph):
             return 1e-6 * batch[0].numel()
         shapes = run.args[0].config.shapes
         return sum(shape.blocks / shape.stride for shape in shapes) * batch[0].numel() * 1e-6

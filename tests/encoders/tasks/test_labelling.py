@@ -4,8 +4,8 @@ import pytest
 
 from loopfold import Head, LoopfoldError
 from loopfold.data.tables.rows import RowFile
-from loopfold.encoders.tasks.examples import labelled_task
-from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
+from loopfold.encoders.tasks import labelled_task
+from loopfold.encoders.tasks.columns import ColumnOverrides, find_columns
 from tests.support import write_csv, write_jsonl
 
 SEVERAL = Head(task="classify", labels=("late", "broken", "dear"), multi_label=True)

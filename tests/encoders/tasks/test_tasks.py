@@ -9,12 +9,13 @@ from loopfold.data.batching import Limits, by_length
 from loopfold.data.tables.rows import RowFile
 from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.encoders.pair_tokenizer import PairTokenizer
+from loopfold.encoders.tasks import labelled_task
 from loopfold.encoders.tasks import objective as packing
-from loopfold.encoders.tasks.examples import labelled_task, pieces_of
+from loopfold.encoders.tasks.columns import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.inference import Scorer, batches, outputs, run_examples
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
-from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.tagging import entities
+from loopfold.encoders.tasks.task import pieces_of
+from loopfold.encoders.tasks.tokens import entities
 from tests.support import gradients, randomised, write_jsonl
 
 BYTES = given_tokenizer("bytes").for_encoder(0).json

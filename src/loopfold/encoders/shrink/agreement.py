@@ -14,8 +14,8 @@ from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
 from loopfold.data.tables.rows import Row
-from loopfold.encoders.tasks.tagging import entities
 from loopfold.encoders.tasks.task import Answer, Arrays, Example, LabelledTask, Task, joined
+from loopfold.encoders.tasks.tokens import entities
 from loopfold.errors import require
 
 CUTOFF = 10  # the places of a ranking that count

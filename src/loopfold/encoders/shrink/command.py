@@ -12,34 +12,27 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
+from loopfold.config.relayout import DROPPED, own_plan, plans_for
 from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.data.sources import fingerprint
 from loopfold.data.tables.rows import Row
 from loopfold.encoders.finetune import tuning_recipe
-from loopfold.encoders.opening import pair_tokenizer_of
 from loopfold.encoders.options import Shrink
-from loopfold.encoders.refit import (
-    can_pool_by_attention,
-    relaid,
-    unfreeze_changed,
-    with_attention_pools,
-)
-from loopfold.encoders.relayout import DROPPED, all_plans, own_plan, plans_for
+from loopfold.encoders.pair_tokenizer import pair_tokenizer_of
 from loopfold.encoders.shrink.agreement import Agreement
-from loopfold.encoders.shrink.distillation import Distillation, whole_loss
-from loopfold.encoders.shrink.judge import Judge, NeighbourJudge
-from loopfold.encoders.shrink.report import PLOT, gains, plot, summary
+from loopfold.encoders.shrink.distillation import Distillation, unfreeze_changed, whole_loss
+from loopfold.encoders.shrink.judge import PLOT, Judge, NeighbourJudge, gains, plot, summary
 from loopfold.encoders.shrink.runtime import Runtime, Stopwatch
-from loopfold.encoders.shrink.search import Candidate, Search
+from loopfold.encoders.shrink.search import Candidate, Search, all_plans
 from loopfold.encoders.shrink.texts import split_texts
-from loopfold.encoders.tasks.examples import ROWS_AT_ONCE
 from loopfold.encoders.tasks.inference import check_rows, served
-from loopfold.encoders.tasks.task import Task
+from loopfold.encoders.tasks.task import ROWS_AT_ONCE, Task
 from loopfold.errors import require, require_extra
 from loopfold.interop.export.onnx import MODULES
 from loopfold.interop.load import as_kind, open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import WEIGHTS, digest, read_model, write_model
+from loopfold.models.relayout import can_pool_by_attention, relaid, with_attention_pools
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job

@@ -1,12 +1,13 @@
 """The objective of an encoder that learns to answer as another does."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loopfold.config.relayout import Strides, own_plan, units
 from loopfold.config.schedule import Visit, schedule
 from loopfold.data.tables.rows import Row
 from loopfold.data.text.windows import mix, permute
@@ -162,3 +163,23 @@ def _state_loss(ours: Tensor, theirs: Tensor) -> Tensor:
     """As a share of the teacher's own size, so that one weight suits every model."""
     ours, theirs = ours[: len(theirs)].float(), theirs[: len(ours)].float()
     return (ours - theirs).square().sum() / theirs.square().sum().clamp_min(1e-12)
+
+
+EARLIER_VISITS = 1
+
+
+def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Strides) -> None:
+    """Gives a relaid model its own weights to train, from just before the first change onwards.
+
+    The earlier blocks still match the teacher, so a backward pass through them would be wasted.
+    """
+    own, all_units = own_plan(teacher.config), units(teacher.config)
+    same = next((at for at, stride in enumerate(plan) if stride != own[at]), len(plan))
+    visits = [step for step in schedule(student.config) if isinstance(step, Visit)]
+    visits = visits[max(0, sum(unit.visits for unit in all_units[:same]) - EARLIER_VISITS) :]
+    stages: Any = student.trunk.stages
+    parts = [stages[student.config.owner(step.stage)].blocks[step.block] for step in visits]
+    parts += [student.head, student.trunk.norm, *(stages[step.stage].fold for step in visits)]
+    for weight in {weight for part in parts if part is not None for weight in part.parameters()}:
+        weight.data = weight.data.clone()
+        weight.requires_grad_(True)

@@ -21,10 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.model import ModelConfig
-from loopfold.encoders.int8_graph import GRAPH, Session, mark_source
-from loopfold.encoders.tasks.examples import pieces_of
+from loopfold.encoders.int8_graph import GRAPH, Int8Graph, mark_source
 from loopfold.encoders.tasks.inference import Inputs, batches, outputs
-from loopfold.encoders.tasks.task import Example
+from loopfold.encoders.tasks.task import Example, pieces_of
 from loopfold.errors import first_line
 from loopfold.files import read_json
 from loopfold.interop.export.onnx import MODULES, write_int8
@@ -147,7 +146,7 @@ def _bert_like(config: ModelConfig) -> Any:
     return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
 
 
-Served = Encoder | Session
+Served = Encoder | Int8Graph
 
 
 class Runtime:
@@ -199,16 +198,16 @@ class Runtime:
 
 
 def run_of(model: Served) -> Forward:
-    return model if isinstance(model, Session) else partial(outputs, model)
+    return model if isinstance(model, Int8Graph) else partial(outputs, model)
 
 
-def _in_int8(model: Encoder, folder: Path | None) -> Session:
+def _in_int8(model: Encoder, folder: Path | None) -> Int8Graph:
     with tempfile.TemporaryDirectory() as scratch:
         path = (folder or Path(scratch)) / GRAPH
         write_int8(_on_cpu(model), path)
         if folder:
             mark_source(folder)
-        return Session(path, torch.get_num_threads())
+        return Int8Graph(path, torch.get_num_threads())
 
 
 def _on_cpu(model: Encoder) -> Encoder:

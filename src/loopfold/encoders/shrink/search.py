@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import torch
 from torch import Tensor
 
-from loopfold.encoders.refit import relaid
-from loopfold.encoders.relayout import DROPPED, Strides, own_plan, units
+from loopfold.config.model import ModelConfig
+from loopfold.config.relayout import DROPPED, Strides, own_plan, units, ways_to_keep
 from loopfold.encoders.shrink.agreement import Agreement, ratio
 from loopfold.encoders.shrink.runtime import Forward, Runtime, Served, Stopwatch, run_of
 from loopfold.encoders.tasks.inference import run_examples
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.encoder import Encoder
+from loopfold.models.relayout import relaid
 from loopfold.progress import ReportProgress
 
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
@@ -259,3 +260,45 @@ class Search:
 def _dominates(plan: Strides, other: Strides) -> bool:
     """Whether `plan` keeps every unit that `other` keeps, at the same or a smaller stride."""
     return all(b == DROPPED or 0 < a <= b for a, b in zip(plan, other, strict=True))
+
+
+FOLDS = ((2,), (3,), (4,), (8,), (2, 4), (3, 6), (2, 8), (4, 8))  # the strides that are tried
+MAX_PLACES = 12  # the most positions that are tried for a fold, and the most depths
+
+
+def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
+    """The plans that a search chooses from, with or without folds and dropped blocks."""
+    assert config.encoder
+    own, head = own_plan(config), config.encoder.head
+    unfolds = bool(head and head.per_token) or not (
+        config.encoder.summarises_first_only or config.encoder.pools_each_token_once
+    )
+    plans = {own: None}
+    for count in _spread(range(1, len(own) + 1)) if drops else [len(own)]:
+        for kept in ways_to_keep(len(own), count):
+            for strides in _foldings(count, unfolds) if folds else [[1] * count]:
+                plan = [DROPPED] * len(own)
+                for at, stride in zip(kept, strides, strict=True):
+                    plan[at] = max(stride, own[at])
+                if all(max(pair) % min(pair) == 0 for pair in pairwise(filter(None, plan))):
+                    plans[tuple(plan)] = None
+    return list(plans)
+
+
+def _foldings(count: int, unfolds: bool) -> Iterator[list[int]]:
+    """Strides for `count` units. No fold goes just before the last, where it would save nothing."""
+    yield [1] * count
+    for strides in FOLDS:
+        for places in combinations(_spread(range(count - 1)), len(strides)):
+            folded = [(1, *strides)[sum(at >= place for place in places)] for at in range(count)]
+            if not unfolds:
+                yield folded
+                continue
+            for tail in (1, 2):
+                if count - tail > places[-1]:
+                    yield folded[:-tail] + [1] * tail
+
+
+def _spread(values: range) -> range:
+    """At most MAX_PLACES evenly spaced values, including the last."""
+    return values[:: -max(1, -(-len(values) // MAX_PLACES))][::-1]

@@ -9,13 +9,18 @@ from typing import NamedTuple
 
 from loopfold.config.encoder import Head
 from loopfold.data.tables.rows import Row
-from loopfold.encoders.opening import open_rows, overrides_of
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.shrink.agreement import Ranking, groups
-from loopfold.encoders.tasks.copies import unseen
-from loopfold.encoders.tasks.examples import any_task, labelled_task
-from loopfold.encoders.tasks.roles import Columns, find_columns, has_labels
+from loopfold.encoders.tasks import any_task, labelled_task
+from loopfold.encoders.tasks.columns import (
+    Columns,
+    find_columns,
+    has_labels,
+    open_rows,
+    overrides_of,
+    unseen,
+)
 from loopfold.encoders.tasks.task import Task
 from loopfold.encoders.tasks.texts import EmbedEach
 from loopfold.errors import LoopfoldError, require

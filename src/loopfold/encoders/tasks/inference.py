@@ -13,10 +13,17 @@ from loopfold.config.schedule import Loops
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.tables.rows import Row
 from loopfold.decoding.causal import evaluating
-from loopfold.encoders.int8_graph import Session
+from loopfold.encoders.int8_graph import Int8Graph
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.tasks.examples import by_example, chunks, note_cuts, pieces_of
-from loopfold.encoders.tasks.task import Example, LabelledTask, Task
+from loopfold.encoders.tasks.task import (
+    Example,
+    LabelledTask,
+    Task,
+    by_example,
+    chunks,
+    note_cuts,
+    pieces_of,
+)
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.encoder import Encoder
@@ -87,16 +94,16 @@ def read_examples(
 
 
 def run_examples(
-    model: Encoder | Session, examples: Sequence[Example], loops: Loops
+    model: Encoder | Int8Graph, examples: Sequence[Example], loops: Loops
 ) -> list[list[Tensor]]:
     """The logits of each example's pieces."""
-    if isinstance(model, Session):
+    if isinstance(model, Int8Graph):
         return [list(map(torch.from_numpy, own)) for own in model.run_examples(examples)]
     return [[piece.logits for piece in own] for own in read_examples(model, examples, loops=loops)]
 
 
 def served(
-    model: Encoder | Session, task: Task, rows: Iterable[Row], loops: Loops = None
+    model: Encoder | Int8Graph, task: Task, rows: Iterable[Row], loops: Loops = None
 ) -> Iterator[tuple[Example, list[Tensor]]]:
     """Every row in turn, with its logits."""
     for examples in chunks(task, rows):
@@ -104,9 +111,9 @@ def served(
 
 
 def checked_logits(
-    model: Encoder | Session, task: Task, examples: Sequence[Example], loops: Loops = None
+    model: Encoder | Int8Graph, task: Task, examples: Sequence[Example], loops: Loops = None
 ) -> list[list[Tensor]]:
-    with nullcontext() if isinstance(model, Session) else evaluating(model):
+    with nullcontext() if isinstance(model, Int8Graph) else evaluating(model):
         logits = run_examples(model, examples, loops)
     for example, own in zip(examples, logits, strict=True):
         require(

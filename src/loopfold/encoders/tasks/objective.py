@@ -6,7 +6,9 @@ For a GPU every size is rounded up. Then few shapes occur, and each can have its
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -15,9 +17,9 @@ from torch import Tensor
 from loopfold.config.schedule import Loops
 from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.tasks.examples import by_example, pieces_of
+from loopfold.encoders.tasks.columns import Columns, input_key
 from loopfold.encoders.tasks.inference import Inputs, Scorer, batch_inputs, batches, outputs, served
-from loopfold.encoders.tasks.task import Example, LabelledTask
+from loopfold.encoders.tasks.task import Example, LabelledTask, by_example, pieces_of
 from loopfold.models.encoder import Encoder
 from loopfold.nn.block import Block
 from loopfold.training.objective import Loss, Objective
@@ -154,3 +156,29 @@ class FineTuning(Objective):
         """A classifier's loss rises as it grows surer, often while its answers still improve."""
         shares = [scores[name] for name in ("accuracy", "exact_match", "f1") if name in scores]
         return -sum(shares) if shares else scores["loss"]
+
+
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+FEW_TEXTS = 10  # to score on so many, up to a fifth are held out of a file that is mostly copies
+
+
+def held_out_count(size: int) -> int:
+    return max(1, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
+
+
+def hold_out(columns: Columns, rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """The rows to train on, and those held out: the first texts, each with all its copies.
+
+    A text with so many copies that it would decide the score is trained on.
+    """
+    keys = [input_key(columns, row) for row in rows]
+    sizes, most = Counter(keys), held_out_count(len(rows))
+    fitting = [key for key, size in sizes.items() if size <= most]
+    count = max(held_out_count(len(sizes)), min(most // 2, len(sizes) // 5, FEW_TEXTS))
+    first = fitting[:count] or [min(sizes, key=sizes.__getitem__)]
+    totals = accumulate(sizes[key] for key in first)
+    held = set(first[: max(1, sum(total <= MAX_HELD_OUT for total in totals))])
+    return (
+        [row for row, key in zip(rows, keys, strict=True) if key not in held],
+        [row for row, key in zip(rows, keys, strict=True) if key in held],
+    )

@@ -5,10 +5,12 @@ Answers are worked out in numpy, so that an int8 model is served without importi
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -16,8 +18,8 @@ from loopfold.config.encoder import Head
 from loopfold.data.tables.cells import stripped
 from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import PairTokenizer, Piece
+from loopfold.encoders.tasks.columns import Columns
 from loopfold.encoders.tasks.labelling import Labels, structured, tidy
-from loopfold.encoders.tasks.roles import Columns
 from loopfold.errors import LoopfoldError, require
 
 if TYPE_CHECKING:
@@ -191,3 +193,40 @@ class LabelledTask(Task):
     def bad_label(self, row: Row, problem: str) -> LoopfoldError:
         assert self.columns.label is not None
         return LoopfoldError(f"{self.columns.file.place(row, self.columns.label)}: {problem}")
+
+
+ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
+    chunk: list[Row] = []
+    characters = 0
+    for row in rows:
+        chunk.append(row)
+        characters += sum(len(str(cell)) for cell in row.cells)
+        if len(chunk) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
+            yield task.examples(chunk)
+            chunk, characters = [], 0
+    if chunk:
+        yield task.examples(chunk)
+
+
+def pieces_of(examples: Sequence[Example]) -> list[Piece]:
+    return [piece for example in examples for piece in example.pieces]
+
+
+def by_example(examples: Sequence[Example], by_piece: dict[int, T]) -> list[list[T]]:
+    """Groups values whose keys are indices into `pieces_of(examples)`."""
+    in_order = (by_piece[index] for index in range(len(by_piece)))
+    return [list(islice(in_order, len(example.pieces))) for example in examples]
+
+
+def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
+    if cut:
+        side = "beginning" if tokenizer.cuts_left else "end"
+        log.warning(
+            f"{cut:,} of {rows:,} rows were too long for {tokenizer.limit} tokens, and lost the "
+            f"{side} of their longer text."
+        )

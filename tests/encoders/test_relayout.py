@@ -7,8 +7,10 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
-from loopfold.encoders.refit import relaid, unfreeze_changed
-from loopfold.encoders.relayout import all_plans, own_plan, plans_for, relayout
+from loopfold.config.relayout import own_plan, plans_for, relayout
+from loopfold.encoders.shrink.distillation import unfreeze_changed
+from loopfold.encoders.shrink.search import all_plans
+from loopfold.models.relayout import relaid
 from tests.support import VOCABULARY, random_encoder_config, random_ids, randomised
 
 CLASSES, TAGS = (Head(task=task, labels=("a", "b")) for task in ("classify", "tag"))

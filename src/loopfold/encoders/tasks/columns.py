@@ -1,20 +1,41 @@
-"""A file's task, and its text, choice and label columns: by flag, by name, or by content."""
+"""A file's task, and its text, choice and label columns: by flag, by name, or by content.
 
+Opens an encoder's tokenizer and its labelled files.
+
+Splits of labelled rows in which the copies of a row stay on one side.
+"""
+
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
+from pathlib import Path
 from statistics import mean
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
 from loopfold.config.encoder import Head, TaskKind
 from loopfold.data.tables import names
 from loopfold.data.tables.cells import looks_numeric
 from loopfold.data.tables.conll import is_entity_tag, marks_entities
-from loopfold.data.tables.rows import RowFile
-from loopfold.encoders.tasks import labelling
-from loopfold.encoders.tasks.labelling import Labels, label_key, structured, whole_number
+from loopfold.data.tables.grid import Hints
+from loopfold.data.tables.rows import Row, RowFile
+from loopfold.encoders.options import ColumnOptions
+from loopfold.encoders.tasks.labelling import (
+    Labelling,
+    Labels,
+    from_cells,
+    from_columns,
+    label_key,
+    structured,
+    whole_number,
+    without_unlabelled,
+)
 from loopfold.errors import LoopfoldError, require
+
+log = logging.getLogger(__name__)
+
 
 SAMPLED_ROWS = 2000  # spread over the file, which may be sorted by its label
 MAX_NUMBERED_CLASSES = 20  # more whole numbers may as well be amounts
@@ -78,18 +99,18 @@ def _with_classes(
     if columns.task != "classify":
         return columns
     if len(labels) > 1:
-        found = labelling.from_columns(columns.file, labels, head)
+        found = from_columns(columns.file, labels, head)
     elif overrides.literal:
-        found = labelling.Labelling(columns.file, labels[0])
+        found = Labelling(columns.file, labels[0])
     else:
-        found = labelling.from_cells(columns.file, labels[0], head, are_classes=not is_open)
+        found = from_cells(columns.file, labels[0], head, are_classes=not is_open)
     if found.has_lists:
         return replace(columns, file=found.file, label=found.label, label_names=found.names)
     if is_open and _Search(columns.file, overrides, head).sentence_task(found.label) == "regress":
         return replace(columns, task="regress")
     if overrides.literal:
         return columns
-    return replace(columns, file=labelling.without_unlabelled(columns.file, found.label, head))
+    return replace(columns, file=without_unlabelled(columns.file, found.label, head))
 
 
 def _find_columns(
@@ -340,3 +361,44 @@ class _Search:
             "classes or amounts; give --task classify or --task regress",
         )
         return "classify"
+
+
+def overrides_of(options: ColumnOptions) -> ColumnOverrides:
+    """The columns that the options name."""
+    first, *more = options.target or [""]
+    return ColumnOverrides(None, options.text, first or None, options.choices, tuple(more))
+
+
+def open_rows(path: Path, options: ColumnOptions, labelled: bool) -> RowFile:
+    """A file's rows. Those that need no labels are all kept, since each is to get an answer."""
+    named = [*options.text, *options.choices, *(options.target or ())]
+    return RowFile(path, options.header, options.encoding, hints=Hints(named, asked=not labelled))
+
+
+def open_columns(
+    path: Path,
+    options: ColumnOptions,
+    head: Head | None,
+    task: TaskKind | None = None,
+    labelled: bool = True,
+    literal: bool = False,
+) -> Columns:
+    overrides = overrides_of(options)._replace(task=task, literal=literal)
+    columns = find_columns(open_rows(path, options, labelled), overrides, head, labelled)
+    log.info("%s.", columns)
+    return columns
+
+
+def input_key(columns: Columns, row: Row) -> tuple[str, ...]:
+    """Equal for rows whose texts differ only in case or spacing, whatever their other cells."""
+    cells = (structured(row.cells[at]) for at in columns.texts + columns.choices)
+    texts = (" ".join(map(str, cell)) if isinstance(cell, list) else str(cell) for cell in cells)
+    return tuple(" ".join(normalize("NFKC", text).casefold().split()) for text in texts)
+
+
+def unseen(
+    columns: Columns, rows: Sequence[Row], others: Columns, other_rows: Sequence[Row]
+) -> list[Row]:
+    """Those of the `rows` that have no copy among the `other_rows`."""
+    seen = {input_key(others, row) for row in other_rows}
+    return [row for row in rows if input_key(columns, row) not in seen]

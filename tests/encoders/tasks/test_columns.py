@@ -2,8 +2,8 @@ import pytest
 
 from loopfold import Head, LoopfoldError
 from loopfold.data.tables.rows import RowFile
+from loopfold.encoders.tasks.columns import ColumnOverrides, find_columns
 from loopfold.encoders.tasks.labelling import Labels, label_names, structured
-from loopfold.encoders.tasks.roles import ColumnOverrides, find_columns
 from tests.support import reviews, write_csv
 
 TEXTS, LABELS = zip(*reviews(60), strict=True)
