@@ -11,8 +11,7 @@ import transformers
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.data.text.mixture import Mixture
-from loopfold.data.text.store import open_store
+from loopfold.data.text.store import Mixture, open_store
 from loopfold.interop.load import tokenizer_of
 from loopfold.language.objective import NextToken, TokenBatch
 from tests.language.chats import learnt_texts, make_instruct, turns

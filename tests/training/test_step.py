@@ -7,8 +7,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold.config.recipe import Recipe
-from loopfold.data.text.mixture import Mixture
-from loopfold.data.text.store import open_store
+from loopfold.data.text.store import Mixture, open_store
 from loopfold.hardware import Hardware
 from loopfold.language.objective import NextToken
 from loopfold.training.optimizers import Muon

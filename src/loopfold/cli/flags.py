@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
 from loopfold.config.options import QUIET, Options, flag_fields, option
 from loopfold.config.records import choices_of, convert, describe, field_types
-from loopfold.data.encoding import decoded
+from loopfold.data.sources import decoded
 from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
 

@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import Loops
 from loopfold.data.text.hold_out import MAX_HELD_OUT
-from loopfold.data.text.mixture import MixedWindows, Mixture
-from loopfold.data.text.store import Split
+from loopfold.data.text.store import Mixture, Split
 from loopfold.data.text.tokenizer import EncoderTokens
-from loopfold.data.text.windows import Windows, mix
+from loopfold.data.text.windows import MixedWindows, Windows, mix
 from loopfold.decoding.causal import evaluating
 from loopfold.encoders.config import generator_of
 from loopfold.models.encoder import Encoder

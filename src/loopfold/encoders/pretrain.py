@@ -12,7 +12,7 @@ from loopfold.config.presets import preset
 from loopfold.config.presets.funnel import RELEASED
 from loopfold.config.records import override
 from loopfold.config.stage import StageConfig
-from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.store import Mixture
 from loopfold.data.text.tokenizer import EncoderTokens, Tokenizer
 from loopfold.encoders.config import with_decoder
 from loopfold.encoders.objectives import MaskedTokens, Masker, ReplacedTokens

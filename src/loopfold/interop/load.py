@@ -15,7 +15,7 @@ from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
-from loopfold.data.hub import download, is_hub_name, is_known
+from loopfold.data.sources import download, is_hub_name, is_known
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import read_json
 from loopfold.folders import settle

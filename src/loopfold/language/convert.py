@@ -15,7 +15,7 @@ from loopfold.config.recipe import Recipe
 from loopfold.config.records import field_types, override
 from loopfold.config.relayout import converted, loses_function
 from loopfold.config.settings import set_in_model
-from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.store import Mixture
 from loopfold.errors import flag, require, require_range
 from loopfold.interop.load import as_kind, load, tokenizer_of
 from loopfold.language.job import LanguageJob

@@ -13,9 +13,16 @@ from torch import Tensor
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.sources import find_files
-from loopfold.data.text.answers import AnswerMarks
-from loopfold.data.text.mixture import Mixture, by_source, kept_apart
-from loopfold.data.text.store import Split, is_store, open_store, whole_split
+from loopfold.data.text.chats import AnswerMarks
+from loopfold.data.text.store import (
+    Mixture,
+    Split,
+    by_source,
+    is_store,
+    kept_apart,
+    open_store,
+    whole_split,
+)
 from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import TextWindows, inputs_of, windows_to_learn

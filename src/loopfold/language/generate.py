@@ -11,7 +11,7 @@ import torch
 from loopfold.chat_template import Message
 from loopfold.config.options import Result, takes
 from loopfold.config.schedule import depth_of
-from loopfold.data.text.rendering import prompt_ids
+from loopfold.data.text.chats import prompt_ids
 from loopfold.errors import LoopfoldError, require
 from loopfold.interop.load import as_kind, open_model, tokenizer_of
 from loopfold.language.options import Generate

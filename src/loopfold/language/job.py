@@ -10,7 +10,7 @@ from loopfold.config.options import Result
 from loopfold.config.parts import SOFTMAX
 from loopfold.config.records import override
 from loopfold.config.sizing import tokens_within
-from loopfold.data.text.mixture import Mixture
+from loopfold.data.text.store import Mixture
 from loopfold.data.text.windows import has_window
 from loopfold.errors import require
 from loopfold.language.objective import NextToken

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from loopfold.config.sampling import Sampling
 from loopfold.data.text.hold_out import MAX_HELD_OUT
-from loopfold.data.text.mixture import MixedWindows, Mixture
-from loopfold.data.text.store import Split
-from loopfold.data.text.windows import targets_of, windows_to_learn
+from loopfold.data.text.store import Mixture, Split
+from loopfold.data.text.windows import MixedWindows, targets_of, windows_to_learn
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.rowwise import IGNORED
 from loopfold.language.scoring import (

@@ -12,17 +12,17 @@ from typing import Any
 from loopfold.config.overrides import DEFAULT_VOCABULARY
 from loopfold.config.records import differences, field_types
 from loopfold.data.sources import find_files, fingerprint
-from loopfold.data.text.mixture import Mixture, kept_apart
-from loopfold.data.text.rendering import start_before_samples
+from loopfold.data.text.chats import start_before_samples
 from loopfold.data.text.store import (
+    Mixture,
     Store,
     build_store,
     claim_folder,
     is_store,
+    kept_apart,
     open_store,
 )
-from loopfold.data.text.token_files import is_token_file
-from loopfold.data.text.tokenising import name_files
+from loopfold.data.text.tokenising import is_token_file, name_files
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.progress import progress

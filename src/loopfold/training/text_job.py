@@ -16,7 +16,7 @@ from loopfold.config.presets import preset, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import convert
 from loopfold.config.settings import set_in_model
-from loopfold.data.text.mixture import Mixture, by_source
+from loopfold.data.text.store import Mixture, by_source
 from loopfold.errors import require_range
 from loopfold.models.folder import read_config
 from loopfold.training.corpus import Sources

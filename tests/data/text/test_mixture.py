@@ -11,10 +11,9 @@ import torch
 
 import loopfold
 from loopfold import LoopfoldError
-from loopfold.data.text.mixture import MixedWindows, Mixture
-from loopfold.data.text.store import Split, Store, open_store
+from loopfold.data.text.store import Mixture, Split, Store, open_store
 from loopfold.data.text.tokenizer import given_tokenizer
-from loopfold.data.text.windows import Windows
+from loopfold.data.text.windows import MixedWindows, Windows
 from tests.support import TINY, prose, write_jsonl
 
 SMALL = TINY | {"layout": "1", "experts": None, "steps": 4, "save_every": 2}

@@ -31,8 +31,8 @@ from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.data.text.documents import read_pieces
-from loopfold.data.text.mixture import Mixture, copied_share
-from loopfold.data.text.token_files import is_token_file
+from loopfold.data.text.store import Mixture, copied_share
+from loopfold.data.text.tokenising import is_token_file
 from loopfold.errors import require
 from loopfold.files import read_record, write_record
 from loopfold.icl.openml import find_tables

@@ -17,8 +17,7 @@ from typing import Any
 
 from loopfold.data.tables.cells import GAPS, looks_numeric
 from loopfold.data.tables.grid import SNIFFED_ROWS, Line
-from loopfold.data.tables.header import is_header, names_numbers
-from loopfold.data.tables.names import is_known_name
+from loopfold.data.tables.names import is_header, is_known_name, names_numbers
 from loopfold.errors import LoopfoldError
 
 DELIMITERS = "\t;,|"  # in a tie the first wins, since commas also occur in numbers

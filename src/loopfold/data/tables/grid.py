@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, stripped
 from loopfold.data.tables.cells import number as read_number
-from loopfold.data.tables.header import (
+from loopfold.data.tables.names import (
     count_further_headers,
     count_titles,
     find_named,

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from loopfold import chat_template
 from loopfold.chat_template import ChatTemplate
-from loopfold.data.hub import download, is_hub_name
+from loopfold.data.sources import download, is_hub_name
 from loopfold.data.text.documents import read_pieces
 from loopfold.errors import LoopfoldError, first_line, require
 

@@ -6,25 +6,21 @@ A cell of a window is a token's id, plus any of the marks below. It is written a
 is not to be learnt. The functions at the end read them.
 """
 
-import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from loopfold.config.model import ModelConfig
-from loopfold.data.text.store import Split
+from loopfold.config.seeds import mix, permute
+from loopfold.data.text.store import Mixture, Split
 from loopfold.errors import require
-
-
-def mix(*numbers: int) -> int:
-    """A 63-bit hash, the same on every machine."""
-    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1
 
 
 class Windows:
@@ -72,16 +68,39 @@ class Windows:
         return torch.from_numpy(batch)
 
 
-def permute(index: int, size: int, key: int) -> int:
-    """One entry of a random permutation, by a Feistel network, without holding the rest."""
-    bits = (size.bit_length() + 1) // 2
-    while True:
-        left, right = divmod(index, 1 << bits)
-        for turn in range(4):
-            left, right = right, left ^ mix(key, turn, right) % (1 << bits)
-        index = left << bits | right
-        if index < size:
-            return index
+W = TypeVar("W", bound=Windows)
+
+
+class MixedWindows(Generic[W]):
+    """Training rows. Which source a row comes from depends on its number alone."""
+
+    def __init__(self, mixture: Mixture, context: int, cut: Callable[[Split, int], W]) -> None:
+        self.shares = mixture.shares
+        self.sources = [cut(store.train, context) for store in mixture.stores]
+        for name, windows in zip(mixture.names, self.sources, strict=False):
+            require(
+                len(self.sources) == 1 or windows.context == context,
+                f"{name} is too short for one row of {context} tokens; give a smaller --context",
+            )
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def shuffled(self, seed: int, rows: range) -> Tensor:
+        if len(self.sources) == 1:
+            return self.sources[0].shuffled(seed, rows)
+        places = map(self._locate, rows)
+        return torch.cat([self.sources[at].shuffled(seed, range(n, n + 1)) for at, n in places])
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """The source, and the row's number in it. Each takes evenly from what the earlier leave."""
+        left = Fraction(1)
+        for source, share in enumerate(self.shares[:-1]):
+            taken = math.floor(row * share / left)
+            if math.floor((row + 1) * share / left) > taken:
+                return source, taken
+            row, left = row - taken, left - share
+        return len(self.shares) - 1, row
 
 
 OPENS = 1 << 32  # no token from here on reads an earlier one
