@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from loopfold.config.feed_forward import SigmaMoE
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import (
     Auto,
@@ -139,6 +140,16 @@ class Trunk(nn.Module):
         if places is not None and self.gives_every_token:
             x = take(x, places)
         return TrunkOutput(self.norm(x), call.balance.loss(x.new_zeros(())))
+
+    def extra_repr(self) -> str:
+        config = self.config
+        loops = [str(count) for count in loop_counts(config, None)]
+        parts = [stage.parts[1] for stage in config.stages]
+        experts = [f"{p.active} of {p.experts}" for p in parts if isinstance(p, SigmaMoE)]
+        return (
+            f"layout={config.layout!r}, loops={' and '.join(loops) or None}, "
+            f"experts={' and '.join(dict.fromkeys(experts)) or None}, width={config.width}"
+        )
 
     @property
     def gives_every_token(self) -> bool:
