@@ -11,11 +11,13 @@ The labels that are no classes, but mark a row as unlabelled.
 import re
 from collections.abc import Iterable, Mapping
 from datetime import date
+from typing import TYPE_CHECKING
 from unicodedata import normalize
 
-import pandas as pd
-
 from loopfold.errors import require
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 GAPS = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 ALL_GAPS = GAPS | {"--", "\u2013", "\u2014", ".", "n.a.", "n.a", "<na>", "nat", "nil", "\\n"}
@@ -134,7 +136,9 @@ def days(cell: str, day_first: bool) -> float | None:
         return None
 
 
-def _moment(cell: str, day_first: bool) -> pd.Timestamp | None:
+def _moment(cell: str, day_first: bool) -> "pd.Timestamp | None":
+    import pandas as pd  # slow to import, and only dates need it
+
     if found := _YEAR_FIRST.fullmatch(cell) or _COMPACT.fullmatch(cell) or _MONTH.fullmatch(cell):
         year, _, month, day, time = found.groups("")
     elif found := _YEAR_LAST.fullmatch(cell):
