@@ -15,7 +15,7 @@ from benchmarks.measure import race, set_up
 from loopfold.kernels.cpu import native
 from loopfold.kernels.dense import NativeProduct
 from loopfold.kernels.experts import expert_product
-from loopfold.nn.routing import Router
+from loopfold.nn.experts import Router
 from loopfold.nn.sequence import SequenceInfo
 
 TOKENS = 4096

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from loopfold.config.schedule import draw_loops
 from loopfold.kernels.dense import beats_blas
-from loopfold.kernels.expert_operator import path_name
+from loopfold.kernels.experts import path_name
 from loopfold.language.objective import NextToken, TokenBatch
 from loopfold.launch import keep_freed_memory
 from loopfold.training.objective import Objective

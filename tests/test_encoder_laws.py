@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import loopfold
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
-from loopfold.nn import feed_forward
+from loopfold.nn import experts as feed_forward
 from loopfold.nn.attention import relative
 from loopfold.nn.attention import softmax as attention
 from tests.support import gradients, random_encoder_config, random_ids, randomised

@@ -66,9 +66,9 @@ PARTS = {  # by the `kind` of a part's config: the config, and the module that i
     "relative": ("config.attention:Relative", "nn.attention.relative:RelativeAttention"),
     "convolution": ("config.attention:Convolution", "nn.attention.convolution:GatedConvolution"),
     "neighbours": ("tabular.config:Neighbours", "tabular.learner:NeighbourAttention"),
-    "mlp": ("config.feed_forward:MLP", "nn.feed_forward:DenseFeedForward"),
-    "sigma-moe": ("config.feed_forward:SigmaMoE", "nn.feed_forward:ExpertFeedForward"),
-    "softmax-moe": ("config.feed_forward:SoftmaxMoE", "nn.feed_forward:SoftmaxExperts"),
+    "mlp": ("config.feed_forward:MLP", "nn.experts:DenseFeedForward"),
+    "sigma-moe": ("config.feed_forward:SigmaMoE", "nn.experts:ExpertFeedForward"),
+    "softmax-moe": ("config.feed_forward:SoftmaxMoE", "nn.experts:SoftmaxExperts"),
 }
 OWN_PARTS: dict[str, tuple[type, type]] = {}  # the same two classes, from `register_part`
 

@@ -6,8 +6,8 @@ import torch
 
 import loopfold
 from loopfold.decoding import drafts
-from loopfold.decoding.causal import BatchRow
 from loopfold.decoding.drafts import Drafter
+from loopfold.decoding.interface import BatchRow
 from loopfold.decoding.native_decoder import NativeDecoder
 from loopfold.kernels.cpu import native
 from tests.support import decodable_config, random_ids, randomised

@@ -12,9 +12,9 @@ import loopfold
 from loopfold import HaltingGate, LanguageModel, Loop, LoopfoldError, ModelConfig, StageConfig
 from loopfold.config.schedule import Auto
 from loopfold.decoding import native_decoder
-from loopfold.decoding.causal import BatchRow
+from loopfold.decoding.interface import BatchRow
 from loopfold.decoding.native_decoder import NativeDecoder
-from loopfold.kernels.cpu import bf16_copies, native
+from loopfold.kernels.cpu import memory, native
 from loopfold.nn.trunk import Trunk
 from tests.support import VOCABULARY, decodable_config, random_ids, randomised
 
@@ -131,17 +131,17 @@ def test_a_changed_model_runs_as_written(change):
 def test_a_kept_bfloat16_copy_follows_every_write_to_its_weight(write):
     model, ids = randomised(SMALL, torch.float32).bfloat16().float().eval(), random_ids(1, 5)
     before, weight = model.generate(ids, 20), model.head.weight
-    kept = bf16_copies.KEPT[weight.untyped_storage()][0]
+    kept = memory.KEPT[weight.untyped_storage()][0]
     assert (
         torch.equal(model.generate(ids, 20), before)
-        and bf16_copies.KEPT[weight.untyped_storage()][0] is kept
+        and memory.KEPT[weight.untyped_storage()][0] is kept
     )
     write(weight)
     after = model.generate(ids, 20)
     assert torch.equal(after, copy.deepcopy(model).double().generate(ids, 20))
     assert not torch.equal(after, before)
     model.train()
-    assert weight.untyped_storage() not in bf16_copies.KEPT
+    assert weight.untyped_storage() not in memory.KEPT
 
 
 def test_bad_ids_and_positions_are_refused():

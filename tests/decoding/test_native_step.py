@@ -11,8 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from loopfold import MLP, Attention, ModelConfig, StageConfig
-from loopfold.decoding import binding
-from loopfold.decoding import native_step as fused_cpu
+from loopfold.decoding import native_step
 from loopfold.kernels.cpu import native
 from loopfold.nn.block import Block
 from loopfold.nn.layers import Linear
@@ -25,7 +24,7 @@ WIDE = ModelConfig(layout="1-1x2e/2-1", width=200, vocab_size=VOCABULARY, tied_h
 @pytest.fixture(autouse=True)
 def inference():
     with torch.no_grad():
-        fused_cpu.kernel_for(torch.zeros(1))  # the self-check runs a block
+        native_step.kernel_for(torch.zeros(1))  # the self-check runs a block
         yield
 
 
@@ -55,7 +54,7 @@ def test_each_build_on_several_threads(instructions, activation, monkeypatch):
     kernel = native.Kernel(instructions)
     monkeypatch.setattr(native, "kernel", lambda: kernel)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    fused_cpu.kernel_for(torch.zeros(1))
+    native_step.kernel_for(torch.zeros(1))
     stage = StageConfig(feed_forward=MLP(activation=activation))
     check(randomised(replace(WIDE, stages=stage), torch.float32).eval())
 
@@ -68,7 +67,7 @@ def test_weights_that_fit_bfloat16_are_read_in_it_and_no_bit_changes(monkeypatch
     record, head = (cache.bound[module].record for module in (block, model.head))
     assert record.query.halves and head.head.halves and not record.key.halves
     model.train().eval()  # which frees the copies
-    monkeypatch.setattr(binding, "BF16_COPY_AFTER", None)
+    monkeypatch.setattr(native_step, "BF16_COPY_AFTER", None)
     assert torch.equal(decoded(model, ids), from_copies)
 
 

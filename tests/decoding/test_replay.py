@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from loopfold import LanguageModel, Loop, LoopfoldError, ModelConfig, StageConfig
-from loopfold.decoding import replay, torch_decoder
+from loopfold.decoding import torch_decoder
 from loopfold.kernels import experts
 from tests.graphs import Recorded
 from tests.support import VOCABULARY, random_config, random_ids, randomised
@@ -17,7 +17,7 @@ from tests.support import VOCABULARY, random_config, random_ids, randomised
 def replaying(monkeypatch):
     def start():
         monkeypatch.setattr(torch_decoder, "can_replay", lambda *_: True)
-        monkeypatch.setattr(replay, "Graph", Recorded)
+        monkeypatch.setattr(torch_decoder, "Graph", Recorded)
         Recorded.replays = 0
 
     return start
@@ -52,7 +52,9 @@ def test_a_step_runs_on_fake_tensors(seed, monkeypatch):
         with FakeTensorMode(allow_non_fake_inputs=True) as mode:
             cache.lengths = mode.from_tensor(cache.lengths)
             for due in (strides, [1]):
-                logits = replay.fixed_step(model, random_ids(2, 1), cache, frozenset(due), None)
+                logits = torch_decoder.fixed_step(
+                    model, random_ids(2, 1), cache, frozenset(due), None
+                )
                 assert logits.shape == (2, VOCABULARY)
 
 
@@ -69,7 +71,7 @@ def test_a_failed_recording_is_named_and_decoding_goes_on(replaying, monkeypatch
     model, ids = randomised(random_config(0)), random_ids(1, 3)
     expected = model.generate(ids, 20)
     replaying()
-    monkeypatch.setattr(replay, "Graph", lambda *_: torch.empty(1 << 58))
+    monkeypatch.setattr(torch_decoder, "Graph", lambda *_: torch.empty(1 << 58))
     assert torch.equal(model.generate(ids, 20), expected)
     assert caplog.text.count("without a CUDA graph") == 1
 

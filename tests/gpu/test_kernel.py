@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from loopfold.kernels import reference
-from loopfold.kernels.expert_operator import path_name
-from loopfold.kernels.experts import expert_product, top_k
-from loopfold.kernels.gpu import launches, support
+from loopfold.kernels.experts import expert_product, path_name, top_k
+from loopfold.kernels.gpu import experts as gpu
+from loopfold.kernels.gpu import launches
 from loopfold.kernels.gpu.graphs import waits_forbidden
 from tests.kernels.test_experts import KINDS, problem, results
 from tests.support import needs_gpu
@@ -79,11 +79,11 @@ def test_top_k_finds_the_highest_scores_even_one_bit_apart(device):
 
 def test_a_wrong_kernel_gives_way_with_one_message(device, monkeypatch, caplog):
     monkeypatch.setattr(launches, "sum_routes", lambda parts, rows: parts[:rows])
-    support.experts_work.cache_clear()
+    gpu.experts_work.cache_clear()
     try:
         assert path_name(device, torch.float16) == path_name(device, torch.float16) == "portable"
     finally:
-        support.experts_work.cache_clear()
+        gpu.experts_work.cache_clear()
     assert caplog.text.count("self-check") == 1
 
 

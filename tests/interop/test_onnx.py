@@ -17,7 +17,7 @@ from loopfold.encoders.tasks.inference import outputs
 from loopfold.encoders.tasks.task import Example
 from loopfold.interop.export.onnx import write_int8
 from loopfold.models.relayout import refitted
-from loopfold.nn.feed_forward import DenseFeedForward
+from loopfold.nn.experts import DenseFeedForward
 from loopfold.nn.layers import Linear
 from tests.interop.checkpoints import TEXTS, saved, with_tokenizer
 from tests.support import VOCABULARY, contents, random_ids, randomised, write_jsonl

@@ -11,7 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from loopfold.kernels.gpu import launches, support
+from loopfold.kernels.gpu import experts as gpu
+from loopfold.kernels.gpu import launches
 
 TYPES = {
     torch.float32: "fp32",
@@ -66,4 +67,4 @@ if __name__ == "__main__":
         mock.patch.object(triton.JITFunction, "run", compile_instead),
         mock.patch.object(launches, "has_large_shared_memory", lambda _: ARCHITECTURE == 90),
     ):
-        support.experts_agree(cpu, dtype)
+        gpu.experts_agree(cpu, dtype)

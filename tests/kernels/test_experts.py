@@ -7,10 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from loopfold import LoopfoldError
 from loopfold.kernels import dense, reference
-from loopfold.kernels import portable as exported
 from loopfold.kernels.cpu import native
-from loopfold.kernels.expert_operator import path_name
-from loopfold.kernels.experts import GradientRelay, expert_product
+from loopfold.kernels.experts import GradientRelay, expert_product, path_name
 
 CPU = torch.device("cpu")
 SHAPES = [  # tokens, width, hidden or head size, experts, active
@@ -217,7 +215,7 @@ def test_an_export_does_at_most_twice_the_arithmetic_however_uneven_the_routes(k
     x, chosen, *rest = problem(kind, tokens, 12, 5, 16, 2, torch.float64)
     for routes in chosen, chosen * 0 + 3, chosen % 2:
         with FlopCounterMode(display=False) as ours:
-            found = exported.expert_product(x, routes, *rest)
+            found = reference.for_export(x, routes, *rest)
         with FlopCounterMode(display=False) as needed:
             assert_close(found, reference.expert_product(x, routes, *rest))
         assert tokens < 200 or ours.get_total_flops() <= 2 * needed.get_total_flops()

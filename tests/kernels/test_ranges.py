@@ -8,11 +8,10 @@ from torch.utils._pytree import tree_leaves
 
 import loopfold
 from loopfold import EncoderConfig, ModelConfig, StageConfig, StickBreaking, Window
-from loopfold.kernels import stick_breaking as sticks
-from loopfold.kernels.attention import ranged_attention
+from loopfold.kernels import attention
+from loopfold.kernels.attention import Spacing, ranged_attention, stick_breaking
 from loopfold.kernels.cpu import native
 from loopfold.kernels.key_ranges import KeyRanges
-from loopfold.kernels.stick_breaking import Spacing, stick_breaking
 from tests.support import VOCABULARY, random_ids, randomised
 
 lengths = pytest.mark.parametrize("length", [1, 17, 64, 150])
@@ -23,7 +22,7 @@ def path(request, monkeypatch):
     kernel = None if request.param == "portable" else native.Kernel(request.param)
     monkeypatch.setattr(native, "vectorised", lambda *_: kernel)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(sticks, "QUERIES_AT_ONCE", 40)
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 40)
 
 
 def compare(ours, by_hand, *inputs):

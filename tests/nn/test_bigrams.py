@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from loopfold import LanguageModel, LoopfoldError, ModelConfig, Trunk
-from loopfold.nn.bigrams import BigramEmbedding
+from loopfold.models.inputs import BigramEmbedding
 from tests.support import VOCABULARY, random_ids
 
 

@@ -14,8 +14,8 @@ from loopfold import (
     StickBreaking,
     Window,
 )
+from loopfold.models.inputs import DigitEmbedding
 from loopfold.nn.layers import InitScales
-from loopfold.nn.positions import DigitEmbedding
 from loopfold.nn.sequence import BlockContext, SequenceInfo
 from tests.support import randomised
 

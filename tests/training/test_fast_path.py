@@ -18,7 +18,7 @@ from loopfold.hardware import Hardware
 from loopfold.kernels import experts, reference
 from loopfold.kernels.cpu import native
 from loopfold.language.objective import NextToken, TokenBatch
-from loopfold.nn import feed_forward
+from loopfold.nn import experts as feed_forward
 from loopfold.nn.attention import softmax as attention
 from loopfold.tabular import objective as table_prior
 from loopfold.training import fast_path

@@ -55,11 +55,7 @@ class SigmaMoE(FeedForwardPart):
         return "sigmoid"
 
     def module_class(self) -> Any:
-        return (
-            find("nn.feed_forward:SharedExpertFeedForward")
-            if self.shared
-            else super().module_class()
-        )
+        return find("nn.experts:SharedExpertFeedForward") if self.shared else super().module_class()
 
     def resolve(self, width: int) -> Self:
         hidden = self.hidden or min(128, width)

@@ -66,7 +66,7 @@ class Part(Record):
 
     def cost(self, width: int) -> PartCost:
         """Unless a part says otherwise, each state is taken to meet each of its matrices once."""
-        return find("nn.inspection:counted_cost")(self, width)
+        return find("nn.module_tools:counted_cost")(self, width)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ drafts change the speed and never the text.
 
 from collections.abc import Sequence
 
-from loopfold.decoding.causal import BatchRow
+from loopfold.decoding.interface import BatchRow
 from loopfold.kernels.dense import FEW_ROWS
 
 MAX_ROWS, MAX_DRAFT = 8, 15

@@ -7,12 +7,13 @@ from itertools import islice
 
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth
-from loopfold.decoding.causal import BatchRow, CausalModel, evaluating
 from loopfold.decoding.drafts import Drafter
+from loopfold.decoding.interface import BatchRow, CausalModel
 from loopfold.decoding.native_decoder import NativeDecoder
 from loopfold.decoding.sampling import Sampler
 from loopfold.decoding.torch_decoder import TorchDecoder
 from loopfold.errors import require
+from loopfold.nn.module_tools import evaluating
 
 log = logging.getLogger(__name__)
 

@@ -15,14 +15,13 @@ from torch import Tensor
 
 from loopfold.config import schedule as steps
 from loopfold.config.schedule import Auto, Depth, PerRow
-from loopfold.decoding import native_step as fused_cpu
-from loopfold.decoding.binding import Binding, is_known, is_plain, norm_record
-from loopfold.decoding.causal import BatchRow
+from loopfold.decoding import native_step
+from loopfold.decoding.interface import BatchRow
+from loopfold.decoding.native_step import Binding, is_known, is_plain, norm_record
 from loopfold.decoding.torch_decoder import Group, TorchDecoder
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.cpu import native, structs
-from loopfold.nn import bigrams
-from loopfold.nn.cache import Cache, StageCache
+from loopfold.nn.cache import LAST_TOKEN, Cache, StageCache
 from loopfold.nn.sequence import ceil_div
 from loopfold.nn.trunk import steps_by_stage
 
@@ -139,9 +138,7 @@ class _Memory:
             so_far = F.pad(states[: ceil_div(row.cached, stride)], (0, 0, held, 0))
             cache.held[index] = so_far[None, -held:]
         if binding.record.bigrams.outputs and row.cached:
-            cache.held[bigrams.HELD] = cache.lengths.new_tensor(
-                [[[row.tokens[row.cached - 1] + 1]]]
-            )
+            cache.held[LAST_TOKEN] = cache.lengths.new_tensor([[[row.tokens[row.cached - 1] + 1]]])
         return cache
 
 
@@ -168,7 +165,7 @@ class NativeDecoder:
     @classmethod
     def of(cls, model: Any, depth: Depth, new: int) -> "NativeDecoder | None":
         """Returns None unless the kernel can run this model. `new` tokens may follow each row."""
-        kernel = fused_cpu.kernel_for(torch.empty(1, dtype=torch.float32, device="cpu"))
+        kernel = native_step.kernel_for(torch.empty(1, dtype=torch.float32, device="cpu"))
         return cls(kernel, model, depth, new) if kernel and can_bind(model, depth) else None
 
     def logits(self, rows: Sequence[BatchRow]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loopfold.config.sampling import Sampling
-from loopfold.decoding.causal import BatchRow
+from loopfold.decoding.interface import BatchRow
 from loopfold.errors import require
 
 FIRST_CANDIDATES = 256  # for top_p alone, since sorting a whole vocabulary is slow

@@ -18,9 +18,9 @@ from loopfold.data.text.hold_out import MAX_HELD_OUT
 from loopfold.data.text.store import Mixture, Split
 from loopfold.data.text.tokenizer import EncoderTokens
 from loopfold.data.text.windows import MixedWindows, Windows, mix
-from loopfold.decoding.causal import evaluating
 from loopfold.encoders.config import generator_of
 from loopfold.models.encoder import Encoder
+from loopfold.nn.module_tools import evaluating
 from loopfold.nn.sequence import take
 from loopfold.training.objective import Loss, Objective
 

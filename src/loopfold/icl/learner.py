@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets.looped import ends_in_loop, with_last_loop
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
-from loopfold.decoding.causal import evaluating
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.models.base import Model
 from loopfold.nn.cache import Cache
 from loopfold.nn.halting import Halting, Select, Watching
-from loopfold.nn.inspection import is_hooked
+from loopfold.nn.module_tools import evaluating, is_hooked
 from loopfold.nn.trunk import Trunk
 
 TOKENS_AT_ONCE, QUERIES_AT_ONCE = 4096, 32

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.folder import CONFIG, read_safetensors
-from loopfold.nn.inspection import skeleton
+from loopfold.nn.module_tools import skeleton
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.cpu import native, structs
-from loopfold.kernels.cpu.pages import empty_large
+from loopfold.kernels.cpu.memory import empty_large
 from loopfold.kernels.reference import activated
 
 BLOCK, PANEL = 32, 16  # inputs that share a scale, and outputs that lie side by side

@@ -5,6 +5,7 @@ A fast path has a plain backward pass only. Every other derivative comes from it
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, ClassVar, TypeVar
 
@@ -102,3 +103,8 @@ def gradients_of(
     with torch.autocast(grad.device.type, enabled=False):
         (found,) = torch.func.vjp(of_free, free)[1](grad)
     return [found.get(at) for at in range(len(inputs))]
+
+
+def short_sum(x: Tensor, dim: int) -> Tensor:
+    """Along an axis of fixed size. In ONNX Runtime a reduction's order depends on the batch."""
+    return reduce(torch.add, x.unbind(dim)) if is_exporting() else x.sum(dim)

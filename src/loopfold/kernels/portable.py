@@ -4,17 +4,18 @@ Routes are sorted once and each expert is a matrix product. The backward pass is
 because autograd would keep a copy of the input for every route.
 
 The expert product for an exported graph, in which no shape may depend on a value.
+
+The check that a fast expert path must pass before its first use.
 """
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.kernels.operators import is_exporting
+from loopfold.kernels.operators import Function
 from loopfold.kernels.reference import activated, is_gated
 
 
@@ -102,45 +103,43 @@ def backward(given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> No
     grads.x.copy_(total)
 
 
-def short_sum(x: Tensor, dim: int) -> Tensor:
-    """Along an axis of fixed size. In ONNX Runtime a reduction's order depends on the batch."""
-    return reduce(torch.add, x.unbind(dim)) if is_exporting() else x.sum(dim)
+CPU = torch.device("cpu")
+ROWS, EXPERTS = 70, 3  # the last expert is never chosen
+RAGGED, ALIGNED = (70, 19, 131), (64, 32, 64)  # widths: multiples of a SIMD vector, or not
 
 
-def expert_product(
-    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
-) -> Tensor:
-    """Takes the arguments of `experts.expert_product`, with `chosen` as [..., active].
-
-    Each expert's routes fill whole tiles, each the size of an expert's mean share. There are then
-    at most two tiles for each expert, so it does twice the arithmetic that it needs to.
-    """
-    experts, routes, device = first.shape[0], chosen.numel(), x.device
-    sources = torch.arange(x.shape[0], device=device)[:, None] + 0 * chosen.reshape(x.shape[0], -1)
-    # No product has a single row, for which ONNX Runtime has a kernel whose last bits differ.
-    if experts <= 2 * chosen.shape[-1]:  # every expert runs on every row
-        tiles = torch.cat([x, x[:1]])
-        slots = chosen.flatten() * tiles.shape[0] + sources.flatten()
-        return _gathered(tiles, first, second, slots, gates, rows)
-    numbers = torch.arange(2 * experts, device=device)
-    size, chosen = torch.sym_max((routes + experts - 1) // experts, 2), chosen.flatten()
-    so_far = (chosen == numbers[:experts, None]).int().cumsum(1, dtype=torch.int32)
-    tiles = (so_far[:, -1] + (size - 1)) // size
-    ends = tiles.cumsum(0)
-    owners = (numbers >= ends[:, None]).sum(0).clamp_max(experts - 1)
-    slots = (ends - tiles)[chosen] * size + so_far.gather(0, chosen[None])[0] - 1
-    filled = chosen.new_zeros(2 * experts * size).scatter(0, slots, sources.flatten())
-    tiles = x.index_select(0, filled).view(2 * experts, size, -1)
-    second = None if second is None else second.index_select(0, owners)
-    return _gathered(tiles, first.index_select(0, owners), second, slots, gates, rows)
+def agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float = 1e-2) -> bool:
+    return all(
+        bool((ours.to(theirs) - theirs).abs().max() <= tolerance * theirs.abs().max())
+        for ours, theirs in zip(found, expected, strict=True)
+    )
 
 
-def _gathered(
-    tiles: Tensor, first: Tensor, second: Tensor | None, slots: Tensor, gates: Tensor, rows: int
-) -> Tensor:
-    """Runs the experts, and sums the gated results that are in `slots`."""
-    results = tiles @ first
-    if second is not None:
-        results = activated(results, second) @ second
-    routed = results.flatten(0, 1).index_select(0, slots) * gates.reshape(-1, 1)
-    return routed.view(rows, -1, routed.shape[1]).sum(1)
+def experts_agree(fast_forward: Function, fast_backward: Function) -> bool:
+    """Whether a fast path gives the results of `forward` and `backward`."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return all(
+            agree(_results(fast_forward, fast_backward, *case), _results(forward, backward, *case))
+            for case in ((1, False), (2, False), (2, True), (3, False))
+        )
+
+
+def _results(forward: Function, backward: Function, layers: int, aligned: bool) -> list[Tensor]:
+    """Runs a path on fixed inputs. A gated expert counts as three layers."""
+    generator = torch.Generator().manual_seed(0)  # leaves the caller's random state alone
+
+    def drawn(*shape: int) -> Tensor:
+        """Multiples of 1/4 sum exactly, so rounding cannot flip a ReLU."""
+        return torch.randint(-4, 5, shape, generator=generator, device=CPU).float() / 4
+
+    routes, (width, hidden, out) = 2 * ROWS, ALIGNED if aligned else RAGGED
+    chosen = torch.randint(EXPERTS - 1, (routes,), generator=generator, device=CPU)
+    x, gates, y, grad_y = drawn(ROWS, width), drawn(routes), drawn(ROWS, out), drawn(ROWS, out)
+    first = drawn(EXPERTS, width, {1: out, 2: hidden, 3: 2 * hidden}[layers])
+    second = drawn(EXPERTS, hidden, out) if layers > 1 else None
+    activations = drawn(routes, {1: 0, 2: hidden, 3: 3 * hidden}[layers])
+    given = Operands(x, chosen, gates, first, second, activations)
+    grads = Gradients._make(None if t is None else t.clone() for t in (x, gates, first, second))
+    forward(given, y)
+    backward(given, grad_y, grads, add=aligned)
+    return [y, *(grad for grad in grads if grad is not None)]

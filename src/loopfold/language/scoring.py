@@ -10,9 +10,10 @@ from torch import Tensor
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
 from loopfold.data.text.windows import TextWindows, inputs_of, openings_of, targets_of
-from loopfold.decoding.causal import CausalModel, evaluating
+from loopfold.decoding.interface import CausalModel
 from loopfold.errors import require
 from loopfold.kernels.rowwise import IGNORED, cross_entropy
+from loopfold.nn.module_tools import evaluating
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.decoding.causal import CausalModel
 from loopfold.decoding.generation import continue_rows, end_tokens
+from loopfold.decoding.interface import CausalModel
 
 Decode = Callable[[Sequence[int]], str]
 

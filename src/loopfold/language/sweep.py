@@ -14,13 +14,14 @@ from torch import Tensor
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of, loop_counts
 from loopfold.data.text.windows import Windows, inputs_of
-from loopfold.decoding.causal import BatchRow, CausalModel, evaluating
 from loopfold.decoding.generation import decoder_for
+from loopfold.decoding.interface import BatchRow, CausalModel
 from loopfold.decoding.sampling import likeliest
 from loopfold.errors import require
 from loopfold.files import make_folder
 from loopfold.language.options import THRESHOLDS, LanguageScoring
 from loopfold.models.language import LanguageModel
+from loopfold.nn.module_tools import evaluating
 from loopfold.nn.stage import Trace
 from loopfold.progress import progress
 from loopfold.report.plots import save_frontier

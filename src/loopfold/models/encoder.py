@@ -18,8 +18,7 @@ from loopfold.kernels.dense import linear
 from loopfold.kernels.operators import is_exporting
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
-from loopfold.nn.feed_forward import ACTIVATIONS
-from loopfold.nn.layers import Linear, init_like_bert
+from loopfold.nn.layers import ACTIVATIONS, Linear, init_like_bert
 from loopfold.nn.sequence import take
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk

@@ -29,12 +29,12 @@ from loopfold.config.records import convert, from_plain, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import atomic, read_record, write_record, write_text
 from loopfold.folders import exclusive, staged
-from loopfold.kernels.cpu.pages import empty_large
+from loopfold.kernels.cpu.memory import empty_large
 from loopfold.kernels.int8 import Int8Weight
 from loopfold.launch import launched_rank
 from loopfold.models.base import Model
 from loopfold.models.int8 import int8_names, require_floats
-from loopfold.nn.inspection import first_change, outline, skeleton
+from loopfold.nn.module_tools import first_change, outline, skeleton
 from loopfold.nn.trunk import trunk_of
 from loopfold.registry import MODELS, find
 

@@ -1,18 +1,66 @@
-"""The input map for tokens."""
+"""The input map for tokens.
+
+A vector for each pair of neighbouring tokens, which adds parameters but no arithmetic.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.encoder import EncoderConfig
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.errors import LoopfoldError, require
-from loopfold.nn.bigrams import BigramEmbedding
-from loopfold.nn.cache import Cache
+from loopfold.nn.cache import DIGIT_COUNT, LAST_TOKEN, Cache
 from loopfold.nn.layers import Linear, Positions, build_norm
-from loopfold.nn.positions import DigitEmbedding
-from loopfold.nn.sequence import take
+from loopfold.nn.sequence import Number, take
 from loopfold.nn.trunk import token_frame
+
+# Stored models depend on this hash. With ids below 2^24, it fits in 64 bits.
+PRIME, FOR_EARLIER, FOR_OWN = 2**31 - 1, 1_327_217_885, 889_516_853
+
+
+class BigramEmbedding(nn.Embedding):
+    """Pairs are hashed into the table, so some share a row. It starts as zeros."""
+
+    def __init__(self, rows: int, width: int, openers: tuple[int, ...]) -> None:
+        """A token among `openers` begins a document, and so is paired with none before it."""
+        super().__init__(rows, width)
+        self.openers = openers
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def of(
+        self, ids: Tensor, mask: Tensor | None, cache: Cache | None, places: Tensor | None = None
+    ) -> Tensor:
+        """[batch, sequence, width]. `places` counts each token from its document's first."""
+        ids = ids.long()
+        earlier = _earlier(ids, mask, cache)
+        if places is not None:
+            earlier = earlier.masked_fill(places == 0, 0)
+        for token in self.openers:
+            earlier = earlier.masked_fill(ids == token, 0)
+        return self(self._hash(earlier, ids))
+
+    def rows_of(self, before: int | None, tokens: list[int]) -> list[int]:
+        """Returns the rows that `of` reads for one sequence's tokens, which follow `before`."""
+        pairs = zip([-1 if before is None else before, *tokens], tokens, strict=False)
+        return [self._hash(0 if own in self.openers else last + 1, own) for last, own in pairs]
+
+    def _hash(self, earlier: Number, own: Number) -> Number:
+        return (earlier * FOR_EARLIER + own * FOR_OWN) % PRIME % self.num_embeddings
+
+
+def _earlier(ids: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+    """One more than the id of the real token before each, or 0 if there is none."""
+    held = None if cache is None else cache.held.get(LAST_TOKEN)
+    joined = F.pad(ids + 1, (1, 0)) if held is None else torch.cat([held[:, 0], ids + 1], 1)
+    if mask is not None:
+        places = torch.arange(joined.shape[1], device=ids.device)
+        joined = joined.gather(1, places.where(F.pad(mask, (1, 0)), 0).cummax(1).values)
+    if cache is not None:
+        cache.held[LAST_TOKEN] = joined[:, -1:, None]
+    return joined[:, :-1]
 
 
 class TokenInput(nn.Module):
@@ -86,3 +134,41 @@ def checked_mask(ids: Tensor, mask: Tensor | None, may_be_longer: bool = False) 
     new = mask[..., -ids.shape[1] :] if may_be_longer else mask
     require(new.shape == ids.shape, "attention_mask must have the shape of input_ids")
     return new.bool()
+
+
+class DigitEmbedding(nn.Embedding):
+    """In training each row's places are shifted or shuffled, so that all of the table is learnt.
+
+    A digit past the end of the table takes its last place.
+    """
+
+    def __init__(self, config: DigitPositions, width: int) -> None:
+        super().__init__(config.places, width)
+        self.config = config
+
+    def of(self, ids: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        """[batch, sequence, width], and zero for a token that is no digit."""
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+        digit = real & torch.stack([ids == token for token in self.config.tokens]).any(0)
+        if self.config.from_end:
+            counts = _counts(digit.flip(1), real.flip(1), None).flip(1)
+        else:
+            counts = _counts(digit, real, cache)
+        if self.training and self.config.most_offset:
+            counts = counts + torch.randint_like(counts[:, :1], self.config.most_offset + 1)
+        places = (counts - 1).clamp(0, self.num_embeddings - 1)
+        if self.training and self.config.shuffled:
+            order = torch.rand(len(ids), self.num_embeddings, device=ids.device).argsort(1)
+            places = order.gather(1, places)
+        return F.embedding(places, self.weight).where(digit[..., None], 0)
+
+
+def _counts(digit: Tensor, real: Tensor, cache: Cache | None) -> Tensor:
+    """The digits since the last real token that is none."""
+    digits = digit.cumsum(1)
+    if cache is not None and DIGIT_COUNT in cache.held:
+        digits = digits + cache.held[DIGIT_COUNT][:, 0]
+    counts = digits - digits.where(real & ~digit, 0).cummax(1).values
+    if cache is not None:
+        cache.held[DIGIT_COUNT] = counts[:, -1:, None]
+    return counts

@@ -8,9 +8,9 @@ from torch import nn
 from loopfold.errors import require
 from loopfold.kernels.cpu import native
 from loopfold.kernels.int8 import REMEDY, Int8Weight
+from loopfold.models.inputs import BigramEmbedding
 from loopfold.nn.attention.softmax import SwitchHeadAttention
-from loopfold.nn.bigrams import BigramEmbedding
-from loopfold.nn.feed_forward import ExpertFeedForward, SoftmaxExperts
+from loopfold.nn.experts import ExpertFeedForward, SoftmaxExperts
 from loopfold.nn.layers import Linear
 
 log = logging.getLogger(__name__)

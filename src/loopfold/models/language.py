@@ -9,16 +9,16 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.records import MAX_SIZE
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of, per_row
-from loopfold.decoding import native_step as fused_cpu
+from loopfold.decoding import native_step
 from loopfold.decoding.generation import OnToken, continue_rows
 from loopfold.errors import require, require_range
-from loopfold.kernels.cpu.bf16_copies import forget_copies
+from loopfold.kernels.cpu.memory import forget_copies
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.int8 import require_floats
 from loopfold.nn.cache import Cache
-from loopfold.nn.inspection import Outline, first_change, outline
 from loopfold.nn.layers import build_head, init_like_bert
+from loopfold.nn.module_tools import Outline, first_change, outline
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
@@ -98,7 +98,7 @@ class LanguageModel(Model):
 
     def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""
-        return fused_cpu.linear(self.head, states, cache)
+        return native_step.linear(self.head, states, cache)
 
     def new_cache(self, tokens: int = 0) -> Cache:
         """With room for this many tokens in each row, and for more when they come."""

@@ -16,7 +16,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.relayout import Source, Strides, relayout
 from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
-from loopfold.nn.inspection import skeleton
+from loopfold.nn.module_tools import skeleton
 
 ROUTER_DEVIATION = 0.02
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.stage import StageConfig
-from loopfold.nn.inspection import Outline, first_change, outline
+from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear, build_norm
-from loopfold.nn.routing import Routes
+from loopfold.nn.module_tools import Outline, first_change, outline
 from loopfold.nn.sequence import BlockContext, SequenceInfo, take
 
 

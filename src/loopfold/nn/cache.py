@@ -10,6 +10,9 @@ from torch import Tensor
 from loopfold.config.schedule import Step
 from loopfold.errors import require
 
+# The keys of `Cache.held` that are no stage: each row's count of digits, and its last token.
+DIGIT_COUNT, LAST_TOKEN = -1, -2
+
 
 class StageCache:
     """The keys and values of all visits of one stage."""

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from loopfold.kernels.operators import is_transformed
 from loopfold.nn.attention.softmax import SwitchHeadAttention
-from loopfold.nn.feed_forward import ExpertFeedForward
+from loopfold.nn.experts import ExpertFeedForward, Router
 from loopfold.nn.layers import Linear
-from loopfold.nn.routing import Router
 
 
 class SharedCasts:

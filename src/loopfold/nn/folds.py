@@ -16,8 +16,7 @@ from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
 from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
-from loopfold.kernels.operators import is_exporting
-from loopfold.kernels.portable import short_sum
+from loopfold.kernels.operators import is_exporting, short_sum
 from loopfold.nn.layers import Linear
 from loopfold.nn.sequence import EncoderFrame, SequenceInfo, take
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from loopfold.kernels.cpu.native import Kernel
 from loopfold.nn.cache import StageCache
-from loopfold.nn.routing import Balance
+from loopfold.nn.experts import Balance
 from loopfold.nn.sequence import SequenceInfo, take, to_front
 
 Select = Callable[[Tensor], Tensor]  # of the rows and states that go on, from [batch, sequence, n]

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from loopfold.config.feed_forward import MLP
 from loopfold.config.model import Init
 from loopfold.config.stage import Injection, Norm
 from loopfold.errors import require
-from loopfold.kernels.dense import linear
-from loopfold.kernels.rowwise import rms_norm
-from loopfold.nn.sequence import FixedSequenceInfo, SequenceInfo
+from loopfold.kernels.dense import gelu_tanh_, linear
+from loopfold.kernels.rowwise import rms_norm, squared_relu
+from loopfold.nn.sequence import BlockContext, FixedSequenceInfo, SequenceInfo
 
 
 class InitScales(NamedTuple):
@@ -138,3 +140,33 @@ class Injector(nn.Module):
         if self.kind == "linear":
             return linear(torch.cat([state, entry], dim=-1), self.weight).to(state.dtype)
         return state * entry if self.kind == "multiply" else state + entry
+
+
+# Each is given a fresh tensor, which it may overwrite.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu2": squared_relu,
+    "gelu": F.gelu,
+    "gelu_tanh": gelu_tanh_,
+    "silu": F.silu,
+    "tanh": torch.tanh,
+}
+
+
+class DenseFeedForward(nn.Module):
+    def __init__(self, width: int, config: MLP, scales: InitScales) -> None:
+        super().__init__()
+        assert config.hidden
+        self.activation = config.activation
+        self.gate = (
+            Linear(width, config.hidden, config.bias, scales.inner) if config.gated else None
+        )
+        self.up = Linear(width, config.hidden, config.bias, scales.inner)
+        self.down = Linear(config.hidden, width, config.bias, scales.output)
+
+    def forward(
+        self, routing: Tensor, x: Tensor, scope: BlockContext
+    ) -> tuple[Tensor, dict[str, Any]]:
+        activate = ACTIVATIONS[self.activation]
+        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        return self.down(hidden), {}

@@ -16,10 +16,10 @@ from loopfold.kernels.experts import GradientRelay
 from loopfold.nn.block import Block, CopyGateBlock, SandwichBlock
 from loopfold.nn.cache import Cache, Slot, StageCache
 from loopfold.nn.casts import SharedCasts
+from loopfold.nn.experts import Balance, Routes
 from loopfold.nn.folds import AttentionPool, CausalPool, CausalUnpool, EncoderPool, EncoderUnpool
 from loopfold.nn.halting import Gate, Halting, RowExits, StateExits
 from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
-from loopfold.nn.routing import Balance, Routes
 from loopfold.nn.sequence import BlockContext, EncoderFrame, SequenceInfo, ceil_div
 
 FusedVisit = Callable[[nn.Module, Tensor, SequenceInfo, Slot, Cache, Tensor | None], Tensor | None]

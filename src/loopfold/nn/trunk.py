@@ -21,16 +21,16 @@ from loopfold.config.schedule import (
     loop_counts,
     schedule,
 )
-from loopfold.decoding import native_step as fused_cpu
+from loopfold.decoding import native_step
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu.native import Kernel
 from loopfold.kernels.operators import is_transformed
 from loopfold.nn.cache import Cache
 from loopfold.nn.casts import SharedCasts
+from loopfold.nn.experts import Balance
 from loopfold.nn.folds import encoder_frames
 from loopfold.nn.halting import Gated, Halting, RowCounts, Settling
 from loopfold.nn.layers import InitScales, build_norm
-from loopfold.nn.routing import Balance
 from loopfold.nn.sequence import FixedSequenceInfo, SequenceInfo, take, to_front
 from loopfold.nn.stage import Call, Stage, Trace
 
@@ -113,7 +113,7 @@ class Trunk(nn.Module):
             strides = {shape.stride for shape in self.config.shapes} - {1}
             frames = {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
         may_fuse = cache and document_start is None and not (trace or self.training)
-        kernel = fused_cpu.kernel_for(x) if may_fuse else None
+        kernel = native_step.kernel_for(x) if may_fuse else None
         call = Call(
             config=self.config,
             frames=frames,
@@ -122,7 +122,7 @@ class Trunk(nn.Module):
             trace=trace,
             halting=halting or self._rules(depth, kernel),
             recompute=self.recompute and not is_transformed(),
-            fused_visit=partial(fused_cpu.visit, kernel) if kernel else None,
+            fused_visit=partial(native_step.visit, kernel) if kernel else None,
             balance=Balance(),
             casts=SharedCasts.if_mixed(x) if torch.is_grad_enabled() else None,
         )

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
-from loopfold.decoding.causal import evaluating
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.language import LanguageOutput
 from loopfold.nn.halting import Gated, Halting, Settling
 from loopfold.nn.layers import build_head
+from loopfold.nn.module_tools import evaluating
 from loopfold.nn.stage import Discarded, Stage, Trace
 from loopfold.nn.trunk import Trunk
 from loopfold.reasoning.symbols import Problem, clean, joined, require_size, split

@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_map_only
 
 from loopfold.config.schedule import loop_counts
 from loopfold.data.text.windows import mix
-from loopfold.decoding.causal import evaluating
 from loopfold.errors import require
 from loopfold.nn.halting import Watching, turn
+from loopfold.nn.module_tools import evaluating
 from loopfold.reasoning.model import Reasoner, accuracies, matches
 from loopfold.reasoning.sources import FileSource, TaskSource
 from loopfold.reasoning.symbols import Problem, split

@@ -19,8 +19,8 @@ from loopfold.kernels.cpu import native
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.models.base import Model
+from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear
-from loopfold.nn.routing import Routes
 from loopfold.nn.sequence import BlockContext, SequenceInfo
 from loopfold.nn.trunk import Trunk
 from loopfold.tabular.config import FACTS, NORMAL_QUANTILES, OUTPUTS, ROW_INPUTS, Neighbours

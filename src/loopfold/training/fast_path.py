@@ -22,11 +22,10 @@ from loopfold.config.cost import cost
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.errors import LoopfoldError, first_line
 from loopfold.hardware import Hardware, is_out_of_memory
+from loopfold.kernels.gpu.experts import uses_triton
 from loopfold.kernels.gpu.graphs import Graph, side_stream
-from loopfold.kernels.gpu.support import uses_triton
-from loopfold.nn.attention.softmax import HeadedAttention
+from loopfold.nn.attention.softmax import HeadedAttention, angles_of
 from loopfold.nn.block import Block
-from loopfold.nn.positions import angles_of
 from loopfold.nn.sequence import BlockContext
 from loopfold.training.distributed.group import world
 from loopfold.training.objective import Objective

@@ -8,7 +8,7 @@ import torch
 from loopfold.config.options import Result, takes
 from loopfold.files import write_record
 from loopfold.hardware import Hardware, has_bfloat16, out_of_memory
-from loopfold.kernels.expert_operator import path_name
+from loopfold.kernels.experts import path_name
 from loopfold.nn.trunk import Trunk
 from loopfold.progress import progress
 from loopfold.training.distributed.group import lost_ranks, world

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from loopfold.config.recipe import Recipe
 from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.text.windows import mix, permute
-from loopfold.decoding.causal import evaluating
 from loopfold.errors import require
 from loopfold.nn.halting import Watching
+from loopfold.nn.module_tools import evaluating
 from loopfold.nn.trunk import Trunk, trunk_of
 
 T = TypeVar("T")

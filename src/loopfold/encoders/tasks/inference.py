@@ -12,7 +12,6 @@ from torch import Tensor
 from loopfold.config.schedule import Loops
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.tables.rows import Row
-from loopfold.decoding.causal import evaluating
 from loopfold.encoders.int8_graph import Int8Graph
 from loopfold.encoders.pair_tokenizer import Piece
 from loopfold.encoders.tasks.task import (
@@ -27,6 +26,7 @@ from loopfold.encoders.tasks.task import (
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.encoder import Encoder
+from loopfold.nn.module_tools import evaluating
 from loopfold.nn.stage import Trace
 
 Inputs = tuple[Tensor, Tensor | None, Tensor | None]  # ids, attention mask and token types

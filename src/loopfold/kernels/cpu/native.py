@@ -19,8 +19,7 @@ from loopfold.kernels.cpu import structs
 from loopfold.kernels.cpu.structs import address
 from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.kernels.operators import gradients_of, is_transformed, needs_definition
-from loopfold.kernels.portable import Gradients, Operands
-from loopfold.kernels.self_check import agree, experts_agree
+from loopfold.kernels.portable import Gradients, Operands, agree, experts_agree
 
 log = logging.getLogger(__name__)
 
@@ -367,4 +366,4 @@ def _passes_self_check(candidate: Kernel) -> bool:
             (candidate.log_sum_exp(drawn), drawn.logsumexp(1)),
         ]
         found, expected = zip(*pairs, strict=True)
-        return agree(found, expected) and experts_agree(candidate)
+        return agree(found, expected) and experts_agree(candidate.forward, candidate.backward)

@@ -8,11 +8,12 @@ import torch
 
 from loopfold.config.schedule import Depth
 from loopfold.data.batching import Limits, by_length, padded
-from loopfold.decoding.causal import CausalModel, evaluating
+from loopfold.decoding.interface import CausalModel
 from loopfold.decoding.torch_decoder import prefill
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.language.scoring import states_at_once
 from loopfold.nn.cache import Cache
+from loopfold.nn.module_tools import evaluating
 from loopfold.progress import ReportProgress
 
 Pair = tuple[list[int], list[int]]  # a context of at least one token, and its continuation

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from loopfold.config.attention import Convolution
 from loopfold.kernels.rowwise import convolve
+from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear
-from loopfold.nn.routing import Routes
 from loopfold.nn.sequence import BlockContext, take
 
 

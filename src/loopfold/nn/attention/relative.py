@@ -15,8 +15,8 @@ from loopfold.kernels.attention import attention
 from loopfold.kernels.cpu import native
 from loopfold.kernels.operators import is_exporting, is_transformed
 from loopfold.nn.attention.softmax import DenseAttention
-from loopfold.nn.inspection import is_plain_linear
 from loopfold.nn.layers import InitScales, Linear
+from loopfold.nn.module_tools import is_plain_linear
 from loopfold.nn.sequence import BlockContext, EncoderFrame
 
 # A block of queries needs only its own distances, about half of them all, and stays in the cache.

@@ -1,4 +1,8 @@
-"""Dense attention and SwitchHead. They differ only in how values are made and written back.
+"""The angles of rotary positions, on the whole of a head or on its first channels.
+
+Positions that count within each number, so that digits of one place can match.
+
+Dense attention and SwitchHead. They differ only in how values are made and written back.
 
 Softmax attention over the nearest states alone.
 
@@ -13,12 +17,47 @@ from loopfold.kernels.attention import attention, ranged_attention, sdpa
 from loopfold.kernels.experts import expert_product
 from loopfold.kernels.int8 import Int8Weight
 from loopfold.kernels.key_ranges import KeyRanges
-from loopfold.kernels.rowwise import qk_norm_and_rope
-from loopfold.nn.inspection import is_plain_linear
+from loopfold.kernels.operators import is_exporting
+from loopfold.kernels.rowwise import Angles, qk_norm_and_rope
+from loopfold.nn.experts import Router, Routes
 from loopfold.nn.layers import InitScales, Linear, RMSNorm
-from loopfold.nn.positions import angles_of
-from loopfold.nn.routing import Router, Routes
+from loopfold.nn.module_tools import is_plain_linear
 from loopfold.nn.sequence import BlockContext, EncoderFrame, SequenceInfo, ceil_div
+
+
+def angles_of(frame: SequenceInfo, config: Heads, dtype: torch.dtype) -> Angles | None:
+    """They are made once for all visits of a call."""
+    if config.rotated_pairs == 0:
+        return None
+    key = config.rotated_pairs, config.rotary_base, config.rotary_scaling
+    if torch.compiler.is_compiling():  # it stores none, so that all visits are one graph
+        cos, sin = frame.angles.get((*key, torch.float32)) or _angles(frame, config)
+        return cos.to(dtype), sin.to(dtype)
+    if (*key, dtype) not in frame.angles:
+        cos, sin = _angles(frame, config)
+        frame.angles[*key, dtype] = cos.to(dtype), sin.to(dtype)
+    return frame.angles[*key, dtype]
+
+
+def frequencies(config: Heads, device: torch.device) -> Tensor:
+    """[pairs]: the angle by which each turns from one position to the next."""
+    precise = torch.float32 if device.type == "mps" else torch.float64
+    steps = torch.arange(config.rotated_pairs, device=device, dtype=precise)
+    plain = config.rotary_base ** (-steps / config.rotated_pairs)
+    if (scaling := config.rotary_scaling) is None:
+        return plain
+    turns = scaling.context * plain / (2 * torch.pi)
+    kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
+    return plain * (kept + (1 - kept) / scaling.factor)
+
+
+def _angles(frame: SequenceInfo, config: Heads) -> Angles:
+    positions = frame.positions
+    angles = positions[..., None, None] * frequencies(config, positions.device)
+    if is_exporting():  # most versions of ONNX Runtime have no cosine in float64
+        return (angles + torch.pi / 2).sin(), angles.sin()
+    return angles.cos(), angles.sin()
+
 
 QUERY_KEY_EPS = 1e-6
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from loopfold.config.attention import StickBreaking
+from loopfold.kernels.attention import Spacing, stick_breaking
 from loopfold.kernels.key_ranges import KeyRanges
-from loopfold.kernels.stick_breaking import Spacing, stick_breaking
 from loopfold.nn.attention.softmax import DenseAttention, causal_ranges
+from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear
-from loopfold.nn.routing import Routes
 from loopfold.nn.sequence import BlockContext, EncoderFrame
 
 # A matching head's first score for an equal state, and for an unrelated one.

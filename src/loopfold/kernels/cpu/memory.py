@@ -1,17 +1,37 @@
-"""bfloat16 copies of the float32 weights that fit one exactly, which are half as much to read.
+"""Large tensors in huge pages, which take less than half the time to fill for the first time.
+
+bfloat16 copies of the float32 weights that fit one exactly, which are half as much to read.
 
 A copy's memory is kept for as long as its weight lives, since filling new memory is slow. A write
 through `.data` leaves no trace, so each new user compares all of the copy with the weight.
 """
 
 import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from loopfold.kernels.cpu.native import Kernel
-from loopfold.kernels.cpu.pages import empty_large
+
+HUGE_PAGE = 2 << 20
+
+
+def empty_large(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Equals `torch.empty` on the CPU. All of it is about to be written."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    first, end = (
+        -(-tensor.data_ptr() // HUGE_PAGE),
+        (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE,
+    )
+    if sys.platform == "linux" and first < end:
+        start, size = ctypes.c_void_p(first * HUGE_PAGE), ctypes.c_size_t((end - first) * HUGE_PAGE)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor
+
 
 SAMPLED = 32  # values of a weight, which are compared at every token
 

@@ -3,13 +3,10 @@
 A sequence that is being continued.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
@@ -39,18 +36,6 @@ class CausalModel(Protocol):
     def is_as_built(self) -> bool: ...
 
     def train(self, mode: bool = ...) -> Any: ...
-
-
-@contextmanager
-def evaluating(model: CausalModel | nn.Module) -> Iterator[None]:
-    """Eval mode without gradients, and afterwards the mode that the model had."""
-    was_training = model.training
-    model.train(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
 
 
 @dataclass(eq=False)

@@ -145,3 +145,15 @@ def counted_cost(part: Part, width: int) -> PartCost:
         macs=sum(weight.numel() for weight in matrices),
         activations=sum(weight.shape[0] for weight in matrices),
     )
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Eval mode without gradients, and afterwards the mode that the model had."""
+    was_training = model.training
+    model.train(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
