@@ -9,13 +9,12 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `import loopfold` does not load torch.
 _MODULES = {
     "errors": "LoopfoldError",
-    "config.model": "ModelConfig DigitPositions",
+    "config.model": "ModelConfig DigitPositions Prompt",
     "config.stage": "StageConfig Norm Loop CopyGate HaltingGate",
     "config.attention": "Attention Heads Relative Convolution SwitchHead StickBreaking Window",
     "config.feed_forward": "MLP SigmaMoE SoftmaxMoE",
     "config.parts": "AttentionPart FeedForwardPart PartCost register_part",
     "config.recipe": "Recipe",
-    "config.formats": "Prompt",
     "config.encoder": "EncoderConfig Head",
     "config.presets": "preset",
     "nn.attention.softmax": "DenseAttention",
@@ -65,9 +64,9 @@ if TYPE_CHECKING:
     from loopfold.config.feed_forward import MLP as MLP
     from loopfold.config.feed_forward import SigmaMoE as SigmaMoE
     from loopfold.config.feed_forward import SoftmaxMoE as SoftmaxMoE
-    from loopfold.config.formats import Prompt as Prompt
     from loopfold.config.model import DigitPositions as DigitPositions
     from loopfold.config.model import ModelConfig as ModelConfig
+    from loopfold.config.model import Prompt as Prompt
     from loopfold.config.parts import AttentionPart as AttentionPart
     from loopfold.config.parts import FeedForwardPart as FeedForwardPart
     from loopfold.config.parts import PartCost as PartCost

@@ -1,9 +1,9 @@
 import pytest
 
 from loopfold import Loop, LoopfoldError, ModelConfig, SigmaMoE, StageConfig
-from loopfold.config.layout import parse_layout
 from loopfold.config.records import from_plain, to_plain
 from loopfold.config.schedule import Visit, draw_loops, loop_counts, schedule
+from loopfold.config.stage import parse_layout
 from tests.support import random_config
 
 

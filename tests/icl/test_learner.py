@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import Learner, LoopfoldError, Prompt, Trunk
 from loopfold.config.cost import cost
-from loopfold.config.presets.looped import paper_learner
+from loopfold.config.presets import paper_learner
 from loopfold.icl.config import tuned_learner
 from loopfold.icl.learner import TOLERANCE
 from tests.support import randomised

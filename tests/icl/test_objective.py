@@ -6,8 +6,7 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import Learner, Prompt
-from loopfold.config.presets import preset_training
-from loopfold.config.presets.looped import paper_learner
+from loopfold.config.presets import paper_learner, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
 from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, tuned_learner

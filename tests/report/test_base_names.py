@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import loopfold
-from loopfold.report.base_names import shareable_command, without_folders
+from loopfold.report.text import shareable_command, without_folders
 from tests.support import FIXTURES, TINY, prose
 
 

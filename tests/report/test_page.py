@@ -11,7 +11,7 @@ from loopfold import LoopfoldError
 from loopfold.cli.main import main
 from loopfold.language.objective import NextToken
 from loopfold.nn.stage import Trace
-from loopfold.report.base_names import shareable_command
+from loopfold.report.text import shareable_command
 from tests.support import TINY
 
 HOSTILE = (

@@ -11,12 +11,17 @@ from loopfold.config.cost import Footprint, cost
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import MAX_VOCABULARY, ModelConfig
 from loopfold.config.options import Result, takes
-from loopfold.config.overrides import DEFAULT_VOCABULARY, from_layout, from_preset
+from loopfold.config.overrides import (
+    DEFAULT_VOCABULARY,
+    from_layout,
+    from_preset,
+    set_in_model,
+    set_in_recipe,
+)
 from loopfold.config.presets import names_preset, preset_training
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import override
 from loopfold.config.schedule import Visit, schedule
-from loopfold.config.settings import set_in_model, set_in_recipe
 from loopfold.config.sizing import KNOWN_GPUS, Speed, known_gpu
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.report.text import diagram

@@ -9,10 +9,9 @@ from itertools import accumulate, groupby
 from typing import Literal, NamedTuple
 
 from loopfold.config.feed_forward import MLP, SoftmaxMoE
-from loopfold.config.layout import StageShape, parse_layout
 from loopfold.config.model import ModelConfig
 from loopfold.config.overrides import ModelOptions
-from loopfold.config.stage import Loop, StageConfig
+from loopfold.config.stage import Loop, StageConfig, StageShape, parse_layout
 from loopfold.errors import LoopfoldError, flag, require
 
 Tying = Literal["mean", "spaced"]

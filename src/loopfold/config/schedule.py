@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal
 
-from loopfold.config.layout import MAX_LOOPS, MAX_VISITS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
-from loopfold.config.stage import Loop, LoopCount
+from loopfold.config.stage import MAX_LOOPS, MAX_VISITS, Loop, LoopCount
 from loopfold.errors import require, require_range
 
 DEFAULT_THRESHOLD = 0.15

@@ -8,8 +8,7 @@ from loopfold.config.attention import Attention, Relative
 from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head, HeadKind
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
-from loopfold.config.presets import preset
-from loopfold.config.presets.funnel import RELEASED
+from loopfold.config.presets import RELEASED, preset
 from loopfold.config.records import override
 from loopfold.config.stage import StageConfig
 from loopfold.data.text.store import Mixture

@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 
 from loopfold.config.attention import Attention
 from loopfold.config.feed_forward import MLP
-from loopfold.config.formats import Prompt
 from loopfold.config.kind import ModelKind
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import ModelConfig, Prompt
 from loopfold.config.parts import PartCost
-from loopfold.config.presets.looped import TREES, learner_config
+from loopfold.config.presets import TREES, learner_config
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import Between, Record, Weight
 from loopfold.config.stage import Loop, LoopCount

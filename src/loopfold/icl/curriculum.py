@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from loopfold.config.formats import Prompt
-from loopfold.config.presets.looped import TREES, paper_task
+from loopfold.config.model import Prompt
+from loopfold.config.presets import TREES, paper_task
 from loopfold.icl.config import CurriculumConfig
 
 PROBE_EVERY = 25  # steps

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.presets.looped import ends_in_loop, with_last_loop
+from loopfold.config.presets import ends_in_loop, with_last_loop
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.models.base import Model

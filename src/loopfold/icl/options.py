@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated
 
 from loopfold.config.options import FileOptions, Plots, Scoring, TaskName, option
-from loopfold.config.presets.looped import PAPER_DIMS
+from loopfold.config.overrides import SetOptions
+from loopfold.config.presets import PAPER_DIMS
 from loopfold.config.records import Between, Count
-from loopfold.config.settings import SetOptions
 from loopfold.config.stage import Injection
 from loopfold.errors import flag, require
 from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored

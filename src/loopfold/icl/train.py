@@ -9,21 +9,21 @@ from functools import cached_property
 from pathlib import Path
 
 from loopfold.config.cost import cost
-from loopfold.config.formats import Prompt
-from loopfold.config.layout import parse_layout
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import ModelConfig, Prompt
 from loopfold.config.options import Result, takes
-from loopfold.config.presets import preset, preset_training
-from loopfold.config.presets.looped import (
+from loopfold.config.overrides import set_in_model
+from loopfold.config.presets import (
     PAPER_DIMS,
     TABLES,
     ends_in_loop,
     paper_learner,
     paper_task,
+    preset,
+    preset_training,
     with_last_loop,
 )
 from loopfold.config.records import override, to_plain
-from loopfold.config.settings import set_in_model
+from loopfold.config.stage import parse_layout
 from loopfold.data.sources import fingerprint
 from loopfold.errors import LoopfoldError, flag, require, require_range, suggest
 from loopfold.icl.config import (

@@ -10,11 +10,10 @@ import torch
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
-from loopfold.config.overrides import ModelOptions, override_stages
+from loopfold.config.overrides import ModelOptions, override_stages, set_in_model
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import field_types, override
 from loopfold.config.relayout import converted, loses_function
-from loopfold.config.settings import set_in_model
 from loopfold.data.text.store import Mixture
 from loopfold.errors import flag, require, require_range
 from loopfold.interop.load import as_kind, load, tokenizer_of

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from loopfold.config.formats import Unit
+from loopfold.config.model import Unit
 from loopfold.config.options import FileOptions, Scoring, TaskName, option
 from loopfold.config.overrides import ModelOptions
 from loopfold.config.records import Between, Count

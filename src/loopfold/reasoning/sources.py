@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from loopfold.config.formats import Problems, Unit
+from loopfold.config.model import Problems, Unit
 from loopfold.config.options import TaskName
 from loopfold.data.sources import find_files
 from loopfold.data.tables.grid import Hints

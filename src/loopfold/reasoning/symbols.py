@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loopfold.config.formats import MAX_SYMBOLS, MAX_TOKENS, Problems, Unit
+from loopfold.config.model import MAX_SYMBOLS, MAX_TOKENS, Problems, Unit
 from loopfold.errors import require
 
 MOST_WORDS = 100  # with more, such as whole numbers, the symbols are characters

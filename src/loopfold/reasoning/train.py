@@ -9,9 +9,8 @@ from loopfold.config.attention import StickBreaking
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.config.options import Result, takes
-from loopfold.config.overrides import from_layout
+from loopfold.config.overrides import from_layout, set_in_model
 from loopfold.config.records import override
-from loopfold.config.settings import set_in_model
 from loopfold.config.stage import StageConfig
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.errors import require

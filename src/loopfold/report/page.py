@@ -9,19 +9,20 @@ from xml.etree.ElementTree import Element
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.report import charts
-from loopfold.report.base_names import shareable_command
 from loopfold.report.charts import Line, Points, curve, finite, over_seeds
 from loopfold.report.html import Captioned, Node, document, note, table, tag
-from loopfold.report.standings import (
+from loopfold.report.text import (
     budget_of,
+    diagram,
+    format_number,
     ladder_remarks,
     ladder_standings,
     ladder_title,
     remarks,
+    shareable_command,
     standings,
     title_of,
 )
-from loopfold.report.text import diagram, format_number
 
 MAX_EXPERT_CHARTS = 12
 _AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}

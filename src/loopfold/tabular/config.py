@@ -7,12 +7,11 @@ from typing import Literal, cast
 from loopfold.config.attention import Heads
 from loopfold.config.feed_forward import MLP
 from loopfold.config.kind import ModelKind
-from loopfold.config.layout import parse_layout
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import Share, Size
-from loopfold.config.stage import Loop, StageConfig
+from loopfold.config.stage import Loop, StageConfig, parse_layout
 from loopfold.errors import require
 
 LAYOUT, WIDTH, COLUMN_WIDTH, EXAMPLES = "2x4", 64, 64, 1024

@@ -16,8 +16,8 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from loopfold.config.layout import MAX_LOOPS
 from loopfold.config.records import to_plain
+from loopfold.config.stage import MAX_LOOPS
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.interop.load import as_kind, open_model
 from loopfold.models.folder import read_config, with_weights

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from loopfold.config.options import ENCODING, OUT, QUIET, PluginOptions, argument, option
+from loopfold.config.overrides import SetOptions
 from loopfold.config.records import Between
-from loopfold.config.settings import SetOptions
 from loopfold.config.stage import LoopCount
 from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import require

@@ -2,7 +2,7 @@
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
-from loopfold.config.settings import set_in_model
+from loopfold.config.overrides import set_in_model
 from loopfold.tabular.config import RECIPE, table_config
 from loopfold.tabular.learner import TableLearner
 from loopfold.tabular.objective import TablePrior

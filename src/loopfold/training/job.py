@@ -8,9 +8,9 @@ from typing import Any
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
+from loopfold.config.overrides import SetOptions, set_in_recipe
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import field_types, override, to_plain
-from loopfold.config.settings import SetOptions, set_in_recipe
 from loopfold.errors import require
 from loopfold.hardware import Hardware
 from loopfold.training.command_line import command_line

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from loopfold.errors import LoopfoldError, first_line
 from loopfold.files import write_record, writing
 from loopfold.hardware import Hardware
-from loopfold.report.base_names import shareable_keys, without_folders
+from loopfold.report.text import shareable_keys, without_folders
 from loopfold.training.distributed.group import world
 from loopfold.training.options import RunOptions
 from loopfold.training.run_folder import BOARD, RECORD, RunFolder

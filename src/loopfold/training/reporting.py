@@ -24,9 +24,9 @@ from loopfold.files import read_record, write_text
 from loopfold.models.folder import CONFIG, read_config
 from loopfold.nn.stage import Discarded, Trace, VisitRecord
 from loopfold.nn.trunk import named_arguments
-from loopfold.report.base_names import base_name, shareable_keys
 from loopfold.report.html import as_html
 from loopfold.report.page import Run, ladder_page, run_page, study_page
+from loopfold.report.text import base_name, shareable_keys
 from loopfold.training.objective import Objective
 from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, RunFolder
 

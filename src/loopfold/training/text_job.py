@@ -11,11 +11,16 @@ import torch
 from loopfold.config import sizing
 from loopfold.config.model import MAX_WIDTH, ModelConfig
 from loopfold.config.options import Result
-from loopfold.config.overrides import DEFAULT_VOCABULARY, from_config, from_layout, from_preset
+from loopfold.config.overrides import (
+    DEFAULT_VOCABULARY,
+    from_config,
+    from_layout,
+    from_preset,
+    set_in_model,
+)
 from loopfold.config.presets import preset, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import convert
-from loopfold.config.settings import set_in_model
 from loopfold.data.text.store import Mixture, by_source
 from loopfold.errors import require_range
 from loopfold.models.folder import read_config

@@ -10,7 +10,7 @@ from loopfold.config.options import Result, takes
 from loopfold.errors import require
 from loopfold.files import write_record
 from loopfold.launch import launched_rank
-from loopfold.report.standings import ladder_summary
+from loopfold.report.text import ladder_summary
 from loopfold.training.reporting import write_ladder_report
 from loopfold.training.run_folder import LADDER, REPORT, locked, require_no_model
 

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 from loopfold.cli.options import Compare
 from loopfold.config.cost import cost
-from loopfold.config.layout import parse_layout
 from loopfold.config.model import MAX_WIDTH, ModelConfig
-from loopfold.config.overrides import mark_needed_by
+from loopfold.config.overrides import is_config_field, mark_needed_by
 from loopfold.config.presets import names_preset, preset
 from loopfold.config.records import MAX_SIZE, convert, field_types
-from loopfold.config.settings import is_config_field
+from loopfold.config.stage import parse_layout
 from loopfold.errors import LoopfoldError, flag, require, suggest
 from loopfold.training.options import CorpusOptions, RecipeOptions, RunOptions
 

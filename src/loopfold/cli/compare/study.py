@@ -37,8 +37,7 @@ from loopfold.errors import require
 from loopfold.files import read_record, write_record
 from loopfold.icl.openml import find_tables
 from loopfold.progress import clock
-from loopfold.report.standings import summary
-from loopfold.report.text import format_number
+from loopfold.report.text import format_number, summary
 from loopfold.training.command_line import command_line
 from loopfold.training.corpus import Sources
 from loopfold.training.job import Job, hardware_of

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from loopfold.config.attention import Attention, Relative
 from loopfold.config.encoder import EncoderConfig, Head, HeadKind
 from loopfold.config.feed_forward import MLP
-from loopfold.config.layout import MAX_BLOCKS
 from loopfold.config.model import ModelConfig
-from loopfold.config.presets.funnel import funnel_layout
+from loopfold.config.presets import funnel_layout
 from loopfold.config.records import convert
-from loopfold.config.stage import Loop, Norm, StageConfig
+from loopfold.config.stage import MAX_BLOCKS, Loop, Norm, StageConfig
 from loopfold.errors import require, require_range
 from loopfold.interop.foreign_config import Keys, Settings
 

@@ -9,9 +9,8 @@ import torch
 from loopfold.config.attention import Attention, Heads, Window
 from loopfold.config.encoder import EncoderConfig, Head
 from loopfold.config.feed_forward import MLP
-from loopfold.config.layout import MAX_BLOCKS
 from loopfold.config.model import ModelConfig
-from loopfold.config.stage import Norm, StageConfig
+from loopfold.config.stage import MAX_BLOCKS, Norm, StageConfig
 from loopfold.errors import require, require_range
 from loopfold.interop.families.bert import Family, Weights, activation_of
 from loopfold.interop.foreign_config import Keys, Settings

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loopfold.config.presets.moeut import MoeutSize, moeut_config
+from loopfold.config.presets import MoeutSize, moeut_config
 from loopfold.errors import LoopfoldError, require
 from loopfold.interop.weights import read_tensors
 from loopfold.models.folder import with_weights

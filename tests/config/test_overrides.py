@@ -7,8 +7,7 @@ import pytest
 import loopfold
 from loopfold import LoopfoldError, ModelConfig, StageConfig
 from loopfold.cli.main import main
-from loopfold.config.overrides import ModelOptions, from_layout
-from loopfold.config.settings import set_in_model
+from loopfold.config.overrides import ModelOptions, from_layout, set_in_model
 from tests.support import TINY, run_job
 
 
