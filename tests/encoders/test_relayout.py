@@ -6,11 +6,12 @@ import torch
 from torch.testing import assert_close
 
 import loopfold
-from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig
-from loopfold.config.relayout import own_plan, plans_for, relayout
+from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfig
+from loopfold.config.overrides import ModelOptions
+from loopfold.config.relayout import converted, own_plan, plans_for, relayout
 from loopfold.encoders.shrink.distillation import unfreeze_changed
 from loopfold.encoders.shrink.search import all_plans
-from loopfold.models.relayout import relaid
+from loopfold.models.relayout import relaid, relaid_weights
 from tests.support import VOCABULARY, random_encoder_config, random_ids, randomised
 
 CLASSES, TAGS = (Head(task=task, labels=("a", "b")) for task in ("classify", "tag"))
@@ -92,3 +93,12 @@ def test_only_what_follows_a_change_is_trained_and_on_copies():
 def test_a_funnel_takes_another_fold():
     config = replace(loopfold.preset("B2-2H16"), vocab_size=VOCABULARY)
     assert relayout(config, plans_for(config, "1-2/2-1/6")[0]).config.layout == "1-1/2-1/2-1/6"
+
+
+def test_a_stage_whose_owner_is_dropped_holds_the_blocks_itself():
+    stages = StageConfig(), StageConfig(), StageConfig(shares=1)
+    model = randomised(ModelConfig(layout="1-1-1", width=8, vocab_size=VOCABULARY, stages=stages))
+    config, sources = converted(model.config, "1-1", None, ModelOptions())
+    name = "trunk.stages.1.blocks.0.feed_forward.up.weight"
+    assert config.stages[1].shares is None
+    assert relaid_weights(model, config, sources)[name].equal(model.state_dict()[name])

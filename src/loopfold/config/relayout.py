@@ -1,11 +1,13 @@
-"""Another layout for a trained model's own blocks: looped, tied, left out, folded or upcycled.
+"""Plans a new layout for a trained model's own blocks: looped, tied, dropped, folded or upcycled.
 
-Another layout for an encoder's own blocks: folds go between them, and some may be left out.
+A plan is a `Relayout`: the new config, and the source of each new block. `converted` chooses the
+sources that fill a layout string, and `relayout` those that give each block a new stride. Both
+leave the config to `_planned`, and `models.relayout` applies the plan to the weights.
 """
 
 import math
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import groupby, islice
 from typing import Literal, NamedTuple
 
 from loopfold.config.feed_forward import MLP, SoftmaxMoE
@@ -15,34 +17,50 @@ from loopfold.config.stage import Loop, StageConfig, StageShape, parse_layout
 from loopfold.errors import LoopfoldError, flag, require
 
 Tying = Literal["mean", "spaced"]
-Place = tuple[int, int]  # of a block: its stage, and its number there
+Place = tuple[int, int]  # an old block's stage, and its index in that stage
+Strides = tuple[int, ...]  # a stride, or DROPPED, for each of a model's `units`
 
-SLICES, COPIES = 4, 2  # an upcycled MLP is cut into so many experts, and each copied so often
-_OF_EXPERTS = "experts", "ff_active", "expert_width"
+DROPPED = 0
+SLICES, COPIES = 4, 2  # an upcycled MLP is cut into this many experts, each copied this often
 
 
 class Source(NamedTuple):
-    """Where a new stage's weights come from."""
+    """Says what one new stage is made of."""
 
-    stage: int  # for those outside its blocks
-    blocks: tuple[tuple[Place, ...], ...]  # each block is the mean of these
+    shape: StageShape
+    first: Place  # where it starts. That old stage gives its config and its other weights
+    blocks: tuple[tuple[Place, ...], ...]  # each new block is the mean of some old ones
+    shares: int | None  # an earlier new stage, if that one holds the blocks
 
 
 class Relayout(NamedTuple):
+    """A plan: the new model's config, and a source for each of its stages."""
+
     config: ModelConfig
     sources: list[Source]
 
 
-def evenly_spaced(total: int, count: int) -> tuple[int, ...]:
-    """So many of `total` places, with the last, and with the first if there are several."""
-    return *(place * (total - 1) // (count - 1) for place in range(count - 1)), total - 1
+class Unit(NamedTuple):
+    """The smallest part that a fold cannot split: a block, a pass, or a stage with injection."""
+
+    stage: int
+    blocks: tuple[int, ...]
+    loops: int
+
+    @property
+    def visits(self) -> int:
+        return len(self.blocks) * self.loops
 
 
 def converted(config: ModelConfig, layout: str, tie: Tying | None, sizes: ModelOptions) -> Relayout:
-    """A layout with as many blocks keeps them all. One with fewer ties one for each visit."""
+    """Plans to fill `layout` with a model's blocks, in their order.
+
+    A layout with as many blocks keeps them all. A layout with fewer takes one old block for each
+    visit, and ties those that a loop now shares. `sizes` are for the experts that it adds.
+    """
     shapes, old = parse_layout(layout), _places(config)
-    is_whole = sum(shape.blocks for shape in shapes) == len(old)
-    counts = [shape.blocks * (1 if is_whole else shape.loops) for shape in shapes]
+    keeps_all = sum(shape.blocks for shape in shapes) == len(old)
+    counts = [shape.blocks * (1 if keeps_all else shape.loops) for shape in shapes]
     if sum(counts) > len(old):
         raise LoopfoldError(
             f"the {len(old)} blocks of {config.layout!r} cannot fill {layout!r}, which needs as "
@@ -52,81 +70,77 @@ def converted(config: ModelConfig, layout: str, tie: Tying | None, sizes: ModelO
         tie is None or counts != [shape.blocks for shape in shapes],
         f"--tie is for a layout that loops fewer blocks than the model's {len(old)}",
     )
-    kept = [old[place] for place in evenly_spaced(len(old), sum(counts))]
-    stages: list[StageConfig] = []
+    kept = (old[at] for at in _evenly_spaced(len(old), sum(counts)))
     sources: list[Source] = []
-    before = 1
-    for shape, count, end in zip(shapes, counts, accumulate(counts), strict=True):
-        own = kept[end - count : end]
-        stage = _stage_for(config, own, shape, adds_passes=is_whole)
-        if stage.shares is not None:
-            stage = replace(stage, shares=[source.stage for source in sources].index(stage.shares))
-        if not _has_fold(config, own[0], before, shape.stride):
-            stage = replace(stage, pool="mean")
-        stages.append(
-            _upcycled(stage, sizes)
-            if shape.experts and not config.shapes[own[0][0]].experts
-            else stage
-        )
+    new_index: dict[int | None, int] = {}  # of each old stage
+    for shape, count in zip(shapes, counts, strict=True):
+        own = list(islice(kept, count))
+        _require_fit(config, own, shape)
         blocks = tuple(tuple(own[at :: shape.blocks]) for at in range(shape.blocks))
         if tie == "spaced":
-            blocks = tuple((own[at],) for at in evenly_spaced(count, shape.blocks))
-        sources.append(Source(own[0][0], blocks))
-        before = shape.stride
-    upcycles = any(
-        new.experts and not config.shapes[source.stage].experts
-        for new, source in zip(shapes, sources, strict=True)
-    )
-    for name in () if upcycles else _OF_EXPERTS:
-        require(getattr(sizes, name) is None, f"{flag(name)} is for a layout that adds an e")
+            blocks = tuple((own[at],) for at in _evenly_spaced(count, shape.blocks))
+        stage = own[0][0]
+        new_index.setdefault(stage, len(sources))
+        sources.append(Source(shape, own[0], blocks, new_index.get(config.stages[stage].shares)))
+    if not any(_adds_experts(config, source) for source in sources):
+        for name in ("experts", "ff_active", "expert_width"):
+            require(getattr(sizes, name) is None, f"{flag(name)} is for a layout that adds an e")
+    return _planned(config, sources, sizes)
+
+
+def relayout(config: ModelConfig, plan: Strides) -> Relayout:
+    """Plans to run each of a model's `units` at the stride that `plan` gives it, or to drop it."""
+    kept = [(unit, stride) for unit, stride in zip(units(config), plan, strict=True) if stride]
+    sources: list[Source] = []
+    owners: dict[tuple[int, tuple[int, ...]], int] = {}
+    for (stage, stride), group in groupby(kept, lambda pair: (pair[0].stage, pair[1])):
+        own = [unit for unit, _ in group]
+        blocks = tuple(dict.fromkeys(block for unit in own for block in unit.blocks))
+        loops = sum(unit.visits for unit in own) // len(blocks)
+        shape = config.shapes[stage]._replace(blocks=len(blocks), loops=loops, stride=stride)
+        shares = owners.get(key := (config.owner(stage), blocks))
+        owners.setdefault(key, len(sources))
+        places = tuple(((stage, block),) for block in blocks)
+        sources.append(Source(shape, (stage, blocks[0]), places, shares))
+    return _planned(config, sources)
+
+
+def _planned(
+    config: ModelConfig, sources: list[Source], sizes: ModelOptions | None = None
+) -> Relayout:
+    """Completes a plan: each new stage gets the config of its source, adapted to its new shape."""
+    keeps_all = sum(source.shape.blocks for source in sources) == len(_places(config))
+    stages, stride_before = [], 1
+    for source in sources:
+        shape, index = source.shape, source.first[0]
+        stage, loop = config.stages[index], config.stages[index].loop
+        if loop.min_loops:
+            loop = replace(loop, min_loops=min(loop.min_loops, shape.loops))
+        if keeps_all and shape.looped and not config.shapes[index].looped and not stage.copy_gate:
+            loop = replace(loop, repeat_scale=0.0)  # so that the added passes change nothing yet
+        pool = stage.pool if _keeps_fold(config, source, stride_before) else "mean"
+        stage = replace(stage, loop=loop, pool=pool, shares=source.shares)
+        stages.append(_upcycled(stage, sizes) if sizes and _adds_experts(config, source) else stage)
+        stride_before = shape.stride
+    layout = "-".join(str(source.shape) for source in sources)
     return Relayout(replace(config, layout=layout, stages=tuple(stages)), sources)
 
 
-def loses_function(old: ModelConfig, new: ModelConfig) -> bool:
-    """Whether blocks were tied, left out or folded."""
-
-    def strides(config: ModelConfig) -> list[int]:
-        return [config.shapes[stage].stride for stage, _ in _places(config)]
-
-    return strides(old) != strides(new)
-
-
-def _places(config: ModelConfig) -> list[Place]:
-    return [(n, block) for n, shape in enumerate(config.shapes) for block in range(shape.blocks)]
+def _keeps_fold(config: ModelConfig, source: Source, stride_before: int) -> bool:
+    """Tells whether the fold in front of the old stage also serves the new one."""
+    stage, block = source.first
+    old_before, old = [1, *(shape.stride for shape in config.shapes)][stage : stage + 2]
+    if config.encoder:  # its fold serves wherever the stride changes by the same factor
+        return source.shape.stride * old_before == stride_before * old
+    return block == 0 and (stride_before, source.shape.stride) == (old_before, old)
 
 
-def _has_fold(config: ModelConfig, first: Place, before: int, stride: int) -> bool:
-    """Whether the old model has the same fold in front of this block."""
-    strides = [1, *(shape.stride for shape in config.shapes)]
-    return first[1] == 0 and strides[first[0] : first[0] + 2] == [before, stride]
-
-
-def _stage_for(
-    config: ModelConfig, own: list[Place], shape: StageShape, adds_passes: bool
-) -> StageConfig:
-    index = own[0][0]
-    stage, old = config.stages[index], config.shapes[index]
-    where = f"the blocks of {config.layout!r} cannot be laid out with a stage {shape}"
-    remedy = f"keep the stages of {config.layout}, and change their loops"
-    for other in {stage for stage, _ in own}:
-        is_plain = (
-            not config.revisits_blocks(other) and config.stages[other].loop == Loop().resolve()
-        )
-        is_same = own == [(other, block) for block in range(config.shapes[other].blocks)]
-        is_same = is_same and len(own) == shape.blocks and (shape.looped or not old.looped)
-        require(is_plain or is_same, f"{where}, which would change a loop's blocks; {remedy}")
-        require(config.stages[other] == stage, f"{where}, which would mix kinds of block; {remedy}")
-    require(shape.experts or not old.experts, f"{where}, since they have experts; write it with e")
-    loop = stage.loop
-    if loop.min_loops:
-        loop = replace(loop, min_loops=min(loop.min_loops, shape.loops))
-    if adds_passes and shape.looped and not old.looped and not stage.copy_gate:
-        loop = replace(loop, repeat_scale=0.0)
-    return replace(stage, loop=loop)
+def _adds_experts(config: ModelConfig, source: Source) -> bool:
+    return source.shape.experts and not config.shapes[source.first[0]].experts
 
 
 def _upcycled(stage: StageConfig, sizes: ModelOptions) -> StageConfig:
-    """The MLP is cut into slices, and a token starts by choosing whole copies of them."""
+    """Turns the MLP into experts: its slices, of which a token at first chooses whole copies."""
     mlp = stage.feed_forward
     require(
         type(mlp) is MLP and stage.norm.placement != "peri",
@@ -155,8 +169,23 @@ def _upcycled(stage: StageConfig, sizes: ModelOptions) -> StageConfig:
     )
 
 
+def _require_fit(config: ModelConfig, own: list[Place], shape: StageShape) -> None:
+    """Refuses old blocks that cannot make one stage of this shape."""
+    stage, old = config.stages[own[0][0]], config.shapes[own[0][0]]
+    where = f"the blocks of {config.layout!r} cannot be laid out with a stage {shape}"
+    remedy = f"keep the stages of {config.layout}, and change their loops"
+    for index in {index for index, _ in own}:
+        other = config.stages[index]
+        is_plain = not config.revisits_blocks(index) and other.loop == Loop().resolve()
+        is_same = own == [(index, block) for block in range(config.shapes[index].blocks)]
+        is_same = is_same and len(own) == shape.blocks and (shape.looped or not old.looped)
+        require(is_plain or is_same, f"{where}, which would change a loop's blocks; {remedy}")
+        require(other == stage, f"{where}, which would mix kinds of block; {remedy}")
+    require(shape.experts or not old.experts, f"{where}, since they have experts; write it with e")
+
+
 def _nearest(shapes: tuple[StageShape, ...], blocks: int) -> str:
-    """The layout with just so many blocks. The widest stages change first, and loops last."""
+    """Returns a like layout with this many blocks. Large stages change first, and loops last."""
     sizes = [shape.blocks for shape in shapes[:blocks]]
     while excess := sum(sizes) - blocks:
         free = [at for at, size in enumerate(sizes) if size > 1 or excess < 0]
@@ -165,23 +194,17 @@ def _nearest(shapes: tuple[StageShape, ...], blocks: int) -> str:
     return "-".join(str(shape._replace(blocks=n)) for shape, n in zip(shapes, sizes, strict=False))
 
 
-Strides = tuple[int, ...]  # the stride of each unit, or DROPPED
-DROPPED = 0
+def loses_function(old: ModelConfig, new: ModelConfig) -> bool:
+    """Tells whether blocks were tied, dropped or folded, which changes the model's outputs."""
 
+    def strides(config: ModelConfig) -> list[int]:
+        return [config.shapes[stage].stride for stage, _ in _places(config)]
 
-class Unit(NamedTuple):
-    """The smallest part that a fold cannot split: a block, a pass, or a stage with injection."""
-
-    stage: int
-    blocks: tuple[int, ...]
-    loops: int
-
-    @property
-    def visits(self) -> int:
-        return len(self.blocks) * self.loops
+    return strides(old) != strides(new)
 
 
 def units(config: ModelConfig) -> list[Unit]:
+    """Returns the model's units, in the order in which they run."""
     found = []
     for index, (shape, stage) in enumerate(zip(config.shapes, config.stages, strict=True)):
         blocks = tuple(range(shape.blocks))
@@ -195,33 +218,12 @@ def units(config: ModelConfig) -> list[Unit]:
 
 
 def own_plan(config: ModelConfig) -> Strides:
+    """Returns the strides that the model's units have now."""
     return tuple(config.shapes[unit.stage].stride for unit in units(config))
 
 
-def relayout(config: ModelConfig, plan: Strides) -> Relayout:
-    kept = [(unit, stride) for unit, stride in zip(units(config), plan, strict=True) if stride]
-    stages: list[StageConfig] = []
-    shapes, sources = [], []
-    owners: dict[tuple[int, tuple[int, ...]], int] = {}
-    old_strides, before = [1, *(shape.stride for shape in config.shapes)], 1
-    for (index, stride), group in groupby(kept, lambda pair: (pair[0].stage, pair[1])):
-        own, stage = [unit for unit, _ in group], config.stages[index]
-        blocks = tuple(dict.fromkeys(block for unit in own for block in unit.blocks))
-        loops = sum(unit.visits for unit in own) // len(blocks)
-        owner = owners.setdefault((config.owner(index), blocks), len(stages))
-        same_fold = stride * old_strides[index] == before * old_strides[index + 1]
-        shapes.append(config.shapes[index]._replace(blocks=len(blocks), loops=loops, stride=stride))
-        pool = stage.pool if same_fold else "mean"
-        shares = owner if owner < len(stages) else None
-        stages.append(replace(stage, pool=pool, shares=shares))
-        sources.append(Source(index, tuple(((index, block),) for block in blocks)))
-        before = stride
-    layout = "-".join(map(str, shapes))
-    return Relayout(replace(config, layout=layout, stages=tuple(stages)), sources)
-
-
 def plans_for(config: ModelConfig, layout: str) -> list[Strides]:
-    """The ways to give a model this layout. They differ in the blocks that they leave out."""
+    """Returns the `Strides` that give a model this layout. They differ in what they drop."""
     shapes, all_units = parse_layout(layout), units(config)
     wanted = [shape.stride for shape in shapes for _ in range(shape.blocks * shape.loops)]
     most = sum(unit.visits for unit in all_units)
@@ -253,11 +255,20 @@ def plans_for(config: ModelConfig, layout: str) -> list[Strides]:
 
 
 def ways_to_keep(total: int, count: int) -> list[tuple[int, ...]]:
-    """Choices of `count` units: the first few with the last few, or evenly spaced ones.
+    """Returns choices of `count` units: the first few with the last few, or evenly spaced ones.
 
     The last unit is always kept, because the head was trained on its output.
     """
     tails = sorted({1, min(2, count), max(1, count // 2)})
     ways = [(*range(count - tail), *range(total - tail, total)) for tail in tails]
-    ways.append(evenly_spaced(total, count))
+    ways.append(_evenly_spaced(total, count))
     return list(dict.fromkeys(ways))
+
+
+def _evenly_spaced(total: int, count: int) -> tuple[int, ...]:
+    """Returns `count` indices below `total`, with the last, and with 0 if there are several."""
+    return *(place * (total - 1) // (count - 1) for place in range(count - 1)), total - 1
+
+
+def _places(config: ModelConfig) -> list[Place]:
+    return [(n, block) for n, shape in enumerate(config.shapes) for block in range(shape.blocks)]

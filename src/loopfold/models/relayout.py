@@ -1,7 +1,4 @@
-"""A model's weights in another layout.
-
-An encoder's weights under another head, or in another layout.
-"""
+"""Applies a plan from `config.relayout` to a model's weights, or gives an encoder another head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,48 +21,39 @@ ROUTER_DEVIATION = 0.02
 def relaid_weights(
     model: Model, config: ModelConfig, sources: Sequence[Source]
 ) -> dict[str, Tensor]:
-    """For a model of `config`. Those that stay as they were are shared with `model`."""
+    """Returns the state dict for a plan. A weight that stays as it was is shared with `model`."""
     weights = {k: w for k, w in model.state_dict().items() if not k.startswith("trunk.stages.")}
-    stages: Any = model.trunk.stages
+    old_stages: Any = model.trunk.stages
     for index, (source, stage) in enumerate(zip(sources, config.stages, strict=True)):
         own: dict[str, Tensor] = {}
         for number, places in enumerate(source.blocks if stage.shares is None else ()):
-            blocks = [
-                stages[model.config.owner(n)].blocks[block].state_dict() for n, block in places
-            ]
-            block = {name: _mean([one[name] for one in blocks]) for name in blocks[0]}
-            if (
-                isinstance(part := stage.feed_forward, SoftmaxMoE)
-                and "feed_forward.up.weight" in block
-            ):
-                block = _upcycled(block, part)
+            tied = [old_stages[model.config.owner(n)].blocks[at].state_dict() for n, at in places]
+            block = {name: _mean([one[name] for one in tied]) for name in tied[0]}
+            if isinstance(stage.feed_forward, SoftmaxMoE) and "feed_forward.up.weight" in block:
+                block = _upcycled(block, stage.feed_forward)
             own |= {f"blocks.{number}.{name}": weight for name, weight in block.items()}
         if stage.loop.repeat_scale is not None:
             own["repeat_scales"] = torch.full([len(source.blocks), 2], stage.loop.repeat_scale)
-        for name, weight in stages[source.stage].state_dict().items():
-            is_kept = stage.pool in ("linear", "attention") or not name.startswith("fold.")
-            if is_kept and not name.startswith("blocks."):
-                own[name] = weight
+        replaced = "blocks." if stage.pool in ("linear", "attention") else ("blocks.", "fold.")
+        old = old_stages[source.first[0]].state_dict()
+        own |= {name: weight for name, weight in old.items() if not name.startswith(replaced)}
         weights |= {f"trunk.stages.{index}.{name}": weight for name, weight in own.items()}
     return weights
 
 
-def _mean(weights: Sequence[Tensor]) -> Tensor:
-    return weights[0] if len(weights) == 1 else torch.stack(list(weights)).mean(0)
+def _mean(weights: list[Tensor]) -> Tensor:
+    return weights[0] if len(weights) == 1 else torch.stack(weights).mean(0)
 
 
 def _upcycled(block: dict[str, Tensor], part: SoftmaxMoE) -> dict[str, Tensor]:
-    """Experts that compute what the MLP does.
+    """Replaces a block's MLP by experts that compute the same function.
 
     All slices of one copy have the same router weights, so they are chosen together, and share
     their copy's part of the softmax evenly.
     """
     assert part.hidden and part.experts
-    mlp = {
-        k.removeprefix("feed_forward."): w
-        for k, w in block.items()
-        if k.startswith("feed_forward.")
-    }
+    prefix = "feed_forward."
+    mlp = {name.removeprefix(prefix): w for name, w in block.items() if name.startswith(prefix)}
     width, hidden = mlp["down.weight"].shape
     slices = hidden // part.hidden
     copies, inputs = part.experts // slices, ("gate", "up") if part.gated else ("up",)
@@ -82,12 +70,12 @@ def _upcycled(block: dict[str, Tensor], part: SoftmaxMoE) -> dict[str, Tensor]:
     if part.bias:
         experts["up_bias"] = by_expert("bias").flatten()
         experts["down_bias"] = mlp["down.bias"].repeat(part.experts)
-    others = {name: w for name, w in block.items() if not name.startswith("feed_forward.")}
-    return others | {f"feed_forward.{name}": weight for name, weight in experts.items()}
+    others = {name: w for name, w in block.items() if not name.startswith(prefix)}
+    return others | {prefix + name: weight for name, weight in experts.items()}
 
 
 def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
-    """A new model of `config`, which shares those of `model`'s weights whose names it has."""
+    """Returns a new encoder of `config`, which shares each weight of `model` that it can name."""
     fresh = Encoder(config)
     kept = model.state_dict()
     if not keep_head:
@@ -98,7 +86,7 @@ def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
 
 
 def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Encoder:
-    """A frozen model in eval mode, with the plan's layout, that shares `model`'s tensors."""
+    """Returns the encoder at new strides: frozen, in eval mode, and sharing `model`'s tensors."""
     config, sources = relayout(model.config, plan)
     if max_length is not None:
         config = replace(config, encoder=replace(model.settings, max_length=max_length))
@@ -106,7 +94,7 @@ def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Enco
 
 
 def can_pool_by_attention(config: ModelConfig) -> bool:
-    """Whether it is a flat BERT that reads CLS, whose blocks score a state as it stands."""
+    """Tells whether it is an unfolded BERT that reads CLS, whose attention takes no norm first."""
     assert config.encoder
     return config.encoder.reads_first_only and all(
         shape.stride == 1
@@ -120,7 +108,7 @@ def can_pool_by_attention(config: ModelConfig) -> bool:
 
 
 def with_attention_pools(model: Encoder) -> Encoder:
-    """Each pool starts with the attention of the block after it."""
+    """Returns the encoder with attention pools, each a copy of the next block's attention."""
     config, weights, stages = model.config, model.state_dict(), list(model.config.stages)
     for index in filter(config.pools, range(len(stages))):
         stages[index] = replace(stages[index], pool="attention")
