@@ -29,9 +29,9 @@ from sklearn.metrics import log_loss, r2_score
 from benchmarks.measure import in_new_process, peak_and_seconds, race, set_up, side_by_side
 from loopfold import LoopedClassifier, LoopedRegressor
 from loopfold.report.text import table
+from loopfold.tabular.columns import for_estimator
 from loopfold.tabular.cross_validation import baselines
-from loopfold.tabular.features import for_estimator
-from loopfold.tabular.prior import draw_table
+from loopfold.tabular.objective import draw_table
 
 CONTEXTS = {40: (50, 400), 1000: (3, 2000)}  # by its rows: how many, and the rows scored for each
 REGRESSION_ROWS, REGRESSION_DRAWS, SYNTHETIC_TABLES = 200, 10, 100

@@ -13,7 +13,7 @@ from lm_eval.models.huggingface import HFLM
 import loopfold
 from benchmarks.measure import set_up
 from benchmarks.speed.inputs import SMOLLM
-from loopfold.language.zero_shot.harness import load_tasks, score_tasks
+from loopfold.language.zero_shot.tasks import load_tasks, score_tasks
 
 LIMITS = {"lambada": 60, "blimp": 2, "hellaswag": 30, "piqa": 60, "arc_easy": 60}
 BATCH_SIZES = (8, 32)

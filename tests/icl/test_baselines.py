@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn.neighbors import KNeighborsRegressor
 
-from loopfold.icl.baselines import BASELINES, errors_at
+from loopfold.icl.evaluate import BASELINES, errors_at
 from loopfold.icl.functions import find_task
 
 

@@ -10,9 +10,8 @@ from loopfold.config.presets import paper_learner, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
 from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, tuned_learner
-from loopfold.icl.curriculum import DIMS_BY, LOOPS_BY, MOST_LOOPS, Curriculum
 from loopfold.icl.functions import find_task
-from loopfold.icl.objective import InContext
+from loopfold.icl.objective import DIMS_BY, LOOPS_BY, MOST_LOOPS, Curriculum, InContext
 from loopfold.training.step import Updater
 from tests.support import gradients, randomised
 

@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 
 from loopfold import LoopfoldError
-from loopfold.tabular.columns import Dialect, frame_columns
-from loopfold.tabular.features import encode, reading_of
+from loopfold.tabular.columns import Dialect, encode, frame_columns, reading_of
 
 
 def read(cells, **given):

@@ -10,9 +10,8 @@ from sklearn.linear_model import LogisticRegression
 
 import loopfold
 from loopfold import LoopedClassifier, LoopfoldError
-from loopfold.tabular.columns import Dialect, frame_columns
+from loopfold.tabular.columns import Dialect, frame_columns, reading_of
 from loopfold.tabular.cross_validation import copy_groups
-from loopfold.tabular.features import reading_of
 from tests.support import write_csv, write_workbook
 
 QUICK = {"target": "y", "permutations": 1, "loops": 1}

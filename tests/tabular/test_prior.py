@@ -1,6 +1,6 @@
 import numpy as np
 
-from loopfold.tabular.prior import draw_table
+from loopfold.tabular.objective import draw_table
 
 
 def test_tables_have_their_shape_and_every_kind_of_column_and_target():

@@ -33,10 +33,9 @@ from loopfold.icl.config import (
     tuned_learner,
     tuned_recipe,
 )
-from loopfold.icl.curriculum import Curriculum
 from loopfold.icl.functions import FunctionTask, find_task, is_built_in
 from loopfold.icl.learner import Learner
-from loopfold.icl.objective import InContext
+from loopfold.icl.objective import Curriculum, InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
 from loopfold.training.fit import fit_job

@@ -26,14 +26,13 @@ from loopfold.data.text.store import (
 from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import TextWindows, inputs_of, windows_to_learn
-from loopfold.errors import require
+from loopfold.errors import require, require_extra
 from loopfold.files import writing
 from loopfold.hardware import Hardware
 from loopfold.interop.load import tokenizer_of
 from loopfold.language.options import LanguageScoring
 from loopfold.language.scoring import report_left_out, score, text_metrics
 from loopfold.language.sweep import mean_passes
-from loopfold.language.zero_shot.evaluate import evaluate_on_tasks
 from loopfold.models.language import LanguageModel
 from loopfold.progress import ReportProgress, progress
 from loopfold.training.corpus import require_tokenizer
@@ -59,6 +58,9 @@ def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
     tokenizer = tokenizer_of(model, options.model)
     depth = depth_of(model.config, options.loops, options.threshold)
     if options.tasks:
+        require_extra("lm-eval", "--tasks", "lm_eval")
+        from loopfold.language.zero_shot.tasks import evaluate_on_tasks
+
         return evaluate_on_tasks(model, options)
     if not options.data and "stores" in (run := RunFolder(options.model).record):
         return _on_mixture(model, options, depth, run)

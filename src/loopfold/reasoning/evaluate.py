@@ -13,7 +13,7 @@ from loopfold.data.tables.rows import RowFile
 from loopfold.data.tables.writing import opened_sheet
 from loopfold.errors import LoopfoldError, require
 from loopfold.progress import progress
-from loopfold.reasoning.model import Reasoner, Solution, accuracies, matches
+from loopfold.reasoning.model import Problem, Reasoner, Solution, accuracies, matches
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
 from loopfold.reasoning.sources import (
     HELD_OUT,
@@ -23,7 +23,6 @@ from loopfold.reasoning.sources import (
     rows_of,
     were_trained_on,
 )
-from loopfold.reasoning.symbols import Problem
 from loopfold.reasoning.tasks import TASKS
 from loopfold.report.text import table
 

@@ -1,6 +1,10 @@
-"""The reasoner: reads a prompt, loops until it is done, and gives the whole answer at once."""
+"""The reasoner: reads a prompt, loops until it is done, and gives the whole answer at once.
+
+From a problem's text to its symbols, and what a set of problems says of how to write them.
+"""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
@@ -10,6 +14,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from loopfold.config.formats import MAX_TOKENS, Unit
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, require
@@ -21,7 +26,29 @@ from loopfold.nn.layers import build_head
 from loopfold.nn.module_tools import evaluating
 from loopfold.nn.stage import Discarded, Stage, Trace
 from loopfold.nn.trunk import Trunk
-from loopfold.reasoning.symbols import Problem, clean, joined, require_size, split
+
+
+class Problem(NamedTuple):
+    prompt: str
+    answer: str
+    place: str  # for messages
+
+
+def clean(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def split(text: str, unit: Unit) -> list[str]:
+    return text.split() if unit == "words" else list(text)
+
+
+def joined(symbols: Sequence[str], unit: Unit) -> str:
+    return (" " if unit == "words" else "").join(symbols)
+
+
+def require_size(tokens: int, place: str) -> None:
+    require(tokens <= MAX_TOKENS, f"{place}: a problem may have {MAX_TOKENS:,} symbols at most")
+
 
 THRESHOLD = 0.1
 LIMIT_FACTOR, LIMIT_SPARE = 3, 16  # of the passes that a problem of its size had in training

@@ -3,35 +3,40 @@
 What a run on files keeps of its split, so that `eval` can tell new problems from old.
 """
 
-import json
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from random import Random
-from typing import Any
-
-import numpy as np
-
-from loopfold.config.model import Problems, Unit
+from collections.abc import Iterator
+from collections.abc import Sequence
+from loopfold.config.formats import MAX_SYMBOLS
+from loopfold.config.model import Problems
+from loopfold.config.model import Unit
 from loopfold.config.options import TaskName
 from loopfold.data.sources import find_files
 from loopfold.data.tables.grid import Hints
 from loopfold.data.tables.names import find_column
-from loopfold.data.tables.rows import Row, RowFile
-from loopfold.errors import LoopfoldError, first_line, require, require_range, suggest
-from loopfold.files import atomic, write_text
-from loopfold.reasoning.symbols import (
-    Problem,
-    clean,
-    digest,
-    format_of,
-    is_held_out,
-    split,
-    unit_of,
-)
-from loopfold.reasoning.tasks import TASKS, BuiltIn
+from loopfold.data.tables.rows import Row
+from loopfold.data.tables.rows import RowFile
+from loopfold.errors import LoopfoldError
+from loopfold.errors import first_line
+from loopfold.errors import require
+from loopfold.errors import require_range
+from loopfold.errors import suggest
+from loopfold.files import atomic
+from loopfold.files import write_text
+from loopfold.reasoning.model import Problem
+from loopfold.reasoning.model import clean
+from loopfold.reasoning.model import require_size
+from loopfold.reasoning.model import split
+from loopfold.reasoning.tasks import BuiltIn
+from loopfold.reasoning.tasks import TASKS
 from loopfold.user_code import imported_task
+from pathlib import Path
+from random import Random
+from typing import Any
+import hashlib
+import json
+import math
+import numpy as np
+import re
 
 PROMPTS = ("prompt", "question", "problem", "input", "source", "text")
 COMPLETIONS = ("completion", "answer", "solution", "output", "target", "label")
@@ -40,6 +45,57 @@ SAMPLED = 2000  # problems that tell a generator's symbols
 VALIDATED = 256
 PLOTTED, PLOTTED_LENGTHS = 24, 8  # problems at each length, and lengths of a file
 PATIENCE = 1000  # draws in a row that bring no wanted problem
+MOST_WORDS = 100  # with more, such as whole numbers, the symbols are characters
+HELD_OUT_OF, SHORTEST_HELD_OUT = 8, 4  # one prompt in so many, from so many symbols on
+
+
+def is_held_out(prompt: str, unit: Unit) -> bool:
+    """By the prompt alone, so that no copy of a test problem can be trained on.
+
+    The shortest prompts are so few that they are all needed, as the rules of the task.
+    """
+    if len(split(prompt, unit)) < SHORTEST_HELD_OUT:
+        return False
+    return digest(prompt) % HELD_OUT_OF == 0
+
+
+def digest(prompt: str) -> int:
+    """Not a checksum, whose low bits would be a parity of the prompt's own."""
+    return int.from_bytes(hashlib.blake2b(prompt.encode(errors="replace"), digest_size=7).digest())
+
+
+def unit_of(problems: Sequence[Problem]) -> Unit:
+    words = {word for problem in problems for word in problem.prompt.split()}
+    spaced = any(" " in problem.prompt for problem in problems)
+    numbers = {len(word) for word in words if re.fullmatch("[0-9]+", word)}
+    return "words" if spaced and len(words) <= MOST_WORDS and numbers <= {1, 2} else "characters"
+
+
+def format_of(
+    problems: Sequence[Problem], unit: Unit, task: str | None, max_length: int
+) -> Problems:
+    """The answers' room grows with the prompts as the longest answers do here."""
+    symbols: set[str] = set()
+    longest: dict[int, int] = {}  # answer, by the prompt's size
+    for problem in problems:
+        prompt, answer = split(problem.prompt, unit), split(problem.answer, unit)
+        require_size(len(prompt) + len(answer), problem.place)
+        symbols.update(prompt, answer)
+        require(
+            len(symbols) <= MAX_SYMBOLS,
+            f"{problem.place}: there are over {MAX_SYMBOLS:,} symbols; try --symbols characters",
+        )
+        longest[len(prompt)] = max(longest.get(len(prompt), 0), len(answer))
+    first, last = min(longest), max(longest)
+    slope = max(0, (longest[last] - longest[first]) / max(1, last - first))
+    return Problems(
+        symbols=tuple(sorted(symbols)),
+        unit=unit,
+        task=task,
+        max_length=max_length,
+        slots=max(size - slope * n for n, size in longest.items()),
+        slots_per_symbol=slope,
+    )
 
 
 class Generated:

@@ -15,11 +15,10 @@ from loopfold.config.stage import StageConfig
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.errors import require
 from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
-from loopfold.reasoning.model import Reasoner
+from loopfold.reasoning.model import Reasoner, split
 from loopfold.reasoning.objective import Answering
 from loopfold.reasoning.options import TrainReasoning
 from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems, write_split
-from loopfold.reasoning.symbols import split
 from loopfold.reasoning.tasks import TASKS, BuiltIn
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job

@@ -26,15 +26,9 @@ from loopfold.data.tables.writing import (
 )
 from loopfold.errors import LoopfoldError, require
 from loopfold.progress import progress
-from loopfold.tabular.columns import Column, Dialect
-from loopfold.tabular.cross_validation import copy_groups, cross_validate
-from loopfold.tabular.estimators import (
-    MAX_CLASSES,
-    SHIPPED_LEARNER,
-    LoopedClassifier,
-    LoopedRegressor,
-)
-from loopfold.tabular.features import (
+from loopfold.tabular.columns import (
+    Column,
+    Dialect,
     Reading,
     categories_of,
     count_coded,
@@ -42,6 +36,13 @@ from loopfold.tabular.features import (
     encode,
     for_estimator,
     reading_of,
+)
+from loopfold.tabular.cross_validation import copy_groups, cross_validate
+from loopfold.tabular.estimators import (
+    MAX_CLASSES,
+    SHIPPED_LEARNER,
+    LoopedClassifier,
+    LoopedRegressor,
 )
 from loopfold.tabular.options import Table
 from loopfold.tabular.table_file import TableFile, class_names, is_identifier, open_table

@@ -27,10 +27,9 @@ from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.report.text import table
-from loopfold.tabular.columns import Column
+from loopfold.tabular.columns import Column, Reading, encode, for_estimator
 from loopfold.tabular.ensemble import own_order
-from loopfold.tabular.features import Reading, encode, for_estimator
-from loopfold.tabular.prior import Array
+from loopfold.tabular.learner import Array
 
 log = logging.getLogger(__name__)
 

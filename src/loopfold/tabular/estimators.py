@@ -21,12 +21,10 @@ from loopfold.config.stage import MAX_LOOPS
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.interop.load import as_kind, open_model
 from loopfold.models.folder import read_config, with_weights
-from loopfold.tabular.columns import Column, Dialect, frame_columns
+from loopfold.tabular.columns import Column, Dialect, count_coded, encode, frame_columns, reading_of
 from loopfold.tabular.ensemble import Ensemble, in_own_order
-from loopfold.tabular.features import count_coded, encode, reading_of
-from loopfold.tabular.learner import TableLearner
+from loopfold.tabular.learner import Array, TableLearner
 from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
-from loopfold.tabular.prior import Array
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,7 @@ from loopfold.data.tables.names import IDENTIFIER, find_column, given_column, no
 from loopfold.data.tables.rows import read_table
 from loopfold.data.tables.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
-from loopfold.tabular.columns import Column, Dialect
-from loopfold.tabular.features import Reading, encode
+from loopfold.tabular.columns import Column, Dialect, Reading, encode
 from loopfold.tabular.options import Table
 
 log = logging.getLogger(__name__)

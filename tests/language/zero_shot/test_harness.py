@@ -11,8 +11,7 @@ from lm_eval.models.huggingface import HFLM
 
 import loopfold
 from loopfold import LoopfoldError, errors
-from loopfold.language.zero_shot.harness import load_tasks, score_tasks
-from loopfold.language.zero_shot.local import TASKS, read_task
+from loopfold.language.zero_shot.tasks import TASKS, load_tasks, read_task, score_tasks
 from tests.support import prose, write_jsonl
 
 TEXTS = [prose(1, seed).strip() for seed in range(12)]

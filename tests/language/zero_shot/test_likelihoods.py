@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from loopfold.language.zero_shot.likelihoods import log_likelihoods
+from loopfold.language.scoring import log_likelihoods
 from tests.support import VOCABULARY, random_config, randomised
 
 
