@@ -3,13 +3,13 @@ import pandas as pd
 import pytest
 
 from loopfold import LoopfoldError
-from loopfold.tabular.columns import Dialect, encode, frame_columns, reading_of
+from loopfold.tabular.columns import Dialect, encode, frame_columns, infer_spec
 
 
 def read(cells, **given):
     columns = frame_columns(pd.DataFrame({"a": cells}))
-    reading = reading_of(columns[0], Dialect(**given))
-    return reading["kind"], encode(columns, [reading])
+    spec = infer_spec(columns[0], Dialect(**given))
+    return spec["kind"], encode(columns, [spec])
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_stored_numbers_and_categories_are_not_parsed_again():
 def test_more_rows_keep_the_first_ones_dialect():
     def again(first, later):
         (known,), new = (frame_columns(pd.DataFrame({"a": cells})) for cells in (first, later))
-        return encode(new, [reading_of(known, Dialect())])[:, 0].tolist()
+        return encode(new, [infer_spec(known, Dialect())])[:, 0].tolist()
 
     assert again(["3,5"], ["1.234"]) == [1234]
     assert again([True, False], [True, "N/A"])[0] == 1

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import loopfold
 from loopfold import LoopedClassifier, LoopfoldError
-from loopfold.tabular.columns import Dialect, frame_columns, reading_of
+from loopfold.tabular.columns import Dialect, frame_columns, infer_spec
 from loopfold.tabular.cross_validation import copy_groups
 from tests.support import write_csv, write_workbook
 
@@ -141,5 +141,5 @@ def test_copies_of_a_row_do_not_score_random_labels(table):
 
 def test_rows_that_recur_by_chance_are_no_copies():
     frame = pd.DataFrame({"sex": list("fm") * 30, "deck": list("abc") * 20})
-    readings = {column: reading_of(column, Dialect()) for column in frame_columns(frame)}
-    assert len(set(copy_groups(readings, np.ones(60, bool)))) == 60
+    specs = {column: infer_spec(column, Dialect()) for column in frame_columns(frame)}
+    assert len(set(copy_groups(specs, np.ones(60, bool)))) == 60

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.formats import Prompt
-from loopfold.config.presets.looped import TREES, paper_task
+from loopfold.config.model import Prompt
+from loopfold.config.presets import TREES, paper_task
 from loopfold.data.text.windows import mix
 from loopfold.icl.config import CurriculumConfig
 from loopfold.icl.functions import FunctionTask

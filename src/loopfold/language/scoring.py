@@ -3,33 +3,27 @@
 How likely continuations are. A context that several of them share is read once.
 """
 
+import logging
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Depth
-from loopfold.data.batching import Limits
-from loopfold.data.batching import by_length
-from loopfold.data.batching import padded
-from loopfold.data.text.windows import TextWindows
-from loopfold.data.text.windows import inputs_of
-from loopfold.data.text.windows import openings_of
-from loopfold.data.text.windows import targets_of
+from loopfold.data.batching import Limits, by_length, padded
+from loopfold.data.text.windows import TextWindows, inputs_of, openings_of, targets_of
 from loopfold.decoding.interface import CausalModel
 from loopfold.decoding.torch_decoder import prefill
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
-from loopfold.kernels.rowwise import IGNORED
-from loopfold.kernels.rowwise import cross_entropy
+from loopfold.kernels.rowwise import IGNORED, cross_entropy
 from loopfold.nn.cache import Cache
 from loopfold.nn.module_tools import evaluating
 from loopfold.progress import ReportProgress
-from torch import Tensor
-from typing import NamedTuple
-import logging
-import math
-import torch
 
 log = logging.getLogger(__name__)
 

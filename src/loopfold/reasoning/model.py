@@ -14,8 +14,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from loopfold.config.formats import MAX_TOKENS, Unit
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import MAX_TOKENS, ModelConfig, Unit
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.base import Model

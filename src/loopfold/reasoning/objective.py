@@ -3,38 +3,30 @@
 What a reasoner's report shows of longer problems.
 """
 
-from collections.abc import Mapping
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from loopfold.config.schedule import loop_counts
-from loopfold.data.text.windows import mix
-from loopfold.errors import require
-from loopfold.nn.halting import Watching
-from loopfold.nn.halting import turn
-from loopfold.nn.module_tools import evaluating
-from loopfold.reasoning.model import Problem
-from loopfold.reasoning.model import Reasoner
-from loopfold.reasoning.model import accuracies
-from loopfold.reasoning.model import matches
-from loopfold.reasoning.model import split
-from loopfold.reasoning.sources import FileSource
-from loopfold.reasoning.sources import TaskSource
-from loopfold.training.distributed.group import world
-from loopfold.training.objective import Loss
-from loopfold.training.objective import Objective
-from loopfold.training.objective import loss_of_passes
 from random import Random
 from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
-from typing import Any
-from typing import NamedTuple
-import math
-import time
-import torch
-import torch.nn.functional as F
+
+from loopfold.config.schedule import loop_counts
+from loopfold.data.text.windows import mix
+from loopfold.errors import require
+from loopfold.nn.halting import Watching, turn
+from loopfold.nn.module_tools import evaluating
+from loopfold.reasoning.model import Problem, Reasoner, accuracies, matches, split
+from loopfold.reasoning.sources import FileSource, TaskSource
+from loopfold.training.distributed.group import world
+from loopfold.training.objective import Loss, Objective, loss_of_passes
 
 PASS_FACTORS = 1 / 12, 1 / 6, 1 / 3, 1 / 2, 3 / 4, 1, 1.5, 2, 3, 4.5  # of the written count
 MOST_SHOWN = 64  # states and passes, in the picture of one problem

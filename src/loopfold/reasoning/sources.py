@@ -3,40 +3,29 @@
 What a run on files keeps of its split, so that `eval` can tell new problems from old.
 """
 
+import hashlib
+import json
+import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator
-from collections.abc import Sequence
-from loopfold.config.formats import MAX_SYMBOLS
-from loopfold.config.model import Problems
-from loopfold.config.model import Unit
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from loopfold.config.model import MAX_SYMBOLS, Problems, Unit
 from loopfold.config.options import TaskName
 from loopfold.data.sources import find_files
 from loopfold.data.tables.grid import Hints
 from loopfold.data.tables.names import find_column
-from loopfold.data.tables.rows import Row
-from loopfold.data.tables.rows import RowFile
-from loopfold.errors import LoopfoldError
-from loopfold.errors import first_line
-from loopfold.errors import require
-from loopfold.errors import require_range
-from loopfold.errors import suggest
-from loopfold.files import atomic
-from loopfold.files import write_text
-from loopfold.reasoning.model import Problem
-from loopfold.reasoning.model import clean
-from loopfold.reasoning.model import require_size
-from loopfold.reasoning.model import split
-from loopfold.reasoning.tasks import BuiltIn
-from loopfold.reasoning.tasks import TASKS
+from loopfold.data.tables.rows import Row, RowFile
+from loopfold.errors import LoopfoldError, first_line, require, require_range, suggest
+from loopfold.files import atomic, write_text
+from loopfold.reasoning.model import Problem, clean, require_size, split
+from loopfold.reasoning.tasks import TASKS, BuiltIn
 from loopfold.user_code import imported_task
-from pathlib import Path
-from random import Random
-from typing import Any
-import hashlib
-import json
-import math
-import numpy as np
-import re
 
 PROMPTS = ("prompt", "question", "problem", "input", "source", "text")
 COMPLETIONS = ("completion", "answer", "solution", "output", "target", "label")

@@ -1,16 +1,11 @@
-"""One column of a file or a data frame, and its cells as numbers, as dates or as categories.
-
-From columns of any kind to the numbers that the table learner reads.
-
-Features for the columns that have too many categories to give each an indicator.
-"""
+"""Parses a table's columns as numbers, dates or categories, and encodes them as features."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 from unicodedata import normalize
 
 import numpy as np
@@ -36,21 +31,25 @@ Kind = Literal["numbers", "dates", "categories", "empty"]
 # A column holds numbers or dates, and its other cells are mistakes, in either of two cases:
 MANY, MOSTLY = 12, 0.8  # it has over 12 distinct cells, and 80% of those fit;
 SOME, NEARLY_ALL = 6, 0.95  # it has over 6, and 95% of its rows fit.
+MAX_LEVELS = 32  # categories of one column that get an indicator each
+DAYS_IN_YEAR = 365.2425
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
     ["inf", "-inf", "infinity", "-infinity"], np.inf
 )
 _CODE = re.compile(r"0\d+")
+_PLAIN = re.compile(r"-?(0|[1-9]\d{0,13})([.,]\d+)*")  # a number, and not a code such as 007
 _DECIMALS = re.compile(r"\d+[.,](\d*[1-9]0*)")
 
 
 class Dialect(NamedTuple):
-    """How numbers and dates are written. None means unknown."""
+    """A dialect says how numbers and dates are written. None means unknown."""
 
-    mark: str | None = None  # or "both", where a file's columns differ
+    mark: str | None = None  # the decimal mark, or "both" if a file's columns differ
     day_first: bool | None = None
 
     @classmethod
     def common_to(cls, columns: Iterable["Column"]) -> "Dialect":
+        """Returns the decimal mark and the date order on which the columns agree."""
         marks, orders = (
             set(told) - {None} for told in zip(*(c.dialect for c in columns), strict=True)
         )
@@ -58,12 +57,18 @@ class Dialect(NamedTuple):
         return cls(mark, orders.pop() if len(orders) == 1 else None)
 
     def otherwise(self, other: "Dialect") -> "Dialect":
+        """Returns this dialect, with whatever is unknown taken from `other`."""
         day_first = other.day_first if self.day_first is None else self.day_first
         return Dialect(self.mark or other.mark, day_first)
 
 
 class Column:
-    """A column's cells. Each distinct one is parsed only once."""
+    """A column of a file or a data frame, which parses each distinct cell only once.
+
+    `place` describes a row's cell for an error message. `typed` means that the file could have
+    stored a number where it stores a text, and `doubts_points` that its kind of file often has
+    decimal commas.
+    """
 
     def __init__(
         self,
@@ -73,13 +78,9 @@ class Column:
         typed: bool = False,
         doubts_points: bool = False,
     ) -> None:
-        """`typed` means that the file could have stored a number where it stores a text.
-
-        `doubts_points` means that its kind of file often has decimal commas.
-        """
         self.name, self.cells, self.place = name, cells, place
         self.typed, self.doubts_points = typed, doubts_points
-        self.stored_as: Kind | None = None
+        self.stored_as: Kind | None = None  # if the cells' dtype tells
         if isinstance(cells.dtype, pd.CategoricalDtype):
             self.stored_as = "categories"
         elif cells.dtype.kind in "biufmM":
@@ -87,7 +88,7 @@ class Column:
 
     @cached_property
     def _written(self) -> tuple[np.ndarray, list[str]]:
-        """Each row's index into the distinct cells, and those cells as text."""
+        """Returns each row's index into the distinct cells, and those cells as text."""
         filled = self.cells.astype(object).where(self.cells.notna(), None)
         distinct: dict[tuple[type, str], int] = {}  # the number 1.234 is not the text 1.234
         cells = (cell if isinstance(cell, StoredNumber) else as_cell(cell) for cell in filled)
@@ -96,8 +97,7 @@ class Column:
 
     @cached_property
     def texts(self) -> list[str]:
-        """The distinct cells, with "" for every spelling of a gap."""
-
+        """Lists the distinct cells, with "" for every spelling of a missing value."""
         return ["" if text.lower() in ALL_GAPS else text for text in self._cleaned]
 
     @cached_property
@@ -109,7 +109,7 @@ class Column:
 
     @cached_property
     def is_literal(self) -> bool:
-        """Whether its categories are to be taken as spelled, as the versions 1.1 and 1.10 are."""
+        """Says whether categories must be taken as spelled, as the versions 1.1 and 1.10 must."""
         if self.stored_as:
             return self.stored_as == "categories"
         decimals = {found[1] for found in map(_DECIMALS.fullmatch, self.texts) if found}
@@ -117,6 +117,7 @@ class Column:
 
     @cached_property
     def kind(self) -> Kind:
+        """Infers what the column holds, from its dtype or else from a sample of its cells."""
         if self.stored_as:
             return self.stored_as if self.cells.notna().any() else "empty"
         counted = zip(self.texts, np.bincount(self._written[0]), strict=True)
@@ -126,7 +127,7 @@ class Column:
             return "categories" if {"na", "none"} <= words else "empty"
         sample, rows = zip(*filled[:: len(filled) // 500 + 1], strict=True)
 
-        def prevail(fits: list[bool]) -> bool:
+        def mostly(fits: list[bool]) -> bool:
             by_cells = len(fits) > MANY and np.mean(fits) >= MOSTLY
             by_rows = len(fits) > SOME and np.average(fits, weights=rows) >= NEARLY_ALL
             return bool(all(fits) or by_cells or by_rows)
@@ -136,13 +137,13 @@ class Column:
             return "categories"  # stored as text to keep their zeros, as postcodes are
         dated = [not isinstance(text, StoredNumber) and dates.is_date(text) for text in sample]
         numeric = [text.lower() in _WORDS or looks_numeric(text) for text in sample]
-        if all(dated) or (prevail(dated) and not prevail(numeric)):
+        if all(dated) or (mostly(dated) and not mostly(numeric)):
             return "dates"
-        return "numbers" if prevail(numeric) else "categories"
+        return "numbers" if mostly(numeric) else "categories"
 
     @cached_property
     def dialect(self) -> Dialect:
-        """The dialect that the column's own cells show."""
+        """Returns the dialect that the column's own cells show."""
         if self.stored_as is None and self.kind == "numbers":
             return Dialect(mark=telling_mark(self.texts))
         if self.stored_as is None and self.kind == "dates":
@@ -150,7 +151,7 @@ class Column:
         return Dialect()
 
     def numbers(self, dialect: Dialect) -> np.ndarray:
-        """NaN stands for a gap."""
+        """Returns each row's number, or NaN where it is missing."""
         if self.cells.dtype.kind == "m":
             values = self.cells.dt.total_seconds().to_numpy(float, na_value=np.nan)
         elif self.stored_as == "numbers":
@@ -175,7 +176,7 @@ class Column:
         return self._parsed(lambda text: _WORDS.get(text.lower(), _number(text, mark)), "number")
 
     def days(self, dialect: Dialect) -> np.ndarray:
-        """Days since 1970."""
+        """Returns each row's date in days since 1970, or NaN where it is missing."""
         if self.stored_as == "dates":
             since = pd.to_datetime(self.cells, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
             return since.dt.total_seconds().to_numpy(float, na_value=np.nan) / 86_400
@@ -190,16 +191,14 @@ class Column:
     def categories(
         self, dialect: Dialect, literal: bool = False, worded: bool = False
     ) -> np.ndarray:
-        """Each row's category. Unless `literal`, Red and red. are one, as are 1, 1.0 and 1,0.
+        """Returns each row's category, or "" where it is missing.
 
-        If it is `worded`, then NA, None and the like are categories, and not gaps.
+        Unless `literal`, "Red" and "red." are one category, as are 1, 1.0 and 1,0. If `worded`,
+        then NA, None and the like are categories, and not missing values.
         """
 
         def name(text: str) -> str:
-            is_plain = re.fullmatch(
-                r"-?(0|[1-9]\d{0,13})([.,]\d+)*", text
-            )  # not a code such as 007
-            value = _number(text, dialect.mark) if is_plain else None
+            value = _number(text, dialect.mark) if _PLAIN.fullmatch(text) else None
             return text.casefold().removesuffix(".") if value is None else f"{value:.15g}"
 
         codes, written = self._written
@@ -232,6 +231,8 @@ def _number(text: str, mark: str | None) -> float | None:
 
 
 def frame_columns(frame: pd.DataFrame) -> list[Column]:
+    """Returns the columns of a data frame."""
+
     def column(index: int) -> Column:
         name, cells = frame.columns[index], frame.iloc[:, index].infer_objects()
         require(cells.dtype.kind != "c", "Complex data not supported")
@@ -241,34 +242,30 @@ def frame_columns(frame: pd.DataFrame) -> list[Column]:
     return [column(index) for index in range(frame.shape[1])]
 
 
-MOST_LEVELS = 32  # categories of one column that get an indicator each
-DAYS_IN_YEAR = 365.2425
-
-
-class Reading(TypedDict):
-    """How a column is read. It is plain data, so that a pickled estimator outlives this module."""
+class ColumnSpec(TypedDict):
+    """A spec says how a column is encoded. It is plain data, since estimators pickle it."""
 
     kind: Kind
     mark: str | None
     day_first: bool | None
     literal: bool  # its categories are taken as they are spelled
-    counts: dict[str, int]  # of each category, the commonest first; "" is the gap
-    coded: NotRequired[bool]  # its many categories are numbered, for target statistics
+    counts: dict[str, int]  # of each category, the commonest first; "" counts the missing
+    coded: NotRequired[bool]  # its many categories are numbered, for target encoding
     worded: NotRequired[bool]  # it holds texts, so NA and None are categories
 
 
-def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Reading:
-    """`around` is the file's dialect, which settles what the column's own cells leave open."""
+def infer_spec(column: Column, around: Dialect, kind: Kind | None = None) -> ColumnSpec:
+    """Infers a column's spec. The file's dialect, `around`, settles what its cells leave open."""
     kind, literal = kind or column.kind, column.is_literal
-    mark, day_first = dialect = column.dialect.otherwise(around)
+    dialect = column.dialect.otherwise(around)
     worded = column.kind == "categories"
     counts = Counter(column.categories(dialect, literal, worded) if kind == "categories" else ())
     ordered = dict(sorted(counts.items(), key=lambda level: (-level[1], level[0])))
-    coded = len(counts) > MOST_LEVELS and sum(n > 1 for n in counts.values()) >= MOST_LEVELS
-    return Reading(
+    coded = len(counts) > MAX_LEVELS and sum(n > 1 for n in counts.values()) >= MAX_LEVELS
+    return ColumnSpec(
         kind=kind,
-        mark=mark,
-        day_first=day_first,
+        mark=dialect.mark,
+        day_first=dialect.day_first,
         literal=literal,
         counts=ordered,
         coded=coded,
@@ -276,46 +273,45 @@ def reading_of(column: Column, around: Dialect, kind: Kind | None = None) -> Rea
     )
 
 
-def dialect_for(column: Column, reading: Reading, around: Dialect | None) -> Dialect:
-    """New rows keep the reading's dialect, unless they are in a file whose own is `around`."""
-    known = Dialect(reading["mark"], reading["day_first"])
+def dialect_for(column: Column, spec: ColumnSpec, around: Dialect | None) -> Dialect:
+    """Returns the dialect of new rows: the spec's, unless they have a file's dialect `around`."""
+    known = Dialect(spec["mark"], spec["day_first"])
     if around is None:
         return known.otherwise(column.dialect)
     return column.dialect.otherwise(around).otherwise(known)
 
 
-def categories_of(column: Column, reading: Reading, dialect: Dialect) -> np.ndarray:
-    """Each row's category, named as in the reading's counts."""
-    return column.categories(dialect, reading["literal"], reading.get("worded", False))
+def categories_of(column: Column, spec: ColumnSpec, dialect: Dialect) -> np.ndarray:
+    """Returns each row's category, named as in the spec's counts."""
+    return column.categories(dialect, spec["literal"], spec.get("worded", False))
 
 
 def encode(
-    columns: Sequence[Column], readings: Sequence[Reading], around: Dialect | None = None
+    columns: Sequence[Column], specs: Sequence[ColumnSpec], around: Dialect | None = None
 ) -> np.ndarray:
-    """[rows, features], with NaN for gaps. The coded columns come last."""
-    pairs = sorted(
-        zip(columns, readings, strict=True), key=lambda pair: pair[1].get("coded", False)
-    )
+    """Returns the features [rows, features], with NaN if missing. Coded columns come last."""
+    pairs = sorted(zip(columns, specs, strict=True), key=lambda pair: pair[1].get("coded", False))
     features = [
         feature
-        for column, reading in pairs
-        for feature in _features(column, reading, dialect_for(column, reading, around))
+        for column, spec in pairs
+        for feature in _features(column, spec, dialect_for(column, spec, around))
     ]
     return np.stack(features or [np.zeros(len(columns[0].cells))], 1, dtype=np.float64)
 
 
-def count_coded(readings: Iterable[Reading]) -> int:
-    return sum(reading.get("coded", False) for reading in readings)
+def count_coded(specs: Iterable[ColumnSpec]) -> int:
+    """Counts the columns whose categories are numbered, and not one-hot."""
+    return sum(spec.get("coded", False) for spec in specs)
 
 
-def for_estimator(x: np.ndarray, coded: int) -> Any:
-    """What `encode` gave, in a form that tells an estimator which numbers stand for categories."""
+def for_estimator(x: np.ndarray, coded: int) -> np.ndarray | pd.DataFrame:
+    """Marks the last `coded` columns of `encode`'s result as categorical, for an estimator."""
     columns = range(x.shape[1] - coded, x.shape[1])
     return pd.DataFrame(x).astype(dict.fromkeys(columns, "category")) if coded else x
 
 
-def _features(column: Column, reading: Reading, dialect: Dialect) -> list[np.ndarray]:
-    match reading["kind"]:
+def _features(column: Column, spec: ColumnSpec, dialect: Dialect) -> list[np.ndarray]:
+    match spec["kind"]:
         case "numbers":
             return [column.numbers(dialect)]
         case "dates":
@@ -323,8 +319,8 @@ def _features(column: Column, reading: Reading, dialect: Dialect) -> list[np.nda
             season, weekday = 2 * np.pi * days / DAYS_IN_YEAR, (np.floor(days) + 3) % 7
             return [days, np.sin(season), np.cos(season), weekday, days % 1]
         case "categories":
-            cells, counts = categories_of(column, reading, dialect), reading["counts"]
-            return [_codes(cells, counts)] if reading.get("coded") else _indicators(cells, counts)
+            cells, counts = categories_of(column, spec, dialect), spec["counts"]
+            return [_codes(cells, counts)] if spec.get("coded") else _indicators(cells, counts)
     return []
 
 
@@ -334,12 +330,12 @@ def _codes(cells: np.ndarray, counts: dict[str, int]) -> np.ndarray:
 
 
 def _indicators(cells: np.ndarray, counts: dict[str, int]) -> list[np.ndarray]:
-    """An indicator for each common category."""
+    """Returns a one-hot feature for each common category, or a single one for two categories."""
     codes = _codes(cells, counts)
-    common = min(sum(count > 1 for count in counts.values()), MOST_LEVELS)
+    common = min(sum(count > 1 for count in counts.values()), MAX_LEVELS)
     shown = 1 if len(counts) == 2 else common
     unseen = np.isnan(codes)
     features = [np.where(unseen, np.nan, codes == at).astype(np.float16) for at in range(shown)]
-    if common == MOST_LEVELS < len(counts):  # in an estimator pickled before columns were coded
+    if common == MAX_LEVELS < len(counts):  # the rarer ones differ only by their counts
         features.append(np.log([counts.get(cell, 1) for cell in cells]))
     return features

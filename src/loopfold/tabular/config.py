@@ -1,4 +1,4 @@
-"""The table learner: its sizes, its attention, and the recipe of the one that ships."""
+"""The table learner's sizes, its attention's config, and the recipe of the one that ships."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -28,7 +28,7 @@ OUTPUTS = 3 + len(LEVELS)  # log-odds, a mean, a spread, and each quantile's own
 
 @dataclass(frozen=True, kw_only=True)
 class Neighbours(Heads):
-    """Attention between a table's rows, in which a row's cells act as its position."""
+    """Configures attention between a table's rows, in which a row's cells act as its position."""
 
     kind: Literal["neighbours"] = "neighbours"
     heads: Size | None = 3  # those with a softmax
@@ -83,6 +83,7 @@ class TableKind(ModelKind):
 
 
 def table_config(layout: str = LAYOUT, width: int = WIDTH, examples: int = EXAMPLES) -> ModelConfig:
+    """Returns the config of a table learner that reads up to `examples` known rows."""
     shapes = parse_layout(layout)
     require(
         not any(shape.experts or shape.stride > 1 for shape in shapes),

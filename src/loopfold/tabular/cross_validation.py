@@ -1,21 +1,13 @@
-"""Scores the table learner beside a linear model and gradient boosting, on the same folds.
+"""Cross-validates the table learner beside a linear model, gradient boosting and a constant."""
 
-Which rows of a table are copies of one another, and so must share a fold.
-
-Models' held-out scores, beside those of giving every row the same answer.
-"""
-
-import logging
 import time
-import warnings
-from collections.abc import Callable
-from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 from sklearn import metrics
-from sklearn.base import clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.impute import SimpleImputer
@@ -27,50 +19,149 @@ from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.report.text import table
-from loopfold.tabular.columns import Column, Reading, encode, for_estimator
-from loopfold.tabular.ensemble import own_order
+from loopfold.tabular.columns import Column, ColumnSpec, encode, for_estimator
+from loopfold.tabular.ensemble import canonical_order
 from loopfold.tabular.learner import Array
+from loopfold.tabular.options import Table
 
-log = logging.getLogger(__name__)
+OURS, MAJORITY, MEAN = "looped learner", "majority baseline", "mean baseline"
+_HEADINGS = {"r2": "R²", "auc": "AUC"}
+FOLDS, MIN_ROWS, MAX_SCORED = 5, 10, 10_000
+MAX_INDICATORS = 2000  # of the linear model, for all coded columns together
+MAX_STEPS = 20  # a column of numbers or dates with more values is a measurement
+SATURATED = 0.75  # the chance that a row of independently drawn cells is already in the table
+MIN_GROUPS = 10
+
+Scores = dict[str, float | None]
 
 
-MOST_STEPS = 20  # a column of numbers or dates with more values is a measurement
-FILLED = 0.75  # the chance that a row of independently drawn cells is already in the table
-FEWEST_GROUPS = 10
+def cross_validate(
+    estimator: BaseEstimator,
+    x: Array,
+    y: np.ndarray,
+    groups: np.ndarray,
+    coded: int,
+    options: Table,
+) -> Result:
+    """Returns all models' scores on the same folds. Rows of one group stay in one fold."""
+    different = len(np.unique(groups))
+    require(
+        different >= MIN_ROWS,
+        f"{different} different rows are too few to cross-validate; give {MIN_ROWS}, or some "
+        "to predict",
+    )
+    classifies = is_classifier(estimator)
+    if classifies:
+        classes, y = np.unique(y, return_inverse=True)
+    require(np.ptp(y) > 0, "the target is the same in every row, so there is nothing to score")
+    require(
+        np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
+    )
+    x, y = x.clip(-1e150, 1e150), y.astype(float)
+    order = canonical_order(x, y)
+    x, y, groups = x[order], y[order], groups[order]
+    y = y.astype(int) if classifies else y
+    shuffled = np.random.default_rng(options.seed).permutation(len(y))
+    fold, scored = _stratified_folds(y, groups, shuffled), np.sort(shuffled[:MAX_SCORED])
+    ours = make_pipeline(FunctionTransformer(for_estimator, kw_args={"coded": coded}), estimator)
+    models = {OURS: ours} | baselines(classifies, len(y), options.seed, coded)
+    predicted, seconds = {}, {}
+    with progress("cross-validating", options.quiet) as report, catch_warnings(action="ignore"):
+        for done, (name, model) in enumerate(models.items()):
+            began = time.monotonic()
+            held_out = np.zeros((len(y), len(classes)) if classifies else len(y))
+            for number in range(FOLDS):
+                report((done + number / FOLDS) / len(models), name)
+                if len(asked := scored[fold[scored] == number]):
+                    held_out[asked] = _predict_fold(model, x, y, fold != number, asked)
+            predicted[name], seconds[name] = held_out[scored], time.monotonic() - began
+    if classifies:
+        result = _class_scores(predicted, y[scored], seconds, classes.tolist(), np.bincount(y))
+    else:
+        result = _regression_scores(predicted, y[scored], seconds)
+    method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows"
+    method += ", with the copies of a row in one fold:" if different < len(y) else ":"
+    return result | {"rows": len(scored), "summary": f"{method}\n\n{result['summary']}"}
 
 
-def copy_groups(readings: dict[Column, Reading], rows: np.ndarray) -> np.ndarray:
-    """A number for each of the `rows`, which is the same for those that have the same features.
+def _stratified_folds(y: np.ndarray, groups: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
+    """Returns each row's fold. Dealing in the target's order stratifies classes and numbers."""
+    dealt = shuffled[np.argsort(y[shuffled], kind="stable")]
+    return (pd.factorize(groups[dealt])[0] % FOLDS)[np.argsort(dealt)]
+
+
+def _predict_fold(
+    model: BaseEstimator, x: Array, y: np.ndarray, known: np.ndarray, asked: np.ndarray
+) -> Array:
+    """Fits the `known` rows, and returns the predictions or probabilities of the `asked` ones.
+
+    cross_val_predict cannot score only some rows, and fails on a fold with a single class.
+    """
+    x = np.where(np.isnan(x[known]).all(0), 0, x)  # boosting refuses an empty column
+    if not is_classifier(model):
+        return clone(model).fit(x[known], y[known]).predict(x[asked])
+    chances = np.zeros((len(asked), y.max() + 1))
+    if len(classes := np.unique(y[known])) == 1:
+        chances[:, classes] = 1
+    else:
+        chances[:, classes] = clone(model).fit(x[known], y[known]).predict_proba(x[asked])
+    return chances
+
+
+def baselines(
+    classifies: bool, rows: int, seed: int = 0, coded: int = 0
+) -> dict[str, BaseEstimator]:
+    """Returns a linear model and boosting, which take the last `coded` columns as categories."""
+    leaf = min(20, max(1, rows // 10))  # with the default of 20, few rows grow no tree at all
+    if classifies:
+        name, linear = "logistic regression", LogisticRegression(max_iter=1000)
+    else:
+        name, linear = "ridge regression", RidgeCV(np.logspace(-3, 4, 15))
+    kind = HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor
+    boosting = kind(min_samples_leaf=leaf, early_stopping=False, random_state=seed)
+    scaled = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    if not coded:
+        return {name: make_pipeline(scaled, linear), "gradient boosting": boosting}
+    last = slice(-coded, None)
+    one_hot = OneHotEncoder(handle_unknown="ignore", max_categories=MAX_INDICATORS // coded + 2)
+    ordinal = OrdinalEncoder(
+        handle_unknown="use_encoded_value", unknown_value=np.nan, max_categories=boosting.max_bins
+    )
+    return {
+        name: make_pipeline(make_column_transformer((one_hot, last), remainder=scaled), linear),
+        "gradient boosting": make_pipeline(
+            make_column_transformer((ordinal, last), remainder="passthrough"),
+            boosting.set_params(categorical_features=list(range(coded))),
+        ),
+    }
+
+
+def copy_groups(specs: dict[Column, ColumnSpec], rows: np.ndarray) -> np.ndarray:
+    """Returns a group for each of the `rows`, which those with the same features share.
 
     In a table of a few categories, every combination recurs by chance, and will do so in new rows
     too. Those are no copies, and to hold out a whole combination would score another task.
     """
-    codes = [_numbered(encode([column], [own])[rows]) for column, own in readings.items()]
+    codes = [_numbered(encode([column], [own])[rows]) for column, own in specs.items()]
     groups = _numbered(np.column_stack(codes))
     firsts = np.unique(groups, return_index=True)[1]
     is_measured = any(
-        reading["kind"] != "categories" and own.max() >= MOST_STEPS
-        for reading, own in zip(readings.values(), codes, strict=True)
+        spec["kind"] != "categories" and own.max() >= MAX_STEPS
+        for spec, own in zip(specs.values(), codes, strict=True)
     )
     chances = np.prod([np.bincount(own)[own[firsts]] / len(own) for own in codes], axis=0)
-    are_categories = all(reading["kind"] == "categories" for reading in readings.values())
-    is_filled = chances.sum() >= FILLED or (are_categories and len(firsts) < FEWEST_GROUPS)
-    return np.arange(len(groups)) if is_filled and not is_measured else groups
+    are_categories = all(spec["kind"] == "categories" for spec in specs.values())
+    is_saturated = chances.sum() >= SATURATED or (are_categories and len(firsts) < MIN_GROUPS)
+    return np.arange(len(groups)) if is_saturated and not is_measured else groups
 
 
 def _numbered(rows: np.ndarray) -> np.ndarray:
-    """Equal rows get equal numbers, from 0. A gap equals a gap."""
+    """Numbers the distinct rows from 0. A missing value equals a missing value."""
     return pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(rows + 0.0), index=False))[0]
 
 
-OURS, MAJORITY, MEAN = "looped learner", "majority baseline", "mean baseline"
-
-Scores = dict[str, float | None]
-_HEADINGS = {"r2": "R²", "auc": "AUC"}
-
-
-def number_scores(predicted: dict[str, Array], y: Array, seconds: dict[str, float]) -> Result:
-    """`predicted` has each model's [rows]."""
+def _regression_scores(predicted: dict[str, Array], y: Array, seconds: dict[str, float]) -> Result:
+    """Scores each model's predictions [rows], beside those of the mean."""
     predicted = predicted | {MEAN: np.full(len(y), y.mean())}
     errors = {name: np.abs(one - y) for name, one in predicted.items()}
     scores: dict[str, Scores] = {
@@ -81,14 +172,14 @@ def number_scores(predicted: dict[str, Array], y: Array, seconds: dict[str, floa
     return _result(scores, MEAN, seconds, _advice(losses, MEAN, "squared error"))
 
 
-def class_scores(
+def _class_scores(
     predicted: dict[str, Array],
     y: np.ndarray,
     seconds: dict[str, float],
     classes: list[str],
     counts: np.ndarray,
 ) -> Result:
-    """`predicted` has each model's [rows, classes]. `counts` are of all rows, scored or not."""
+    """Scores each model's probabilities [rows, classes]. `counts` include unscored rows."""
     scores: dict[str, Scores] = {}
     losses, recalls = {}, {}
     shares = np.tile(counts / counts.sum(), (len(y), 1))
@@ -113,7 +204,7 @@ def class_scores(
 
 
 def _auc(chances: Array, y: np.ndarray) -> float | None:
-    """The mean over classes of each against the rest. A sample may hold only one."""
+    """Returns the mean one-vs-rest AUC, or None if the sample holds only one class."""
     if len(present := np.unique(y)) == 1:
         return None
     present = present[1:] if chances.shape[1] == 2 else present
@@ -134,10 +225,10 @@ def _result(
 
 
 def _advice(losses: dict[str, Array], baseline: str, measure: str) -> str:
-    """`losses` has each model's for each row."""
+    """Says which model is best, by a paired t-test on the rows' losses."""
 
     def is_ahead(one: str, other: str) -> bool:
-        with warnings.catch_warnings(action="ignore"):  # about equal losses, whose p-value is NaN
+        with catch_warnings(action="ignore"):  # about equal losses, whose p-value is NaN
             test = stats.ttest_rel(losses[other], losses[one])
         return bool(test.statistic > 0 and test.pvalue < 0.05)
 
@@ -151,113 +242,3 @@ def _advice(losses: dict[str, Array], baseline: str, measure: str) -> str:
     return f"By {measure}, {best} is clearly ahead of {other}" + (
         "." if best == OURS else ", and is the better choice for this table."
     )
-
-
-FOLDS, FEWEST_ROWS, MOST_SCORED = 5, 10, 10_000
-MOST_INDICATORS = 2000  # of the linear model, for all coded columns together
-
-
-def baselines(classifies: bool, rows: int, seed: int = 0, coded: int = 0) -> dict[str, Any]:
-    """Each takes the last `coded` columns as categories, in the way that suits it."""
-    leaf = min(20, max(1, rows // 10))  # with the default of 20, few rows grow no tree at all
-    if classifies:
-        name, linear = "logistic regression", LogisticRegression(max_iter=1000)
-    else:
-        name, linear = "ridge regression", RidgeCV(np.logspace(-3, 4, 15))
-    kind = HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor
-    boosting = kind(min_samples_leaf=leaf, early_stopping=False, random_state=seed)
-    scaled = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
-    if not coded:
-        return {name: make_pipeline(scaled, linear), "gradient boosting": boosting}
-    last = slice(-coded, None)
-    one_hot = OneHotEncoder(handle_unknown="ignore", max_categories=MOST_INDICATORS // coded + 2)
-    ordinal = OrdinalEncoder(
-        handle_unknown="use_encoded_value", unknown_value=np.nan, max_categories=boosting.max_bins
-    )
-    return {
-        name: make_pipeline(make_column_transformer((one_hot, last), remainder=scaled), linear),
-        "gradient boosting": make_pipeline(
-            make_column_transformer((ordinal, last), remainder="passthrough"),
-            boosting.set_params(categorical_features=list(range(coded))),
-        ),
-    }
-
-
-def cross_validate(
-    estimator: Any, x: Array, y: np.ndarray, groups: np.ndarray, coded: int, seed: int, quiet: bool
-) -> Result:
-    """Rows with the same number in `groups` stay in one fold."""
-    different = len(np.unique(groups))
-    require(
-        different >= FEWEST_ROWS,
-        f"{different} different rows are too few to cross-validate; give {FEWEST_ROWS}, or some "
-        "to predict",
-    )
-    classifies = is_classifier(estimator)
-    if classifies:
-        classes, y = np.unique(y, return_inverse=True)
-    require(np.ptp(y) > 0, "the target is the same in every row, so there is nothing to score")
-    require(
-        np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
-    )
-    x, y = x.clip(-1e150, 1e150), y.astype(float)
-    order = own_order(x, y)
-    x, y, groups = x[order], y[order], groups[order]
-    y = y.astype(int) if classifies else y
-    # Rows are dealt out in the order of the target, which stratifies classes and numbers alike.
-    shuffled = np.random.default_rng(seed).permutation(len(y))
-    dealt = shuffled[np.argsort(y[shuffled], kind="stable")]
-    fold = (pd.factorize(groups[dealt])[0] % FOLDS)[np.argsort(dealt)]
-    scored = np.sort(shuffled[:MOST_SCORED])
-    ours = make_pipeline(FunctionTransformer(for_estimator, kw_args={"coded": coded}), estimator)
-    models = {OURS: ours} | baselines(classifies, len(y), seed, coded)
-    predicted, seconds = {}, {}
-    with progress("cross-validating", quiet) as report, warnings.catch_warnings(action="ignore"):
-        for done, (name, model) in enumerate(models.items()):
-            began = time.monotonic()
-            predicted[name] = _held_out(
-                model,
-                x,
-                y,
-                fold,
-                scored,
-                report=lambda part: report((done + part) / len(models), name),  # noqa: B023
-            )
-            seconds[name] = time.monotonic() - began
-    if classifies:
-        result = class_scores(predicted, y[scored], seconds, classes.tolist(), np.bincount(y))
-    else:
-        result = number_scores(predicted, y[scored], seconds)
-    method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows"
-    method += ", with the copies of a row in one fold:" if different < len(y) else ":"
-    return result | {"rows": len(scored), "summary": f"{method}\n\n{result['summary']}"}
-
-
-def _held_out(
-    model: Any,
-    x: Array,
-    y: np.ndarray,
-    fold: np.ndarray,
-    scored: np.ndarray,
-    report: Callable[[float], None],
-) -> Array:
-    """Each scored row's prediction, or its probabilities, by a model that has not seen it.
-
-    cross_val_predict cannot score only some rows, and fails on a fold with a single class.
-    """
-    classifies = is_classifier(model)
-    predicted = np.zeros((len(y), y.max() + 1) if classifies else len(y))
-    for number in range(FOLDS):
-        report(number / FOLDS)
-        known, asked = fold != number, scored[fold[scored] == number]
-        if not len(asked):
-            continue
-        filled = np.where(np.isnan(x[known]).all(0), 0, x)  # boosting refuses an empty column
-        if not classifies:
-            predicted[asked] = clone(model).fit(filled[known], y[known]).predict(filled[asked])
-        elif len(classes := np.unique(y[known])) == 1:
-            predicted[asked, classes[0]] = 1
-        else:
-            fitted = clone(model).fit(filled[known], y[known])
-            predicted[np.ix_(asked, classes)] = fitted.predict_proba(filled[asked])
-    return predicted[scored]

@@ -1,4 +1,4 @@
-"""Runs a table learner on tables of any size, and averages over permutations."""
+"""Runs a table learner on tables of any size, averaging over samples and sign flips of them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from loopfold.tabular.config import NORMAL_QUANTILES
 from loopfold.tabular.learner import (
-    MOST_COLUMNS_SEEN,
+    MAX_COLUMNS_SEEN,
     Array,
     Scale,
     TableLearner,
@@ -25,15 +25,18 @@ from loopfold.tabular.learner import (
     softened,
 )
 
-EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
+EXAMPLES_FACTOR = 2  # one member reads up to this many times the examples of training
 NEW_ROWS_AT_ONCE = 4096
 RARE_SHARE = 1 / 8  # of sampled examples, reserved for the rarer class of a binary target
 STRONGEST_SHARE = 3 / 4  # of sampled columns, reserved for those most related to the target
 EXACT_UP_TO = 256  # examples; up to here float64 is no slower, and its rounding is negligible
+FOLDS = 10  # of target encoding
+SMOOTHING = 2.0  # rows at the overall mean that are added to each category
+COMMON_SHARE = 1 / 50  # of the examples; such a category also gets an indicator, for interactions
 
 
 class _View(NamedTuple):
-    """The sample of the table that one ensemble member sees, and the signs that it flips."""
+    """A view is the sample of the table that one member sees, with the signs that it flips."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -42,13 +45,8 @@ class _View(NamedTuple):
     odds: float  # added to the log-odds, to correct for oversampling the rarer class
 
 
-def in_own_order(x: Array, y: Array) -> tuple[Array, Array]:
-    """Sorted by a hash of each row, so that no sample depends on the order that they came in."""
-    order = own_order(x, y)
-    return x[order], y[order]
-
-
-def own_order(x: Array, y: Array) -> np.ndarray:
+def canonical_order(x: Array, y: Array) -> np.ndarray:
+    """Sorts the rows by a hash, so that no sample depends on the order that they came in."""
     odd = np.random.default_rng(0).integers(1 << 62, size=x.shape[1] + 1, dtype=np.uint64) | 1
     bits = np.nan_to_num(np.column_stack([x, y]) + 0.0, nan=np.inf).view(np.uint64)
     bits ^= bits >> np.uint64(29)
@@ -57,6 +55,8 @@ def own_order(x: Array, y: Array) -> np.ndarray:
 
 @dataclass
 class Ensemble:
+    """An ensemble predicts from the examples x and y, with one member for each permutation."""
+
     model: TableLearner
     x: Array  # [examples, columns]
     y: Array  # [examples]: numbers, or classes from 0
@@ -72,7 +72,7 @@ class Ensemble:
         self.varying = np.flatnonzero(differs | (gaps.any(0) & ~gaps.all(0)))
 
     def probabilities(self, new: Array, classes: int) -> Array:
-        """[new rows, classes]. More than two classes are predicted one-vs-rest."""
+        """Returns [new rows, classes]. More than two classes are predicted one-vs-rest."""
         if classes == 1 or not len(self.varying):
             return np.tile(np.bincount(self.y.astype(int)) / len(self.y), (len(new), 1))
         if classes == 2:
@@ -83,7 +83,7 @@ class Ensemble:
         return softmax(log_expit(np.hstack(each)), axis=1)
 
     def distribution(self, new: Array, levels: Array) -> tuple[Array, Array]:
-        """The means [new rows] and the quantiles [new rows, levels]."""
+        """Returns the means [new rows] and the quantiles [new rows, levels]."""
         column = torch.from_numpy(self.y)[None, :, None]
         scale = Scale.of(column)
         y = scale.standard(column).flatten().numpy()
@@ -100,9 +100,9 @@ class Ensemble:
         return out[:, 0], out[:, 1:]
 
     def _average(self, new: Array, y: Array, binary: bool) -> Array:
-        """[new rows, 1] log-odds, or a mean and the quantiles side by side."""
+        """Averages the members' log-odds [new rows, 1], or their means beside their quantiles."""
         if self.coded:
-            x = with_statistics(np.vstack([self.x, new]), y, self.coded, self.seed)
+            x = _target_encoded(np.vstack([self.x, new]), y, self.coded, self.seed)
             return replace(self, x=x[: len(y)], coded=0)._average(x[len(y) :], y, binary)
         runs = (self._run(view, new, y, binary) for view in self._views(y, binary))
         return sum(runs, np.zeros(())) / self.permutations
@@ -126,7 +126,7 @@ class Ensemble:
         return np.vstack(parts)
 
     def _views(self, y: Array, binary: bool) -> Iterator[_View]:
-        """The first four flip the target and all columns, in every combination."""
+        """Yields each member's view. The first four flip the target, the columns, both or none."""
         rng = np.random.default_rng(self.seed)
         order = rng.permutation(len(y))
         for number in range(self.permutations):
@@ -139,7 +139,7 @@ class Ensemble:
     def _rows(
         self, order: np.ndarray, y: Array, binary: bool, number: int
     ) -> tuple[np.ndarray, float]:
-        """A view's rows and odds. With too many examples, each view takes the next slice."""
+        """Returns a view's rows and odds. Of too many examples, each takes the next slice."""
         most = EXAMPLES_FACTOR * self.model.config.context
         if len(y) <= most:
             return np.arange(len(y)), 0.0
@@ -153,15 +153,15 @@ class Ensemble:
         return rows, float(np.log(len(yes) / count * (most - count) / len(no)))
 
     def _columns(self, rows: np.ndarray, y: Array, rng: np.random.Generator) -> np.ndarray:
-        """If there are too many columns: those most related to the target, and some random ones."""
-        if len(self.varying) <= MOST_COLUMNS_SEEN:
+        """Returns a view's columns: of too many, those most related to y and some at random."""
+        if len(self.varying) <= MAX_COLUMNS_SEEN:
             return self.varying
         target = torch.from_numpy(y[rows] - y[rows].mean())[None]
         groups = np.array_split(self.varying, len(self.varying) // 32)
         strengths = [_strength(torch.from_numpy(self.x[np.ix_(rows, g)]), target) for g in groups]
         ranked = self.varying[torch.cat(strengths).argsort(descending=True, stable=True).numpy()]
-        kept = round(STRONGEST_SHARE * MOST_COLUMNS_SEEN)
-        drawn = rng.choice(ranked[kept:], MOST_COLUMNS_SEEN - kept, replace=False)
+        kept = round(STRONGEST_SHARE * MAX_COLUMNS_SEEN)
+        drawn = rng.choice(ranked[kept:], MAX_COLUMNS_SEEN - kept, replace=False)
         return np.concatenate([ranked[:kept], drawn])
 
 
@@ -173,13 +173,8 @@ def _strength(x: Tensor, target: Tensor) -> Tensor:
     return moments(expand(x[None], len(x), x.dtype)[0], target)[0].abs().amax(-1)
 
 
-FOLDS = 10
-SMOOTHING = 2.0  # rows at the overall mean that are added to each category
-COMMON_SHARE = 1 / 50  # of the examples; such a category also gets an indicator, for interactions
-
-
-def with_statistics(x: Array, y: Array, coded: int, seed: int) -> Array:
-    """`x` with features in place of its last `coded` columns, which number categories.
+def _target_encoded(x: Array, y: Array, coded: int, seed: int) -> Array:
+    """Returns `x` with target encodings in place of its last `coded` columns.
 
     The first rows of `x` are the examples, whose targets are `y`. A category's effect is its mean
     of what the other columns leave unexplained, which is far less noisy than its mean target.
@@ -202,7 +197,7 @@ def _residuals(x: Array, y: Array) -> Array:
 
 
 def _cross_fitted(codes: np.ndarray, y: Array, seed: int) -> Array:
-    """Each row's category mean, from the other folds for an example and from all for a new row.
+    """Returns each row's category mean: of the other folds for an example, or else of all.
 
     The encoder's own `fit_transform` leaves each fold's overall mean in, and that would tell the
     learner about the targets that were held out.
@@ -217,7 +212,7 @@ def _cross_fitted(codes: np.ndarray, y: Array, seed: int) -> Array:
 
 
 def _frequencies(codes: np.ndarray, n: int) -> Array:
-    """An indicator for each common category, and the log of each category's count."""
+    """Returns an indicator for each common category, and the log of each category's count."""
     counts = np.bincount(codes[:n], minlength=codes.max() + 1)
     common = np.flatnonzero(counts >= COMMON_SHARE * n)
     return np.column_stack([codes[:, None] == common, np.log(counts[codes].clip(1))])

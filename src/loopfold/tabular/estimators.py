@@ -1,8 +1,10 @@
-"""`LoopedClassifier` and `LoopedRegressor`"""
+"""The scikit-learn estimators that predict with a pretrained table learner."""
+
+from __future__ import annotations  # so that help() shows the aliases' names
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -21,8 +24,8 @@ from loopfold.config.stage import MAX_LOOPS
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.interop.load import as_kind, open_model
 from loopfold.models.folder import read_config, with_weights
-from loopfold.tabular.columns import Column, Dialect, count_coded, encode, frame_columns, reading_of
-from loopfold.tabular.ensemble import Ensemble, in_own_order
+from loopfold.tabular.columns import Column, Dialect, count_coded, encode, frame_columns, infer_spec
+from loopfold.tabular.ensemble import Ensemble, canonical_order
 from loopfold.tabular.learner import Array, TableLearner
 from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
 
@@ -31,13 +34,16 @@ log = logging.getLogger(__name__)
 MAX_CLASSES = 500
 SHIPPED_LEARNER = Path(__file__).with_name("weights")
 
+Rows = ArrayLike | Sequence[Sequence[object]]  # data frames are array-like
+Targets = ArrayLike | Sequence[object]
+
 
 class _WrongType(LoopfoldError, TypeError):
-    """A LoopfoldError that is also the TypeError which scikit-learn's users expect."""
+    """This LoopfoldError is also the TypeError that scikit-learn's users expect."""
 
 
 @contextmanager
-def _as_our_errors() -> Iterator[None]:
+def _as_loopfold_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -47,7 +53,7 @@ def _as_our_errors() -> Iterator[None]:
 
 
 class _Looped(BaseEstimator):
-    """`fit` stores only plain data, weights included, so that a pickle outlives a release."""
+    """The estimators' base. It stores only plain data, so that a pickle outlives a release."""
 
     def __init__(
         self,
@@ -68,17 +74,17 @@ class _Looped(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_state")
 
-    def _read_examples(self, X: Any, y: Any) -> tuple[dict[str, Any], np.ndarray]:
-        """The fitted state without its targets, and `y` as an array."""
+    def _read_examples(self, X: Rows, y: Targets) -> tuple[dict[str, Any], np.ndarray]:
+        """Returns the fitted state without its targets, and `y` as an array."""
         self.__dict__.pop("_state", None)
-        self._check_settings()
+        self._check_params()
         folder = Path(self.model or SHIPPED_LEARNER)
         learner = as_kind(
             open_model(folder, loops=self.loops and int(self.loops)), TableLearner, folder
         )
         columns = self._columns(X, reset=True)
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
-        with _as_our_errors():
+        with _as_loopfold_errors():
             y = column_or_1d(_as_given(y), warn=True)
             check_consistent_length(columns[0].cells, y)
             seed = int(check_random_state(self.random_state).randint(1 << 31))
@@ -86,28 +92,28 @@ class _Looped(BaseEstimator):
         gaps = pd.isna(y)
         require(not gaps.any(), f"y contains NaN or None, first in row {gaps.argmax()}; drop it")
         dialect = Dialect.common_to(columns)
-        readings = [reading_of(column, dialect) for column in columns]
-        for column, reading in zip(columns, readings, strict=True):
-            if len(reading["counts"]) == len(y) > 2:
+        specs = [infer_spec(column, dialect) for column in columns]
+        for column, spec in zip(columns, specs, strict=True):
+            if len(spec["counts"]) == len(y) > 2:
                 log.warning(
                     "The column %r is not used: it is text that never repeats.", column.name
                 )
         return {
             "config": to_plain(learner.config),
             "weights": {name: value.numpy() for name, value in learner.state_dict().items()},
-            "readings": readings,
-            "x": encode(columns, readings),
+            "readings": specs,
+            "x": encode(columns, specs),
             "seed": seed,
         }, y
 
     def _keep(self, state: dict[str, Any], y: Array) -> Self:
-        x, y = in_own_order(state["x"], y)
-        self._state: dict[str, Any] = state | {"x": x, "y": y}
+        order = canonical_order(state["x"], y)
+        self._state: dict[str, Any] = state | {"x": state["x"][order], "y": y[order]}
         return self
 
-    def _read_new(self, X: Any) -> tuple[Ensemble, Array]:
+    def _read_new(self, X: Rows) -> tuple[Ensemble, Array]:
         check_is_fitted(self)
-        self._check_settings()
+        self._check_params()
         state, source = self._state, Path("this estimator")
         columns = self._columns(X, reset=False)
         new = encode(columns, state["readings"])
@@ -118,86 +124,105 @@ class _Looped(BaseEstimator):
         coded = count_coded(state["readings"])
         return Ensemble(learner, x, y, loops, int(self.permutations), seed, coded), new
 
-    def _columns(self, X: Any, reset: bool) -> list[Column]:
-        with _as_our_errors():
+    def _columns(self, X: Rows, reset: bool) -> list[Column]:
+        with _as_loopfold_errors():
             X = X.to_pandas() if hasattr(X, "to_pandas") else X  # from Arrow or Polars
-            X = X if isinstance(X, pd.DataFrame) and X.size else _as_array(X)
+            if not (isinstance(X, pd.DataFrame) and X.size):
+                X = check_array(_as_given(X), dtype=None, ensure_all_finite=False)
             validate_data(self, X, reset=reset, skip_check_array=True)
         return frame_columns(pd.DataFrame(X))
 
-    def _check_settings(self) -> None:
+    def _check_params(self) -> None:
         _require_count("loops", 1 if self.loops is None else self.loops, MAX_LOOPS)
         _require_count("permutations", self.permutations, MAX_PERMUTATIONS)
 
 
-def _require_count(name: str, value: Any, most: int) -> None:
+def _require_count(name: str, value: int, most: int) -> None:
     require(isinstance(value, Integral), f"{name} must be a whole number, not {value!r:.40}")
     require_range(name, value, 1, most)
 
 
 def _as_given(values: Any) -> Any:
-    """Keeps each cell's type. numpy makes mixed lists text, and nullable integers floats."""
+    """Keeps each cell's type, where numpy would make mixed lists text and nullable ints floats."""
     if isinstance(values, np.ma.MaskedArray):
         return np.array(values.tolist(), object)  # with None for what is masked
     is_extended = isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype)
     return np.array(values, object) if is_extended or isinstance(values, list | tuple) else values
 
 
-def _as_array(X: Any) -> np.ndarray:
-    return check_array(_as_given(X), dtype=None, ensure_all_finite=False)
-
-
 class LoopedClassifier(ClassifierMixin, _Looped):
     """Classifies the rows of a table by reading examples, with no training or tuning.
 
-    Takes arrays and data frames with numbers, categories, dates and gaps. More `loops` (by default
-    as the learner's layout says) and more `permutations` take longer, and may predict better.
-    `random_state` draws the samples of a large table, and `model` is a folder from `train table`.
+    It is a scikit-learn estimator. X is an array or a data frame, whose columns may hold numbers,
+    categories, dates and missing values.
+
+    Args:
+        loops: The passes through the looped blocks, by default as in the learner's layout.
+        permutations: How many runs to average. More take longer, and may predict better.
+        random_state: The seed of the samples that are drawn from a large table.
+        model: A folder from `loopfold train table`, by default the learner in the package.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Keeps the examples."""
+    def fit(self, X: Rows, y: Targets) -> Self:
+        """Stores the rows X [rows, columns] and their classes y [rows], and returns self.
+
+        There may be up to 500 classes, and `classes_` then lists them in sorted order.
+        """
         state, labels = self._read_examples(X, y)
         if labels.dtype == object and not isinstance(labels[0], str):
             labels = pd.Series(labels).infer_objects().to_numpy()
-        with _as_our_errors():
+        with _as_loopfold_errors():
             if not isinstance(getattr(y, "dtype", None), pd.CategoricalDtype):
                 check_classification_targets(labels)
             self.classes_, codes = np.unique(labels, return_inverse=True)
         require_range("the number of classes", len(self.classes_), 1, MAX_CLASSES)
         return self._keep(state, codes.astype(float))
 
-    def predict_proba(self, X: Any) -> Array:
-        """[rows, classes], in the order of `classes_`."""
+    def predict_proba(self, X: Rows) -> Array:
+        """Returns the probabilities [rows, classes] of X's rows, in the order of `classes_`."""
         ensemble, new = self._read_new(X)
         return ensemble.probabilities(new, len(self.classes_))
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class of each row."""
-        likeliest = self.predict_proba(X).argmax(1)
+    def predict(self, X: Rows) -> np.ndarray:
+        """Returns the likeliest class of each row of X, which has the columns given to `fit`."""
+        likeliest = self.predict_proba(X).argmax(1)  # first, since it checks for a fit
         return self.classes_[likeliest]
 
 
 class LoopedRegressor(RegressorMixin, _Looped):
-    """Predicts a number for each row of a table. The settings are `LoopedClassifier`'s."""
+    """Predicts a number for each row of a table by reading examples, with no training or tuning.
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Keeps the examples."""
+    It is a scikit-learn estimator. X is an array or a data frame, whose columns may hold numbers,
+    categories, dates and missing values.
+
+    Args:
+        loops: The passes through the looped blocks, by default as in the learner's layout.
+        permutations: How many runs to average. More take longer, and may predict better.
+        random_state: The seed of the samples that are drawn from a large table.
+        model: A folder from `loopfold train table`, by default the learner in the package.
+    """
+
+    def fit(self, X: Rows, y: Targets) -> Self:
+        """Stores the rows X [rows, columns] and their numbers y [rows], and returns self."""
         state, targets = self._read_examples(X, y)
-        with _as_our_errors():
+        with _as_loopfold_errors():
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, input_name="y")
         return self._keep(state, targets)
 
-    def predict(self, X: Any) -> Array:
-        """The mean of each row's distribution."""
+    def predict(self, X: Rows) -> Array:
+        """Returns the predicted mean of each row of X, which has the columns given to `fit`."""
         return self._distribution(X, [0.5])[0]
 
-    def predict_quantiles(self, X: Any, quantiles: Any = (0.1, 0.5, 0.9)) -> Array:
-        """[rows, quantiles]. The default's first and last bound an 80% interval."""
+    def predict_quantiles(self, X: Rows, quantiles: ArrayLike = (0.1, 0.5, 0.9)) -> Array:
+        """Returns the predicted quantiles [rows, quantiles] of X's rows.
+
+        Each of `quantiles` lies between 0 and 1. The default's first and last bound an 80%
+        interval.
+        """
         return self._distribution(X, quantiles)[1]
 
-    def _distribution(self, X: Any, quantiles: Any) -> tuple[Array, Array]:
-        with _as_our_errors():
+    def _distribution(self, X: Rows, quantiles: ArrayLike) -> tuple[Array, Array]:
+        with _as_loopfold_errors():
             levels = np.array(quantiles, float).ravel()
         inside = len(levels) and ((levels > 0) & (levels < 1)).all()
         require(inside, f"quantiles must lie between 0 and 1, not {quantiles!r:.60}")

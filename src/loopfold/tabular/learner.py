@@ -1,8 +1,7 @@
-"""The table learner: reads rows with their targets, and predicts the targets of other rows.
+"""The table learner reads rows with their targets, and predicts the targets of other rows.
 
-Attention between the rows of a table, whose cells take the part of positions.
-
-The table learner's input map: from cells of any scale to the coordinates of each head.
+One token is one row. Each cell is expanded into a few basis functions, a column network mixes those
+into coordinates for each attention head, and the coordinates take the part of positions.
 """
 
 import math
@@ -41,10 +40,15 @@ Array = NDArray[np.float64]
 
 LINEAR_UP_TO, FARTHEST = 4.0, 1e4  # standard deviations
 STANDARD, WHITENED, RANK, GAP = 0, 1, 2, 6  # among the bases; 3 to 5 are curves of the rank
+MAX_LOG_SHARPNESS = 5.0
+MAX_COLUMNS_SEEN = 128
 
 
 class Scale(NamedTuple):
-    """Each is [tables, 1, columns]. Cells are divided by `unit` first, so no square overflows."""
+    """A scale standardises columns. Its parts are [tables, 1, columns].
+
+    Cells are divided by `unit` first, so that no square overflows.
+    """
 
     unit: Tensor
     mean: Tensor
@@ -58,7 +62,7 @@ class Scale(NamedTuple):
         return cls(unit, mean, deviation.where(deviation > 1e-14, 0))
 
     def standard(self, x: Tensor) -> Tensor:
-        """Z-scores, with zero for a missing value and for a constant column."""
+        """Returns z-scores, with zero for a missing value and for a constant column."""
         z = ((x / self.unit - self.mean) / self.deviation).where(self.deviation > 0, 0)
         return z.nan_to_num(0).clamp(-FARTHEST, FARTHEST)
 
@@ -67,13 +71,13 @@ class Scale(NamedTuple):
 
 
 def softened(z: Tensor) -> Tensor:
-    """Outliers grow only by their logarithm."""
+    """Compresses z-scores, so that outliers grow only by their logarithm."""
     inner = z.clamp(-LINEAR_UP_TO, LINEAR_UP_TO)
     return inner + z.sign() * (z - inner).abs().log1p()
 
 
 def ranks(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    """Each cell's rank from -1 to 1 among its column's first n cells, and its share of ties."""
+    """Returns each cell's rank from -1 to 1 among its column's first n, and its share of ties."""
     cells = x.mT.nan_to_num(math.inf).contiguous()
     ordered = cells[..., :n].sort().values
     below, up_to = (torch.searchsorted(ordered, cells, right=right) for right in (False, True))
@@ -83,7 +87,7 @@ def ranks(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
 
 
 def expand(x: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The bases [tables, rows, columns, BASES] of float64 cells, and each column's ties.
+    """Returns the bases [tables, rows, columns, BASES] of float64 cells, and each column's ties.
 
     All statistics are those of the first n rows, so no new row affects another.
     """
@@ -103,9 +107,9 @@ def expand(x: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def expand_targets(y: Tensor, binary: Tensor, dtype: torch.dtype) -> tuple[Tensor, Scale]:
-    """Returns the scale of the float64 targets y [tables, examples], after three forms of them.
+    """Returns three forms [tables, examples, 3] of the float64 targets y, and their scale.
 
-    Those are [tables, examples, 3]: a softened z-score, a rank, and the label of a binary target.
+    The forms are a softened z-score, a rank, and the label of a binary target.
     """
     y = y[..., None]
     scale = Scale.of(y)
@@ -114,12 +118,12 @@ def expand_targets(y: Tensor, binary: Tensor, dtype: torch.dtype) -> tuple[Tenso
 
 
 def moments(bases: Tensor, y: Tensor) -> Tensor:
-    """[tables, columns, BASES]: the mean of each basis times y [tables, examples]."""
+    """Returns the mean [tables, columns, BASES] of each basis times y [tables, examples]."""
     return torch.einsum("tncb,tn->tcb", bases, y) / y.shape[1]
 
 
 def describe(bases: Tensor, ties: Tensor, y: Tensor) -> Tensor:
-    """[tables, columns, DESCRIPTORS], from the examples. None depends on a sign."""
+    """Returns statistics [tables, columns, DESCRIPTORS] of the examples that ignore signs."""
     n, columns = bases.shape[1:3]
     standard, rank = bases[..., STANDARD], bases[..., RANK]
     with_y = moments(bases, y)
@@ -165,7 +169,7 @@ class ColumnNetwork(nn.Module):
     def forward(
         self, bases: Tensor, ties: Tensor, y: Tensor, facts: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The coordinates [tables, heads, rows, columns], and a summary [tables, width]."""
+        """Returns the coordinates [tables, heads, rows, columns] and a summary [tables, width]."""
         examples, columns = bases[:, : y.shape[1]], bases.shape[2]
         described = describe(examples, ties, y), facts[:, None].expand(-1, columns, -1)
         own = F.silu(self.alone(torch.cat(described, -1)))
@@ -179,12 +183,9 @@ class ColumnNetwork(nn.Module):
         return torch.einsum("tncb,tchb->thnc", bases, mix).contiguous(), own.mean(1)
 
 
-MAX_LOG_SHARPNESS = 5.0
-
-
 @dataclass(kw_only=True)
 class TableFrame(SequenceInfo):
-    """The rows of tables, which have coordinates and no order. The examples come first."""
+    """This sequence info gives rows coordinates in place of an order. Examples come first."""
 
     points: Tensor  # [tables, heads, size, columns]
     others: Tensor  # [examples, examples]: added to scores, it hides each example from itself
@@ -234,7 +235,7 @@ class NeighbourAttention(nn.Module):
     def _by_distance(
         self, q: Tensor, k: Tensor, v: Tensor, points: Tensor, others: Tensor
     ) -> Tensor:
-        """-|a - b|² / 2 is a · b - |b|² / 2, less a term that the softmax ignores."""
+        """Attends by -|a - b|² / 2, which under a softmax equals a · b - |b|² / 2."""
         n = k.shape[2]
         sharpness = q[..., -1:].clamp(max=MAX_LOG_SHARPNESS).exp()
         examples = points[:, :, :n]
@@ -244,9 +245,7 @@ class NeighbourAttention(nn.Module):
             first = q.new_zeros(1, q.shape[2], dtype=torch.long)
             ranges = KeyRanges(first, first + n, skips_own=True)
             return ranged_attention(q * q.shape[3] ** 0.5, k, v, ranges)
-        v = F.pad(
-            v, (0, k.shape[-1] - self.size)
-        )  # torch's fused kernels want one size for all three
+        v = F.pad(v, (0, k.shape[-1] - self.size))  # fused kernels want one size for q, k and v
         parts = [
             sdpa(some, k, v, mask, scale=1)[..., : self.size]
             for some, mask in ((q[:, :, :n], others), (q[:, :, n:], None))
@@ -255,17 +254,15 @@ class NeighbourAttention(nn.Module):
 
 
 def _by_product(v: Tensor, points: Tensor) -> Tensor:
+    """Attends linearly by the points' dot products, leaving out each example's own value."""
     n = v.shape[2]
     examples = points[:, :, :n]
     own = examples.square().sum(-1, keepdim=True) * v
     return (points @ (examples.mT @ v) - F.pad(own, (0, 0, 0, points.shape[2] - n))) / n
 
 
-MOST_COLUMNS_SEEN = 128
-
-
 class TableOutput(NamedTuple):
-    """For the new rows. Means and quantiles are in the units that `scale` undoes."""
+    """The predictions for the new rows. `scale` gives means and quantiles their units back."""
 
     log_odds: Tensor  # [tables, new rows], where the target is binary
     mean: Tensor  # the same shape, where it is not
@@ -274,7 +271,7 @@ class TableOutput(NamedTuple):
 
 
 class TableLearner(Model):
-    """One token is one row. It holds the target, and its cells say where it lies."""
+    """The model behind `LoopedClassifier` and `LoopedRegressor`."""
 
     kind = "table"
 
@@ -292,9 +289,10 @@ class TableLearner(Model):
         nn.init.zeros_(self.head.weight)
 
     def forward(self, x: Tensor, y: Tensor, binary: Tensor, loops: Loops = None) -> TableOutput:
-        """x [tables, rows, columns] has NaN for gaps, and begins with the examples.
+        """Predicts the targets of the rows that follow the examples in x [tables, rows, columns].
 
-        y [tables, examples] holds their targets, which are 0 or 1 where `binary` [tables] says so.
+        x has NaN for missing values. y [tables, examples] holds the examples' targets, which are 0
+        or 1 where `binary` [tables] says so.
         """
         bases, ties = expand(x.double(), y.shape[1], self.head.weight.dtype)
         targets, scale = expand_targets(y.double(), binary, bases.dtype)
@@ -311,7 +309,7 @@ class TableLearner(Model):
         target, rank, labels = targets.split(1, -1)
         positives = labels.sum((1, 2))
         odds = ((positives + 1) / (n - positives + 1)).log() * binary
-        sizes = math.log(n / 100) / 1.5, math.log(min(columns, MOST_COLUMNS_SEEN) / 8)
+        sizes = math.log(n / 100) / 1.5, math.log(min(columns, MAX_COLUMNS_SEEN) / 8)
         facts = torch.stack([*(torch.full_like(odds, size) for size in sizes), binary, odds], 1)
         points, summary = self.columns(bases, ties, target[..., 0], facts)
 
