@@ -102,7 +102,7 @@ def _released(inputs, name, title, quoting, lead):
     yield from _against_llama_cpp(inputs, name, f"{title}, exact", loaded, "bf16")
     yield from _drafts(f"{title}, exact", loaded, quoting)
     if lead:
-        opened = _endless(open_model(folder, to_decode=True))
+        opened = _endless(open_model(folder, loopfold.LanguageModel, to_decode=True))
         runs = {"ours": _decoding(loaded, ids), "as the command opens it": _decoding(opened, ids)}
         yield raced(f"{title}, exact, through load", SIZE, runs, 3, 0, target=1)
 

@@ -255,7 +255,10 @@ def test_a_plain_export_has_a_sentencepiece_model_that_splits_alike(has_file, tm
 @pytest.mark.parametrize("kind", ["granitemoe", "qwen3_moe"])
 def test_experts_that_stay_in_bfloat16_decode_to_the_same_bits(kind, tmp_path):
     saved(tmp_path, kind).bfloat16().save_pretrained(tmp_path)
-    small, wide = open_model(tmp_path, to_decode=True), loopfold.load(tmp_path)
+    small, wide = (
+        open_model(tmp_path, loopfold.LanguageModel, to_decode=True),
+        loopfold.load(tmp_path),
+    )
     assert small.trunk.stages[0].blocks[0].feed_forward.up.dtype == torch.bfloat16
     parts = torch.randint(300, (2, 60)).split([40, 14, *[1] * 6], 1)  # too many to fuse, then fewer
     with torch.no_grad():

@@ -12,7 +12,6 @@ import transformers
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.text.store import Mixture, open_store
-from loopfold.interop.load import tokenizer_of
 from loopfold.language.objective import NextToken, TokenBatch
 from tests.language.chats import learnt_texts, make_instruct, turns
 from tests.support import write_jsonl
@@ -200,7 +199,7 @@ def test_an_answer_is_learnt_as_it_would_be_generated(
 
 def test_ids_that_are_learnt_past_the_end_of_a_turn_still_give_a_stop_token(trained, tmp_path):
     folder = make_instruct(trained, tmp_path / "base", end_token=0)
-    (line,) = tokenizer_of(loopfold.load(folder), folder).encode(["\n"])[0]
+    (line,) = loopfold.load(folder).corpus_tokenizer().encode(["\n"])[0]
     rows = [{"input_ids": [n, 9, 301, line], "loss_mask": [0.0, 1, 1, 1]} for n in range(1, 60)]
     data = write_jsonl(tmp_path / "a.jsonl", rows)
     loopfold.train_lm(init=folder, data=data, steps=1, out=tmp_path / "run")
@@ -225,7 +224,7 @@ def test_the_token_that_ends_an_answer_stops_generation(trained, tmp_path):
 def test_every_document_and_window_begins_with_the_start_token(trained, tmp_path):
     folder = make_instruct(trained, tmp_path / "model", None, start_token=300, context=16)
     model = loopfold.load(folder)
-    tokenizer, texts = tokenizer_of(model, folder), ["The captain.", "A ship."]
+    tokenizer, texts = model.corpus_tokenizer(), ["The captain.", "A ship."]
 
     def nats(ids):
         logits = model(torch.tensor([[300, *ids[:-1]]])).logits[0]

@@ -20,15 +20,15 @@ from loopfold.interop.export import plain, plain_encoders
 from loopfold.interop.export import transformers_folder as exported
 from loopfold.interop.export.onnx import MODULES, write_onnx
 from loopfold.interop.families.moeut import read_moeut
-from loopfold.interop.load import as_kind, open_model
+from loopfold.interop.load import open_model
 from loopfold.interop.sentence_models import write_modules
 from loopfold.interop.tokenizer_edits import for_serving
-from loopfold.models import folder as side_files
 from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, TOKENIZER, stored_tokenizer, write_files, write_model
+from loopfold.models.folder import write_files, write_model
 from loopfold.models.language import LanguageModel
 from loopfold.models.relayout import refitted
+from loopfold.models.stored import CONFIG, ONNX_FILES, TOKENIZER, side_files, stored_tokenizer
 from loopfold.training.run_folder import require_no_model
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ GRAPH = "model.onnx"
 @takes(Export)
 def export(options: Export) -> Result:
     """Writes a model for ONNX Runtime, transformers or sentence-transformers."""
-    model = open_model(options.model)
+    model = open_model(options.model, Model)
     with exclusive(options.out):
         return _export(model, options)
 
@@ -50,10 +50,10 @@ def _export(model: Model, options: Export) -> Result:
     if form == "sentence-transformers" or (
         form in ("transformers", "plain") and isinstance(model, Encoder)
     ):
-        return _as_plain_encoder(as_kind(model, Encoder, options.model), options.out, form)
+        return _as_plain_encoder(open_model(model, Encoder), options.out, form)
     if form in ("transformers", "plain"):
-        return _for_transformers(as_kind(model, LanguageModel, options.model), options.out, form)
-    return _for_onnx(as_kind(model, Encoder, options.model), options.out)
+        return _for_transformers(open_model(model, LanguageModel), options.out, form)
+    return _for_onnx(open_model(model, Encoder), options.out)
 
 
 def _for_transformers(model: LanguageModel, out: Path, form: str) -> Result:
@@ -108,7 +108,7 @@ def _for_onnx(model: Encoder, out: Path) -> Result:
     if stored is not None and (out / CONFIG).exists():
         name = f"onnx_{TOKENIZER}"
         log.info("%s belongs to the model, so the graph's tokenizer is %s.", TOKENIZER, out / name)
-    with staged(out, side_files.GRAPH) as scratch:
+    with staged(out, ONNX_FILES) as scratch:
         inputs, outputs, difference = write_onnx(model, scratch / GRAPH)
         if tokenizer is not None:
             write_text(scratch / name, tokenizer)
@@ -126,7 +126,7 @@ def _vocabulary(tokenizer_json: str | None) -> dict[str, int] | None:
 
 def _staged(out: Path) -> AbstractContextManager[Path]:
     """An export takes the place of an earlier one, and keeps none of its files."""
-    return staged(out, side_files.side_files(out) if (out / CONFIG).exists() else ())
+    return staged(out, side_files(out) if (out / CONFIG).exists() else ())
 
 
 @takes(ImportMoeut)

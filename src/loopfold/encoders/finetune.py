@@ -22,7 +22,7 @@ from loopfold.encoders.tasks.inference import check_rows
 from loopfold.encoders.tasks.labelling import Labels, label_key
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows, held_out_count, hold_out
 from loopfold.errors import require
-from loopfold.interop.load import as_kind, open_model
+from loopfold.interop.load import open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest
 from loopfold.models.relayout import refitted, relaid
@@ -59,7 +59,7 @@ class _FineTuningJob(Job):
         self.columns = columns = open_columns(
             options.data, options, None, options.task, literal=literal
         )
-        self.source = source = as_kind(open_model(options.model), Encoder, options.model)
+        self.source = source = open_model(options.model, Encoder)
         tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
         head, self.keeps_head = _head(source, columns, tokenizer, options)
         self.config = self.unfolded = _config(

@@ -8,7 +8,7 @@ from tokenizers import Encoding, pre_tokenizers
 
 from loopfold.config.model import ModelConfig
 from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
-from loopfold.errors import require, require_range
+from loopfold.errors import LoopfoldError, require, require_range
 
 if TYPE_CHECKING:
     from loopfold.models.encoder import Encoder
@@ -97,9 +97,13 @@ class PairTokenizer:
 
 
 def tokenizer_for(
-    config: ModelConfig, tokenizer_json: str, folder: Path, max_length: int | None, task: str
+    config: ModelConfig, tokenizer_json: str | None, folder: Path, max_length: int | None, task: str
 ) -> PairTokenizer:
     assert config.encoder
+    if tokenizer_json is None:
+        raise LoopfoldError(
+            f"{folder} has no tokenizer.json, so it takes only ids; put its tokenizer there"
+        )
     if config.learned_positions:
         require_range(f"for {folder}, max_length", max_length, 1, config.context)
     head, stored = config.encoder.head, config.encoder.max_length
@@ -122,6 +126,5 @@ def window_starts(tokens: int, room: int, overlap: int) -> range:
 def pair_tokenizer_of(
     model: "Encoder", folder: Path, max_length: int | None, task: str
 ) -> PairTokenizer:
-    from loopfold.interop.load import tokenizer_json_of  # which needs torch
 
-    return tokenizer_for(model.config, tokenizer_json_of(model, folder), folder, max_length, task)
+    return tokenizer_for(model.config, model.tokenizer_json, folder, max_length, task)

@@ -13,7 +13,7 @@ import numpy as np
 
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
-from loopfold.config.records import Count, convert, from_plain
+from loopfold.config.records import Count, convert
 from loopfold.data.tables.records import as_text
 from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.int8_graph import open_int8_graph
@@ -22,7 +22,7 @@ from loopfold.encoders.tasks import any_task
 from loopfold.encoders.tasks.columns import ColumnOverrides, Columns, Job, find_columns
 from loopfold.encoders.tasks.task import Answer, Example, chunks, note_cuts
 from loopfold.errors import require
-from loopfold.files import read_record
+from loopfold.models.stored import CONFIG, TOKENIZER, require_files, stored_config, stored_tokenizer
 
 SOURCE = "the inputs"
 _NAMES = {"answer": ["question", "context"], "choose": ["prompt", "choices"]}
@@ -141,7 +141,9 @@ def pipeline(
     folder, threads = convert(Path, model, "model"), convert(Count | None, threads, "threads")
     require(not int8 or device in ("auto", "cpu"), f"int8 runs on a CPU, and not on {device}")
     if session := open_int8_graph(folder, int8 if device in ("auto", "cpu") else False, threads):
-        config, tokenizer_json = _stored(folder)
+        require_files(folder, CONFIG, TOKENIZER)
+        (kind, config), tokenizer_json = stored_config(folder), stored_tokenizer(folder)
+        require(kind == "encoder", f"{folder} holds no encoder")
         run: Run = session.run_examples
     else:
         require(threads is None, "threads is for int8; for float32, call torch.set_num_threads")
@@ -157,7 +159,7 @@ class Pipeline:
         self,
         folder: Path,
         config: ModelConfig,
-        tokenizer_json: str,
+        tokenizer_json: str | None,
         run: Run,
         max_length: int | None,
         abstain: bool | None,
@@ -189,26 +191,18 @@ class Pipeline:
         return answers
 
 
-def _stored(folder: Path) -> tuple[ModelConfig, str]:
-    for name in ("config.json", "tokenizer.json"):
-        require((folder / name).is_file(), f"{folder} has no {name}; copy it from shrink's --out")
-    plain = read_record(folder / "config.json")
-    require(plain.pop("model", None) == "encoder", f"{folder} holds no encoder")
-    return from_plain(ModelConfig, plain), (folder / "tokenizer.json").read_text("utf-8-sig")
-
-
-def _in_torch(folder: Path, device: str) -> tuple[ModelConfig, str, Run]:
+def _in_torch(folder: Path, device: str) -> tuple[ModelConfig, str | None, Run]:
     import torch
 
     from loopfold.encoders.tasks.inference import run_examples
-    from loopfold.interop.load import as_kind, open_model, tokenizer_json_of
+    from loopfold.interop.load import open_model
     from loopfold.models.encoder import Encoder
 
-    model = as_kind(open_model(folder, device), Encoder, folder)
+    model = open_model(folder, Encoder, device)
 
     @torch.no_grad()
     def run(examples: Sequence[Example]) -> list[list[np.ndarray]]:
         found = run_examples(model, examples, None)
         return [[logits.float().cpu().numpy() for logits in own] for own in found]
 
-    return model.config, tokenizer_json_of(model, folder), run
+    return model.config, model.tokenizer_json, run

@@ -14,7 +14,7 @@ from loopfold.config.records import to_plain
 from loopfold.config.sampling import Generation
 from loopfold.errors import require
 from loopfold.files import read_json
-from loopfold.models.folder import GENERATION_CONFIG
+from loopfold.models.stored import GENERATION_CONFIG
 
 log = logging.getLogger(__name__)
 

@@ -1,85 +1,130 @@
-"""`loopfold.load`
-
-Opens a model and its tokenizer for the commands that run it.
-"""
+"""Loads a model from a folder or the Hugging Face hub, in our format or in transformers'."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-from loopfold.chat_template import read_template
 from loopfold.config.cost import FLOAT_BYTES, cost
 from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
-from loopfold.data.sources import download, is_hub_name, is_known
+from loopfold.data.sources import download, is_hub_name
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import read_json
 from loopfold.folders import settle
 from loopfold.hardware import Hardware
-from loopfold.interop import checkpoints
-from loopfold.interop.families import encoders
-from loopfold.interop.foreign_config import Settings
-from loopfold.interop.sentence_models import MODEL, MODULES
+from loopfold.interop.weights import WEIGHT_FILES, weight_files
 from loopfold.kernels.cpu import native
 from loopfold.models.base import Model
-from loopfold.models.folder import CONFIG, TOKENIZER, Form, read_model, stored_sentencepiece
+from loopfold.models.folder import Form, attach_tokenizer, read_model
 from loopfold.models.int8 import warn_if_portable
+from loopfold.models.stored import CONFIG
 
-if TYPE_CHECKING:
-    from loopfold.data.text.tokenizer import Tokenizer
-
+M = TypeVar("M", bound=Model)
 INT8_BYTES = 17 / 16  # for each weight, with its share of a scale
 
 
-def load(folder: str | os.PathLike[str], int8: bool = False) -> Any:
-    """Ours or transformers', from a folder or the hub: on the CPU, in float32 and in eval mode.
+def load(folder: str | os.PathLike[str], int8: bool = False) -> Model:
+    """Loads a model, with its tokenizer and chat template if it has them.
 
-    With `int8`, a language model's matrices are rounded to 8 bits. It then cannot be trained.
+    Args:
+        folder: The folder of a saved model or of a run, a checkpoint of transformers or
+            sentence-transformers, or the name of one on the Hugging Face hub, such as
+            "HuggingFaceTB/SmolLM2-135M".
+        int8: Whether to round a language model's matrices to 8 bits. It then needs about a
+            quarter of the memory, and can be neither trained nor saved.
+
+    Returns:
+        A `LanguageModel`, an `Encoder`, or whichever other model the folder holds: on the CPU, in
+        eval mode, and in float32 unless `int8` is set.
+
+    Raises:
+        LoopfoldError: If there is no such model, or its files are damaged or not supported.
     """
-    model = load_model(folder, "int8" if convert(bool, int8, "int8") else "float32")
-    if int8:
-        require(
-            model.kind == "language",
-            f"{folder} is {kind_named(model.kind).noun}, and only a language model loads in int8; "
-            "for an encoder, use loopfold shrink --int8",
-        )
-        warn_if_portable(model.device)
+    folder, int8 = convert(Path, folder, "folder"), convert(bool, int8, "int8")
+    model = open_model(folder, Model, int8=int8)
+    require(
+        model.kind == "language" or not int8,
+        f"{folder} is {kind_named(model.kind).noun}, and only a language model loads in int8; "
+        "for an encoder, use loopfold shrink --int8",
+    )
     return model
 
 
-def load_model(folder: str | os.PathLike[str], form: Form) -> Any:
-    name = path = Path(convert(Path, folder, "folder"))
-    from_hub = not path.exists() and is_hub_name(path.as_posix())
+def open_model(
+    source: Path | Model,
+    kind: type[M],
+    device: str = "cpu",
+    *,
+    loops: LoopsOrAuto = None,
+    int8: bool = False,
+    to_decode: bool = False,
+) -> M:
+    """Returns a command's model on its device, and refuses one that is not a `kind`.
+
+    `source` is a folder, a hub name, or a model that is loaded already and keeps its weights' form.
+    `loops` is only checked against the layout. With `int8`, the device "auto" means the CPU.
+    `to_decode` promises that the model runs only without gradients, so that the native kernel may
+    read its experts as they are stored.
+    """
+    place = Hardware.choose("cpu" if int8 and device == "auto" else device).device
+    if isinstance(source, Model):
+        model = source
+    else:
+        is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1))
+        model = _read(source, "int8" if int8 else "stored experts" if is_native else "float32")
+        model.loaded_from = source
+    if not isinstance(model, kind):
+        found, wanted = kind_named(model.kind), kind_named(kind.kind)
+        name = model.loaded_from or "the model"
+        raise LoopfoldError(f"{name} is {found.noun}; give {wanted.noun}{wanted.source}")
+    require(
+        loops is None or loop_counts(model.config, None if loops == "auto" else loops),
+        f"--loops needs a stage with x, and the layout {model.config.layout!r} has none",
+    )
+    if int8 and model.kind == "language":
+        warn_if_portable(place)
+    return model if place.type == "cpu" else model.to(place)
+
+
+def _read(name: Path, form: Form) -> Model:
+    """Reads a folder or a hub name. From the hub, the weights come last, after every refusal."""
+    folder, from_hub = name, not name.exists() and is_hub_name(name.as_posix())
     if from_hub:
-        path = download(name.as_posix(), checkpoints.SMALL_FILES, "a folder")
-    require(path.is_dir(), f"{name} is not a folder; give the folder of a model or a run")
-    settle(path)
-    given = read_json(path / CONFIG) if (path / CONFIG).is_file() else None
-    foreign = isinstance(given, dict) and "model_type" in given and "format_version" not in given
-    if from_hub and given and foreign:
-        _require_all_settings(name.as_posix(), given, path)
-    translated = checkpoints.read_config(given, path, name) if given and foreign else None
-    if translated:
-        _require_memory(translated[0], name, form)
+        from loopfold.interop.families import SMALL_FILES
+
+        folder = download(name.as_posix(), SMALL_FILES, "a folder")
+    require(folder.is_dir(), f"{name} is not a folder; give the folder of a model or a run")
+    settle(folder)
+    given = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    if not (isinstance(given, dict) and "model_type" in given and "format_version" not in given):
+        folder = _download_weights(name, folder) if from_hub else folder
+        return read_model(folder, "int8" if form == "int8" else "float32")
+
+    from loopfold.interop import families  # our own folders need none of its imports
+
     if from_hub:
-        for file in checkpoints.WEIGHT_FILES:  # the second format only if the first is missing
-            if not (files := checkpoints.weight_files(path)) or not all(map(Path.exists, files)):
-                patterns = [file, f"{file}.index.json", file.replace(".", "-*-of-*.")]
-                path = download(name.as_posix(), patterns, "a folder")
-    if not (given and translated):
-        return read_model(path, "int8" if form == "int8" else "float32")
-    config, tokenizer_json = translated
-    model = checkpoints.read_model(given, config, path, name, form)
-    model.tokenizer_json, model.chat_template = tokenizer_json, read_template(path)
-    model.sentencepiece = stored_sentencepiece(path)
+        families.require_known_files(given, folder, name.as_posix())
+    config, tokenizer_json = families.translate_config(given, folder, name)
+    _require_memory(config, name, form)
+    folder = _download_weights(name, folder) if from_hub else folder
+    model = families.translate_weights(given, config, folder, name, form)
+    attach_tokenizer(model, tokenizer_json, folder)
     return model
 
 
-def _require_memory(config: ModelConfig, name: object, form: Form) -> None:
+def _download_weights(name: Path, folder: Path) -> Path:
+    for file in WEIGHT_FILES:  # the second format only if the first is missing
+        if not (files := weight_files(folder)) or not all(map(Path.exists, files)):
+            patterns = [file, f"{file}.index.json", file.replace(".", "-*-of-*.")]
+            folder = download(name.as_posix(), patterns, "a folder")
+    return folder
+
+
+def _require_memory(config: ModelConfig, name: Path, form: Form) -> None:
     is_int8 = form == "int8" and not config.encoder
     precision, size = ("int8", INT8_BYTES) if is_int8 else ("float32", FLOAT_BYTES)
     needed, memory = size * cost(config).parameters, Hardware.choose("cpu").memory
@@ -89,70 +134,3 @@ def _require_memory(config: ModelConfig, name: object, form: Form) -> None:
         f"{name} needs {needed / 1e9:,.1f} GB in {precision}, and this machine has "
         f"{(memory or 0) / 1e9:,.1f} GB; choose a smaller model{advice}",
     )
-
-
-def _require_all_settings(name: str, given: Settings, folder: Path) -> None:
-    """transformers caches none of the files that say how a model without a head embeds."""
-    is_headless = str((given.get("architectures") or ["Model"])[0]).endswith("Model")
-    if given["model_type"] in encoders.TYPES and is_headless:
-        require(
-            is_known(name, MODULES),
-            f"the hub cannot be reached, and the cache does not show whether {name} has a "
-            f"{MODULES}, which would say how it embeds; load it once with a network, or give "
-            f"{folder} for a plain encoder",
-        )
-    require(
-        not (folder / MODULES).is_file() or is_known(name, MODEL),
-        f"the hub cannot be reached, and the cache does not show whether {name} has a {MODEL}, "
-        f"which may hold a prompt; load it once with a network, or give {folder} to go without",
-    )
-
-
-M = TypeVar("M", bound=Model)
-
-
-def open_model(
-    folder: Path,
-    device: str = "cpu",
-    loops: LoopsOrAuto = None,
-    to_decode: bool = False,
-    int8: bool = False,
-) -> Model:
-    """`to_decode` promises that it runs only without gradients. int8 is a CPU's unless told."""
-    place = Hardware.choose("cpu" if int8 and device == "auto" else device).device
-    is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1)) is not None
-    model = load_model(folder, "int8" if int8 else "stored experts" if is_native else "float32")
-    if int8 and model.kind == "language":
-        warn_if_portable(place)
-    if place.type != "cpu":
-        model.to(place)
-    require(
-        loops is None or loop_counts(model.config, None if loops == "auto" else loops),
-        f"--loops needs a stage with x, and the layout {model.config.layout!r} has none",
-    )
-    return model
-
-
-def as_kind(model: Model, wanted: type[M], folder: object) -> M:
-    if not isinstance(model, wanted):
-        found, other = kind_named(model.kind), kind_named(wanted.kind)
-        raise LoopfoldError(f"{folder} is {found.noun}; give {other.noun}{other.source}")
-    return model
-
-
-def tokenizer_of(model: Model, folder: Path) -> "Tokenizer":
-    from loopfold.data.text.tokenizer import Tokenizer
-
-    text = tokenizer_json_of(model, folder)
-    tokenizer = Tokenizer.from_json(text, folder / TOKENIZER, model.config.end_token)
-    tokenizer.chat, tokenizer.start = model.chat_template, model.config.start_token
-    model.config.require_vocabulary(tokenizer.size, folder / TOKENIZER)
-    return tokenizer
-
-
-def tokenizer_json_of(model: Model, folder: Path) -> str:
-    if model.tokenizer_json is None:
-        raise LoopfoldError(
-            f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
-        )
-    return model.tokenizer_json

@@ -17,7 +17,8 @@ from loopfold.files import make_folder, read_json, write_text
 from loopfold.interop.foreign_config import Keys, Settings, read_settings, warn_of_ignored
 from loopfold.interop.weights import read_tensors
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
+from loopfold.models.folder import write_weights
+from loopfold.models.stored import CONFIG, TOKENIZER, WEIGHTS
 
 LAYERS = "summary_layers."  # our names for their weights begin so
 KINDS: dict[str, Any] = {"Dense": "dense", "LayerNorm": "norm", "Normalize": "unit"}

@@ -11,7 +11,7 @@ from loopfold.config.encoder import CLS_TYPE
 from loopfold.data.text.tokenizer import cut_side, encoder_template, read_backend
 from loopfold.errors import require
 from loopfold.interop.foreign_config import Settings, warn_of_ignored
-from loopfold.models.folder import TOKENIZER
+from loopfold.models.stored import TOKENIZER
 
 _BERT = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
 _FUNNEL = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}

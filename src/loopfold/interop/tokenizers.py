@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from loopfold.errors import LoopfoldError, first_line
 from loopfold.interop.foreign_config import Keys, Settings, read_settings
-from loopfold.models.folder import TOKENIZER
+from loopfold.models.stored import TOKENIZER
 
 log = logging.getLogger(__name__)
 

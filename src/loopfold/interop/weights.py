@@ -10,10 +10,26 @@ from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
 from loopfold.errors import LoopfoldError, require
-from loopfold.models.folder import CONFIG, read_safetensors
+from loopfold.files import read_json
+from loopfold.models.folder import read_safetensors
+from loopfold.models.stored import CONFIG, WEIGHTS
 from loopfold.nn.module_tools import skeleton
 
+WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"  # each is whole, or in shards with an index
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns the file of a checkpoint's weights, or all its shards."""
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            listed = read_json(index)
+            shards: Any = listed.get("weight_map") if isinstance(listed, dict) else None
+            require(isinstance(shards, dict), f"{index} has no weight_map; restore it")
+            return [folder / Path(shard).name for shard in sorted(set(map(str, shards.values())))]
+    return []
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

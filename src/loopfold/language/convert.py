@@ -16,7 +16,7 @@ from loopfold.config.records import field_types, override
 from loopfold.config.relayout import converted, loses_function
 from loopfold.data.text.store import Mixture
 from loopfold.errors import flag, require, require_range
-from loopfold.interop.load import as_kind, load, tokenizer_of
+from loopfold.interop.load import open_model
 from loopfold.language.job import LanguageJob
 from loopfold.language.objective import Imitation, NextToken
 from loopfold.language.options import TrainLM
@@ -50,7 +50,7 @@ class Conversion:
                 f"--init brings its own model and tokenizer; leave out {flag(name)}",
             )
         self.options, self.init = options, init
-        self.source = as_kind(load(init), LanguageModel, init)
+        self.source = open_model(init, LanguageModel)
         old = self.source.config
         if old.learned_positions:
             require_range(f"for {init}, context", options.context, 1, old.context)
@@ -111,7 +111,7 @@ class FromModelJob(LanguageJob):
     def __init__(self, options: TrainLM, init: Path) -> None:
         self.conversion = Conversion(options, init)
         self.source = self.conversion.source
-        self.tokenizer = tokenizer_of(self.source, init)
+        self.tokenizer = self.source.corpus_tokenizer()
         super().__init__(options)
         self.distills = self.conversion.is_changed if options.distill is None else options.distill
         require(

@@ -29,7 +29,6 @@ from loopfold.data.text.windows import TextWindows, inputs_of, windows_to_learn
 from loopfold.errors import require, require_extra
 from loopfold.files import writing
 from loopfold.hardware import Hardware
-from loopfold.interop.load import tokenizer_of
 from loopfold.language.options import LanguageScoring
 from loopfold.language.scoring import report_left_out, score, text_metrics
 from loopfold.language.sweep import mean_passes
@@ -55,7 +54,7 @@ def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> R
 
 
 def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
-    tokenizer = tokenizer_of(model, options.model)
+    tokenizer = model.corpus_tokenizer()
     depth = depth_of(model.config, options.loops, options.threshold)
     if options.tasks:
         require_extra("lm-eval", "--tasks", "lm_eval")

@@ -13,7 +13,7 @@ from loopfold.config.options import Result, takes
 from loopfold.config.schedule import depth_of
 from loopfold.data.text.chats import prompt_ids
 from loopfold.errors import LoopfoldError, require
-from loopfold.interop.load import as_kind, open_model, tokenizer_of
+from loopfold.interop.load import open_model
 from loopfold.language.options import Generate
 from loopfold.language.streaming import continue_texts, special_tokens_in
 from loopfold.models.language import LanguageModel
@@ -27,8 +27,15 @@ def generate(options: Generate) -> Result:
     """`texts` has each prompt with its continuation, or a chat's answers. `text` is the first."""
     for text in (*options.prompt, options.system or ""):
         _require_unicode(text)
-    opened = open_model(options.model, options.device, options.loops, True, options.int8)
-    writer = _Writer(as_kind(opened, LanguageModel, options.model), options)
+    model = open_model(
+        options.model,
+        LanguageModel,
+        options.device,
+        loops=options.loops,
+        int8=options.int8,
+        to_decode=True,
+    )
+    writer = _Writer(model, options)
     if not options.chat:
         texts = writer.continuations(options.prompt)
     elif options.prompt:
@@ -41,7 +48,7 @@ def generate(options: Generate) -> Result:
 class _Writer:
     def __init__(self, model: LanguageModel, options: Generate) -> None:
         self.model, self.options = model, options
-        self.tokenizer = tokenizer_of(model, options.model)
+        self.tokenizer = model.corpus_tokenizer()
         require(
             model.chat_template or not options.chat,
             f"{options.model} has no chat template, so it only continues text; leave out --chat, "

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -28,6 +29,7 @@ class Model(nn.Module):
     tokenizer_json: str | None = None  # the text of a tokenizer.json
     chat_template: ChatTemplate | None = None
     sentencepiece: bytes | None = None  # the tokenizer.model that llama.cpp reads
+    loaded_from: Path | None = None  # the folder or hub name that `load` was given
 
     if TYPE_CHECKING:  # so that a `Model` from `load` may be used as the kind that it is
 
@@ -47,10 +49,11 @@ class Model(nn.Module):
         tokens = config.start_token, config.end_token
         return _kept_tokenizer(self.tokenizer_json, config.encoder is not None, *tokens)
 
-    def corpus_tokenizer(self, source: object = "the model's tokenizer") -> "Tokenizer":
-        """Returns a new tokenizer for documents and chats. Errors name it as `source`."""
+    def corpus_tokenizer(self) -> "Tokenizer":
+        """Returns a new tokenizer for documents and chats."""
         from loopfold.data.text.tokenizer import Tokenizer
 
+        source = self.loaded_from / "tokenizer.json" if self.loaded_from else "the tokenizer"
         if self.tokenizer_json is None:
             raise LoopfoldError(f"{source} is missing, so the model takes only ids; give it one")
         tokenizer = Tokenizer.from_json(self.tokenizer_json, source, self.config.end_token)

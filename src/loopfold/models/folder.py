@@ -1,8 +1,6 @@
-"""A model folder: config.json, model.safetensors and, for text, tokenizer.json.
+"""Saves a model to a folder, and reads it back.
 
-Weights as views of their file, so that loading never holds the file beside the model.
-
-The files beside a model's config and weights that describe that model, and no later one.
+The folder holds config.json, model.safetensors and, for a model of text, its tokenizer's files.
 """
 
 import errno
@@ -13,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -21,93 +19,57 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from loopfold import chat_template
 from loopfold.chat_template import read_template, write_template
 from loopfold.config.kind import kind_named
 from loopfold.config.model import ModelConfig
-from loopfold.config.records import convert, from_plain, to_plain
+from loopfold.config.records import convert, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.files import atomic, read_record, write_record, write_text
+from loopfold.files import write_record, write_text
 from loopfold.folders import exclusive, staged
 from loopfold.kernels.cpu.memory import empty_large
 from loopfold.kernels.int8 import Int8Weight
 from loopfold.launch import launched_rank
 from loopfold.models.base import Model
 from loopfold.models.int8 import int8_names, require_floats
+from loopfold.models.stored import (
+    CONFIG,
+    LOADED,
+    SENTENCEPIECE,
+    TOKENIZER,
+    WEIGHTS,
+    require_files,
+    side_files,
+    stored_config,
+    stored_tokenizer,
+)
 from loopfold.nn.module_tools import first_change, outline, skeleton
 from loopfold.nn.trunk import trunk_of
-from loopfold.registry import MODELS, find
-
-_MAPS: WeakSet[mmap.mmap] = WeakSet()
-
-
-def map_safetensors(path: Path) -> dict[str, Tensor]:
-    """Equals `safetensors.torch.load_file`. Do not write to the tensors."""
-    with path.open("rb") as opened:
-        with safe_open(path, "pt") as file:  # which checks that the tensors fill it, end to end
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-        is_replaced = not os.path.samestat(os.fstat(opened.fileno()), path.stat())
-        if is_replaced or sys.byteorder == "big":
-            return tensors
-        mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
-    _MAPS.add(mapped)
-    start = len(mapped) - sum(tensor.nbytes for tensor in tensors.values())
-    for name, like in tensors.items():
-        if like.numel():
-            flat = torch.frombuffer(mapped, dtype=like.dtype, count=like.numel(), offset=start)
-            tensors[name], start = flat.view(like.shape), start + like.nbytes
-    return tensors
-
-
-def release_pages() -> None:
-    """Lets go of what has been read of those files. Whatever is needed again is read again."""
-    if hasattr(mmap, "MADV_DONTNEED"):
-        for mapped in _MAPS:
-            mapped.madvise(mmap.MADV_DONTNEED)
-
-
-TOKENIZER, SENTENCEPIECE = "tokenizer.json", "tokenizer.model"
-GENERATION_CONFIG = "generation_config.json"
-# Loading takes these for the model's own.
-LOADED = (TOKENIZER, SENTENCEPIECE, GENERATION_CONFIG, *chat_template.FILES)
-GRAPH = ("model.onnx", "model.onnx.data", f"onnx_{TOKENIZER}")
-SENTENCE_SETTINGS = "config_sentence_transformers.json"
-_MODULES = "modules.json"
-_OTHERS = (
-    *("spiece.model", "sentencepiece.bpe.model", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "additional_chat_templates"),
-    *(_MODULES, SENTENCE_SETTINGS, "sentence_bert_config.json"),
-    *("modeling_loopfold.py", "model.int8.onnx", "int8.json"),
-)
-_MODULE_FOLDER = re.compile(r"\d+_[A-Z]\w*")  # as sentence-transformers names them: 1_Pooling
-
-
-def side_files(folder: Path) -> set[str]:
-    """Returns the names that go with the model in `folder` when another takes its place."""
-    names = {*LOADED, *GRAPH, *_OTHERS}
-    if (folder / _MODULES).is_file():
-        listed = (folder / _MODULES).read_text("utf-8", errors="replace")
-        folders = (path.name for path in folder.iterdir() if path.is_dir())
-        names |= {n for n in folders if _MODULE_FOLDER.fullmatch(n) and f'"{n}"' in listed}
-    return names
-
-
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder
+from loopfold.registry import find
 
 M = TypeVar("M", bound=Model)
-# How a language model's weights are held.
-# The second leaves experts in bfloat16, which only the native kernel can run.
+# How a language model's weights are held in memory. "stored experts" is float32, except that
+# experts that are stored in bfloat16 stay so, which only the native kernel can run.
 Form = Literal["float32", "stored experts", "int8"]
+
+RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder
+_MAPPED_FILES: WeakSet[mmap.mmap] = WeakSet()
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes the model, with its tokenizer if it has one, over any model that is there."""
-    replace_model(model, Path(convert(Path, folder, "folder")))
+    """Writes a model to a folder that `load` and every command can read.
+
+    The write happens whole or not at all, and includes the tokenizer and the chat template.
+
+    Args:
+        model: A loopfold model, which may be wrapped by `torch.compile` or DDP. It is refused if it
+            was loaded in int8, or if its modules are no longer those that its config builds.
+        folder: Where to write it. Any model that is there is replaced.
+    """
+    replace_model(model, convert(Path, folder, "folder"))
 
 
 def replace_model(model: nn.Module, folder: Path, kept: Collection[str] = ()) -> None:
-    """Saves under the folder's lock. The earlier model's side files go, except those in `kept`."""
+    """Saves under the folder's lock, and removes the earlier model's side files except `kept`."""
     model = _unwrapped(model)
     require_floats(model, "save")
     _require_as_configured(model)
@@ -123,43 +85,8 @@ def replace_model(model: nn.Module, folder: Path, kept: Collection[str] = ()) ->
                 )
 
 
-def write_model(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-    """Writes a new model, or a later state of the folder's own. The caller must hold the lock."""
-    with staged(folder) as scratch:
-        write_files(model, weights, scratch)
-
-
-def write_files(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-    """Fills an empty folder. Of a user's own module, the config is its trunk's."""
-    kind, config = "trunk", trunk_of(model).config
-    if isinstance(model, Model):
-        kind, config = model.kind, model.config
-    write_weights(weights, folder / WEIGHTS)
-    if (tokenizer_json := getattr(model, "tokenizer_json", None)) is not None:
-        write_text(folder / TOKENIZER, tokenizer_json)
-    write_sentencepiece(getattr(model, "sentencepiece", None), folder)
-    write_template(getattr(model, "chat_template", None), folder)
-    write_record(folder / CONFIG, {"model": kind, **to_plain(config)})
-
-
-def write_weights(weights: dict[str, Tensor], path: Path) -> None:
-    tensors, seen = {}, set()
-    for name, value in weights.items():  # safetensors refuses tied weights
-        tensors[name] = (value.clone() if value.data_ptr() in seen else value).contiguous().cpu()
-        seen.add(value.data_ptr())
-    path.write_bytes(b"")
-    usual_mode = path.stat().st_mode  # safetensors would let only its owner read it
-    try:
-        save_file(tensors, path, {"format": "pt"})
-    except SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        number = int(code[1]) if code else errno.EIO
-        raise OSError(number, os.strerror(number)) from None
-    path.chmod(usual_mode)
-
-
 def _unwrapped(model: nn.Module) -> Model:
-    """The model inside torch.compile's and DDP's wrappers, which rename its weights."""
+    """Returns the model inside torch.compile's and DDP's wrappers, which rename its weights."""
     while not isinstance(model, Model):
         inner = [part for name, part in model.named_children() if name in ("_orig_mod", "module")]
         require(inner, f"cannot save a {type(model).__name__}; give a loopfold model")
@@ -168,7 +95,7 @@ def _unwrapped(model: nn.Module) -> Model:
 
 
 def _require_as_configured(model: Model) -> None:
-    """Only the config and the weights are stored, so any other change would be lost."""
+    """Refuses a model with a change that would be lost, as only config and weights are stored."""
     cls = find(kind_named(model.kind).model)
     with skeleton():
         built = cls(model.config)
@@ -184,61 +111,59 @@ def _require_as_configured(model: Model) -> None:
     )
 
 
+def write_model(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    """Writes a new model, or a later state of the folder's own. The caller must hold the lock."""
+    with staged(folder) as scratch:
+        write_files(model, weights, scratch)
+
+
+def write_files(model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    """Fills an empty folder. For a user's own module, it stores the config of the trunk inside."""
+    write_weights(weights, folder / WEIGHTS)
+    if (tokenizer_json := getattr(model, "tokenizer_json", None)) is not None:
+        write_text(folder / TOKENIZER, tokenizer_json)
+    if not isinstance(model, Model):
+        write_record(folder / CONFIG, {"model": "trunk", **to_plain(trunk_of(model).config)})
+        return
+    if model.sentencepiece is not None:
+        (folder / SENTENCEPIECE).write_bytes(model.sentencepiece)
+    write_template(model.chat_template, folder)
+    write_record(folder / CONFIG, {"model": model.kind, **to_plain(model.config)})
+
+
+def write_weights(weights: dict[str, Tensor], path: Path) -> None:
+    """Writes a safetensors file, with a copy of each tied weight, which the format cannot share."""
+    tensors, seen = {}, set()
+    for name, value in weights.items():
+        tensors[name] = (value.clone() if value.data_ptr() in seen else value).contiguous().cpu()
+        seen.add(value.data_ptr())
+    path.write_bytes(b"")
+    usual_mode = path.stat().st_mode  # safetensors would let only its owner read it
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        number = int(code[1]) if code else errno.EIO
+        raise OSError(number, os.strerror(number)) from None
+    path.chmod(usual_mode)
+
+
 def read_model(folder: Path, form: Form = "float32") -> Model:
-    """What `save` wrote."""
-    for name in (CONFIG, WEIGHTS):
-        require(
-            (folder / name).is_file(),
-            f"{folder} has no {name}; give the folder of a model, or of a run that has saved one",
-        )
-    data = read_record(folder / CONFIG)
-    kind = data.pop("model", None)
-    require(str(kind) in MODELS, f"{folder} holds a model of the unknown kind {kind!r}")
-    require(
-        kind_named(kind).model,
-        f"{folder} holds a module of your own, and no code for it; build the module, and give its "
-        f"load_state_dict what safetensors.torch.load_file reads from {WEIGHTS}",
-    )
-    config = read_config(data, folder / CONFIG)
+    """Reads what `save` wrote. Commands call `open_model`, which also reads other formats."""
+    require_files(folder, CONFIG, WEIGHTS)
+    kind, config = stored_config(folder)
     weights = read_safetensors(folder / WEIGHTS)
     model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS, form)
     if config.vocab_size:
-        model.tokenizer_json, model.chat_template = stored_tokenizer(folder), read_template(folder)
-        model.sentencepiece = stored_sentencepiece(folder)
+        attach_tokenizer(model, stored_tokenizer(folder), folder)
     return model
 
 
-def stored_sentencepiece(folder: Path) -> bytes | None:
-    path = folder / SENTENCEPIECE
-    return path.read_bytes() if path.is_file() else None
-
-
-def write_sentencepiece(content: bytes | None, folder: Path) -> None:
-    if content is not None:
-        with atomic(folder / SENTENCEPIECE) as partial:
-            partial.write_bytes(content)
-
-
-def stored_tokenizer(folder: Path) -> str | None:
-    path = folder / TOKENIZER
-    return path.read_text("utf-8-sig", errors="replace") if path.is_file() else None
-
-
-def read_config(data: dict[str, Any], source: Path) -> ModelConfig:
-    try:
-        return from_plain(ModelConfig, data)
-    except LoopfoldError as error:
-        raise LoopfoldError(f"{source}: {error}") from None
-
-
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return map_safetensors(path)
-    except (OSError, SafetensorError) as error:
-        raise LoopfoldError(
-            f"{path} is damaged ({first_line(error)}); restore it from a copy or, in a run "
-            "folder, delete it and repeat the train command"
-        ) from None
+def attach_tokenizer(model: Model, tokenizer_json: str | None, folder: Path) -> None:
+    """Gives a model its tokenizer, and the folder's chat template and tokenizer.model."""
+    model.tokenizer_json, model.chat_template = tokenizer_json, read_template(folder)
+    pieces = folder / SENTENCEPIECE
+    model.sentencepiece = pieces.read_bytes() if pieces.is_file() else None
 
 
 def with_weights(
@@ -248,7 +173,7 @@ def with_weights(
     source: Path,
     form: Form = "float32",
 ) -> M:
-    """Builds a model around `weights`, which must fit it exactly."""
+    """Builds a model in eval mode from copies of `weights`, which must fit it exactly."""
     with skeleton():
         model = cls(config)
     wanted = {name: tuple(value.shape) for name, value in model.state_dict().items()}
@@ -259,26 +184,58 @@ def with_weights(
             f"{source} does not fit its config: {name} is {found.get(name, 'absent')}, and "
             f"should be {wanted.get(name, 'absent')}",
         )
-    # Copies, because the tensors may map a file that the next save replaces.
-    copies: dict[str, Tensor] = {}
-    small = int8_names(model) if form == "int8" and config.kind == "language" else ()
+    copies: dict[str, Tensor] = {}  # the tensors may map a file that the next save replaces
+    in_int8 = int8_names(model) if form == "int8" and config.kind == "language" else ()
     for name, value in weights.items():
         stays = form == "stored experts" and value.ndim == 3 and value.dtype == torch.bfloat16
         dtype = value.dtype if stays else torch.float32
-        if name in small:
-            copies[name] = Int8Weight.of(value, release_pages)
+        if name in in_int8:
+            copies[name] = Int8Weight.of(value, _release_pages)
         else:
             copies[name] = empty_large(value.shape, dtype).copy_(value.detach())
-            release_pages()
+            _release_pages()
     model.load_state_dict(copies, assign=True)
-    for name in small:
+    for name in in_int8:
         model.get_parameter(name).requires_grad = False
-    model.eval()
-    return model
+    return model.eval()
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """Returns a file's tensors as views of it, so that loading never holds it beside the model.
+
+    Do not write to the tensors.
+    """
+    try:
+        with path.open("rb") as opened:
+            with safe_open(path, "pt") as file:  # which checks that the tensors fill it, end to end
+                tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            is_replaced = not os.path.samestat(os.fstat(opened.fileno()), path.stat())
+            if is_replaced or sys.byteorder == "big":
+                return tensors
+            mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
+    except (OSError, SafetensorError) as error:
+        raise LoopfoldError(
+            f"{path} is damaged ({first_line(error)}); restore it from a copy or, in a run "
+            "folder, delete it and repeat the train command"
+        ) from None
+    _MAPPED_FILES.add(mapped)
+    start = len(mapped) - sum(tensor.nbytes for tensor in tensors.values())
+    for name, like in tensors.items():
+        if like.numel():
+            flat = torch.frombuffer(mapped, dtype=like.dtype, count=like.numel(), offset=start)
+            tensors[name], start = flat.view(like.shape), start + like.nbytes
+    return tensors
+
+
+def _release_pages() -> None:
+    """Frees the pages that have been read of the mapped files. They are read again if needed."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapped in _MAPPED_FILES:
+            mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def digest(model: nn.Module, without: str | tuple[()] = ()) -> str:
-    """Tells one model from another, by a sample of each weight whose name does not begin so."""
+    """Returns a hash of a sample of each weight, except those whose names start with `without`."""
     sha = hashlib.sha256()
     for weight in (w for name, w in model.state_dict().items() if not name.startswith(without)):
         sha.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())

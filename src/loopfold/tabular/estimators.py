@@ -22,8 +22,9 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from loopfold.config.records import to_plain
 from loopfold.config.stage import MAX_LOOPS
 from loopfold.errors import LoopfoldError, require, require_range
-from loopfold.interop.load import as_kind, open_model
-from loopfold.models.folder import read_config, with_weights
+from loopfold.interop.load import open_model
+from loopfold.models.folder import with_weights
+from loopfold.models.stored import read_config
 from loopfold.tabular.columns import Column, Dialect, count_coded, encode, frame_columns, infer_spec
 from loopfold.tabular.ensemble import Ensemble, canonical_order
 from loopfold.tabular.learner import Array, TableLearner
@@ -79,9 +80,7 @@ class _Looped(BaseEstimator):
         self.__dict__.pop("_state", None)
         self._check_params()
         folder = Path(self.model or SHIPPED_LEARNER)
-        learner = as_kind(
-            open_model(folder, loops=self.loops and int(self.loops)), TableLearner, folder
-        )
+        learner = open_model(folder, TableLearner, loops=self.loops and int(self.loops))
         columns = self._columns(X, reset=True)
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
         with _as_loopfold_errors():

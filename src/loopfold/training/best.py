@@ -12,15 +12,8 @@ from torch import Tensor
 
 from loopfold.files import read_record, write_record
 from loopfold.folders import staged, undo_unfinished
-from loopfold.models.folder import (
-    CONFIG,
-    WEIGHTS,
-    read_safetensors,
-    side_files,
-    write_files,
-    write_model,
-    write_weights,
-)
+from loopfold.models.folder import read_safetensors, write_files, write_model, write_weights
+from loopfold.models.stored import CONFIG, WEIGHTS, side_files
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import assign, whole
 from loopfold.training.objective import Objective

@@ -4,8 +4,9 @@ from loopfold.config.options import Result, argument, keyword
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import Seed, override
 from loopfold.errors import require
-from loopfold.models.folder import WEIGHTS, read_safetensors
+from loopfold.models.folder import read_safetensors
 from loopfold.models.int8 import require_floats
+from loopfold.models.stored import WEIGHTS
 from loopfold.training.best import BestModel
 from loopfold.training.job import Job
 from loopfold.training.loop import Position

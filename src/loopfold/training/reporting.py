@@ -21,7 +21,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import loop_counts
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import read_record, write_text
-from loopfold.models.folder import CONFIG, read_config
+from loopfold.models.stored import CONFIG, read_config
 from loopfold.nn.stage import Discarded, Trace, VisitRecord
 from loopfold.nn.trunk import named_arguments
 from loopfold.report.html import as_html

@@ -14,7 +14,7 @@ from loopfold.config.records import convert, differences, to_plain
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import read_record, remove_partials, write_record, writing
 from loopfold.folders import LOCK, exclusive, settle
-from loopfold.models.folder import CONFIG, LOADED, TOKENIZER, WEIGHTS
+from loopfold.models.stored import CONFIG, LOADED, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints, LocalCopy
 from loopfold.training.distributed.group import world
 

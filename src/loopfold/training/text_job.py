@@ -23,7 +23,7 @@ from loopfold.config.recipe import Recipe
 from loopfold.config.records import convert
 from loopfold.data.text.store import Mixture, by_source
 from loopfold.errors import require_range
-from loopfold.models.folder import read_config
+from loopfold.models.stored import read_config
 from loopfold.training.corpus import Sources
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import building_own_shards

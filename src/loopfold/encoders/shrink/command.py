@@ -29,10 +29,11 @@ from loopfold.encoders.tasks.inference import check_rows, served
 from loopfold.encoders.tasks.task import ROWS_AT_ONCE, Task
 from loopfold.errors import require, require_extra
 from loopfold.interop.export.onnx import MODULES
-from loopfold.interop.load import as_kind, open_model
+from loopfold.interop.load import open_model
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import WEIGHTS, digest, read_model, write_model
+from loopfold.models.folder import digest, write_model
 from loopfold.models.relayout import can_pool_by_attention, relaid, with_attention_pools
+from loopfold.models.stored import WEIGHTS
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import fit_job
@@ -68,7 +69,7 @@ class _ShrinkJob(Job):
         super().__init__(options)
         if options.int8:
             require_extra("onnx", "--int8", *MODULES)
-        self.teacher = as_kind(open_model(options.model), Encoder, options.model)
+        self.teacher = open_model(options.model, Encoder)
         self.config = self.teacher.config
         config, head = self.config, self.teacher.settings.head
         if options.layout is None:
@@ -167,7 +168,7 @@ class _ShrinkJob(Job):
     def _recovered(self, run: RunFolder, at: Position) -> tuple[Encoder, Result]:
         """The best model and its scores, unless the untrained one is better still."""
         if whole_loss(at.valid) < self.untrained_loss:
-            best = as_kind(read_model(run.path), Encoder, run.path)
+            best = open_model(run.path, Encoder)
             return best.to(self.hardware.device), at.valid
         log.warning("Recovery brought no gain, so the untrained layout is kept.")
         return self._untrained(), {}
@@ -178,7 +179,9 @@ class _ShrinkJob(Job):
         if "rest" in run.record:
             require((run.path / WEIGHTS).exists(), f"{run.path} has no {WEIGHTS}; use a new --out")
             # If recovery brought no gain, the saved model has mean pools, which have no weights.
-            student.load_state_dict(student.state_dict() | read_model(run.path).state_dict())
+            student.load_state_dict(
+                student.state_dict() | open_model(run.path, Encoder).state_dict()
+            )
 
     def _untrained(self) -> Encoder:
         return relaid(self.teacher, self.plan, self.tokenizer.limit)

@@ -28,7 +28,7 @@ from loopfold.errors import first_line
 from loopfold.files import read_json
 from loopfold.interop.export.onnx import MODULES, write_int8
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG
+from loopfold.models.stored import CONFIG
 
 log = logging.getLogger(__name__)
 

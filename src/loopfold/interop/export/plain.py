@@ -17,8 +17,8 @@ from loopfold.files import read_json
 from loopfold.interop.families import gpt2
 from loopfold.interop.families import llama as llama_weights
 from loopfold.interop.families.llama import SCALING_KEYS
-from loopfold.models.folder import CONFIG
 from loopfold.models.language import LanguageModel
+from loopfold.models.stored import CONFIG
 from loopfold.nn.attention.softmax import QUERY_KEY_EPS
 
 Weights = dict[str, Tensor]

@@ -21,7 +21,8 @@ from loopfold.interop.families.encoders import FAMILIES, TASKS, their_name, with
 from loopfold.interop.families.modernbert import FULL, SLIDING
 from loopfold.interop.sentence_models import LAYERS, write_sentence_files
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG, TOKENIZER, WEIGHTS, write_weights
+from loopfold.models.folder import write_weights
+from loopfold.models.stored import CONFIG, TOKENIZER, WEIGHTS
 
 _CLASSES = {  # in the order in which they are tried
     "distilbert": "DistilBert",

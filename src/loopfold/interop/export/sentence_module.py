@@ -8,13 +8,15 @@ from typing import Any, Self
 import torch
 from sentence_transformers.base.modules import InputModule
 
+from loopfold.config.records import convert
 from loopfold.data.text.tokenizer import read_backend
 from loopfold.errors import require
-from loopfold.interop.load import as_kind, load, tokenizer_json_of
+from loopfold.interop.load import open_model
 from loopfold.interop.sentence_models import prompt_length
 from loopfold.interop.tokenizer_edits import for_serving
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import SENTENCE_SETTINGS, TOKENIZER, replace_model
+from loopfold.models.folder import replace_model
+from loopfold.models.stored import SENTENCE_CONFIG, TOKENIZER
 
 
 class SentenceModule(InputModule):
@@ -22,9 +24,10 @@ class SentenceModule(InputModule):
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         super().__init__()
-        self.encoder = encoder = as_kind(load(model), Encoder, model)
+        self.encoder = encoder = open_model(convert(Path, model, "model"), Encoder)
         require(encoder.settings.task_head() is None, f"{model} has a task, so it is no embedder")
-        self._tokenizer_json = tokenizer_json_of(encoder, Path(model))
+        require(encoder.tokenizer_json, f"{model} has no {TOKENIZER}; put its tokenizer there")
+        self._tokenizer_json = encoder.tokenizer_json or ""
         self._prompt_lengths: dict[str, int] = {}  # of those that the summary leaves out
         self.max_seq_length = encoder.settings.max_length or encoder.config.context
 
@@ -62,7 +65,7 @@ class SentenceModule(InputModule):
 
     def save(self, output_path: str, *_: Any, **__: Any) -> None:
         # sentence-transformers has just written its settings there.
-        replace_model(self.encoder, Path(output_path), kept=[SENTENCE_SETTINGS])
+        replace_model(self.encoder, Path(output_path), kept=[SENTENCE_CONFIG])
 
     @classmethod
     def load(cls, model_name_or_path: str, subfolder: str = "", *_: Any, **__: Any) -> Self:

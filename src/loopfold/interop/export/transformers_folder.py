@@ -13,16 +13,16 @@ from loopfold.files import FORMAT_VERSION, read_json, versioned, write_text
 from loopfold.interop import foreign_config as generation_config
 from loopfold.interop.export.sentence_pieces import piece_settings, sentencepiece_of
 from loopfold.interop.foreign_config import Settings
-from loopfold.models.folder import (
+from loopfold.models.folder import write_weights
+from loopfold.models.language import LanguageModel
+from loopfold.models.stored import (
     CONFIG,
     GENERATION_CONFIG,
+    SENTENCEPIECE,
     TOKENIZER,
     WEIGHTS,
     stored_tokenizer,
-    write_sentencepiece,
-    write_weights,
 )
-from loopfold.models.language import LanguageModel
 
 TYPES = ("loopfold",)
 CODE = "modeling_loopfold"
@@ -82,7 +82,8 @@ def write_for_transformers(
     files[GENERATION_CONFIG] = tokens | generation_config.their(config.generation)
     if model.tokenizer_json is not None:
         files |= _tokenizer_files(json.loads(model.tokenizer_json), config, model.chat_template)
-    write_sentencepiece(sentencepiece_of(model), folder)
+    if (pieces := sentencepiece_of(model)) is not None:
+        (folder / SENTENCEPIECE).write_bytes(pieces)
     write_weights(weights, folder / WEIGHTS)
     for name, content in files.items():
         write_text(folder / name, json.dumps(content, indent=2) + "\n")

@@ -20,7 +20,7 @@ from loopfold.interop.sentence_models import LAYERS, SentenceFiles
 from loopfold.interop.tokenizers import read_vocabulary
 from loopfold.interop.weights import names_of, require_match
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import CONFIG
+from loopfold.models.stored import CONFIG
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from loopfold.interop.families.llama import require_language_head, special_token
 from loopfold.interop.foreign_config import ANY_MODEL, GENERATION, Keys, Settings
 from loopfold.interop.tokenizers import read_vocabulary
 from loopfold.interop.weights import drop_tied_head, names_of, renamed, require_match
-from loopfold.models.folder import CONFIG
 from loopfold.models.language import LanguageModel
+from loopfold.models.stored import CONFIG
 
 TYPES: dict[str, Settings] = {
     "gpt2": {

@@ -29,8 +29,8 @@ from loopfold.interop.foreign_config import (
 )
 from loopfold.interop.tokenizers import Vocabulary, read_vocabulary
 from loopfold.interop.weights import drop_tied_head, names_of, renamed, require_match
-from loopfold.models.folder import CONFIG, TOKENIZER
 from loopfold.models.language import LanguageModel
+from loopfold.models.stored import CONFIG, TOKENIZER
 
 Weights = dict[str, Tensor]
 
