@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from loopfold.cli.flags import default_of, grouped, help_of, name_of
+from loopfold.cli.main import COMMANDS
 from loopfold.config.records import choices_of, field_types
-from loopfold.registry import COMMANDS
 
 PAGE = Path(__file__).with_suffix(".md")
 MARKED = re.compile(r"(?<=<!-- flags -->\n).*(?=<!-- end of flags -->)", re.DOTALL)
@@ -34,7 +34,7 @@ def command_section(name, options, shared, described):
     usual = {field: owner for owner, members in groups.items() for field in members}
     for other in [other for other in dict.fromkeys(first.values()) if other != name]:
         same = [field for field in own if first[field] == other]
-        usual |= dict.fromkeys(same, COMMANDS[other].options_class())
+        usual |= dict.fromkeys(same, COMMANDS[other].options)
         notes.append(f"As in `{other}`: {', '.join(f'`{name_of(field)}`' for field in same)}.")
     for owner, members in groups.items():
         shared.setdefault(owner, set()).update(members)
@@ -51,7 +51,7 @@ def command_section(name, options, shared, described):
 def flags():
     shared, described = {}, {}
     sections = [
-        command_section(name, command.options_class(), shared, described)
+        command_section(name, command.options, shared, described)
         for name, command in COMMANDS.items()
     ]
     for owner, members in shared.items():

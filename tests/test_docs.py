@@ -11,11 +11,10 @@ import torch
 
 import loopfold
 from loopfold.cli.flags import parse
-from loopfold.cli.main import main
+from loopfold.cli.main import COMMANDS, main
 from loopfold.config.recipe import Budget
 from loopfold.encoders.shrink import judge
 from loopfold.icl import evaluate
-from loopfold.registry import COMMANDS
 from loopfold.tabular import objective
 from tests.support import prose, reviews, write_csv, write_jsonl
 
@@ -98,7 +97,7 @@ def test_the_examples_run(page, trained, classifier, tmp_path, monkeypatch):
         words = shlex.split(example.partition("loopfold ")[2].partition(" > ")[0], comments=True)
         if NOT_RUN.search(example):
             name = next(name for name in COMMANDS if words[: len(name.split())] == name.split())
-            options = COMMANDS[name].options_class()
+            options = COMMANDS[name].options
             options(**parse(options, name, words[len(name.split()) :])[0])
         else:
             assert main(words) in (0, int(words[0] == "shrink")), example  # it may miss its goal

@@ -18,7 +18,7 @@ from benchmarks.measure import race
 from benchmarks.speed import peers
 from benchmarks.speed.inputs import CLASSIFIER, SMOLLM, sentences
 from benchmarks.speed.rows import LIMIT, SIZES, Row, peak_macs
-from loopfold.registry import COMMANDS, find
+from loopfold.cli.main import COMMANDS
 
 
 def timed(function, *arguments, **keywords):
@@ -43,7 +43,7 @@ def torch_seconds():
 
 def ours(command, arguments, keywords, size, out=None):
     """Returns the seconds through each interface, and the multiply-adds of any training."""
-    function, flags = find(COMMANDS[command].function), []
+    function, flags = COMMANDS[command].function(), []
     for name, given in keywords.items():
         for value in given if isinstance(given, list) else [given]:
             name = name.replace("_", "-")

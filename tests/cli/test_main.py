@@ -10,11 +10,10 @@ import pytest
 import loopfold
 from docs import reference
 from loopfold.cli.flags import parse
-from loopfold.cli.main import main
+from loopfold.cli.main import COMMANDS, main
 from loopfold.config.options import flag_fields
 from loopfold.data.text.store import open_store
 from loopfold.language.options import Generate
-from loopfold.registry import COMMANDS
 from tests.support import python, run_job
 
 POSITIONAL = {"model", "file", "new", "layouts", "folder"}
@@ -114,9 +113,7 @@ def test_help_and_plans_load_nothing_heavy(arguments):
 def test_the_reference_page_lists_every_public_name_and_flag():
     page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text("utf-8")
     options = {
-        field.name
-        for command in COMMANDS.values()
-        for field in flag_fields(command.options_class())
+        field.name for command in COMMANDS.values() for field in flag_fields(command.options)
     }
     flags = [f"--{name.replace('_', '-')}" for name in options - POSITIONAL]
     names = {*loopfold.__all__} - {name.replace(" ", "_") for name in COMMANDS}

@@ -7,8 +7,10 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.data.text.tokenizer import given_tokenizer
-from loopfold.language.job import LanguageJob
 from loopfold.language.options import TrainLM
+from loopfold.language.train import lm_setup
+from loopfold.training.corpus import Sources
+from loopfold.training.text_setup import Stored
 from tests.support import TINY, prose
 
 
@@ -101,9 +103,10 @@ def test_the_default_model_takes_overrides_and_its_command_spells_it_out(book, t
 )
 def test_a_long_run_of_the_default_model_has_bigrams(options, least, expected, book, tmp_path):
     options = TrainLM(data=book, out=tmp_path, context=16, vocab_size=300, **options)
-    job = LanguageJob(options)
-    with mock.patch("loopfold.language.job.LONG_RUN_TOKENS", least):
-        job.size_for(job.sources.mixture(tmp_path / "tokens"), threads=1)
-    assert (job.config.bigrams, job.recipe.batch_size) == expected
-    for again in LanguageJob(options, job.settings()), LanguageJob(job.repeatable_options()):
+    mixture = Sources(options).mixture(tmp_path / "tokens")
+    with mock.patch("loopfold.language.train.LONG_RUN_TOKENS", least):
+        setup = lm_setup(options, Stored(), None, mixture, threads=1)
+    assert (setup.config.bigrams, setup.recipe.batch_size) == expected
+    resumed = lm_setup(options, Stored.of(setup.identity, tmp_path), None)
+    for again in resumed, lm_setup(setup.options, Stored(), None):
         assert (again.config.bigrams, again.recipe.batch_size) == expected

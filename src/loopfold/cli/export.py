@@ -10,7 +10,6 @@ from pathlib import Path
 
 from loopfold.cli.options import Export, ImportMoeut
 from loopfold.config.cost import cost
-from loopfold.config.kind import kind_named
 from loopfold.config.options import Result, takes
 from loopfold.data.text.tokenizer import given_tokenizer, read_backend
 from loopfold.errors import LoopfoldError, require, require_extra
@@ -46,7 +45,7 @@ def export(options: Export) -> Result:
 
 
 def _export(model: Model, options: Export) -> Result:
-    form = options.format or kind_named(model.kind).export_format
+    form = options.format or {"language": "transformers", "encoder": "onnx"}.get(model.kind)
     if form == "sentence-transformers" or (
         form in ("transformers", "plain") and isinstance(model, Encoder)
     ):

@@ -4,23 +4,66 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import loopfold
 from loopfold.cli.flags import parse
+from loopfold.cli.options import (
+    Compare,
+    Evaluate,
+    Export,
+    ImportMoeut,
+    Plan,
+    Predict,
+    Prepare,
+    Report,
+)
+from loopfold.config.options import Options, Result
 from loopfold.data.tables.writing import STANDARD_OUTPUT
+from loopfold.encoders.options import Finetune, Shrink, TrainElectra, TrainMLM
 from loopfold.errors import Interrupted, LoopfoldError, first_line, require, suggest
 from loopfold.files import DISK_FULL
+from loopfold.icl.options import TrainICL
+from loopfold.language.options import Generate, TrainLM
 from loopfold.launch import keep_freed_memory, launched_rank
 from loopfold.progress import tell
-from loopfold.registry import COMMANDS, Command, find
+from loopfold.reasoning.options import TrainReasoning
 from loopfold.report.text import BETWEEN_TEXTS, format_number, show
+from loopfold.tabular.options import Table, TrainTable
 from loopfold.training.signals import raising_signals
 
+
+class Command(NamedTuple):
+    """A command's options, and its function, which is imported only when it is asked for."""
+
+    options: type[Options]
+    function: Callable[[], Callable[..., Result]]
+
+
+COMMANDS = {
+    "plan": Command(Plan, lambda: loopfold.plan),
+    "prepare": Command(Prepare, lambda: loopfold.prepare),
+    "train lm": Command(TrainLM, lambda: loopfold.train_lm),
+    "train reasoning": Command(TrainReasoning, lambda: loopfold.train_reasoning),
+    "train mlm": Command(TrainMLM, lambda: loopfold.train_mlm),
+    "train electra": Command(TrainElectra, lambda: loopfold.train_electra),
+    "train icl": Command(TrainICL, lambda: loopfold.train_icl),
+    "train table": Command(TrainTable, lambda: loopfold.train_table),
+    "finetune": Command(Finetune, lambda: loopfold.finetune),
+    "shrink": Command(Shrink, lambda: loopfold.shrink),
+    "predict": Command(Predict, lambda: loopfold.predict),
+    "table": Command(Table, lambda: loopfold.table),
+    "compare": Command(Compare, lambda: loopfold.compare),
+    "report": Command(Report, lambda: loopfold.write_report),
+    "eval": Command(Evaluate, lambda: loopfold.evaluate),
+    "generate": Command(Generate, lambda: loopfold.generate),
+    "import moeut": Command(ImportMoeut, lambda: loopfold.import_moeut),
+    "export": Command(Export, lambda: loopfold.export),
+}
 _DRAWN = ("diagram", "table")  # results that are text to be shown as it is, above the figures
 
 
@@ -84,7 +127,7 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
         return f"loopfold {loopfold.__version__}", 0
     for name, command in COMMANDS.items():
         if arguments[: len(name.split())] == name.split():
-            keywords, common = parse(command.options_class(), name, arguments[len(name.split()) :])
+            keywords, common = parse(command.options, name, arguments[len(name.split()) :])
             log.setLevel(logging.WARNING if common.quiet else logging.INFO)
             log.setLevel(logging.ERROR if launched_rank() else log.level)
             return _call(command, keywords, common.json)
@@ -96,14 +139,14 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
 
 def _call(command: Command, keywords: dict[str, Any], as_json: bool) -> tuple[str, int]:
     """Rows and generated text go to standard output as they come, unless JSON is wanted."""
-    declared = {one.name: one.metadata.get("unset") for one in fields(command.options_class())}
+    declared = {one.name: one.metadata.get("unset") for one in fields(command.options)}
     writes_rows = declared.get("out") == STANDARD_OUTPUT
     if writes_rows and not as_json and _is_standard_output(keywords.get("out")):
         keywords["out"] = STANDARD_OUTPUT
     if "stream" in declared:
         keywords["stream"] = keywords.get("stream", True) and not as_json
     keep_freed_memory()
-    function = find(command.function)
+    function = command.function()
     with raising_signals("Stopped.") if writes_rows else nullcontext():
         result = function(**keywords)
     if keywords.get("stream") or result.get("out") == str(STANDARD_OUTPUT):
@@ -119,7 +162,7 @@ def _is_standard_output(out: Any) -> bool:
 
 
 def _overview() -> str:
-    lines = [f"  {name:15}{one.options_class().__doc__}" for name, one in COMMANDS.items()]
+    lines = [f"  {name:17}{one.options.__doc__}" for name, one in COMMANDS.items()]
     usage = "usage: loopfold COMMAND [OPTIONS]"
     return "\n".join([usage, "", loopfold.__doc__, "", *lines, "", "Every command takes --help."])
 

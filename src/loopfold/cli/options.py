@@ -21,12 +21,18 @@ from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
 from loopfold.config.recipe import Optimizer
 from loopfold.config.records import MAX_SEED, Between, Count, Share, Size
 from loopfold.config.sizing import DEFAULT_MINUTES
-from loopfold.encoders.options import EncoderPrediction, EncoderScoring
+from loopfold.encoders.options import (
+    EncoderPrediction,
+    EncoderScoring,
+    PretrainingOptions,
+    TrainElectra,
+    TrainMLM,
+)
 from loopfold.errors import require, require_range, suggest
-from loopfold.icl.options import LearnerScoring
-from loopfold.language.options import LanguageScoring
-from loopfold.reasoning.options import ReasonerScoring
-from loopfold.registry import COMMANDS
+from loopfold.icl.options import LearnerOptions, LearnerScoring, TrainICL
+from loopfold.language.options import LanguageOptions, LanguageScoring, TrainLM
+from loopfold.reasoning.options import ReasonerOptions, ReasonerScoring, TrainReasoning
+from loopfold.tabular.options import TrainTable
 from loopfold.training.options import (
     RECIPE_DEFAULTS,
     CorpusOptions,
@@ -37,7 +43,14 @@ from loopfold.training.options import (
 
 PLAN_WIDTH, STUDY_STEPS = 256, 1000
 MAX_LAYOUTS, MAX_SEEDS, MAX_BUDGETS = 100, 100, 20
-OBJECTIVES = {name.removeprefix("train "): one for name, one in COMMANDS.items() if one.job}
+OBJECTIVES: dict[str, type[RunOptions]] = {
+    "lm": TrainLM,
+    "reasoning": TrainReasoning,
+    "mlm": TrainMLM,
+    "electra": TrainElectra,
+    "icl": TrainICL,
+    "table": TrainTable,
+}
 
 Match = Literal["time", "steps", "macs", "parameters"]
 
@@ -76,7 +89,16 @@ class Predict(EncoderPrediction):
     """Write a file's rows, each with its prediction, embedding or answer."""
 
 
-class Compare(ModelOptions, RunOptions, MixtureOptions, TextOptions):
+class Compare(
+    ReasonerOptions,
+    LearnerOptions,
+    PretrainingOptions,
+    LanguageOptions,
+    ModelOptions,
+    RunOptions,
+    MixtureOptions,
+    TextOptions,
+):
     """Train several layouts on equal terms, and rank them."""
 
     defaults = RECIPE_DEFAULTS | {
@@ -106,14 +128,16 @@ class Compare(ModelOptions, RunOptions, MixtureOptions, TextOptions):
     )
     workers: Annotated[int, Between(1, 256)] = option("Runs at a time, sharing the threads.", 1)
     task: TaskName | None = option("As in train icl or train reasoning.")
-    max_length: int | None = option("As in train reasoning.")
-    separate_documents: bool | None = option("As in train lm.")
-    dims: int | None = option("As in train icl.")
+    hide_masks: bool | None = option("As in train mlm.")
     examples: int | None = option("As in train icl or train table.")
 
     @property
     def matched(self) -> Match:
         return self.match or ("time" if self.steps is None else "steps")
+
+    @property
+    def has_command_line(self) -> bool:
+        return isinstance(self.layouts, tuple) and all(isinstance(one, str) for one in self.layouts)
 
     def check(self) -> None:
         super().check()

@@ -9,7 +9,8 @@ from loopfold.cli.options import PLAN_WIDTH, Plan
 from loopfold.config import sizing
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.encoder import EncoderConfig
-from loopfold.config.model import MAX_VOCABULARY, ModelConfig
+from loopfold.config.kinds import MAX_VOCABULARY
+from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import (
     DEFAULT_VOCABULARY,

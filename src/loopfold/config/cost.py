@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 
 from loopfold.config.attention import Heads
-from loopfold.config.kind import kind_named
+from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import Reach
 from loopfold.config.recipe import Optimizer
@@ -30,7 +30,7 @@ def cost(
 ) -> Cost:
     """`length` is that of the sequences, if it is not the context."""
     width, length = config.width, length or config.context
-    input_map, head = kind_named(config.kind).embedding_and_head_cost(config)
+    input_map, head = KINDS[config.kind].embedding_and_head_cost(config)
     blocks = [stage.block_cost(width) for stage in config.stages]
     parameters = input_map.parameters + head.parameters + _trunk_parameters(config)
     first_only = bool(config.encoder and config.encoder.reads_first_only)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
-from loopfold.config.kind import kind_named
+from loopfold.config.kinds import KINDS
 from loopfold.config.records import MAX_SIZE, Between, Record, Size, SizeOrZero, Weight
 from loopfold.config.sampling import Generation
 from loopfold.config.stage import Loop, Norm, StageConfig, StageShape, parse_layout
@@ -86,7 +86,6 @@ class Prompt(Record):
 
 
 MAX_WIDTH = 1 << 16
-MAX_VOCABULARY = 1 << 24
 
 Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
 
@@ -162,11 +161,11 @@ class ModelConfig(Record):
         if self.separate_documents:
             require(self.kind == "language", "separate_documents is for language models")
             self.require_document_edges()
-        kind_named(self.kind).check(self)
+        KINDS[self.kind].check(self)
 
     @property
     def kind(self) -> str:
-        """Its name in `registry.MODELS`.
+        """Its name in `KINDS`.
 
         It is no field, so that `dataclasses.replace` can give a language model's config an encoder.
         """

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, dataclass_transform, get_type_hints
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, dataclass_transform
 
-from loopfold.config.records import Record, convert, field_types
+from loopfold.config.records import Record, convert
 from loopfold.config.stage import LoopCount
 from loopfold.errors import LoopfoldError, first_line, flag, require
 from loopfold.user_code import import_plugin
@@ -64,6 +64,7 @@ def argument(help: str, *, default: Any = dataclasses.MISSING, kw_only: bool = F
 class Options(Record):
     """Each subclass is a frozen dataclass. A command's docstring is its line in the help."""
 
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     group: ClassVar[str]  # the heading of options that several commands share
     defaults: ClassVar[Mapping[str, object]] = {}  # a command's own `unset` for shared options
 
@@ -71,6 +72,11 @@ class Options(Record):
     def only_converts(self) -> bool:
         """Whether a model is to be written without training, and so needs no data."""
         return False
+
+    @property
+    def has_command_line(self) -> bool:
+        """Whether flags could say the same, which they cannot of a config from Python."""
+        return not getattr(self, "config", None)
 
     def __init_subclass__(cls, kw_only: bool = True) -> None:
         dataclass(cls, frozen=True, kw_only=kw_only)
@@ -100,12 +106,6 @@ def takes(
         return call
 
     return decorate
-
-
-def unknown_to(function: Callable[..., Result], options: Options) -> list[str]:
-    """The fields that the type of the function's `options` parameter lacks."""
-    honoured = field_types(get_type_hints(function)["options"])
-    return [name for name in vars(options) if name not in honoured]
 
 
 class PluginOptions(Options):

@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import os
+from collections.abc import Hashable
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import (
@@ -15,6 +16,7 @@ from typing import (
     Self,
     TypeVar,
     Union,
+    cast,
     get_args,
     get_origin,
     get_type_hints,
@@ -50,8 +52,13 @@ _NAMES = {
 }
 
 
+def field_types(cls: type) -> dict[str, Any]:
+    """Returns the annotation of each field of a dataclass, by its name."""
+    return _field_types(cast(Hashable, cls))
+
+
 @functools.cache
-def field_types(cls: Any) -> dict[str, Any]:
+def _field_types(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 

@@ -4,7 +4,8 @@ import logging
 import math
 import random
 from dataclasses import replace
-from typing import Any
+
+import torch
 
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
@@ -26,15 +27,13 @@ from loopfold.interop.load import open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest
 from loopfold.models.relayout import refitted, relaid
-from loopfold.training.fit import fit_job
-from loopfold.training.job import Job
-from loopfold.training.loop import Position
+from loopfold.training.fit import open_run, outcome
 from loopfold.training.options import RecipeOptions
 from loopfold.training.run_folder import RunFolder
+from loopfold.training.setup import Setup, identity_of, recipe_for, reject_pass_loss
 
 log = logging.getLogger(__name__)
 
-READING = 2  # of labels and copies. A run without one took every label and row as written
 SMALL_DATA = 10_000  # rows
 # Times the width. BERT's matrices start at one small scale, and ours at a larger one.
 BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
@@ -42,77 +41,59 @@ BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 
 @takes(Finetune)
 def finetune(options: Finetune) -> Result:
-    """Trains an encoder on a labelled file in the folder `out`, or resumes the run there."""
-    return fit_job(_FineTuningJob(options))
+    """Trains an encoder on a labelled file in the folder `out`, or resumes the run there.
 
+    The result has the `task`, the run's sizes, and the best model's held-out scores.
+    """
+    # A run that takes its labels and rows as they are written keeps doing so when it resumes.
+    literal = RunFolder(options.out).identity.get("literal", False)
+    columns = open_columns(options.data, options, None, options.task, literal=literal)
+    source = open_model(options.model, Encoder)
+    tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
+    head, keeps_head = _head(source, columns, tokenizer, options)
+    config = unfolded = _config(source, head, keeps_head, tokenizer.limit, options)
+    strides = None if options.layout is None else plans_for(unfolded, options.layout)[0]
+    if strides is not None:
+        config = relayout(unfolded, strides).config
+    reject_pass_loss(config)
 
-class _FineTuningJob(Job):
-    options: Finetune
-    saves_tokenizer = True
+    train, valid = _splits(columns, head, tokenizer, options, literal)
+    rows = len(train.rows)
+    recipe = recipe_for(options, tuning_recipe(config, options, 16 if rows < SMALL_DATA else 32))
+    steps = math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / recipe.batch_size)
+    budget = options.budget(Budget(steps=steps))
+    identity = {
+        "source": digest(source, without="summary_layers."),  # which no task keeps
+        "data": fingerprint([options.data]),
+        "encoding": options.encoding,
+        "valid": options.valid and fingerprint([options.valid]),
+        "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
+        "layer_decay": options.layer_decay,
+        "literal": literal,
+    }
+    setup = Setup(options, config, recipe, identity | identity_of(options, config, recipe))
 
-    def __init__(self, options: Finetune) -> None:
-        super().__init__(options)
-        # A run that is under way keeps its classes and its training rows.
-        stored = RunFolder(options.out).record.get("settings", {"reading": READING})
-        self.reading = stored.get("reading")
-        literal = self.reading is None
-        self.columns = columns = open_columns(
-            options.data, options, None, options.task, literal=literal
-        )
-        self.source = source = open_model(options.model, Encoder)
-        tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
-        head, self.keeps_head = _head(source, columns, tokenizer, options)
-        self.config = self.unfolded = _config(
-            source, head, self.keeps_head, tokenizer.limit, options
-        )
-        self.strides = None
-        if options.layout is not None:
-            self.strides = plans_for(self.unfolded, options.layout)[0]
-            self.config = relayout(self.unfolded, self.strides).config
-        self.train, self.valid = _splits(columns, head, tokenizer, options, literal)
-        rows = len(self.train.rows)
-        batch_size = 16 if rows < SMALL_DATA else 32
-        self.recipe = self.with_flags(tuning_recipe(self.config, options, batch_size))
-        steps = math.ceil((options.epochs or DEFAULT_EPOCHS) * rows / self.recipe.batch_size)
-        self.budget = options.budget(Budget(steps=steps))
+    with open_run(setup, budget, has_tokenizer=True) as run:
+        if run.result:
+            return run.result
+        micro_batch = replace(setup, length=check_rows([train, valid])).micro_batch()
 
-    def settings(self) -> Result:
-        options, columns = self.options, self.columns
-        return {
-            "source": digest(self.source, without="summary_layers."),  # which no task keeps
-            "data": fingerprint([options.data]),
-            "encoding": options.encoding,
-            "valid": options.valid and fingerprint([options.valid]),
-            "columns": [columns.texts, columns.choices, columns.label, columns.file.count],
-            "layer_decay": options.layer_decay,
-            "reading": self.reading,
-        } | super().settings()
-
-    def check(self) -> None:
-        self.length = check_rows([self.train, self.valid])
-
-    def largest(self) -> tuple[ModelConfig, int]:
-        return self.config, self.length
-
-    def objective(self) -> FineTuning:
-        model = refitted(self.source, self.unfolded, self.keeps_head)
-        if self.strides is not None:
-            model = relaid(model, self.strides)
+        torch.manual_seed(options.seed)
+        model = refitted(source, unfolded, keeps_head)
+        if strides is not None:
+            model = relaid(model, strides)
             for weight in model.parameters():  # blocks that were shared may be so no longer
                 weight.data = weight.data.clone()
         model.requires_grad_(True)
-        batch_size, options = self.recipe.batch_size, self.options
-        return FineTuning(
-            model, self.train, self.valid, batch_size, options.seed, options.layer_decay
+        objective = FineTuning(
+            model, train, valid, recipe.batch_size, options.seed, options.layer_decay
         )
 
-    def describe(self) -> str:
-        rows, held_out = len(self.train.rows), len(self.valid.rows)
-        return f"Fine-tuning {self.model_name} on {rows:,} rows, with {held_out:,} held out"
-
-    def result(self, run: RunFolder, objective: Any, at: Position) -> Result:
-        self.metrics = tuple(name for name in at.valid if name != "step")
-        return {"task": self.columns.task} | super().result(run, objective, at)
+        title = (
+            f"Fine-tuning {setup.model_name} on {rows:,} rows, with {len(valid.rows):,} held out"
+        )
+        at = run.fit(objective, setup, budget, micro_batch, title)
+        return run.finish({"task": columns.task} | outcome(objective, at))
 
 
 def _head(

@@ -8,6 +8,7 @@ from loopfold.config.options import (
     MODEL,
     ROW_FILES,
     FileOptions,
+    Options,
     Prediction,
     Scoring,
     argument,
@@ -19,7 +20,7 @@ from loopfold.config.records import Between, Share, Size
 from loopfold.errors import require, require_range
 from loopfold.training.options import RECIPE_DEFAULTS, RunOptions, TextRunOptions
 
-DEFAULT_CONTEXT, DEFAULT_EPOCHS, DEFAULT_SPEEDUP = 128, 3, 2.0
+DEFAULT_LAYOUT, DEFAULT_CONTEXT, DEFAULT_EPOCHS, DEFAULT_SPEEDUP = "4", 128, 3, 2.0
 PRETRAINING = Recipe(batch_size=16)
 TUNING = Recipe(
     optimizer="adamw",
@@ -32,19 +33,25 @@ TUNING = Recipe(
 )
 
 
-class TrainElectra(TextRunOptions):
-    """Pretrain an encoder to spot replaced tokens."""
+class PretrainingOptions(Options):
+    """`train mlm` and `train electra` take these, and so does `compare`."""
 
-    defaults = RECIPE_DEFAULTS | {
-        "layout": "4",
-        "context": DEFAULT_CONTEXT,
-        "batch_size": f"{PRETRAINING.batch_size}; more on a GPU",
-    }
+    group = "pretraining"
 
     masking: Literal["tokens", "spans"] | None = option("Spans are of whole words.", unset="tokens")
     positions: Literal["rotary", "relative", "learned"] | None = option("", unset="rotary")
     separate_cls: bool | None = option("Keep the first token out of every pool.", unset=True)
     query_only: bool | None = option("The block after a pool reads unpooled states.", unset=True)
+
+
+class TrainElectra(PretrainingOptions, TextRunOptions):
+    """Pretrain an encoder to spot replaced tokens."""
+
+    defaults = RECIPE_DEFAULTS | {
+        "layout": DEFAULT_LAYOUT,
+        "context": DEFAULT_CONTEXT,
+        "batch_size": f"{PRETRAINING.batch_size}; more on a GPU",
+    }
 
     def check(self) -> None:
         super().check()

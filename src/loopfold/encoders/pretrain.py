@@ -4,111 +4,148 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import torch
+
 from loopfold.config.attention import Attention, Relative
 from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head, HeadKind
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result, takes
+from loopfold.config.overrides import set_in_model
 from loopfold.config.presets import RELEASED, preset
 from loopfold.config.records import override
 from loopfold.config.stage import StageConfig
-from loopfold.data.text.store import Mixture
-from loopfold.data.text.tokenizer import EncoderTokens, Tokenizer
+from loopfold.data.text.store import Mixture, by_source
+from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.encoders.config import with_decoder
 from loopfold.encoders.objectives import MaskedTokens, Masker, ReplacedTokens
-from loopfold.encoders.options import DEFAULT_CONTEXT, PRETRAINING, TrainElectra, TrainMLM
+from loopfold.encoders.options import (
+    DEFAULT_CONTEXT,
+    DEFAULT_LAYOUT,
+    PRETRAINING,
+    TrainElectra,
+    TrainMLM,
+)
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
 from loopfold.registry import OWN_PARTS
-from loopfold.training.fit import fit_job
-from loopfold.training.objective import Objective
-from loopfold.training.text_job import TextJob
+from loopfold.training.corpus import Sources
+from loopfold.training.distributed.shards import building_own_shards
+from loopfold.training.fit import open_run, outcome
+from loopfold.training.run_folder import RunFolder
+from loopfold.training.setup import (
+    Setup,
+    reject_pass_loss,
+)
+from loopfold.training.text_setup import (
+    Stored,
+    config_of,
+    text_setup,
+    title_of,
+    widest_setup,
+    with_defaults,
+)
 
 _encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every token
 
 
 @takes(TrainMLM)
 def train_mlm(options: TrainMLM) -> Result:
-    """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there."""
-    return fit_job(MaskedJob(options))
+    """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there.
+
+    The result has the run's sizes, and the best model's held-out `loss` and `masked_accuracy`.
+    """
+    return _pretrain(options, MaskedTokens)
 
 
 @takes(TrainElectra)
 def train_electra(options: TrainElectra) -> Result:
-    """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there."""
-    return fit_job(ElectraJob(options))
+    """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there.
+
+    The result is that of `train_mlm`, with the `detection_loss`.
+    """
+    return _pretrain(options, ReplacedTokens)
 
 
-class MaskedJob(TextJob):
-    options: TrainElectra
-    default_recipe = PRETRAINING
-    metrics: tuple[str, ...] = ("loss", "masked_accuracy")
-    head: HeadKind = "masked"
-    objective_class: type[MaskedTokens] = MaskedTokens
+def _pretrain(options: TrainElectra, objective_class: type[MaskedTokens]) -> Result:
+    stored = Stored.of(RunFolder(options.out).identity, options.out)
+    draft = pretraining_setup(options, stored)  # its width and vocabulary wait for the tokens
+    sources = Sources(options)
 
-    def __init__(self, options: TrainElectra, stored: Result | None = None) -> None:
-        require(
-            options.preset is None or preset(options.preset).kind == "encoder",
-            f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
-        )
-        super().__init__(options, stored)
-        is_large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
-        hide_masks = getattr(options, "hide_masks", False)  # ELECTRA has no such option
-        self.choices = {
-            "spans": options.masking == "spans" if options.masking else is_large,
-            "hide_masks": bool(options.preset) if hide_masks is None else hide_masks,
-        }
-
-    def default_model(self, width: int) -> dict[str, Any]:
-        return {"layout": self.options.defaults["layout"]}
-
-    def default_context(self) -> int:
-        return DEFAULT_CONTEXT
-
-    def adapted(self, config: ModelConfig) -> ModelConfig:
-        options = self.options
-        if options.preset is not None or options.config is not None:
-            config = with_decoder(config)
-        usual = "learned" if options.config and config.learned_positions else "rotary"
-        positions = options.positions or ("relative" if config.has_relative_attention else usual)
-        require(
-            options.attention in (None, "softmax", "dense") or positions != "relative",
-            f"{options.attention} attention takes no relative positions",
-        )
-        encoder = override(
-            config.encoder or EncoderConfig(),
-            head=Head(task=self.head, activation="gelu_tanh"),
-            separate_cls=options.separate_cls,
-            query_only=options.query_only,
-            token_types=0 if positions == "relative" else 2,
-        )
-        stages = config.stages
-        if options.positions or options.config is None:
-            stages = tuple(_with_positions(stage, positions) for stage in stages)
-        return replace(
-            config, encoder=encoder, stages=stages, learned_positions=positions == "learned"
+    with open_run(draft.with_data(sources.identity), options.budget(), has_tokenizer=True) as run:
+        if run.result:
+            return run.result
+        draft.micro_batch()  # a model that cannot fit is refused before the text is tokenised
+        mixture = sources.mixture(run.tokens)
+        setup = pretraining_setup(options, stored, mixture).with_data(sources.identity)
+        config, choices, micro_batch = setup.config, setup.choices, setup.micro_batch()
+        tokens = _encoder_tokens(
+            mixture.tokenizer, CLS_TYPE if config.has_relative_attention else 0
         )
 
-    def vocabulary(self, mixture: Mixture) -> int:
-        return self._tokens(mixture).size
+        torch.manual_seed(options.seed)
+        with building_own_shards(options.shard):
+            model, masker = Encoder(config), Masker(tokens, choices["spans"])
+            model.tokenizer_json = tokens.json
+            objective = objective_class(
+                model, mixture, masker, setup.recipe.batch_size, options.seed, choices["hide_masks"]
+            )
+        title, stores = title_of(setup, mixture), sources.entries(run.tokens, mixture)
+        at = run.fit(objective, setup, options.budget(), micro_batch, title, **stores)
 
-    def objective_on(self, mixture: Mixture) -> Objective:
-        tokens, model = self._tokens(mixture), Encoder(self.config)
-        model.tokenizer_json = tokens.json
-        masker, batch_size = Masker(tokens, self.choices["spans"]), self.recipe.batch_size
-        return self.objective_class(
-            model, mixture, masker, batch_size, self.options.seed, self.choices["hide_masks"]
-        )
-
-    def _tokens(self, mixture: Mixture) -> EncoderTokens:
-        return _encoder_tokens(
-            mixture.tokenizer, CLS_TYPE if self.config.has_relative_attention else 0
-        )
+        result = outcome(objective, at, ("loss", "masked_accuracy", "detection_loss"))
+        return run.finish(result | by_source(at.best, "loss"))
 
 
-class ElectraJob(MaskedJob):
-    metrics = (*MaskedJob.metrics, "detection_loss")
-    head = "replaced"
-    objective_class = ReplacedTokens
+def pretraining_setup(
+    options: TrainElectra,
+    stored: Stored,
+    mixture: Mixture | None = None,
+    threads: int | None = None,
+) -> Setup:
+    """Returns the model and the recipe of a run, which is a draft until there is a `mixture`."""
+    require(
+        options.preset is None or preset(options.preset).kind == "encoder",
+        f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
+    )
+    is_large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
+    spans = options.masking == "spans" if options.masking else is_large
+    hide_masks = options.hide_masks if isinstance(options, TrainMLM) else False
+    hide_masks = bool(options.preset) if hide_masks is None else hide_masks
+    own = mixture.tokenizer if mixture else None
+    vocabulary = (_encoder_tokens(own, 0).size, own.end) if own else None
+
+    def setup_at(width: int) -> Setup:
+        filled = with_defaults(options, stored, DEFAULT_CONTEXT, width=width, layout=DEFAULT_LAYOUT)
+        config = _as_encoder(config_of(filled, stored, vocabulary), options)
+        config = set_in_model(config, options.settings)
+        reject_pass_loss(config)
+        return text_setup(filled, config, stored, PRETRAINING, spans=spans, hide_masks=hide_masks)
+
+    return widest_setup(setup_at, options, stored, mixture, threads)
+
+
+def _as_encoder(config: ModelConfig, options: TrainElectra) -> ModelConfig:
+    """Gives a config the head and the positions that pretraining needs."""
+    if options.preset is not None or options.config is not None:
+        config = with_decoder(config)
+    usual = "learned" if options.config and config.learned_positions else "rotary"
+    positions = options.positions or ("relative" if config.has_relative_attention else usual)
+    require(
+        options.attention in (None, "softmax", "dense") or positions != "relative",
+        f"{options.attention} attention takes no relative positions",
+    )
+    task: HeadKind = "masked" if isinstance(options, TrainMLM) else "replaced"
+    encoder = override(
+        config.encoder or EncoderConfig(),
+        head=Head(task=task, activation="gelu_tanh"),
+        separate_cls=options.separate_cls,
+        query_only=options.query_only,
+        token_types=0 if positions == "relative" else 2,
+    )
+    stages = config.stages
+    if options.positions or options.config is None:
+        stages = tuple(_with_positions(stage, positions) for stage in stages)
+    return replace(config, encoder=encoder, stages=stages, learned_positions=positions == "learned")
 
 
 def _with_positions(stage: StageConfig, positions: str) -> StageConfig:

@@ -1,19 +1,15 @@
-"""The in-context learner as a kind of model, and our own learner, curriculum and recipe."""
+"""The default in-context learner, with its curriculum and its recipe."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from loopfold.config.attention import Attention
 from loopfold.config.feed_forward import MLP
-from loopfold.config.kind import ModelKind
 from loopfold.config.model import ModelConfig, Prompt
-from loopfold.config.parts import PartCost
 from loopfold.config.presets import TREES, learner_config
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import Between, Record, Weight
 from loopfold.config.stage import Loop, LoopCount
-from loopfold.errors import require
 
 Pacing = Literal["measured", "paper", "none"]
 Scored = Literal["window", "last"]
@@ -44,23 +40,6 @@ PAPER_CURRICULUM = CurriculumConfig(
 )
 
 
-class LearnerKind(ModelKind):
-    noun = "an in-context learner"
-    model = "icl.learner:Learner"
-    evaluate = "icl.evaluate:evaluate_learner"
-
-    def check(self, config: ModelConfig) -> None:
-        require(not config.vocab_size, "give a vocab_size or a prompt, not both")
-        require(config.encoder is None, "give an encoder or a prompt, not both")
-
-    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
-        assert config.prompt
-        width, inputs, outputs = config.width, config.prompt.inputs, config.prompt.outputs
-        biases = outputs if config.head_bias else 0
-        head = PartCost(width * outputs + biases, width * outputs, outputs)
-        return PartCost((inputs + 1) * width, inputs * width, 0), head
-
-
 def tuned_learner(
     prompt: Prompt, layout: str, width: int | None = None, heads: int | None = None
 ) -> ModelConfig:
@@ -77,14 +56,9 @@ def tuned_learner(
     return learner_config(prompt, layout, width, attention, feed_forward, loop)
 
 
-def tuned_recipe(prompt: Prompt, symmetric: bool, stored: Mapping[str, Any] = {}) -> Recipe:
-    """Gradients are far noisier on trees, and with free weights, so the rate is lower there.
-
-    `stored` is the recipe of the run that is to resume, if there is one.
-    """
-    rate, rows = 0.02 if symmetric else 0.004, min(64, max(16, 704 // prompt.context // 8 * 8))
+def tuned_recipe(prompt: Prompt, symmetric: bool) -> Recipe:
+    """Returns the default recipe. Gradients are far noisier on trees, and with free weights."""
+    rows = min(64, max(16, 704 // prompt.context // 8 * 8))
     if prompt.task == TREES:
-        # Release 1's rate and batch keep a long run on a plateau, but its runs resume with them.
-        rate = 0.01 if symmetric and stored.get("learning_rate") == 0.01 else 0.004
-        rows = rows if stored.get("batch_size") == rows else max(32, rows)
-    return replace(RECIPE, learning_rate=rate, batch_size=rows)
+        return replace(RECIPE, learning_rate=0.004, batch_size=max(32, rows))
+    return replace(RECIPE, learning_rate=0.02 if symmetric else 0.004, batch_size=rows)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from loopfold.config.options import FileOptions, Plots, Scoring, TaskName, option
+from loopfold.config.options import FileOptions, Options, Plots, Scoring, TaskName, option
 from loopfold.config.overrides import SetOptions
 from loopfold.config.presets import PAPER_DIMS
 from loopfold.config.records import Between, Count
@@ -16,31 +16,15 @@ PROMPTS = 1280
 _USUAL = CurriculumConfig()
 
 
-class TrainICL(SetOptions, NewRunOptions, FileOptions):
-    """Train a model to learn functions from examples."""
+class LearnerOptions(Options):
+    """`train icl` takes these, and so does `compare`."""
 
-    defaults = vars(RECIPE) | {
-        "layout": "one looped block",
-        "learning_rate": "0.02; 0.004 for trees, or if not symmetric",
-        "batch_size": "16 to 64, by the prompts' length; 32 or more for trees",
-    }
+    group = "learner"
 
-    task: TaskName | None = option(
-        "linear, noisy-linear, sparse-linear, decision-tree, relu-network, or FILE.py:FUNCTION.",
-        unset="linear",
-    )
     dims: int | None = option("Dimensions of x.", unset=PAPER_DIMS)
-    examples: int | None = option(
-        "The most in a prompt.", unset="2 × dims; 5 × for trees and networks"
-    )
-    data: tuple[Path, ...] = option("Tables with two classes, in place of a task.", ())
-    hold_out: str | None = option("The one of those tables to leave for eval.")
+    hold_out: str | None = option("The table in --data to leave for eval.")
     blocks: Count | None = option("In each pass.", unset=1)
     loops: Count | None = option("The paper's b.", unset="chosen in training")
-    window: int | None = option("The paper's T: passes with gradients.", unset="chosen in training")
-    width: Count | None = option("", unset="6 × dims + 8, and at least 64")
-    heads: Count | None = option("", unset=HEADS)
-    inject: Injection | None = option("How the prompt enters each pass.", unset="add")
     damping: float | None = option("The share of the old state that a pass keeps.", unset=DAMPING)
     curriculum: Pacing | None = option("What raises the difficulty.", unset=_USUAL.curriculum)
     curriculum_steps: int | None = option(
@@ -53,6 +37,30 @@ class TrainICL(SetOptions, NewRunOptions, FileOptions):
         "Weighs a penalty on the last pass's change.", unset=_USUAL.settle
     )
     symmetric: bool | None = option("Tie weights across coordinates.", unset="for built-in tasks")
+
+
+class TrainICL(LearnerOptions, SetOptions, NewRunOptions, FileOptions):
+    """Train a model to learn functions from examples."""
+
+    usual_precision = "float32"
+    defaults = vars(RECIPE) | {
+        "layout": "one looped block",
+        "learning_rate": "0.02; 0.004 for trees, or if not symmetric",
+        "batch_size": "16 to 64, by the prompts' length; 32 or more for trees",
+    }
+
+    task: TaskName | None = option(
+        "linear, noisy-linear, sparse-linear, decision-tree, relu-network, or FILE.py:FUNCTION.",
+        unset="linear",
+    )
+    examples: int | None = option(
+        "The most in a prompt.", unset="2 × dims; 5 × for trees and networks"
+    )
+    data: tuple[Path, ...] = option("Tables with two classes, in place of a task.", ())
+    window: int | None = option("The paper's T: passes with gradients.", unset="chosen in training")
+    width: Count | None = option("", unset="6 × dims + 8, and at least 64")
+    heads: Count | None = option("", unset=HEADS)
+    inject: Injection | None = option("How the prompt enters each pass.", unset="add")
 
     def check(self) -> None:
         super().check()

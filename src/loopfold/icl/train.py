@@ -1,12 +1,10 @@
-"""`loopfold train icl`
-
-From the options of `train icl` to a learner's config and its curriculum.
-"""
+"""`loopfold train icl`"""
 
 import logging
 from dataclasses import fields, replace
-from functools import cached_property
 from pathlib import Path
+
+import torch
 
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig, Prompt
@@ -22,7 +20,8 @@ from loopfold.config.presets import (
     preset_training,
     with_last_loop,
 )
-from loopfold.config.records import override, to_plain
+from loopfold.config.recipe import Recipe
+from loopfold.config.records import convert, override, to_plain
 from loopfold.config.stage import parse_layout
 from loopfold.data.sources import fingerprint
 from loopfold.errors import LoopfoldError, flag, require, require_range, suggest
@@ -38,10 +37,14 @@ from loopfold.icl.learner import Learner
 from loopfold.icl.objective import Curriculum, InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
-from loopfold.training.fit import fit_job
-from loopfold.training.job import Job
-from loopfold.training.loop import Position
-from loopfold.training.run_folder import RunFolder
+from loopfold.training.fit import open_run, outcome
+from loopfold.training.run_folder import RECORD, Identity, RunFolder
+from loopfold.training.setup import (
+    Setup,
+    identity_of,
+    recipe_for,
+    reject_pass_loss,
+)
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +52,77 @@ log = logging.getLogger(__name__)
 MIN_COPIES = 3  # of x in the stream, for tied weights: as many as a packed token has
 
 
-def task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
-    """There is no task where the prompts come from tables."""
+@takes(TrainICL)
+def train_icl(options: TrainICL) -> Result:
+    """Trains an in-context learner in the folder `out`, or resumes the run that is there.
+
+    The result has the run's sizes, and the best model's held-out `error`.
+    """
+    setup, task, curriculum = icl_setup(options, RunFolder(options.out).identity)
+    prompt, (files, held_out) = setup.config.prompt, _tables(options)
+    assert prompt
+    with open_run(setup, options.budget()) as run:
+        if run.result:
+            return run.result
+        splits = [  # the held-out table is read too, so that a bad one is refused now
+            read_split(path, prompt.dims, prompt.examples, options.encoding)
+            for path in files + held_out
+        ]
+        micro_batch = setup.micro_batch()
+
+        torch.manual_seed(options.seed)
+        model, source = Learner(setup.config), task or Tables(splits[: len(files)])
+        objective = InContext(model, source, curriculum, setup.recipe.batch_size, options.seed)
+        title = _title(setup.config, curriculum, task.name if task else f"{len(files)} tables")
+        paths = [str(path.resolve()) for path in held_out]
+        at = run.fit(objective, setup, options.budget(), micro_batch, title, held_out=paths)
+
+        if short := objective.curriculum.shortfall():
+            log.warning(
+                "The budget ended the curriculum at %s. Train for longer, or with another "
+                "--curriculum or fewer --curriculum-steps.",
+                ", ".join(short),
+            )
+        return run.finish(outcome(objective, at, ["error"]))
+
+
+def icl_setup(
+    options: TrainICL, stored: Identity
+) -> tuple[Setup, FunctionTask | None, CurriculumConfig]:
+    """Returns a run's model and recipe, its function class, and its curriculum.
+
+    A run that resumes keeps its `stored` recipe, as far as no flag overrides it.
+    """
+    task, prompt = _task_and_prompt(options)
+    config, curriculum = _model_and_curriculum(options, prompt)
+    reject_pass_loss(config)
+    if "recipe" in stored:
+        default = convert(Recipe, stored["recipe"], f"{options.out / RECORD}: recipe")
+    elif options.preset:
+        default = preset_training(options.preset)[0]
+    else:
+        default = tuned_recipe(prompt, curriculum.symmetric)
+    recipe = recipe_for(options, default)
+    identity = {
+        "task": task.identity() if task else prompt.task,
+        "data": fingerprint(_tables(options)[0]),
+        "encoding": options.encoding,
+        **identity_of(options, config, recipe),
+        "syllabus": to_plain(curriculum),
+    }
+    choices = {"symmetric": curriculum.symmetric, "curriculum": curriculum.curriculum}
+    deepest = with_last_loop(config, *Curriculum(curriculum, prompt).deepest())
+    return Setup(options, config, recipe, identity, choices, deepest=deepest), task, curriculum
+
+
+def _title(config: ModelConfig, curriculum: CurriculumConfig, data: str) -> str:
+    assert config.prompt
+    size = f"{cost(config).parameters:,} parameters{', symmetric' if curriculum.symmetric else ''}"
+    return f"Training at width {config.width} ({size}) on {data} in {config.prompt.dims} dimensions"
+
+
+def _task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
+    """Returns the function class, which is None for tables, and the form of the prompts."""
     given = _preset(options)
     named = given.prompt.task if given and given.prompt else None
     wanted = options.task or named or (TABLES if options.data else "linear")
@@ -72,7 +144,9 @@ def task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
     return task, replace(prompt, scale=task.variance() ** 0.5) if task else prompt
 
 
-def model_and_curriculum(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig, CurriculumConfig]:
+def _model_and_curriculum(
+    options: TrainICL, prompt: Prompt
+) -> tuple[ModelConfig, CurriculumConfig]:
     given = _preset(options)
     build = paper_learner if given else tuned_learner
     config = build(prompt, _layout(options, given), options.width, options.heads)
@@ -100,11 +174,11 @@ def model_and_curriculum(options: TrainICL, prompt: Prompt) -> tuple[ModelConfig
         field.name for field in fields(options)
     }
     curriculum = override(curriculum, **{name: getattr(options, name) for name in names})
-    _refuse_idle_options(options, config, curriculum)
+    _reject_unused_options(options, config, curriculum)
     return config, curriculum
 
 
-def _refuse_idle_options(
+def _reject_unused_options(
     options: TrainICL, config: ModelConfig, curriculum: CurriculumConfig
 ) -> None:
     def refuse(names: str, unless: bool, needs: str) -> None:
@@ -132,7 +206,7 @@ def _preset(options: TrainICL) -> ModelConfig | None:
 
 
 def _layout(options: TrainICL, given: ModelConfig | None) -> str:
-    """If the curriculum chooses the loop count, the count written here is a placeholder."""
+    """Returns the layout, whose loop count is a placeholder if the curriculum chooses it."""
     if options.layout is not None:
         return options.layout
     shape = given.shapes[0] if given else parse_layout("1x1")[0]
@@ -170,78 +244,8 @@ def _obstacle_to_symmetry(config: ModelConfig) -> str | None:
     return f"a --width of at least {least}" if config.width < least else None
 
 
-@takes(TrainICL)
-def train_icl(options: TrainICL) -> Result:
-    """Trains an in-context learner in the folder `out`, or resumes the run that is there."""
-    return fit_job(InContextJob(options))
-
-
-class InContextJob(Job):
-    options: TrainICL
-    metrics = ("error",)
-    prefers_float32 = True
-
-    def __init__(self, options: TrainICL) -> None:
-        super().__init__(options)
-        self.task, self.prompt = task_and_prompt(options)
-        self.config, self.curriculum = model_and_curriculum(options, self.prompt)
-        symmetric, name = self.curriculum.symmetric, options.preset
-        stored = RunFolder(options.out).record.get("settings", {}).get("recipe", {})
-        default = preset_training(name)[0] if name else tuned_recipe(self.prompt, symmetric, stored)
-        self.recipe = self.with_flags(default)
-        self.choices = {"symmetric": symmetric, "curriculum": self.curriculum.curriculum}
-        self.files, self.held_out = _tables(options)
-
-    @cached_property
-    def identity(self) -> str | None:
-        return self.task.identity() if self.task else self.prompt.task
-
-    def settings(self) -> Result:
-        data = {
-            "task": self.identity,
-            "data": fingerprint(self.files),
-            "encoding": self.options.encoding,
-        }
-        # The choices are stored as part of the syllabus.
-        common = {name: one for name, one in super().settings().items() if name not in self.choices}
-        return data | common | {"syllabus": to_plain(self.curriculum)}
-
-    def largest(self) -> tuple[ModelConfig, int]:
-        loops, window = Curriculum(self.curriculum, self.prompt).deepest()
-        return with_last_loop(self.config, loops, window), self.config.context
-
-    def check(self) -> None:
-        dims, examples, encoding = self.prompt.dims, self.prompt.examples, self.options.encoding
-        self.splits = [
-            read_split(path, dims, examples, encoding) for path in self.files + self.held_out
-        ]
-
-    def prepare(self, run: RunFolder) -> Result:
-        return {"held_out": [str(path.resolve()) for path in self.held_out]}
-
-    def objective(self) -> InContext:
-        model, source = Learner(self.config), self.task or Tables(self.splits[: len(self.files)])
-        return InContext(model, source, self.curriculum, self.recipe.batch_size, self.options.seed)
-
-    def describe(self) -> str:
-        size = f"{cost(self.config).parameters:,} parameters"
-        size += ", symmetric" if self.curriculum.symmetric else ""
-        data = self.task.name if self.task else f"{len(self.files)} tables"
-        width, dims = self.config.width, self.prompt.dims
-        return f"Training at width {width} ({size}) on {data} in {dims} dimensions"
-
-    def result(self, run: RunFolder, objective: InContext, at: Position) -> Result:
-        if short := objective.curriculum.shortfall():
-            log.warning(
-                "The budget ended the curriculum at %s. Train for longer, or with another "
-                "--curriculum or fewer --curriculum-steps.",
-                ", ".join(short),
-            )
-        return super().result(run, objective, at)
-
-
 def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:
-    """Those to train on, and the one held out, if any."""
+    """Returns the tables to train on, and the one that is held out, if any."""
     files = find_tables(options.data)
     if options.hold_out is None:
         return files, []

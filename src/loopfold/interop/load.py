@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from loopfold.config.cost import FLOAT_BYTES, cost
-from loopfold.config.kind import kind_named
+from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
@@ -48,7 +48,7 @@ def load(folder: str | os.PathLike[str], int8: bool = False) -> Model:
     model = open_model(folder, Model, int8=int8)
     require(
         model.kind == "language" or not int8,
-        f"{folder} is {kind_named(model.kind).noun}, and only a language model loads in int8; "
+        f"{folder} is {KINDS[model.kind].noun}, and only a language model loads in int8; "
         "for an encoder, use loopfold shrink --int8",
     )
     return model
@@ -78,7 +78,7 @@ def open_model(
         model = _read(source, "int8" if int8 else "stored experts" if is_native else "float32")
         model.loaded_from = source
     if not isinstance(model, kind):
-        found, wanted = kind_named(model.kind), kind_named(kind.kind)
+        found, wanted = KINDS[model.kind], KINDS[kind.kind]
         name = model.loaded_from or "the model"
         raise LoopfoldError(f"{name} is {found.noun}; give {wanted.noun}{wanted.source}")
     require(

@@ -9,6 +9,7 @@ from loopfold.config.options import (
     LOOPS,
     MODEL,
     LoopCounts,
+    Options,
     Plots,
     PluginOptions,
     Scoring,
@@ -26,16 +27,12 @@ THRESHOLD = "With --loops auto, a higher one leaves a language model's loop soon
 THRESHOLDS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.65, 0.8)
 
 
-class TrainLM(TextRunOptions):
-    """Train a language model."""
+class LanguageOptions(Options):
+    """`train lm` takes these, and so does `compare`."""
 
-    defaults = RECIPE_DEFAULTS | {
-        "layout": "1e-2e with --outer convolution, few experts and, in a long run, bigrams",
-        "batch_size": "8; more on a GPU, and in a long run without --layout",
-    }
+    group = "language model"
 
     init: Path | None = option("A model to go on from, as a folder or a hub name.")
-    data: tuple[Path, ...] = option("Text, chats or token files, or folders of them.", ())
     separate_documents: bool | None = option("Let no token read an earlier document of its row.")
     tie: Tying | None = option(
         "How --layout makes one block of several: their mean, or evenly spaced ones.", unset="mean"
@@ -43,6 +40,17 @@ class TrainLM(TextRunOptions):
     distill: bool | None = option(
         "Learn from the --init model's predictions.", unset="if --layout ties, drops or folds"
     )
+
+
+class TrainLM(LanguageOptions, TextRunOptions):
+    """Train a language model."""
+
+    defaults = RECIPE_DEFAULTS | {
+        "layout": "1e-2e with --outer convolution, few experts and, in a long run, bigrams",
+        "batch_size": "8; more on a GPU, and in a long run without --layout",
+    }
+
+    data: tuple[Path, ...] = option("Text, chats or token files, or folders of them.", ())
 
     @property
     def only_converts(self) -> bool:

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from loopfold.chat_template import read_template, write_template
-from loopfold.config.kind import kind_named
+from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import convert, to_plain
 from loopfold.errors import LoopfoldError, first_line, require
@@ -44,7 +44,6 @@ from loopfold.models.stored import (
 )
 from loopfold.nn.module_tools import first_change, outline, skeleton
 from loopfold.nn.trunk import trunk_of
-from loopfold.registry import find
 
 M = TypeVar("M", bound=Model)
 # How a language model's weights are held in memory. "stored experts" is float32, except that
@@ -96,7 +95,7 @@ def _unwrapped(model: nn.Module) -> Model:
 
 def _require_as_configured(model: Model) -> None:
     """Refuses a model with a change that would be lost, as only config and weights are stored."""
-    cls = find(kind_named(model.kind).model)
+    cls = KINDS[model.kind].model_class()
     with skeleton():
         built = cls(model.config)
     methods = (name for name in dir(cls) if name[:2] != "__" and callable(getattr(cls, name)))
@@ -153,7 +152,7 @@ def read_model(folder: Path, form: Form = "float32") -> Model:
     require_files(folder, CONFIG, WEIGHTS)
     kind, config = stored_config(folder)
     weights = read_safetensors(folder / WEIGHTS)
-    model = with_weights(find(kind_named(kind).model), config, weights, folder / WEIGHTS, form)
+    model = with_weights(KINDS[kind].model_class(), config, weights, folder / WEIGHTS, form)
     if config.vocab_size:
         attach_tokenizer(model, stored_tokenizer(folder), folder)
     return model

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from loopfold import chat_template
-from loopfold.config.kind import kind_named
+from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import from_plain
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import read_record
-from loopfold.registry import MODELS
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 TOKENIZER, SENTENCEPIECE = "tokenizer.json", "tokenizer.model"
@@ -54,9 +53,9 @@ def stored_config(folder: Path) -> tuple[str, ModelConfig]:
     """Returns the kind and the config of the model that `save` wrote to a folder."""
     record = read_record(folder / CONFIG)
     kind = record.pop("model", None)
-    require(str(kind) in MODELS, f"{folder} holds a model of the unknown kind {kind!r}")
+    require(str(kind) in KINDS, f"{folder} holds a model of the unknown kind {kind!r}")
     require(
-        kind_named(kind).model,
+        kind != "trunk",
         f"{folder} holds a module of your own, and no code for it; build the module, and give its "
         f"load_state_dict what safetensors.torch.load_file reads from {WEIGHTS}",
     )

@@ -4,20 +4,35 @@ from pathlib import Path
 from typing import Annotated
 
 from loopfold.config.model import Unit
-from loopfold.config.options import FileOptions, Scoring, TaskName, option
+from loopfold.config.options import FileOptions, Options, Scoring, TaskName, option
 from loopfold.config.overrides import ModelOptions
+from loopfold.config.recipe import Recipe
 from loopfold.config.records import Between, Count
 from loopfold.errors import flag, require
-from loopfold.reasoning.config import HEADS, RECIPE, WIDTH
 from loopfold.reasoning.tasks import TASKS
 from loopfold.training.options import RunOptions
 
+WIDTH, HEADS = 64, 4
+RECIPE = Recipe(learning_rate=0.005, batch_size=48, weight_decay=0.05, warmup_steps=30)
 PROBLEMS = 1000
 
 
-class TrainReasoning(ModelOptions, RunOptions, FileOptions):
+class ReasonerOptions(Options):
+    """`train reasoning` takes these, and so does `compare`."""
+
+    group = "reasoner"
+
+    max_length: Count | None = option("Of a task's training problems.", unset="by the task")
+    symbols: Unit | None = option("What a prompt is split into.", unset="inferred")
+    two_sided: bool | None = option("Let tokens see later ones.", unset="by the task")
+    digit_positions: bool | None = option("Mark each digit's place.", unset="by the task")
+    nested: bool | None = option("Suit the model to expressions in brackets.", unset="by the task")
+
+
+class TrainReasoning(ReasonerOptions, ModelOptions, RunOptions, FileOptions):
     """Train a model on short problems, to solve long ones."""
 
+    usual_precision = "float32"
     defaults = vars(RECIPE) | {
         "width": WIDTH,
         "heads": HEADS,
@@ -28,14 +43,9 @@ class TrainReasoning(ModelOptions, RunOptions, FileOptions):
     task: TaskName | None = option(f"{', '.join(TASKS)}, or FILE.py:FUNCTION.")
     data: tuple[Path, ...] = option("Files of prompts and completions, in place of a task.", ())
     valid: tuple[Path, ...] = option("Files to validate on.", (), unset="held out from the data")
-    max_length: Count | None = option("Of a task's training problems.", unset="by the task")
-    symbols: Unit | None = option("What a prompt is split into.", unset="inferred")
     layout: str | None = option(
         "Its loop count is that of the longest training problem.", unset="one looped block"
     )
-    two_sided: bool | None = option("Let tokens see later ones.", unset="by the task")
-    digit_positions: bool | None = option("Mark each digit's place.", unset="by the task")
-    nested: bool | None = option("Suit the model to expressions in brackets.", unset="by the task")
 
     def check(self) -> None:
         super().check()

@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from loopfold.config.attention import Heads
 from loopfold.config.feed_forward import MLP
-from loopfold.config.kind import ModelKind
+from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
 from loopfold.config.parts import PartCost
 from loopfold.config.recipe import Recipe
@@ -44,7 +44,7 @@ class Neighbours(Heads):
         )
 
     def check_model(self, model: ModelConfig) -> None:
-        TableKind().check(model)
+        KINDS["table"].check(model)
 
     def cost(self, width: int) -> PartCost:
         heads, size = self.shape
@@ -53,33 +53,14 @@ class Neighbours(Heads):
         return PartCost(weights, weights, 8 * values)
 
 
-class TableKind(ModelKind):
-    noun = "a table learner"
-    model = "tabular.learner:TableLearner"
-    source = ", which is a folder from train table"
-    advice = "score it with table --model"
-
-    def check(self, config: ModelConfig) -> None:
-        attention, *others = {stage.parts[0] for stage in config.stages}
-        is_flat = all(shape.stride == 1 for shape in config.shapes)
-        require(
-            config.column_width and is_flat and attention.kind == "neighbours" and not others,
-            "a table learner has a column_width, no folds, and the same neighbours attention in "
-            "every stage",
-        )
-        require(
-            not (config.vocab_size or config.encoder or config.prompt),
-            "a table learner takes no vocab_size, encoder or prompt",
-        )
-
-    def embedding_and_head_cost(self, config: ModelConfig) -> tuple[PartCost, PartCost]:
-        """The arithmetic that grows with the number of columns is not counted."""
-        width, inner = config.width, config.column_width
-        attention = cast(Neighbours, config.stages[0].attention)
-        gates = (attention.shape[0] + attention.linear_heads) * (2 * BASES + 1)
-        columns = (DESCRIPTORS + FACTS + 3 * inner + 2 + width) * inner + (inner + 1) * gates
-        rows, head = (ROW_INPUTS + FACTS) * width, OUTPUTS * width
-        return PartCost(columns + rows + width, rows, 0), PartCost(head, head, 3 * OUTPUTS)
+def input_and_head_cost(config: ModelConfig) -> tuple[PartCost, PartCost]:
+    """Returns the costs outside the trunk, less the arithmetic that grows with the columns."""
+    width, inner = config.width, config.column_width
+    attention = cast(Neighbours, config.stages[0].attention)
+    gates = (attention.shape[0] + attention.linear_heads) * (2 * BASES + 1)
+    columns = (DESCRIPTORS + FACTS + 3 * inner + 2 + width) * inner + (inner + 1) * gates
+    rows, head = (ROW_INPUTS + FACTS) * width, OUTPUTS * width
+    return PartCost(columns + rows + width, rows, 0), PartCost(head, head, 3 * OUTPUTS)
 
 
 def table_config(layout: str = LAYOUT, width: int = WIDTH, examples: int = EXAMPLES) -> ModelConfig:

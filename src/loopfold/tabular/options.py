@@ -18,6 +18,7 @@ PERMUTATIONS, MAX_PERMUTATIONS = 4, 1024
 class TrainTable(SetOptions, RunOptions):
     """Pretrain a table learner on synthetic tables."""
 
+    usual_precision = "float32"
     defaults = vars(RECIPE) | {"batch_size": f"{RECIPE.batch_size} bundles of tables"}
 
     layout: str = option("Without experts or folds.", LAYOUT)

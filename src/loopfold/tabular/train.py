@@ -1,36 +1,39 @@
 """`loopfold train table`"""
 
-from loopfold.config.model import ModelConfig
+import torch
+
 from loopfold.config.options import Result, takes
 from loopfold.config.overrides import set_in_model
 from loopfold.tabular.config import RECIPE, table_config
 from loopfold.tabular.learner import TableLearner
 from loopfold.tabular.objective import TablePrior
 from loopfold.tabular.options import TrainTable
-from loopfold.training.fit import fit_job
-from loopfold.training.job import Job
+from loopfold.training.fit import open_run, outcome
+from loopfold.training.setup import Setup, identity_of, recipe_for, reject_pass_loss
 
 
 @takes(TrainTable)
 def train_table(options: TrainTable) -> Result:
-    """Pretrains a table learner in the folder `out`, or resumes the run that is there."""
-    return fit_job(TableJob(options))
+    """Pretrains a table learner in the folder `out`, or resumes the run that is there.
+
+    The result has the run's sizes, and the best model's `loss` on held-out synthetic tables.
+    """
+    setup = table_setup(options)
+    with open_run(setup, options.budget()) as run:
+        if run.result:
+            return run.result
+        micro_batch = setup.micro_batch()
+        torch.manual_seed(options.seed)
+        objective = TablePrior(TableLearner(setup.config), setup.recipe.batch_size, options.seed)
+        title = f"Training {setup.model_name} on synthetic tables"
+        at = run.fit(objective, setup, options.budget(), micro_batch, title)
+        return run.finish(outcome(objective, at, ["loss"]))
 
 
-class TableJob(Job):
-    prefers_float32 = True
-
-    def __init__(self, options: TrainTable) -> None:
-        super().__init__(options)
-        config = table_config(options.layout, options.width, options.examples)
-        self.config = set_in_model(config, options.settings)
-        self.recipe = self.with_flags(RECIPE)
-
-    def largest(self) -> tuple[ModelConfig, int]:
-        return self.config, 2 * self.config.context  # the examples, and the rows to predict
-
-    def objective(self) -> TablePrior:
-        return TablePrior(TableLearner(self.config), self.recipe.batch_size, self.options.seed)
-
-    def describe(self) -> str:
-        return f"Training {self.model_name} on synthetic tables"
+def table_setup(options: TrainTable) -> Setup:
+    """Returns the model and the recipe of a run."""
+    config = table_config(options.layout, options.width, options.examples)
+    config, recipe = set_in_model(config, options.settings), recipe_for(options, RECIPE)
+    reject_pass_loss(config)
+    length = 2 * config.context  # the examples, and the rows to predict
+    return Setup(options, config, recipe, identity_of(options, config, recipe), length=length)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from loopfold.config.overrides import DEFAULT_VOCABULARY
+from loopfold.config.presets import preset
 from loopfold.config.records import differences, field_types
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.data.text.chats import start_before_samples
@@ -27,7 +28,8 @@ from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
-from loopfold.training.options import CorpusOptions, TextOptions
+from loopfold.training.options import CorpusOptions, TextOptions, TextRunOptions
+from loopfold.training.run_folder import Identity
 
 log = logging.getLogger(__name__)
 
@@ -152,11 +154,12 @@ class Sources:
 
     def __init__(
         self,
-        options: Any,
-        default_vocabulary: int = DEFAULT_VOCABULARY,
+        options: TextRunOptions,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`options` has the fields of `CorpusOptions`, and `weights`."""
+        """`tokenizer` is a model's, which leaves no choice."""
+        model = preset(options.preset) if options.preset else options.config
+        default_vocabulary = (model and model.vocab_size) or DEFAULT_VOCABULARY
         given = CorpusOptions(**{n: getattr(options, n) for n in field_types(CorpusOptions)})
         paths, ready = given.data, list(filter(is_store, given.data))
         self.weights, self.names = options.weights, list(map(str, paths))
@@ -191,7 +194,7 @@ class Sources:
             self.corpora[0].bpe_files = [path for one in self.corpora for path in one.train]
 
     @property
-    def source(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         """What must be the same for a run to resume."""
         if len(self.corpora) == 1:
             return self.corpora[0].source
@@ -219,6 +222,16 @@ class Sources:
         names = [store.name for store in stores]  # a study gives its runs the stores, not the paths
         are_named = all(names) and len(set(names)) == len(names)
         return Mixture(stores, names if are_named else self.names, self.weights)
+
+    def entries(self, home: Path, mixture: Mixture) -> dict[str, Any]:
+        """Returns the entries of run.json by which `eval` finds the held-out text."""
+        stores = [
+            str(folder.resolve() if corpus.ready else folder.relative_to(home.parent))
+            for corpus, folder in zip(self.corpora, self.folders(home), strict=True)
+        ]
+        if len(stores) == 1:
+            return {"store": stores[0]}
+        return {"stores": stores, "sources": list(mixture.names)}
 
     def as_prepared(self, home: Path) -> dict[str, Any]:
         """The keywords that name the same text, once `mixture` has tokenised it."""

@@ -1,96 +1,185 @@
-"""`fit`: the one way to train."""
+"""`fit`: the one way to train. Every command that trains opens a run, and calls its `fit`."""
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from loopfold.config.options import Result, takes
+from loopfold.config.cost import cost
+from loopfold.config.options import Result, argument, keyword, takes
+from loopfold.config.recipe import Budget, Recipe
+from loopfold.config.records import Seed
+from loopfold.errors import require
 from loopfold.files import write_record
 from loopfold.hardware import Hardware, has_bfloat16, out_of_memory
 from loopfold.kernels.experts import path_name
+from loopfold.models.folder import WEIGHTS, read_safetensors
+from loopfold.models.int8 import require_floats
 from loopfold.nn.trunk import Trunk
 from loopfold.progress import progress
+from loopfold.training.best import BestModel
 from loopfold.training.distributed.group import lost_ranks, world
-from loopfold.training.job import Job
 from loopfold.training.loop import Position, TrainingLoop
 from loopfold.training.objective import Objective
-from loopfold.training.own_job import Fit, OwnJob
+from loopfold.training.options import RunOptions
 from loopfold.training.reporting import probe, write_run_report
 from loopfold.training.run_folder import PROBE, REPORT, RunFolder, locked
+from loopfold.training.setup import Setup, command_line, hardware_for, identity_of, recipe_for
 from loopfold.training.step import Updater
 
 log = logging.getLogger(__name__)
 
-
 PROBE_SECONDS, PROBE_SHARE = 10, 0.05  # other loop counts are scored for the longer of these
+
+
+class Fit(RunOptions):
+    """Train an objective of your own."""
+
+    objective: Objective = argument("What to train.", kw_only=False)
+    recipe: Recipe | None = keyword("The whole recipe. Keywords such as learning_rate override it.")
+    seed: Seed | None = keyword("Of all that is drawn in training.")  # type: ignore[assignment]
+
+    @property
+    def has_command_line(self) -> bool:
+        return False
 
 
 @takes(Fit)
 def fit(options: Fit) -> Result:
-    """Trains an objective of your own in the folder `out`, or resumes the run that is there."""
-    job = OwnJob(options)
-    result = fit_job(job)
-    job.restore()
-    return result
+    """Trains an objective of your own in the folder `out`, or resumes the run that is there.
+
+    Afterwards the objective is in eval mode, and has the weights that validated best. The result
+    has the run's sizes, `steps` and `seconds`, and all that `validate` gave for those weights.
+    """
+    objective = options.objective
+    require_floats(objective.model, "train")
+    seed = objective.seed if options.seed is None else options.seed
+    options = replace(options, seed=seed)
+    config = objective.trunk.config
+    recipe = recipe_for(options, options.recipe or Recipe(batch_size=objective.batch_size))
+    identity = {"objective": type(objective).__qualname__} | identity_of(options, config, recipe)
+    setup = Setup(options, config, recipe, identity)
+
+    with open_run(setup, options.budget()) as run:
+        if run.result:
+            _load_trained(objective.to(hardware_for(options).device).eval(), run)
+            return run.result
+        objective.batch_size, objective.seed = recipe.batch_size, seed
+        parameters = sum(weight.numel() for weight in objective.model.parameters())
+        name = f"{config.layout} at width {config.width} ({parameters:,} parameters)"
+        # The sequences' length is unknown, and the loss may compare the examples of a batch.
+        micro_batch = options.micro_batch or recipe.batch_size
+        torch.manual_seed(seed)
+        title = f"Training {name} on {type(objective).__name__}"
+        at = run.fit(objective, setup, options.budget(), micro_batch, title)
+        objective.eval()
+        return run.finish(outcome(objective, at) | {"parameters": parameters})
 
 
-def fit_job(job: Job) -> Result:
-    """What `fit` and every command that trains have in common."""
-    out = job.options.out
-    paths = {"out": str(out), "report": str(out / REPORT)}
-    job.refuse_idle_settings()
-    run = RunFolder.open(out, job.settings())
-    if result := run.finished(job.budget, job.saves_tokenizer):
-        log.info("%s has finished already. A longer budget would continue it.", out)
-        return paths | result
-    job.check()
-    job.micro_batch()
-    with locked(out):
-        run = RunFolder.open(out, job.settings())  # again, now that no one else can change it
-        entries = job.prepare(run)
-        entries |= {"settings": job.settings(), "command": job.command()}
-        torch.manual_seed(job.options.seed)
-        objective = job.objective()
-        at = Position() if objective is None else _train(job, objective, run, entries)
-        result = job.result(run, objective, at)
+class OpenRun(RunFolder):
+    """A run folder that `open_run` has opened. If it has a `result`, the run has finished."""
+
+    result: Result | None = None
+
+    def fit(
+        self,
+        objective: Objective,
+        setup: Setup,
+        budget: Budget,
+        micro_batch: int,
+        title: str,
+        **entries: object,
+    ) -> Position:
+        """Trains from the newest checkpoint until the budget is spent, and returns the position.
+
+        The objective and the folder then hold the best model, whose scores are the position's
+        `best`. `title` opens the progress, and any `entries` are added to run.json.
+        """
+        options, hardware = setup.options, hardware_for(setup.options)
+        for module in objective.modules():
+            if isinstance(module, Trunk):
+                module.recompute = options.recompute
+        log.info("%s: %s.", title, _describe(hardware))
+        updater = Updater(objective, setup.recipe, hardware, micro_batch, budget)
+        on_full_memory = out_of_memory(hardware.device, lambda: updater.micro_batch_size)
+        with lost_ranks(), on_full_memory, updater.meter.hook:
+            loop = TrainingLoop(updater, self, budget, options)
+            command = command_line(options)
+            self.update(**entries, settings=setup.identity, command=command, result=None)
+            self.forget_probe()
+            with progress("training", options.quiet) as report:
+                at = loop.train(report)
+            if not hardware.shard:  # rank 0 alone could not run a sharded model
+                world().on_rank_zero(lambda: self._probe(updater, at))
+        return at
+
+    def finish(self, result: Result) -> Result:
+        """Writes the report and records the result, which it returns with the run's paths."""
         # The report goes first, since a run with a result is not touched again.
-        entries["result"] = result
-        world().on_rank_zero(lambda: _report(run, entries))
-        run.update(**entries)
-        job.tidy(run)
-    return paths | result
+        world().on_rank_zero(lambda: self._write_report(result))
+        self.update(result=result)
+        return self.with_paths(result)
+
+    def with_paths(self, result: Result) -> Result:
+        return {"out": str(self.path), "report": str(self.path / REPORT)} | result
+
+    def _write_report(self, result: Result) -> None:
+        write_run_report(self.path, self.record | {"result": result})
+
+    def _probe(self, updater: Updater, at: Position) -> None:
+        """Measures what the report shows of the model, such as its score at other loop counts."""
+        objective, seconds = updater.objective, max(PROBE_SECONDS, PROBE_SHARE * at.seconds)
+        with updater.hardware.autocast():
+            found = probe(objective, updater.micro_batch, at.best[objective.metric], seconds)
+        write_record(self.path / PROBE, found)
 
 
-def _train(job: Job, objective: Objective, run: RunFolder, entries: Result) -> Position:
-    options, hardware = job.options, job.hardware
-    for module in objective.modules():
-        if isinstance(module, Trunk):
-            module.recompute = options.recompute
-    log.info("%s: %s.", job.describe(), _describe(hardware))
-    updater = Updater(objective, job.recipe, hardware, job.micro_batch(), job.budget)
-    on_full_memory = out_of_memory(hardware.device, lambda: updater.micro_batch_size)
-    with lost_ranks(), on_full_memory, updater.meter.hook:
-        loop = TrainingLoop(updater, run, job.budget, options)
-        run.update(**entries, result=None)
-        run.forget_probe()
-        with progress("training", options.quiet) as report:
-            at = loop.train(report)
-        at = replace(at, valid=at.best)  # all that follows describes the model that is kept
-        if not hardware.shard:  # rank 0 alone could not run a sharded model
-            world().on_rank_zero(lambda: _probe(updater, run, at))
-    return at
+@contextmanager
+def open_run(setup: Setup, budget: Budget, has_tokenizer: bool = False) -> Iterator[OpenRun]:
+    """Opens the folder `out`, and refuses it if it holds another run.
+
+    A run that has spent the budget comes with its `result`. Any other is locked within the block.
+    """
+    out = setup.options.out
+    run = OpenRun.open(out, setup.identity)
+    if result := run.finished(budget, has_tokenizer):
+        log.info("%s has finished already. A longer budget would continue it.", out)
+        run.result = run.with_paths(result)
+        yield run
+    else:
+        with locked(out):
+            yield OpenRun.open(out, setup.identity)  # again, now that no one else can change it
 
 
-def _probe(updater: Updater, run: RunFolder, at: Position) -> None:
-    objective, seconds = updater.objective, max(PROBE_SECONDS, PROBE_SHARE * at.seconds)
-    with updater.hardware.autocast():
-        found = probe(objective, updater.micro_batch, at.valid[objective.metric], seconds)
-    write_record(run.path / PROBE, found)
+def outcome(objective: Objective, at: Position, metrics: Sequence[str] | None = None) -> Result:
+    """Returns the result of a training: its sizes, and the best model's `metrics`, or else all."""
+    config = objective.trunk.config
+    return {
+        "layout": config.layout,
+        "width": config.width,
+        "parameters": cost(config).parameters,
+        "steps": at.step,
+        "best_step": at.best["step"],
+        "tokens": at.tokens,
+        "seconds": at.seconds,
+    } | {name: at.best[name] for name in metrics or at.best if name in at.best and name != "step"}
 
 
-def _report(run: RunFolder, entries: Result) -> None:
-    write_run_report(run.path, run.record | entries)
+def _load_trained(objective: Objective, run: RunFolder) -> None:
+    """Gives an objective the weights of a run that had finished before."""
+
+    def require_same_shapes(stored: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+        old, new = ({n: getattr(v, "shape", None) for n, v in one.items()} for one in (stored, own))
+        require(old == new, f"{run.path} holds the weights of another module; use another out")
+
+    require_same_shapes(read_safetensors(run.path / WEIGHTS), objective.model.state_dict())
+    if state := run.checkpoints.load(lambda tensor: tensor):
+        require_same_shapes(state["objective"], objective.state_dict())
+        objective.load_state_dict(state["objective"])
+    BestModel(run, objective).restore()
 
 
 def _describe(hardware: Hardware) -> str:

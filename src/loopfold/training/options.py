@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import (
@@ -44,6 +44,8 @@ class RecipeOptions(Options):
 
 class RunOptions(PluginOptions, RecipeOptions):
     group = "run"
+    # What "auto" means for --precision. bfloat16 has too few digits for errors of a thousandth.
+    usual_precision: ClassVar[Literal["auto", "float32"]] = "auto"
 
     out: Path = required("The folder to write. The same command again resumes the run there.")
     minutes: float | None = option("Wall time, counted across resumes.", unset=DEFAULT_MINUTES)

@@ -4,16 +4,16 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from loopfold.config.model import ModelConfig
-from loopfold.config.recipe import Budget, Recipe
-from loopfold.config.records import convert, differences, to_plain
-from loopfold.errors import LoopfoldError, require
+from loopfold.config.recipe import Budget
+from loopfold.config.records import differences
+from loopfold.errors import require
 from loopfold.files import read_record, remove_partials, write_record, writing
 from loopfold.folders import LOCK, exclusive, settle
+from loopfold.models.migrate import migrate_position, migrate_run
 from loopfold.models.stored import CONFIG, LOADED, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints, LocalCopy
 from loopfold.training.distributed.group import world
@@ -23,7 +23,9 @@ PROBE, REPORT, BOARD, STUDY = "probe.json", "report.html", "tensorboard", "study
 LADDER = "ladder.json"
 SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 
-_RECORDS = {"model": ModelConfig, "recipe": Recipe}
+# What must be the same for a run to resume. run.json holds it as its "settings".
+Identity = dict[str, Any]
+
 _SPENT = {"steps": int, "seconds": int | float}
 _SHAPE = {
     "settings": {"model?": dict, "recipe?": dict},
@@ -71,28 +73,19 @@ def require_no_model(folder: Path) -> None:
         )
 
 
-def require_unchanged(stored: dict[str, Any], settings: dict[str, Any], holder: str) -> None:
-    stored = stored | {
-        name: _with_new_fields(name, stored[name]) for name in _RECORDS if name in stored
-    }
+def require_unchanged(stored: Identity, identity: Identity, holder: str) -> None:
+    """Refuses, by name, whatever differs between a stored identity and the present one."""
     changes = [
         f"{name} (its content differs)"
         if name.rpartition(".")[2] in ("data", "valid", "test", "source") or name == "init"
         else f"{name} ({old!r:.40} then, {new!r:.40} now)"
-        for name, old, new in differences({name: stored.get(name) for name in settings}, settings)
+        for name, old, new in differences({name: stored.get(name) for name in identity}, identity)
     ]
     require(
         not changes,
         f"{holder} with another {', '.join(changes[:3])}; repeat its settings to resume it, or "
         "use another --out",
     )
-
-
-def _with_new_fields(name: str, plain: Any) -> Any:
-    """An earlier release stored fewer fields, and the defaults of the rest mean what it did."""
-    with suppress(LoopfoldError):
-        return to_plain(convert(_RECORDS[name], plain, name))
-    return plain
 
 
 class RunFolder:
@@ -103,14 +96,20 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
         self.best = path / CHECKPOINTS / "best"
         self.tokens = path / "tokens"
-        self.record = read_record(path / RECORD, _SHAPE) if (path / RECORD).exists() else {}
+        is_begun = (path / RECORD).exists()
+        self.record = migrate_run(read_record(path / RECORD, _SHAPE)) if is_begun else {}
+
+    @property
+    def identity(self) -> Identity:
+        """The identity that the run has stored, which is empty for a new run."""
+        return self.record.get("settings", {})
 
     @classmethod
-    def open(cls, path: Path, settings: dict[str, Any]) -> Self:
+    def open(cls, path: Path, identity: Identity) -> Self:
         """Refuses, by name, whatever would make this another run than the one stored."""
         run = cls(path)
         if run.record:
-            require_unchanged(run.record["settings"], settings, f"{path} holds a run")
+            require_unchanged(run.identity, identity, f"{path} holds a run")
         else:
             require_no_model(path)
         return run
@@ -132,7 +131,7 @@ class RunFolder:
         world().on_rank_zero(lambda: (self.path / PROBE).unlink(missing_ok=True))
 
     def remove_checkpoints(self) -> None:
-        """The record's "rest" must hold the position, and the job must restore the weights."""
+        """The record's "rest" must hold the position, and the command must restore the weights."""
         with writing(self.path):
             world().on_rank_zero(lambda: shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True))
 
@@ -143,7 +142,7 @@ class RunFolder:
             state or not (self.path / WEIGHTS).exists(),
             f"{self.path} has a model but no checkpoint to go on from; use another --out",
         )
-        return state
+        return state and state | {"position": migrate_position(state["position"])}
 
     def _remove_partials(self) -> None:
         for folder in (self.path, self.best):

@@ -1,12 +1,14 @@
 """Labelled files that could be misread without any error."""
 
+import json
+from unittest import mock
+
 import pytest
 
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
-from loopfold.encoders.finetune import _FineTuningJob
-from loopfold.encoders.options import Finetune, Shrink
+from loopfold.encoders.options import Shrink
 from loopfold.encoders.shrink.texts import split_texts
 from loopfold.encoders.tasks import task
 from tests.support import reviews, write_csv, write_jsonl, write_workbook
@@ -58,8 +60,10 @@ def test_a_column_for_each_label_is_learnt_and_scored(encoder, tmp_path):
 def split(encoder, tmp_path):
     def texts(rows, **options):
         data = write_csv(tmp_path / "t.csv", [("id", "text", "label"), *rows])
-        job = _FineTuningJob(Finetune(encoder, data=data, out=tmp_path / "run", **options))
-        return [[row.cells[1] for row in part.rows] for part in (job.train, job.valid)]
+        stop = mock.patch("loopfold.encoders.finetune.FineTuning", side_effect=SystemExit)
+        with stop as objective, pytest.raises(SystemExit):
+            loopfold.finetune(encoder, data=data, out=tmp_path / "run", **options)
+        return [[row.cells[1] for row in part.rows] for part in objective.call_args.args[1:3]]
 
     return texts
 
@@ -84,9 +88,13 @@ def test_a_run_that_took_its_labels_as_written_resumes(encoder, tmp_path, monkey
     labels = ["late", "dear", "late#dear", "-1"]
     rows = [("text", "label"), *((f"text {n}", labels[n % 4]) for n in range(20))]
     options = {"data": write_csv(tmp_path / "t.csv", rows), "out": tmp_path / "run"}
+    taken_as_written = mock.Mock(identity={"literal": True})
     with monkeypatch.context() as patch:
-        patch.setattr("loopfold.encoders.finetune.READING", None)
+        patch.setattr("loopfold.encoders.finetune.RunFolder", lambda out: taken_as_written)
         loopfold.finetune(encoder, steps=1, **options)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["settings"]["literal"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
     assert loopfold.finetune(encoder, steps=2, **options)["steps"] == 2
     assert set(loopfold.load(tmp_path / "run").settings.head.labels) == set(labels)
 

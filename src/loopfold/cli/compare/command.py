@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from loopfold.cli.compare.ranking import ladder_result
-from loopfold.cli.compare.study import Study, command_of
+from loopfold.cli.compare.study import Study
 from loopfold.cli.options import Compare
 from loopfold.config.options import Result, takes
 from loopfold.errors import require
@@ -13,6 +13,7 @@ from loopfold.launch import launched_rank
 from loopfold.report.text import ladder_summary
 from loopfold.training.reporting import write_ladder_report
 from loopfold.training.run_folder import LADDER, REPORT, locked, require_no_model
+from loopfold.training.setup import command_line
 
 
 @takes(Compare)
@@ -51,6 +52,6 @@ def _climb(options: Compare) -> Result:
 
 
 def _write(options: Compare, result: Result) -> Result:
-    record = {"result": result, "command": command_of(options)}
+    record = {"result": result, "command": command_line(options)}
     write_record(options.out / LADDER, record)
     return record

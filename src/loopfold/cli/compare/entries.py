@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from loopfold.cli.options import Compare
+from loopfold.cli.options import OBJECTIVES, Compare
 from loopfold.config.cost import cost
 from loopfold.config.model import MAX_WIDTH, ModelConfig
 from loopfold.config.overrides import is_config_field, mark_needed_by
@@ -40,7 +40,7 @@ class Entry:
 
     @property
     def has_own_width(self) -> bool:
-        return bool({"preset", "config"} & self.keywords.keys())
+        return bool({"preset", "config", "init"} & self.keywords.keys())
 
     def given(self, **keywords: Any) -> "Entry":
         return replace(self, keywords=self.keywords | keywords)
@@ -63,8 +63,9 @@ class Entry:
             raise LoopfoldError(f"{self.name}: {error}") from None
 
 
-def entries_of(options: Compare, train_options: type) -> list[Entry]:
-    known = field_types(train_options)
+def entries_of(options: Compare) -> list[Entry]:
+    """Returns each layout with the keywords of `train` that build it."""
+    known = field_types(OBJECTIVES[options.objective])
     shared = {
         field.name: getattr(options, field.name)
         for field in fields(options)

@@ -21,29 +21,40 @@ from loopfold.cli.compare.entries import (
     matched,
     size_of,
 )
-from loopfold.cli.compare.workers import RunRequest, run_all
+from loopfold.cli.compare.workers import TRAINERS, RunRequest, run_all
 from loopfold.cli.options import OBJECTIVES, STUDY_STEPS, Compare
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
-from loopfold.config.overrides import DEFAULT_VOCABULARY
 from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.data.text.documents import read_pieces
 from loopfold.data.text.store import Mixture, copied_share
 from loopfold.data.text.tokenising import is_token_file
+from loopfold.encoders.options import TrainElectra
+from loopfold.encoders.pretrain import pretraining_setup
 from loopfold.errors import require
 from loopfold.files import read_record, write_record
 from loopfold.icl.openml import find_tables
+from loopfold.icl.options import TrainICL
+from loopfold.icl.train import icl_setup
+from loopfold.language.convert import Conversion
+from loopfold.language.options import TrainLM
+from loopfold.language.train import lm_setup
+from loopfold.models.migrate import migrate_study_entry
 from loopfold.progress import clock
+from loopfold.reasoning.options import TrainReasoning
+from loopfold.reasoning.train import reasoning_setup
 from loopfold.report.text import format_number, summary
-from loopfold.training.command_line import command_line
+from loopfold.tabular.options import TrainTable
+from loopfold.tabular.train import table_setup
 from loopfold.training.corpus import Sources
-from loopfold.training.job import Job, hardware_of
+from loopfold.training.options import RunOptions, TextRunOptions
 from loopfold.training.reporting import write_study_report
 from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
-from loopfold.training.text_job import TextJob
+from loopfold.training.setup import Setup, command_line, hardware_for
+from loopfold.training.text_setup import Stored
 
 log = logging.getLogger(__name__)
 
@@ -54,22 +65,25 @@ MORE_TRIALS = 5  # beyond --tune, while the best rate is the lowest or the highe
 
 
 class Study:
+    """The runs of one budget, which share their data, and are ranked by their mean score."""
+
     def __init__(self, options: Compare, home: Path | None = None) -> None:
         """Refuses what it can before anything is written. Tokens go to `home`, if that is given."""
         self.home = home or options.out
-        self.options, command = options, OBJECTIVES[options.objective]
-        self.job_class, self.options_class = command.job_class(), command.options_class()
-        self.metric = self.job_class.metrics[0]
+        self.options, self.metric = options, TRAINERS[options.objective][1]
         self.budget = options.budget(
             None if options.matched == "time" else Budget(steps=STUDY_STEPS)
         )
-        hardware = hardware_of(options, self.job_class.prefers_float32)
+        usual = OBJECTIVES[options.objective].usual_precision
+        hardware = hardware_for(
+            replace(options, precision=usual) if options.precision == "auto" else options
+        )
         require(
             options.workers == 1 or hardware.device.type == "cpu" or not self.budget.minutes,
             f"workers would take time from each other on {hardware.device}; give --steps, or one",
         )
         self.threads = max(1, torch.get_num_threads() // options.workers)
-        self.entries = entries_of(options, self.options_class)
+        self.entries = entries_of(options)
         runs = len(self.entries) * options.seeds
         require(
             options.workers <= torch.get_num_threads()
@@ -81,7 +95,7 @@ class Study:
         self.mixture: Mixture | None = None
         self.first_rates: dict[str, float] = {}  # by layout: where its tuning starts
         self.record: dict[str, Any] = {"entries": {}}
-        self.jobs: dict[str, Job] = {}
+        self.setups: dict[str, Setup] = {}
         configs = (entry.keywords["config"] for entry in self.entries if "config" in entry.keywords)
         self.given: ModelConfig | None = next(configs, None)  # layouts take its sizes
         if self.given:
@@ -91,17 +105,17 @@ class Study:
                 else entry.given(context=self.given.context)
                 for entry in self.entries
             ]
-        self.sources = self._sources() if issubclass(self.job_class, TextJob) else None
         for entry in self.entries:
             with entry.named():
-                self._job(entry).refuse_idle_settings()
+                self._setup(entry)
+        self.sources = self._sources()
         self.test = self._test_files()
         data = (
-            self.sources.source
+            self.sources.identity
             if self.sources
             else {"data": fingerprint(find_tables(options.data))}
         )
-        self.settings = data | {
+        self.identity = data | {
             "test": fingerprint(self.test) if self.test else None,
             **{name: getattr(options, name) for name in ("objective", "tune", "tune_share")},
             "match": options.matched,
@@ -132,9 +146,14 @@ class Study:
         result |= self.record["result"]
         return result | {"summary": summary(result)}
 
-    def _sources(self) -> Sources:
-        vocabulary = (self.given and self.given.vocab_size) or DEFAULT_VOCABULARY
-        return Sources(replace(self.options, out=self.home), vocabulary)
+    def _sources(self) -> Sources | None:
+        """Returns the text that all runs share, if the objective trains on text."""
+        first = self._train_options(self.entries[0])
+        if not isinstance(first, TextRunOptions):
+            return None
+        if isinstance(first, TrainLM) and first.init:
+            return Sources(replace(first, out=self.home), Conversion(first).tokenizer)
+        return Sources(replace(first, out=self.home, layout=None, preset=None, config=self.given))
 
     def _test_files(self) -> list[Path]:
         files = find_files(self.options.test, skip=[self.home])
@@ -153,13 +172,13 @@ class Study:
         path = self.options.out / STUDY
         if not path.exists():
             require_no_model(self.options.out)
-            return {"settings": self.settings, "entries": {}, "outcomes": {}}
+            return {"settings": self.identity, "entries": {}, "outcomes": {}}
         record = read_record(path)
         require(
             all(isinstance(record.get(name), dict) for name in ("settings", "entries", "outcomes")),
             f"{path} is damaged; restore it, or use another --out",
         )
-        require_unchanged(record["settings"], self.settings, f"{self.options.out} holds a study")
+        require_unchanged(record["settings"], self.identity, f"{self.options.out} holds a study")
         return record
 
     def _tokenise(self, sources: Sources) -> None:
@@ -173,17 +192,26 @@ class Study:
         prepared = sources.as_prepared(self.home / "tokens")
         self.entries = [entry.given(**prepared) for entry in self.entries]
 
-    def _job(self, entry: Entry) -> Job:
-        """It refuses what `train` would, and knows what `train` would build."""
-        options = self.options_class(
-            out=self.options.out, **entry.keywords, **to_plain(self.budget)
-        )
-        if self.sources is None:
-            return self.job_class(options)
-        job = self.job_class(options, self.record["entries"].get(entry.name, {}))
-        if self.mixture:
-            job.size_for(self.mixture, self.threads)
-        return job
+    def _train_options(self, entry: Entry) -> RunOptions:
+        keywords = entry.keywords | to_plain(self.budget)
+        return OBJECTIVES[self.options.objective](out=self.options.out, **keywords)
+
+    def _setup(self, entry: Entry) -> Setup:
+        """Returns what `train` would build for an entry, and refuses what `train` would."""
+        identity = self.record["entries"].get(entry.name, {})
+        stored, sizing = Stored.of(identity, self.options.out), (self.mixture, self.threads)
+        match options := self._train_options(entry):
+            case TrainLM():
+                conversion = None if options.init is None else Conversion(options)
+                return lm_setup(options, stored, conversion, *sizing)
+            case TrainElectra():
+                return pretraining_setup(options, stored, *sizing)
+            case TrainICL():
+                return icl_setup(options, identity)[0]
+            case TrainReasoning():
+                return reasoning_setup(options)[0]
+        assert isinstance(options, TrainTable)
+        return table_setup(options)
 
     def _size(self) -> None:
         """All take the first layout's width, and then its parameters or MACs if they are to."""
@@ -207,17 +235,17 @@ class Study:
                     self.entries[number] = matched(entry, self._config, goal)
 
     def _config(self, entry: Entry) -> ModelConfig:
-        return self._job(entry).config
+        return self._setup(entry).config
 
     def _register(self) -> None:
         """Layouts and seeds may be added to a study, but none that it has may change."""
         for entry in self.entries:
             with entry.named():
-                job = self.jobs[entry.name] = self._job(entry)
-                job.micro_batch()  # it must fit in memory
-            terms = {"model": to_plain(job.config), "recipe": to_plain(job.recipe)}
-            stored = self.record["entries"].setdefault(entry.name, terms)
-            require_unchanged(stored, terms, f"{self.options.out} holds {entry.name}")
+                setup = self.setups[entry.name] = self._setup(entry)
+                setup.micro_batch()  # it must fit in memory
+            stored = migrate_study_entry(self.record["entries"].get(entry.name, {}), setup.identity)
+            require_unchanged(stored, setup.identity, f"{self.options.out} holds {entry.name}")
+            self.record["entries"][entry.name] = setup.identity
         self._write()
 
     def _announce(self) -> None:
@@ -252,12 +280,12 @@ class Study:
         return len(trials) < tune + (0 if ranking.is_bracketed(trials) else MORE_TRIALS)
 
     def _next_rate(self, entry: Entry) -> float:
-        first = self.first_rates.get(entry.name, self.jobs[entry.name].recipe.learning_rate)
+        first = self.first_rates.get(entry.name, self.setups[entry.name].recipe.learning_rate)
         return ranking.next_rate(self._trials(entry), first)
 
     def _rate(self, entry: Entry) -> float:
         trials = self._trials(entry)
-        return ranking.best_rate(trials) if trials else self.jobs[entry.name].recipe.learning_rate
+        return ranking.best_rate(trials) if trials else self.setups[entry.name].recipe.learning_rate
 
     def _trial(self, entry: Entry, rate: float) -> RunRequest:
         steps, minutes, share = self.budget.steps, self.budget.minutes, self.options.tune_share
@@ -276,9 +304,10 @@ class Study:
         self, folder: str, entry: Entry, rate: float, seed: int, budget: Budget
     ) -> RunRequest:
         own: dict[str, Any] = {"learning_rate": rate, "seed": seed, "quiet": self.options.quiet}
-        if self.sources:  # or a trial's shorter budget would get other defaults
-            job = self.jobs[entry.name]
-            own |= {"batch_size": job.recipe.batch_size, "context": job.config.context}
+        setup = self.setups[entry.name]
+        own["batch_size"] = setup.recipe.batch_size  # a trial's budget would get other defaults
+        if self.sources:
+            own["context"] = setup.length or setup.config.context
         return RunRequest(
             folder, self.options.objective, entry.keywords | to_plain(budget) | own, {}
         )
@@ -294,7 +323,7 @@ class Study:
 
     def _write(self) -> None:
         options, rows = self.options, [self._row(entry) for entry in self.entries]
-        self.record["command"] = command_of(replace(options, width=self.record["width"]))
+        self.record["command"] = command_line(replace(options, width=self.record["width"]))
         self.record["result"] = {
             "objective": options.objective,
             "match": options.matched,
@@ -309,14 +338,14 @@ class Study:
     def _unequal(self) -> list[str]:
         """What differs among the runs besides their models and rates."""
         terms = [
-            {"batch_size": job.recipe.batch_size, "optimizer": job.recipe.optimizer}
-            | {"context": job.config.context, **job.choices}
-            for job in self.jobs.values()
+            {"batch_size": setup.recipe.batch_size, "optimizer": setup.recipe.optimizer}
+            | {"context": setup.config.context, **setup.choices}
+            for setup in self.setups.values()
         ]
         return sorted(name for name in terms[0] if len({own[name] for own in terms}) > 1)
 
     def _row(self, entry: Entry) -> dict[str, Any]:
-        config = self.jobs[entry.name].config
+        config = self.setups[entry.name].config
         runs = [self._final(entry, seed).folder for seed in self._seeds()]
         ended = [self.record["outcomes"][run] for run in runs if run in self.record["outcomes"]]
         whole = [outcome for outcome in ended if outcome["score"] is not None]
@@ -335,11 +364,3 @@ class Study:
             "tokens": round(fmean(o["tokens"] for o in whole)) if whole else None,
             "seconds": fmean(o["seconds"] for o in whole) if whole else None,
         }
-
-
-def command_of(options: Compare) -> str:
-    """There is none for configs or names from Python."""
-    is_typed = isinstance(options.layouts, tuple) and all(
-        isinstance(one, str) for one in options.layouts
-    )
-    return command_line(options) if is_typed else ""

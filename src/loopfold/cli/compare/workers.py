@@ -1,6 +1,6 @@
 """Trains a study's runs, one after another or several at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import chdir
 from functools import partial
@@ -11,16 +11,33 @@ import joblib
 import torch
 
 from loopfold.cli.inference import evaluate
-from loopfold.cli.options import OBJECTIVES
+from loopfold.config.options import Result
 from loopfold.config.records import to_plain
+from loopfold.encoders.pretrain import train_electra, train_mlm
 from loopfold.errors import Diverged, LoopfoldError
+from loopfold.icl.train import train_icl
+from loopfold.language.train import train_lm
 from loopfold.launch import keep_freed_memory
-from loopfold.registry import OWN_PARTS, find
+from loopfold.reasoning.train import train_reasoning
+from loopfold.registry import OWN_PARTS
+from loopfold.tabular.train import train_table
 from loopfold.training.signals import raising_signals
 from loopfold.user_code import PLUGINS
 
+# By objective: the function that trains it, and the score in its result that ranks the runs.
+TRAINERS: dict[str, tuple[Callable[..., Result], str]] = {
+    "lm": (train_lm, "bits_per_byte"),
+    "reasoning": (train_reasoning, "error"),
+    "mlm": (train_mlm, "loss"),
+    "electra": (train_electra, "loss"),
+    "icl": (train_icl, "error"),
+    "table": (train_table, "loss"),
+}
+
 
 class RunRequest(NamedTuple):
+    """One run of a study, in a form that can be sent to a worker."""
+
     folder: str  # within the study's
     objective: str
     keywords: dict[str, Any]
@@ -33,7 +50,7 @@ Outcome = dict[str, Any]  # its score is None if the run diverged
 def run_all(
     requests: Sequence[RunRequest], out: Path, workers: int, threads: int
 ) -> Iterator[tuple[str, Outcome]]:
-    """Yields each as it ends."""
+    """Trains the runs, and yields the folder and the outcome of each as it ends."""
     if workers == 1:
         yield from (_run(request, out) for request in requests)
         return
@@ -44,8 +61,8 @@ def run_all(
     with stoppable, joblib.parallel_config("loky", inner_max_num_threads=threads):
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
         try:
-            apart = partial(_run_apart, out=out, cwd=Path.cwd(), threads=threads, parts=parts)
-            yield from pool(map(joblib.delayed(apart), quiet))
+            run = partial(_run_in_worker, out=out, cwd=Path.cwd(), threads=threads, parts=parts)
+            yield from pool(map(joblib.delayed(run), quiet))
         except BrokenExecutor:
             raise LoopfoldError(
                 "a worker was killed, perhaps for memory, which each plans to have to itself. The "
@@ -54,33 +71,28 @@ def run_all(
 
 
 def _run(request: RunRequest, out: Path) -> tuple[str, Outcome]:
-    command, folder = OBJECTIVES[request.objective], out / request.folder
+    (train, metric), folder = TRAINERS[request.objective], out / request.folder
     try:
-        result = find(command.function)(out=folder, **request.keywords)
+        result = train(out=folder, **request.keywords)
     except Diverged:
         return request.folder, {"score": None}
-    score = (evaluate(folder, **request.test) if request.test else result)[
-        command.job_class().metrics[0]
-    ]
-    return request.folder, {
-        "score": score,
-        "tokens": result["tokens"],
-        "seconds": result["seconds"],
-    }
+    scores = evaluate(folder, **request.test) if request.test else result
+    spent = {"tokens": result["tokens"], "seconds": result["seconds"]}
+    return request.folder, {"score": scores[metric], **spent}
 
 
 def _for_worker(request: RunRequest) -> RunRequest:
-    """A config travels as plain data, since its classes may be a plugin's."""
+    """Makes a run quiet, and its config plain data, since a plugin's class cannot be sent."""
     keywords = request.keywords | {"quiet": True}
     if "config" in keywords:
         keywords["config"] = to_plain(keywords["config"])
     return request._replace(keywords=keywords)
 
 
-def _run_apart(
+def _run_in_worker(
     request: RunRequest, out: Path, cwd: Path, threads: int, parts: dict[str, Any]
 ) -> tuple[str, Outcome]:
-    """A worker may be left from an earlier study, which ran in another folder."""
+    """Trains a run in a worker, which may be left from a study that ran in another folder."""
     torch.set_num_threads(threads)
     keep_freed_memory()
     OWN_PARTS.update(parts)

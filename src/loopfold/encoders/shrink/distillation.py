@@ -137,7 +137,7 @@ class Distillation(Objective):
 
 def whole_loss(scores: Mapping[str, float]) -> float:
     """With the states' loss, which varies far less from row to row than that of the logits."""
-    return scores["loss"] + scores.get("state_loss", 0.0)  # format 1's runs did not record it
+    return scores["loss"] + scores["state_loss"]
 
 
 def _last_strides(model: Encoder) -> list[int]:

@@ -1,7 +1,7 @@
 """Tensors that FSDP may have sharded along their first axis. Plain tensors pass through."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,10 +38,11 @@ def assign(tensor: Tensor, values: Tensor) -> None:
 
 
 @contextmanager
-def building_own_shards() -> Iterator[None]:
+def building_own_shards(shards: bool = True) -> Iterator[None]:
     """Shards each block's weights as soon as it is built, so that no rank holds the whole model.
 
-    The weights are drawn as in a single process. Such a model can only be given to FSDP.
+    The weights are drawn as in a single process. Such a model can only be given to FSDP. Unless
+    `shards` is true, the block does nothing.
     """
 
     def cut(parent: nn.Module, name: str, block: nn.Module) -> None:
@@ -51,5 +52,5 @@ def building_own_shards() -> Iterator[None]:
                     vars(weight)["whole_shape"] = weight.shape
                     weight.data = own_shard(weight.data).clone()
 
-    with register_module_module_registration_hook(cut):
+    with register_module_module_registration_hook(cut) if shards else nullcontext():
         yield

@@ -1,24 +1,22 @@
-"""An objective with its command takes new files and one line of the registry."""
+"""An objective with its command takes new files and one line of the command table."""
 
 import ast
 import json
-import sys
-import types
 from collections import Counter
 from pathlib import Path
 
-import pytest
 import torch
 
 import loopfold
-from loopfold import ModelConfig, registry
-from loopfold.cli.main import main
+from loopfold import ModelConfig
+from loopfold.cli.main import COMMANDS, Command, main
+from loopfold.config.kinds import KINDS
 from loopfold.config.options import option, takes
 from loopfold.config.recipe import Recipe
-from loopfold.training.fit import fit_job
-from loopfold.training.job import Job
+from loopfold.training.fit import open_run, outcome
 from loopfold.training.objective import Loss, Objective
 from loopfold.training.options import RunOptions
+from loopfold.training.setup import Setup, identity_of, recipe_for
 
 
 class Copying(Objective):
@@ -43,38 +41,22 @@ class TrainCopy(RunOptions):
     flavour: str = option("", "plain")
 
 
-class CopyJob(Job):
-    def __init__(self, options):
-        super().__init__(options)
-        self.config = ModelConfig(layout=options.layout, width=16, vocab_size=7, context=4)
-        self.recipe = self.with_flags(Recipe(learning_rate=0.05, warmup_steps=0))
-        self.choices = {"flavour": options.flavour}
-
-    def objective(self):
-        model = loopfold.LanguageModel(self.config)
-        return Copying(model, self.recipe.batch_size, self.options.seed)
-
-    def describe(self):
-        return f"Training {self.model_name} to copy"
-
-
 @takes(TrainCopy)
 def train_copy(options):
-    return fit_job(CopyJob(options))
+    config = ModelConfig(layout=options.layout, width=16, vocab_size=7, context=4)
+    recipe = recipe_for(options, Recipe(learning_rate=0.05, warmup_steps=0))
+    identity = {"flavour": options.flavour} | identity_of(options, config, recipe)
+    setup = Setup(options, config, recipe, identity)
+    with open_run(setup, options.budget()) as run:
+        if run.result:
+            return run.result
+        objective = Copying(loopfold.LanguageModel(config), recipe.batch_size, options.seed)
+        at = run.fit(objective, setup, options.budget(), setup.micro_batch(), "Copying")
+        return run.finish(outcome(objective, at))
 
 
-@pytest.fixture
-def as_new_folder(monkeypatch):
-    """This file stands in for the modules of a folder `toy` in the package."""
-    module = types.ModuleType("toy")
-    vars(module).update(globals())
-    for name in ("toy", "toy.options", "toy.train"):
-        monkeypatch.setitem(sys.modules, f"loopfold.{name}", module)
-
-
-def test_a_new_objective_trains_resumes_and_reports(as_new_folder, monkeypatch, tmp_path, capsys):
-    command = registry.Command("toy.train:train_copy", "TrainCopy", "CopyJob")
-    monkeypatch.setitem(registry.COMMANDS, "train copy", command)
+def test_a_new_objective_trains_resumes_and_reports(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(COMMANDS, "train copy", Command(TrainCopy, lambda: train_copy))
 
     def train(*flags):
         status = main(["train", "copy", "--out", str(tmp_path), "--json", *flags])
@@ -88,17 +70,9 @@ def test_a_new_objective_trains_resumes_and_reports(as_new_folder, monkeypatch, 
     assert "another flavour" in train("--flavour=other")["err"]
 
 
-def test_every_place_exists():
-    places = [*registry.MODELS.values(), *(p for both in registry.PARTS.values() for p in both)]
-    for kind in map(registry.find, registry.MODELS.values()):
-        places += filter(None, [kind.model, kind.evaluate, kind.predict])
-    assert all(callable(registry.find(place)) for place in places)
-    assert [registry.find(config).kind for config, _ in registry.PARTS.values()] == [
-        *registry.PARTS
-    ]
-    for name, kind in registry.MODELS.items():
-        place = registry.find(kind).model
-        assert name == (registry.find(place).kind if place else "trunk")
+def test_every_kind_builds_a_model_of_that_kind():
+    names = [name for name in KINDS if name != "trunk"]
+    assert [KINDS[name].model_class().kind for name in names] == names
 
 
 def test_no_two_classes_share_a_name():

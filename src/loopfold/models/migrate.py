@@ -1,0 +1,48 @@
+"""Turns stored records into today's. No other code knows what an earlier release wrote."""
+
+from contextlib import suppress
+from typing import Any
+
+from loopfold.config.model import ModelConfig
+from loopfold.config.recipe import Recipe
+from loopfold.config.records import convert, to_plain
+from loopfold.errors import LoopfoldError
+
+Plain = dict[str, Any]
+
+
+def migrate_run(record: Plain) -> Plain:
+    """Returns the content of a run.json, with the entries that it was written without."""
+    identity = _with_new_fields(record["settings"])
+    if "layer_decay" in identity:  # finetune: at first, labels and rows were taken as written
+        identity.setdefault("literal", identity.pop("reading", None) is None)
+    if "max_drop" in identity:  # shrink: at first, pairs were compared one by one
+        identity.setdefault("retrieves", None)
+    if "search" in record:
+        record["search"] = {"pool": "mean", "ran_out": False} | record["search"]
+    return record | {"settings": identity}
+
+
+def migrate_position(position: Plain) -> Plain:
+    """Returns a checkpoint's position, with the scores that it was written without."""
+    for scores in (position.get("valid", {}), position.get("best", {})):
+        if "agreement" in scores:
+            scores.setdefault("state_loss", 0.0)
+    return position
+
+
+def migrate_study_entry(stored: Plain, identity: Plain) -> Plain:
+    """Returns what a study stored of a layout. If that was only its model and recipe, the rest of
+    the present `identity` is taken to hold.
+    """
+    return identity | _with_new_fields(stored)
+
+
+def _with_new_fields(identity: Plain) -> Plain:
+    """Fills in the fields that configs have gained, whose defaults change nothing."""
+    identity = dict(identity)
+    for name, record in (("model", ModelConfig), ("recipe", Recipe)):
+        if name in identity:
+            with suppress(LoopfoldError):  # such as a part whose plugin is not loaded
+                identity[name] = to_plain(convert(record, identity[name], name))
+    return identity

@@ -1,0 +1,109 @@
+"""What a run trains, as decided from its options before anything is built or written."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from loopfold.config.cost import Footprint, cost
+from loopfold.config.model import ModelConfig
+from loopfold.config.options import Options, flag_fields
+from loopfold.config.overrides import SetOptions, set_in_recipe
+from loopfold.config.recipe import Recipe
+from loopfold.config.records import field_types, override, to_plain
+from loopfold.errors import flag, require
+from loopfold.hardware import Hardware
+from loopfold.training.distributed.group import world
+from loopfold.training.options import RecipeOptions, RunOptions
+from loopfold.training.run_folder import Identity
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run's model and recipe. Each command has a function that derives one from its options."""
+
+    options: RunOptions  # with the defaults that depend on the machine filled in
+    config: ModelConfig
+    recipe: Recipe
+    identity: Identity  # what must be the same for the run to resume
+    choices: Mapping[str, Any] = field(default_factory=dict)  # a study lists any that differ
+    length: int | None = None  # of the longest sequence, if that is not the model's context
+    deepest: ModelConfig | None = None  # the model at its most passes, if a curriculum adds some
+
+    def with_data(self, data: Identity) -> Self:
+        """Returns a copy whose identity also has the fingerprints of the data."""
+        return replace(self, identity=data | self.identity)
+
+    def micro_batch(self) -> int:
+        """Returns the sequences of one forward pass, and refuses a model that cannot fit."""
+        options, hardware = self.options, hardware_for(self.options)
+        config, length = self.deepest or self.config, self.length or self.config.context
+        counted = cost(config, recompute=options.recompute, length=length)
+        weights = Footprint(config, "adamw", world().size, hardware.shard).peak_bytes(0, 1)
+        fitting = hardware.micro_batch(length, weights, counted.activation_bytes_per_token)
+        return options.micro_batch or fitting
+
+    @property
+    def model_name(self) -> str:
+        config = self.config
+        return f"{config.layout} at width {config.width} ({cost(config).parameters:,} parameters)"
+
+
+def identity_of(options: RunOptions, config: ModelConfig, recipe: Recipe) -> Identity:
+    """Returns the part of a run's identity that all objectives have."""
+    return {"seed": options.seed, "model": to_plain(config), "recipe": to_plain(recipe)}
+
+
+def recipe_for(options: RunOptions, default: Recipe) -> Recipe:
+    """Returns the default recipe with the user's flags and `--set` overrides."""
+    given = {name: getattr(options, name) for name in field_types(RecipeOptions)}
+    recipe = override(default, **given)
+    if isinstance(options, SetOptions):
+        recipe = set_in_recipe(recipe, options.settings)
+    recipe.batch_per_rank(world().size)  # an uneven split is refused before any long work
+    return recipe
+
+
+def hardware_for(options: RunOptions) -> Hardware:
+    """Returns the device and the precision that the options ask for."""
+    precision = options.usual_precision if options.precision == "auto" else options.precision
+    chosen = Hardware.choose(options.device, precision)
+    require(
+        world().is_distributed or not options.shard,
+        "--shard needs several processes; start it as torchrun --nproc-per-node N -m loopfold ...",
+    )
+    return replace(chosen, shard=options.shard, compile=options.compile)
+
+
+def reject_pass_loss(config: ModelConfig) -> None:
+    """Refuses a loss on every pass, for an objective that scores only the last one."""
+    require(
+        not config.stages[-1].loop.scores_passes,
+        "this objective takes no halting gate or pass_loss; train lm and train reasoning do",
+    )
+
+
+def command_line(options: Options) -> str:
+    """Returns the command that stands for the options, or "" if only Python can give them."""
+    if not options.has_command_line:
+        return ""
+    words = ["loopfold", *re.sub("^Train", "train ", type(options).__name__).lower().split()]
+    if world().is_distributed:
+        words[:0] = ["torchrun", "--nproc-per-node", str(world().size), "-m"]
+    for one in sorted(flag_fields(options), key=lambda one: "is_argument" not in one.metadata):
+        value = getattr(options, one.name)
+        if value == one.default or one.name == "quiet":
+            continue
+        if isinstance(value, bool):
+            words.append(flag(one.name if value else f"no_{one.name}"))
+            continue
+        for number, item in enumerate(value if isinstance(value, tuple) else [value]):
+            if "is_argument" not in one.metadata and (one.metadata["repeats"] or not number):
+                words.append(flag(one.name))
+            words.append(
+                f"FILE.py:{getattr(item, '__name__', 'F')}" if callable(item) else str(item)
+            )
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
