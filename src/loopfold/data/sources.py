@@ -13,6 +13,7 @@ import gzip
 import hashlib
 import io
 import logging
+import os
 import re
 import stat
 import zlib
@@ -23,6 +24,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
+from loopfold.data.in_memory import InMemoryPath, holds_rows
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import DISK_FULL
 
@@ -200,7 +202,7 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
         else:
             require(path.is_file(), f"{path} is a pipe or a device; save its text to a file first")
             require(path.stat().st_size, f"{path} is empty; give a file with text in it")
-            found.append(path)
+            found.append(InMemoryPath(path) if holds_rows(path) else path)
     distinct = {path.resolve(): path for path in found}
     if len(distinct) < len(found):
         repeated = Counter(path.resolve() for path in found).most_common(1)[0][0]
@@ -210,7 +212,7 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
 
 def _data_of_index(path: Path) -> Path:
     """Megatron's corpus is named by its .bin file, its .idx file, or what their names share."""
-    stem = str(path).removesuffix(".idx")
+    stem = os.fspath(path).removesuffix(".idx")
     is_pair = all(Path(stem + suffix).is_file() for suffix in (".bin", ".idx"))
     return Path(stem + ".bin") if is_pair and (path.suffix == ".idx" or not path.exists()) else path
 

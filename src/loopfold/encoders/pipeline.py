@@ -14,7 +14,7 @@ import numpy as np
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import Count, convert
-from loopfold.data.tables.records import as_text
+from loopfold.data.tables.cells import as_text
 from loopfold.data.tables.rows import RowFile
 from loopfold.encoders.int8_graph import open_int8_graph
 from loopfold.encoders.pair_tokenizer import tokenizer_for

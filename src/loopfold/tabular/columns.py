@@ -16,6 +16,7 @@ from loopfold.data.tables.cells import (
     ALL_GAPS,
     UNKNOWN,
     StoredNumber,
+    as_cell,
     is_doubtful,
     is_gap_among_texts,
     looks_numeric,
@@ -23,7 +24,6 @@ from loopfold.data.tables.cells import (
     number,
     telling_mark,
 )
-from loopfold.data.tables.records import as_cell
 from loopfold.errors import LoopfoldError, require
 
 Kind = Literal["numbers", "dates", "categories", "empty"]

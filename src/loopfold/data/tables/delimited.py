@@ -33,6 +33,10 @@ Lines = Callable[[], Iterator[str]]  # reads the file from its beginning
 
 
 class Delimited:
+    """The lines of a text file as cells, once its delimiter and its quoting are detected."""
+
+    unit = "line"
+
     def __init__(self, lines: Lines, path: Path) -> None:
         self.lines, self.path = lines, path
         csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))

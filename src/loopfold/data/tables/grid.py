@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, takewhile
 from math import fsum
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, stripped
 from loopfold.data.tables.cells import number as read_number
@@ -33,6 +33,14 @@ SNIFFED_ROWS = 200
 Line = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
+class Lines(Protocol):
+    """The cells of a text file or of a sheet, which can be read several times."""
+
+    unit: str  # what messages call a line: "line" or "row"
+
+    def __iter__(self) -> Iterator[Line]: ...
+
+
 class Hints(NamedTuple):
     """What the caller knows of a file."""
 
@@ -41,13 +49,14 @@ class Hints(NamedTuple):
 
 
 class Grid:
-    """Leaves out empty rows and columns, a title above the header, and repeats of the header."""
+    """The rows of the table in a grid, without titles, empty rows and columns, or the header.
 
-    def __init__(
-        self, lines: Iterable[Line], path: Path, unit: str, header: bool | None, hints: Hints
-    ) -> None:
-        """`lines` is read several times. `unit` is "line" or "row". `header=None` detects it."""
-        self.lines, self.path, self.unit = lines, path, unit
+    `header` says whether the table has one. If it is None, the first rows decide.
+    """
+
+    def __init__(self, lines: Lines, path: Path, header: bool | None, hints: Hints) -> None:
+        self.lines, self.path = lines, path
+        self.unit = unit = lines.unit
         sample = list(islice(((n, cells) for n, cells in self._trimmed() if cells), SNIFFED_ROWS))
         require(sample, f"{path} is empty; give a file with rows in it")
         rows = [cells for _, cells in sample]

@@ -1,21 +1,18 @@
-"""The records of JSON and Parquet files, each with its place in the file.
+"""Reads the records of JSON and Parquet files, each with its place in the file.
 
-The rows of a JSON file, in any of the shapes that pandas, web services and SQuAD give it.
+A JSON file may have any of the shapes that pandas, web services and SQuAD give it.
 """
 
-import datetime
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from decimal import Decimal
 from itertools import chain, islice
-from numbers import Real
 from pathlib import Path
 from typing import Any, TextIO
 
-from loopfold.data.sources import open_text
-from loopfold.data.tables.cells import StoredNumber
+from loopfold.data.in_memory import holds_rows, read_description, read_rows
+from loopfold.data.sources import is_parquet, open_text
 from loopfold.data.tables.names import WORDS, is_known_name, plain
 from loopfold.errors import LoopfoldError, first_line, require
 
@@ -23,42 +20,26 @@ MAX_RECORD = 1 << 28  # characters in a JSON line, or in a JSON file that is not
 JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|gzip|zst|zstd))?$", re.IGNORECASE)
 
 _NOT_SPACE = re.compile(r"\S")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "line 12"
 
 
-def as_text(value: object) -> str:
-    """A typed value as a CSV file would have it."""
-    if isinstance(value, str):  # JSON can spell a lone surrogate, which nothing can encode
-        return value if value.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
-    if value is None or value != value:
-        return ""
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def as_cell(value: object) -> str:
-    """As text that still knows a number. A duration or a time of day is a number of seconds."""
-    text = as_text(value)
-    if not text or isinstance(value, str | bool):
-        return text
-    if isinstance(value, datetime.time):
-        value = datetime.timedelta(hours=value.hour, minutes=value.minute, seconds=value.second)
-    if isinstance(value, datetime.timedelta):
-        return StoredNumber.of(text, value.total_seconds())
-    if isinstance(value, int | float | Decimal):
-        return StoredNumber.of(text, float(text))
-    return StoredNumber.of(text, float(value)) if isinstance(value, Real) else text
-
-
 def numbered(unit: str, records: Iterable[Any]) -> Records:
+    """Gives each record its place, such as "row 1"."""
     return ((f"{unit} {number}", record) for number, record in enumerate(records, 1))
 
 
-def json_records(file: TextIO, first: str, path: Path, unique_keys: bool = False) -> Records:
-    """`first` is the file's first line, if that has been read already."""
+def json_records(path: Path, encoding: str | None = None, unique_keys: bool = False) -> Records:
+    """Yields the records of JSON Lines, of a JSON array, or of data from Python."""
+    if holds_rows(path):
+        yield from numbered("row", read_rows(path))
+        return
+    with open_text(path, encoding) as file:
+        yield from parse_json(file, "", path, unique_keys)
+
+
+def parse_json(file: TextIO, first: str, path: Path, unique_keys: bool = False) -> Records:
+    """Yields the records of an open file. `first` is its first line, if that is read already."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_unique if unique_keys else None)
     number, seen = 0, False
     while line := first or file.readline(MAX_RECORD):
@@ -82,7 +63,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _json_values(decoder: json.JSONDecoder, text: str, path: Path, line: int) -> Records:
-    """The records in `text`, which begins on `line`."""
+    """Yields the records in `text`, which begins on `line`."""
     require(
         len(text) < MAX_RECORD,
         f"{path}, line {line}: JSON of over {MAX_RECORD:,} characters; write one record a line",
@@ -109,7 +90,7 @@ def _json_values(decoder: json.JSONDecoder, text: str, path: Path, line: int) ->
 
 
 def parquet_records(path: Path, choose: Callable[[list[str]], list[str]] = list) -> Records:
-    """`choose` picks the columns to read."""
+    """Yields the rows of a Parquet file as dicts. `choose` picks the columns to read."""
     import pyarrow.parquet  # takes 30 MB, which only Parquet needs
 
     try:
@@ -129,10 +110,15 @@ def parquet_records(path: Path, choose: Callable[[list[str]], list[str]] = list)
         ) from None
 
 
-def parquet_categories(path: Path) -> set[str]:
-    """The columns that were written as categories. Parquet itself remembers only those of text."""
+def stored_categories(path: Path) -> set[str]:
+    """Returns the names of the columns that a data frame or a Parquet file has as categories."""
+    if holds_rows(path):
+        return set(read_description(path)["categories"])
+    if not is_parquet(path):
+        return set()
     import pyarrow.parquet
 
+    # Parquet itself remembers only categories of text, and pandas notes the others.
     schema = pyarrow.parquet.read_schema(path)
     described = (schema.pandas_metadata or {}).get("columns", [])
     return {field.name for field in schema if pyarrow.types.is_dictionary(field.type)} | {
@@ -154,21 +140,28 @@ def _values(column: Any) -> list[Any]:
 
 
 def json_rows(path: Path, encoding: str | None) -> Records:
-    with open_text(path, encoding) as file:
-        records = json_records(file, "", path, unique_keys=True)
-        first = list(islice(records, 2))
-        is_one_object = len(first) == 1 and isinstance(first[0][1], dict)
-        inner = _rows_within(first[0][1], path) if is_one_object else None
-        for place, record in inner or chain(first, records):
-            require(
-                isinstance(record, dict | str),
-                f"{path}, {place} holds {record!r:.40}; give records with named fields",
-            )
-            yield place, record if isinstance(record, dict) else {"text": record}
+    """Yields the rows of a table in JSON as dicts. A bare string is a row with a text."""
+    records = json_records(path, encoding, unique_keys=True)
+    first = list(islice(records, 2))
+    is_one_object = len(first) == 1 and isinstance(first[0][1], dict)
+    inner = _rows_within(first[0][1], path) if is_one_object else None
+    for place, record in inner or chain(first, records):
+        require(
+            isinstance(record, dict | str),
+            f"{path}, {place} holds {record!r:.40}; give records with named fields",
+        )
+        yield place, record if isinstance(record, dict) else {"text": record}
+
+
+def in_memory_rows(path: Path) -> Records:
+    """Yields the rows of data from Python as dicts."""
+    names = read_description(path)["names"]
+    for place, row in json_records(path):
+        yield place, dict(zip(names, row, strict=True)) if names else row
 
 
 def _rows_within(whole: dict[str, Any], path: Path) -> Records | None:
-    """The rows of a file that is one object. None if that object is itself a row."""
+    """Returns the rows of a file that is one object, or None if that object is itself a row."""
     values = list(whole.values())
     tables = [key for key, value in whole.items() if _is_list_of(dict, value)]
     if "data" in tables or (
@@ -204,7 +197,7 @@ def _named(names: list[str], rows: list[Any], path: Path) -> Records:
 
 
 def _is_by_index(whole: dict[str, dict[str, Any]], path: Path) -> bool:
-    """Whether an object of objects is {row: {column: cell}}, and not {column: {row: cell}}."""
+    """Returns whether the object is {row: {column: cell}}, and not {column: {row: cell}}."""
     outer, inner = list(whole), list(dict.fromkeys(chain(*whole.values())))
     if (counted := all(map(str.isdecimal, outer))) != all(map(str.isdecimal, inner)):
         return counted
@@ -227,7 +220,7 @@ def _is_mixed(cells: list[Any]) -> bool:
 
 
 def _questions(articles: list[dict[str, Any]], path: Path) -> Records:
-    """SQuAD's articles give a row for each question."""
+    """Returns a row for each question in SQuAD's articles."""
     try:
         questions = [
             {"id": asked.get("id"), "context": part["context"], "question": asked["question"]}

@@ -10,18 +10,19 @@ from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from loopfold.data.in_memory import holds_rows, plain_value
 from loopfold.data.sources import find_files, is_parquet, open_text
+from loopfold.data.tables.cells import as_cell, as_text
 from loopfold.data.tables.conll import conll_records, is_conll
 from loopfold.data.tables.delimited import MAX_LINE, Delimited
 from loopfold.data.tables.grid import SNIFFED_ROWS, Grid, Hints, begins_with_units, footer
 from loopfold.data.tables.records import (
     JSON_NAME,
     Records,
-    as_cell,
-    as_text,
+    in_memory_rows,
     json_rows,
-    parquet_categories,
     parquet_records,
+    stored_categories,
 )
 from loopfold.data.tables.workbook import Workbook, is_workbook
 from loopfold.errors import LoopfoldError, require
@@ -34,12 +35,19 @@ MAX_TABLE_CELLS = 1 << 26  # of a table that is held in memory
 
 
 class Row(NamedTuple):
+    """One row of a file, with its place there for messages."""
+
     place: str  # such as "line 12"
     cells: list[Any]  # text, or lists and dicts of it
 
 
 class RowFile:
-    """A file's rows. The whole file is checked when it is opened, and streamed on each pass."""
+    """A file's rows. The whole file is checked when it is opened, and streamed on each pass.
+
+    `header` says whether the first row names the columns, `encoding` is that of a text file, and
+    `sheet` names a workbook's sheet. Each is detected if it is None. A caller that gives `hints`
+    must also call `require_calculated` on the columns that it needs.
+    """
 
     def __init__(
         self,
@@ -49,30 +57,26 @@ class RowFile:
         sheet: str | None = None,
         hints: Hints | None = None,
     ) -> None:
-        """A caller that gives `hints` also calls `require_calculated` on the columns it needs."""
         require(not path.is_dir(), f"{path} is a folder; name a file in it")
-        self.path = find_files([path])[0]
+        self.path = path = find_files([path])[0]
         book = Workbook(path, sheet) if is_workbook(path) else None
         require(book or sheet is None, f"{path} is not a workbook, so it has no --sheet")
         # The end of an error's message, since the table may be on another sheet.
         self.sheet_hint = f" ({book.choice}; table takes --sheet)" if book and book.others else ""
         known = hints or Hints()
         try:
-            source = (
-                Grid(book, path, "row", header, known)
-                if book
-                else _source(path, header, encoding, known)
-            )
+            lines = book or _detect_format(path, encoding)
+            source = lines if isinstance(lines, _Fields) else Grid(lines, path, header, known)
             require(source.count, f"{path} has a header but no rows")
         except LoopfoldError as error:
             _refuse_formulas(path, book.uncalculated.values() if book else ())
             raise LoopfoldError(f"{error}{self.sheet_hint}") from None
         self.names: list[str] = source.names
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
-        self.delimiter: str | None = getattr(getattr(source, "lines", None), "delimiter", None)
+        self.delimiter = lines.delimiter if isinstance(lines, Delimited) else None
         kept, left_out = _without_margins(source, path, known.asked)
-        self._rows: Callable[[], Iterator[tuple[str, list[Any]]]]
-        self._rows, self.count = lambda: islice(source, kept.start, kept.stop), len(kept)
+        self._rows: Callable[[], Records] = lambda: islice(source, kept.start, kept.stop)
+        self.count = len(kept)
         self._uncalculated: dict[int, str] = {}  # each column's first formula without a result
         if book and isinstance(source, Grid):
             book.warn_of_merges(source.start, source.start + kept.stop - 1)
@@ -92,7 +96,8 @@ class RowFile:
 
     @classmethod
     def of(cls, source: str, names: list[str], rows: list[list[Any]]) -> "RowFile":
-        """Rows that are in memory. Messages name them by `source` and their index."""
+        """Wraps rows of Python values, without a file. Messages give `source` and an index."""
+        rows = [_as_cells(plain_value(cells), source) for cells in rows]
         file = cls.__new__(cls)
         file.path, file.names, file.count = Path(source), names, len(rows)
         file.sheet_hint, file.delimiter, file._uncalculated = "", None, {}
@@ -103,9 +108,9 @@ class RowFile:
         return map(Row._make, self._rows())
 
     def grouped(self, key: int) -> "RowFile":
-        """With one row, of lists, for each run of rows in which `key` repeats or is empty."""
+        """Joins each run of rows in which column `key` repeats or is empty into a row of lists."""
 
-        def groups() -> Iterator[tuple[str, list[Any]]]:
+        def groups() -> Records:
             run: list[Row] = []
             for row in chain(self, [None]):
                 if run and (row is None or row.cells[key] not in ("", run[0].cells[key])):
@@ -117,26 +122,30 @@ class RowFile:
                     run = []
                 run += [row] if row else []
 
-        file = copy(self)
-        file._rows, file.count = groups, sum(1 for _ in groups())
-        return file
+        return self._with_rows(self.names, groups)
 
     def rewritten(self, names: list[str], cells: Callable[[Row], list[Any] | None]) -> "RowFile":
-        """With other cells in each row. A row for which `cells` gives None is left out."""
+        """Returns a view with `cells(row)` for each row, less the rows for which that is None."""
 
-        def rows() -> Iterator[tuple[str, list[Any]]]:
+        def rows() -> Records:
             return ((row.place, new) for row in self if (new := cells(row)) is not None)
 
+        return self._with_rows(names, rows)
+
+    def _with_rows(self, names: list[str], rows: Callable[[], Records]) -> "RowFile":
         file = copy(self)
         file.names, file._rows, file.count = names, rows, sum(1 for _ in rows())
         return file
 
     def place(self, row: Row, column: int) -> str:
+        """Names a cell in a message."""
         return f"{self.path}, {row.place}, column {self.names[column]!r}"
 
 
 @dataclass(frozen=True)
 class CellTable:
+    """A whole file in memory, as columns of text."""
+
     path: Path
     names: list[str]
     places: list[str]
@@ -147,6 +156,7 @@ class CellTable:
     require_calculated: Callable[[Iterable[int]], None]
 
     def place(self, column: int, row: int) -> str:
+        """Names a cell in a message."""
         return f"{self.path}, {self.places[row]}, column {self.names[column]!r}"
 
 
@@ -157,22 +167,21 @@ def read_table(
     sheet: str | None = None,
     hints: Hints | None = None,
 ) -> CellTable:
-    """A whole file, by columns."""
+    """Reads a whole file by columns. The arguments are those of `RowFile`."""
     file = RowFile(path, header, encoding, sheet, hints)
     require(
         file.count * len(file.names) <= MAX_TABLE_CELLS,
-        f"{path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
+        f"{file.path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
     )
     places, rows = zip(*file, strict=True)
     columns = [tuple(map(_flat, column)) for column in zip(*rows, strict=True)]
-    categories = parquet_categories(path) if is_parquet(path) else set()
     return CellTable(
-        path,
+        file.path,
         file.names,
         list(places),
         columns,
         file.delimiter,
-        categories,
+        stored_categories(path),
         file.sheet_hint,
         file.require_calculated,
     )
@@ -191,8 +200,8 @@ def _refuse_formulas(path: Path, cells: Iterable[str]) -> None:
 
 
 def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple[range, set[str]]:
-    """The rows that are data, and the places of the others."""
-    if source.count < 3 or len(source.names) < 2:
+    """Returns the rows that are data, and the places of any units, totals and notes."""
+    if source.count < 3 or len(source.names) < 2 or holds_rows(path):
         return range(source.count), set()
     first, last = list(islice(source, 20)), source.last_rows()
     has_units = begins_with_units([list(map(_flat, cells)) for _, cells in first])
@@ -209,9 +218,10 @@ def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple
     return range(int(has_units), source.count - len(below)), {place for (place, _), _ in margins}
 
 
-def _source(
-    path: Path, header: bool | None, encoding: str | None, hints: Hints
-) -> "Grid | _Fields":
+def _detect_format(path: Path, encoding: str | None) -> "Delimited | _Fields":
+    """Returns the reader for any file but a workbook."""
+    if holds_rows(path):
+        return _Fields(partial(in_memory_rows, path), path)
     if is_parquet(path):
         return _Fields(partial(parquet_records, path), path)
     with open_text(path, encoding) as text:
@@ -222,7 +232,7 @@ def _source(
     lines = partial(_lines, path, encoding)
     if is_conll(path, list(islice(lines(), SNIFFED_ROWS))):
         return _Fields(partial(conll_records, lines, path), path)
-    return Grid(Delimited(lines, path), path, "line", header, hints)
+    return Delimited(lines, path)
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
@@ -235,7 +245,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 class _Fields:
-    """Records as rows, with a column for every key that any of them has."""
+    """Presents records as rows, with a column for every key that any of them has."""
 
     def __init__(self, records: Callable[[], Records], path: Path) -> None:
         self.records, self.path = records, path
@@ -257,12 +267,17 @@ class _Fields:
         return list(starmap(self._row, self._last))
 
     def _row(self, place: str, record: dict[str, Any]) -> tuple[str, list[Any]]:
-        return place, [self._cell(record.get(key), place, depth=1) for key in self.keys]
+        return place, _as_cells(map(record.get, self.keys), f"{self.path}, {place}")
 
-    def _cell(self, value: Any, place: str, depth: int) -> Any:
+
+def _as_cells(values: Iterable[Any], where: str, depth: int = 1) -> list[Any]:
+    """Converts typed values to text, also within lists and dicts."""
+    cells: list[Any] = []
+    for value in values:
         if not isinstance(value, dict | list | tuple):
-            return as_cell(value) if depth == 1 else as_text(value)
-        require(depth < MAX_NESTING, f"{self.path}, {place} is nested over {MAX_NESTING} deep")
-        if isinstance(value, dict):
-            return {key: self._cell(item, place, depth + 1) for key, item in value.items()}
-        return [self._cell(item, place, depth + 1) for item in value]
+            cells.append(as_cell(value) if depth == 1 else as_text(value))
+            continue
+        require(depth < MAX_NESTING, f"{where} is nested over {MAX_NESTING} deep")
+        parts = _as_cells(value.values() if isinstance(value, dict) else value, where, depth + 1)
+        cells.append(dict(zip(value, parts, strict=True)) if isinstance(value, dict) else parts)
+    return cells

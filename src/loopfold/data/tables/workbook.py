@@ -20,9 +20,8 @@ from python_calamine import (
 )
 
 from loopfold.data.sources import open_bytes
-from loopfold.data.tables.cells import StoredNumber
+from loopfold.data.tables.cells import StoredNumber, as_cell
 from loopfold.data.tables.grid import Line
-from loopfold.data.tables.records import as_cell
 from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 log = logging.getLogger(__name__)
@@ -127,6 +126,8 @@ def _opened(path: Path) -> Iterator[CalamineWorkbook]:
 
 class Workbook:
     """The rows of the named sheet, or else of the first visible one that has anything in it."""
+
+    unit = "row"
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path

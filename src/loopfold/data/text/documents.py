@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from loopfold.chat_template import Message
+from loopfold.data.in_memory import holds_rows
 from loopfold.data.sources import is_parquet, open_text
+from loopfold.data.tables.cells import as_text
 from loopfold.data.tables.names import find_column
 from loopfold.data.tables.records import (
     JSON_NAME,
     MAX_RECORD,
     Records,
-    as_text,
     json_records,
     parquet_records,
+    parse_json,
 )
 from loopfold.errors import LoopfoldError, require, suggest
 
@@ -224,8 +226,11 @@ def read_pieces(
 
 
 def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
-    if is_parquet(path):
-        records = parquet_records(path, lambda names: _columns(names, field, path))
+    if is_parquet(path) or holds_rows(path):
+        if holds_rows(path):
+            records = _with_named_pairs(json_records(path))
+        else:
+            records = parquet_records(path, lambda names: _columns(names, field, path))
         yield from _record_pieces(((at, _unfilled(one)) for at, one in records), path, field)
         return
     with open_text(path, encoding) as file:
@@ -233,13 +238,20 @@ def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterato
         if first != "\n" and (first in "{[" or JSON_NAME.search(path.name)):
             first += file.readline(MAX_RECORD)
         if JSON_NAME.search(path.name) or _is_record(first, field):
-            yield from _record_pieces(json_records(file, first, path), path, field)
+            yield from _record_pieces(parse_json(file, first, path), path, field)
         else:
             yield from _pieces(io.StringIO(first), file)
 
 
+def _with_named_pairs(records: Records) -> Records:
+    """Takes each pair from Python for a prompt and its completion."""
+    for place, row in records:
+        is_pair = isinstance(row, list) and len(row) == 2
+        yield place, {"prompt": row[0], "completion": row[1]} if is_pair else row
+
+
 def _unfilled(value: Any, depth: int = 0) -> Any:
-    """Parquet gives each nested object the fields of all others, as nulls."""
+    """Removes the nulls with which Arrow gives each nested object the fields of all others."""
     if isinstance(value, list):
         return [_unfilled(own, depth + 1) for own in value]
     if not isinstance(value, dict):

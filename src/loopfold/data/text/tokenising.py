@@ -16,7 +16,7 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from loopfold.data.sources import TOKEN_SUFFIXES, is_parquet, open_text
+from loopfold.data.sources import TOKEN_SUFFIXES, is_parquet
 from loopfold.data.tables.names import find_column
 from loopfold.data.tables.records import JSON_NAME, json_records
 from loopfold.data.text.chats import AnswerMarks, Sample, samples_of, with_start
@@ -152,17 +152,16 @@ def _record_batches(path: Path, names: list[str]) -> Iterator[Any]:
             is_flat = pyarrow.types.is_integer(table.schema_arrow.field(names[0]).type)
             yield from table.iter_batches(CHUNK if is_flat else ROWS_AT_ONCE, columns=names)
         return
-    with open_text(path) as file:
-        records = json_records(file, "", path)
-        while some := list(islice(records, ROWS_AT_ONCE)):
-            for place, record in some:
-                for name in names:
-                    is_list = isinstance(record, dict) and isinstance(record.get(name), list)
-                    require(is_list, f"{path}, {place} has no list of {name!r}, as the first has")
-                for name in {REAL, LABELS, *LEARNT}.difference(names):
-                    is_mask = _are_numbers(record.get(name))
-                    require(not is_mask, f"{path}, {place} has {name!r}, which the first lacks")
-            yield pyarrow.record_batch({name: [one[name] for _, one in some] for name in names})
+    records = json_records(path)
+    while some := list(islice(records, ROWS_AT_ONCE)):
+        for place, record in some:
+            for name in names:
+                is_list = isinstance(record, dict) and isinstance(record.get(name), list)
+                require(is_list, f"{path}, {place} has no list of {name!r}, as the first has")
+            for name in {REAL, LABELS, *LEARNT}.difference(names):
+                is_mask = _are_numbers(record.get(name))
+                require(not is_mask, f"{path}, {place} has {name!r}, which the first lacks")
+        yield pyarrow.record_batch({name: [one[name] for _, one in some] for name in names})
 
 
 def _masked(batch: Any, names: list[str], path: Path) -> IdRows:
@@ -232,8 +231,7 @@ def _types(path: Path) -> dict[str, Any]:
             return {one.name: one.type for one in pyarrow.parquet.read_schema(path)}
         if not JSON_NAME.search(path.name):
             return {}
-        with open_text(path) as file:
-            _, first = next(json_records(file, "", path), ("", None))
+        _, first = next(json_records(path), ("", None))
     except (OSError, pyarrow.ArrowException, LoopfoldError):
         return {}
     return {
