@@ -9,8 +9,8 @@ from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfi
 from loopfold.config.cost import cost
 from loopfold.config.presets import preset_training
 from loopfold.encoders.config import generator_of
-from loopfold.nn.folds import AttentionPool, EncoderPool, EncoderUnpool, encoder_frames
-from loopfold.nn.trunk import token_frame
+from loopfold.nn.folds import AttentionPool, EncoderPool, EncoderUnpool, at_each_stride
+from loopfold.nn.sequence import encoder_info
 from tests.support import VOCABULARY, random_ids, randomised
 
 
@@ -18,7 +18,7 @@ def folded(values, real, r=2, kind="mean", **rule):
     """Pooled values, their mask and positions, and the values unpooled again."""
     config = ModelConfig(layout=f"1-1/{r}", width=2, vocab_size=2, encoder=EncoderConfig(**rule))
     x, mask = torch.tensor(values).float()[None, :, None], torch.arange(len(values))[None] < real
-    fine, coarse = encoder_frames(config, token_frame(x, mask, None), mask, None, None).values()
+    fine, coarse = at_each_stride(config, encoder_info(x, mask, config.encoder)).values()
     pooled = EncoderPool(1, r, kind, config.encoder)(x, fine, coarse, None)[0]
     back = EncoderUnpool(1, r, kind, config.encoder)(pooled, coarse, fine, None)[0]
     return [t.flatten().tolist() for t in (pooled, coarse.real.int(), coarse.positions, back)]
@@ -41,7 +41,7 @@ def test_the_rules_of_pooling():
 def test_an_attention_pool_weights_members_by_what_cls_pays_them():
     config = ModelConfig(layout="1-1/2", width=6, vocab_size=2, encoder=EncoderConfig())
     x, mask = torch.randn(1, 7, 6), torch.arange(7)[None] < 4
-    fine, coarse = encoder_frames(config, token_frame(x, mask, None), mask, None, None).values()
+    fine, coarse = at_each_stride(config, encoder_info(x, mask, config.encoder)).values()
     pool, real = AttentionPool(6, 2, config.encoder, heads=2, size=3), x[0, :4]
     scores = (pool.key(real) * pool.query(real[0])).view(4, 2, 3).sum(2) / 3**0.5
     paid = scores.softmax(0).mean(1)[1:3]

@@ -17,7 +17,7 @@ from loopfold.config import schedule as steps
 from loopfold.config.schedule import Auto, Depth, PerRow
 from loopfold.decoding import native_step
 from loopfold.decoding.interface import BatchRow
-from loopfold.decoding.native_step import Binding, is_known, is_plain, norm_record
+from loopfold.decoding.native_step import Binding, NativeCache, is_known, is_plain, norm_record
 from loopfold.decoding.torch_decoder import Group, TorchDecoder
 from loopfold.errors import LoopfoldError
 from loopfold.kernels.cpu import native, structs
@@ -130,7 +130,7 @@ class _Memory:
 
     def as_cache(self, row: BatchRow) -> Cache:
         """Returns the cache that the model's own `forward` would have left."""
-        cache, binding = Cache(self.room), self.binding
+        cache, binding = NativeCache(self.room), self.binding
         cache.lengths, cache.loops = torch.tensor([row.cached], device="cpu"), binding.loops
         cache.steps, cache.stores = binding.steps, dict(enumerate(self.stores))
         for index, states in self.folded.items():

@@ -26,7 +26,7 @@ from loopfold.nn.attention.softmax import (
 )
 from loopfold.nn.attention.stick_breaking import StickBreakingAttention
 from loopfold.nn.block import Block
-from loopfold.nn.cache import Cache, Slot, StageCache
+from loopfold.nn.cache import Cache, Shortcuts, Slot, StageCache
 from loopfold.nn.experts import (
     ExpertFeedForward,
     SharedExpertFeedForward,
@@ -184,39 +184,61 @@ def _is_readable(weight: Tensor) -> bool:
     )
 
 
+class NativeCache(Cache):
+    """A cache with which blocks and the head run on the native kernel, wherever that can."""
+
+    def __init__(self, tokens: int = 0) -> None:
+        super().__init__(tokens)
+        self.bound: dict[nn.Module, _CachedBinding] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"bound": {}}  # addresses cannot be copied
+
+    def selected(self, rows: Tensor) -> Self:
+        cache = super().selected(rows)
+        cache.bound = self.bound
+        return cache
+
+    def shortcuts(self, x: Tensor) -> Shortcuts | None:
+        kernel = kernel_for(x)
+        return Shortcuts(functools.partial(_visit, kernel, self), kernel.turn) if kernel else None
+
+
 def kernel_for(x: Tensor) -> native.Kernel | None:
+    """Returns the native kernel, if it can decode states such as x."""
     kernel = native.for_inference(x)
     return kernel if kernel and _passes_self_check(kernel) else None
 
 
-def visit(
+def _visit(
     kernel: native.Kernel,
+    cache: NativeCache,
     block: nn.Module,
     x: Tensor,
-    frame: SequenceInfo,
+    info: SequenceInfo,
     slot: Slot,
-    cache: Cache,
     scales: Tensor | None = None,
 ) -> Tensor | None:
     """Returns what the block would, or None if this visit is not for the kernel."""
     passes, blocks = slot.store.visits
     has_room = slot.number < passes and slot.block < blocks  # not if the stage has gained blocks
-    binding = _CachedBinding.of(block, cache, frame) if has_room else None
+    binding = _CachedBinding.of(block, cache, info) if has_room else None
     if binding is None:
         return None
     record, (batch, size, _) = binding.use(kernel), x.shape
     heads, parts = record.kept
-    data = slot.store.with_room(x, heads, frame.past + size, record.size, parts)
-    arrays = frame.count, frame.index, None if scales is None else scales.to(x).contiguous()
+    data = slot.store.with_room(x, heads, info.past + size, record.size, parts)
+    arrays = info.count, info.index, None if scales is None else scales.to(x).contiguous()
     store = structs.StoreStruct.of(data, slot.number, slot.block)
-    place = structs.Place(batch, size, frame.stride, data.stride(3), *map(address, arrays), store)
+    place = structs.Place(batch, size, info.stride, data.stride(3), *map(address, arrays), store)
     return kernel.visit_block(record, place, x)
 
 
 def linear(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     """Equals `layer(x)`."""
-    kernel = native.for_inference(x) if cache else None
-    if cache and kernel and (binding := _CachedBinding.of(layer, cache)):
+    if not (isinstance(cache, NativeCache) and (kernel := native.for_inference(x))):
+        return layer(x)
+    if binding := _CachedBinding.of(layer, cache):
         return kernel.apply_layer(binding.use(kernel).head, x)
     return layer(x)
 
@@ -235,7 +257,9 @@ class _CachedBinding(Binding):
             self.bind_layer(self.record, "head", module)
 
     @classmethod
-    def of(cls, module: nn.Module, cache: Cache, call: object = None) -> Self | None:
+    def of(
+        cls, module: nn.Module, cache: NativeCache, call: object = None
+    ) -> "_CachedBinding | None":
         """None if the module must run as written. Visits in one `call` share one check of it."""
         binding = cache.bound.get(module)
         is_checked = binding and call is not None and binding._checked_for is call
@@ -262,9 +286,9 @@ def _passes_self_check(kernel: native.Kernel) -> bool:
                 Block(38, stage, InitScales(1, 1)).float().eval(),
                 torch.randn(1, 5, 38).float(),
             )
-            frame = SequenceInfo(torch.tensor([0]), torch.tensor([5]), 5, cached=True)
-            found = visit(kernel, block, x, frame, Slot(StageCache(1, 1, 0), 0, 0), Cache())
-            expected = block(x, BlockContext(frame, frame))[0]
+            info = SequenceInfo(torch.tensor([0]), torch.tensor([5]), 5, cached=True)
+            found = _visit(kernel, NativeCache(), block, x, info, Slot(StageCache(1, 1, 0), 0, 0))
+            expected = block(x, BlockContext(info, info))[0]
             if found is not None and not torch.allclose(found, expected, atol=1e-2):
                 log.warning("Decoding without the native kernel: it failed a self-check.")
                 return False

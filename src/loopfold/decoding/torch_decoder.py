@@ -15,6 +15,7 @@ from torch import Tensor
 
 from loopfold.config.schedule import Auto, Depth, PerRow
 from loopfold.decoding.interface import BatchRow, CausalModel
+from loopfold.decoding.native_step import NativeCache
 from loopfold.errors import first_line
 from loopfold.kernels.gpu.experts import uses_triton
 from loopfold.kernels.gpu.graphs import Graph
@@ -137,7 +138,7 @@ class TorchDecoder:
             replay = Replay(model, depth) if can_replay(model, depth) else None
             longest = max(len(row.tokens) for row in own) + min(new, MAX_RESERVED)
             room = min(longest, model.config.context) + (replay.spare if replay else 0)
-            groups.append(Group(own, Cache(room), replay))
+            groups.append(Group(own, NativeCache(room), replay))
         return cls(model, depth, groups)
 
     def logits(self, rows: Sequence[BatchRow]) -> Tensor:

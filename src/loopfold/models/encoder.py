@@ -19,7 +19,7 @@ from loopfold.kernels.operators import is_exporting
 from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.nn.layers import ACTIVATIONS, Linear, init_like_bert
-from loopfold.nn.sequence import take
+from loopfold.nn.sequence import encoder_info, take
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk
 
@@ -163,9 +163,8 @@ class Encoder(Model):
             "token_type_ids must be integers in the shape of input_ids",
         )
         x = self.input(ids, None if self.settings.reads_padding else mask, None, types)
-        hidden, aux_loss = self.trunk(
-            x, mask, loops=loops, trace=trace, types=types, readable=readable
-        )
+        info = encoder_info(x, mask, self.settings, types, readable)
+        hidden, aux_loss = self.trunk(x, mask, loops=loops, trace=trace, info=info)
         if mask is None and not self.settings.summarises_first_only:
             mask = torch.ones_like(ids, dtype=torch.bool)
         skipped = self.settings.prefix_tokens if prefix_tokens is None else prefix_tokens

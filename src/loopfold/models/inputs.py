@@ -12,8 +12,7 @@ from loopfold.config.model import DigitPositions, ModelConfig
 from loopfold.errors import LoopfoldError, require
 from loopfold.nn.cache import DIGIT_COUNT, LAST_TOKEN, Cache
 from loopfold.nn.layers import Linear, Positions, build_norm
-from loopfold.nn.sequence import Number, take
-from loopfold.nn.trunk import token_frame
+from loopfold.nn.sequence import Number, sequence_info, take
 
 # Stored models depend on this hash. With ids below 2^24, it fits in 64 bits.
 PRIME, FOR_EARLIER, FOR_OWN = 2**31 - 1, 1_327_217_885, 889_516_853
@@ -102,7 +101,7 @@ class TokenInput(nn.Module):
         if self.positions is not None and places is not None and not self.counts_on:
             x = x + _look_up(self.positions, places, "positions")
         elif self.positions is not None:
-            found = self.positions.of(token_frame(x, mask, cache))  # for the real tokens in turn
+            found = self.positions.of(sequence_info(x, mask, cache))  # for the real tokens in turn
             x = x + (found if mask is None else take(found, mask.long().cumsum(1) - 1))
         if self.digits is not None:
             x = x + self.digits.of(ids, mask, cache)

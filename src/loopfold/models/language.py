@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import MAX_SIZE
 from loopfold.config.sampling import Sampling
-from loopfold.config.schedule import Depth, LoopsOrAuto, depth_of, per_row
+from loopfold.config.schedule import Auto, Depth, LoopsOrAuto, depth_of, per_row
 from loopfold.decoding import native_step
 from loopfold.decoding.generation import OnToken, continue_rows
 from loopfold.errors import require, require_range
@@ -19,6 +19,7 @@ from loopfold.models.int8 import require_floats
 from loopfold.nn.cache import Cache
 from loopfold.nn.layers import build_head, init_like_bert
 from loopfold.nn.module_tools import Outline, first_change, outline
+from loopfold.nn.sequence import sequence_info
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
@@ -92,9 +93,15 @@ class LanguageModel(Model):
         """The forward pass without the head."""
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
         x = self.input(ids, mask, cache, document_start=document_start)
-        return self.trunk(
-            x, mask, loops=loops, cache=cache, trace=trace, document_start=document_start
+        require(
+            document_start is None or (mask is None and cache is None),
+            "document_start takes no mask and no cache",
         )
+        if isinstance(loops, Auto) and cache is None:
+            # The states that go on read the keys of those that have left, from a cache.
+            cache = native_step.NativeCache(ids.shape[1] + 1)
+        info = None if document_start is None else sequence_info(x, None, cache, document_start)
+        return self.trunk(x, mask, loops=loops, cache=cache, trace=trace, info=info)
 
     def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
         """The head's logits for any states."""
@@ -103,7 +110,7 @@ class LanguageModel(Model):
     def new_cache(self, tokens: int = 0) -> Cache:
         """With room for this many tokens in each row, and for more when they come."""
         require_range("tokens", tokens, 0, MAX_SIZE)
-        return Cache(tokens)
+        return native_step.NativeCache(tokens)
 
     def generate(
         self,

@@ -59,16 +59,16 @@ class Block(nn.Module):
         """For a part that knows no cache, its inputs are kept, and it runs on all of them."""
         if self._keeps_cache or scope.slot is None:
             return self.attention(queries, keys, values, scope)
-        frame, end = scope.keys, scope.keys.past + scope.keys.size
-        kept = scope.slot.extend([keys[:, None], values[:, None]], frame.index, end)
+        info, end = scope.keys, scope.keys.past + scope.keys.size
+        kept = scope.slot.extend([keys[:, None], values[:, None]], info.index, end)
         keys, values = (part[:, 0] for part in kept)
         whole = SequenceInfo(
-            frame.start.new_zeros(1), frame.start.new_full([1], end), end, frame.stride
+            info.start.new_zeros(1), info.start.new_full([1], end), end, info.stride
         )
         update, _ = self.attention(
             keys, keys, values, BlockContext(whole, whole, number=scope.number)
         )
-        return take(update, frame.index), {}
+        return take(update, info.index), {}
 
     def _read(self, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
         """A sublayer's routing input, for softmaxes and sigmoids, and its value input."""

@@ -1,7 +1,8 @@
-"""What a causal trunk remembers between calls. The caller owns it; modules never do."""
+"""The KV cache. The caller owns it and no module does, since a block is visited many times."""
 
 import copy
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +16,14 @@ DIGIT_COUNT, LAST_TOKEN = -1, -2
 
 
 class StageCache:
-    """The keys and values of all visits of one stage."""
+    """Holds the keys and values of all visits of one stage."""
 
     def __init__(self, passes: int, blocks: int, reserved: int) -> None:
         self.visits, self.reserved = (passes, blocks), reserved
         self.data: Tensor | None = None  # [passes, blocks, parts, batch, heads, capacity, size]
 
     def with_room(self, like: Tensor, heads: int, end: int, size: int, parts: int) -> Tensor:
-        """The data, for the rows of `like` and at least `end` states in each."""
+        """Returns the data, made or grown to hold `end` states for each row of `like`."""
         if self.data is None:
             shape = *self.visits, parts, len(like), heads, max(end, self.reserved), size
             self.data = like.new_zeros(shape)
@@ -42,21 +43,21 @@ class StageCache:
         by_state[rows, index, number + 1 :] = by_state[rows, index, number : number + 1]
 
     def repeat_one(self, number: int, index: int) -> None:
-        """The same for a batch of one on a CPU, where numpy has much less overhead than torch."""
+        """Equals `repeat` for one state on a CPU, where numpy has much less overhead than torch."""
         assert self.data is not None
         state = self.data.numpy()[..., index, :]
         state[number + 1 :] = state[number]
 
 
 class Slot(NamedTuple):
-    """The parts that one visit keeps: keys and values, or a convolution's values alone."""
+    """One visit's place in the cache. Its parts are keys and values, or values alone."""
 
     store: StageCache
     number: int  # of the pass, from 0
     block: int
 
     def extend(self, parts: list[Tensor], index: Tensor, end: int) -> list[Tensor]:
-        """Writes at `index` [batch, sequence] and returns the first `end` of each row.
+        """Stores the parts at `index` [batch, sequence], and returns each row's first `end` states.
 
         Padding lands past its row's length, where nothing looks and later calls overwrite it.
         """
@@ -68,10 +69,19 @@ class Slot(NamedTuple):
         return [old[:, :, :end] for old in stored]
 
 
-class Cache:
-    """Advanced in place by each call that is given it. The first call fixes rows and loops.
+class Shortcuts(NamedTuple):
+    """Faster equivalents of two steps of a cached call, which a subclass of `Cache` may offer."""
 
-    Room for `tokens` in each row is made at once. Past that it doubles.
+    # (block, x, info, slot, scales) gives the block's output, or None if the block must run.
+    visit: Callable[..., Tensor | None]
+    turn: Callable[[Tensor, Tensor], float]  # `halting.turn` of a single state
+
+
+class Cache:
+    """Holds what a causal trunk has read. Each call advances it in place.
+
+    The first call fixes the batch size and the loops, and makes room for `tokens` in each row.
+    The room doubles whenever it is full.
     """
 
     def __init__(self, tokens: int = 0) -> None:
@@ -81,14 +91,14 @@ class Cache:
         self.steps: list[list[Step]] = []  # the schedule for those loops, by stage
         self.stores: dict[int, StageCache] = {}  # by stage
         self.held: dict[int, Tensor] = {}  # by stage: the last states that its fold was given
-        self.bound: dict[Any, Any] = {}  # by module: its record for the native kernel
-        self.due: frozenset[int] | None = None  # during a step on `FixedSequenceInfo`s
+        self.due: frozenset[int] | None = None  # in a replayable step; see `FixedSequenceInfo`
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"bound": {}}  # addresses cannot be copied
+    def shortcuts(self, x: Tensor) -> Shortcuts | None:
+        """Returns the shortcuts for a call on x, in eval mode. A plain cache has none."""
+        return None
 
     def start(self, rows: int, device: torch.device) -> Tensor:
-        """Where each row's next token goes."""
+        """Returns the position of each row's next token."""
         if self.lengths is None:
             return torch.zeros(rows, dtype=torch.long, device=device)
         require(
@@ -105,12 +115,11 @@ class Cache:
             self.held[stage] = states.masked_fill(rows[:, None, None], 0)
 
     def selected(self, rows: Tensor) -> Self:
-        """A copy of the rows with these numbers, which may repeat."""
+        """Returns a copy of the rows with these indices, which may repeat."""
         cache = copy.copy(self)
         cache.lengths = None if self.lengths is None else self.lengths[rows]
         cache.held = {stage: states[rows] for stage, states in self.held.items()}
         cache.stores = {stage: copy.copy(store) for stage, store in self.stores.items()}
         for store in cache.stores.values():
             store.data = None if store.data is None else store.data.index_select(3, rows)
-        cache.bound = self.bound
         return cache

@@ -48,12 +48,12 @@ class Router(nn.Module):
         std = drawn.std(dim=1, keepdim=True) if self.config.kind == "switchhead" else drawn.std()
         self.weight.copy_(unit * std / unit.std())
 
-    def forward(self, x: Tensor, frame: SequenceInfo) -> Routes:
+    def forward(self, x: Tensor, info: SequenceInfo) -> Routes:
         config, scores = self.config, self._scores(x).unflatten(-1, (self.heads, self.experts))
         precise = torch.promote_types(scores.dtype, torch.float32)
         usage = None
         if self.training:
-            usage = (scores.softmax(-1, dtype=precise) * frame.real[..., None, None]).sum(1)
+            usage = (scores.softmax(-1, dtype=precise) * info.real[..., None, None]).sum(1)
         if self.training and config.expert_dropout:
             # If too few are left a barred expert is chosen, and its gate is zero.
             barred = torch.rand_like(scores, dtype=precise) < config.expert_dropout

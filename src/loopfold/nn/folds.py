@@ -8,6 +8,8 @@ Funnel's folds. With CLS apart, coarse state j reads and serves fine states jr�
 Otherwise it has jr … jr+r−1. No Python branch depends on a length, so that they export.
 """
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,15 +20,15 @@ from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
 from loopfold.kernels.operators import is_exporting, short_sum
 from loopfold.nn.layers import Linear
-from loopfold.nn.sequence import EncoderFrame, SequenceInfo, take
+from loopfold.nn.sequence import EncoderSequenceInfo, SequenceInfo, take
 
 
-def _after(held: Tensor | None, x: Tensor, n: int, frame: SequenceInfo) -> tuple[Tensor, Tensor]:
+def _after(held: Tensor | None, x: Tensor, n: int, info: SequenceInfo) -> tuple[Tensor, Tensor]:
     """x with the n states before it in front, and the last n real states for the next call."""
     joined = F.pad(x, (0, 0, n, 0)) if held is None else torch.cat([held, x], dim=1)
-    if frame.unpadded:
+    if info.unpadded:
         return joined, joined[:, -n:]
-    return joined, take(joined, frame.count[:, None] + torch.arange(n, device=x.device))
+    return joined, take(joined, info.count[:, None] + torch.arange(n, device=x.device))
 
 
 class Pooler(nn.Module):
@@ -99,37 +101,24 @@ class CausalUnpool(Unpooler):
 LEAST_ATTENTION = 1e-9  # so that a window which gets none pools to its mean
 
 
-def encoder_frames(
-    config: ModelConfig,
-    tokens: SequenceInfo,
-    mask: Tensor | None,
-    types: Tensor | None,
-    readable: Tensor | None,
-) -> dict[int, EncoderFrame]:
-    """The frame at each stride of the layout."""
-    rule, mask = config.encoder, tokens.real if mask is None else mask
-    assert rule
-    frame = EncoderFrame(
-        start=tokens.start,
-        count=tokens.count,
-        size=tokens.size,
-        mask=mask,
-        readable=mask if readable is None else readable,
-        types=types,
-        apart=rule.separate_cls,
-    )
-    frames = {1: frame}
+def at_each_stride(config: ModelConfig, tokens: SequenceInfo) -> Mapping[int, SequenceInfo]:
+    """Describes the states at each stride of the layout, given the description of the tokens."""
+    if not (rule := config.encoder):
+        strides = {shape.stride for shape in config.shapes} - {1}
+        return {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
+    assert isinstance(tokens, EncoderSequenceInfo)
+    info, infos = tokens, {1: tokens}
     for shape in config.shapes:
-        if shape.stride not in frames:
-            fine = frame if shape.stride > frame.stride else frames[1]
-            frames[shape.stride] = _coarser(fine, shape.stride // fine.stride, rule)
-        frame = frames[shape.stride]
-    return frames
+        if shape.stride not in infos:
+            fine = info if shape.stride > info.stride else infos[1]
+            infos[shape.stride] = _coarser(fine, shape.stride // fine.stride, rule)
+        info = infos[shape.stride]
+    return infos
 
 
-def _windows(fine: EncoderFrame, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
+def _windows(fine: EncoderSequenceInfo, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
     """[coarse states, r]: the fine slots in each window, and in each row which are pooled."""
-    kept, lead = fine.size, r - 1 if fine.apart else 0
+    kept, lead = fine.size, r - 1 if fine.separate_cls else 0
     if rule.truncate:  # never down to CLS alone
         kept = torch.sym_max(kept - (r - 1), torch.sym_min(kept, 2))
     device = fine.mask.device
@@ -145,10 +134,10 @@ def _windows(fine: EncoderFrame, r: int, rule: EncoderConfig) -> tuple[Tensor, T
     return slots, counted
 
 
-def _coarser(fine: EncoderFrame, r: int, rule: EncoderConfig) -> EncoderFrame:
+def _coarser(fine: EncoderSequenceInfo, r: int, rule: EncoderConfig) -> EncoderSequenceInfo:
     members, counted = _windows(fine, r, rule)
     mask = (fine.mask[:, members] & counted).any(2)
-    return EncoderFrame(
+    return EncoderSequenceInfo(
         start=fine.start,
         count=mask.sum(1),
         size=members.shape[0],
@@ -156,7 +145,7 @@ def _coarser(fine: EncoderFrame, r: int, rule: EncoderConfig) -> EncoderFrame:
         mask=mask,
         readable=(fine.readable[:, members] & counted).any(2),
         types=None if fine.types is None else fine.types[:, members[:, 0]],
-        apart=fine.apart,
+        separate_cls=fine.separate_cls,
     )
 
 
@@ -166,7 +155,7 @@ class EncoderPool(Pooler):
         self.rule = rule
 
     def forward(
-        self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
+        self, x: Tensor, fine: EncoderSequenceInfo, coarse: EncoderSequenceInfo, held: None
     ) -> tuple[Tensor, None]:
         windows, counted = self._grouped(x, fine)
         if self.kind == "max":
@@ -178,7 +167,7 @@ class EncoderPool(Pooler):
             sums = self.ratio * linear(windows.flatten(2), self.weight).to(x.dtype)
         return sums / counted.sum(-2).clamp_min(1), None
 
-    def _grouped(self, x: Tensor, fine: EncoderFrame) -> tuple[Tensor, Tensor]:
+    def _grouped(self, x: Tensor, fine: EncoderSequenceInfo) -> tuple[Tensor, Tensor]:
         """x as [batch, coarse states, r, width], and which members count."""
         members, counted = _windows(fine, self.ratio, self.rule)
         windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
@@ -195,7 +184,7 @@ class AttentionPool(EncoderPool):
         self.key = Linear(width, heads * size)  # a bias would add the same to every score
 
     def forward(
-        self, x: Tensor, fine: EncoderFrame, coarse: EncoderFrame, held: None
+        self, x: Tensor, fine: EncoderSequenceInfo, coarse: EncoderSequenceInfo, held: None
     ) -> tuple[Tensor, None]:
         by_head = self.heads, self.size
         query = self.query(x[:, 0]).unflatten(1, by_head) * self.size**-0.5
@@ -221,10 +210,10 @@ class EncoderUnpool(Unpooler):
         self.rule = rule
 
     def forward(
-        self, x: Tensor, coarse: EncoderFrame, fine: EncoderFrame, held: None
+        self, x: Tensor, coarse: EncoderSequenceInfo, fine: EncoderSequenceInfo, held: None
     ) -> tuple[Tensor, None]:
         r, width = self.ratio, x.shape[2]
-        index = fine.index[0] + (r - 1 if fine.apart else 0)
+        index = fine.index[0] + (r - 1 if fine.separate_cls else 0)
         # A state that truncation removed serves zeros.
         exists = index // r < (coarse.size if self.rule.reads_padding else coarse.count[:, None])
         if self.weight is None:

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from loopfold.kernels.cpu.native import Kernel
-from loopfold.nn.cache import StageCache
+from loopfold.nn.cache import Shortcuts, StageCache
 from loopfold.nn.experts import Balance
 from loopfold.nn.sequence import SequenceInfo, take, to_front
 
@@ -47,12 +46,12 @@ class RowCounts(Halting):
 class Settling(Halting):
     """A state stops after a pass that turns it by less than the threshold."""
 
-    def __init__(self, threshold: float, kernel: Kernel | None = None) -> None:
-        self.threshold, self.kernel = threshold, kernel
+    def __init__(self, threshold: float, shortcuts: Shortcuts | None = None) -> None:
+        self.threshold, self.shortcuts = threshold, shortcuts
 
     def stops(self, passes: int, before: Tensor, after: Tensor) -> Tensor | bool:
-        if self.kernel and after.shape[:2] == (1, 1):  # `turn` would cost as much as the pass
-            return self.kernel.turn(before, after) < self.threshold
+        if self.shortcuts and after.shape[:2] == (1, 1):  # `turn` would cost as much as the pass
+            return self.shortcuts.turn(before, after) < self.threshold
         return turn(before, after) < self.threshold
 
 
@@ -123,11 +122,11 @@ class Gated(Halting):
 class RowExits:
     """A row leaves once the rule stops all its real states. It needs no cache, so it can train.
 
-    `frame` and `entry` are of the rows that are still looping.
+    `info` and `entry` are of the rows that are still looping.
     """
 
-    def __init__(self, rule: Halting, frame: SequenceInfo, entry: Tensor, balance: Balance) -> None:
-        self.rule, self.frame, self.entry, self._balance = rule, frame, entry, balance
+    def __init__(self, rule: Halting, info: SequenceInfo, entry: Tensor, balance: Balance) -> None:
+        self.rule, self.info, self.entry, self._balance = rule, info, entry, balance
         self._rows = torch.arange(len(entry), device="cpu")
         self._passes = torch.zeros_like(self._rows)
         self._left: list[tuple[Tensor, Tensor]] = []  # rows, and their last states
@@ -140,7 +139,7 @@ class RowExits:
         if is_last or isinstance(leaving, bool):
             return state, is_last or bool(leaving)
         if leaving.shape[1] > 1:
-            leaving = leaving | ~self.frame.real
+            leaving = leaving | ~self.info.real
         leaving = leaving.all(1).cpu()
         if leaving.all() or not leaving.any():
             return state, bool(leaving.all())
@@ -148,7 +147,7 @@ class RowExits:
         self._left.append((self._rows[gone], state[gone]))
         self._passes[self._rows[gone]] = passes
         self._rows, self.entry = self._rows[staying], self.entry[staying]
-        self.frame = self.frame.of_rows(staying)
+        self.info = self.info.of_rows(staying)
         self.rule.keep(lambda values: values[staying])
         self._balance.only = self._rows, len(self._passes)
         return state[staying], False
@@ -163,21 +162,19 @@ class RowExits:
 
     def passes(self) -> Tensor:
         """[batch, sequence], once the stage has finished."""
-        return self._passes[:, None].expand(-1, self.frame.size).to(self.entry.device)
+        return self._passes[:, None].expand(-1, self.info.size).to(self.entry.device)
 
 
 class StateExits:
     """Each state leaves by itself, and its keys and values stand in all the passes that it skips.
 
     So what a state does depends on earlier states alone, and one call gives the same as one call
-    for each token. `frame` and `entry` are of the states that are still looping.
+    for each token. `info` and `entry` are of the states that are still looping.
     """
 
-    def __init__(
-        self, rule: Halting, frame: SequenceInfo, entry: Tensor, store: StageCache
-    ) -> None:
-        self.rule, self.frame, self.entry, self._store = rule, frame, entry, store
-        self._start = frame.start
+    def __init__(self, rule: Halting, info: SequenceInfo, entry: Tensor, store: StageCache) -> None:
+        self.rule, self.info, self.entry, self._store = rule, info, entry, store
+        self._start = info.start
         self._states: Tensor | None = None  # all of them, once some have left
         self._first_passes = 0
         self._later_passes: list[tuple[tuple[Tensor, Tensor], int]] = []
@@ -186,22 +183,22 @@ class StateExits:
         self, passes: int, before: Tensor, state: Tensor, is_last: bool
     ) -> tuple[Tensor, bool]:
         """The states that go on, or all of them as they are and True, if none does."""
-        frame = self.frame
+        info = self.info
         if is_last or (stops := self.rule.stops(passes, before, state)) is False:
             return state, is_last
         if stops is True and self._states is None and state.is_cpu and state.shape[:2] == (1, 1):
-            self._store.repeat_one(passes - 1, frame.past)
+            self._store.repeat_one(passes - 1, info.past)
             return state, True
-        leaving = torch.as_tensor(stops, device=state.device) & frame.real
+        leaving = torch.as_tensor(stops, device=state.device) & info.real
         if not leaving.any():
             return state, False
-        self._store.repeat(passes - 1, leaving.nonzero()[:, 0], frame.index[leaving])
-        staying = frame.real & ~leaving
+        self._store.repeat(passes - 1, leaving.nonzero()[:, 0], info.index[leaving])
+        staying = info.real & ~leaving
         if not staying.any():
             return state, True
         self.finish(state, passes)
         order = to_front(staying)[1][:, : int(staying.sum(1).max())]
-        self.frame, self.entry = frame.only(order, staying.sum(1)), take(self.entry, order)
+        self.info, self.entry = info.only(order, staying.sum(1)), take(self.entry, order)
         self.rule.keep(lambda values: take(values, order.to(values.device)))
         return take(state, order), False
 
@@ -210,8 +207,8 @@ class StateExits:
         if self._states is None:
             self._states, self._first_passes = state, passes
             return state
-        real = self.frame.real
-        places = real.nonzero()[:, 0], (self.frame.index - self._start[:, None])[real]
+        real = self.info.real
+        places = real.nonzero()[:, 0], (self.info.index - self._start[:, None])[real]
         self._states = self._states.index_put(places, state[real])
         self._later_passes.append((places, passes))
         return self._states

@@ -97,10 +97,10 @@ class Positions(nn.Embedding):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
 
-    def of(self, frame: SequenceInfo) -> Tensor:
-        positions = frame.positions * frame.real
-        may_pass = frame.cached or (frame.size - 1) * frame.stride >= self.num_embeddings
-        if may_pass and not isinstance(frame, FixedSequenceInfo):  # `Replay` has checked its length
+    def of(self, info: SequenceInfo) -> Tensor:
+        positions = info.positions * info.real
+        may_pass = info.cached or (info.size - 1) * info.stride >= self.num_embeddings
+        if may_pass and not isinstance(info, FixedSequenceInfo):  # `Replay` has checked its length
             require(
                 positions.max() < self.num_embeddings,
                 f"the input is longer than the model's {self.num_embeddings} learned positions",

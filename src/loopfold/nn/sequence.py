@@ -1,4 +1,4 @@
-"""Where a stream's states sit in their rows, and what a block is told about a visit."""
+"""Describes a batch's states to a block: their positions, their padding and their documents."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
@@ -6,9 +6,10 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch import Tensor
 
+from loopfold.config.encoder import EncoderConfig
 from loopfold.kernels.experts import GradientRelay
 from loopfold.kernels.rowwise import Angles
-from loopfold.nn.cache import Slot
+from loopfold.nn.cache import Cache, Slot
 
 Number = TypeVar("Number", int, Tensor)
 
@@ -19,27 +20,27 @@ def ceil_div(values: Number, by: int) -> Number:
 
 @dataclass
 class SequenceInfo:
-    """The states of one call at one stride. In each row the real ones come first."""
+    """Describes the states of one forward call at one stride. Each row's real ones come first."""
 
     start: Tensor  # [batch or 1] states that earlier calls left in the cache
     count: Tensor  # [batch or 1] real states in this call
-    size: int  # slots in this call, real or padding
+    size: int  # the length of the sequence in this call, with padding
     stride: int = 1
-    cached: bool = False
-    angles: dict[tuple[Any, ...], Angles] = field(default_factory=dict)
+    cached: bool = False  # whether the call has a cache
+    angles: dict[tuple[Any, ...], Angles] = field(default_factory=dict)  # RoPE's, made once
     begins: Tensor | None = None  # [batch, size]: the position at which a state's document begins
 
     def __post_init__(self) -> None:
-        # Small tensor operators slow decoding down, so a cached frame also keeps Python lists.
+        # Small tensor operators slow decoding down, so with a cache these are also Python lists.
         self._starts: list[int] = self.start.tolist() if self.cached else [0]
         self._counts: list[int] = self.count.tolist() if self.cached else [0]
         self.past = max(self._starts)  # the longest row in the cache
         self.unpadded = self.cached and min(self._counts) == self.size
         self._index: Tensor | None = None
-        self._is_part = False
+        self._is_part = False  # whether `only` made it
 
     def coarser(self, stride: int) -> "SequenceInfo":
-        """From the frame of the tokens. State j exists as soon as token j × stride does."""
+        """Describes these tokens pooled to a stride. State j exists once token j × stride does."""
         begins = None if self.begins is None else self.begins[:, ::stride]
         if self.cached:
             ends = map(sum, zip(self._starts, self._counts, strict=True))
@@ -54,16 +55,16 @@ class SequenceInfo:
         return SequenceInfo(start, count, ceil_div(self.size, stride), stride, begins=begins)
 
     def only(self, slots: Tensor, count: Tensor) -> "SequenceInfo":
-        """A cached frame with only the first `count` [batch] of the ascending `slots`."""
-        frame = SequenceInfo(self.start, count, slots.shape[1], self.stride, cached=True)
+        """Describes only the first `count` [batch] of the ascending `slots`. It needs a cache."""
+        info = SequenceInfo(self.start, count, slots.shape[1], self.stride, cached=True)
         spare = self.past + self.size - int(self._is_part)  # padding is cached past all states
-        frame.past, frame._is_part = spare + 1 - frame.size, True
-        frame._index = self.index.gather(1, slots).where(frame.real, spare)
-        frame.begins = None if self.begins is None else self.begins.gather(1, slots)
-        return frame
+        info.past, info._is_part = spare + 1 - info.size, True
+        info._index = self.index.gather(1, slots).where(info.real, spare)
+        info.begins = None if self.begins is None else self.begins.gather(1, slots)
+        return info
 
     def of_rows(self, rows: Tensor) -> Self:
-        """An uncached frame with only the rows of these numbers."""
+        """Describes only the rows with these indices. It is for calls without a cache."""
         own = {one.name: getattr(self, one.name) for one in fields(self)}
         by_row: dict[str, Any] = {
             name: value[rows]
@@ -72,9 +73,13 @@ class SequenceInfo:
         }
         return replace(self, **by_row)
 
+    def packed(self, order: Tensor) -> Self:
+        """Describes the tokens once `order` has moved each row's real ones to its front."""
+        return self
+
     @property
     def index(self) -> Tensor:
-        """[batch or 1, sequence]: each slot's number among the states of its row."""
+        """[batch or 1, sequence]: each state's index in its row, counting the cached ones."""
         if self._index is not None:
             return self._index
         index = self.start[:, None]
@@ -86,18 +91,18 @@ class SequenceInfo:
 
     @property
     def positions(self) -> Tensor:
-        """[batch or 1, sequence], in input tokens."""
+        """[batch or 1, sequence]: each state's position, counted in input tokens."""
         return self.index * self.stride
 
     @property
     def real(self) -> Tensor:
-        """[batch or 1, sequence]"""
+        """[batch or 1, sequence]: True for the states that are no padding."""
         return torch.arange(self.size, device=self.count.device) < self.count[:, None]
 
 
 @dataclass(kw_only=True)
 class FixedSequenceInfo(SequenceInfo):
-    """One new token in each row, in shapes that depend on no length, so that it can be replayed.
+    """Describes one new token in each row in fixed shapes, so that a CUDA graph can replay it.
 
     Attention spans all the cache's room, and masks what lies past a row's length.
     """
@@ -117,37 +122,87 @@ class FixedSequenceInfo(SequenceInfo):
 
 
 @dataclass(kw_only=True)
-class EncoderFrame(SequenceInfo):
-    """An encoder's folds carry these along with the states."""
+class EncoderSequenceInfo(SequenceInfo):
+    """Describes an encoder's states, with the masks and types that its folds pool too."""
 
     mask: Tensor  # [batch or 1, sequence]
     readable: Tensor  # the same shape: the states that serve as keys
     types: Tensor | None  # [batch, sequence]; None for a single segment
-    apart: bool  # the first state is CLS, and the windows begin after it
+    separate_cls: bool  # whether the first state is CLS, and the windows begin after it
 
     @property
     def positions(self) -> Tensor:
-        """Of each window's first token."""
-        return (self.index * self.stride - (self.stride - 1 if self.apart else 0)).clamp_min(0)
+        """[batch or 1, sequence]: the position of the first token in each state's window."""
+        lead = self.stride - 1 if self.separate_cls else 0
+        return (self.index * self.stride - lead).clamp_min(0)
 
     @property
     def real(self) -> Tensor:
         return self.mask
 
-    def first(self) -> "EncoderFrame":
+    def packed(self, order: Tensor) -> Self:
+        mask = torch.arange(self.size, device=order.device) < self.count[:, None]
+        readable = mask if self.readable is self.mask else self.readable.gather(1, order)
+        types = None if self.types is None else self.types.gather(1, order)
+        return replace(self, mask=mask, readable=readable, types=types)
+
+    def first(self) -> Self:
+        """Describes each row's first state alone."""
         types = None if self.types is None else self.types[:, :1]
         return replace(self, size=1, angles={}, mask=self.mask[:, :1], types=types)
 
 
+def sequence_info(
+    x: Tensor,
+    mask: Tensor | None = None,
+    cache: Cache | None = None,
+    document_start: Tensor | None = None,
+) -> SequenceInfo:
+    """Describes a causal trunk's input x [batch, sequence, width].
+
+    `document_start` [batch, sequence] is the position at which each token's document begins. No
+    token then reads any before that.
+    """
+    batch, size = x.shape[:2]
+    start = x.new_zeros(1, dtype=torch.long) if cache is None else cache.start(batch, x.device)
+    count = start.new_full(start.shape, size) if mask is None else mask.sum(1)
+    if cache is not None and cache.due is not None:
+        return FixedSequenceInfo(
+            start, count, size, cached=True, due=cache.due, reserved=cache.reserved
+        )
+    return SequenceInfo(start, count, size, cached=cache is not None, begins=document_start)
+
+
+def encoder_info(
+    x: Tensor,
+    mask: Tensor | None,
+    config: EncoderConfig,
+    types: Tensor | None = None,
+    readable: Tensor | None = None,
+) -> EncoderSequenceInfo:
+    """Describes an encoder's input. Of its real tokens, only the `readable` ones serve as keys."""
+    tokens = sequence_info(x, mask)
+    mask = tokens.real if mask is None else mask
+    return EncoderSequenceInfo(
+        tokens.start,
+        tokens.count,
+        tokens.size,
+        mask=mask,
+        readable=mask if readable is None else readable,
+        types=types,
+        separate_cls=config.separate_cls,
+    )
+
+
 @dataclass(frozen=True)
 class BlockContext:
-    """All that one visit of a block depends on, apart from its states and weights."""
+    """The `scope` that a block and its parts get: all that a visit needs but states and weights."""
 
     queries: SequenceInfo
-    keys: SequenceInfo  # the same, unless there is a separate context stream
-    visible: Literal["causal", "full"] | Tensor = "causal"  # or [batch, keys]: the context rows
+    keys: SequenceInfo  # the same, unless the block reads the states from before a pool
+    visible: Literal["causal", "full"] | Tensor = "causal"  # or a mask [batch, keys]
     number: int = 0  # of the pass, from 0
-    slot: Slot | None = None
+    slot: Slot | None = None  # this visit's part of the cache
     relay: GradientRelay | None = None
     scales: Tensor | None = None  # [2]: of the attention's update, and of the feed-forward one
 
@@ -157,13 +212,16 @@ class BlockContext:
 
     @property
     def seen(self) -> Tensor:
-        """[batch or 1, keys], unless causal. A row of padding sees itself, and so stays finite."""
+        """[batch or 1, keys]: True for the keys that attention may read, if it is not causal.
+
+        A row that is all padding reads all of it, so that its softmax stays finite.
+        """
         seen = self.keys.real & self.visible if isinstance(self.visible, Tensor) else self.keys.real
         return seen | ~seen.any(1, keepdim=True)
 
 
 def take(states: Tensor, index: Tensor) -> Tensor:
-    """states[row, index[row, i]] for [batch, n, width] states. Padding may point out of range."""
+    """Returns states[row, index[row, i]] of [batch, n, width] states, with the index clamped."""
     batch, n, width = states.shape
     offsets = n * torch.arange(batch, device=states.device)[:, None]
     flat = (index.clamp(0, n - 1) + offsets).flatten()
@@ -171,7 +229,7 @@ def take(states: Tensor, index: Tensor) -> Tensor:
 
 
 def to_front(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The permutation that moves each row's true slots to the front, and its inverse."""
+    """Returns each token's place once the true ones are moved to the front, and their order."""
     seen, slots = mask.long().cumsum(1), torch.arange(mask.shape[1], device=mask.device)
     places = torch.where(mask, seen - 1, seen[:, -1:] + slots - seen)
     return places, torch.zeros_like(places).scatter(1, places, slots.expand_as(places))

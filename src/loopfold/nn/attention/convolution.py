@@ -31,14 +31,14 @@ class GatedConvolution(nn.Module):
         of them and returns all that it has kept. It returns what is added to the state, and the
         routes of its routers, if it has any.
         """
-        frame, kept = scope.keys, values[:, None]
-        if scope.slot is None and frame.begins is None:
+        info, kept = scope.keys, values[:, None]
+        if scope.slot is None and info.begins is None:
             return self.output(self.gate(queries) * convolve(values, self.taps)), {}
         if scope.slot is not None:
             # All values are kept, as attention's are, so that a state may leave a loop early.
-            (kept,) = scope.slot.extend([kept], frame.index, frame.past + frame.size)
-        earlier = frame.index[..., None] - torch.arange(len(self.taps), device=values.device)
+            (kept,) = scope.slot.extend([kept], info.index, info.past + info.size)
+        earlier = info.index[..., None] - torch.arange(len(self.taps), device=values.device)
         windows = take(kept[:, 0], earlier.flatten(1)).unflatten(1, earlier.shape[1:])
-        unseen = earlier * frame.stride < (0 if frame.begins is None else frame.begins[..., None])
+        unseen = earlier * info.stride < (0 if info.begins is None else info.begins[..., None])
         mixed = (windows.masked_fill(unseen[..., None], 0) * self.taps).sum(2)
         return self.output(self.gate(queries) * mixed), {}

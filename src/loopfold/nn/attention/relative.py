@@ -17,7 +17,7 @@ from loopfold.kernels.operators import is_exporting, is_transformed
 from loopfold.nn.attention.softmax import DenseAttention
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.module_tools import is_plain_linear
-from loopfold.nn.sequence import BlockContext, EncoderFrame
+from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo
 
 # A block of queries needs only its own distances, about half of them all, and stays in the cache.
 QUERIES_AT_ONCE = 128
@@ -37,8 +37,8 @@ class RelativeAttention(DenseAttention):
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: BlockContext) -> Tensor:
         queries, keys = scope.queries, scope.keys
-        assert isinstance(queries, EncoderFrame) and isinstance(keys, EncoderFrame)
-        ratio, apart = queries.stride // keys.stride, int(keys.apart)
+        assert isinstance(queries, EncoderSequenceInfo) and isinstance(keys, EncoderSequenceInfo)
+        ratio, apart = queries.stride // keys.stride, int(keys.separate_cls)
         # Column ratio × (queries − 1 − i) + j of the table is the distance from key j to query i.
         farthest = ratio * (queries.size - 1 - apart) + apart
         table = self._table(farthest, ratio * queries.size + keys.size, keys, q.dtype)
@@ -68,7 +68,9 @@ class RelativeAttention(DenseAttention):
     def _vector(self, weight: Tensor, like: Tensor) -> Tensor:
         return weight.view(self.heads, 1, self.size).to(like.dtype)
 
-    def _table(self, farthest: int, count: int, keys: EncoderFrame, dtype: torch.dtype) -> Tensor:
+    def _table(
+        self, farthest: int, count: int, keys: EncoderSequenceInfo, dtype: torch.dtype
+    ) -> Tensor:
         """[heads, count, size]: the projected sinusoids of falling distances, in key strides."""
         weight = self.distance.weight
         is_fixed = not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
@@ -103,7 +105,7 @@ def _same(kept: Tensor | None, weight: Tensor) -> bool:
     return torch.equal(kept, weight)
 
 
-def _differ(queries: EncoderFrame, keys: EncoderFrame) -> Tensor | None:
+def _differ(queries: EncoderSequenceInfo, keys: EncoderSequenceInfo) -> Tensor | None:
     """[batch, queries, keys]"""
     if queries.types is None or keys.types is None:
         return None

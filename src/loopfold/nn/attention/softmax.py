@@ -22,21 +22,21 @@ from loopfold.kernels.rowwise import Angles, qk_norm_and_rope
 from loopfold.nn.experts import Router, Routes
 from loopfold.nn.layers import InitScales, Linear, RMSNorm
 from loopfold.nn.module_tools import is_plain_linear
-from loopfold.nn.sequence import BlockContext, EncoderFrame, SequenceInfo, ceil_div
+from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo, SequenceInfo, ceil_div
 
 
-def angles_of(frame: SequenceInfo, config: Heads, dtype: torch.dtype) -> Angles | None:
+def angles_of(info: SequenceInfo, config: Heads, dtype: torch.dtype) -> Angles | None:
     """They are made once for all visits of a call."""
     if config.rotated_pairs == 0:
         return None
     key = config.rotated_pairs, config.rotary_base, config.rotary_scaling
     if torch.compiler.is_compiling():  # it stores none, so that all visits are one graph
-        cos, sin = frame.angles.get((*key, torch.float32)) or _angles(frame, config)
+        cos, sin = info.angles.get((*key, torch.float32)) or _angles(info, config)
         return cos.to(dtype), sin.to(dtype)
-    if (*key, dtype) not in frame.angles:
-        cos, sin = _angles(frame, config)
-        frame.angles[*key, dtype] = cos.to(dtype), sin.to(dtype)
-    return frame.angles[*key, dtype]
+    if (*key, dtype) not in info.angles:
+        cos, sin = _angles(info, config)
+        info.angles[*key, dtype] = cos.to(dtype), sin.to(dtype)
+    return info.angles[*key, dtype]
 
 
 def frequencies(config: Heads, device: torch.device) -> Tensor:
@@ -51,8 +51,8 @@ def frequencies(config: Heads, device: torch.device) -> Tensor:
     return plain * (kept + (1 - kept) / scaling.factor)
 
 
-def _angles(frame: SequenceInfo, config: Heads) -> Angles:
-    positions = frame.positions
+def _angles(info: SequenceInfo, config: Heads) -> Angles:
+    positions = info.positions
     angles = positions[..., None, None] * frequencies(config, positions.device)
     if is_exporting():  # most versions of ONNX Runtime have no cosine in float64
         return (angles + torch.pi / 2).sin(), angles.sin()
@@ -98,19 +98,19 @@ class HeadedAttention(nn.Module):
             return attention(q, k, v, None, dropout)  # padding comes last, so no real state sees it
         return ranged_attention(q, k, v, causal_ranges(scope), dropout)
 
-    def _norm_and_rotate(self, x: Tensor, frame: SequenceInfo) -> Tensor:
+    def _norm_and_rotate(self, x: Tensor, info: SequenceInfo) -> Tensor:
         x, eps = (
             x.unflatten(-1, (-1, self.size)),
             QUERY_KEY_EPS if self.config.query_key_norm else None,
         )
-        return qk_norm_and_rope(x, eps, angles_of(frame, self.config, x.dtype)).transpose(1, 2)
+        return qk_norm_and_rope(x, eps, angles_of(info, self.config, x.dtype)).transpose(1, 2)
 
 
 def causal_ranges(scope: BlockContext) -> KeyRanges:
     """Returns the keys up to each query's own, within its document."""
-    frame = scope.queries
-    end = frame.index + 1
-    first = torch.zeros_like(end) if frame.begins is None else ceil_div(frame.begins, frame.stride)
+    info = scope.queries
+    end = info.index + 1
+    first = torch.zeros_like(end) if info.begins is None else ceil_div(info.begins, info.stride)
     return KeyRanges(first, end)
 
 
@@ -256,7 +256,7 @@ def _behind(scope: BlockContext, span: int) -> KeyRanges:
 
 def _around(scope: BlockContext, span: int) -> KeyRanges:
     queries, keys = scope.queries, scope.keys
-    lead = keys.stride - 1 if isinstance(keys, EncoderFrame) and keys.apart else 0
+    lead = keys.stride - 1 if isinstance(keys, EncoderSequenceInfo) and keys.separate_cls else 0
 
     def keys_before(position: Tensor) -> Tensor:
         return ceil_div(position + lead, keys.stride).where(position > 0, 0)

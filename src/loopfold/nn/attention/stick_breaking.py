@@ -9,7 +9,7 @@ from loopfold.kernels.key_ranges import KeyRanges
 from loopfold.nn.attention.softmax import DenseAttention, causal_ranges
 from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear
-from loopfold.nn.sequence import BlockContext, EncoderFrame
+from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo
 
 # A matching head's first score for an equal state, and for an unrelated one.
 EQUAL, UNRELATED = 4.0, -6.0
@@ -51,6 +51,6 @@ class StickBreakingAttention(DenseAttention):
 
 def _positions(scope: BlockContext) -> Spacing:
     keys = scope.keys
-    is_cls_nearer = isinstance(keys, EncoderFrame) and keys.apart and keys.stride > 1
+    is_cls_nearer = isinstance(keys, EncoderSequenceInfo) and keys.separate_cls and keys.stride > 1
     are_even = scope.queries is keys and not is_cls_nearer
     return Spacing(scope.queries.positions, keys.positions[0], are_even)
