@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets import ends_in_loop, with_last_loop
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
+from loopfold.decoding.native_step import NativeCache
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.models.base import Model
-from loopfold.nn.cache import Cache
 from loopfold.nn.halting import Halting, Select, Watching
 from loopfold.nn.module_tools import evaluating, is_hooked
 from loopfold.nn.trunk import Trunk
@@ -188,7 +188,7 @@ class Learner(Model):
         pairs = torch.stack([x[-1].expand_as(queries), queries], 1)
         asked = self._tokens(pairs, y[-2:].expand(len(queries), -1))[:, -1:]
         rows = min(len(asked), QUERIES_AT_ONCE * (1 if x.is_cpu else 32))
-        cache, answers = Cache(examples.shape[1] + 1), []
+        cache, answers = NativeCache(examples.shape[1] + 1), []
         with evaluating(self):
             self.trunk(self.input(examples), loops=loops, cache=cache)
             cache = cache.selected(x.new_zeros(rows, dtype=torch.long))

@@ -17,6 +17,7 @@ from loopfold.config.schedule import Depth
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.text.windows import TextWindows, inputs_of, openings_of, targets_of
 from loopfold.decoding.interface import CausalModel
+from loopfold.decoding.native_step import NativeCache
 from loopfold.decoding.torch_decoder import prefill
 from loopfold.errors import require
 from loopfold.kernels.gpu.graphs import to_device
@@ -167,7 +168,7 @@ def _batches(
         prefixes = [contexts[index] for index in batch]
         requests = [request for shared in prefixes for request in groups[shared]]
         owners = [at for at, shared in enumerate(prefixes) for _ in groups[shared]]
-        cache = Cache(len(prefixes[0]))
+        cache = NativeCache(len(prefixes[0]))
         prefill(model, prefixes, cache, depth)
         most = max(1, 2 * limits.tokens // len(prefixes[0]))  # each request copies its KV cache
         for some in by_length([len(request.inputs) for request in requests], limits):

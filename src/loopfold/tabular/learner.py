@@ -321,7 +321,7 @@ class TableLearner(Model):
             facts[:, None].expand(-1, rows, -1),
         ]
         embedded = self.input(torch.cat(inputs, -1)) + self.summary(summary)[:, None]
-        hidden, _ = self.trunk(embedded, loops=loops, frame=TableFrame.of(points, n))
+        hidden, _ = self.trunk(embedded, loops=loops, info=TableFrame.of(points, n))
         logit, mean, spread, shifts = self.head(hidden[:, n:]).split([1, 1, 1, OUTPUTS - 3], -1)
         normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
         quantiles = mean + spread.exp() * (normal + shifts / 4)

@@ -18,6 +18,7 @@ from loopfold.data.text.windows import mix, permute
 from loopfold.errors import require
 from loopfold.nn.halting import Watching
 from loopfold.nn.module_tools import evaluating
+from loopfold.nn.sequence import sequence_info
 from loopfold.nn.trunk import Trunk, trunk_of
 
 T = TypeVar("T")
@@ -149,9 +150,8 @@ def loss_of_passes(
     trunk, last, count = model.trunk, len(model.config.stages) - 1, (targets >= 0).sum()
     states: list[Tensor] = []
     rule = Watching(states.append)
-    aux_loss = trunk(
-        embedded, mask, loops=loops, halting={last: rule}, document_start=document_start
-    ).aux_loss
+    info = None if document_start is None else sequence_info(embedded, mask, None, document_start)
+    aux_loss = trunk(embedded, mask, loops=loops, info=info, halting={last: rule}).aux_loss
     logits = (model.head(to_read(trunk.norm(state)).flatten(0, 1)[places]) for state in states)
     losses = torch.stack([F.cross_entropy(one, targets, reduction="none") for one in logits])
     if trunk.stages[last].gate is None:

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.schedule import LoopsOrAuto, depth_of
+from loopfold.decoding.native_step import NativeCache
 from loopfold.errors import LoopfoldError, require, require_extra, suggest
 from loopfold.interop.export import transformers_folder as exported
 from loopfold.models.language import LanguageModel
-from loopfold.nn.cache import Cache
 
 require_extra("transformers", "this class", "transformers")
 
@@ -29,7 +29,7 @@ _HARMLESS = ("cache_position", "num_items_in_batch", "token_type_ids")
 _UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states")
 
 
-class _Cache(Cache):
+class _Cache(NativeCache):
     """Our cache, with the methods that transformers' `generate` calls."""
 
     is_compileable = False
