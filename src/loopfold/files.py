@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, and the reading of small JSON files."""
+"""Writes files whole or not at all, and reads small JSON files."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write into a message."""
+    """Turns a failure to write `path` into a message with a remedy."""
     try:
         yield
     except BrokenPipeError:
@@ -33,6 +33,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def make_folder(path: Path) -> None:
+    """Creates a folder and its parents, unless it exists."""
     require(not path.is_file(), f"{path} is a file; name a folder to write to")
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
@@ -42,8 +43,9 @@ def make_folder(path: Path) -> None:
 def atomic(path: Path, through_links: bool = True) -> Iterator[Path]:
     """Yields a file to write, which takes the place and permissions of `path` once it is whole.
 
-    A pipe or a device is written directly. A folder's own files are not written `through_links`,
-    since a link there, as in the hub's cache, leads to a file that another model may share.
+    A pipe or a device is written directly. If `path` is a link, `through_links` replaces its
+    target, and otherwise the link itself. A model's own files need the latter, since a link in the
+    hub's cache leads to a file that another model may share.
     """
     with writing(path):
         old = path.stat() if path.exists() else None
@@ -71,7 +73,10 @@ def atomic(path: Path, through_links: bool = True) -> Iterator[Path]:
 
 
 def take_permissions(path: Path, old: os.stat_result) -> None:
-    """As far as the system allows: only root gives a file away, and FAT has no modes."""
+    """Gives `path` the owner and mode in `old`, as far as the system allows.
+
+    Only root can give a file away, and FAT has no modes.
+    """
     for owner in (-1, old.st_uid) if os.name == "posix" else ():
         with suppress(OSError):
             os.chown(path, owner, old.st_gid)
@@ -80,7 +85,7 @@ def take_permissions(path: Path, old: os.stat_result) -> None:
 
 
 def remove_partials(folder: Path, *names: str) -> None:
-    """What a killed process left of these files. Only for the holder of the folder's lock."""
+    """Removes what a killed process left of the named files. The caller holds the folder's lock."""
     with writing(folder):
         for name in names:
             for path in folder.glob(f".{name}*.partial"):
@@ -88,15 +93,18 @@ def remove_partials(folder: Path, *names: str) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a file as UTF-8, whole or not at all."""
     with atomic(path, through_links=False) as partial:
         partial.write_bytes(text.encode())
 
 
 def write_record(path: Path, data: dict[str, Any]) -> None:
+    """Writes a dict as JSON, with the format's version."""
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **data}, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Returns the content of a JSON file of at most 64 MiB."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
@@ -106,7 +114,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_record(path: Path, shape: dict[str, Any] | None = None) -> dict[str, Any]:
-    """What `write_record` was given."""
+    """Returns what `write_record` wrote, after checking it against `shape`."""
     record = versioned(read_json(path), path)
     require_shape(record, shape or {}, path)
     return record
@@ -135,7 +143,7 @@ def require_shape(value: Any, shape: Any, path: Path, name: str = "") -> None:
 
 
 def versioned(data: Any, path: Path) -> dict[str, Any]:
-    """A record from the file `path`, less its version."""
+    """Checks the version of a record from the file `path`, and returns the rest of it."""
     version = data.get("format_version") if isinstance(data, dict) else None
     require(isinstance(version, int), f"{path} has no format_version, so it is not loopfold's")
     require(

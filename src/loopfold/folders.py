@@ -1,4 +1,4 @@
-"""A folder's lock, and writes of several files that happen whole or not at all.
+"""Locks a folder, and writes several of its files all together or not at all.
 
 New files are written to a hidden folder and then moved into place, while those that they replace
 are set aside. A journal names the new files for as long as they move, so whoever comes next can
@@ -112,7 +112,7 @@ def _is_same(new: Path, old: Path) -> bool:
 
 
 def _finish(new: Path, old: Path) -> None:
-    """Puts `new` on the disk, with the permissions of the file that it is to replace."""
+    """Flushes `new` to the disk, and gives it the permissions of the file that it replaces."""
     for path in filter(Path.is_file, [new, *new.rglob("*")] if new.is_dir() else [new]):
         with path.open("rb+") as file:
             os.fsync(file.fileno())

@@ -29,6 +29,20 @@ def test_a_western_spreadsheet_is_read(text, tmp_path, caplog):
     assert read(tmp_path / "t.csv", text, "cp1252") == text and not caplog.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["a", "£5", "東京" * 3000, PLAIN + "café"], ids=range(4))
+def test_unicode_as_windows_saves_it_is_read_however_little_there_is(text, encoding, tmp_path):
+    (tmp_path / "t.txt").write_bytes(text.encode(encoding))
+    with open_text(tmp_path / "t.txt") as file:
+        assert file.read() == text
+
+
+def test_too_little_utf_16_without_a_mark_is_refused(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes("a,b\n1,2".encode("utf-16-le"))
+    with pytest.raises(LoopfoldError, match="--encoding"), open_text(path):
+        pass
+
+
 @pytest.mark.parametrize(
     ("text", "encoding", "guess"),
     [

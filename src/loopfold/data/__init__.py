@@ -1,1 +1,1 @@
-"""Reading users' files, tokenizers and the token store."""
+"""Reads users' tables and text, and writes rows and token stores."""

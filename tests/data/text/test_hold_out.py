@@ -85,7 +85,7 @@ def test_any_edit_of_a_large_file_is_noticed(tmp_path, monkeypatch):
     (data := tmp_path / "large.txt").write_text("a" * 9 + "secret" + "a" * 5000)
     run = {"data": data, "tokenizer": "bytes", "out": tmp_path / "tokens"}
     loopfold.prepare(**run)
-    assert sources.fingerprint([data]) == (sampled := sources.sampled_hash([data]))  # format 1
+    assert sources.fingerprint([data]).startswith(f"{(sampled := sources.sampled_hash([data]))}-")
     data.write_text("a" * 9 + "XXXXXX" + "a" * 5000)
     assert sources.sampled_hash([data]) == sampled
     with pytest.raises(LoopfoldError, match="prepared with another data"):

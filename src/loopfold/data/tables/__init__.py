@@ -1,1 +1,1 @@
-"""Users' files as text, rows and cells."""
+"""Reads and writes the rows of tables and labelled files."""

@@ -1,6 +1,7 @@
-"""CoNLL files: a word on each line, with its tag last, and a blank line between sentences.
+"""Reads CoNLL files, and the entities that tags mark.
 
-The schemes in which tags mark entities: IO, IOB, IOE, BIOES, BILOU and BMES.
+Such a file has a word on each line, with its tag last, and a blank line between sentences. Tags may
+follow the schemes IO, IOB, IOE, BIOES, BILOU and BMES.
 """
 
 import re
@@ -8,38 +9,33 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import NamedTuple
 
 from loopfold.data.tables.cells import looks_numeric
 from loopfold.data.tables.grid import SNIFFED_ROWS
 from loopfold.data.tables.records import Records
 from loopfold.errors import require
 
-
-class Mark(NamedTuple):
-    begins: bool
-    ends: bool
-
-
-# The letter before the entity's kind, as in B-PER.
-MARKS = {
-    "B": Mark(begins=True, ends=False),
-    **dict.fromkeys("IM", Mark(begins=False, ends=False)),
-    **dict.fromkeys("EL", Mark(begins=False, ends=True)),
-    **dict.fromkeys("SU", Mark(begins=True, ends=True)),
-}
+BEGINS, CONTINUES, ENDS, ALONE = "B", "IM", "EL", "SU"  # the letter before the kind, as in B-PER
+MARKS = BEGINS + CONTINUES + ENDS + ALONE
 OUTSIDE = ("O", "o")
 
-_TAG = re.compile(rf"([{''.join(MARKS)}])(?:[-_](.+))?", re.IGNORECASE)
+_TAG = re.compile(rf"([{MARKS}])(?:[-_](.+))?", re.IGNORECASE)
 _OF_ANY_SCHEME = re.compile(r"[A-Z][-_.:/].+|.+[-_.:/][A-Z]", re.IGNORECASE)
+
+_NAME = re.compile(r"\.(conllu?|iob2?|bio|bmes)(\.|$)", re.IGNORECASE)
+_HEADER = re.compile(r"(word|token)\s+(\w+\s+)*(tag|label|ner)\s*", re.IGNORECASE)
+_METADATA = re.compile(r"-DOCSTART-|# \S+ ?=|# new|```\w*\s*$")
+_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
+_UPOS, _CONLLU_WIDTH = 3, 10  # the column of the part of speech in CoNLL-U, and its width
 
 
 def is_entity_tag(tag: str) -> bool:
+    """Returns whether the tag is O, or like B-PER or a bare B."""
     return tag in OUTSIDE or bool(_TAG.fullmatch(tag))
 
 
 def marks_entities(tags: Collection[str]) -> bool:
-    """Whether some are like B-PER, or all are bare, like B and I. Parts of speech are neither."""
+    """Returns whether some tags are like B-PER, or all are bare. Parts of speech are neither."""
     if any(len(tag) > 1 and is_entity_tag(tag) for tag in tags):
         return True
     return all(map(is_entity_tag, tags)) and any(tag.upper() in "BI" for tag in tags)
@@ -58,28 +54,22 @@ def require_known_scheme(tags: Collection[str], where: object) -> None:
 
 
 def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Each entity's start, stop and kind. As in conlleval, a stray I- tag begins an entity."""
+    """Returns each entity's start, stop and kind. As in conlleval, a stray I- tag begins one."""
     found: list[tuple[int, int, str]] = []
     open_kind = None
     for index, tag in enumerate(tags):
         if not (match := _TAG.fullmatch(tag)):
             open_kind = None
             continue
-        mark, kind = MARKS[match[1].upper()], match[2] or ""
-        start = index if mark.begins or kind != open_kind else found.pop()[0]
+        mark, kind = match[1].upper(), match[2] or ""
+        start = index if mark in BEGINS + ALONE or kind != open_kind else found.pop()[0]
         found.append((start, index + 1, kind))
-        open_kind = None if mark.ends else kind
+        open_kind = None if mark in ENDS + ALONE else kind
     return found
 
 
-_NAME = re.compile(r"\.(conllu?|iob2?|bio|bmes)(\.|$)", re.IGNORECASE)
-_HEADER = re.compile(r"(word|token)\s+(\w+\s+)*(tag|label|ner)\s*", re.IGNORECASE)
-_METADATA = re.compile(r"-DOCSTART-|# \S+ ?=|# new|```\w*\s*$")
-_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
-_UPOS, _CONLLU_WIDTH = 3, 10  # the part of speech, among the columns of CoNLL-U
-
-
 def is_conll(path: Path, sample: list[str]) -> bool:
+    """Returns whether a file is CoNLL, by its name or by a `sample` of its first lines."""
     if _NAME.search(path.name):
         return True
     rows = _plain_rows(sample)
@@ -90,34 +80,34 @@ def is_conll(path: Path, sample: list[str]) -> bool:
         return True
     # Other tags, such as parts of speech, show only in the blank lines between sentences.
     sentences = sum(filled for filled, _ in groupby(bool(line.strip()) for line in sample))
-    layout = _Layout(rows)
     is_tagged = {len(cells) for cells in rows} == {2} and not any(map(looks_numeric, tags))
     is_tagged = is_tagged and 2 * len(tags) < len(rows) and not any("," in tag[1:] for tag in tags)
-    return 2 < sentences < len(rows) / 1.5 and (is_tagged or layout.is_conllu)
+    return 2 < sentences < len(rows) / 1.5 and (is_tagged or _Columns(rows).is_conllu)
 
 
 def conll_records(lines: Callable[[], Iterator[str]], path: Path) -> Records:
+    """Yields a record for each sentence, with its "tokens" and any "tags"."""
     if not (sample := _plain_rows(islice(filter(str.strip, lines()), 10 * SNIFFED_ROWS))):
         return
-    layout = _Layout(sample)
-    for sentence in _sentences(lines(), layout):
+    columns = _Columns(sample)
+    for sentence in _sentences(lines(), columns):
         place = f"line {sentence[0][0]}"
         for number, cells in sentence:
             require(
-                layout.is_complete(cells),
+                columns.is_complete(cells),
                 f"{path}, line {number}: {cells[0]!r:.40} has no tag; add one, or remove the line",
             )
         # In CoNLL-U, the lines 1-2 and 1.1 are not words.
-        rows = [cells for _, cells in sentence if not layout.is_conllu or cells[0].isdigit()]
-        words = {"tokens": list(map(layout.word_of, rows))}
+        rows = [cells for _, cells in sentence if not columns.is_conllu or cells[0].isdigit()]
+        words = {"tokens": list(map(columns.word_of, rows))}
         yield (
             place,
-            words if layout.tag is None else words | {"tags": [c[layout.tag] for c in rows]},
+            words if columns.tag is None else words | {"tags": [c[columns.tag] for c in rows]},
         )
 
 
-class _Layout:
-    """Which column has the words, and which the tags, as a file's first rows show."""
+class _Columns:
+    """The columns of the words and of the tags, as a file's first rows show them."""
 
     def __init__(self, rows: list[list[str]]) -> None:
         self.width = Counter(map(len, rows)).most_common(1)[0][0]
@@ -139,7 +129,7 @@ class _Layout:
             self.word = -1 if self.tag == 0 else self.word
 
     def word_of(self, cells: list[str]) -> str:
-        """Where a line is only a word and its tag, the word may have spaces."""
+        """Returns a line's word, which may have spaces if only its tag follows."""
         return " ".join(cells[:-1]) if (self.width, self.tag) == (2, -1) else cells[self.word]
 
     def is_complete(self, cells: list[str]) -> bool:
@@ -150,7 +140,7 @@ class _Layout:
         return len(cells) > max(self.tag, 1)
 
     def is_comment(self, line: str, begun: bool) -> bool:
-        """A line that begins with # may also be that sign or a hashtag, with its tag."""
+        """Returns whether the line is a comment or a heading. A word may begin with # too."""
         if not line.startswith("#"):
             return (line.strip() == "```" and self.width > 1) or (not begun and _is_heading(line))
         cells = _cells(line)
@@ -161,19 +151,19 @@ class _Layout:
         return not (begun or is_word)
 
 
-def _sentences(lines: Iterable[str], layout: _Layout) -> Iterator[list[tuple[int, list[str]]]]:
-    """Each sentence's rows, after their line numbers."""
+def _sentences(lines: Iterable[str], columns: _Columns) -> Iterator[list[tuple[int, list[str]]]]:
+    """Yields each sentence as the numbers and the cells of its lines."""
     rows: list[tuple[int, list[str]]] = []
     for number, line in enumerate(chain(lines, [""]), 1):
         if not line.strip() and rows:
             yield rows
             rows = []
-        elif line.strip() and not layout.is_comment(line, begun=bool(rows)):
+        elif line.strip() and not columns.is_comment(line, begun=bool(rows)):
             rows.append((number, _cells(line)))
 
 
 def _plain_rows(lines: Iterable[str]) -> list[list[str]]:
-    """The rows that cannot be comments."""
+    """Returns the cells of the lines that cannot be comments."""
     return [
         _cells(line) for line in lines if line.strip() and line[0] != "#" and not _is_heading(line)
     ]

@@ -1,6 +1,4 @@
-"""The cells of delimited text, whichever program or person wrote it.
-
-Which row is the header is decided in grid.py.
+"""Splits delimited text into cells, whichever program or person wrote it.
 
 CleverCSV and DuckDB's sniffer are not used. Both cut a single column of prose at its commas, and
 CleverCSV takes the bare quotation marks of GLUE's files for quoting.
@@ -29,7 +27,7 @@ _HINT = re.compile(r'"?sep=(.)"?\n')  # names the delimiter for Excel
 _CODE_FENCE = re.compile(r"```\w*\s*")
 _NO_DELIMITER = "\x1f"
 
-Lines = Callable[[], Iterator[str]]  # reads the file from its beginning
+ReadLines = Callable[[], Iterator[str]]  # reads the file from its beginning
 
 
 class Delimited:
@@ -37,7 +35,7 @@ class Delimited:
 
     unit = "line"
 
-    def __init__(self, lines: Lines, path: Path) -> None:
+    def __init__(self, lines: ReadLines, path: Path) -> None:
         self.lines, self.path = lines, path
         csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
         sample = list(islice(filter(str.strip, lines()), SNIFFED_ROWS))
@@ -51,7 +49,7 @@ class Delimited:
         self.has_row_names = self._has_row_names(sample[-1] if sample else "")
 
     def __iter__(self) -> Iterator[Line]:
-        """A blank line has no cells."""
+        """Yields each line's number and cells. A blank line has no cells."""
         lines = self._parsed()
         if self.has_row_names:
             number, names = next(line for line in lines if line[1])
@@ -59,7 +57,7 @@ class Delimited:
         yield from lines
 
     def _has_row_names(self, line: str) -> bool:
-        """Whether each row begins with a name of its own that the header omits, as R writes it."""
+        """Returns whether each row begins with a name that the header omits, as R writes it."""
         if self.delimiter == "," and not line.startswith('"'):  # it may be a decimal comma
             return False
         first, *rows = [cells for _, cells in islice(self._parsed(), SNIFFED_ROWS) if cells] or [[]]
@@ -92,7 +90,7 @@ class Delimited:
             ) from None
 
     def _is_quoted(self, sample: list[str]) -> bool:
-        """Whether quotation marks enclose cells, or are plain characters of the text."""
+        """Returns whether quotation marks enclose cells, and are not just part of the text."""
         if self.delimiter == _NO_DELIMITER and ".txt" in map(str.lower, self.path.suffixes):
             return False
         # Two bare marks can look like a quoted cell, and bare marks are common in TSV.
@@ -115,8 +113,8 @@ def _reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
 
 
-def _escape(lines: Lines, delimiter: str) -> str | None:
-    """A backslash, if the file escapes its quotation marks with one, as databases do."""
+def _escape(lines: ReadLines, delimiter: str) -> str | None:
+    """Returns a backslash if the file escapes quotation marks with one, as databases do."""
     if not any('\\"' in line for line in lines()) or _is_well_formed(lines(), delimiter):
         return None
     return "\\" if _is_well_formed(lines(), delimiter, escapechar="\\") else None
@@ -131,7 +129,7 @@ def _is_well_formed(lines: Iterable[str], delimiter: str, **dialect: Any) -> boo
 
 
 def _delimiter(sample: list[str]) -> str:
-    """The one that cuts the most rows into the same number of cells, and is not punctuation."""
+    """Returns the delimiter that cuts the most rows to one width, and is not punctuation."""
     best, most = _NO_DELIMITER, 0.0
     for delimiter in DELIMITERS:
         quoted: list[list[str]] = []
@@ -147,7 +145,7 @@ def _delimiter(sample: list[str]) -> str:
 
 
 def _is_spaced(sample: list[str], path: Path) -> bool:
-    """Whether spaces part the columns of a table, and not the words of a text."""
+    """Returns whether spaces separate the columns of a table, and not the words of a text."""
     lines = (line.strip() for line in sample if not line.startswith("#"))
     try:
         first, *rows = _reader(lines, " ")
@@ -166,7 +164,7 @@ def _is_spaced(sample: list[str], path: Path) -> bool:
 
 
 def _is_prose(rows: list[list[str]], sample: list[str], delimiter: str) -> bool:
-    """Whether the delimiter is only punctuation in a single column of text."""
+    """Returns whether the delimiter is only punctuation in a single column of text."""
     first = next(index for index, cells in enumerate(rows) if len(cells) > 1)
     names_needed = 2 if delimiter + " " in sample[first] else 1  # for that row to be a header
     if sum(map(is_known_name, rows[first])) >= names_needed:

@@ -1,7 +1,4 @@
-"""Finds the table in a grid of cells: below any title, with or without a header.
-
-The rows at a table's ends that are no data: units above it, and totals and notes below.
-"""
+"""Finds the table in a grid of cells: below any title or units, and above any totals or notes."""
 
 import logging
 import re
@@ -12,8 +9,7 @@ from math import fsum
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, stripped
-from loopfold.data.tables.cells import number as read_number
+from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, number, stripped
 from loopfold.data.tables.names import (
     count_further_headers,
     count_titles,
@@ -27,10 +23,21 @@ from loopfold.errors import require
 
 log = logging.getLogger(__name__)
 
-
 SNIFFED_ROWS = 200
 
-Line = tuple[int, list[str]]  # the number of its first line, and its cells
+Line = tuple[int, list[str]]  # the number of a row's first line, and the row's cells
+
+Cells = Sequence[str]
+
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale):?", re.I)
+_MEAN = re.compile(r"(average|mean):?", re.I)
+_NOTE = re.compile(
+    r"(data )?(sources?|notes?|quelle|fuente|exported|generated|updated|printed)( \w+)? ?:"
+    r"|©|[*#]+ \w",
+    re.I,
+)
+MAX_FOOTER_ROWS = 20
+FEWEST_TERMS = 3  # of a sum; two numbers often add up to a third by chance
 
 
 class Lines(Protocol):
@@ -42,10 +49,10 @@ class Lines(Protocol):
 
 
 class Hints(NamedTuple):
-    """What the caller knows of a file."""
+    """What the caller knows about a file before it is read."""
 
     expected: Sequence[str] = ()  # names of columns, which show the header
-    asked: bool = False  # each row is to get an answer, so none is left out on a guess
+    asked: bool = False  # whether each row is to get an answer, so none may be left out on a guess
 
 
 class Grid:
@@ -75,12 +82,12 @@ class Grid:
         self.keeps_blanks = self.width == 1 and (len(sample) < 4 or span < 2 * (len(sample) - 1))
         filled = {index for index, name in enumerate(self.header) if name}
         self.count, self._last = 0, deque[Line](maxlen=SNIFFED_ROWS)
-        for number, cells in self._body():
+        for at, cells in self._body():
             self.count += 1
-            self._last.append((number, cells))
+            self._last.append((at, cells))
             require(
                 len(cells) <= self.width,
-                f"{path}, {unit} {number} has {len(cells)} cells, and the table {self.width} "
+                f"{path}, {unit} {at} has {len(cells)} cells, and the table {self.width} "
                 "columns; quote any cell that holds the separator, or name the column",
             )
             if len(filled) < self.width:
@@ -92,7 +99,7 @@ class Grid:
     def _find_header(
         self, sample: list[Line], header: bool | None, hints: Hints
     ) -> tuple[int, bool]:
-        """The first row below any titles, and whether it names the columns."""
+        """Returns the first row below any titles, and whether it names the columns."""
         rows = [cells for _, cells in sample]
         counts = Counter(map(len, rows))
         usual = max(counts, key=lambda width: (counts[width], width))
@@ -122,62 +129,50 @@ class Grid:
         return map(self._row, self._body())
 
     def last_rows(self) -> list[tuple[str, list[str]]]:
+        """Returns the table's last rows, without reading the file again."""
         return list(map(self._row, self._last))
 
     def _row(self, line: Line) -> tuple[str, list[str]]:
-        number, cells = line
+        at, cells = line
         cells += [""] * (self.width - len(cells))
-        return f"{self.unit} {number}", [cells[index] for index in self.kept]
+        return f"{self.unit} {at}", [cells[index] for index in self.kept]
 
     def _untrimmed_width(self) -> int:
-        """Without a header, a last column that is mostly empty shows only in its delimiters."""
-        widths = (len(cells) for number, cells in self.lines if cells and number >= self.start)
+        """Returns the usual width of a line, which shows a last column that is mostly empty."""
+        widths = (len(cells) for at, cells in self.lines if cells and at >= self.start)
         return Counter(islice(widths, SNIFFED_ROWS)).most_common(1)[0][0]
 
     def _trimmed(self) -> Iterator[tuple[int, list[str] | None]]:
-        """Each line without spaces around its cells or empty cells at its end. None if blank."""
-        for number, given in self.lines:
+        """Yields each line's stripped cells, less empty ones at its end, or None if it is blank."""
+        for at, given in self.lines:
             cells = list(map(stripped, given))
             while cells and not cells[-1]:
                 cells.pop()
-            yield number, cells if given else None
+            yield at, cells if given else None
 
     def _body(self) -> Iterator[Line]:
         blanks: list[int] = []  # kept only between two rows
         begun = bool(self.header)
-        for number, cells in self._trimmed():
-            if number < self.start or (self.width > 1 and cells in (None, [], *self._headers)):
+        for at, cells in self._trimmed():
+            if at < self.start or (self.width > 1 and cells in (None, [], *self._headers)):
                 continue
             if cells is not None:
                 yield from ((blank, []) for blank in blanks)
-                yield number, cells
+                yield at, cells
                 blanks, begun = [], True
             elif self.keeps_blanks and begun:
-                blanks.append(number)
+                blanks.append(at)
 
 
 def _is_set_apart(sample: list[Line], first: int) -> bool:
-    """Whether the lines above `first` are comments, or a blank line follows them and not it."""
-    above, own, *below = (number for number, _ in sample[first - 1 : first + 2])
+    """Returns whether the lines above `first` are comments, or a blank line sets them apart."""
+    above, own, *below = (at for at, _ in sample[first - 1 : first + 2])
     are_comments = all(cells[0].startswith("# ") for _, cells in sample[:first])
     return are_comments or (own > above + 1 and below == [own + 1])
 
 
-Cells = Sequence[str]
-
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale):?", re.I)
-_MEAN = re.compile(r"(average|mean):?", re.I)
-_NOTE = re.compile(
-    r"(data )?(sources?|notes?|quelle|fuente|exported|generated|updated|printed)( \w+)? ?:"
-    r"|©|[*#]+ \w",
-    re.I,
-)
-MAX_FOOTER_ROWS = 20
-FEWEST_TERMS = 3  # of a sum; two numbers often add up to a third by chance
-
-
 def begins_with_units(rows: Sequence[Cells]) -> bool:
-    """Whether the first row has words or dashes above numbers, and nothing above other cells."""
+    """Returns whether the first row has words or dashes above numbers, and is otherwise empty."""
     heads = [(cells[0], any(map(looks_numeric, cells[1:20]))) for cells in zip(*rows, strict=True)]
     units = [cell for cell, numeric in heads if numeric]
     others = [cell for cell, numeric in heads if not numeric]
@@ -193,10 +188,11 @@ def begins_with_units(rows: Sequence[Cells]) -> bool:
 def footer(
     rows: Sequence[Cells], every: Callable[[], Iterable[Cells]], count: int, asked: bool
 ) -> list[str]:
-    """What each row below the table holds: "totals" or "a note".
+    """Finds the rows below the table, and returns what each holds: "totals" or "a note".
 
     `rows` are the last of the file's `count` rows, and `every` reads them all. Rows that are
-    `asked` about have no labels to lack, so a note among them must stand below numbers.
+    `asked` about have no labels, whose absence would show a note, so there a note must stand below
+    numbers.
     """
     ending = takewhile(_may_be_footer, reversed(rows[2:][-MAX_FOOTER_ROWS:]))
     for start in range(len(rows) - len(list(ending)), len(rows)):
@@ -212,7 +208,7 @@ def footer(
 
 
 def _first(cells: Cells) -> tuple[int, str]:
-    """The first cell that is not empty, after its column."""
+    """Returns the column and the text of the first cell that is not empty."""
     return next(((index, cell) for index, cell in enumerate(cells) if cell), (0, ""))
 
 
@@ -236,7 +232,7 @@ def _is_summary(cells: Cells, above: Sequence[Cells]) -> bool:
 
 
 def _is_misshapen(cells: Cells, above: Sequence[Cells]) -> bool:
-    """Whether its first word stands below numbers, or it lacks all of several other texts."""
+    """Returns whether a row's first word stands below numbers, or it lacks the usual texts."""
     index, _ = _first(cells)
     columns = [
         [cell for cell in own if cell.lower() not in ALL_GAPS] for own in zip(*above, strict=True)
@@ -248,7 +244,7 @@ def _is_misshapen(cells: Cells, above: Sequence[Cells]) -> bool:
 
 
 def _adds_up(cells: Cells, above: Iterable[Cells], asked: bool) -> bool:
-    """Whether a number is its column's sum or mean. Without that, Total may be a firm's name."""
+    """Returns whether a number is its column's sum or mean. If none is, Total may be a name."""
     columns: dict[int, list[str]] = {i: [] for i, cell in enumerate(cells) if looks_numeric(cell)}
     if not columns:
         return not asked and sum(map(bool, cells)) == 1
@@ -258,8 +254,8 @@ def _adds_up(cells: Cells, above: Iterable[Cells], asked: bool) -> bool:
     is_mean = bool(_MEAN.fullmatch(_first(cells)[1]))
     for index, column in columns.items():
         for mark in ".,":
-            stated = read_number(cells[index], mark)
-            terms = [value for cell in column if (value := read_number(cell, mark)) is not None]
+            stated = number(cells[index], mark)
+            terms = [value for cell in column if (value := number(cell, mark)) is not None]
             if stated and sum(map(bool, terms)) >= min(FEWEST_TERMS, len(column)):
                 exact = fsum(terms) / (len(terms) if is_mean else 1)
                 if abs(stated - exact) <= (0.05 if is_mean else 0.005) * abs(exact):  # rounding
@@ -268,7 +264,7 @@ def _adds_up(cells: Cells, above: Iterable[Cells], asked: bool) -> bool:
 
 
 def _is_note(cells: Cells, above: Sequence[Cells], asked: bool) -> bool:
-    """Whether it begins as notes do, or is a sentence below single words or numbers."""
+    """Returns whether a row begins as notes do, or is a sentence below words or numbers."""
     index, cell = _first(cells)
     column = [row[index] for row in above]
     if asked and not (any(column) and all(map(looks_numeric, filter(None, column)))):

@@ -1,6 +1,6 @@
-"""The usual names of columns, in order of preference, and how to find a column by name.
+"""The names of columns: the usual ones, how to find one, and which row of a table holds them.
 
-Which of a grid's first rows are titles, and whether the next one names the columns.
+Each tuple of usual names is in order of preference.
 """
 
 import re
@@ -48,18 +48,31 @@ KNOWN = frozenset(
     [*TEXTS, *sum(PAIRS, ()), *LABELS, *WORDS, *TAGS, *CONTEXTS, *ANSWERS, *CHOICES, "id"]
 )
 
+MAX_TITLE_ROWS, MAX_FURTHER_HEADERS = 20, 3
+
+_TEXT_NAMES = frozenset([*TEXTS, *PROMPTS, *WORDS, *CONTEXTS, "problem", "source"])
+_CODE_NAME = re.compile(r"[^\W_]+(_[^\W_]+)+|[A-Za-z][a-z]+[A-Z][a-z]+")  # as in reviewBody
+_DATE_OR_TIME = re.compile(r"\d+[-/.:]\d[-\d/.:+ TZ]*([AP]M)?")
+_SURVEY_HEADING = re.compile(r'\{"ImportId":.*|Open-Ended Response')  # Qualtrics and SurveyMonkey
+
+Rows = list[list[str]]
+
 
 def plain(name: str) -> str:
-    """Without case, spaces and punctuation."""
+    """Returns a name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def is_known_name(cell: str) -> bool:
+    """Returns whether the cell is one of the usual names of a column."""
     return len(cell) < 30 and plain(cell) in KNOWN and cell[-1] not in ".!?"
 
 
 def find_column(names: Sequence[str], wanted: Sequence[str], where: object) -> int | None:
-    """The first of `wanted` among `names`: as spelled, or else in any case and punctuation."""
+    """Returns the index in `names` of the first of the `wanted` that is there, or None.
+
+    An exact spelling beats one in another case or punctuation. `where` is the file, for messages.
+    """
     for name, key in product(wanted, (str, str.casefold, plain)):
         if (target := key(name)) and target in (keys := list(map(key, names))):
             require(
@@ -71,7 +84,7 @@ def find_column(names: Sequence[str], wanted: Sequence[str], where: object) -> i
 
 
 def given_column(names: Sequence[str], name: str, where: object) -> int:
-    """The column that a user means, by its name or by its number from 1."""
+    """Returns the index of the column that a user means, by its name or its number from 1."""
     if (found := find_column(names, [name], where)) is not None:
         return found
     if name.isdecimal() and len(name) < 9:
@@ -85,25 +98,15 @@ def given_column(names: Sequence[str], name: str, where: object) -> int:
 
 
 def no_column(names: Sequence[str], name: str, where: object, remedy: str) -> LoopfoldError:
-    """The error, which suggests a similar name in place of `remedy` if there is one."""
+    """Returns the error for a missing column. A similar name, if any, replaces `remedy`."""
     spellings = {plain(known): known for known in names}
     if close := get_close_matches(plain(name), spellings, n=1):
         remedy = f"did you mean {spellings[close[0]]!r}?"
     return LoopfoldError(f"{where} has no column {name!r}; {remedy:.400}")
 
 
-MAX_TITLE_ROWS, MAX_FURTHER_HEADERS = 20, 3
-
-_TEXT_NAMES = frozenset([*TEXTS, *PROMPTS, *WORDS, *CONTEXTS, "problem", "source"])
-_CODE_NAME = re.compile(r"[^\W_]+(_[^\W_]+)+|[A-Za-z][a-z]+[A-Z][a-z]+")  # as in reviewBody
-_DATE_OR_TIME = re.compile(r"\d+[-/.:]\d[-\d/.:+ TZ]*([AP]M)?")
-_SURVEY_HEADING = re.compile(r'\{"ImportId":.*|Open-Ended Response')  # Qualtrics and SurveyMonkey
-
-Rows = list[list[str]]
-
-
 def count_titles(rows: Rows, width: int) -> int:
-    """How many rows stand above the table."""
+    """Returns how many rows stand above a table of `width` columns."""
     for index, (cells, below) in enumerate(pairwise(rows[: MAX_TITLE_ROWS + 1])):
         if _groups_columns(cells, below, rows[index + 2 :]):
             return index + 1
@@ -118,19 +121,19 @@ def count_titles(rows: Rows, width: int) -> int:
 
 
 def _groups_columns(upper: list[str], lower: list[str], rows: Rows) -> bool:
-    """Whether `upper` names groups of the columns in `lower`, as merged cells do."""
+    """Returns whether `upper` names groups of the columns in `lower`, as merged cells do."""
     shared = any(name == other for name, other in zip(upper, lower, strict=False))
     return shared and "" in upper[1:] and all(lower) and names_numbers(lower, rows)
 
 
 def _above_texts(rows: Rows) -> int:
-    """The title or the comments above a single column, if that has a usual name."""
+    """Counts the title or the comments above a single column, if that has a usual name."""
     comments = next((index for index, cells in enumerate(rows) if cells[0][:1] != "#"), 0)
     return max(1, comments) if plain(rows[max(1, comments)][0]) in TEXTS else 0
 
 
 def names_texts(cell: str) -> bool:
-    """Whether the first line of a list of texts is its name. Any other word may be a review."""
+    """Returns whether the first line of a list of texts is its name, and not a one-word text."""
     if plain(cell) in _TEXT_NAMES and cell[-1] not in ".!?":
         return True
     parts = re.findall("[A-Z]?[a-z]+", cell) if _CODE_NAME.fullmatch(cell) else []
@@ -138,7 +141,7 @@ def names_texts(cell: str) -> bool:
 
 
 def find_named(rows: Rows, first: int, width: int, expected: Sequence[str]) -> int | None:
-    """The row at or near `first` that has one of the `expected` names, if there is one."""
+    """Returns the row at or near `first` that has one of the `expected` names, if any has."""
     wanted = {plain(name) for name in expected if not name.isdecimal()} - {""}
     near = range(min(len(rows), first + 1 + MAX_FURTHER_HEADERS))
     for index in [first, *(index for index in near if len(rows[index]) >= width)]:
@@ -148,7 +151,7 @@ def find_named(rows: Rows, first: int, width: int, expected: Sequence[str]) -> i
 
 
 def count_further_headers(names: list[str], rows: Rows) -> int:
-    """How many of the first `rows` describe the columns again, as a survey's questions do."""
+    """Counts the first `rows` that describe the columns again, as a survey's questions do."""
     if len(names) < 2 or any(map(looks_numeric, names)):
         return 0
     for count in range(min(MAX_FURTHER_HEADERS, len(rows) - 1), 0, -1):
@@ -161,7 +164,7 @@ def count_further_headers(names: list[str], rows: Rows) -> int:
 
 
 def _describes(cells: list[str], names: list[str], rows: Rows) -> bool:
-    """Whether no cell could be a value of its column, and two show that they are headings."""
+    """Returns whether no cell could be a value of its column, and two look like headings."""
     signs = set()
     for index, (cell, name) in enumerate(zip(cells, names, strict=False)):
         below = [row[index] for row in rows if index < len(row) and row[index].lower() not in GAPS]
@@ -182,13 +185,14 @@ def _is_amount(cell: str) -> bool:
 
 
 def _has_header(rows: Rows, width: int) -> bool:
-    """Whether the first row of full width is a header."""
+    """Returns whether the first row of full width is a header."""
     at = next((index for index, cells in enumerate(rows) if len(cells) >= width), 0)
     return is_header(rows[at], rows[at + 1 :])
 
 
 def is_header(first: list[str], rows: Rows) -> bool:
-    if (shown := shows_header(first, rows)) is not None:
+    """Returns whether `first` names the columns of the `rows` below it."""
+    if (shown := _shows_header(first, rows)) is not None:
         return shown
     # Judge by length: a name has up to three words, or one word above a single column.
     columns, most = _columns(first, rows), 3 if len(first) > 1 else 1
@@ -196,8 +200,8 @@ def is_header(first: list[str], rows: Rows) -> bool:
     return short and (len(first) > 1 or any(_words(below) > 1 for _, below in columns))
 
 
-def shows_header(first: list[str], rows: Rows) -> bool | None:
-    """What numbers, repeats and usual names say of `first`. None if there are none."""
+def _shows_header(first: list[str], rows: Rows) -> bool | None:
+    """Returns whether numbers, repeats or usual names show a header. None if none tells."""
     numbers = first if first[0] else first[1:]  # pandas writes 0, 1, ... after its unnamed index
     if len(numbers) > 1 and numbers == [str(index) for index in range(len(numbers))]:
         return len(numbers) > 2 or not all(looks_numeric(cell) for row in rows for cell in row)
@@ -211,23 +215,23 @@ def shows_header(first: list[str], rows: Rows) -> bool | None:
 
 
 def is_in_doubt(first: list[str], rows: Rows) -> bool:
-    """Whether `first`, which has several cells, could as well be a header as a row."""
+    """Returns whether `first`, which has several cells, could as well be a header as a row."""
     columns = _columns(first, rows)
     are_short = [_words(below) >= 3 * len(name.split()) for name, below in columns]
     if all(are_short) or (any(are_short) and all(map(str.islower, first))):
         return False
     has_classes = any(4 * len(set(below)) <= len(below) for _, below in columns)
-    return shows_header(first, rows) is None and is_header(first, rows) and not has_classes
+    return _shows_header(first, rows) is None and is_header(first, rows) and not has_classes
 
 
 def names_numbers(first: list[str], rows: Rows) -> bool:
-    """Whether `first` has a word above a column of numbers."""
+    """Returns whether `first` has a word above a column of numbers."""
     columns = _columns(first, rows)
     return any(_is_numeric(below) and not looks_numeric(name) for name, below in columns)
 
 
 def _columns(first: list[str], rows: Rows) -> list[tuple[str, list[str]]]:
-    """Each cell of `first` with the cells below it, without any gaps."""
+    """Pairs each cell of `first` with the cells below it, and leaves out the gaps."""
     rows = [cells for cells in rows if cells != first]
     return [
         (name, [row[i] for row in rows if i < len(row) and row[i].lower() not in GAPS])

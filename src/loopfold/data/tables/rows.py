@@ -1,10 +1,9 @@
-"""The one reader of labelled files: CSV, TSV, workbooks, JSON, Parquet, CoNLL and SQuAD."""
+"""Reads the rows of any table: CSV, TSV, workbooks, JSON, Parquet, CoNLL and SQuAD."""
 
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, starmap
 from pathlib import Path
@@ -61,7 +60,7 @@ class RowFile:
         self.path = path = find_files([path])[0]
         book = Workbook(path, sheet) if is_workbook(path) else None
         require(book or sheet is None, f"{path} is not a workbook, so it has no --sheet")
-        # The end of an error's message, since the table may be on another sheet.
+        # This ends an error's message, since the table may be on another sheet.
         self.sheet_hint = f" ({book.choice}; table takes --sheet)" if book and book.others else ""
         known = hints or Hints()
         try:
@@ -73,6 +72,7 @@ class RowFile:
             raise LoopfoldError(f"{error}{self.sheet_hint}") from None
         self.names: list[str] = source.names
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
+        # It is None for the formats that store each cell's type.
         self.delimiter = lines.delimiter if isinstance(lines, Delimited) else None
         kept, left_out = _without_margins(source, path, known.asked)
         self._rows: Callable[[], Records] = lambda: islice(source, kept.start, kept.stop)
@@ -142,18 +142,19 @@ class RowFile:
         return f"{self.path}, {row.place}, column {self.names[column]!r}"
 
 
-@dataclass(frozen=True)
 class CellTable:
     """A whole file in memory, as columns of text."""
 
-    path: Path
-    names: list[str]
-    places: list[str]
-    columns: list[tuple[str, ...]]
-    delimiter: str | None  # None for the formats that store each cell's type
-    categories: set[str]  # the columns that the file stores as categories
-    sheet_hint: str
-    require_calculated: Callable[[Iterable[int]], None]
+    def __init__(self, file: RowFile) -> None:
+        require(
+            file.count * len(file.names) <= MAX_TABLE_CELLS,
+            f"{file.path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
+        )
+        self.path, self.names, self.delimiter = file.path, file.names, file.delimiter
+        self.sheet_hint, self.require_calculated = file.sheet_hint, file.require_calculated
+        self.places, rows = zip(*file, strict=True)
+        self.columns = [tuple(map(_flat, column)) for column in zip(*rows, strict=True)]
+        self.categories = stored_categories(file.path)
 
     def place(self, column: int, row: int) -> str:
         """Names a cell in a message."""
@@ -168,23 +169,7 @@ def read_table(
     hints: Hints | None = None,
 ) -> CellTable:
     """Reads a whole file by columns. The arguments are those of `RowFile`."""
-    file = RowFile(path, header, encoding, sheet, hints)
-    require(
-        file.count * len(file.names) <= MAX_TABLE_CELLS,
-        f"{file.path} has over {MAX_TABLE_CELLS:,} cells; use a sample of it",
-    )
-    places, rows = zip(*file, strict=True)
-    columns = [tuple(map(_flat, column)) for column in zip(*rows, strict=True)]
-    return CellTable(
-        file.path,
-        file.names,
-        list(places),
-        columns,
-        file.delimiter,
-        stored_categories(path),
-        file.sheet_hint,
-        file.require_calculated,
-    )
+    return CellTable(RowFile(path, header, encoding, sheet, hints))
 
 
 def _flat(cell: Any) -> str:

@@ -1,7 +1,4 @@
-"""The cells of one sheet of an xlsx, xls or ods workbook. The sheet is held in memory.
-
-The formulas of an xlsx sheet that were never calculated. calamine reads them as empty.
-"""
+"""Reads the cells of one sheet of an xlsx, xls or ods workbook. The sheet is held in memory."""
 
 import logging
 import re
@@ -26,60 +23,7 @@ from loopfold.errors import LoopfoldError, first_line, require, suggest
 
 log = logging.getLogger(__name__)
 
-
 _BOOK, _LINKS = "xl/workbook.xml", "xl/_rels/workbook.xml.rels"
-
-
-def uncalculated(path: Path, sheet: str) -> list[str]:
-    """Their cells, such as C2. openpyxl stores no result for a formula, and XlsxWriter stores 0."""
-    if not zipfile.is_zipfile(path):
-        return []
-    with zipfile.ZipFile(path) as book:
-        part = _part(book, sheet) if {_BOOK, _LINKS} <= set(book.namelist()) else None
-        results = _results(book, part) if part else {}
-        if set(results.values()) == {"0"} and b'fullCalcOnLoad="1"' in book.read(_BOOK):
-            return list(results)
-    return [cell for cell, result in results.items() if result is None]
-
-
-def position(cell: str) -> tuple[int, int]:
-    """The row of a cell such as C2, from 1, and its column, from 0."""
-    column = 0
-    for letter in re.findall("[A-Z]", cell):
-        column = 26 * column + ord(letter) - ord("A") + 1
-    return int(re.sub(r"\D", "", cell)), column - 1
-
-
-def _part(book: zipfile.ZipFile, sheet: str) -> str | None:
-    """The name of the sheet's file in the archive."""
-    sheets = ElementTree.fromstring(book.read(_BOOK)).iterfind(".//{*}sheet")
-    entry = next(entry for entry in sheets if entry.get("name") == sheet)
-    link = next(value for key, value in entry.items() if key.endswith("}id"))
-    targets = {e.get("Id"): e.get("Target", "") for e in ElementTree.fromstring(book.read(_LINKS))}
-    part = "xl/" + targets[link].removeprefix("/").removeprefix("xl/")
-    return part if part in book.namelist() else None
-
-
-def _letters(column: int) -> str:
-    return (_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
-
-
-def _results(book: zipfile.ZipFile, part: str) -> dict[str, str | None]:
-    """The stored result of each formula, by its cell."""
-    results: dict[str, str | None] = {}
-    with book.open(part) as file:
-        number = 0
-        for _, row in ElementTree.iterparse(file):
-            if row.tag.endswith("}row"):
-                number = int(row.get("r", number + 1))
-                for cell in row.iterfind("*/{*}f/.."):
-                    result = cell.findtext("{*}v")
-                    is_empty_text = result == "" and cell.get("t") == "str"
-                    name = cell.get("r") or f"{_letters(list(row).index(cell))}{number}"
-                    results[name] = result if result or is_empty_text else None
-                row.clear()
-    return results
-
 
 MAX_UNPACKED_BYTES = 2 << 30
 
@@ -94,34 +38,17 @@ _TOO_LARGE = (
 
 
 def is_workbook(path: Path) -> bool:
+    """Returns whether the file begins as an xlsx, xls or ods file does."""
     with open_bytes(path) as file:
         return file.read(4) in _MAGIC
 
 
 def has_sheet(path: Path, name: str) -> bool:
+    """Returns whether the file is a workbook with a sheet of this name, in any case."""
     if not (path.is_file() and is_workbook(path)):
         return False
     with _opened(path) as book:
         return name.casefold() in map(str.casefold, book.sheet_names)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[CalamineWorkbook]:
-    try:
-        with path.open("rb") as file:
-            parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
-            size = sum(part.file_size for part in parts)
-            require(size <= MAX_UNPACKED_BYTES, f"{path} has over 2 GiB unpacked; save it as CSV")
-            file.seek(0)
-            yield CalamineWorkbook.from_filelike(file)  # by content, not by the file's name
-    except LoopfoldError:
-        raise
-    except Exception as error:  # a damaged zip file can raise anything
-        require(not _TOO_FAR.search(str(error)), f"{path}: {_TOO_LARGE}")
-        raise LoopfoldError(
-            f"cannot read {path} as an xlsx workbook, or as xls or ods ({first_line(error)}); "
-            "save it as xlsx without a password, or as CSV"
-        ) from None
 
 
 class Workbook:
@@ -142,17 +69,18 @@ class Workbook:
             later = names[names.index(self.sheet.name) + 1 :]
             # Listed from the second filled sheet on, so that the rest need not be loaded.
             self.others = list(dropwhile(lambda n: not _is_filled(_sheet(book, n)[0]), later))
-            self.uncalculated = {position(c): c for c in uncalculated(path, self.sheet.name)}
+            self.uncalculated = _uncalculated(path, self.sheet.name)
         if self.others:
             log.warning("%s: %s.", path, self.choice)
 
     @property
     def choice(self) -> str:
+        """A clause for messages, which says which sheet is read and which are not."""
         others = ", ".join(map(repr, self.others))
         return f"of its sheets, only {self.sheet.name!r} is read, and not {others:.300}"
 
     def warn_of_merges(self, start: int, end: int) -> None:
-        """Of those in the rows `start` to `end` that leave some of their cells empty."""
+        """Warns if merged cells in the rows `start` to `end` leave some of their cells empty."""
         for (top, left), (_, right) in self.merges or ():
             if left < right and start <= top + 1 <= end:
                 log.warning("%s, row %d: merged columns fill only the first.", self.path, top + 1)
@@ -163,7 +91,7 @@ class Workbook:
             )
 
     def __iter__(self) -> Iterator[Line]:
-        """A cell that is merged down over several rows belongs to each of them."""
+        """Yields each row's number and cells. A cell that is merged down repeats in each row."""
         _, margin = self.sheet.start or (0, 0)  # calamine leaves out the empty columns at the left
         continued: dict[int, list[int]] = {}  # for a row, the columns that repeat the row above
         for (top, left), (bottom, _) in self.merges or ():
@@ -185,6 +113,25 @@ class Workbook:
             yield index + 1, cells
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[CalamineWorkbook]:
+    try:
+        with path.open("rb") as file:
+            parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
+            size = sum(part.file_size for part in parts)
+            require(size <= MAX_UNPACKED_BYTES, f"{path} has over 2 GiB unpacked; save it as CSV")
+            file.seek(0)
+            yield CalamineWorkbook.from_filelike(file)  # by content, not by the file's name
+    except LoopfoldError:
+        raise
+    except Exception as error:  # a damaged zip file can raise anything
+        require(not _TOO_FAR.search(str(error)), f"{path}: {_TOO_LARGE}")
+        raise LoopfoldError(
+            f"cannot read {path} as an xlsx workbook, or as xls or ods ({first_line(error)}); "
+            "save it as xlsx without a password, or as CSV"
+        ) from None
+
+
 def _sheet_names(book: CalamineWorkbook, name: str | None, path: Path) -> list[str]:
     if name is None:
         return [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
@@ -194,7 +141,7 @@ def _sheet_names(book: CalamineWorkbook, name: str | None, path: Path) -> list[s
 
 
 def _sheet(book: CalamineWorkbook, name: str) -> tuple[CalamineSheet, list[Merge] | None]:
-    """With its merged cells, which calamine cannot give for an ods file."""
+    """Loads a sheet and its merged cells, which calamine cannot give for an ods file."""
     try:
         sheet = book.get_sheet_by_name(name, load_merged_cells=True)
     except MergedCellsNotSupported:
@@ -213,7 +160,60 @@ def _ods_merges_rows(path: Path) -> bool:
 
 
 def _cell(value: object) -> str:
-    """A workbook stores whole numbers as floats."""
+    """Does what `as_cell` does, but drops the ".0" of the floats that stand for whole numbers."""
     if isinstance(value, float):
         return StoredNumber.of(str(value).removesuffix(".0"), value)
     return as_cell(value)
+
+
+def _uncalculated(path: Path, sheet: str) -> dict[tuple[int, int], str]:
+    """Finds the formulas of an xlsx sheet that were never calculated, which calamine reads as "".
+
+    Returns each one's cell, such as C2, by its row from 1 and its column from 0. openpyxl stores
+    no result for a formula, and XlsxWriter stores 0.
+    """
+    if not zipfile.is_zipfile(path):
+        return {}
+    with zipfile.ZipFile(path) as book:
+        part = _part(book, sheet) if {_BOOK, _LINKS} <= set(book.namelist()) else None
+        results = _results(book, part) if part else {}
+        are_zeros = set(results.values()) == {"0"} and b'fullCalcOnLoad="1"' in book.read(_BOOK)
+    return {_position(cell): cell for cell, own in results.items() if are_zeros or own is None}
+
+
+def _position(cell: str) -> tuple[int, int]:
+    from openpyxl.utils import coordinate_to_tuple  # slow to import
+
+    row, column = coordinate_to_tuple(cell)
+    return row, column - 1
+
+
+def _part(book: zipfile.ZipFile, sheet: str) -> str | None:
+    """Returns the name of the sheet's file in the archive."""
+    sheets = ElementTree.fromstring(book.read(_BOOK)).iterfind(".//{*}sheet")
+    entry = next(entry for entry in sheets if entry.get("name") == sheet)
+    link = next(value for key, value in entry.items() if key.endswith("}id"))
+    targets = {e.get("Id"): e.get("Target", "") for e in ElementTree.fromstring(book.read(_LINKS))}
+    part = "xl/" + targets[link].removeprefix("/").removeprefix("xl/")
+    return part if part in book.namelist() else None
+
+
+def _letters(column: int) -> str:
+    return (_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
+
+
+def _results(book: zipfile.ZipFile, part: str) -> dict[str, str | None]:
+    """Returns the stored result of each formula, by its cell."""
+    results: dict[str, str | None] = {}
+    with book.open(part) as file:
+        number = 0
+        for _, row in ElementTree.iterparse(file):
+            if row.tag.endswith("}row"):
+                number = int(row.get("r", number + 1))
+                for cell in row.iterfind("*/{*}f/.."):
+                    result = cell.findtext("{*}v")
+                    is_empty_text = result == "" and cell.get("t") == "str"
+                    name = cell.get("r") or f"{_letters(list(row).index(cell))}{number}"
+                    results[name] = result if result or is_empty_text else None
+                row.clear()
+    return results

@@ -1,8 +1,6 @@
-"""The one writer of rows: CSV, TSV, xlsx or Parquet. No spreadsheet runs a cell as a formula.
+"""Writes rows as CSV, TSV, xlsx or Parquet, and embeddings as .npy, all as they come.
 
-Rows as Parquet, and embeddings as .npy. Both are written as they come.
-
-Rows as an xlsx workbook, within what Excel can hold.
+Text stays text: no spreadsheet program runs a written cell as a formula.
 """
 
 import csv
@@ -25,9 +23,160 @@ from loopfold.files import atomic
 
 ROWS_IN_GROUP = 4096
 
+MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1 << 20, 1 << 14, (1 << 15) - 1
 
-class ParquetRows:
-    """The first row names the columns, and the first group of rows gives them their types."""
+# A workbook spells what XML forbids as _x001B_, and so must spell out the _ of such a text too.
+_UNWRITABLE = re.compile(
+    "[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)"
+)
+
+Cell = str | int | float | date
+
+STANDARD_OUTPUT = Path("-")
+FORMATS = {"": "csv", ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
+FORMATS |= {".parquet": "parquet", ".npy": "npy"}
+
+_VOCABULARIES = ("vocab.txt", "merges.txt")  # a model's only files with a suffix that we write
+_AMOUNT = re.compile(
+    r"[-+]([$€£¥]\s?)?[.,]?[0-9]([0-9.,]|\s[0-9]{3})*([eE][-+]?[0-9]+)?\s?[%$€£¥]?|-"
+)
+
+
+class Numeral(str):
+    """A number that a text file gets as it is spelled, and a workbook as a number."""
+
+
+@dataclass
+class Sheet:
+    """An open output for rows, in whichever format."""
+
+    append: Callable[[list[Any]], None]
+    is_terminal: bool = False
+    keeps_vectors: bool = False  # a list of numbers stays one
+
+    def write_header(self, given: Sequence[str], added: Sequence[str]) -> None:
+        """Writes the input's names and then the `added` ones. A clashing input name is changed."""
+        taken, written, names = {*given, *added}, set(added), []
+        for name in given:
+            if name in written:
+                stem = f"input_{name}" if name in added else name
+                choices = chain([stem], (f"{stem}_{number}" for number in count(2)))
+                name = next(one for one in choices if one not in taken)
+            taken.add(name)
+            written.add(name)
+            names.append(name)
+        self.write([*names, *added])
+
+    def write(self, cells: Iterable[object]) -> None:
+        """Writes one row. Lists and dicts become JSON, unless the format keeps vectors."""
+        self.append([c if self.keeps_vectors and _is_vector(c) else _flat(c) for c in cells])
+
+
+@contextmanager
+def opened_sheet(out: Path) -> Iterator[Sheet]:
+    """Opens `out` in the format of its suffix, or standard output for "-". Text is UTF-8."""
+    kind = _format(out)
+    if out == STANDARD_OUTPUT:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
+        yield Sheet(partial(_write_line, sys.stdout, ","), sys.stdout.isatty())
+        sys.stdout.flush()
+    elif kind == "parquet":
+        with atomic(out) as path, closing(_ParquetWriter(path)) as rows:
+            yield Sheet(rows.append, keeps_vectors=True)
+    elif kind == "xlsx":
+        with atomic(out) as path, closing(_WorkbookWriter(out)) as book:
+            yield Sheet(book.append)
+            book.save(path)
+    else:
+        with atomic(out) as path, path.open("w", encoding="utf-8", newline="") as file:
+            yield Sheet(partial(_write_line, file, "\t" if kind == "tsv" else ","), file.isatty())
+
+
+def write_array(out: Path, vectors: Iterable[Any], count: int) -> None:
+    """Writes `count` vectors to a .npy file, as one matrix of float32."""
+    from numpy.lib.format import write_array_header_1_0
+
+    with atomic(out) as path, path.open("wb") as file:
+        for number, vector in enumerate(vectors):
+            if number == 0:
+                header = {"descr": "<f4", "fortran_order": False, "shape": (count, len(vector))}
+                write_array_header_1_0(file, header)
+            file.write(vector.astype("<f4").tobytes())
+
+
+def require_writable(
+    out: Path | None, *inputs: Path | None, model: Path, takes_arrays: bool = False
+) -> None:
+    """Refuses an `out` that names no format, or that would replace something that is read."""
+    if out is None or out == STANDARD_OUTPUT:
+        return
+    require(not out.is_dir(), f"{out} is a folder; name a file in --out")
+    require(out.parent.is_dir(), f"cannot write {out}: there is no folder {out.parent}; make it")
+    if out.is_file():
+        for what, paths in ("the input file", inputs), ("a file of the model", _files_of(model)):
+            require(
+                not any(path and path.exists() and out.samefile(path) for path in paths),
+                f"{out} is {what}, which would be overwritten; use another --out",
+            )
+    require(
+        _format(out) and (takes_arrays or _format(out) != "npy"),
+        f"cannot write rows as {out.suffix}; end --out in .csv, .tsv, .xlsx or .parquet",
+    )
+
+
+def require_room(out: Path | None, rows: Iterable[Sequence[object]], size: int) -> None:
+    """Refuses, before the work begins, `size` input rows that a workbook could not hold."""
+    if out is not None and _format(out) == "xlsx":
+        _require_size(out, rows=size + 1)
+        for number, cells in enumerate(rows, 2):
+            _escaped(out, number, list(map(_flat, cells)))
+
+
+def _format(out: Path) -> str | None:
+    is_stream = out == STANDARD_OUTPUT or (out.exists() and not out.is_file())
+    return "csv" if is_stream else FORMATS.get(out.suffix.lower())
+
+
+def _files_of(model: Path) -> Iterator[Path]:
+    """Yields the files of a model's folder or of its cached copy, less our earlier outputs."""
+    from huggingface_hub import try_to_load_from_cache  # slow to import
+
+    if not model.exists():
+        with suppress(ValueError):  # no hub name either, which loading it will say
+            config = try_to_load_from_cache(model.as_posix(), "config.json")
+            model = Path(config).parent if isinstance(config, str) else model
+    for path in model.rglob("*"):
+        if path.suffix.lower() not in FORMATS or path.name in _VOCABULARIES:
+            yield path
+
+
+def _is_vector(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and type(value[0]) is float
+
+
+def _flat(value: object) -> Cell:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, Cell) else str(value)
+
+
+def _write_line(file: TextIO, delimiter: str, cells: list[Cell]) -> None:
+    # csv quotes a carriage return only if its lines end in one, so the ending is changed after.
+    line = io.StringIO()
+    csv.writer(line, delimiter=delimiter).writerow(map(_text, cells))
+    file.write(line.getvalue().removesuffix("\r\n") + "\n")
+
+
+def _text(value: Cell) -> str:
+    if not isinstance(value, str):
+        return f"{value:.7g}" if isinstance(value, float) else str(value)
+    formula = value.lstrip().startswith(("=", "+", "-", "@")) and not _AMOUNT.fullmatch(value)
+    return f"'{value}" if formula else value
+
+
+class _ParquetWriter:
+    """Writes Parquet. The first row names the columns, and the first group gives their types."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._names = path, list[str]()
@@ -76,34 +225,8 @@ def _type_of(cells: Iterable[Any]) -> Any:
     return pyarrow.string()
 
 
-def write_array(out: Path, vectors: Iterable[Any], count: int) -> None:
-    """`count` vectors of float32, as one matrix."""
-    from numpy.lib.format import write_array_header_1_0
-
-    with atomic(out) as path, path.open("wb") as file:
-        for number, vector in enumerate(vectors):
-            if number == 0:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (count, len(vector))}
-                write_array_header_1_0(file, header)
-            file.write(vector.astype("<f4").tobytes())
-
-
-MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1 << 20, 1 << 14, (1 << 15) - 1
-
-# A workbook spells what XML forbids as _x001B_, and so must spell out the _ of such a text too.
-_UNWRITABLE = re.compile(
-    "[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)"
-)
-
-Cell = str | int | float | date
-
-
-class Numeral(str):
-    """A number that a text file gets as it is spelled, and a workbook as a number."""
-
-
-class WorkbookWriter:
-    """Rows wait in a temporary file until `save`. `name` is the workbook's name in messages."""
+class _WorkbookWriter:
+    """Writes xlsx. Rows wait in a temporary file until `save`, and messages use `name`."""
 
     def __init__(self, name: Path) -> None:
         from openpyxl import Workbook  # slow to import
@@ -115,8 +238,8 @@ class WorkbookWriter:
 
     def append(self, cells: list[Cell]) -> None:
         self.rows += 1
-        require_shape(self.name, self.rows, len(cells))
-        self.sheet.append(list(map(self._stored, escaped(self.name, self.rows, cells))))
+        _require_size(self.name, self.rows, len(cells))
+        self.sheet.append(list(map(self._stored, _escaped(self.name, self.rows, cells))))
 
     def _stored(self, value: Cell) -> object:
         from openpyxl.cell import WriteOnlyCell
@@ -138,7 +261,7 @@ class WorkbookWriter:
             self.sheet.close()
 
 
-def require_shape(name: Path, rows: int, columns: int = 1) -> None:
+def _require_size(name: Path, rows: int, columns: int = 1) -> None:
     for what, size, most in ("rows", rows, MAX_ROWS), ("columns", columns, MAX_COLUMNS):
         require(
             size <= most,
@@ -146,8 +269,8 @@ def require_shape(name: Path, rows: int, columns: int = 1) -> None:
         )
 
 
-def escaped(name: Path, row: int, cells: list[Cell]) -> list[Cell]:
-    """Refuses a text that is too long, which openpyxl would cut without a word."""
+def _escaped(name: Path, row: int, cells: list[Cell]) -> list[Cell]:
+    """Spells out what XML forbids, and refuses a long text, which openpyxl would silently cut."""
     cells = list(cells)
     for index, cell in enumerate(cells):
         if isinstance(cell, str) and not isinstance(cell, Numeral):
@@ -158,127 +281,3 @@ def escaped(name: Path, row: int, cells: list[Cell]) -> list[Cell]:
                     f"a workbook's cell holds {MAX_CHARACTERS:,}; write a .csv file"
                 )
     return cells
-
-
-STANDARD_OUTPUT = Path("-")
-FORMATS = {"": "csv", ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
-FORMATS |= {".parquet": "parquet", ".npy": "npy"}
-
-_VOCABULARIES = ("vocab.txt", "merges.txt")  # a model's only files with a suffix that we write
-_AMOUNT = re.compile(
-    r"[-+]([$€£¥]\s?)?[.,]?[0-9]([0-9.,]|\s[0-9]{3})*([eE][-+]?[0-9]+)?\s?[%$€£¥]?|-"
-)
-
-
-@dataclass
-class Sheet:
-    append: Callable[[list[Any]], None]
-    is_terminal: bool = False
-    keeps_vectors: bool = False  # a list of numbers stays one
-
-    def write_header(self, given: Sequence[str], added: Sequence[str]) -> None:
-        """A given column is renamed only if an added or an earlier one has its name."""
-        taken, written, names = {*given, *added}, set(added), []
-        for name in given:
-            if name in written:
-                stem = f"input_{name}" if name in added else name
-                choices = chain([stem], (f"{stem}_{number}" for number in count(2)))
-                name = next(one for one in choices if one not in taken)
-            taken.add(name)
-            written.add(name)
-            names.append(name)
-        self.write([*names, *added])
-
-    def write(self, cells: Iterable[object]) -> None:
-        self.append([c if self.keeps_vectors and _is_vector(c) else _flat(c) for c in cells])
-
-
-def require_writable(
-    out: Path | None, *inputs: Path | None, model: Path, takes_arrays: bool = False
-) -> None:
-    """Refuses an `out` that names no format, or that would replace something that is read."""
-    if out is None or out == STANDARD_OUTPUT:
-        return
-    require(not out.is_dir(), f"{out} is a folder; name a file in --out")
-    require(out.parent.is_dir(), f"cannot write {out}: there is no folder {out.parent}; make it")
-    if out.is_file():
-        for what, paths in ("the input file", inputs), ("a file of the model", _files_of(model)):
-            require(
-                not any(path and path.exists() and out.samefile(path) for path in paths),
-                f"{out} is {what}, which would be overwritten; use another --out",
-            )
-    require(
-        _format(out) and (takes_arrays or _format(out) != "npy"),
-        f"cannot write rows as {out.suffix}; end --out in .csv, .tsv, .xlsx or .parquet",
-    )
-
-
-def require_room(out: Path | None, rows: Iterable[Sequence[object]], size: int) -> None:
-    """Finds, before the work, whether a workbook can hold `size` input rows below a header."""
-    if out is not None and _format(out) == "xlsx":
-        require_shape(out, rows=size + 1)
-        for number, cells in enumerate(rows, 2):
-            escaped(out, number, list(map(_flat, cells)))
-
-
-@contextmanager
-def opened_sheet(out: Path) -> Iterator[Sheet]:
-    """Text is UTF-8, whatever the console's encoding."""
-    kind = _format(out)
-    if out == STANDARD_OUTPUT:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", newline="")
-        yield Sheet(partial(_write_line, sys.stdout, ","), sys.stdout.isatty())
-        sys.stdout.flush()
-    elif kind == "parquet":
-        with atomic(out) as path, closing(ParquetRows(path)) as rows:
-            yield Sheet(rows.append, keeps_vectors=True)
-    elif kind == "xlsx":
-        with atomic(out) as path, closing(WorkbookWriter(out)) as book:
-            yield Sheet(book.append)
-            book.save(path)
-    else:
-        with atomic(out) as path, path.open("w", encoding="utf-8", newline="") as file:
-            yield Sheet(partial(_write_line, file, "\t" if kind == "tsv" else ","), file.isatty())
-
-
-def _format(out: Path) -> str | None:
-    is_stream = out == STANDARD_OUTPUT or (out.exists() and not out.is_file())
-    return "csv" if is_stream else FORMATS.get(out.suffix.lower())
-
-
-def _files_of(model: Path) -> Iterator[Path]:
-    """Those of its folder, or of its copy in the hub's cache, less any earlier output of ours."""
-    from huggingface_hub import try_to_load_from_cache  # slow to import
-
-    if not model.exists():
-        with suppress(ValueError):  # no hub name either, which loading it will say
-            config = try_to_load_from_cache(model.as_posix(), "config.json")
-            model = Path(config).parent if isinstance(config, str) else model
-    for path in model.rglob("*"):
-        if path.suffix.lower() not in FORMATS or path.name in _VOCABULARIES:
-            yield path
-
-
-def _is_vector(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and type(value[0]) is float
-
-
-def _flat(value: object) -> Cell:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return value if isinstance(value, Cell) else str(value)
-
-
-def _write_line(file: TextIO, delimiter: str, cells: list[Cell]) -> None:
-    # csv quotes a carriage return only if its lines end in one, so the ending is changed after.
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow(map(_text, cells))
-    file.write(line.getvalue().removesuffix("\r\n") + "\n")
-
-
-def _text(value: Cell) -> str:
-    if not isinstance(value, str):
-        return f"{value:.7g}" if isinstance(value, float) else str(value)
-    formula = value.lstrip().startswith(("=", "+", "-", "@")) and not _AMOUNT.fullmatch(value)
-    return f"'{value}" if formula else value

@@ -1,1 +1,1 @@
-"""Documents, tokenizers and the token store."""
+"""Turns documents and chats into a token store, and that into training batches."""

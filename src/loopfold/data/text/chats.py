@@ -1,7 +1,4 @@
-"""A conversation as tokens: a prompt to answer, or samples in which the answers are marked.
-
-Where a store's conversations lie, and which of their tokens are not learnt.
-"""
+"""Turns conversations into tokens, and records which of the tokens are answers to learn."""
 
 import re
 from collections.abc import Sequence
@@ -21,27 +18,33 @@ from loopfold.files import atomic
 STAND_IN = "\U0010fffdanswer\U0010fffd"  # shows what a template writes after an answer
 THINK, THOUGHT = "<think>", "</think>"
 
+ANSWERS = "answers.npz"
+
 
 class Sample(NamedTuple):
+    """The tokens of a conversation, with a mask for the loss."""
+
     ids: list[int]
-    learnt: list[bool]  # which of them are an answer, or the token that ends one
+    learnt: list[bool]  # true for the tokens of an answer, and for the one that ends it
 
 
 def template_for(tokenizer: Tokenizer) -> ChatTemplate:
+    """Returns the tokenizer's chat template, or a plain one if it has none."""
     return tokenizer.chat or ChatTemplate(PLAIN, eos_token=tokenizer.spelling(tokenizer.end))
 
 
 def prompt_ids(tokenizer: Tokenizer, messages: Sequence[Message], start: int | None) -> list[int]:
-    """A conversation, up to where the assistant's next answer begins."""
+    """Encodes a conversation, up to where the assistant's next answer begins."""
     template = template_for(tokenizer)
     text = template.render(_defused(tokenizer, list(messages)), awaits_answer=True)
     return tokenizer.encode_prompt(text, start if template.source == PLAIN else None)
 
 
 def samples_of(tokenizer: Tokenizer, conversation: Conversation) -> list[Sample]:
-    """Each answer is learnt once, after just the text that it would be generated from.
+    """Encodes a conversation, so that each answer follows just the text that would prompt it.
 
-    That takes several samples where the template writes an earlier answer in another way.
+    Each answer is learnt once. That takes several samples if the template writes an earlier answer
+    in another way than the last.
     """
     messages = _defused(tokenizer, conversation.messages)
     texts: list[tuple[str, list[tuple[int, int]]]] = []
@@ -90,7 +93,7 @@ def _through_answer(
 
 
 def _as_generated(answer: Message, prompt: str) -> str:
-    """For a template that writes a prompt unlike a past turn, as by opening a thought."""
+    """Returns an answer as it would go on from a prompt that, unlike a past turn, may think."""
     content = answer["content"].strip()
     if not prompt.rstrip().endswith(THINK):
         return content
@@ -111,6 +114,7 @@ def start_before_samples(tokenizer: Tokenizer) -> int | None:
 
 
 def with_start(tokenizer: Tokenizer, sample: Sample) -> Sample:
+    """Puts the start token before a sample, if the model needs one there."""
     start = start_before_samples(tokenizer)
     if start is None or sample.ids[0] == start:
         return sample
@@ -118,14 +122,14 @@ def with_start(tokenizer: Tokenizer, sample: Sample) -> Sample:
 
 
 def _shared_length(text: str, other: str, markers: re.Pattern[str]) -> int:
-    """It does not end within a marker."""
+    """Returns the length of two texts' common prefix, cut back so as not to split a marker."""
     size = len(other if text.startswith(other) else commonprefix([text, other]))  # noqa: RUF071
     found = (one for own in (text, other) for one in markers.finditer(own))
     return min((one.start() for one in found if one.start() < size < one.end()), default=size)
 
 
 def _defused(tokenizer: Tokenizer, value: Any, allowed: Sequence[str] = ()) -> Any:
-    """A zero-width space keeps the spelling of a special token from ending a turn."""
+    """Breaks special tokens in users' text with a zero-width space, so that none ends a turn."""
     if isinstance(value, dict):
         allowed = (THINK, THOUGHT) if value.get("role") == "assistant" else allowed
         return {key: _defused(tokenizer, own, allowed) for key, own in value.items()}
@@ -138,25 +142,26 @@ def _defused(tokenizer: Tokenizer, value: Any, allowed: Sequence[str] = ()) -> A
     return value
 
 
-FILE = "answers.npz"
-
-
 class Answers(NamedTuple):
-    """Both have ascending rows of a start and a stop."""
+    """Where a store's conversations lie, and which spans of them the loss leaves out.
+
+    Both arrays are [spans, 2], with a start and a stop in each row, in ascending order.
+    """
 
     conversations: np.ndarray
     unlearnt: np.ndarray
 
     @classmethod
     def read(cls, folder: Path) -> "Answers":
-        with np.load(folder / FILE) as stored:
+        with np.load(folder / ANSWERS) as stored:
             return cls(stored["conversations"], stored["unlearnt"])
 
     def write(self, folder: Path) -> None:
-        with atomic(folder / FILE) as partial, partial.open("wb") as file:
+        with atomic(folder / ANSWERS) as partial, partial.open("wb") as file:
             np.savez(file, conversations=self.conversations, unlearnt=self.unlearnt)
 
     def learnt(self, start: int, stop: int) -> np.ndarray:
+        """Returns, for each token of a span, whether the loss counts it."""
         places = np.arange(start, stop)
         last = self.unlearnt[:, 0].searchsorted(places, "right") - 1
         return (last < 0) | (places >= self.unlearnt[last, 1])
@@ -170,7 +175,7 @@ class Answers(NamedTuple):
 
     @property
     def longest(self) -> int:
-        """The context that every conversation fits in."""
+        """The smallest context that every conversation fits in."""
         rows = self.within(0, self.conversations[-1, 1])
         return int((rows[:, 2] - rows[:, 0]).max()) - 1
 
@@ -184,7 +189,7 @@ class Answers(NamedTuple):
 
 
 class AnswerMarks:
-    """Collects them while a store is written."""
+    """Collects a store's `Answers` while its tokens are written."""
 
     def __init__(self) -> None:
         self._records: list[list[int]] = []
@@ -193,7 +198,7 @@ class AnswerMarks:
         self.use_template = False
 
     def add(self, at: int, samples: Sequence[Sequence[bool]]) -> None:
-        """One record's samples follow one another, and each says which of its tokens are learnt."""
+        """Notes the loss masks of one record's samples, which follow one another from `at`."""
         self._records.append([at, at + sum(map(len, samples))])
         for learnt in samples:
             self._conversations.append([at, at + len(learnt)])
@@ -204,6 +209,7 @@ class AnswerMarks:
                 at = stop
 
     def records(self) -> np.ndarray:
+        """Returns the start and the stop of each record, [records, 2]."""
         return np.array(self._records, np.int64).reshape(-1, 2)
 
     def move(self, spans: Sequence[Sequence[int]], places: Sequence[int]) -> None:
@@ -217,6 +223,7 @@ class AnswerMarks:
             listed[:] = sorted((rows + (new - old[:, 0])[at, None])[is_kept].tolist())
 
     def answers(self) -> Answers | None:
+        """Returns what was collected, or None if there was no conversation."""
         if not self._conversations:
             return None
         return Answers(np.array(self._conversations), np.array(self._unlearnt or [[0, 0]]))

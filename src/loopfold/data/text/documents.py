@@ -1,6 +1,7 @@
-"""Records that are conversations: `messages`, a `prompt` and its `completion`, ShareGPT, Alpaca.
+"""Reads files as a stream of documents: texts in pieces of bounded size, and conversations.
 
-Files as a stream of text, in pieces of bounded size.
+A record is a conversation if it has `messages`, a `prompt` and its `completion`, or the fields of
+ShareGPT or Alpaca.
 """
 
 import io
@@ -48,24 +49,156 @@ _FORMS = (
 )
 _BESIDE = {name: (name,) for name in ("system", "tools", "documents", "chat_template_kwargs")}
 
+PIECE = 1 << 14  # characters
+DEFAULT_FIELDS = ("text", "content")
+
+_LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
+_LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
 
 class Conversation(NamedTuple):
+    """A chat's messages, and which of them the model is to learn."""
+
     messages: Sequence[Message]
     answers: Sequence[int]  # the numbers of the messages that are learnt
     variables: Mapping[str, Any]  # what else the template is given, such as tools
-    is_pair: bool  # of two plain texts, which need no template
+    is_pair: bool  # whether it is two plain texts, which need no template
     place: str
 
     @property
     def text(self) -> str:
+        """All that the messages say, without a template."""
         fields = "content", "reasoning_content", "tool_calls"
         return "\n".join(
             str(one[name]) for one in self.messages for name in fields if one.get(name)
         )
 
 
-def conversation_fields(names: Sequence[str], where: object, turns: str = "") -> dict[str, str]:
-    """Returns a conversation's fields by what they hold, or nothing if these are not of one.
+class TextPiece(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    ends_document: bool
+    conversation: Conversation | None = None  # if it is one, the text is its contents
+
+
+def read_pieces(
+    files: Sequence[Path], field: str | None = None, encoding: str | None = None
+) -> Iterator[TextPiece]:
+    """Yields the files' text. A text file is one document, and so is each record of the others.
+
+    `field` names the records' text or messages, where these have no usual name.
+    """
+    return (piece for path in files for piece in _file_pieces(path, field, encoding))
+
+
+def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
+    if is_parquet(path) or holds_rows(path):
+        if holds_rows(path):
+            records = _with_named_pairs(json_records(path))
+        else:
+            records = parquet_records(path, lambda names: _columns(names, field, path))
+        yield from _record_pieces(((at, _unfilled(one)) for at, one in records), path, field)
+        return
+    with open_text(path, encoding) as file:
+        first = file.read(1)
+        if first != "\n" and (first in "{[" or JSON_NAME.search(path.name)):
+            first += file.readline(MAX_RECORD)
+        if JSON_NAME.search(path.name) or _is_record(first, field):
+            yield from _record_pieces(parse_json(file, first, path), path, field)
+        else:
+            yield from _pieces(io.StringIO(first), file)
+
+
+def _with_named_pairs(records: Records) -> Records:
+    """Takes each pair from Python for a prompt and its completion."""
+    for place, row in records:
+        is_pair = isinstance(row, list) and len(row) == 2
+        yield place, {"prompt": row[0], "completion": row[1]} if is_pair else row
+
+
+def _unfilled(value: Any, depth: int = 0) -> Any:
+    """Removes the nulls with which Arrow gives each nested object the fields of all others."""
+    if isinstance(value, list):
+        return [_unfilled(own, depth + 1) for own in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key, own in value.items() if own is not None or not depth or key == "content")
+    return {key: _unfilled(value[key], depth + 1) for key in kept}
+
+
+def _is_record(line: str, field: str | None) -> bool:
+    """Returns whether a line is a JSON record, as in a shard that is named part-0001.zst."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and any(
+        name in record for name in (field, *DEFAULT_FIELDS, *TURNS, "instruction", "completion")
+    )
+
+
+def _pieces(*parts: TextIO) -> Iterator[TextPiece]:
+    """Cuts one document at the ends of words, where tokenizers would cut it anyway."""
+    text = ""
+    for part in parts:
+        while block := part.read(PIECE):
+            text += block
+            if len(text) > PIECE + PIECE // 2:
+                cut = _LAST_WORD_END.match(text) or _LAST_LINE_END.match(text)
+                end = cut.end() if cut and cut.end() > len(text) - PIECE else len(text) - 1
+                yield TextPiece(text[:end], False)
+                text = text[end:]
+    if text:
+        yield TextPiece(text, True)
+
+
+def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[TextPiece]:
+    for place, record in records:
+        where, text = f"{path}, {place}", record
+        if isinstance(record, dict):
+            name, fields = _fields(list(record), field, where)
+            value = record.get(name)
+            has_turns = isinstance(value, list) and value and isinstance(value[0], dict)
+            if not name or (field and has_turns):
+                values = {key: record[own] for key, own in fields.items()}
+                found = _read_conversation(values, where)
+                yield TextPiece(found.text, True, found)
+                continue
+            text, where = value, f"{where}: {name!r}"
+        if text is not None:
+            require(isinstance(text, str), f"{where} holds {text!r:.40}, which is not text")
+            text = as_text(text.removeprefix("\ufeff"))
+            yield from _pieces(io.StringIO(text, newline=None))
+
+
+def _columns(names: list[str], field: str | None, where: object) -> list[str]:
+    name, fields = _fields(names, field, where)
+    return [*dict.fromkeys(filter(None, [name, *fields.values()]))]
+
+
+def _fields(names: list[str], field: str | None, where: object) -> tuple[str, dict[str, str]]:
+    """Returns the field of the text, or else "", and the fields of a conversation.
+
+    A conversation is preferred, since a text beside it is the same chat in some model's template.
+    """
+    wanted = (field,) if field else DEFAULT_FIELDS
+    found = find_column(names, wanted, where)
+    if field and found is not None:
+        return names[found], _conversation_fields(names, where, names[found])
+    fields = {} if field else _conversation_fields(names, where)
+    if fields and (found is None or fields.keys() & {"messages", "completion", "output"}):
+        return "", fields
+    if found is not None:
+        return names[found], {}
+    raise LoopfoldError(
+        f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
+        "name the one with the text in --field"
+    )
+
+
+def _conversation_fields(names: Sequence[str], where: object, turns: str = "") -> dict[str, str]:
+    """Maps each part of a conversation to its field among `names`. Empty for other records.
 
     `turns` is the field of the messages, if the user has named it.
     """
@@ -76,8 +209,8 @@ def conversation_fields(names: Sequence[str], where: object, turns: str = "") ->
     return {}
 
 
-def read_conversation(values: Mapping[str, Any], place: str) -> Conversation:
-    """`values` has the keys of `conversation_fields`."""
+def _read_conversation(values: Mapping[str, Any], place: str) -> Conversation:
+    """Checks and converts a record. `values` has the keys of `_conversation_fields`."""
     prompt, rest = _turns(values, place)
     require(
         isinstance(rest, list) and len(prompt + rest) <= MAX_MESSAGES,
@@ -136,7 +269,7 @@ def _as_messages(part: Any, role: str) -> list[Any]:
 
 
 def _message(given: Any, place: str) -> Message:
-    """Every field is kept, unless it is null."""
+    """Checks a message and normalises its role and content. Other fields stay, unless null."""
     if isinstance(given, dict) and given.get("from") and not given.get("role"):
         given = _from_sharegpt(given, place)
     calls = isinstance(given, dict) and given.get("tool_calls")
@@ -181,7 +314,7 @@ def _from_sharegpt(given: dict[str, Any], place: str) -> dict[str, Any]:
 
 
 def _parsed(values: Mapping[str, Any], name: str, kind: Any, place: str) -> Any:
-    """A field that may be written as JSON in a string, or None if it is empty."""
+    """Returns a field that may be written as JSON in a string, or None if it is empty."""
     value = values.get(name)
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
@@ -203,130 +336,3 @@ def _cleaned(value: Any) -> Any:
 def _is_answer(message: Message) -> bool:
     is_own = message["role"] == "assistant"
     return is_own and bool((message.get("content") or "").strip() or message.get("tool_calls"))
-
-
-PIECE = 1 << 14  # characters
-DEFAULT_FIELDS = ("text", "content")
-
-_LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
-_LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
-
-
-class TextPiece(NamedTuple):
-    text: str
-    ends_document: bool
-    conversation: Conversation | None = None  # if it is one, the text is its contents
-
-
-def read_pieces(
-    files: Sequence[Path], field: str | None = None, encoding: str | None = None
-) -> Iterator[TextPiece]:
-    """A text file is one document, and so is each record of the other formats."""
-    return (piece for path in files for piece in _file_pieces(path, field, encoding))
-
-
-def _file_pieces(path: Path, field: str | None, encoding: str | None) -> Iterator[TextPiece]:
-    if is_parquet(path) or holds_rows(path):
-        if holds_rows(path):
-            records = _with_named_pairs(json_records(path))
-        else:
-            records = parquet_records(path, lambda names: _columns(names, field, path))
-        yield from _record_pieces(((at, _unfilled(one)) for at, one in records), path, field)
-        return
-    with open_text(path, encoding) as file:
-        first = file.read(1)
-        if first != "\n" and (first in "{[" or JSON_NAME.search(path.name)):
-            first += file.readline(MAX_RECORD)
-        if JSON_NAME.search(path.name) or _is_record(first, field):
-            yield from _record_pieces(parse_json(file, first, path), path, field)
-        else:
-            yield from _pieces(io.StringIO(first), file)
-
-
-def _with_named_pairs(records: Records) -> Records:
-    """Takes each pair from Python for a prompt and its completion."""
-    for place, row in records:
-        is_pair = isinstance(row, list) and len(row) == 2
-        yield place, {"prompt": row[0], "completion": row[1]} if is_pair else row
-
-
-def _unfilled(value: Any, depth: int = 0) -> Any:
-    """Removes the nulls with which Arrow gives each nested object the fields of all others."""
-    if isinstance(value, list):
-        return [_unfilled(own, depth + 1) for own in value]
-    if not isinstance(value, dict):
-        return value
-    kept = (key for key, own in value.items() if own is not None or not depth or key == "content")
-    return {key: _unfilled(value[key], depth + 1) for key in kept}
-
-
-def _is_record(line: str, field: str | None) -> bool:
-    """Finds JSON Lines under another name, such as a shard called part-0001.zst."""
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(record, dict) and any(
-        name in record for name in (field, *DEFAULT_FIELDS, *TURNS, "instruction", "completion")
-    )
-
-
-def _pieces(*parts: TextIO) -> Iterator[TextPiece]:
-    """Cuts one document at the ends of words, where tokenizers would cut it anyway."""
-    text = ""
-    for part in parts:
-        while block := part.read(PIECE):
-            text += block
-            if len(text) > PIECE + PIECE // 2:
-                cut = _LAST_WORD_END.match(text) or _LAST_LINE_END.match(text)
-                end = cut.end() if cut and cut.end() > len(text) - PIECE else len(text) - 1
-                yield TextPiece(text[:end], False)
-                text = text[end:]
-    if text:
-        yield TextPiece(text, True)
-
-
-def _record_pieces(records: Records, path: Path, field: str | None) -> Iterator[TextPiece]:
-    for place, record in records:
-        where, text = f"{path}, {place}", record
-        if isinstance(record, dict):
-            name, fields = _fields(list(record), field, where)
-            if not name or (field and _is_list_of_turns(record[name])):
-                values = {key: record[own] for key, own in fields.items()}
-                found = read_conversation(values, where)
-                yield TextPiece(found.text, True, found)
-                continue
-            text, where = record[name], f"{where}: {name!r}"
-        if text is not None:
-            require(isinstance(text, str), f"{where} holds {text!r:.40}, which is not text")
-            text = as_text(text.removeprefix("\ufeff"))
-            yield from _pieces(io.StringIO(text, newline=None))
-
-
-def _is_list_of_turns(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _columns(names: list[str], field: str | None, where: object) -> list[str]:
-    name, fields = _fields(names, field, where)
-    return [*dict.fromkeys(filter(None, [name, *fields.values()]))]
-
-
-def _fields(names: list[str], field: str | None, where: object) -> tuple[str, dict[str, str]]:
-    """Returns that of the text, if there is one, and those that a conversation would have.
-
-    A conversation goes first, since a text beside it is the same in some model's template.
-    """
-    wanted = (field,) if field else DEFAULT_FIELDS
-    found = find_column(names, wanted, where)
-    if field and found is not None:
-        return names[found], conversation_fields(names, where, names[found])
-    fields = {} if field else conversation_fields(names, where)
-    if fields and (found is None or fields.keys() & {"messages", "completion", "output"}):
-        return "", fields
-    if found is not None:
-        return names[found], {}
-    raise LoopfoldError(
-        f"{where} has no field {' or '.join(map(repr, wanted))}, only {names!r:.200}; "
-        "name the one with the text in --field"
-    )

@@ -1,4 +1,4 @@
-"""Which tokens of a store are held out. Copies of a document all stay on one side."""
+"""Chooses the tokens of a store that are held out. All copies of a document stay on one side."""
 
 import hashlib
 import logging
@@ -21,7 +21,7 @@ Spans = list[list[int]]  # each a start and a stop
 
 
 class Division(NamedTuple):
-    """The first token of a span is read, and never predicted."""
+    """The spans for training and for validation. A span's first token is read, not predicted."""
 
     train: Spans
     valid: Spans
@@ -29,10 +29,13 @@ class Division(NamedTuple):
 
 
 class Documents:
-    """Each ends with an end token, and all the samples of a conversation are one."""
+    """An index of the documents in a memory-mapped file of tokens, which finds their copies.
+
+    Each document closes with the token `end`. All the samples of a conversation are one document,
+    and `records` has the start and the stop of each such.
+    """
 
     def __init__(self, tokens: np.ndarray, end: int, records: np.ndarray | None) -> None:
-        """`tokens` is a mapped file, and `records` has each conversation's start and stop."""
         assert isinstance(tokens, np.memmap) and tokens.filename
         self.tokens, self.records = tokens, np.empty((0, 2), int) if records is None else records
         with Path(tokens.filename).open("rb") as file:  # read, so as not to stay in memory
@@ -61,7 +64,7 @@ class Documents:
                 yield number, max(start, first) - first, min(stop, end) - first
 
     def copies(self, numbers: Sequence[int], of: "Documents | None" = None) -> dict[int, list[int]]:
-        """Returns where all the copies of some documents begin here. They may be `of` another."""
+        """Maps the numbers of some documents, here or `of` another index, to their starts here."""
         of, wanted = of or self, np.array(numbers, int)
         alike = np.flatnonzero(np.isin(np.diff(self.edges), np.diff(of.edges)[wanted]))
         for part in (2, 3, 5):  # a few tokens rule out nearly all that have the same length
@@ -94,7 +97,7 @@ def without_held_out(own: Documents, train: Spans, other: Documents, valid: Span
 
 
 def divide(documents: Documents, size: int) -> Division:
-    """The first `size` tokens are for training, and any after them were given as held out."""
+    """Divides a store. Any tokens after the first `size` are the user's own validation text."""
     end = len(documents.tokens)
     if size == end:
         return _hold_out(documents, size)
@@ -130,9 +133,9 @@ def _hold_out(documents: Documents, size: int) -> Division:
 
 
 def _without_copies(documents: Documents, spans: Spans, size: int, held: int) -> Division | None:
-    """Takes a held-out text's copies out of training, or returns the text if they are too many.
+    """Takes the copies of held-out text out of training. A text with too many is not held out.
 
-    Returns None if it has no copy, or if nothing could be held out.
+    Returns None if there are no copies, or if nothing could then be held out.
     """
     pieces = [piece for start, stop in spans for piece in documents.pieces(start, stop)]
     found = documents.copies([number for number, _, _ in pieces])

@@ -1,8 +1,7 @@
-"""The token store: one memory-mapped file of tokens, and which spans of it are held out.
+"""Writes and opens token stores, and joins several into one corpus.
 
-Several token stores as one corpus, each with its share of the rows.
-
-How much of some text a mixture's stores hold already.
+A store is a folder with one memory-mapped file of tokens, its tokenizer, and a manifest that says
+which spans of the tokens are held out.
 """
 
 import math
@@ -18,6 +17,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from loopfold.chat_template import write_template
+from loopfold.config.records import Record, from_plain
 from loopfold.data.sources import private_mode, sampled_hash
 from loopfold.data.text.chats import AnswerMarks, Answers, template_for
 from loopfold.data.text.hold_out import CHUNK, Division, Documents, Spans, divide, without_held_out
@@ -39,16 +39,34 @@ MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
 UNFINISHED = ".unfinished"
 MIN_TOKENS = 40
 
-_SPLIT = {"spans": [[int]], "bytes_per_token": int | float}
-_SHAPE = {"source": dict, "tokens": int, "train": _SPLIT, "valid": _SPLIT, "checksum?": str}
+
+@dataclass(frozen=True)
+class _StoredSplit(Record):
+    spans: tuple[tuple[int, ...], ...]
+    bytes_per_token: float
+
+
+@dataclass(frozen=True)
+class _Manifest(Record):
+    """The content of store.json."""
+
+    source: dict[str, Any]
+    tokens: int
+    train: _StoredSplit
+    valid: _StoredSplit
+    checksum: str | None = None  # without one, the files are not checked
+    has_conversations: bool = False
+    name: str = ""
 
 
 @dataclass(frozen=True)
 class Split:
+    """The training or the validation part of a store. Its length is its number of targets."""
+
     tokens: np.ndarray
     spans: list[list[int]]  # start and stop. The first token of a span is read, never predicted
     end: int
-    bytes_per_token: float  # of those that are learnt
+    bytes_per_token: float  # of text, for the tokens that are learnt
     answers: Answers | None = None  # if the store has conversations
 
     def __len__(self) -> int:
@@ -57,6 +75,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Store:
+    """An open token store."""
+
     tokenizer: Tokenizer
     train: Split
     valid: Split
@@ -65,27 +85,31 @@ class Store:
 
 
 def is_store(folder: Path) -> bool:
+    """Returns whether the folder holds a complete token store."""
     return (folder / MANIFEST).is_file()
 
 
 def open_store(folder: Path) -> Store:
+    """Opens the store in a folder, and refuses one that is damaged."""
     try:
-        manifest, tokenizer = read_record(folder / MANIFEST, _SHAPE), given_tokenizer(str(folder))
+        manifest = from_plain(_Manifest, read_record(folder / MANIFEST))
+        tokenizer = given_tokenizer(str(folder))
         tokens = np.memmap(folder / TOKENS, dtype=dtype_for(tokenizer), mode="r")
-        require(len(tokens) == manifest["tokens"], f"{TOKENS} is cut off")
+        require(len(tokens) == manifest.tokens, f"{TOKENS} is cut off")
         require(
-            manifest.get("checksum") in (None, _checksum(folder)),  # release 1 stored none
+            manifest.checksum in (None, _checksum(folder)),
             f"{TOKENS} or {TOKENIZER} has changed since it was written",
         )
-        answers = Answers.read(folder) if manifest.get("has_conversations") else None
+        answers = Answers.read(folder) if manifest.has_conversations else None
         train, valid = (
-            Split(tokens, end=tokenizer.end, answers=answers, **manifest[s])
-            for s in ("train", "valid")
+            Split(tokens, list(map(list, own.spans)), tokenizer.end, own.bytes_per_token, answers)
+            for own in (manifest.train, manifest.valid)
         )
         for split in (train, valid):
             fits = all(0 <= start < stop <= len(tokens) for start, stop in split.spans)
-            require(fits and split and split.bytes_per_token > 0, f"{MANIFEST} has a wrong split")
-        return Store(tokenizer, train, valid, manifest["source"], str(manifest.get("name", "")))
+            is_whole = fits and split and 0 < split.bytes_per_token < math.inf
+            require(is_whole, f"{MANIFEST} has a wrong split")
+        return Store(tokenizer, train, valid, manifest.source, manifest.name)
     except (OSError, ValueError, KeyError, TypeError, BadZipFile) as error:
         cause = first_line(error).partition(";")[0]
         raise LoopfoldError(
@@ -116,7 +140,10 @@ def build_store(
     encoding: str | None = None,
     name: str = "",
 ) -> Store:
-    """Fills a claimed folder. The manifest is written last, so a store with one is complete."""
+    """Tokenises files into a folder that `claim_folder` has marked, and opens the store.
+
+    The manifest is written last, so a store with one is complete.
+    """
     marks, dtype, mode = AnswerMarks(), dtype_for(tokenizer), private_mode([*train, *valid])
     with atomic(folder / TOKENS) as partial, partial.open("wb") as file:
         partial.chmod(partial.stat().st_mode & mode)
@@ -156,7 +183,7 @@ def build_store(
 def whole_split(
     file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token: float, marks: AnswerMarks
 ) -> Split:
-    """All that `write_tokens` wrote to a file."""
+    """Returns all that `write_tokens` wrote to a file as one split."""
     file.flush()
     tokens = np.memmap(file, dtype=dtype_for(tokenizer), mode="r")
     return Split(tokens, [[0, size]], tokenizer.end, bytes_per_token, marks.answers())
@@ -205,7 +232,7 @@ def _density(path: Path, tokenizer: Tokenizer, division: Division, marks: Answer
 
 
 class Mixture:
-    """Without weights, each store's share is its size. All have one tokenizer."""
+    """Several stores with one tokenizer. Each has a share of the rows, by default by its size."""
 
     def __init__(
         self, stores: Sequence[Store], names: Sequence[str] = (), weights: Sequence[float] = ()
@@ -218,7 +245,7 @@ class Mixture:
     def held_out_scores(
         self, score: Callable[[Split], dict[str, float]], metric: str
     ) -> dict[str, float]:
-        """The means by share, and each source's own `metric` as `metric/name`."""
+        """Returns the means of `score` by share, and each source's `metric` as `metric/name`."""
         each = [score(store.valid) for store in self.stores]
         if len(each) == 1:
             return each[0]
@@ -233,14 +260,14 @@ class Mixture:
         }
 
 
-def documents_of(store: Store) -> Documents:
+def _documents_of(store: Store) -> Documents:
     split = store.train
     return Documents(split.tokens, split.end, split.answers and split.answers.conversations)
 
 
 def kept_apart(stores: Sequence[Store], names: Sequence[str]) -> list[Store]:
-    """Returns the stores, of which none trains on a document that another holds out."""
-    texts = list(map(documents_of, stores))
+    """Returns the stores, changed so that none trains on a document that another holds out."""
+    texts = list(map(_documents_of, stores))
     kept = []
     for store, own, name in zip(stores, texts, names, strict=True):
         spans = store.train.spans
@@ -253,7 +280,7 @@ def kept_apart(stores: Sequence[Store], names: Sequence[str]) -> list[Store]:
 
 
 def by_source(scores: dict[str, float], metric: str) -> dict[str, object]:
-    """For a result: the sources' own scores among those of `Mixture.held_out_scores`."""
+    """Picks each source's own score out of `Mixture.held_out_scores`, for a run's result."""
     prefix = f"{metric}/"
     own = {key.removeprefix(prefix): v for key, v in scores.items() if key.startswith(prefix)}
     return {f"{metric}_by_source": own} if own else {}
@@ -271,7 +298,7 @@ def copied_share(
         chats = answers.conversations if answers else None
         given = Documents(np.memmap(path, dtype_for(tokenizer), "r"), tokenizer.end, chats)
         sizes = np.diff(given.edges)
-        found = [documents_of(store).copies(range(len(sizes)), given) for store in mixture.stores]
+        found = [_documents_of(store).copies(range(len(sizes)), given) for store in mixture.stores]
         del given  # Windows cannot remove a file that is mapped
     copied = {number for copies in found for number, places in copies.items() if places}
     return float(sizes[list(copied)].sum() / sizes.sum())

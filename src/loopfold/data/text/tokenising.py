@@ -1,8 +1,7 @@
-"""Token ids that exist already: in a .bin or .npy file, or in a field of Parquet or JSON Lines.
+"""Turns files of text, conversations or token ids into one stream of tokens.
 
-A .bin file of little-endian token ids: bare, with llm.c's header, or with Megatron's index.
-
-Turns files of text, conversations or ids into one stream of tokens.
+Ids may be in a field of Parquet or JSON Lines, in a .npy file, or in a little-endian .bin file,
+which is bare, has llm.c's header or has Megatron's index.
 """
 
 import struct
@@ -30,68 +29,152 @@ MEGATRON_MAGIC, MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 SNIFFED = 1 << 21  # bytes
 
-
-def read_raw(path: Path, vocabulary: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns the ids, and where each document ends among them if an index says."""
-    if (index := path.with_suffix(".idx")).is_file():
-        return _indexed(path, index)
-    data = np.memmap(path, np.uint8, "r")
-    require(len(data) % 2 == 0, f"{path} has an odd number of bytes, so it holds no token ids")
-    magic, _, count = data[:12].view("<u4").tolist() if len(data) > LLM_C_HEADER else (0, 0, 0)
-    if magic in LLM_C_TYPES:
-        ids = data[LLM_C_HEADER:].view(LLM_C_TYPES[magic])
-        require(len(ids) >= count, f"{path} is cut off: it has {len(ids):,} of {count:,} ids")
-        return ids, None
-    # Ids that are stored wider than they need show as zeros in their upper halves.
-    for narrow, wide in ("<u4", "<u8"), ("<u2", "<u4"):
-        fits = len(data) % np.dtype(wide).itemsize == 0
-        if fits and not data[:SNIFFED].view(narrow)[1::2].any():
-            return data.view(wide), None
-    return data.view("<u4" if vocabulary > 1 << 16 else "<u2"), None
-
-
-def _indexed(path: Path, index: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The index has each sequence's length and offset, and then each document's first sequence."""
-    data, size = np.memmap(index, np.uint8, "r"), MEGATRON_HEADER.size
-    magic, _, code, sequences, documents = MEGATRON_HEADER.unpack(bytes(data[:size]).ljust(size))
-    require(
-        magic == MEGATRON_MAGIC
-        and code in MEGATRON_TYPES
-        and len(data) >= size + 12 * sequences + 8 * documents,
-        f"{index} is not a whole Megatron index of token ids; restore it, or move it away",
-    )
-    ends = np.append(0, np.frombuffer(data, "<i4", sequences, size).cumsum(dtype=np.int64))
-    firsts = np.frombuffer(data, "<i8", documents, size + 12 * sequences)
-    ids = np.memmap(path, MEGATRON_TYPES[code], "r")
-    require(
-        ends[-1] == len(ids) and ((firsts >= 0) & (firsts <= sequences)).all(),
-        f"{index} describes {ends[-1]:,} ids, and {path} has {len(ids):,}; restore them",
-    )
-    return ids, ends[firsts]
-
-
 ID_FIELDS = ("input_ids", "token_ids", "tokens", "ids")
 REAL, PLACES, LABELS = "attention_mask", "position_ids", "labels"
 LEARNT = "completion_mask", "assistant_masks", "loss_mask"
 UNLEARNT_LABEL = -100
 CHUNK, ROWS_AT_ONCE = 1 << 20, 256
 
+BATCH_CHARACTERS = 1 << 20
+MAX_DECODED = 1 << 22  # tokens that are decoded to count their bytes
 
-class IdRows(NamedTuple):
+
+def write_tokens(
+    file: BinaryIO,
+    tokenizer: Tokenizer,
+    files: Sequence[Path],
+    field: str | None,
+    report: ReportProgress,
+    encoding: str | None,
+    marks: AnswerMarks,
+) -> tuple[int, float]:
+    """Writes each document between end tokens. Returns the token count, and bytes per token."""
+    dtype = dtype_for(tokenizer)
+    file.write(np.array([tokenizer.end], dtype).tobytes())
+    tokens, ends, text_bytes = 0, 1, 0.0
+    for done, ids, size, samples in _encoded(files, tokenizer, field, encoding, marks):
+        if samples:
+            marks.add(file.tell() // np.dtype(dtype).itemsize, samples)
+        file.write(ids.astype(dtype).tobytes())
+        learnt = ids[np.concatenate(samples)] if samples else ids
+        in_text = int(np.count_nonzero(learnt != tokenizer.end))
+        tokens, ends, text_bytes = tokens + in_text, ends + len(ids) - in_text, text_bytes + size
+        report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
+    require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
+    return tokens + ends, max(1, text_bytes) / tokens
+
+
+def dtype_for(tokenizer: Tokenizer) -> str:
+    """Returns the narrowest dtype in which a store can hold the tokenizer's ids."""
+    return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
+
+
+def name_files(files: Sequence[Path]) -> str:
+    """Names one file or several in a message."""
+    return f"{files[0]} and {len(files) - 1} more files" if len(files) > 1 else str(files[0])
+
+
+def is_token_file(path: Path, field: str | None) -> bool:
+    """Returns whether the file holds token ids, and not text."""
+    return path.suffix.lower() in TOKEN_SUFFIXES or bool(_id_fields(path, field))
+
+
+class _Encoded(NamedTuple):
+    """A run of ids, with what the progress bar and the store need to know of it."""
+
+    done: float  # the share of the files that is read
+    ids: np.ndarray
+    size: float  # in bytes, of the text that is learnt
+    samples: Sequence[Sequence[bool]] = ()  # of one conversation: which of the ids are learnt
+
+
+def _encoded(
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    field: str | None,
+    encoding: str | None,
+    marks: AnswerMarks,
+) -> Iterator[_Encoded]:
+    for are_ids, some in groupby(enumerate(files), lambda one: is_token_file(one[1], field)):
+        if are_ids:
+            for number, path in some:
+                yield from _of_ids(path, field, tokenizer, number / len(files))
+            continue
+        for number, batch in _batches(some, field, encoding):
+            for found, pieces in groupby(batch, lambda piece: piece.conversation):
+                if found is None:
+                    yield _of_texts(list(pieces), tokenizer, number / len(files))
+                    continue
+                marks.use_template |= bool(tokenizer.chat) or not found.is_pair
+                yield _of_samples(samples_of(tokenizer, found), tokenizer, number / len(files))
+
+
+def _batches(
+    files: Iterable[tuple[int, Path]], field: str | None, encoding: str | None
+) -> Iterator[tuple[int, list[TextPiece]]]:
+    """Yields a file's number with a batch that is large enough to keep the tokenizer busy."""
+    batch: list[TextPiece] = []
+    characters = number = 0
+    for number, path in files:
+        for piece in read_pieces([path], field, encoding):
+            batch.append(piece)
+            characters += len(piece.text) + 64  # short records cost memory too
+            if characters >= BATCH_CHARACTERS:
+                yield number, batch
+                batch, characters = [], 0
+    yield number + 1, batch
+
+
+def _of_texts(pieces: Sequence[TextPiece], tokenizer: Tokenizer, done: float) -> _Encoded:
+    flat: list[int] = []
+    for piece, own in zip(pieces, tokenizer.encode([p.text for p in pieces]), strict=True):
+        flat += [*own, tokenizer.end] if piece.ends_document else own
+    return _Encoded(done, np.array(flat, np.int64), sum(len(p.text.encode()) for p in pieces))
+
+
+def _of_samples(samples: Iterable[Sample], tokenizer: Tokenizer, done: float) -> _Encoded:
+    flat: list[int] = []
+    marks, size = [], 0
+    for ids, learnt in samples:
+        is_open = ids[-1] != tokenizer.end
+        flat += ids + [tokenizer.end] * is_open
+        marks.append([False, *learnt[1:]] + [False] * is_open)
+        size += len(tokenizer.decode(list(compress(ids, marks[-1]))).encode())
+    return _Encoded(done, np.array(flat, np.int64), size, marks)
+
+
+def _of_ids(path: Path, field: str | None, tokenizer: Tokenizer, done: float) -> Iterator[_Encoded]:
+    """Yields a file's ids. The first are decoded, to estimate the bytes of text in the rest."""
+    decoded, decoded_bytes, last = 0, 0, tokenizer.end
+    for ids, learnt in _read_ids(path, field, tokenizer):
+        if learnt is not None:
+            sample = with_start(tokenizer, Sample(ids.tolist(), learnt.tolist()))
+            yield _of_samples([sample], tokenizer, done)
+            continue
+        text, last = ids[ids != tokenizer.end], ids[-1] if len(ids) else last
+        if decoded >= MAX_DECODED:
+            yield _Encoded(done, ids, len(text) * decoded_bytes / decoded)
+            continue
+        size = len(tokenizer.decode(text.tolist()).encode())
+        decoded, decoded_bytes = decoded + len(text), decoded_bytes + size
+        yield _Encoded(done, ids, size)
+    if last != tokenizer.end:
+        yield _Encoded(done, np.array([tokenizer.end]), 0)
+
+
+class _IdRows(NamedTuple):
+    """Some rows of a file of token ids, joined into one array."""
+
     ids: np.ndarray
     ends: np.ndarray | None = None  # where each row ends among the ids
     learnt: np.ndarray | None = None  # if the file says which ids are
     is_masked: bool = False  # whether the file says where each row ends, by a mask or an index
 
 
-def is_token_file(path: Path, field: str | None) -> bool:
-    return path.suffix.lower() in TOKEN_SUFFIXES or bool(_id_fields(path, field))
-
-
-def read_ids(
+def _read_ids(
     path: Path, field: str | None, tokenizer: Tokenizer
 ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    """Yields chunks of documents with None, and single rows with which of their ids are learnt.
+    """Yields ids with None for plain documents, or with a loss mask for one row that has one.
 
     Each row is a document, unless it has no mask and the first chunk has end tokens of its own.
     """
@@ -120,14 +203,14 @@ def read_ids(
         raise LoopfoldError(f"cannot read token ids from {path}: {first_line(error)}") from None
 
 
-def _rows(path: Path, field: str | None, vocabulary: int) -> Iterator[IdRows]:
+def _rows(path: Path, field: str | None, vocabulary: int) -> Iterator[_IdRows]:
     if path.suffix.lower() not in TOKEN_SUFFIXES:
         names = _id_fields(path, field)
         yield from (_masked(batch, names, path) for batch in _record_batches(path, names))
         return
     is_raw = path.suffix.lower() == ".bin"
     ids, ends = (
-        read_raw(path, vocabulary) if is_raw else (np.lib.format.open_memmap(path, "r"), None)
+        _read_raw(path, vocabulary) if is_raw else (np.lib.format.open_memmap(path, "r"), None)
     )
     require(
         ids.dtype.kind in "iu" and ids.ndim in (1, 2) and ids.size,
@@ -139,11 +222,50 @@ def _rows(path: Path, field: str | None, vocabulary: int) -> Iterator[IdRows]:
         part = ids[first : first + step]
         if ends is not None:
             low, high = ends.searchsorted([first, first + step], "right")
-            yield IdRows(part, ends[low:high] - first, is_masked=True)
+            yield _IdRows(part, ends[low:high] - first, is_masked=True)
         else:
-            yield IdRows(
+            yield _IdRows(
                 part.reshape(-1), width * np.arange(1, len(part) + 1) if width > 1 else None
             )
+
+
+def _read_raw(path: Path, vocabulary: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the ids, and where each document ends among them if an index says."""
+    if (index := path.with_suffix(".idx")).is_file():
+        return _indexed(path, index)
+    data = np.memmap(path, np.uint8, "r")
+    require(len(data) % 2 == 0, f"{path} has an odd number of bytes, so it holds no token ids")
+    magic, _, count = data[:12].view("<u4").tolist() if len(data) > LLM_C_HEADER else (0, 0, 0)
+    if magic in LLM_C_TYPES:
+        ids = data[LLM_C_HEADER:].view(LLM_C_TYPES[magic])
+        require(len(ids) >= count, f"{path} is cut off: it has {len(ids):,} of {count:,} ids")
+        return ids, None
+    # Ids that are stored wider than they need show as zeros in their upper halves.
+    for narrow, wide in ("<u4", "<u8"), ("<u2", "<u4"):
+        fits = len(data) % np.dtype(wide).itemsize == 0
+        if fits and not data[:SNIFFED].view(narrow)[1::2].any():
+            return data.view(wide), None
+    return data.view("<u4" if vocabulary > 1 << 16 else "<u2"), None
+
+
+def _indexed(path: Path, index: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Reads by Megatron's index: sequences' lengths and offsets, then each document's first."""
+    data, size = np.memmap(index, np.uint8, "r"), MEGATRON_HEADER.size
+    magic, _, code, sequences, documents = MEGATRON_HEADER.unpack(bytes(data[:size]).ljust(size))
+    require(
+        magic == MEGATRON_MAGIC
+        and code in MEGATRON_TYPES
+        and len(data) >= size + 12 * sequences + 8 * documents,
+        f"{index} is not a whole Megatron index of token ids; restore it, or move it away",
+    )
+    ends = np.append(0, np.frombuffer(data, "<i4", sequences, size).cumsum(dtype=np.int64))
+    firsts = np.frombuffer(data, "<i8", documents, size + 12 * sequences)
+    ids = np.memmap(path, MEGATRON_TYPES[code], "r")
+    require(
+        ends[-1] == len(ids) and ((firsts >= 0) & (firsts <= sequences)).all(),
+        f"{index} describes {ends[-1]:,} ids, and {path} has {len(ids):,}; restore them",
+    )
+    return ids, ends[firsts]
 
 
 def _record_batches(path: Path, names: list[str]) -> Iterator[Any]:
@@ -164,11 +286,11 @@ def _record_batches(path: Path, names: list[str]) -> Iterator[Any]:
         yield pyarrow.record_batch({name: [one[name] for _, one in some] for name in names})
 
 
-def _masked(batch: Any, names: list[str], path: Path) -> IdRows:
-    """Leaves out the padding."""
+def _masked(batch: Any, names: list[str], path: Path) -> _IdRows:
+    """Converts a batch of Arrow records to ids and a loss mask, without the padding."""
     batch = batch.filter(batch.column(names[0]).is_valid())
     if pyarrow.types.is_integer(batch.column(names[0]).type):
-        return IdRows(batch.column(names[0]).to_numpy())
+        return _IdRows(batch.column(names[0]).to_numpy())
     lengths, columns = pyarrow.compute.list_value_length(batch.column(names[0])), {}
     for name in names:
         values = batch.column(name).flatten()
@@ -197,15 +319,15 @@ def _masked(batch: Any, names: list[str], path: Path) -> IdRows:
         ends = np.union1d(ends, np.flatnonzero(columns[PLACES][real] == 0))
     learnt = np.all(masks, 0)[real] if masks else None
     is_all_learnt = learnt is None or bool(learnt.all())
-    return IdRows(
+    return _IdRows(
         ids[real], ends, None if is_all_learnt else learnt, PLACES in columns or not real.all()
     )
 
 
 def _id_fields(path: Path, field: str | None) -> list[str]:
-    """Returns that of the ids, and then those of their masks, or nothing for a file of text.
+    """Returns the field of the ids and then those of their masks, or nothing for a file of text.
 
-    Text goes first if a file has both, unless the file says which ids are learnt.
+    If a file has both, its text is preferred, unless it says which ids are learnt.
     """
     types = _types(path)
     names = list(types)
@@ -225,7 +347,7 @@ def _id_fields(path: Path, field: str | None) -> list[str]:
 
 
 def _types(path: Path) -> dict[str, Any]:
-    """Those of a file's fields. If they cannot be told, the reader of text says what is wrong."""
+    """Returns the type of each field. For a bad file it is empty, and `read_pieces` explains."""
     try:
         if is_parquet(path):
             return {one.name: one.type for one in pyarrow.parquet.read_schema(path)}
@@ -255,121 +377,3 @@ def _is_list(kind: Any, has_type: Callable[[Any], bool]) -> bool:
 def _is_number(kind: Any) -> bool:
     types = pyarrow.types
     return types.is_integer(kind) or types.is_boolean(kind) or types.is_floating(kind)
-
-
-BATCH_CHARACTERS = 1 << 20
-MAX_DECODED = 1 << 22  # of a file of ids, to count its bytes
-
-
-def write_tokens(
-    file: BinaryIO,
-    tokenizer: Tokenizer,
-    files: Sequence[Path],
-    field: str | None,
-    report: ReportProgress,
-    encoding: str | None,
-    marks: AnswerMarks,
-) -> tuple[int, float]:
-    """Writes each document between end tokens. Returns the token count, and bytes per token."""
-    dtype = dtype_for(tokenizer)
-    file.write(np.array([tokenizer.end], dtype).tobytes())
-    tokens, ends, text_bytes = 0, 1, 0.0
-    for done, ids, size, samples in _encoded(files, tokenizer, field, encoding, marks):
-        if samples:
-            marks.add(file.tell() // np.dtype(dtype).itemsize, samples)
-        file.write(ids.astype(dtype).tobytes())
-        learnt = ids[np.concatenate(samples)] if samples else ids
-        in_text = int(np.count_nonzero(learnt != tokenizer.end))
-        tokens, ends, text_bytes = tokens + in_text, ends + len(ids) - in_text, text_bytes + size
-        report(done or None, f"{text_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
-    require(tokens, f"{name_files(files)}: there is no text; give a file with text in it")
-    return tokens + ends, max(1, text_bytes) / tokens
-
-
-class _Encoded(NamedTuple):
-    done: float  # the share of the files
-    ids: np.ndarray
-    size: float  # in bytes, of the text that is learnt
-    samples: Sequence[Sequence[bool]] = ()  # of one conversation: which of the ids are learnt
-
-
-def _encoded(
-    files: Sequence[Path],
-    tokenizer: Tokenizer,
-    field: str | None,
-    encoding: str | None,
-    marks: AnswerMarks,
-) -> Iterator[_Encoded]:
-    for are_ids, some in groupby(enumerate(files), lambda one: is_token_file(one[1], field)):
-        if are_ids:
-            for number, path in some:
-                yield from _of_ids(path, field, tokenizer, number / len(files))
-            continue
-        for number, batch in _batches(some, field, encoding):
-            for found, pieces in groupby(batch, lambda piece: piece.conversation):
-                if found is None:
-                    yield _of_texts(list(pieces), tokenizer, number / len(files))
-                    continue
-                marks.use_template |= bool(tokenizer.chat) or not found.is_pair
-                yield _of_samples(samples_of(tokenizer, found), tokenizer, number / len(files))
-
-
-def _of_texts(pieces: Sequence[TextPiece], tokenizer: Tokenizer, done: float) -> _Encoded:
-    flat: list[int] = []
-    for piece, own in zip(pieces, tokenizer.encode([p.text for p in pieces]), strict=True):
-        flat += [*own, tokenizer.end] if piece.ends_document else own
-    return _Encoded(done, np.array(flat, np.int64), sum(len(p.text.encode()) for p in pieces))
-
-
-def _of_samples(samples: Iterable[Sample], tokenizer: Tokenizer, done: float) -> _Encoded:
-    flat: list[int] = []
-    marks, size = [], 0
-    for ids, learnt in samples:
-        is_open = ids[-1] != tokenizer.end
-        flat += ids + [tokenizer.end] * is_open
-        marks.append([False, *learnt[1:]] + [False] * is_open)
-        size += len(tokenizer.decode(list(compress(ids, marks[-1]))).encode())
-    return _Encoded(done, np.array(flat, np.int64), size, marks)
-
-
-def _of_ids(path: Path, field: str | None, tokenizer: Tokenizer, done: float) -> Iterator[_Encoded]:
-    """A file's first ids are decoded, and the rest are taken to have as many bytes each."""
-    decoded, decoded_bytes, last = 0, 0, tokenizer.end
-    for ids, learnt in read_ids(path, field, tokenizer):
-        if learnt is not None:
-            sample = with_start(tokenizer, Sample(ids.tolist(), learnt.tolist()))
-            yield _of_samples([sample], tokenizer, done)
-            continue
-        text, last = ids[ids != tokenizer.end], ids[-1] if len(ids) else last
-        if decoded >= MAX_DECODED:
-            yield _Encoded(done, ids, len(text) * decoded_bytes / decoded)
-            continue
-        size = len(tokenizer.decode(text.tolist()).encode())
-        decoded, decoded_bytes = decoded + len(text), decoded_bytes + size
-        yield _Encoded(done, ids, size)
-    if last != tokenizer.end:
-        yield _Encoded(done, np.array([tokenizer.end]), 0)
-
-
-def name_files(files: Sequence[Path]) -> str:
-    return f"{files[0]} and {len(files) - 1} more files" if len(files) > 1 else str(files[0])
-
-
-def dtype_for(tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-
-
-def _batches(
-    files: Iterable[tuple[int, Path]], field: str | None, encoding: str | None
-) -> Iterator[tuple[int, list[TextPiece]]]:
-    """Batches large enough to keep the tokenizer's threads busy, with the file's number."""
-    batch: list[TextPiece] = []
-    characters = number = 0
-    for number, path in files:
-        for piece in read_pieces([path], field, encoding):
-            batch.append(piece)
-            characters += len(piece.text) + 64  # short records cost memory too
-            if characters >= BATCH_CHARACTERS:
-                yield number, batch
-                batch, characters = [], 0
-    yield number + 1, batch

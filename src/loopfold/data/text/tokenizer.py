@@ -1,4 +1,4 @@
-"""Tokenizers: bytes, a BPE trained on the data, or one from a file or the Hugging Face hub."""
+"""Loads or trains a tokenizer: bytes, a BPE of the data, or one from a file or the hub."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -52,7 +52,7 @@ class Tokenizer:
         return max(self._backend.get_vocab().values()) + 1
 
     def _special(self, names: Sequence[str]) -> tuple[str, int]:
-        """The first of `names` in the vocabulary, and its id. Adds `names[0]` if none is there."""
+        """Returns the first of `names` that is a token, and its id. Adds `names[0]` if none is."""
         backend = self._backend
         name = next((name for name in names if backend.token_to_id(name) is not None), names[0])
         backend.add_special_tokens([name])
@@ -60,7 +60,7 @@ class Tokenizer:
         return name, backend.get_vocab()[name]
 
     def for_encoder(self, first_type: int) -> "EncoderTokens":
-        """A copy that writes `<cls> A <sep> B <sep>`, and has a token for masks."""
+        """Describes a copy that writes `<cls> A <sep> B <sep>`, and has a token for masks."""
         copy = Tokenizer.from_json(self.to_json(), "the tokenizer")
         first, separator, mask = map(copy._special, (KNOWN_FIRSTS, KNOWN_ENDS, KNOWN_MASKS))
         copy._backend.post_processor = encoder_template(first, separator, first_type)
@@ -77,7 +77,7 @@ class Tokenizer:
         )
 
     def _word_starts(self) -> list[bool]:
-        """A token continues a word if, decoded after "a", it adds a letter with no space."""
+        """Returns whether each token starts a word, as decoding it after an "a" shows."""
         anchor = self.encode(["a"])[0][-1:]
         before = len(self._backend.decode(anchor))
         texts = self._backend.decode_batch([[*anchor, id_] for id_ in range(self.size)])
@@ -86,9 +86,11 @@ class Tokenizer:
 
     @classmethod
     def from_json(cls, text: str, source: object, model_end: int | None = None) -> "Tokenizer":
+        """Reads the text of a tokenizer.json, which `source` names in messages."""
         return cls(read_backend(text, source), model_end)
 
     def to_json(self) -> str:
+        """Returns the text of its tokenizer.json."""
         return self._backend.to_str()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -97,13 +99,13 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def encode_prompt(self, text: str, start: int | None) -> list[int]:
-        """Unlike `encode`, recognises special tokens in the text, as a chat's turns need."""
+        """Encodes a text after any `start` token. Unlike `encode`, it recognises special tokens."""
         with self._special_tokens_recognised():
             ids = self.encode([text])[0]
         return ids if start is None or ids[:1] == [start] else [start, *ids]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """As `encode_prompt`, with the characters that each token stands for."""
+        """Returns a text's ids, special tokens included, and the span of characters of each."""
         with self._special_tokens_recognised(), encoding_errors():
             encoding = self._backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
@@ -117,23 +119,24 @@ class Tokenizer:
             self._backend.encode_special_tokens = True
 
     def spelling(self, token: int) -> str:
+        """Returns a token as the vocabulary spells it."""
         return self._backend.id_to_token(token) or ""
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
+        """A pattern that finds the special tokens in a text."""
         added = self._backend.get_added_tokens_decoder().values()
-        texts = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, texts)))
+        return _any_of([token.content for token in added if token.special])
 
     @cached_property
     def marker_pattern(self) -> re.Pattern[str]:
-        """Finds the special tokens, and other added ones in brackets, which may end a turn."""
+        """A pattern for what may end a turn: special tokens, and added ones in brackets."""
         added = self._backend.get_added_tokens_decoder().values()
         texts = [t.content for t in added if t.special or re.fullmatch(r"[<\[].+[>\]]", t.content)]
-        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+        return _any_of(texts)
 
     def unseen(self, texts: Sequence[str]) -> list[int]:
-        """The ids of those texts that are special tokens, which decoding does not show."""
+        """Returns the ids of those texts that are special tokens, which decoding does not show."""
         spelt = (self.encode_prompt(text, None) for text in texts)
         return [ids[0] for ids in spelt if len(ids) == 1 and not self.decode(ids)]
 
@@ -141,7 +144,12 @@ class Tokenizer:
         return self._backend.decode(ids, skip_special_tokens=True)
 
 
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+
 def read_backend(text: str, source: object) -> tokenizers.Tokenizer:
+    """Parses a tokenizer.json with the tokenizers library. `source` names it in messages."""
     try:
         return tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -151,7 +159,7 @@ def read_backend(text: str, source: object) -> tokenizers.Tokenizer:
 
 
 def cut_side(backend: tokenizers.Tokenizer) -> str:
-    """At which side a text that is too long is cut: "left" or "right"."""
+    """Returns the side at which a text that is too long is cut: "left" or "right"."""
     return (backend.truncation or {}).get("direction", "right")
 
 
@@ -164,6 +172,7 @@ def as_plain_text(backend: tokenizers.Tokenizer) -> None:
 
 @contextmanager
 def encoding_errors() -> Iterator[None]:
+    """Turns any error of the tokenizers library into a message."""
     try:
         yield
     except Exception as error:
@@ -175,7 +184,7 @@ def encoding_errors() -> Iterator[None]:
 def encoder_template(
     first: tuple[str, int], separator: tuple[str, int], first_type: int
 ) -> processors.TemplateProcessing:
-    """`first` and `separator` are each a token's text and its id."""
+    """Returns the template `first A separator B separator`. Each token is its text and id."""
     tokens = [
         {"id": role, "ids": [id_], "tokens": [name]}
         for role, (name, id_) in (("cls", first), ("sep", separator))
@@ -187,7 +196,7 @@ def encoder_template(
 def train_bpe(
     files: Sequence[Path], field: str | None, size: int, encoding: str | None = None
 ) -> Tokenizer:
-    """A byte-level BPE of at most `size` tokens; a small text gives fewer."""
+    """Trains a byte-level BPE of at most `size` tokens. A small text gives fewer."""
     backend = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=size,
@@ -201,7 +210,7 @@ def train_bpe(
 
 
 def given_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder that has one, or a hub name."""
+    """Loads the tokenizer named by "bytes", a tokenizer.json, its folder or a hub name."""
     if name == "bytes":
         return Tokenizer(_byte_level(models.BPE(_byte_vocabulary(), [])))
     path = Path(name).expanduser()
@@ -235,7 +244,7 @@ def _byte_vocabulary() -> dict[str, int]:
 
 
 def _sample(files: Sequence[Path], field: str | None, encoding: str | None) -> Iterator[str]:
-    """The beginnings of files from all over the corpus, up to `SAMPLE_CHARACTERS` in all."""
+    """Yields the beginnings of files from all over the corpus, `SAMPLE_CHARACTERS` at most."""
     chosen = sorted(files[:: -(-len(files) // SAMPLE_FILES)], key=lambda path: path.stat().st_size)
     left = SAMPLE_CHARACTERS
     for done, path in enumerate(chosen):  # what a small file does not use goes to the larger

@@ -1,9 +1,8 @@
-"""Windows of tokens from a split: shuffled for training, in order for scoring.
+"""Cuts a split into windows of tokens: shuffled for training, and in order for scoring.
 
-A language model's windows, which say what is learnt and where a document begins.
-
-A cell of a window is a token's id, plus any of the marks below. It is written as ~cell if the token
-is not to be learnt. The functions at the end read them.
+In a language model's window, each cell is a token's id plus any of the marks `OPENS` and
+`READS_START`. It is written as ~cell if the loss leaves the token out. `inputs_of`, `targets_of`
+and `openings_of` read such cells.
 """
 
 import math
@@ -22,6 +21,11 @@ from loopfold.config.seeds import mix, permute
 from loopfold.data.text.store import Mixture, Split
 from loopfold.errors import require
 
+W = TypeVar("W", bound="Windows")
+
+OPENS = 1 << 32  # no token from here on attends to an earlier one
+READS_START = 1 << 33  # as an input, it is replaced by the model's start token
+
 
 class Windows:
     """Windows of `context` + 1 tokens, each beginning with the last token of the one before."""
@@ -36,7 +40,7 @@ class Windows:
         return self._firsts[-1]
 
     def shuffled(self, seed: int, rows: range) -> Tensor:
-        """Rows of an endless order that depends on the seed alone, so that it needs no state."""
+        """Returns some rows, [rows, context + 1], of an endless order that the seed alone fixes."""
         places = []
         for row in rows:
             epoch, turn = divmod(row, len(self))
@@ -46,7 +50,7 @@ class Windows:
         return self._read(places)
 
     def in_order(self, rows: int, most: int | None = None) -> Iterator[Tensor]:
-        """Batches in which every token is a target once; with `most`, an even sample of windows."""
+        """Yields batches in which each token is a target once, or an even sample of `most` rows."""
         count = min(most or len(self), len(self))
         for first in range(0, count, rows):
             turns = range(first, min(first + rows, count))
@@ -68,11 +72,8 @@ class Windows:
         return torch.from_numpy(batch)
 
 
-W = TypeVar("W", bound=Windows)
-
-
 class MixedWindows(Generic[W]):
-    """Training rows. Which source a row comes from depends on its number alone."""
+    """The training windows of a mixture. A row's number alone decides its source."""
 
     def __init__(self, mixture: Mixture, context: int, cut: Callable[[Split, int], W]) -> None:
         self.shares = mixture.shares
@@ -87,13 +88,14 @@ class MixedWindows(Generic[W]):
         return sum(map(len, self.sources))
 
     def shuffled(self, seed: int, rows: range) -> Tensor:
+        """Does what `Windows.shuffled` does, with each source's share of the rows."""
         if len(self.sources) == 1:
             return self.sources[0].shuffled(seed, rows)
         places = map(self._locate, rows)
         return torch.cat([self.sources[at].shuffled(seed, range(n, n + 1)) for at, n in places])
 
     def _locate(self, row: int) -> tuple[int, int]:
-        """The source, and the row's number in it. Each takes evenly from what the earlier leave."""
+        """Returns a row's source and number there. Each takes evenly of what the earlier leave."""
         left = Fraction(1)
         for source, share in enumerate(self.shares[:-1]):
             taken = math.floor(row * share / left)
@@ -103,16 +105,13 @@ class MixedWindows(Generic[W]):
         return len(self.shares) - 1, row
 
 
-OPENS = 1 << 32  # no token from here on reads an earlier one
-READS_START = 1 << 33  # as an input, it is replaced by the model's start token
-
-
 def windows_to_learn(split: Split, context: int, config: ModelConfig) -> "TextWindows":
+    """Returns a language model's windows, which keep any conversations whole."""
     return (AnswerWindows if split.answers else TextWindows)(split, context, config)
 
 
 def has_window(split: Split, context: int) -> bool:
-    """Whether the split is plain text, or has a conversation that fits."""
+    """Returns whether the split is plain text, or has a conversation that fits the context."""
     if split.answers is None:
         return True
     rows = np.concatenate([split.answers.within(*span) for span in split.spans])
@@ -120,16 +119,16 @@ def has_window(split: Split, context: int) -> bool:
 
 
 def alignment(config: ModelConfig) -> int | None:
-    """In a row, a document that begins at a multiple of this is read just as it would be alone.
+    """Returns the step at which documents must begin in a row, to be read as they are alone.
 
-    Returns None if the model cannot keep documents apart.
+    It is None if the model cannot keep documents apart.
     """
     can = all(s.parts[0].stops_at_documents and not s.loop.positions for s in config.stages)
     return math.lcm(*(shape.stride for shape in config.shapes)) if can else None
 
 
 class TextWindows(Windows):
-    """If the model has a start token, every window and every document begins with that."""
+    """Windows of plain text. A model's start token begins each window and each document."""
 
     left_out = 0
 
@@ -142,7 +141,7 @@ class TextWindows(Windows):
         return torch.from_numpy(self._started(super()._read(places).numpy()))
 
     def _started(self, ids: np.ndarray) -> np.ndarray:
-        """Marks cells of plain text, [..., tokens]."""
+        """Marks where documents begin among ids of plain text, [..., tokens]."""
         if self.start is None:
             return ids
         is_own = (ids == self.start) & (ids != self.split.end)  # as a file of ids may have them
@@ -161,9 +160,9 @@ class _Piece(NamedTuple):
 
 
 class AnswerWindows(TextWindows):
-    """Each holds as many whole conversations as fit, and none of them reads another.
+    """Windows that each hold as many whole conversations as fit. None attends to another.
 
-    One that is longer than a window is counted in `left_out`.
+    A conversation that is longer than a window is counted in `left_out`.
     """
 
     def __init__(self, split: Split, context: int, config: ModelConfig) -> None:
@@ -186,7 +185,7 @@ class AnswerWindows(TextWindows):
         )
 
     def _pieces(self, start: int, stop: int) -> Iterator[_Piece]:
-        """Plain text between conversations goes on from one window to the next."""
+        """Yields a span's conversations, and the plain text between them in window-sized parts."""
         for first, end, needed in [*self.answers.within(start, stop).tolist(), (stop, stop, stop)]:
             for at in range(start, first - 1, self.context):
                 yield _Piece(at, min(first, at + self.context + 1), False)
@@ -230,7 +229,7 @@ def targets_of(windows: Tensor, ignored: int) -> Tensor:
 
 
 def openings_of(windows: Tensor) -> Tensor:
-    """Returns, for each input, whether it reads no earlier one."""
+    """Returns, for each input, whether it begins a document and so attends to no earlier one."""
     return _cells(windows[..., :-1]) & OPENS > 0
 
 
