@@ -5,20 +5,36 @@ import importlib
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.errors import LoopfoldError, first_line, require, suggest
 from loopfold.registry import OWN_PARTS
 
 PLUGINS: dict[str, Path] = {}  # those imported so far, by the names of their modules
 
 
-def imported_task(place: str) -> Callable[..., Any]:
+def resolve_task(
+    task: str | Callable[..., Any], built_in: Collection[str]
+) -> tuple[str, Callable[..., Any] | None]:
+    """Returns the name of a --task, and its function unless it is one of the `built_in` names."""
+    if callable(task) or ":" in task:
+        function = task if callable(task) else _imported_task(task)
+        return f"custom:{getattr(function, '__name__', type(function).__name__)}", function
+    name = task.strip().lower().replace("_", "-")
+    require(
+        name in built_in,
+        f"unknown task {task!r}; {suggest(name, built_in)}".removesuffix("?")
+        + ", or name your own as FILE.py:FUNCTION",
+    )
+    return name, None
+
+
+def _imported_task(place: str) -> Callable[..., Any]:
     """`place` is `file.py:name` or `module:name`."""
     source, _, name = place.rpartition(":")
     is_file = source.endswith(".py")

@@ -11,7 +11,7 @@ from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
 from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, tuned_learner
 from loopfold.icl.functions import find_task
-from loopfold.icl.objective import DIMS_BY, LOOPS_BY, MOST_LOOPS, Curriculum, InContext
+from loopfold.icl.objective import DIMS_BY, LOOPS_BY, MAX_LOOPS, Curriculum, InContext
 from loopfold.training.step import Updater
 from tests.support import gradients, randomised
 
@@ -87,7 +87,7 @@ def test_dimensions_follow_the_error_but_arrive_in_any_case():
 
 def test_loops_are_added_while_they_help():
     flat, falling = levels(lambda n: 0.1), levels(lambda n: 0.1 / n)
-    assert flat[0].loops == flat[-1].loops < falling[-1].loops <= MOST_LOOPS
+    assert flat[0].loops == flat[-1].loops < falling[-1].loops <= MAX_LOOPS
     assert falling[-1].window > falling[0].window
     assert falling[int(1000 * LOOPS_BY)].loops == falling[-1].loops
     assert astuple(levels(lambda n: 0.1, loops=40, window=3)[-1])[2:4] == (40, 3)

@@ -64,6 +64,16 @@ def test_training_scores_longer_problems_apart(train, monkeypatch):
     assert (result["accuracy"], result["error"], result["longer_accuracy"]) == (1, 0, 0)
 
 
+def test_the_tokenizer_writes_the_models_input_and_reads_its_answer(reasoner):
+    model = loopfold.load(reasoner)
+    ids = model.tokenizer.encode(" 1 0  1 1")
+    assert model.tokenizer.decode(ids) == "1 0 1 1"
+    answer = model(torch.tensor([ids]), loops=6).logits.argmax(-1)[:, -1:]
+    assert model.tokenizer.decode(answer) == model.solve(["1 0 1 1"], loops=6)[0].answer
+    with pytest.raises(LoopfoldError, match="never saw the symbol '2'"):
+        model.tokenizer.encode("1 2")
+
+
 def test_a_file_is_answered_in_its_order(reasoner, tmp_path, capsys):
     path = write_csv(tmp_path / "t.csv", [["question"], ["1 0  1 1"], ["1 1"], ["0 1 0 0"]])
     assert loopfold.predict(reasoner, path)["predictions"] == ["1", "0", "1"]

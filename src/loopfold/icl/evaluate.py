@@ -1,9 +1,4 @@
-"""`loopfold eval`, for a learner of a function class.
-
-`loopfold eval`, for a learner that was trained on tables.
-
-The classical learners that an in-context learner is compared with.
-"""
+"""`loopfold eval` scores an in-context learner here, beside the classical learners."""
 
 import logging
 import warnings
@@ -14,7 +9,7 @@ from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from statistics import mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,165 +39,29 @@ from loopfold.training.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-# From xs [batch, k, dims] and ys [batch, k], with k ≥ 1, to y at the queries [batch, dims].
-Fit = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def _least_squares(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    """Minimum-norm. Float32 inputs leave noise in their null space, which `rcond` cuts off."""
-    solved = torch.linalg.lstsq(xs.double(), ys.double()[..., None], rcond=1e-6, driver="gelsd")
-    return (solved.solution[..., 0] * queries).sum(-1).float()
-
-
-def _averaging(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    return ((xs * ys[..., None]).mean(1) * queries).sum(-1)
-
-
-def _neighbours(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    distances = (xs - queries[:, None]).square().sum(-1)
-    return ys.gather(1, distances.topk(min(3, xs.shape[1]), largest=False).indices).mean(1)
-
-
-def _network(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    """A two-layer ReLU network for each prompt, all trained side by side."""
-    prompts, k, dims = xs.shape
-    shapes = (dims, HIDDEN_UNITS), (1, HIDDEN_UNITS), (HIDDEN_UNITS, 1), (1, 1)
-    with seeded(0), torch.enable_grad():
-        weights = [
-            ((2 * torch.rand(prompts, *shape) - 1) / fan_in**0.5).requires_grad_()
-            for shape, fan_in in zip(shapes, (dims, dims, HIDDEN_UNITS, HIDDEN_UNITS), strict=True)
-        ]
-        first, first_bias, second, second_bias = weights
-
-        def network(x: Tensor) -> Tensor:
-            return (first_bias.baddbmm(x, first).relu() * second.mT).sum(-1) + second_bias[..., 0]
-
-        optimizer = torch.optim.Adam(weights, 5e-3, fused=True)
-        for _ in range(1000):
-            batch = torch.randperm(k)[:10]
-            (network(xs[:, batch]) - ys[:, batch]).square().mean(1).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    return network(queries[:, None])[:, 0].detach()
-
-
-def _each(fit_one: Callable[..., Any], xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    """Fits every prompt separately, as numpy arrays."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        answers = threads.map(fit_one, xs.numpy(), ys.numpy(), queries[:, None].numpy())
-        return torch.tensor([float(answer[0]) for answer in answers])
-
-
-def _on_signs(fit: Fit, xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-    return fit(xs.sign(), ys, queries.sign())
-
-
-def _lasso(x: Any, y: Any, query: Any) -> Any:
-    from sklearn.linear_model import Lasso
-
-    model = Lasso(alpha=0.01, fit_intercept=False, max_iter=100_000)
-    return query @ model.fit(x.astype(float), y.astype(float)).coef_
-
-
-def _greedy_tree(depth: int, x: Any, y: Any, query: Any) -> Any:
-    from sklearn.tree import DecisionTreeRegressor
-
-    return DecisionTreeRegressor(max_depth=depth, random_state=0).fit(x, y).predict(query)
-
-
-def _xgboost(x: Any, y: Any, query: Any) -> Any:
-    import xgboost
-
-    settings = {"max_depth": 4, "eta": 0.1, "tree_method": "exact", "nthread": 1}
-    return xgboost.train(settings, xgboost.DMatrix(x, y, nthread=1), 50).inplace_predict(query)
-
-
-def _logistic_regression(x: Any, y: Any, query: Any) -> Any:
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
-    if y.min() == y.max():
-        return 2 * y - 1
-    return make_pipeline(StandardScaler(), LogisticRegression()).fit(x, y).decision_function(query)
-
-
-logistic_regression: Fit = partial(_each, _logistic_regression)  # gives log-odds
-
-
-class Baseline(NamedTuple):
-    fit: Fit
-    tasks: tuple[str, ...] = ()  # those on which it runs by default; empty means all
-    parts: int | None = None  # if slow, it is fitted at this many evenly spaced numbers of examples
-    needs: str | None = None  # an optional package
-
-
-_TREE = ("decision-tree",)
-_DEEP_TREE = partial(_each, partial(_greedy_tree, 4))
-BASELINES = {
-    "least-squares": Baseline(_least_squares),
-    "averaging": Baseline(_averaging),
-    "3-nn": Baseline(_neighbours),
-    "lasso": Baseline(partial(_each, _lasso), ("sparse-linear",), 8),
-    "greedy-tree": Baseline(partial(_each, partial(_greedy_tree, 2)), _TREE, 4),
-    "greedy-tree-signs": Baseline(partial(_on_signs, _DEEP_TREE), _TREE, 4),
-    "xgboost": Baseline(partial(_each, _xgboost), _TREE, 4, "xgboost"),
-    "xgboost-signs": Baseline(partial(_on_signs, partial(_each, _xgboost)), _TREE, 4, "xgboost"),
-    "network": Baseline(_network, ("relu-network",), 4),
-}
-
-
-def errors_at(fit: Fit, xs: Tensor, ys: Tensor, k: int) -> Tensor:
-    """Each prompt's squared error at point k, after fitting the k examples before it."""
-    predictions = fit(xs[:, :k], ys[:, :k], xs[:, k]) if k else 0
-    return (predictions - ys[:, k]).square()
-
-
-def evaluate_on_tables(model: Learner, options: LearnerScoring) -> Result:
-    """Accuracy on each table's test rows, beside logistic regression on the same prompts."""
-    unused = "field", "task", "prompts", "baselines", "shifts", "max_loops", "out"
-    options.refuse("a learner of tables", *unused)
-    held_out = RunFolder(options.model).record.get("held_out", ())
-    paths = options.data or tuple(map(Path, held_out))
-    require(paths, f"{options.model} has no held-out table; name some in --data")
-    prompt, scores = model.prompt, {}
-    splits = {
-        path: read_split(path, prompt.dims, prompt.examples, options.encoding)
-        for path in find_tables(paths)
-    }
-    with progress("scoring", options.quiet) as report:
-        for number, (path, split) in enumerate(splits.items()):
-            report(number / len(splits), path.name)
-            xs, ys = held_out_prompts(split.test, prompt.examples)
-            scores[str(path)] = (
-                _accuracy(model.answer(xs, ys, options.loops)[0][:, -1], ys),
-                _accuracy(logistic_regression(xs[:, :-1], ys[:, :-1], xs[:, -1]), ys),
-            )
-    ours, theirs = map(mean, zip(*scores.values(), strict=True))
-    rows = [[Path(name).name, *both] for name, both in scores.items()]
-    return {
-        "table": table([["accuracy", "model", "logistic regression"], *rows]),
-        "accuracy": ours,
-        "logistic_regression": theirs,
-        "accuracy_by_table": {name: both[0] for name, both in scores.items()},
-    }
-
-
-def _accuracy(log_odds: Tensor, ys: Tensor) -> float:
-    return float(((log_odds > 0) == ys[:, -1]).double().mean())
-
-
 SEED, RESAMPLES = 2024, 1000
 MAX_NUMBERS = 1 << 30  # in all the prompts
 OURS, REFERENCE = "model", "least-squares"
 ERROR = "normalised squared error"
 
 Errors = dict[int, Tensor]  # each prompt's squared error, by the number of examples before it
+# From xs [batch, k, dims] and ys [batch, k], with k ≥ 1, to y at the queries [batch, dims].
+Fit = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Baseline(NamedTuple):
+    """A baseline is a classical learner that is fitted to each prompt's examples."""
+
+    fit: Fit
+    tasks: tuple[str, ...] = ()  # those on which it runs by default; empty means all
+    parts: int | None = None  # if slow, it is fitted at this many evenly spaced numbers of examples
+    needs: str | None = None  # an optional package
 
 
 def evaluate_learner(model: Learner, options: LearnerScoring) -> Result:
+    """Scores and plots the error by examples and by loops, beside that of the baselines."""
     if model.prompt.binary:
-        return evaluate_on_tables(model, options)
+        return _evaluate_on_tables(model, options)
     task, examples = _task(model, options), model.prompt.examples
     baselines, rows = _baselines(task, options.baselines), options.prompts or PROMPTS
     require(
@@ -285,7 +144,7 @@ def _spaced(examples: int, parts: int) -> list[int]:
 
 
 def _curve(errors: Errors, task: FunctionTask) -> Curve:
-    """The mean, between the 5th and 95th percentiles of bootstrap means."""
+    """Returns the mean errors, in a band from the 5th to the 95th percentile of bootstrap means."""
     values = torch.stack(list(errors.values())).double().numpy() / task.variance()  # [x, prompts]
     with warnings.catch_warnings(action="ignore"):  # about a baseline that is exact
         low, high = stats.bootstrap(
@@ -309,7 +168,7 @@ def _sweep(
     most: int | None,
     report: ReportProgress,
 ) -> Curve | None:
-    """The error at the last point, after each pass."""
+    """Returns the error at the last point after each pass, or None without a last loop."""
     if not model.ends_in_loop:
         require(most is None, f"--max-loops needs a last stage with x, not {model.config.layout!r}")
         return None
@@ -366,3 +225,138 @@ def _plot(
     if shifts:
         grid = [Panel(name, both) for name, both in shifts.items()]
         save_plot(folder / "shifts.png", grid, "examples seen", ERROR)
+
+
+def _evaluate_on_tables(model: Learner, options: LearnerScoring) -> Result:
+    """Scores each table's test rows, beside logistic regression on the same prompts."""
+    unused = "field", "task", "prompts", "baselines", "shifts", "max_loops", "out"
+    options.refuse("a learner of tables", *unused)
+    held_out = RunFolder(options.model).record.get("held_out", ())
+    paths = options.data or tuple(map(Path, held_out))
+    require(paths, f"{options.model} has no held-out table; name some in --data")
+    prompt, scores = model.prompt, {}
+    splits = {
+        path: read_split(path, prompt.dims, prompt.examples, options.encoding)
+        for path in find_tables(paths)
+    }
+    with progress("scoring", options.quiet) as report:
+        for number, (path, split) in enumerate(splits.items()):
+            report(number / len(splits), path.name)
+            xs, ys = held_out_prompts(split.test, prompt.examples)
+            log_odds = model.answer(xs, ys, options.loops)[0][:, -1]
+            baseline = _each(_logistic_regression, xs[:, :-1], ys[:, :-1], xs[:, -1])
+            scores[str(path)] = _accuracy(log_odds, ys), _accuracy(baseline, ys)
+    ours, theirs = map(mean, zip(*scores.values(), strict=True))
+    rows = [[Path(name).name, *both] for name, both in scores.items()]
+    return {
+        "table": table([["accuracy", "model", "logistic regression"], *rows]),
+        "accuracy": ours,
+        "logistic_regression": theirs,
+        "accuracy_by_table": {name: both[0] for name, both in scores.items()},
+    }
+
+
+def _accuracy(log_odds: Tensor, ys: Tensor) -> float:
+    return float(((log_odds > 0) == ys[:, -1]).double().mean())
+
+
+def _least_squares(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    """Fits with minimum norm. `rcond` cuts off the float32 noise in the inputs' null space."""
+    solved = torch.linalg.lstsq(xs.double(), ys.double()[..., None], rcond=1e-6, driver="gelsd")
+    return (solved.solution[..., 0] * queries).sum(-1).float()
+
+
+def _averaging(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    return ((xs * ys[..., None]).mean(1) * queries).sum(-1)
+
+
+def _neighbours(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    distances = (xs - queries[:, None]).square().sum(-1)
+    return ys.gather(1, distances.topk(min(3, xs.shape[1]), largest=False).indices).mean(1)
+
+
+def _network(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    """Trains a two-layer ReLU network for each prompt, all side by side."""
+    prompts, k, dims = xs.shape
+    shapes = (dims, HIDDEN_UNITS), (1, HIDDEN_UNITS), (HIDDEN_UNITS, 1), (1, 1)
+    with seeded(0), torch.enable_grad():
+        weights = [
+            ((2 * torch.rand(prompts, *shape) - 1) / fan_in**0.5).requires_grad_()
+            for shape, fan_in in zip(shapes, (dims, dims, HIDDEN_UNITS, HIDDEN_UNITS), strict=True)
+        ]
+        first, first_bias, second, second_bias = weights
+
+        def network(x: Tensor) -> Tensor:
+            return (first_bias.baddbmm(x, first).relu() * second.mT).sum(-1) + second_bias[..., 0]
+
+        optimizer = torch.optim.Adam(weights, 5e-3, fused=True)
+        for _ in range(1000):
+            batch = torch.randperm(k)[:10]
+            (network(xs[:, batch]) - ys[:, batch]).square().mean(1).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return network(queries[:, None])[:, 0].detach()
+
+
+def _each(fit_one: Callable[..., np.ndarray], xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    """Fits every prompt separately, as numpy arrays."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        answers = threads.map(fit_one, xs.numpy(), ys.numpy(), queries[:, None].numpy())
+        return torch.tensor([float(answer[0]) for answer in answers])
+
+
+def _on_signs(
+    fit_one: Callable[..., np.ndarray], xs: Tensor, ys: Tensor, queries: Tensor
+) -> Tensor:
+    return _each(fit_one, xs.sign(), ys, queries.sign())
+
+
+def _lasso(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+    from sklearn.linear_model import Lasso
+
+    model = Lasso(alpha=0.01, fit_intercept=False, max_iter=100_000)
+    return query @ model.fit(x.astype(float), y.astype(float)).coef_
+
+
+def _greedy_tree(depth: int, x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+    from sklearn.tree import DecisionTreeRegressor
+
+    return DecisionTreeRegressor(max_depth=depth, random_state=0).fit(x, y).predict(query)
+
+
+def _xgboost(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+    import xgboost
+
+    params = {"max_depth": 4, "eta": 0.1, "tree_method": "exact", "nthread": 1}
+    return xgboost.train(params, xgboost.DMatrix(x, y, nthread=1), 50).inplace_predict(query)
+
+
+def _logistic_regression(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+    """Returns the query's log-odds."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    if y.min() == y.max():
+        return 2 * y - 1
+    return make_pipeline(StandardScaler(), LogisticRegression()).fit(x, y).decision_function(query)
+
+
+_TREE = ("decision-tree",)
+BASELINES = {
+    "least-squares": Baseline(_least_squares),
+    "averaging": Baseline(_averaging),
+    "3-nn": Baseline(_neighbours),
+    "lasso": Baseline(partial(_each, _lasso), ("sparse-linear",), 8),
+    "greedy-tree": Baseline(partial(_each, partial(_greedy_tree, 2)), _TREE, 4),
+    "greedy-tree-signs": Baseline(partial(_on_signs, partial(_greedy_tree, 4)), _TREE, 4),
+    "xgboost": Baseline(partial(_each, _xgboost), _TREE, 4, "xgboost"),
+    "xgboost-signs": Baseline(partial(_on_signs, _xgboost), _TREE, 4, "xgboost"),
+    "network": Baseline(_network, ("relu-network",), 4),
+}
+
+
+def errors_at(fit: Fit, xs: Tensor, ys: Tensor, k: int) -> Tensor:
+    """Returns each prompt's squared error at point k, after fitting the k examples before it."""
+    predictions = fit(xs[:, :k], ys[:, :k], xs[:, k]) if k else 0
+    return (predictions - ys[:, k]).square()

@@ -1,14 +1,14 @@
-"""Function classes to learn in context: the paper's five, and a user's own.
+"""The function classes that are learnt in context, and the prompts that are drawn from them.
 
-Prompts from another distribution than that of training (Garg et al., 2022).
+There are the looped paper's five classes, a user's own, and the distribution shifts of Garg et al.
+(2022), whose prompts are unlike those of training.
 """
 
-import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.errors import LoopfoldError, first_line, require, suggest
-from loopfold.user_code import imported_task
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.user_code import resolve_task
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 FunctionClass = Callable[[Tensor], Any]
 
 SPARSITY, TREE_DEPTH, HIDDEN_UNITS, NOISE = 3, 4, 100, 0.1
+SCALES = (0.333, 0.5, 2, 3)  # of the inputs or the weights, in shifted prompts
 
 
 def linear(xs: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ def relu_network(xs: Tensor) -> Tensor:
     return linear(hidden) * (2 / HIDDEN_UNITS) ** 0.5
 
 
-_BUILT_IN: dict[str, tuple[FunctionClass, Callable[[int], float]]] = {  # with the error's divisor
+_BUILT_IN: dict[str, tuple[FunctionClass, Callable[[int], float]]] = {  # with y's mean square
     "linear": (linear, float),
     "noisy-linear": (noisy_linear, float),
     "sparse-linear": (sparse_linear, lambda dims: min(dims, SPARSITY)),
@@ -79,15 +80,15 @@ def seeded(seed: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class FunctionTask:
-    """A function class on inputs from N(0, I)."""
+    """A task is a function class with inputs from N(0, I)."""
 
     name: str
     function: FunctionClass
     dims: int
 
-    @functools.cache  # noqa: B019, as there are few tasks and they are small
+    @cache  # noqa: B019, as there are few tasks and they are small
     def variance(self, active: int | None = None) -> float:
-        """The error of predicting zero, by which every reported error is divided."""
+        """Returns the error of predicting zero, by which every reported error is divided."""
         active = active or self.dims
         if self.name in _BUILT_IN:
             return _BUILT_IN[self.name][1](active)
@@ -97,7 +98,7 @@ class FunctionTask:
         return mean_square or self.variance()
 
     def identity(self) -> str:
-        """The name, and a checksum of a user's function's values, since lambdas share a name."""
+        """Returns the name, with a checksum of a user's function, since lambdas share a name."""
         if self.name in _BUILT_IN:
             return self.name
         first, second = (self.prompts(16, 16, seed=0)[1].flatten() for _ in range(2))
@@ -110,22 +111,24 @@ class FunctionTask:
         return f"{self.name} ({first @ torch.arange(256).cos():.3g})"
 
     def prompts(self, batch: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
+        """Draws xs [batch, points, dims] and ys [batch, points], with a function for each row."""
         return self.truncated(batch, points, self.dims, seed)
 
     def truncated(self, batch: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
-        """The paper's easier prompts: the same functions, on inputs whose later entries are 0."""
+        """Draws the paper's easier prompts, whose inputs are 0 after the first `active` entries."""
         with seeded(seed):
             xs = self._inputs(batch, points, active)
             return xs, self.label(xs)
 
     def reduced(self, batch: int, points: int, active: int, seed: int) -> tuple[Tensor, Tensor]:
-        """Easier prompts whose functions use only `active` entries, with y at its full scale."""
+        """Draws easier prompts whose functions use only `active` entries, with y at full scale."""
         own = FunctionTask(self.name, self.function, active) if self.name in _BUILT_IN else self
         xs, ys = own.truncated(batch, points, active, seed)
         scale = (self.variance() / self.variance(active)) ** 0.5
         return F.pad(xs, (0, self.dims - own.dims)), ys * scale
 
     def label(self, xs: Tensor) -> Tensor:
+        """Draws a function for each prompt, and returns its checked ys [batch, points]."""
         ys = self.function(xs.clone())
         wanted = (
             f"the task {self.name} must turn xs [batch, points, dims] into numbers [batch, points]"
@@ -151,24 +154,14 @@ def is_built_in(name: str | None) -> bool:
 
 
 def find_task(task: str | FunctionClass, dims: int) -> FunctionTask:
-    """By one of our names, a callable, or the path of one: `file.py:name` or `module:name`."""
-    if callable(task):
-        return FunctionTask(f"custom:{getattr(task, '__name__', type(task).__name__)}", task, dims)
-    if ":" in task:
-        return find_task(imported_task(task), dims)
-    name = task.strip().lower().replace("_", "-")
-    require(
-        name in _BUILT_IN,
-        f"unknown task {task!r}; {suggest(name, _BUILT_IN)}".removesuffix("?")
-        + ", or name your own as FILE.py:FUNCTION",
-    )
-    return FunctionTask(name, _BUILT_IN[name][0], dims)
-
-
-SCALES = (0.333, 0.5, 2, 3)
+    """Returns the task of a built-in name, a callable, `file.py:name` or `module:name`."""
+    name, function = resolve_task(task, _BUILT_IN)
+    return FunctionTask(name, function or _BUILT_IN[name][0], dims)
 
 
 class Shift(NamedTuple):
+    """A shift says how prompts differ from those of training."""
+
     inputs: Callable[[Tensor], Tensor] = torch.clone  # changes standard xs [batch, points, dims]
     y_scale: float = 1
     noisy: bool = False
@@ -176,7 +169,7 @@ class Shift(NamedTuple):
 
 
 def _stretched(xs: Tensor, factors: Tensor) -> Tensor:
-    """Along the axes of one random rotation, keeping the inputs' mean square."""
+    """Stretches the inputs along the axes of one random rotation, keeping their mean square."""
     dims = xs.shape[2]
     axes = torch.linalg.svd(torch.randn(dims, dims)).U
     return xs @ (axes * factors * (dims / factors.square().sum()).sqrt()) @ axes.T
@@ -224,7 +217,7 @@ SHIFTS = {
 def shifted(
     name: str, task: FunctionTask, batch: int, counts: list[int], seed: int
 ) -> list[tuple[Tensor, Tensor, list[int]]]:
-    """Prompts, each set with the numbers of examples at which it is to be scored.
+    """Returns sets of shifted prompts, each with the numbers of examples to score it at.
 
     Where the query is unlike the examples, only the last point counts, so each number needs a set.
     """

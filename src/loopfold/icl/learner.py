@@ -1,11 +1,14 @@
-"""The in-context learner: reads examples of a function, and predicts it at the next input."""
+"""The in-context learner reads examples of a function, and predicts it at the next input."""
+
+from __future__ import annotations  # so that help() shows the aliases' names
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
@@ -19,17 +22,21 @@ from loopfold.nn.module_tools import evaluating, is_hooked
 from loopfold.nn.trunk import Trunk
 
 TOKENS_AT_ONCE, QUERIES_AT_ONCE = 4096, 32
-TOLERANCE = 0.005  # of y's scale
-CALM_PASSES, MOST_PASSES = 2, 100
+TOLERANCE = 0.005  # of y's scale; a prediction that moves by less in a pass is calm
+CALM_PASSES, MAX_PASSES = 2, 100
+
+Numbers = Tensor | ArrayLike
 
 
 class LearnerOutput(NamedTuple):
+    """The result of `Learner.forward`."""
+
     predictions: Tensor  # [batch, points]: entry k has seen k examples. Log-odds, if y is binary.
     aux_loss: Tensor
 
 
 class SettledPredictions(Halting):
-    """The rule of `loops="auto"`: a prediction is final once two passes in a row barely move it."""
+    """Halts `loops="auto"`: a prediction is final once two passes in a row barely move it."""
 
     def __init__(self, readout: Callable[[Tensor], Tensor], scale: float, ys: Tensor) -> None:
         self.readout, self.tolerance = readout, TOLERANCE * scale
@@ -51,6 +58,12 @@ class SettledPredictions(Halting):
 
 
 class Learner(Model):
+    """A learner predicts a function from examples in its prompt, with no change of its weights.
+
+    `loopfold.load` gives one for a run of `train icl`, and `predict` applies it to your examples. A
+    new one needs a `config` with a `prompt`, such as `loopfold.preset("looped-linear")`.
+    """
+
     kind = "learner"
 
     def __init__(self, config: ModelConfig) -> None:
@@ -67,31 +80,26 @@ class Learner(Model):
 
     @property
     def ends_in_loop(self) -> bool:
+        """Whether the last stage is looped."""
         return ends_in_loop(self.config)
 
     def set_loop(self, loops: int, window: int | None) -> None:
         """Rewrites the last stage's count and window, neither of which any weight depends on."""
         self.config = self.trunk.config = with_last_loop(self.config, loops, window)
 
-    def forward(
-        self,
-        xs: Tensor,
-        ys: Tensor,
-        loops: Loops = None,
-        *,
-        watch: Callable[[Tensor], bool | None] | None = None,
-    ) -> LearnerOutput:
-        """xs is [batch, points, dims] and ys [batch, points]. The last y is never read.
+    def forward(self, xs: Tensor, ys: Tensor, loops: Loops = None) -> LearnerOutput:
+        """Predicts each of ys [batch, points] from its x and the examples before it.
 
-        `watch` is shown the last stage's state after each pass, and may stop it with True.
+        xs is [batch, points, dims], and the last y is never read. `loops` replaces the layout's
+        loop counts. Entry k of the result's `predictions` [batch, points] has seen k examples.
         """
         self._require_fit(xs, ys)
-        return self.unchecked(xs, ys, loops, Watching(watch) if watch else None)
+        return self.unchecked(xs, ys, loops, None)
 
     def unchecked(
         self, xs: Tensor, ys: Tensor, loops: Loops, rule: Halting | None
     ) -> LearnerOutput:
-        """`forward` for prompts that are known to be good, so that no value need be read."""
+        """Runs `forward` without its checks, which read values. `rule` sees the last stage."""
         xs, ys = xs.to(self.input.weight.dtype), ys.to(self.input.weight.dtype)
         halting = {len(self.config.stages) - 1: rule} if rule else None
         embedded = self.input(self._tokens(xs, ys))
@@ -99,11 +107,11 @@ class Learner(Model):
         return LearnerOutput(self._head(hidden), aux_loss)
 
     def readout(self, state: Tensor) -> Tensor:
-        """The predictions that the last stage's state stands for."""
+        """Returns the predictions that a state of the last stage stands for."""
         return self._head(self.trunk.norm(state))
 
     def answer(self, xs: Tensor, ys: Tensor, loops: LoopsOrAuto = None) -> tuple[Tensor, Tensor]:
-        """The predictions for any number of prompts, and the passes that each took under auto."""
+        """Returns `forward`'s predictions, computed in batches, and their passes under "auto"."""
         require(
             loops != "auto" or self.ends_in_loop,
             f"loops auto needs a last stage with x, and the layout is {self.config.layout!r}",
@@ -113,9 +121,8 @@ class Learner(Model):
             for x, y in self._batches(xs, ys):
                 if loops == "auto":
                     rule = SettledPredictions(self.readout, self.prompt.scale, y)
-                    most = max(MOST_PASSES, self.config.shapes[-1].loops)
-                    self._require_fit(x, y)
-                    self.unchecked(x, y, self._ending_in(most), rule)
+                    most = max(MAX_PASSES, self.config.shapes[-1].loops)
+                    self._run_until(x, y, most, rule)
                     answers.append((rule.predictions, rule.passes))
                 else:
                     answers.append((self(x, y, loops).predictions, torch.zeros_like(y)))
@@ -123,31 +130,43 @@ class Learner(Model):
         return predictions, passes
 
     def by_pass(self, xs: Tensor, ys: Tensor, passes: int | None = None) -> Tensor:
-        """The predictions after each pass of the last stage, as [passes, rows, points]."""
+        """Returns the predictions [passes, batch, points] after each pass of the last stage."""
         if not self.ends_in_loop:
             return self.answer(xs, ys)[0][None]
         batches: list[list[Tensor]] = []
+        rule = Watching(lambda state: batches[-1].append(self.readout(state)))
         with evaluating(self):
             for x, y in self._batches(xs, ys):
                 batches.append([])
-                loops = self._ending_in(passes) if passes else None
-                self(x, y, loops, watch=lambda state: batches[-1].append(self.readout(state)))
+                self._run_until(x, y, passes, rule)
         return torch.cat([torch.stack(batch) for batch in batches], 1).cpu()
 
-    def _ending_in(self, passes: int) -> tuple[int, ...]:
-        return (*loop_counts(self.config, None)[:-1], passes)
+    def _run_until(self, xs: Tensor, ys: Tensor, passes: int | None, rule: Halting) -> None:
+        """Shows `rule` each pass of the last stage, of which there are `passes` at most."""
+        self._require_fit(xs, ys)
+        loops = (*loop_counts(self.config, None)[:-1], passes) if passes else None
+        self.unchecked(xs, ys, loops, rule)
 
     def _batches(self, xs: Tensor, ys: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Prompts on the model's device, in batches that stay in a processor's cache."""
+        """Splits prompts into batches that stay in a processor's cache, on the model's device."""
         weight = self.input.weight
         rows = max(1, TOKENS_AT_ONCE * (1 if weight.is_cpu else 32) // xs.shape[1])
         return list(zip(xs.to(weight).split(rows), ys.to(weight).split(rows), strict=True))
 
-    def predict(self, xs: Any, ys: Any, queries: Any, loops: LoopsOrAuto = None) -> Any:
-        """y at each of `queries` [m, dims], from the examples xs [k, dims] and ys [k].
+    def predict(
+        self, xs: Numbers, ys: Numbers, queries: Numbers, loops: LoopsOrAuto = None
+    ) -> Tensor | np.ndarray:
+        """Predicts y at each query, from examples of one function.
 
-        Takes tensors, arrays or lists, and returns a tensor if `queries` is one, or else an array.
-        A learner of binary y returns the probability of 1.
+        Args:
+            xs: The examples' inputs [examples, dims], as a tensor, an array or lists.
+            ys: Their outputs [examples].
+            queries: The inputs to predict at, [queries, dims].
+            loops: Replaces the layout's loop counts. "auto" loops until the predictions settle.
+
+        Returns:
+            The predictions [queries]: a tensor if `queries` is one, and otherwise an array. A
+            learner of two classes gives the probability of 1.
         """
         x, y, asked = _numbers("xs", xs), _numbers("ys", ys), _numbers("queries", queries)
         x = x.view(0, asked.shape[-1]) if x.shape == (0,) and asked.ndim else x
@@ -164,11 +183,11 @@ class Learner(Model):
         flat = asked.reshape(-1, x.shape[1])
         is_plain = type(self) is Learner and not is_hooked(self)  # or `forward` must be called
         if is_plain and loops != "auto" and len(x) and len(flat) > 1:
-            result = self._after_examples(x, y, flat, loops).view(asked.shape[:-1])
+            result = self._from_cache(x, y, flat, loops)
         else:
-            result = self._by_prompts(x, y, flat, loops).view(asked.shape[:-1])
+            result = self._by_prompts(x, y, flat, loops)
         require(result.isfinite().all(), "the values are too large to compute with; rescale them")
-        result = result.sigmoid() if self.prompt.binary else result
+        result = (result.sigmoid() if self.prompt.binary else result).view(asked.shape[:-1])
         return result.to(queries.device) if isinstance(queries, Tensor) else result.numpy()
 
     def _by_prompts(self, x: Tensor, y: Tensor, queries: Tensor, loops: LoopsOrAuto) -> Tensor:
@@ -180,7 +199,7 @@ class Learner(Model):
             answers.append(predictions[:, -1])
         return torch.cat(answers)
 
-    def _after_examples(self, x: Tensor, y: Tensor, queries: Tensor, loops: Any) -> Tensor:
+    def _from_cache(self, x: Tensor, y: Tensor, queries: Tensor, loops: Loops) -> Tensor:
         """Reads the examples once. Each row of a batch then answers one query after another."""
         x, y, queries = (given.to(self.input.weight) for given in (x, F.pad(y, (0, 1)), queries))
         examples = self._tokens(F.pad(x, (0, 0, 0, 1))[None], y[None])[:, :-1]
@@ -237,7 +256,7 @@ class Learner(Model):
         return out[..., 1] - out[..., 0] if self.prompt.binary else out[..., 0] * self.prompt.scale
 
 
-def _numbers(name: str, values: Any) -> Tensor:
+def _numbers(name: str, values: Numbers) -> Tensor:
     try:
         plain = values.detach() if isinstance(values, Tensor) else np.array(values, float)
         numbers = torch.as_tensor(plain).to("cpu", torch.float32)

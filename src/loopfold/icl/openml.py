@@ -1,4 +1,4 @@
-"""Real tables as in-context prompts, by the looped paper's OpenML protocol."""
+"""Turns real tables into in-context prompts, by the looped paper's OpenML protocol."""
 
 import logging
 import math
@@ -39,8 +39,27 @@ class TableSplit(NamedTuple):
     test: Rows
 
 
+@dataclass(frozen=True)
+class Tables:
+    """Draws prompts from the tables that a learner trains on."""
+
+    splits: Sequence[TableSplit]
+
+    def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
+        """Draws a batch of prompts from one table. No prompt has a row twice."""
+        with seeded(seed):
+            xs, ys = self.splits[int(torch.randint(len(self.splits), ()))].train
+            chosen = _distinct(rows, points, len(ys))
+        return xs[chosen], ys[chosen]
+
+    def validation(self, examples: int) -> tuple[Tensor, Tensor]:
+        sets = [held_out_prompts(split.test, examples, draws=1) for split in self.splits]
+        xs, ys = (torch.cat([part[:64] for part in parts]) for parts in zip(*sets, strict=True))
+        return xs, ys
+
+
 def find_tables(paths: Sequence[Path]) -> list[Path]:
-    """The named files, and the CSV and TSV files in the named folders."""
+    """Returns the named files, and the CSV and TSV files in the named folders."""
     found = [path for path in find_files(paths) if path in paths or _TABLE_NAME.search(path.name)]
     require(found or not paths, f"there is no .csv or .tsv file in {', '.join(map(str, paths))}")
     return found
@@ -51,7 +70,7 @@ def table_name(path: Path) -> str:
 
 
 def read_split(path: Path, dims: int, examples: int, encoding: str | None = None) -> TableSplit:
-    """Numeric columns, standardised over the whole table, then split 95 to 5."""
+    """Reads a table's numeric columns, standardises them, and splits its rows 95 to 5."""
     from sklearn.model_selection import train_test_split  # slow to import, and seldom needed
 
     table = read_table(path, encoding)
@@ -120,16 +139,15 @@ def _features(table: CellTable, label: int) -> list[list[float]]:
         features.append([value for value in values if value is not None])
     require(features, f"{table.path} has no numeric column besides its label")
     if left_out:
-        log.warning(
-            "%s: left out the columns without numbers: %s.", table.path, ", ".join(left_out)
-        )
+        names = ", ".join(left_out)
+        log.warning("%s: left out the columns without numbers: %s.", table.path, names)
     return features
 
 
 def held_out_prompts(
     test: Rows, examples: int, draws: int = CONTEXT_DRAWS
 ) -> tuple[Tensor, Tensor]:
-    """Each test row as the query after other test rows, `draws` times over."""
+    """Returns prompts with each test row as the query after other test rows, `draws` times."""
     rows = len(test.ys)
     asked = torch.arange(min(rows, MAX_TESTED)).repeat(draws)[:, None]
     with seeded(0):
@@ -139,29 +157,10 @@ def held_out_prompts(
 
 
 def _distinct(rows: int, count: int, among: int) -> Tensor:
-    """[rows, count] numbers below `among`, with no repeat in a row."""
+    """Draws [rows, count] numbers below `among`, with no repeat in a row."""
     if among < count * count:
         return torch.rand(rows, among).topk(count).indices
     drawn = torch.randint(among, (rows, count))
     while (repeats := (drawn.sort().values.diff() == 0).any(1)).any():  # under half of the rows
         drawn[repeats] = torch.randint(among, (int(repeats.sum()), count))
     return drawn
-
-
-@dataclass(frozen=True)
-class Tables:
-    """The tables that a learner trains on."""
-
-    splits: Sequence[TableSplit]
-
-    def prompts(self, rows: int, points: int, seed: int) -> tuple[Tensor, Tensor]:
-        """A batch of prompts from one table. No prompt has a row twice."""
-        with seeded(seed):
-            xs, ys = self.splits[int(torch.randint(len(self.splits), ()))].train
-            chosen = _distinct(rows, points, len(ys))
-        return xs[chosen], ys[chosen]
-
-    def validation(self, examples: int) -> tuple[Tensor, Tensor]:
-        sets = [held_out_prompts(split.test, examples, draws=1) for split in self.splits]
-        xs, ys = (torch.cat([part[:64] for part in parts]) for parts in zip(*sets, strict=True))
-        return xs, ys

@@ -74,7 +74,7 @@ class Symmetry:
 
 
 def _axes(model: Learner, name: str, weight: Tensor) -> tuple[_Axis, _Axis]:
-    """The weight's output and input axes. A vector counts as a matrix with one input."""
+    """Returns the weight's output and input axes. A vector counts as a matrix with one input."""
     axis, width = partial(_Axis.of, dims=model.prompt.dims), model.config.width
     stream, plain = axis(width, spare=SPARE_IN_STREAM), axis(1, spare=1)
     path = name.split(".")[:-1]

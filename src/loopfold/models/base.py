@@ -93,11 +93,16 @@ class ModelTokenizer:
 
     def decode(self, ids: Sequence[int] | Tensor) -> str:
         """Returns the text of one sequence, or of a batch of one, without its special tokens."""
-        row = torch.atleast_1d(torch.as_tensor(ids).squeeze())
-        require(row.ndim == 1, "decode takes the ids of one sequence; decode a batch row by row")
-        tokens = row.tolist()
-        require(all(type(n) is int and n >= 0 for n in tokens), "ids must be integers from 0 up")
-        return self._backend.decode(tokens, skip_special_tokens=True)
+        return self._backend.decode(sequence_ids(ids), skip_special_tokens=True)
+
+
+def sequence_ids(ids: Sequence[int] | Tensor) -> list[int]:
+    """Returns the ids of one sequence, or of a batch of one, as a list."""
+    row = torch.atleast_1d(torch.as_tensor(ids).squeeze())
+    require(row.ndim == 1, "decode takes the ids of one sequence; decode a batch row by row")
+    tokens = row.tolist()
+    require(all(type(n) is int and n >= 0 for n in tokens), "ids must be integers from 0 up")
+    return tokens
 
 
 # A model does not hold its own, since decoding takes any new attribute for a change of the model.

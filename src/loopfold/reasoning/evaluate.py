@@ -1,4 +1,4 @@
-"""`loopfold eval` and `loopfold predict`, for a reasoner."""
+"""`loopfold eval` and `loopfold predict` run these functions for a reasoner."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -28,18 +28,19 @@ from loopfold.report.text import table
 
 log = logging.getLogger(__name__)
 
-SEED = 0  # validation has another
-ROWS_AT_ONCE, MOST_LENGTHS_SHOWN = 4096, 40
+SEED = 0  # validation draws its problems with another
+ROWS_AT_ONCE, MAX_LENGTHS_SHOWN = 4096, 40
 
 
 def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
+    """Scores exact answers at each length, on files or on fresh problems of a task."""
     options.refuse("a reasoner", "field")
     on_files = options.data or not (options.task or model.problems.task)
     groups = _from_files(model, options) if on_files else _from_task(model, options)
     problems = [problem for group in groups.values() for problem in group]
     for problem in problems:  # a bad row is found before the long work
         model.encode(problem)
-        model.ids_of(problem.answer, problem.place)
+        model.tokenizer.symbol_ids(problem.answer, problem.place)
     solved: dict[int, list[Solution]] = {}
     with progress("solving", options.quiet) as report:
         for length, group in groups.items():
@@ -91,7 +92,7 @@ def _scores(
     passes = {length: fmean(one.passes for one in group) for length, group in solved.items()}
     unsettled = {length: sum(not one.settled for one in group) for length, group in solved.items()}
     rows = [[n, len(right[n]), accuracy[n], f"{passes[n]:.1f}", unsettled[n]] for n in right]
-    shown = rows[:: -1 - (len(rows) - 1) // MOST_LENGTHS_SHOWN][::-1]  # always with the longest
+    shown = rows[:: -1 - (len(rows) - 1) // MAX_LENGTHS_SHOWN][::-1]  # always with the longest
     return {
         "table": table([["length", "problems", "accuracy", "passes", "unsettled"], *shown]),
         "problems": sum(map(len, right.values())),
@@ -103,6 +104,7 @@ def _scores(
 
 
 def predict_file(model: Reasoner, options: Prediction) -> Result:
+    """Answers each row of a file, in `out` or else in the result."""
     if not isinstance(options.file, Path):
         raise LoopfoldError("a reasoner predicts a file; for a list of prompts, call its solve")
     require(not options.out or options.out.suffix.lower() != ".npy", ".npy is for embeddings")

@@ -1,4 +1,4 @@
-"""The built-in tasks. Each takes a length and a generator, and gives a prompt and its answer."""
+"""The built-in tasks. Each takes a length and a `Random`, and returns a prompt and its answer."""
 
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +23,7 @@ def copy(length: int, rng: Random) -> tuple[str, str]:
 
 
 def addition(length: int, rng: Random) -> tuple[str, str]:
-    """Two binary numbers of that many bits, with the high bit first."""
+    """Adds two binary numbers of that many bits, which are written with the high bit first."""
     a, b = _bits(length, rng), _bits(length, rng)
     return " ".join(f"{a}+{b}"), " ".join(f"{int(a, 2) + int(b, 2):0{length + 1}b}")
 
@@ -33,7 +33,7 @@ def _bits(length: int, rng: Random) -> str:
 
 
 def lookup(length: int, rng: Random) -> tuple[str, str]:
-    """One of eight symbols, and a chain of bijections to apply from left to right."""
+    """Applies a chain of bijections, from left to right, to one of eight symbols."""
     first = value = rng.randrange(8)
     names = rng.choices(list(BIJECTIONS), k=length)
     for name in names:
@@ -58,14 +58,14 @@ def _digit(rng: Random) -> _Expression:
 
 
 def arithmetic(depth: int, rng: Random) -> tuple[str, str]:
-    """Bracketed sums and products, modulo 10."""
+    """Evaluates bracketed sums and products, modulo 10."""
     while len((found := _operation(depth, rng)).symbols) > MAX_EXPRESSION:
         pass
     return " ".join(found.symbols), str(found.value)
 
 
 def _operation(depth: int, rng: Random) -> _Expression:
-    """Drawn as if all of another depth were rejected, which would take thousands of tries."""
+    """Draws exactly this depth, as rejection sampling would after thousands of tries."""
     if depth == 0:
         return _digit(rng)
     pairs = [(a, b) for a in range(depth) for b in range(depth) if depth - 1 in (a, b)]
@@ -78,7 +78,7 @@ def _operation(depth: int, rng: Random) -> _Expression:
 
 @cache
 def _depth_chance(depth: int) -> float:
-    """That an operand is exactly so deep."""
+    """Returns the chance that an operand has exactly this depth."""
     if depth == 0:
         return 1 - OPERAND_NESTS
     shallower = sum(map(_depth_chance, range(depth - 1)))
@@ -86,7 +86,7 @@ def _depth_chance(depth: int) -> float:
 
 
 def listops(depth: int, rng: Random) -> tuple[str, str]:
-    """Nested min, max, floored median and sum. The depth is that on which the answer depends.
+    """Evaluates nested min, max, floored median and sum, whose answer depends on that depth.
 
     It is built from the inside out, since a free draw is almost never both deep and short. A level
     may take up to twice its share of the spare symbols.
@@ -102,7 +102,7 @@ def listops(depth: int, rng: Random) -> tuple[str, str]:
 
 
 def _list(rng: Random, room: int, inner: _Expression | None = None) -> _Expression | None:
-    """One of its arguments is `inner`, if that is given. None if it outgrows `room`."""
+    """Draws an operation with `inner` among its arguments, or None if it outgrows `room`."""
     arguments, name = [inner] if inner else [], rng.choice(["min", "max", "med", "sum"])
     room -= 3 + sum(len(argument.symbols) for argument in arguments)
     for _ in range(rng.randint(2, 5) - len(arguments)):
@@ -125,9 +125,11 @@ def _list(rng: Random, room: int, inner: _Expression | None = None) -> _Expressi
 
 
 class BuiltIn(NamedTuple):
+    """A task's generator, with the defaults of a model that suits it."""
+
     generator: Generator
-    max_length: int = 12  # that it trains on by default
-    longest: int = 600  # that it can have
+    max_length: int = 12  # of its training problems, by default
+    longest: int = 600  # the greatest length that it can generate
     passes_per_length: float = 1
     two_sided: bool = False
     digit_positions: bool = False
