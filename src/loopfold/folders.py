@@ -21,6 +21,7 @@ LOCK = ".lock"
 WORK, NEW, OLD, JOURNAL = ".writing", "new", "old", "moving.json"
 # A folder without this file opens as no model, so it is the first to leave and the last to come.
 CONFIG = "config.json"
+METRICS, PROBE = "metrics.jsonl", "probe.json"  # what a run measures, and its report shows
 MOST_COMPARED_BYTES = 32 << 20
 
 

@@ -1,40 +1,45 @@
 """`loopfold eval` scores an in-context learner here, beside the classical learners."""
 
-import logging
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from collections.abc import Iterable
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
-from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
-
-import numpy as np
-import torch
-from scipy import stats
-from torch import Tensor
-
 from loopfold.config.options import Result
-from loopfold.errors import require, suggest
+from loopfold.errors import require
+from loopfold.errors import suggest
 from loopfold.files import make_folder
-from loopfold.icl.functions import (
-    HIDDEN_UNITS,
-    SHIFTS,
-    FunctionTask,
-    find_task,
-    is_built_in,
-    seeded,
-    shifted,
-)
+from loopfold.icl.functions import FunctionTask
+from loopfold.icl.functions import HIDDEN_UNITS
+from loopfold.icl.functions import SHIFTS
+from loopfold.icl.functions import find_task
+from loopfold.icl.functions import is_built_in
+from loopfold.icl.functions import seeded
+from loopfold.icl.functions import shifted
 from loopfold.icl.learner import Learner
-from loopfold.icl.openml import find_tables, held_out_prompts, read_split
-from loopfold.icl.options import PROMPTS, LearnerScoring
-from loopfold.progress import ReportProgress, progress
-from loopfold.report.plots import Curve, Panel, save_plot
+from loopfold.icl.openml import find_tables
+from loopfold.icl.openml import held_out_prompts
+from loopfold.icl.openml import read_split
+from loopfold.icl.options import LearnerScoring
+from loopfold.icl.options import PROMPTS
+from loopfold.progress import ReportProgress
+from loopfold.progress import progress
+from loopfold.report.charts import Curve
+from loopfold.report.charts import lines
+from loopfold.report.charts import save_png
 from loopfold.report.text import table
 from loopfold.training.run_folder import RunFolder
+from pathlib import Path
+from scipy import stats
+from statistics import mean
+from torch import Tensor
+from typing import NamedTuple
+import logging
+import numpy as np
+import torch
+import warnings
 
 log = logging.getLogger(__name__)
 
@@ -217,14 +222,19 @@ def _plot(
     trained: int,
     shifts: Mapping[str, Mapping[str, Curve]],
 ) -> None:
-    panels = Panel(title, curves), Panel("the same, on a log scale", curves, log_y=True)
-    save_plot(folder / "error-by-examples.png", panels, "examples seen", ERROR)
+    labels = "examples seen", ERROR
+    save_png(
+        folder / "error-by-examples.png",
+        lines(title, curves, *labels, "count", "first"),
+        lines("the same, on a log scale", curves, *labels, "count", "first-log"),
+    )
     if by_loops:
-        panel = Panel(f"{title}, last point", {OURS: by_loops}, True, True, ("trained", trained))
-        save_plot(folder / "error-by-loops.png", [panel], "loops", ERROR)
+        title, mark = f"{title}, last point", ("trained", trained)
+        chart = lines(title, {OURS: by_loops}, "loops", ERROR, "log", "first-log", mark)
+        save_png(folder / "error-by-loops.png", chart)
     if shifts:
-        grid = [Panel(name, both) for name, both in shifts.items()]
-        save_plot(folder / "shifts.png", grid, "examples seen", ERROR)
+        grid = [lines(name, both, *labels, "count", "first") for name, both in shifts.items()]
+        save_png(folder / "shifts.png", *grid)
 
 
 def _evaluate_on_tables(model: Learner, options: LearnerScoring) -> Result:

@@ -24,7 +24,7 @@ from loopfold.models.language import LanguageModel
 from loopfold.nn.module_tools import evaluating
 from loopfold.nn.stage import Trace
 from loopfold.progress import progress
-from loopfold.report.plots import save_frontier
+from loopfold.report.charts import frontier, save_png
 from loopfold.report.text import table
 
 
@@ -128,6 +128,5 @@ def _plot(path: Path, points: list[Result], layout: str) -> None:
         series.setdefault("auto, by threshold" if auto else "fixed, by loops", []).append(
             (point["speedup"], point["bits_per_byte"], str(point["threshold" if auto else "loops"]))
         )
-    save_frontier(
-        path, series, layout, "decoding speed, against the written count", "bits per byte"
-    )
+    labels = "decoding speed, against the written count", "bits per byte"
+    save_png(path, frontier(layout, series, *labels))

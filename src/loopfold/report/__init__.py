@@ -1,1 +1,1 @@
-"""Pictures of models and results."""
+"""Shows models and results: as text, as charts, as a report page and in a notebook."""

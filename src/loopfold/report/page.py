@@ -1,274 +1,320 @@
-"""What report.html says of a run, a study and a ladder of studies."""
+"""Gathers what the template `page.html` shows of a run, a study or a ladder of studies."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-from urllib.parse import quote
-from xml.etree.ElementTree import Element
+import base64
+import functools
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple, Self
+
+import jinja2
+import numpy as np
 
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
-from loopfold.report import charts
-from loopfold.report.charts import Line, Points, curve, finite, over_seeds
-from loopfold.report.html import Captioned, Node, document, note, table, tag
-from loopfold.report.text import (
-    budget_of,
-    diagram,
-    format_number,
-    ladder_remarks,
-    ladder_standings,
-    ladder_title,
-    remarks,
-    shareable_command,
-    standings,
-    title_of,
-)
+from loopfold.config.options import Result
+from loopfold.data.tables.writing import opened_sheet
+from loopfold.errors import require
+from loopfold.files import atomic, make_folder, read_record
+from loopfold.folders import METRICS, PROBE
+from loopfold.report import charts, text
+from loopfold.report.charts import Chart, Curve, XScale, YRange
 
+MAX_POINTS = 60  # of a training curve; more are averaged
 MAX_EXPERT_CHARTS = 12
-_AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}
-_MATCHED_AXES = {"time": "seconds", "steps": "step", "parameters": "tokens", "macs": "macs"}
+MAX_FILE_NAME = 100
+
+_AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}  # by the log's key
+MATCHED_AXES = {"time": "seconds", "steps": "step", "parameters": "tokens", "macs": "macs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
-_NO_PROBE = "Depth, experts and samples are shown of a finished, unsharded run's model."
-_BANDS = "A line is the mean of the seeds, and its band reaches from the lowest to the highest."
+_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
-class Run(NamedTuple):
-    config: ModelConfig
+class Measured(NamedTuple):
+    """What a run has measured."""
+
     log: Sequence[Mapping[str, float]]
-    result: Mapping[str, Any]  # empty until it has finished
-    probe: Mapping[str, Any]  # empty until it has finished, and for a sharded run
-    command: str
+    probe: Result  # empty until the run has finished, and for a sharded run
+
+    @classmethod
+    def read(cls, folder: Path, is_finished: bool = True) -> Self:
+        """Reads a run's folder. The paths in the log's keys become base names."""
+        log = list(_read_log(folder / METRICS))
+        names = text.shareable_keys(key for entry in log for key in entry)
+        probe = read_record(folder / PROBE) if is_finished and (folder / PROBE).exists() else {}
+        return cls([{names[key]: value for key, value in entry.items()} for entry in log], probe)
 
 
-Groups = Mapping[str, Sequence[Run]]  # each layout's seeds
+def _read_log(path: Path) -> Iterator[dict[str, float]]:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield json.loads(line)
+        except (ValueError, RecursionError):
+            # A run that is alive, or was killed, may have half a last line.
+            require(not line.endswith(b"\n"), f"{path}, line {number} is damaged; remove the line")
 
 
-def run_page(run: Run) -> Element:
-    alone = {"": [run]}
-    counted = cost(run.config)
-    facts = {"width": run.config.width, "parameters": counted.parameters}
-    facts |= {"MACs a token": counted.macs_per_token, **run.result}
-    listed = (
-        tag("div", tag("dt", name.replace("_", " ")), tag("dd", format_number(value)))
-        for name, value in facts.items()
-        if type(value) in (int, float)
+Seeds = Mapping[str, Sequence[Measured]]  # each layout's runs, in the order of the ranking
+
+
+class Page(NamedTuple):
+    """A rendered page, and the charts on it in their order."""
+
+    html: str
+    charts: list[Chart]
+
+    def write_figures(self, folder: Path, file_format: str) -> list[Path]:
+        """Writes each chart to a file named after its title, and its numbers to a CSV file."""
+        make_folder(folder)
+        paths, uses = [], Counter[str]()
+        for chart in self.charts:
+            words = re.findall("[a-z0-9]+", chart.title.lower().replace("'", ""))
+            name = "-".join(words)[:MAX_FILE_NAME]
+            uses[name] += 1
+            name += f"-{uses[name]}" if uses[name] > 1 else ""
+            paths.append(folder / f"{name}.{file_format}")
+            with atomic(paths[-1]) as partial:
+                partial.write_bytes(chart.image(file_format))
+            with opened_sheet(folder / f"{name}.csv") as sheet:
+                for row in chart.rows:
+                    sheet.write(row)
+        return paths
+
+
+def render(**content: object) -> Page:
+    """Fills the template, which escapes all text and leaves out whatever is not given."""
+    shown: list[Chart] = []
+
+    def embed(chart: Chart) -> str:
+        shown.append(chart)
+        return f"data:image/svg+xml;base64,{base64.b64encode(chart.image()).decode()}"
+
+    html = _template().render(content, embed=embed, colour=charts.colour)
+    return Page(_UNSHOWABLE.sub("\ufffd", html.strip()) + "\n", shown)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("loopfold.report", ".")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    return document(
-        f"A run of {run.config.layout}",
-        None if run.result else note("This run has not finished."),
-        tag("dl", *listed),
-        tag("pre", run.result["summary"]) if "summary" in run.result else None,
-        tag("pre", diagram(run.config)),
-        *_section("Training", _training(alone, "seconds")),
-        *_section("Longer problems", *_lengths(alone), _passes(run)),
-        *_section("Depth", _depth(alone)),
-        *_section("Experts", *_experts(run)),
-        *_section("Samples", *_samples(run)),
-        None if run.probe else note(_NO_PROBE),
-        *_command(run.command),
+    return environment.get_template("page.html")
+
+
+def run_page(config: ModelConfig, run: Measured, result: Result, command: str) -> Page:
+    """Returns the report of one run. `result` is empty until the run has finished."""
+    counted, alone = cost(config), {"": [run]}
+    sizes = {"width": config.width, "parameters": counted.parameters}
+    return render(
+        title=f"A run of {config.layout}",
+        is_unfinished=not result,
+        is_probed=bool(run.probe),
+        figures=text.main_figures({**sizes, "MACs a token": counted.macs_per_token, **result}),
+        summary=_shareable_summary(result),
+        run=_model_details(config, run.probe),
+        training=training_charts(alone, "seconds"),
+        command=text.shareable_command(command),
+        **_probe_charts(alone),
     )
 
 
-def study_page(result: Mapping[str, Any], runs: Groups, command: str, is_timed: bool) -> Element:
-    """`runs` has each layout's seeds, in the order of the ranking."""
-    ranking, metric = result["ranking"], result["metric"].replace("_", " ")
-    scores = {row["layout"]: _sound(row["scores"]) for row in ranking}
-    trials = [Line(n, finite(sorted(r["trials"])), r["layout"]) for n, r in enumerate(ranking)]
-    each: list[Node] = []
-    for series, (name, seeds) in enumerate(runs.items()):
-        if seeds:
-            each += [tag("h3", _swatch(series), name), tag("pre", diagram(seeds[0].config))]
-            each += [_passes(seeds[0], f"{name}: "), *_experts(seeds[0], f"{name}: ")]
-            each += _samples(seeds[0])
-    has_bands = any(len(seeds) > 1 for seeds in runs.values())
-    axis = "seconds" if is_timed else _MATCHED_AXES[result["match"]]
-    return document(
-        title_of(result),
-        *_standings(standings(result), remarks(result)),
-        _grid(
-            Captioned("Each seed's score", charts.scores(scores, metric))
-            if any(scores.values())
-            else None,
-            _lines("The shorter tuning runs", trials, "learning rate", metric, "log"),
-        ),
-        *_section("Training", note(_BANDS) if has_bands else None, _training(runs, axis)),
-        *_section("Longer problems", *_lengths(runs)),
-        *_section("Depth", _depth(runs)),
-        *_section("Each layout's first seed", *each),
-        *_command(command),
+def _shareable_summary(result: Result) -> str:
+    """Cuts the run's folder, which is where its plot is, to its base name."""
+    summary, plot = result.get("summary", ""), result.get("plot", "")
+    folder = plot.removesuffix(text.base_name(plot))[:-1]
+    return summary.replace(folder, text.base_name(folder)) if folder else summary
+
+
+def study_page(
+    result: Result, seeds: Seeds, configs: Mapping[str, ModelConfig], axis: str, command: str
+) -> Page:
+    """Returns the report of a study, whose training curves have the log's key `axis` as x."""
+    ranking, metric = result["ranking"], text.metric_of(result)
+    scores = {row["layout"]: _sound_scores(row) for row in ranking}
+    trials = {row["layout"]: _curve(sorted(row["trials"])) for row in ranking}
+    overview = _lines("The shorter tuning runs", trials, "learning rate", metric, "log")
+    if any(scores.values()):
+        overview.insert(0, charts.seed_scores("Each seed's score", scores, metric))
+    return render(
+        title=text.study_title(result),
+        standings=text.standings(result),
+        remarks=text.remarks(result),
+        overview=overview,
+        has_bands=any(len(runs) > 1 for runs in seeds.values()),
+        training=training_charts(seeds, axis),
+        first_seeds=[
+            (series, name, _model_details(configs[name], runs[0].probe, f"{name}: "))
+            for series, (name, runs) in enumerate(seeds.items())
+            if runs
+        ],
+        command=text.shareable_command(command),
+        **_probe_charts(seeds),
     )
 
 
-def ladder_page(result: Mapping[str, Any], command: str) -> Element:
-    rungs, unit = result["budgets"], result["unit"]
+def ladder_page(result: Result, command: str) -> Page:
+    """Returns the report of a ladder, which is one study at each of several budgets."""
+    return render(
+        title=text.ladder_title(result),
+        standings=text.ladder_standings(result),
+        remarks=text.ladder_remarks(result),
+        overview=ladder_charts(result),
+        budgets=[
+            (text.budget_of(rung, result["unit"]), rung["folder"], text.standings(rung))
+            for rung in result["budgets"]
+        ],
+        command=text.shareable_command(command),
+    )
+
+
+def ladder_charts(result: Result) -> list[Chart]:
+    """Returns the chart of each layout's score against the budget, unless all runs diverged."""
+    rungs = result["budgets"]
     points: dict[str, list[list[float]]] = {row["layout"]: [] for row in rungs[-1]["ranking"]}
     for rung in rungs:
         for row in rung["ranking"]:
-            if scores := _sound(row["scores"]):
-                points[row["layout"]].append(
-                    [rung["budget"], row["score"], min(scores), max(scores)]
-                )
-    lines = [Line(series, own, name) for series, (name, own) in enumerate(points.items())]
-    metric = rungs[-1]["metric"].replace("_", " ")
-    each: list[Node] = []
-    for rung in rungs:
-        link = tag("a", budget_of(rung, unit), href=f"{quote(rung['folder'])}/report.html")
-        head, *rows = standings(rung)
-        each += [tag("h3", link), table(head, rows)]
-    return document(
-        ladder_title(result),
-        *_standings(ladder_standings(result), ladder_remarks(result)),
-        note(_BANDS),
-        _grid(_lines("Score against budget", lines, unit, metric, "log")),
-        *_section("Each budget", *each),
-        *_command(command),
-    )
+            if own := _sound_scores(row):
+                points[row["layout"]].append([rung["budget"], row["score"], min(own), max(own)])
+    curves = {name: _curve(own) for name, own in points.items()}
+    return _lines("Score against budget", curves, result["unit"], text.metric_of(rungs[-1]), "log")
 
 
-def _standings(cells: Sequence[Sequence[str]], said: Sequence[str]) -> list[Node]:
-    rows = ([_label(series, row[0]), *row[1:]] for series, row in enumerate(cells[1:]))
-    return [table(cells[0], rows), *(tag("p", remark) for remark in said)]
+def training_charts(seeds: Seeds, axis: str, every_axis: bool = True) -> list[Chart]:
+    """Returns the held-out scores and the loss against `axis`, then the loss against the others."""
+
+    def against(title: str, x: str, y: str, y_label: str) -> list[Chart]:
+        curves = _means(seeds, lambda run: _logged(run.log, x, y))
+        return _lines(title, curves, x if x == "seconds" else _AXES[x], y_label, y_range="late")
+
+    runs = [run for own in seeds.values() for run in own]
+    keys = {key for run in runs for entry in run.log for key in entry}
+    metrics = [run.probe["metric"] for run in runs if run.probe]
+    metrics += ["bits_per_byte", "error", "loss"]  # for a run without a probe
+    found = []
+    if metric := next((name for name in metrics if f"valid_{name}" in keys), None):
+        label = metric.replace("_", " ")
+        found += against("Held-out score", axis, f"valid_{metric}", label)
+        for key in sorted(key for key in keys if key.startswith(f"valid_{metric}/")):
+            found += against(f"Held-out score on {key.partition('/')[2]}", axis, key, label)
+    for x in dict.fromkeys([axis, "seconds", "tokens", "macs"] if every_axis else [axis]):
+        found += against(f"Loss against {_AXES[x]}", x, "loss", "training loss")
+    return found
 
 
-def _sound(scores: Sequence[float | None]) -> list[float]:
-    return [score for score in scores if score is not None]
-
-
-def _means(groups: Groups, points_of: Callable[[Run], Points]) -> list[Line]:
-    return [
-        Line(series, over_seeds([points_of(run) for run in runs]), name)
-        for series, (name, runs) in enumerate(groups.items())
-    ]
-
-
-def _training(groups: Groups, axis: str) -> Node:
-    """The held-out score and the loss against `axis`, and then the loss against the others."""
-
-    def against(caption: str, x: str, y: str, label: str) -> Node:
-        lines = _means(groups, lambda run: curve(run.log, x, y))
-        return _lines(caption, lines, x if x == "seconds" else _AXES[x], label, "amount", "late")
-
-    runs = [run for seeds in groups.values() for run in seeds]
-    names = {name for run in runs for entry in run.log for name in entry}
-    metrics = [
-        *(run.probe["metric"] for run in runs if run.probe),
-        "bits_per_byte",
-        "error",
-        "loss",
-    ]
-    figures = []
-    if metric := next((name for name in metrics if f"valid_{name}" in names), None):
-        key, label = f"valid_{metric}", metric.replace("_", " ")
-        figures.append(against("Held-out score", axis, key, label))
-        for name in sorted(name for name in names if name.startswith(f"{key}/")):
-            figures.append(
-                against(f"Held-out score on {name.partition('/')[2]}", axis, name, label)
-            )
-    for x in dict.fromkeys([axis, "seconds", "tokens", "macs"]):
-        figures.append(against(f"Loss against {_AXES[x]}", x, "loss", "training loss"))
-    return _grid(*figures)
-
-
-def _depth(groups: Groups) -> Node:
-    probes = [run.probe for runs in groups.values() for run in runs if run.probe]
+def _probe_charts(seeds: Seeds) -> dict[str, object]:
+    """Returns the template's variables for its sections on depth and on longer problems."""
+    probes = [run.probe for runs in seeds.values() for run in runs if run.probe]
     if not probes:
-        return None
-    metric = probes[0]["metric"].replace("_", " ")
-    by_loops = _means(groups, lambda run: run.probe.get("by_loops", []))
-    norms = _means(groups, lambda run: finite(list(enumerate(run.probe.get("state_norms", []), 1))))
-    return _grid(
-        _lines("Quality against loops", by_loops, "loops", f"held-out {metric}", "count"),
-        _lines("State norm by visit", norms, "block visit", "root mean square", "count"),
-    )
+        return {}
 
-
-def _lengths(groups: Groups) -> Iterator[Node]:
-    probes = [run.probe for runs in groups.values() for run in runs if "lengths" in run.probe]
-
-    def against_length(name: str) -> list[Line]:
+    def by_length(key: str) -> dict[str, Curve]:
         return _means(
-            groups, lambda run: [[r["length"], r[name]] for r in run.probe.get("lengths", [])]
+            seeds, lambda run: [[row["length"], row[key]] for row in run.probe.get("lengths", [])]
         )
 
-    if probes:
-        yield note(
-            f"Training went up to length {probes[0]['trained_length']}. Each point is a small "
-            "sample of held-out problems, so take exact figures from loopfold eval."
+    score = f"held-out {text.metric_of(probes[0])}"
+    by_loops = _means(seeds, lambda run: run.probe.get("by_loops", []))
+    norms = _means(seeds, lambda run: enumerate(run.probe.get("state_norms", []), 1))
+    return {
+        "depth": _lines("Quality against loops", by_loops, "loops", score, "count")
+        + _lines("State norm by visit", norms, "block visit", "root mean square", "count"),
+        "lengths": _lines(
+            "Exact match", by_length("accuracy"), "length", "accuracy", "count", "share"
         )
-        yield _grid(
-            _lines(
-                "Exact match", against_length("accuracy"), "length", "accuracy", "count", "share"
-            ),
-            _lines("Passes taken", against_length("passes"), "length", "passes", "count"),
-        )
+        + _lines("Passes taken", by_length("passes"), "length", "passes", "count"),
+        "trained_length": next((one["trained_length"] for one in probes if "lengths" in one), None),
+    }
 
 
-def _passes(run: Run, prefix: str = "") -> Node:
-    counts, spread = run.probe.get("pass_counts"), run.probe.get("spread")
-    figures = []
-    if counts:
-        rows = {row["length"]: row["by_passes"] for row in run.probe["lengths"]}
-        caption = f"{prefix}Exact match with fixed passes"
-        figures.append(Captioned(caption, charts.accuracies(rows, counts)))
-    if spread:
-        caption = f"{prefix}One problem: each state's distance from its last value"
-        figures.append(Captioned(caption, charts.spread(spread)))
-    return _grid(*figures)
+def _model_details(config: ModelConfig, probe: Result, prefix: str = "") -> dict[str, object]:
+    """Returns what is shown of one trained model, and is not averaged over seeds."""
+    passes = []
+    if counts := probe.get("pass_counts"):
+        rows = {row["length"]: row["by_passes"] for row in probe["lengths"]}
+        passes.append(charts.accuracies(f"{prefix}Exact match with fixed passes", rows, counts))
+    if by_pass := probe.get("spread"):
+        title = f"{prefix}One problem: each state's distance from its last value"
+        passes.append(charts.distances(title, by_pass))
+
+    loads: dict[tuple[int, str], dict[str, list[float]]] = defaultdict(dict)
+    for use in sorted(probe.get("expert_use", ()), key=lambda use: use["block"]):
+        loads[use["stage"], use["router"]][f"{use['block'] + 1} · {use['visit'] + 1}"] = use["load"]
+    experts = []
+    for (stage, router), by_visit in sorted(loads.items())[:MAX_EXPERT_CHARTS]:
+        title = f"{prefix}{_ROUTERS.get(router, router)} experts, stage {stage + 1}"
+        experts.append(charts.expert_loads(title, by_visit))
+
+    # Without this mark the samples quote the held-out text, which a report must not give away.
+    samples = probe.get("samples") if probe.get("neutral_samples") else None
+    diagram = text.diagram(config)
+    return {"diagram": diagram, "passes": passes, "experts": experts, "samples": samples}
 
 
-def _experts(run: Run, prefix: str = "") -> Iterator[Node]:
-    maps: dict[tuple[int, str], dict[str, list[float]]] = defaultdict(dict)
-    for use in sorted(run.probe.get("expert_use", ()), key=lambda use: use["block"]):
-        maps[use["stage"], use["router"]][f"{use['block'] + 1} · {use['visit'] + 1}"] = use["load"]
-    if maps:
-        yield note("Expert use by block and visit, on held-out rows. An even share is 1×.")
-        figures = [
-            Captioned(
-                f"{prefix}{_ROUTERS.get(router, router)} experts, stage {stage + 1}",
-                charts.loads(rows),
-            )
-            for (stage, router), rows in sorted(maps.items())[:MAX_EXPERT_CHARTS]
-        ]
-        yield _grid(*figures)
+def _sound_scores(row: Result) -> list[float]:
+    """Returns the scores of a layout's seeds that did not diverge."""
+    return [score for score in row["scores"] if score is not None]
 
 
-def _samples(run: Run) -> Iterator[Node]:
-    # A probe without this mark quotes the held-out text.
-    if (samples := run.probe.get("samples")) and run.probe.get("neutral_samples"):
-        yield note("A made-up prompt in bold, and how the model goes on.")
-        for prompt, continuation in samples:
-            yield tag("blockquote", tag("b", prompt), continuation)
+def _lines(
+    title: str,
+    curves: Mapping[str, Curve],
+    x_label: str,
+    y_label: str,
+    x_scale: XScale = "amount",
+    y_range: YRange = "all",
+) -> list[Chart]:
+    """Returns a list of one line chart, or an empty list if there is nothing to draw."""
+    if not any(curve.x for curve in curves.values()):
+        return []
+    return [charts.lines(title, curves, x_label, y_label, x_scale, y_range)]
 
 
-def _command(command: str) -> Iterator[Node]:
-    if command:
-        again = note(
-            "Absolute paths are cut to their base names. With the same --out it resumes; with "
-            "another it starts afresh."
-        )
-        shown = tag("pre", shareable_command(command), class_="command")
-        yield from _section("To reproduce", shown, again)
+Points = Iterable[Sequence[float]]  # each an x and a y, and perhaps the two edges of a band
 
 
-def _section(title: str, *content: Node) -> list[Node]:
-    return [tag("h2", title), *content] if any(node is not None for node in content) else []
+def _finite(points: Points) -> list[Sequence[float]]:
+    return [point for point in points if point[1] is not None and math.isfinite(point[1])]
 
 
-def _grid(*figures: Node) -> Node:
-    return tag("div", *figures, class_="charts") if any(f is not None for f in figures) else None
+def _curve(points: Points) -> Curve:
+    return Curve(*zip(*_finite(points), strict=True))
 
 
-def _lines(caption: str, lines: Sequence[Line], x: str, y: str, *axes: Any) -> Node:
-    drawn = [line for line in lines if line.points]
-    return Captioned(caption, charts.lines(drawn, x, y, *axes)) if drawn else None
+def _logged(log: Sequence[Mapping[str, float]], x: str, y: str) -> Points:
+    """Returns a log's finite points of `y` against `x`, averaged down to at most `MAX_POINTS`."""
+    entries = [entry for entry in log if y in entry]
+    if y == "loss" and entries:
+        # A loss that was logged early, at a save, is the mean of few steps and too noisy to show.
+        gaps = [b - a for a, b in pairwise([0, *(entry["step"] for entry in entries)])]
+        usual = median(gaps)
+        entries = [entry for entry, gap in zip(entries, gaps, strict=True) if gap >= usual / 2]
+    points = _finite((entry[x], entry[y]) for entry in entries if x in entry)
+    size = max(1, math.ceil(len(points) / MAX_POINTS))
+    parts = (points[first : first + size] for first in range(0, len(points), size))
+    return [[fmean(values) for values in zip(*part, strict=True)] for part in parts]
 
 
-def _label(series: int, name: str) -> Node:
-    """A layout's own flags go below it, where they may wrap."""
-    layout, *flags = name.split(",")
-    below = tag("div", *(tag("span", flag) for flag in flags), class_="flags note")
-    return tag("div", _swatch(series), layout, below)
+def _means(seeds: Seeds, points_of: Callable[[Measured], Points]) -> dict[str, Curve]:
+    return {name: _mean([_curve(points_of(run)) for run in runs]) for name, runs in seeds.items()}
 
 
-def _swatch(series: int) -> Node:
-    return tag("span", class_="swatch", style=f"background: {charts.colour(series)}")
+def _mean(curves: Sequence[Curve]) -> Curve:
+    """Returns the seeds' mean where all of them reach, in a band from the lowest to the highest."""
+    curves = [curve for curve in curves if curve.x]
+    if len(curves) < 2:
+        return curves[0] if curves else Curve()
+    first, last = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    if first <= last:
+        xs = np.unique(np.array(curves[0].x, float).clip(first, last))
+    else:  # runs that never overlap, as with one point each at nearly one time, meet in the middle
+        xs = np.array([(first + last) / 2])
+    ys = np.stack([np.interp(xs, curve.x, curve.y) for curve in curves])
+    return Curve(xs.tolist(), ys.mean(0).tolist(), ys.min(0).tolist(), ys.max(0).tolist())

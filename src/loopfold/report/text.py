@@ -1,10 +1,7 @@
-"""Numbers and tables for a terminal.
+"""Results as text, for the terminal and the report page alike.
 
-A layout as text: a line for each stage and fold, and a bar as long as the stage's sequence.
-
-Paths as a report or a logging service gets them: without the folders above the file.
-
-A study's result in words and figures, for the terminal and the page alike.
+It has numbers and tables, paths that are safe to share, a layout's diagram, and a study's
+standings.
 """
 
 import io
@@ -12,30 +9,43 @@ import re
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
 from loopfold.config.model import ModelConfig
+from loopfold.config.options import Result
 from loopfold.config.schedule import Inject, Loops, Pool, Unpool, Visit, schedule
 
 BETWEEN_TEXTS = "\n\n---\n\n"
+BAR = 24  # characters in the diagram's bar for a stage at full length
+
+_EQUAL = {"time": "time", "steps": "steps", "macs": "MACs a token", "parameters": "parameters"}
+# A path that leads out of the working folder, to the end of the text. It may follow "name=".
+_PATH = re.compile(r"(?:^|(?<==))(?:~\w*|\.\.|[A-Za-z]:)?[/\\].*", re.DOTALL)
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"]|['"])+""")
 
 
 def show(text: str, end: str = "\n") -> None:
-    """Prints at once. A console that lacks a character gets a stand-in, not a traceback."""
+    """Prints and flushes. A console that lacks a character gets a stand-in, not a traceback."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end=end, flush=True)
 
 
 def format_number(value: object) -> str:
+    """Returns a number with as many digits as a reader needs, and None as a dash."""
     if isinstance(value, float):
         return f"{value:.2g}" if 0 < value < 0.001 else f"{value:,.{4 if value < 10 else 1}f}"
     return f"{value:,}" if isinstance(value, int) else "-" if value is None else str(value)
 
 
+def main_figures(result: Result) -> dict[str, str]:
+    """Returns the entries of a result that are single numbers, formatted."""
+    return {name: format_number(one) for name, one in result.items() if type(one) in (int, float)}
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """The first column is aligned left, and the others right."""
+    """Returns rows as plain text, with the first column aligned left and the others right."""
     from rich.console import Console  # slow to import, and `--help` does not need it
     from rich.table import Column, Table
 
@@ -51,54 +61,16 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
-BAR = 24
-
-
-def diagram(config: ModelConfig, loops: Loops = None) -> str:
-    lines, strides_seen = [], {1}
-    for stage, own in groupby(schedule(config, loops), key=lambda step: step.stage):
-        steps, shape = list(own), config.shapes[stage]
-        match steps[0]:
-            case Pool(ratio=ratio):
-                lines.append(f"▼ pool by {ratio}".center(BAR).rstrip())
-            case Unpool(ratio=ratio, stride=stride):
-                skip = " + skip" if stride in strides_seen else ""
-                lines.append(f"▲ unpool by {ratio}{skip}".center(BAR).rstrip())
-        strides_seen.add(shape.stride)
-
-        passes = sum(isinstance(step, Visit) for step in steps) // shape.blocks
-        kind = "expert" if shape.experts else "dense"
-        size = _counted(shape.blocks, f"{kind} block")
-        notes = {
-            f"{size} × {_counted(passes, 'loop')}" if shape.looped else size: True,
-            (label := config.stages[stage].parts[0].label): label,
-            "copy gate": config.stages[stage].copy_gate,
-            "halting gate": config.stages[stage].loop.gate,
-            "each repeated in turn": config.stages[stage].loop.order == "aabbcc",
-            "input injected": any(isinstance(step, Inject) for step in steps),
-            f"shared with stage {config.owner(stage)}": config.owner(stage) != stage,
-            f"1/{shape.stride} of the tokens": shape.stride > 1,
-        }
-        bar = ("▒" if shape.experts else "█") * max(1, BAR // shape.stride)
-        lines.append(f"{bar.center(BAR)}  {', '.join(note for note in notes if notes[note])}")
-    return "\n".join(lines)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
-
-
-# A path that leads out of the working folder, to the end of the text. It may follow "name=".
-_PATH = re.compile(r"(?:^|(?<==))(?:~\w*|\.\.|[A-Za-z]:)?[/\\].*", re.DOTALL)
-
-
 def base_name(path: str) -> str:
-    """Returns the last part of a path of any system."""
+    """Returns the last part of a POSIX or Windows path."""
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1] or path
 
 
 def without_folders(value: Any) -> Any:
-    """Returns plain data with each path that leads out of the working folder as its base name."""
+    """Returns plain data with each path that leads out of the working folder as its base name.
+
+    A report or a logging service is seen by others, who should not learn the user's folders.
+    """
     if isinstance(value, dict):
         return {key: without_folders(one) for key, one in value.items()}
     if isinstance(value, list | tuple):
@@ -108,14 +80,13 @@ def without_folders(value: Any) -> Any:
 
 def shareable_command(command: str) -> str:
     """Returns a command line with base names. Its words may be quoted for sh or for Windows."""
-    word = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"]|['"])+""")
 
     def shorten(found: re.Match[str]) -> str:
         text = re.sub(r"""'([^']*)'|"([^"]*)\"""", lambda part: part[1] or part[2] or "", found[0])
         short = without_folders(text)
         return found[0] if short == text else shlex.quote(short)
 
-    return word.sub(shorten, command)
+    return _SHELL_WORD.sub(shorten, command)
 
 
 def shareable_keys(keys: Iterable[str]) -> dict[str, str]:
@@ -132,20 +103,71 @@ def shareable_keys(keys: Iterable[str]) -> dict[str, str]:
     return names
 
 
-_EQUAL = {"time": "time", "steps": "steps", "macs": "MACs a token", "parameters": "parameters"}
+def diagram(config: ModelConfig, loops: Loops = None) -> str:
+    """Draws a layout: a line for each stage and fold, with a bar as long as its sequence."""
+    lines, strides_seen = [], {1}
+    for index, own in groupby(schedule(config, loops), key=lambda step: step.stage):
+        steps, shape, stage = list(own), config.shapes[index], config.stages[index]
+        match steps[0]:
+            case Pool(ratio=ratio):
+                lines.append(f"▼ pool by {ratio}".center(BAR).rstrip())
+            case Unpool(ratio=ratio, stride=stride):
+                skip = " + skip" if stride in strides_seen else ""
+                lines.append(f"▲ unpool by {ratio}{skip}".center(BAR).rstrip())
+        strides_seen.add(shape.stride)
+
+        passes = sum(isinstance(step, Visit) for step in steps) // shape.blocks
+        size = _counted(shape.blocks, "expert block" if shape.experts else "dense block")
+        notes = {
+            f"{size} × {_counted(passes, 'loop')}" if shape.looped else size: True,
+            (label := stage.parts[0].label): label,
+            "copy gate": stage.copy_gate,
+            "halting gate": stage.loop.gate,
+            "each repeated in turn": stage.loop.order == "aabbcc",
+            "input injected": any(isinstance(step, Inject) for step in steps),
+            f"shared with stage {config.owner(index)}": config.owner(index) != index,
+            f"1/{shape.stride} of the tokens": shape.stride > 1,
+        }
+        bar = ("▒" if shape.experts else "█") * max(1, BAR // shape.stride)
+        lines.append(f"{bar.center(BAR)}  {', '.join(note for note in notes if notes[note])}")
+    return "\n".join(lines)
 
 
-def title_of(result: Mapping[str, Any]) -> str:
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
+def metric_of(result: Result) -> str:
+    """Returns the name of a study's metric in words."""
+    return result["metric"].replace("_", " ")
+
+
+def summary(result: Result) -> str:
+    """Returns what the terminal shows of a study."""
+    return _summary(study_title(result), standings(result), remarks(result), result["report"])
+
+
+def ladder_summary(result: Result) -> str:
+    """Returns what the terminal shows of a ladder, which is one study at several budgets."""
+    cells, said = ladder_standings(result), ladder_remarks(result)
+    return _summary(ladder_title(result), cells, said, result["report"])
+
+
+def _summary(title: str, cells: list[list[str]], said: list[str], report: str) -> str:
+    return "\n\n".join([title, table(cells), "\n".join(said), f"The report is {report}"])
+
+
+def study_title(result: Result) -> str:
     return f"{len(result['ranking'])} layouts at equal {_EQUAL[result['match']]}"
 
 
-def standings(result: Mapping[str, Any]) -> list[list[str]]:
-    """A header, and a row for each layout. A column that would be empty is left out."""
+def standings(result: Result) -> list[list[str]]:
+    """Returns a study's table: a header and a row for each layout, without empty columns."""
     ranks = {row["layout"]: rank for rank, row in enumerate(result["ranking"], 1)}
     rows = [
         {
             "layout": f"#{rank} {row['layout']}",
-            result["metric"].replace("_", " "): row["score"],
+            metric_of(result): row["score"],
             "spread": row["spread"],
             "within noise of": " ".join(f"#{ranks[n]}" for n in row["within_noise_of"]) or None,
             "diverged": f"{row['diverged']} of {len(row['scores'])}" if row["diverged"] else None,
@@ -163,11 +185,12 @@ def standings(result: Mapping[str, Any]) -> list[list[str]]:
     return [names, *([format_number(row[name]) for name in names] for row in rows)]
 
 
-def remarks(result: Mapping[str, Any]) -> list[str]:
+def remarks(result: Result) -> list[str]:
+    """Returns a study's verdict, and then the reasons to doubt it."""
     if not result["finished"]:
         return ["The study has not finished. Its command resumes it."]
     ranking, seeds = result["ranking"], len(result["ranking"][0]["scores"])
-    said = [_verdict(ranking, result["metric"].replace("_", " "))]
+    said = [_verdict(ranking, metric_of(result))]
     if seeds > 1:
         said += [
             f"A score is the mean of {seeds} seeds, and its spread their standard deviation. Two "
@@ -184,7 +207,7 @@ def remarks(result: Mapping[str, Any]) -> list[str]:
     return said
 
 
-def _verdict(ranking: Sequence[Mapping[str, Any]], metric: str) -> str:
+def _verdict(ranking: Sequence[Result], metric: str) -> str:
     sound = [row["layout"] for row in ranking if not row["diverged"]]
     if not sound:
         return "Every layout diverged. Give a lower --learning-rate, or --tune, and a new --out."
@@ -198,56 +221,50 @@ def _verdict(ranking: Sequence[Mapping[str, Any]], metric: str) -> str:
     return f"{said} Its lead is larger than the noise." if len(sound) > 1 else said
 
 
-def summary(result: Mapping[str, Any]) -> str:
-    parts = title_of(result), table(standings(result)), "\n".join(remarks(result))
-    return "\n\n".join([*parts, f"The report is {result['report']}"])
-
-
-def budget_of(rung: Mapping[str, Any], unit: str) -> str:
+def budget_of(rung: Result, unit: str) -> str:
+    """Returns the budget of one study of a ladder, such as "200 steps"."""
     return f"{rung['budget']:,} {unit.removesuffix('s') if rung['budget'] == 1 else unit}"
 
 
-def ladder_title(result: Mapping[str, Any]) -> str:
+def ladder_title(result: Result) -> str:
     rungs = result["budgets"]
     budgets = " to ".join(dict.fromkeys(f"{rungs[at]['budget']:,}" for at in (0, -1)))
-    return f"{title_of(rungs[-1])}, for {budgets} {result['unit']}"
+    return f"{study_title(rungs[-1])}, for {budgets} {result['unit']}"
 
 
-def ladder_standings(result: Mapping[str, Any]) -> list[list[str]]:
-    """A header, and a row for each layout, in the order of the greatest budget."""
+def ladder_standings(result: Result) -> list[list[str]]:
+    """Returns a ladder's table: a header, and the layouts as the greatest budget ranks them."""
     rungs = result["budgets"]
     head = ["layout", *(budget_of(rung, result["unit"]) for rung in rungs)]
     by_name = [{row["layout"]: row for row in rung["ranking"]} for rung in rungs]
     rows = [
-        [name, *(_with_spread(rows[name]) for rows in by_name), _time(result, name)]
+        [name, *(_with_spread(rows[name]) for rows in by_name), _time_to_baseline(result, name)]
         for name in by_name[-1]
     ]
     return [[*head, "time to the baseline"], *rows]
 
 
-def _with_spread(row: Mapping[str, Any]) -> str:
+def _with_spread(row: Result) -> str:
     if row["score"] is None:
         return "diverged"
-    return format_number(row["score"]) + (
-        "" if row["spread"] is None else f" ± {row['spread']:.2g}"
-    )
+    spread = "" if row["spread"] is None else f" ± {row['spread']:.2g}"
+    return format_number(row["score"]) + spread
 
 
-def _time(result: Mapping[str, Any], name: str) -> str:
+def _time_to_baseline(result: Result, name: str) -> str:
     if not (found := result["time_to_baseline"].get(name)):
         return "not reached"
-    return (
-        f"{'at most ' if found['at_most'] else ''}{found['seconds']:,.1f} s, {found['share']:.2f}×"
-    )
+    bound = "at most " if found["at_most"] else ""
+    return f"{bound}{found['seconds']:,.1f} s, {found['share']:.2f}×"
 
 
-def ladder_remarks(result: Mapping[str, Any]) -> list[str]:
-    """Of the crossings, those of the baseline and of any layout that leads at some budget."""
+def ladder_remarks(result: Result) -> list[str]:
+    """Returns where the baseline or a leader changes places, and the greatest budget's remarks."""
     rungs, unit, baseline = result["budgets"], result["unit"], result["baseline"]
     notable = {baseline, *(rung["ranking"][0]["layout"] for rung in rungs)}
     said = [] if result["finished"] else ["The ladder has not finished. Its command resumes it."]
     said += [
-        f"{one['layout']} overtakes {one['overtakes']} at about {_rounded(one['budget'])} {unit}"
+        f"{one['layout']} overtakes {one['overtakes']} at about {rounded(one['budget'])} {unit}"
         + ("." if one["beyond_noise"] else ", which may be noise.")
         for one in result["crossings"]
         if notable & {one["layout"], one["overtakes"]}
@@ -255,7 +272,7 @@ def ladder_remarks(result: Mapping[str, Any]) -> list[str]:
     if len(rungs) > 1 and not result["crossings"]:
         said.append("The ranking is the same at every budget.")
     verdict, *others = remarks(rungs[-1])
-    metric, top = rungs[-1]["metric"].replace("_", " "), budget_of(rungs[-1], unit)
+    metric, top = metric_of(rungs[-1]), budget_of(rungs[-1], unit)
     return [
         *said,
         f"At {top}, {verdict}",
@@ -265,10 +282,6 @@ def ladder_remarks(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _rounded(value: float) -> str:
+def rounded(value: float) -> str:
+    """Returns a whole number, or two significant digits of a value below ten."""
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-
-
-def ladder_summary(result: Mapping[str, Any]) -> str:
-    parts = ladder_title(result), table(ladder_standings(result)), "\n".join(ladder_remarks(result))
-    return "\n\n".join([*parts, f"The report is {result['report']}"])

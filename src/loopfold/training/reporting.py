@@ -1,41 +1,55 @@
-"""From the records of a run or a study to its report.html.
+"""Measures a trained model for its report, and writes the reports of runs and studies.
 
-What a run's report shows of the model itself, measured on held-out data once training ends.
-
-It steers the trunk with hooks while the objective validates, so it serves every objective.
+`probe` steers the trunk with hooks while the objective validates, so it serves every objective.
 """
 
-import json
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element
 
 import torch
 from torch import Tensor
 
 from loopfold.config.model import ModelConfig
+from loopfold.config.options import Result
 from loopfold.config.schedule import loop_counts
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import read_record, write_text
 from loopfold.models.stored import CONFIG, read_config
 from loopfold.nn.stage import Discarded, Trace, VisitRecord
 from loopfold.nn.trunk import named_arguments
-from loopfold.report.html import as_html
-from loopfold.report.page import Run, ladder_page, run_page, study_page
-from loopfold.report.text import base_name, shareable_keys
+from loopfold.report.page import MATCHED_AXES, Measured, Page, ladder_page, run_page, study_page
 from loopfold.training.objective import Objective
-from loopfold.training.run_folder import METRICS, PROBE, RECORD, REPORT, RunFolder
+from loopfold.training.run_folder import REPORT, RunFolder
+
+MAX_ROUTED_VISITS = 96  # whose expert use is recorded
 
 
-def write_run_report(folder: Path, record: dict[str, Any]) -> Element:
-    return _written(folder, run_page(_run(folder, record)))
+def write_run_report(folder: Path, record: Result) -> Page:
+    """Writes a run's report.html from its record and the files in its folder."""
+    config, result = _config(folder, record), record.get("result") or {}
+    measured = Measured.read(folder, is_finished=bool(result))
+    return _written(folder, run_page(config, measured, result, record.get("command", "")))
 
 
-def write_ladder_report(folder: Path, record: dict[str, Any]) -> Element:
+def write_study_report(folder: Path, record: Result) -> Page:
+    """Writes a study's report.html from its record and the runs that have begun."""
+    result, configs = record["result"], dict[str, ModelConfig]()
+    seeds: dict[str, list[Measured]] = {row["layout"]: [] for row in result["ranking"]}
+    for row in result["ranking"]:
+        for run in (RunFolder(folder / name) for name in row["runs"]):
+            if run.record:
+                configs.setdefault(row["layout"], _config(run.path, run.record))
+                seeds[row["layout"]].append(Measured.read(run.path, bool(run.record.get("result"))))
+    axis = "seconds" if record["settings"].get("minutes") else MATCHED_AXES[result["match"]]
+    return _written(folder, study_page(result, seeds, configs, axis, record["command"]))
+
+
+def write_ladder_report(folder: Path, record: Result) -> Page:
+    """Writes the report.html of a study at several budgets."""
     require(
         record["result"]["budgets"],
         f"{folder} has finished no budget yet; run its command again, and then report",
@@ -43,74 +57,34 @@ def write_ladder_report(folder: Path, record: dict[str, Any]) -> Element:
     return _written(folder, ladder_page(record["result"], record["command"]))
 
 
-def write_study_report(folder: Path, record: dict[str, Any]) -> Element:
-    runs = {
-        row["layout"]: [
-            _run(folder / name, RunFolder(folder / name).record)
-            for name in row["runs"]
-            if (folder / name / RECORD).exists()
-        ]
-        for row in record["result"]["ranking"]
-    }
-    is_timed = bool(record["settings"].get("minutes"))
-    return _written(folder, study_page(record["result"], runs, record["command"], is_timed))
-
-
-def _written(folder: Path, page: Element) -> Element:
-    write_text(folder / REPORT, as_html(page))
+def _written(folder: Path, page: Page) -> Page:
+    write_text(folder / REPORT, page.html)
     return page
 
 
-def _run(folder: Path, record: dict[str, Any]) -> Run:
-    saved = folder / CONFIG  # a learner's loops change as it trains
+def _config(folder: Path, record: Result) -> ModelConfig:
+    """Prefers the saved model's config, since a learner's loops change as it trains."""
+    saved = folder / CONFIG
     require(
         saved.exists() or "model" in record["settings"],
         f"{folder} has no model yet; run its command again, and then report",
     )
     plain = read_record(saved) if saved.exists() else record["settings"]["model"]
     plain.pop("model", None)  # its kind
-    probed = record.get("result") and (folder / PROBE).exists()
-    log = list(_log(folder / METRICS))
-    names = shareable_keys(key for entry in log for key in entry)
-    return Run(
-        read_config(plain, saved),
-        [{names[key]: value for key, value in entry.items()} for entry in log],
-        _shareable(record.get("result") or {}),
-        read_record(folder / PROBE) if probed else {},
-        record.get("command", ""),
-    )
+    return read_config(plain, saved)
 
 
-def _shareable(result: dict[str, Any]) -> dict[str, Any]:
-    """A summary may name the run's folder, which is where its plot is."""
-    if "summary" not in result or "plot" not in result:
-        return result
-    folder = result["plot"].removesuffix(base_name(result["plot"]))[:-1]
-    summary = result["summary"].replace(folder, base_name(folder)) if folder else result["summary"]
-    return result | {"summary": summary}
+def probe(objective: Objective, rows: int, score: float, seconds: float) -> Result:
+    """Measures state norms, expert use and the score at other loop counts, on held-out data.
 
-
-def _log(path: Path) -> Iterator[dict[str, float]]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                yield json.loads(line)
-        except (ValueError, RecursionError):
-            # A run that is alive, or was killed, may have half a last line.
-            require(not line.endswith(b"\n"), f"{path}, line {number} is damaged; remove the line")
-
-
-MAX_ROUTED_VISITS = 96
-
-
-def probe(objective: Objective, rows: int, score: float, seconds: float) -> dict[str, Any]:
-    """`score` is the model's own. No further loop count is begun after `seconds`."""
-    visits = _Visits(objective.trunk.config)
+    `score` is the model's score at its written loop counts, and `rows` the size of a batch. No
+    further loop count is begun after `seconds`.
+    """
+    visits = _VisitStatistics(objective.trunk.config)
     # Only the first forward call is traced, and the states of its passes are not kept.
     trace = Trace(visits, Discarded())
     stop = objective.trunk.register_forward_hook(_stop)
-    with suppress(_Seen), stop, _steered(objective, trace=trace):
+    with suppress(_ForwardDone), stop, _steered(objective, trace=trace):
         objective.held_out_scores(rows)
     end = time.monotonic() + seconds
     return {
@@ -140,6 +114,8 @@ def _by_loops(objective: Objective, rows: int, score: float, end: float) -> list
 
 @contextmanager
 def _steered(objective: Objective, **keywords: Any) -> Iterator[None]:
+    """Gives `keywords` to every call of the objective's trunk."""
+
     def steer(trunk: Any, arguments: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return (), named_arguments(arguments, given) | keywords
 
@@ -147,16 +123,16 @@ def _steered(objective: Objective, **keywords: Any) -> Iterator[None]:
         yield
 
 
-class _Seen(Exception):
-    pass
+class _ForwardDone(Exception):
+    """Ends validation after the trunk's first call."""
 
 
 def _stop(*_: Any) -> None:
-    raise _Seen
+    raise _ForwardDone
 
 
-class _Visits(list[VisitRecord]):
-    """Sums up each visit as it comes, since the states of a long loop would not fit in memory."""
+class _VisitStatistics(list[VisitRecord]):
+    """Summarises each visit as it comes, since a long loop's states would not fit in memory."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config, self.routed = config, 0

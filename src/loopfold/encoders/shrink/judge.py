@@ -27,7 +27,7 @@ from loopfold.encoders.tasks.task import ROWS_AT_ONCE, Example, chunks
 from loopfold.encoders.tasks.texts import EmbedEach
 from loopfold.models.relayout import relaid
 from loopfold.progress import ReportProgress
-from loopfold.report.plots import save_frontier
+from loopfold.report.charts import frontier, save_png
 
 RESAMPLES = 400
 _MAIN_SCORES = {"regress": "pearson", "answer": "f1", "rank": "ndcg"}
@@ -265,4 +265,4 @@ def plot(path: Path, result: Result, measure: str, validated: float | None) -> N
                 (rival["speedup"], rival["agreement"], "")
             )
     labels = f"speed against {result['baseline']}", f"agreement ({measure})"
-    save_frontier(path, series, "The layouts that were tried", *labels, joined=False)
+    save_png(path, frontier("The layouts that were tried", series, *labels, joined=False))
