@@ -1,45 +1,40 @@
 """`loopfold eval` scores an in-context learner here, beside the classical learners."""
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Mapping
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
-from loopfold.config.options import Result
-from loopfold.errors import require
-from loopfold.errors import suggest
-from loopfold.files import make_folder
-from loopfold.icl.functions import FunctionTask
-from loopfold.icl.functions import HIDDEN_UNITS
-from loopfold.icl.functions import SHIFTS
-from loopfold.icl.functions import find_task
-from loopfold.icl.functions import is_built_in
-from loopfold.icl.functions import seeded
-from loopfold.icl.functions import shifted
-from loopfold.icl.learner import Learner
-from loopfold.icl.openml import find_tables
-from loopfold.icl.openml import held_out_prompts
-from loopfold.icl.openml import read_split
-from loopfold.icl.options import LearnerScoring
-from loopfold.icl.options import PROMPTS
-from loopfold.progress import ReportProgress
-from loopfold.progress import progress
-from loopfold.report.charts import Curve
-from loopfold.report.charts import lines
-from loopfold.report.charts import save_png
-from loopfold.report.text import table
-from loopfold.training.run_folder import RunFolder
 from pathlib import Path
-from scipy import stats
 from statistics import mean
-from torch import Tensor
 from typing import NamedTuple
-import logging
+
 import numpy as np
 import torch
-import warnings
+from scipy import stats
+from torch import Tensor
+
+from loopfold.config.options import Result
+from loopfold.errors import require, suggest
+from loopfold.files import make_folder
+from loopfold.icl.functions import (
+    HIDDEN_UNITS,
+    SHIFTS,
+    FunctionTask,
+    find_task,
+    is_built_in,
+    seeded,
+    shifted,
+)
+from loopfold.icl.learner import Learner
+from loopfold.icl.openml import find_tables, held_out_prompts, read_split
+from loopfold.icl.options import PROMPTS, LearnerScoring
+from loopfold.progress import ReportProgress, progress
+from loopfold.report.charts import Curve, lines, save_png
+from loopfold.report.text import table
+from loopfold.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

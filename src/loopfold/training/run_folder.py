@@ -1,35 +1,22 @@
 """A run folder: a model folder plus run.json, metrics.jsonl, checkpoints/ and its report."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from contextlib import contextmanager
-from loopfold.config.recipe import Budget
-from loopfold.config.records import differences
-from loopfold.errors import require
-from loopfold.files import read_record
-from loopfold.files import remove_partials
-from loopfold.files import write_record
-from loopfold.files import writing
-from loopfold.folders import LOCK
-from loopfold.folders import METRICS
-from loopfold.folders import PROBE
-from loopfold.folders import exclusive
-from loopfold.folders import settle
-from loopfold.models.migrate import migrate_position
-from loopfold.models.migrate import migrate_run
-from loopfold.models.stored import CONFIG
-from loopfold.models.stored import LOADED
-from loopfold.models.stored import TOKENIZER
-from loopfold.models.stored import WEIGHTS
-from loopfold.training.checkpoints import Checkpoints
-from loopfold.training.checkpoints import LocalCopy
-from loopfold.training.distributed.group import world
-from pathlib import Path
-from typing import Any
-from typing import Self
 import json
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from loopfold.config.recipe import Budget
+from loopfold.config.records import differences
+from loopfold.errors import require
+from loopfold.files import read_record, remove_partials, write_record, writing
+from loopfold.folders import LOCK, METRICS, PROBE, exclusive, settle
+from loopfold.models.migrate import migrate_position, migrate_run
+from loopfold.models.stored import CONFIG, LOADED, TOKENIZER, WEIGHTS
+from loopfold.training.checkpoints import Checkpoints, LocalCopy
+from loopfold.training.distributed.group import world
 
 RECORD, CHECKPOINTS = "run.json", "checkpoints"
 REPORT, BOARD, STUDY = "report.html", "tensorboard", "study.json"
