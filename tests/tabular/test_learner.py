@@ -7,7 +7,7 @@ import loopfold
 from loopfold.config.cost import cost
 from loopfold.nn.sequence import BlockContext
 from loopfold.tabular.config import table_config
-from loopfold.tabular.learner import TableFrame, TableLearner
+from loopfold.tabular.learner import TableInfo, TableLearner
 
 EXAMPLES = 12
 
@@ -46,7 +46,7 @@ def test_neither_order_nor_units_nor_other_new_rows_matter(layout):
 def test_attention_equals_its_formula():
     attention, n = drawn().trunk.stages[0].blocks[0].attention, EXAMPLES
     x, points = torch.randn(1, 20, 16).double(), torch.randn(1, 9, 20, 4).double()
-    frame = TableFrame.of(points, n)
+    frame = TableInfo.of(points, n)
     q, k, v = (
         part(x[0]).unflatten(-1, (heads, -1)).transpose(0, 1)
         for part, heads in ((attention.query, 3), (attention.key, 3), (attention.value, 10))
@@ -75,7 +75,7 @@ def test_the_kernel_gives_the_attention_and_the_gradients_of_torch():
         torch.manual_seed(0)
         attention = drawn().trunk.stages[0].blocks[0].attention.to(dtype)
         x, points = (torch.randn(shape).to(dtype).requires_grad_() for shape in shapes)
-        frame = TableFrame.of(points, 37)
+        frame = TableInfo.of(points, 37)
         out = attention(x, x, x, BlockContext(frame, frame))[0]
         return [part.float() for part in (out, *torch.autograd.grad(out.sum(), (x, points)))]
 

@@ -1,1 +1,1 @@
-"""In-context learners of function classes, as in the looped paper."""
+"""Trains and scores in-context learners of function classes, as in the looped paper."""

@@ -1,1 +1,1 @@
-"""Language models: training, generation, and scoring on text and on zero-shot tasks."""
+"""Trains language models, generates with them, and scores them on text and zero-shot tasks."""

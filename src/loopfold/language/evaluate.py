@@ -1,19 +1,16 @@
-"""`loopfold eval`, for a language model."""
+"""`loopfold eval` scores a language model here, on text or on zero-shot tasks."""
 
 import math
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of
 from loopfold.data.sources import find_files
-from loopfold.data.text.chats import AnswerMarks
 from loopfold.data.text.store import (
     Mixture,
     Split,
@@ -21,17 +18,14 @@ from loopfold.data.text.store import (
     is_store,
     kept_apart,
     open_store,
-    whole_split,
+    temporary_split,
 )
-from loopfold.data.text.tokenising import write_tokens
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import TextWindows, inputs_of, windows_to_learn
 from loopfold.errors import require, require_extra
-from loopfold.files import writing
 from loopfold.hardware import Hardware
 from loopfold.language.options import LanguageScoring
-from loopfold.language.scoring import report_left_out, score, text_metrics
-from loopfold.language.sweep import mean_passes
+from loopfold.language.scoring import mean_passes, report_left_out, score, text_metrics
 from loopfold.models.language import LanguageModel
 from loopfold.progress import ReportProgress, progress
 from loopfold.training.corpus import require_tokenizer
@@ -42,15 +36,18 @@ _COUNTS = "tokens", "bytes", "conversations_left_out"
 
 
 def evaluate_language_model(model: LanguageModel, options: LanguageScoring) -> Result:
-    """Bits per byte and perplexity over every token, in windows of the model's context."""
+    """Scores bits per byte and perplexity over every token, in windows of the model's context."""
     require(
         options.sweep or not (options.max_loops or options.out),
         "for a language model, --max-loops and --out are for --sweep; give that too",
     )
-    if options.context:
-        model.config = replace(model.config, context=options.context)
-    with Hardware.choose(str(model.device), options.precision).autocast():
-        return _evaluate(model, options)
+    config = model.config
+    model.config = replace(config, context=options.context) if options.context else config
+    try:
+        with Hardware.choose(str(model.device), options.precision).autocast():
+            return _evaluate(model, options)
+    finally:
+        model.config = config
 
 
 def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
@@ -75,11 +72,12 @@ def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
 def _on_mixture(
     model: LanguageModel, options: LanguageScoring, depth: Depth, run: Result
 ) -> Result:
+    """Scores the held-out text of each of a run's sources, and weighs them as training did."""
     options.refuse("scored on its sources unless --data is given", "sweep", "encoding")
-    folders, settings = [options.model / name for name in run["stores"]], run["settings"]
+    folders, identity = [options.model / name for name in run["stores"]], run["settings"]
     stores = [open_store(folder) for folder in folders if is_store(folder)]
     require(
-        [store.source for store in stores] == settings["source"],
+        [store.source for store in stores] == identity["source"],
         f"{options.model} no longer has the text of all its sources; name some in --data",
     )
 
@@ -87,26 +85,20 @@ def _on_mixture(
         found = _score(model, _windows(split, model), options, depth)
         return {name: value for name, value in found.items() if name not in _COUNTS}
 
-    mixture = Mixture(kept_apart(stores, run["sources"]), run["sources"], settings["weights"])
+    mixture = Mixture(kept_apart(stores, run["sources"]), run["sources"], identity["weights"])
     scores = mixture.held_out_scores(of_split, "bits_per_byte")
     return {n: v for n, v in scores.items() if "/" not in n} | by_source(scores, "bits_per_byte")
 
 
-@contextmanager
-def _text(options: LanguageScoring, tokenizer: Tokenizer) -> Iterator[Split]:
+def _text(options: LanguageScoring, tokenizer: Tokenizer) -> AbstractContextManager[Split]:
     if not options.data or any(map(is_store, options.data)):
-        yield _held_out(options, tokenizer)
-        return
-    files, marks = find_files(options.data), AnswerMarks()
-    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-        with progress("tokenising", options.quiet) as report:
-            written = write_tokens(
-                file, tokenizer, files, options.field, report, options.encoding, marks
-            )
-        yield whole_split(file, tokenizer, *written, marks)
+        return nullcontext(_held_out(options, tokenizer))
+    files = find_files(options.data)
+    return temporary_split(tokenizer, files, options.field, options.encoding, options.quiet)
 
 
 def _held_out(options: LanguageScoring, tokenizer: Tokenizer) -> Split:
+    """Returns the held-out text of the token store in --data, or else of the run's own."""
     require(len(options.data) <= 1, "a prepared folder must be the only --data")
     options.refuse("scored on text that is tokenised already", "encoding")
     run = {} if options.data else RunFolder(options.model).record

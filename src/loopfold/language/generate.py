@@ -1,4 +1,4 @@
-"""`loopfold generate`"""
+"""`loopfold generate` continues text with a language model, or chats with it."""
 
 import logging
 import sys
@@ -15,7 +15,7 @@ from loopfold.data.text.chats import prompt_ids
 from loopfold.errors import LoopfoldError, require
 from loopfold.interop.load import open_model
 from loopfold.language.options import Generate
-from loopfold.language.streaming import continue_texts, special_tokens_in
+from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
 from loopfold.report.text import BETWEEN_TEXTS, show
 
@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 @takes(Generate)
 def generate(options: Generate) -> Result:
-    """`texts` has each prompt with its continuation, or a chat's answers. `text` is the first."""
+    """Continues each prompt with a language model, or with `chat` answers it.
+
+    The result's `texts` has each prompt with its continuation, or a chat's answers. `text` is the
+    first of them, and `seed` repeats the sampling.
+    """
     for text in (*options.prompt, options.system or ""):
         _require_unicode(text)
     model = open_model(
@@ -46,6 +50,8 @@ def generate(options: Generate) -> Result:
 
 
 class _Writer:
+    """Generates text as the options say, and prints it as it comes if they ask for that."""
+
     def __init__(self, model: LanguageModel, options: Generate) -> None:
         self.model, self.options = model, options
         self.tokenizer = model.corpus_tokenizer()
@@ -70,7 +76,7 @@ class _Writer:
         return [text.lstrip() for text in self._write(ids, [""] * len(ids))]
 
     def _fitted(self, turns: Sequence[Message]) -> list[int]:
-        """Leaves out the oldest questions and answers, until there is room for the next answer."""
+        """Returns a chat's ids, less the oldest turns if they leave no room for an answer."""
         system, config = self.options.system, self.model.config
         opening = [] if system is None else [{"role": "system", "content": system}]
         room = config.context - min(self.sampling.max_new_tokens, config.context // 4)
@@ -86,7 +92,7 @@ class _Writer:
         return ids
 
     def converse(self) -> list[str]:
-        """Each line of the standard input is a turn."""
+        """Answers each line of the standard input, and returns the answers."""
         turns: list[Message] = []
         require(sys.stdin, "standard input is closed; give a --prompt")
         if is_terminal := sys.stdin.isatty():
@@ -110,7 +116,7 @@ class _Writer:
         return [question, {"role": "assistant", "content": answer}]
 
     def _write(self, prompts: Sequence[Sequence[int]], openings: Sequence[str]) -> list[str]:
-        """Each text begins with its opening. The first is shown as it comes."""
+        """Returns each prompt's continuation after its opening. The first is streamed."""
         options, tokenizer = self.options, self.tokenizer
         unshown = [openings[0]]  # until the first piece, so that a refusal or a note comes before
 
@@ -120,28 +126,23 @@ class _Writer:
                 show("".join(unshown) + piece, end="")
                 unshown.clear()
 
-        stop_tokens = (*options.stop_tokens, *tokenizer.unseen(self._stop_texts()))
+        turn_end = [tokenizer.chat.eos_token] if options.chat and tokenizer.chat else []
+        stop_tokens = (*options.stop_tokens, *tokenizer.unseen(turn_end))
         sampling = replace(self.sampling, seed=self.seed, stop_tokens=stop_tokens)
-        special = special_tokens_in(options.stop, tokenizer)
         new = continue_texts(
             self.model,
-            tokenizer.decode,
+            tokenizer,
             prompts,
             sampling,
             self.depth,
             options.stop,
             on_text,
-            special,
-            keeps_prompt=options.chat,
+            options.chat,
         )
         texts = [opening + text for opening, text in zip(openings, new, strict=True)]
         if options.stream:
             show(BETWEEN_TEXTS.join(["".join(unshown), *texts[1:]]))
         return texts
-
-    def _stop_texts(self) -> list[str]:
-        template = self.model.chat_template if self.options.chat else None
-        return [*self.options.stop, *([template.eos_token] if template else [])]
 
 
 def _require_unicode(text: str) -> None:

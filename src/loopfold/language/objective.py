@@ -1,7 +1,4 @@
-"""The objective of a language model.
-
-The objective of a language model that learns to predict as another does.
-"""
+"""The objectives of a language model: next-token prediction, and distillation from a teacher."""
 
 from contextlib import suppress
 from functools import partial
@@ -32,7 +29,7 @@ from loopfold.training.objective import Loss, Objective, loss_of_passes
 
 PROMPTS = "The", "It was a", "In the"  # not from the data, since a report is passed around
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
-SCALES_RATE = 30.0
+SCALES_RATE = 30.0  # the learning rate of a loop's scales, as a multiple of the weights'
 
 
 class TokenBatch(NamedTuple):
@@ -41,10 +38,13 @@ class TokenBatch(NamedTuple):
 
 
 class NextToken(Objective):
+    """Trains a language model to predict the next token of a mixture's text."""
+
     model: LanguageModel
     metric = "bits_per_byte"
     compiled_methods: tuple[str, ...] = ("head_loss",)
-    has_edges = skips_tokens = False  # whether windows have those marks
+    has_edges = False  # whether windows mark where their documents open
+    skips_tokens = False  # whether they mark tokens that are not learnt
     scored_tokens = MAX_HELD_OUT  # of the held-out text, at each validation
 
     def __init__(
@@ -59,7 +59,6 @@ class NextToken(Objective):
         self.left_out = report_left_out(every, context)
         self.has_edges = any(own.has_edges for own in every)
         self.skips_tokens = any(own.split.answers or own.start is not None for own in every)
-        self.decode = mixture.tokenizer.decode
         self.distinct_examples = len(self.train_windows)
 
     def batch(self, step: int, indices: range) -> TokenBatch:
@@ -67,24 +66,16 @@ class NextToken(Objective):
         return TokenBatch(windows, self.loops_at(step))
 
     def forward(self, batch: TokenBatch) -> Loss:
-        inputs, document_start, targets, count = self.split(batch)
-        if self.model.config.stages[-1].loop.scores_passes:
-            embedded = self.model.input(inputs, None, None, document_start=document_start)
-            return loss_of_passes(
-                self.model,
-                embedded,
-                None,
-                batch.loops,
-                targets.flatten(),
-                document_start=document_start,
-            )
-        hidden, aux_loss = self.model.hidden(
-            inputs, None, batch.loops, document_start=document_start
-        )
+        model, loops = self.model, batch.loops
+        inputs, starts, targets, count = self.split(batch)
+        if model.config.stages[-1].loop.scores_passes:
+            x = model.input(inputs, None, None, document_start=starts)
+            return loss_of_passes(model, x, None, loops, targets.flatten(), document_start=starts)
+        hidden, aux_loss = model.hidden(inputs, None, loops, document_start=starts)
         return Loss(self.head_loss(hidden, targets), count, aux_loss * count)
 
     def split(self, batch: TokenBatch) -> tuple[Tensor, Tensor | None, Tensor, Tensor | int]:
-        """The inputs, where their documents begin, the targets, and how many are learnt."""
+        """Returns the inputs, their `document_start`, the targets, and how many are learnt."""
         config, windows = self.model.config, batch.windows
         if not self.skips_tokens:
             inputs, targets = windows[:, :-1], windows[:, 1:]
@@ -100,10 +91,8 @@ class NextToken(Objective):
 
     def _scores(self, micro_batch: int, split: Split) -> dict[str, float]:
         windows = self._held_out[id(split)]
-        batches = windows.in_order(
-            micro_batch, most=self.scored_tokens // windows.context + len(split.spans)
-        )
-        nats, tokens = score(self.model, batches, split.end, None)
+        most = self.scored_tokens // windows.context + len(split.spans)
+        nats, tokens = score(self.model, windows.in_order(micro_batch, most), split.end, None)
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
 
     def lr_multipliers(self) -> dict[Tensor, float]:
@@ -116,11 +105,12 @@ class NextToken(Objective):
         size = min(PROMPT_TOKENS, (room + 1) // 2)
         prompts = [self._prompt(text)[:size] for text in PROMPTS]
         sampling = Sampling(max_new_tokens=min(NEW_TOKENS, room - size), seed=0)
-        texts = continue_texts(self.model, self.decode, prompts, sampling, None, ())
-        return list(zip(map(self.decode, prompts), texts, strict=True))
+        tokenizer = self.mixture.tokenizer
+        texts = continue_texts(self.model, tokenizer, prompts, sampling, None)
+        return list(zip(map(tokenizer.decode, prompts), texts, strict=True))
 
     def _prompt(self, text: str) -> list[int]:
-        """A tokenizer that cannot spell the text leaves the model to begin a document."""
+        """Encodes a sample's prompt. If the tokenizer cannot, the model begins a document."""
         tokenizer, ids = self.mixture.tokenizer, []
         with suppress(LoopfoldError):
             ids = tokenizer.encode_prompt(text, self.model.config.start_token)
@@ -128,7 +118,7 @@ class NextToken(Objective):
 
 
 class Imitation(NextToken):
-    """Its loss is the KL divergence from the teacher's predictions."""
+    """Distils a teacher: the loss is the KL divergence from the teacher's predictions."""
 
     compiled_methods = ()
 
@@ -152,7 +142,6 @@ class Imitation(NextToken):
             with torch.no_grad():
                 goal = teacher.head(theirs).float().log_softmax(1)
             guess = model.head(ours).float().log_softmax(1)
-            total.append(
-                (F.kl_div(guess, goal, reduction="none", log_target=True).sum(1) * learnt).sum()
-            )
+            divergence = F.kl_div(guess, goal, reduction="none", log_target=True).sum(1)
+            total.append((divergence * learnt).sum())
         return Loss(torch.stack(total).sum(), count, aux_loss * count)

@@ -1,7 +1,4 @@
-"""The loss of a causal model on text.
-
-How likely continuations are. A context that several of them share is read once.
-"""
+"""Scores text under a causal model: the loss of windows, and the likelihood of continuations."""
 
 import logging
 import math
@@ -24,6 +21,7 @@ from loopfold.kernels.gpu.graphs import to_device
 from loopfold.kernels.rowwise import IGNORED, cross_entropy
 from loopfold.nn.cache import Cache
 from loopfold.nn.module_tools import evaluating
+from loopfold.nn.stage import Trace
 from loopfold.progress import ReportProgress
 
 log = logging.getLogger(__name__)
@@ -31,16 +29,19 @@ log = logging.getLogger(__name__)
 
 LOGITS_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
+Pair = tuple[list[int], list[int]]  # a context of at least one token, and its continuation
+Likelihood = tuple[float, bool]  # its log-probability, and whether greedy decoding gives it
+
 
 def states_at_once(model: CausalModel, states: Tensor) -> int:
-    """How many hidden states [tokens, width] to put through the head at a time."""
+    """Returns how many hidden states [tokens, width] to put through the head at a time."""
     if states.is_cpu:
         return max(512, LOGITS_AT_ONCE // model.config.vocab_size)
     return max(2048, len(states) // 8)
 
 
 def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy, in nats, of `targets` [batch, sequence] under the model's head."""
+    """Returns the cross-entropy, in nats, of `targets` [batch, sequence] under the model's head."""
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
     if torch.compiler.is_compiling():  # compiled, it needs no float32 copy of the logits
         return cross_entropy(model.head(hidden), targets)
@@ -53,7 +54,7 @@ def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def document_starts(config: ModelConfig, ids: Tensor, opens: Tensor | None = None) -> Tensor | None:
-    """For each token, the place of the one that opens its document, or else 0."""
+    """Returns for each token the position of the one that opens its document, or else 0."""
     marks = [ids == end for end in config.document_openers] + ([] if opens is None else [opens])
     if not marks:
         return None
@@ -66,12 +67,12 @@ def model_inputs(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the ids that a model reads in these windows, and its `document_start`."""
     opens = openings_of(windows) if has_edges else None
-    return inputs_of(windows, config.start_token), document_starts(
-        config, inputs_of(windows), opens
-    )
+    starts = document_starts(config, inputs_of(windows), opens)
+    return inputs_of(windows, config.start_token), starts
 
 
 def report_left_out(windows: Iterable[TextWindows], context: int) -> int:
+    """Logs and returns the number of conversations that are too long for a window."""
     if count := sum(own.left_out for own in windows):
         log.info("Conversations left out, since they pass %d tokens: %d.", context, count)
     return count
@@ -80,7 +81,7 @@ def report_left_out(windows: Iterable[TextWindows], context: int) -> int:
 def score(
     model: CausalModel, batches: Iterable[Tensor], end: int, loops: Depth
 ) -> tuple[float, int]:
-    """Nats and tokens over batches of windows. The end-of-text token `end` is not scored."""
+    """Returns the summed loss in nats and its token count. The end token `end` is not scored."""
     nats, tokens = 0.0, 0
     with evaluating(model):
         for windows in batches:
@@ -97,21 +98,27 @@ def score(
 
 
 def _without_padding(windows: Tensor, end: int) -> Tensor:
-    """In a long context, the padding of the last window may cost more than all of the text."""
+    """Trims the padding, which in a long context may cost more than all of the text."""
     is_scored = (targets_of(windows, end) != end).any(0)
     return windows[:, : int((is_scored * torch.arange(len(is_scored))).max()) + 2]
 
 
+def mean_passes(model: CausalModel, ids: Tensor, depth: Depth) -> float:
+    """Returns the mean passes under `loops="auto"`, over all positions and looped stages."""
+    trace = Trace()
+    with evaluating(model):
+        model.hidden(ids.to(model.head.weight.device), None, depth, None, trace)
+    return float(torch.cat([passes.flatten() for passes in trace.exits.values()]).float().mean())
+
+
 def text_metrics(nats: float, tokens: int, text_bytes: float) -> dict[str, float]:
+    """Turns a summed loss into bits per byte, perplexity and the loss per token."""
     require(tokens, "the held-out text has no token to score; give other text")
     return {
         "bits_per_byte": nats / math.log(2) / text_bytes,
         "perplexity": math.exp(min(nats / tokens, 700)),
         "loss": nats / tokens,
     }
-
-
-Pair = tuple[list[int], list[int]]  # a context of at least one token, and its continuation
 
 
 class _Request(NamedTuple):
@@ -122,14 +129,17 @@ class _Request(NamedTuple):
 
 def log_likelihoods(
     model: CausalModel, pairs: Sequence[Pair], depth: Depth, report: ReportProgress
-) -> list[tuple[float, bool]]:
-    """For each pair, the continuation's log-probability, and whether greedy decoding gives it."""
+) -> list[Likelihood]:
+    """Returns each continuation's log-probability, and whether greedy decoding gives it.
+
+    A context that several pairs share is read only once.
+    """
     sums, greedy = [0.0] * len(pairs), [True] * len(pairs)
     groups = _by_context(pairs, model.config.context)
     total, done = sum(map(len, groups.values())), 0
     with evaluating(model):
-        for requests, cache in _batches(model, groups, depth):
-            scores = _score(model, requests, cache, depth)
+        for requests, cache in _request_batches(model, groups, depth):
+            scores = _score_requests(model, requests, cache, depth)
             for request, (score, best) in zip(requests, scores, strict=True):
                 sums[request.pair] += score
                 greedy[request.pair] &= best
@@ -156,9 +166,10 @@ def _by_context(pairs: Sequence[Pair], limit: int) -> dict[tuple[int, ...], list
     return groups
 
 
-def _batches(
+def _request_batches(
     model: CausalModel, groups: dict[tuple[int, ...], list[_Request]], depth: Depth
 ) -> Iterator[tuple[list[_Request], Cache | None]]:
+    """Yields batches of requests, each with the KV cache of their contexts if they share any."""
     device = model.head.weight.device
     limits = Limits.of(device.type, training=True)  # the larger batches are faster here
     alone, contexts = groups.get((), []), [shared for shared in groups if shared]
@@ -178,9 +189,9 @@ def _batches(
                 yield [requests[i] for i in chosen], selected
 
 
-def _score(
+def _score_requests(
     model: CausalModel, requests: list[_Request], cache: Cache | None, depth: Depth
-) -> list[tuple[float, bool]]:
+) -> list[Likelihood]:
     device = model.head.weight.device
     lengths = torch.tensor([len(request.inputs) for request in requests], device=device)
     counts = [len(request.targets) for request in requests]

@@ -1,6 +1,7 @@
 """Streams generated text. It never emits half a character, or any part of a stop string."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import Depth
@@ -8,30 +9,24 @@ from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.decoding.generation import continue_rows, end_tokens
 from loopfold.decoding.interface import CausalModel
 
-Decode = Callable[[Sequence[int]], str]
-
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what decoding makes of the first bytes of a character
 LOOK_BACK = 8  # tokens of the prompt, since a token's spacing may depend on those before it
 FIRST_MARK = 0x10FF00  # private characters from here on stand for special tokens in stop strings
 
 
-def special_tokens_in(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
-    """Returns the special tokens that are part of these strings, which decoding does not show."""
-    texts = {text for stop in stops for text in tokenizer.special_pattern.findall(stop) if text}
-    return {token: text for text in texts for token in tokenizer.unseen([text])}
-
-
 class TextStream:
-    """Turns one sequence's tokens into pieces of text that will not change."""
+    """Turns one sequence's tokens into pieces of text that will not change.
+
+    `special` has the special tokens that are part of the stop strings, which decoding hides.
+    """
 
     def __init__(
         self,
-        decode: Decode,
+        decode: Callable[[Sequence[int]], str],
         prompt: Sequence[int],
         stops: Sequence[str] = (),
         special: Mapping[int, str] | None = None,
     ) -> None:
-        """`special` is what `special_tokens_in` finds in the stop strings."""
         self.decode, self.stopped = decode, False
         self.marks: dict[int, str] = {}
         marked = stops
@@ -48,6 +43,7 @@ class TextStream:
         self._held = ""  # text that may turn out to begin a stop string
 
     def add(self, token: int) -> str:
+        """Takes the next token, and returns whatever text has become final."""
         if token in self.marks:
             return self._release(self._held + self.marks[token])
         self._ids.append(token)
@@ -61,7 +57,7 @@ class TextStream:
         return self._release(self._held + new)
 
     def close(self) -> str:
-        """The text that is still held back, without any unfinished last character."""
+        """Returns the text that is still held back, without any unfinished last character."""
         rest = "" if self.stopped else self._held + self._new_text().rstrip(UNFINISHED)
         return rest.translate(self._unmarked)
 
@@ -81,17 +77,22 @@ class TextStream:
 
 def continue_texts(
     model: CausalModel,
-    decode: Decode,
+    tokenizer: Tokenizer,
     prompts: Sequence[Sequence[int]],
     sampling: Sampling,
     depth: Depth,
-    stops: Sequence[str],
+    stops: Sequence[str] = (),
     on_text: Callable[[int, str], object] | None = None,
-    special: Mapping[int, str] | None = None,
     keeps_prompt: bool = False,
 ) -> list[str]:
-    """The text after each prompt. `on_text` gets the prompt's index and each new piece."""
-    streams = [TextStream(decode, prompt, stops, special) for prompt in prompts]
+    """Generates the text after each prompt, up to a stop string.
+
+    `on_text` gets the prompt's index and each new piece, as it comes.
+    """
+    sampling = replace(sampling, stop_tokens=(*sampling.stop_tokens, *tokenizer.unseen(stops)))
+    texts = {text for stop in stops for text in tokenizer.special_pattern.findall(stop) if text}
+    special = {token: text for text in texts for token in tokenizer.unseen([text])}
+    streams = [TextStream(tokenizer.decode, prompt, stops, special) for prompt in prompts]
     pieces: list[list[str]] = [[] for _ in prompts]
     ends = end_tokens(model, sampling)
 

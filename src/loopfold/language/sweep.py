@@ -1,7 +1,4 @@
-"""`loopfold eval --sweep`: quality against measured speed, over loop counts and thresholds.
-
-What a depth costs: the passes that tokens take, and the speed of decoding.
-"""
+"""`loopfold eval --sweep` sets quality against decoding speed, over loop counts and thresholds."""
 
 import random
 import time
@@ -9,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from loopfold.config.options import Result
 from loopfold.config.schedule import Auto, Depth, depth_of, loop_counts
@@ -22,27 +18,70 @@ from loopfold.files import make_folder
 from loopfold.language.options import THRESHOLDS, LanguageScoring
 from loopfold.models.language import LanguageModel
 from loopfold.nn.module_tools import evaluating
-from loopfold.nn.stage import Trace
-from loopfold.progress import progress
+from loopfold.progress import ReportProgress, progress
 from loopfold.report.charts import frontier, save_png
 from loopfold.report.text import table
 
-
-def mean_passes(model: CausalModel, ids: Tensor, depth: Depth) -> float:
-    """The mean number of passes under `loops="auto"`, over all positions and looped stages."""
-    trace = Trace()
-    with evaluating(model):
-        model.hidden(ids.to(model.head.weight.device), None, depth, None, trace)
-    return float(torch.cat([passes.flatten() for passes in trace.exits.values()]).float().mean())
+MAX_COUNTS = 12
+TIMED_TEXTS, TIMED_TOKENS = 21, 256
+PLOT = "loops.png"
 
 
-def decoding_speeds(
+def sweep(
+    model: LanguageModel,
+    windows: Windows,
+    options: LanguageScoring,
+    score: Callable[[Depth], Result],
+) -> Result:
+    """Scores and times the model at each depth, and plots the one against the other."""
+    config = model.config
+    written = loop_counts(config, None)
+    require(written, f"--sweep needs a stage with x, and the layout {config.layout!r} has none")
+    out = options.plots_folder(options.model)
+    make_folder(out)
+    depths: list[Depth] = [*_counts(options.max_loops or max(written))]
+    if options.thresholds or any(map(config.has_passes, range(len(config.shapes)))):
+        depths += [depth_of(config, "auto", value) for value in options.thresholds or THRESHOLDS]
+    full = written[0] if len(set(written)) == 1 else written
+    depths += [] if full in depths else [full]
+    scores = [score(depth) for depth in depths]
+
+    texts = [
+        inputs_of(batch[0])[:TIMED_TOKENS].tolist() for batch in windows.in_order(1, TIMED_TEXTS)
+    ]
+    with progress("timing", options.quiet) as report:
+        speeds = _decoding_speeds(model, texts, depths, report)
+    at_full = depths.index(full)
+    points = [
+        {
+            "loops": "auto" if isinstance(depth, Auto) else depth,
+            "threshold": depth.threshold if isinstance(depth, Auto) else None,
+            "mean_passes": found.get("mean_passes"),
+            "bits_per_byte": found["bits_per_byte"],
+            "tokens_per_second": speed,
+            "speedup": speed / speeds[at_full],
+        }
+        for depth, found, speed in zip(depths, scores, speeds, strict=True)
+    ]
+    _plot(out / PLOT, points, config.layout)
+    rows = [[name.replace("_", " ") for name in points[0]], *(list(p.values()) for p in points)]
+    return {"table": table(rows), **scores[at_full], "sweep": points, "plot": str(out / PLOT)}
+
+
+def _counts(most: int) -> list[int]:
+    """Returns every loop count up to `most`, or a geometric series if they are too many."""
+    if most <= MAX_COUNTS:
+        return list(range(1, most + 1))
+    return sorted({round(most ** (step / (MAX_COUNTS - 1))) for step in range(MAX_COUNTS)})
+
+
+def _decoding_speeds(
     model: CausalModel,
     texts: Sequence[Sequence[int]],
     depths: Sequence[Depth],
-    report: Callable[[float], None],
+    report: ReportProgress,
 ) -> list[float]:
-    """New tokens a second at each depth.
+    """Measures the new tokens per second at each depth.
 
     Half of a text is the prompt. Its other half is fed token by token in place of the model's
     own choices, so that every depth decodes the same real text. The depths take turns on each
@@ -64,61 +103,9 @@ def decoding_speeds(
                 row.cached, tokens = len(row.tokens), tokens + 1
                 row.tokens.append(following)
             seconds[number] = torch.tensor(spent)
-            report((number + 1) / len(texts))
+            report((number + 1) / len(texts), "")
     shares = (seconds / seconds.sum(1, keepdim=True)).median(0).values
     return (tokens / (shares * seconds.sum())).tolist()
-
-
-MAX_COUNTS = 12
-TIMED_TEXTS, TIMED_TOKENS = 21, 256
-PLOT = "loops.png"
-
-
-def sweep(
-    model: LanguageModel,
-    windows: Windows,
-    options: LanguageScoring,
-    score: Callable[[Depth], Result],
-) -> Result:
-    config = model.config
-    written = loop_counts(config, None)
-    require(written, f"--sweep needs a stage with x, and the layout {config.layout!r} has none")
-    out = options.plots_folder(options.model)
-    make_folder(out)
-    depths: list[Depth] = [*_counts(options.max_loops or max(written))]
-    if options.thresholds or any(map(config.has_passes, range(len(config.shapes)))):
-        depths += [depth_of(config, "auto", value) for value in options.thresholds or THRESHOLDS]
-    full = written[0] if len(set(written)) == 1 else written
-    depths += [] if full in depths else [full]
-    scores = [score(depth) for depth in depths]
-
-    texts = [
-        inputs_of(batch[0])[:TIMED_TOKENS].tolist() for batch in windows.in_order(1, TIMED_TEXTS)
-    ]
-    with progress("timing", options.quiet) as report:
-        speeds = decoding_speeds(model, texts, depths, lambda share: report(share, ""))
-    at_full = depths.index(full)
-    points = [
-        {
-            "loops": "auto" if isinstance(depth, Auto) else depth,
-            "threshold": depth.threshold if isinstance(depth, Auto) else None,
-            "mean_passes": found.get("mean_passes"),
-            "bits_per_byte": found["bits_per_byte"],
-            "tokens_per_second": speed,
-            "speedup": speed / speeds[at_full],
-        }
-        for depth, found, speed in zip(depths, scores, speeds, strict=True)
-    ]
-    _plot(out / PLOT, points, config.layout)
-    rows = [[name.replace("_", " ") for name in points[0]], *(list(p.values()) for p in points)]
-    return {"table": table(rows), **scores[at_full], "sweep": points, "plot": str(out / PLOT)}
-
-
-def _counts(most: int) -> list[int]:
-    """All of them, or a geometric series."""
-    if most <= MAX_COUNTS:
-        return list(range(1, most + 1))
-    return sorted({round(most ** (step / (MAX_COUNTS - 1))) for step in range(MAX_COUNTS)})
 
 
 def _plot(path: Path, points: list[Result], layout: str) -> None:

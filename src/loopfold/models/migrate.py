@@ -38,6 +38,17 @@ def migrate_study_entry(stored: Plain, identity: Plain) -> Plain:
     return identity | _with_new_fields(stored)
 
 
+def migrate_estimator(state: Plain) -> Plain:
+    """Returns a pickled estimator's attributes, with the entries that it was written without.
+
+    At first no column was target-encoded, however many categories it had, and NA was always a gap.
+    """
+    if "_state" not in state:  # it was not fitted
+        return state
+    specs = [{"coded": False, "worded": False} | spec for spec in state["_state"]["readings"]]
+    return state | {"_state": state["_state"] | {"readings": specs}}
+
+
 def _with_new_fields(identity: Plain) -> Plain:
     """Fills in the fields that configs have gained, whose defaults change nothing."""
     identity = dict(identity)

@@ -1,1 +1,1 @@
-"""Models that train on short problems and solve long ones."""
+"""Trains and scores reasoners, which learn from short problems to solve long ones."""

@@ -1,1 +1,1 @@
-"""The table learner: its prior, its weights, the estimators and `loopfold table`."""
+"""Pretrains the table learner, and predicts with it in the estimators and `loopfold table`."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 from unicodedata import normalize
 
 import numpy as np
@@ -250,8 +250,8 @@ class ColumnSpec(TypedDict):
     day_first: bool | None
     literal: bool  # its categories are taken as they are spelled
     counts: dict[str, int]  # of each category, the commonest first; "" counts the missing
-    coded: NotRequired[bool]  # its many categories are numbered, for target encoding
-    worded: NotRequired[bool]  # it holds texts, so NA and None are categories
+    coded: bool  # its many categories are numbered, for target encoding
+    worded: bool  # it holds texts, so NA and None are categories
 
 
 def infer_spec(column: Column, around: Dialect, kind: Kind | None = None) -> ColumnSpec:
@@ -283,14 +283,14 @@ def dialect_for(column: Column, spec: ColumnSpec, around: Dialect | None) -> Dia
 
 def categories_of(column: Column, spec: ColumnSpec, dialect: Dialect) -> np.ndarray:
     """Returns each row's category, named as in the spec's counts."""
-    return column.categories(dialect, spec["literal"], spec.get("worded", False))
+    return column.categories(dialect, spec["literal"], spec["worded"])
 
 
 def encode(
     columns: Sequence[Column], specs: Sequence[ColumnSpec], around: Dialect | None = None
 ) -> np.ndarray:
     """Returns the features [rows, features], with NaN if missing. Coded columns come last."""
-    pairs = sorted(zip(columns, specs, strict=True), key=lambda pair: pair[1].get("coded", False))
+    pairs = sorted(zip(columns, specs, strict=True), key=lambda pair: pair[1]["coded"])
     features = [
         feature
         for column, spec in pairs
@@ -301,7 +301,7 @@ def encode(
 
 def count_coded(specs: Iterable[ColumnSpec]) -> int:
     """Counts the columns whose categories are numbered, and not one-hot."""
-    return sum(spec.get("coded", False) for spec in specs)
+    return sum(spec["coded"] for spec in specs)
 
 
 def for_estimator(x: np.ndarray, coded: int) -> np.ndarray | pd.DataFrame:
@@ -320,7 +320,7 @@ def _features(column: Column, spec: ColumnSpec, dialect: Dialect) -> list[np.nda
             return [days, np.sin(season), np.cos(season), weekday, days % 1]
         case "categories":
             cells, counts = categories_of(column, spec, dialect), spec["counts"]
-            return [_codes(cells, counts)] if spec.get("coded") else _indicators(cells, counts)
+            return [_codes(cells, counts)] if spec["coded"] else _indicators(cells, counts)
     return []
 
 

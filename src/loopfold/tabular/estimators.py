@@ -24,6 +24,7 @@ from loopfold.config.stage import MAX_LOOPS
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.interop.load import open_model
 from loopfold.models.folder import with_weights
+from loopfold.models.migrate import migrate_estimator
 from loopfold.models.stored import read_config
 from loopfold.tabular.columns import Column, Dialect, count_coded, encode, frame_columns, infer_spec
 from loopfold.tabular.ensemble import Ensemble, canonical_order
@@ -71,6 +72,9 @@ class _Looped(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrate_estimator(state))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_state")

@@ -184,14 +184,14 @@ class ColumnNetwork(nn.Module):
 
 
 @dataclass(kw_only=True)
-class TableFrame(SequenceInfo):
+class TableInfo(SequenceInfo):
     """This sequence info gives rows coordinates in place of an order. Examples come first."""
 
     points: Tensor  # [tables, heads, size, columns]
     others: Tensor  # [examples, examples]: added to scores, it hides each example from itself
 
     @classmethod
-    def of(cls, points: Tensor, examples: int) -> "TableFrame":
+    def of(cls, points: Tensor, examples: int) -> "TableInfo":
         start, size = points.new_zeros(1, dtype=torch.long), points.shape[2]
         others = points.new_zeros(examples, examples).fill_diagonal_(-torch.inf)
         return cls(start, start + size, size, points=points, others=others)
@@ -221,7 +221,7 @@ class NeighbourAttention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
         frame = scope.queries
-        assert isinstance(frame, TableFrame)
+        assert isinstance(frame, TableInfo)
         n, heads = frame.examples, self.heads
         # Each is [tables, heads, rows or examples, size].
         q = self.query(queries).unflatten(-1, (heads, -1)).transpose(1, 2)
@@ -321,7 +321,7 @@ class TableLearner(Model):
             facts[:, None].expand(-1, rows, -1),
         ]
         embedded = self.input(torch.cat(inputs, -1)) + self.summary(summary)[:, None]
-        hidden, _ = self.trunk(embedded, loops=loops, info=TableFrame.of(points, n))
+        hidden, _ = self.trunk(embedded, loops=loops, info=TableInfo.of(points, n))
         logit, mean, spread, shifts = self.head(hidden[:, n:]).split([1, 1, 1, OUTPUTS - 3], -1)
         normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
         quantiles = mean + spread.exp() * (normal + shifts / 4)

@@ -7,7 +7,8 @@ which spans of the tokens are held out.
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -33,7 +34,7 @@ from loopfold.files import (
     write_text,
     writing,
 )
-from loopfold.progress import ReportProgress
+from loopfold.progress import ReportProgress, progress
 
 MANIFEST, TOKENS, TOKENIZER = "store.json", "tokens.bin", "tokenizer.json"
 UNFINISHED = ".unfinished"
@@ -180,13 +181,22 @@ def build_store(
     return open_store(folder)
 
 
-def whole_split(
-    file: BinaryIO, tokenizer: Tokenizer, size: int, bytes_per_token: float, marks: AnswerMarks
-) -> Split:
-    """Returns all that `write_tokens` wrote to a file as one split."""
-    file.flush()
-    tokens = np.memmap(file, dtype=dtype_for(tokenizer), mode="r")
-    return Split(tokens, [[0, size]], tokenizer.end, bytes_per_token, marks.answers())
+@contextmanager
+def temporary_split(
+    tokenizer: Tokenizer,
+    files: Sequence[Path],
+    field: str | None,
+    encoding: str | None,
+    quiet: bool,
+) -> Iterator[Split]:
+    """Tokenises files into a temporary one, and yields all of it as one split."""
+    marks = AnswerMarks()
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+        with progress("tokenising", quiet) as report:
+            size, density = write_tokens(file, tokenizer, files, field, report, encoding, marks)
+        file.flush()
+        tokens = np.memmap(file, dtype_for(tokenizer), "r")
+        yield Split(tokens, [[0, size]], tokenizer.end, density, marks.answers())
 
 
 def _checksum(folder: Path) -> str:
@@ -260,14 +270,13 @@ class Mixture:
         }
 
 
-def _documents_of(store: Store) -> Documents:
-    split = store.train
+def _documents_of(split: Split) -> Documents:
     return Documents(split.tokens, split.end, split.answers and split.answers.conversations)
 
 
 def kept_apart(stores: Sequence[Store], names: Sequence[str]) -> list[Store]:
     """Returns the stores, changed so that none trains on a document that another holds out."""
-    texts = list(map(_documents_of, stores))
+    texts = [_documents_of(store.train) for store in stores]
     kept = []
     for store, own, name in zip(stores, texts, names, strict=True):
         spans = store.train.spans
@@ -290,15 +299,9 @@ def copied_share(
     mixture: Mixture, files: Sequence[Path], field: str | None, encoding: str | None
 ) -> float:
     """Returns the share of the files' tokens that are in documents which a store has too."""
-    tokenizer, marks = mixture.tokenizer, AnswerMarks()
-    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder, "tokens")).open("wb") as file:
-            write_tokens(file, tokenizer, files, field, lambda *_: None, encoding, marks)
-        answers = marks.answers()
-        chats = answers.conversations if answers else None
-        given = Documents(np.memmap(path, dtype_for(tokenizer), "r"), tokenizer.end, chats)
+    with temporary_split(mixture.tokenizer, files, field, encoding, quiet=True) as split:
+        given = _documents_of(split)
         sizes = np.diff(given.edges)
-        found = [_documents_of(store).copies(range(len(sizes)), given) for store in mixture.stores]
-        del given  # Windows cannot remove a file that is mapped
+        found = [_documents_of(s.train).copies(range(len(sizes)), given) for s in mixture.stores]
     copied = {number for copies in found for number, places in copies.items() if places}
     return float(sizes[list(copied)].sum() / sizes.sum())

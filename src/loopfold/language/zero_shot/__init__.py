@@ -1,1 +1,1 @@
-"""`loopfold eval --tasks`, through lm-evaluation-harness."""
+"""Scores language models on zero-shot tasks, through lm-evaluation-harness."""

@@ -1,23 +1,20 @@
-"""A language model behind the interface of lm-evaluation-harness.
-
-lm-evaluation-harness's tasks and metrics, on its own data or on that of a local folder.
-"""
+"""Puts a language model behind the interface of lm-evaluation-harness."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from loopfold.config.sampling import Sampling
 from loopfold.config.schedule import LoopsOrAuto, depth_of
-from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.interop.foreign_config import GENERATION
-from loopfold.language.scoring import Pair, log_likelihoods
-from loopfold.language.streaming import continue_texts, special_tokens_in
+from loopfold.language.scoring import Likelihood, Pair, log_likelihoods
+from loopfold.language.streaming import continue_texts
 from loopfold.models.language import LanguageModel
 from loopfold.progress import progress
 
 require_extra("lm-eval", "HarnessLM", "lm_eval")
 
+from lm_eval.api.instance import Instance  # noqa: E402
 from lm_eval.api.model import TemplateLM  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window  # noqa: E402
@@ -29,6 +26,15 @@ _HONOURED = "until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p
 
 
 class HarnessLM(TemplateLM):
+    """Adapts a language model to lm-evaluation-harness, as in `lm_eval.simple_evaluate(adapter)`.
+
+    Args:
+        model: A language model with a tokenizer, as from `loopfold.load`.
+        loops: A loop count, one for each looped stage, or "auto". None keeps the layout's.
+        threshold: With "auto", a higher one leaves the loop sooner.
+        quiet: Whether to hide the progress bars.
+    """
+
     def __init__(
         self,
         model: LanguageModel,
@@ -41,16 +47,17 @@ class HarnessLM(TemplateLM):
             raise LoopfoldError("give a language model with a tokenizer, as from loopfold.load")
         self.model, self.quiet = model, quiet
         self._depth = depth_of(model.config, loops, threshold)
-        end = model.config.end_token
-        self._text = Tokenizer.from_json(model.tokenizer_json, "its tokenizer", end)
+        self._text = model.corpus_tokenizer()
 
     @property
     def eot_token_id(self) -> int:
+        """The id of the token that ends a text."""
         end = self.model.config.end_token
         return self._text.end if end is None else end
 
     @property
     def prefix_token_id(self) -> int:
+        """The id of the token that stands for an empty context."""
         known = self.model.config.prefix_token, self.model.config.start_token
         return next((token for token in known if token is not None), self.eot_token_id)
 
@@ -61,15 +68,19 @@ class HarnessLM(TemplateLM):
         left_truncate_len: int | None = None,
         **others: Any,
     ) -> list[int]:
+        """Returns the last `left_truncate_len` ids of a text, by default with its start token."""
         require(not others, f"tok_encode does not take {', '.join(others)}")
         start = None if add_special_tokens is False else self.model.config.start_token
         return self._text.encode_prompt(string, start)[-(left_truncate_len or 0) :]
 
-    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = True
+    ) -> list[Likelihood]:
+        """Returns each continuation's log-probability, and whether greedy decoding gives it."""
         return super().loglikelihood(requests, disable_tqdm=True)
 
     def _encode_pair(self, context: str, continuation: str) -> Pair:
-        """A token that spans both texts is scored with the continuation.
+        """Splits the ids so that a token which spans both texts is scored with the continuation.
 
         The harness would count it as context, and leave "d" after "like" no token to score.
         """
@@ -79,13 +90,16 @@ class HarnessLM(TemplateLM):
         shared = next((at for at, (a, b) in pairs if a != b), min(len(alone), len(whole)))
         return whole[:shared], whole[shared:]
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[Likelihood]:
         scores = self._score([(ids or [self.prefix_token_id], more) for _, ids, more in requests])
         for (texts, *_rest), score in zip(requests, scores, strict=True):
             self.cache_hook.add_partial("loglikelihood", texts, score)
         return scores
 
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = True
+    ) -> list[float]:
+        """Returns the log-probability of each whole text, in windows of the model's context."""
         limit, prefix = self.model.config.context, self.prefix_token_id
         texts = [
             list(get_rolling_token_windows(self.tok_encode(request.args[0]), prefix, limit, 1))
@@ -97,23 +111,22 @@ class HarnessLM(TemplateLM):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return sums
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        """Returns the text that follows each prompt, up to one of its request's stop strings."""
         alike: dict[tuple[Sampling, tuple[str, ...]], list[int]] = {}
         for number, request in enumerate(requests):
-            alike.setdefault(self._settings(request.args[1]), []).append(number)
+            alike.setdefault(_sampling(request.args[1]), []).append(number)
         prompts = [self.tok_encode(one.args[0]) or [self.prefix_token_id] for one in requests]
         texts: dict[int, str] = {}
         with progress("generating", self.quiet) as report:
             for (sampling, stops), numbers in alike.items():
-                special = special_tokens_in(stops, self._text)
+                # The harness refuses new tokens that fill the context. Here it slides instead.
+                room = max(0, self.model.config.context - sampling.max_new_tokens)
                 for first in range(0, len(numbers), BATCH_SIZE):
                     some = numbers[first : first + BATCH_SIZE]
-                    room = self.model.config.context - sampling.max_new_tokens
-                    # The harness refuses so many new tokens. Here the context slides instead.
-                    batch = [prompts[number][-max(0, room) :] for number in some]
-                    decode = self._text.decode
+                    batch = [prompts[number][-room:] for number in some]
                     made = continue_texts(
-                        self.model, decode, batch, sampling, self._depth, stops, special=special
+                        self.model, self._text, batch, sampling, self._depth, stops
                     )
                     texts.update(zip(some, made, strict=True))
                     report(len(texts) / len(requests), "")
@@ -121,23 +134,23 @@ class HarnessLM(TemplateLM):
             self.cache_hook.add_partial("generate_until", request.args, texts[number])
         return [texts[number] for number in range(len(requests))]
 
-    def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+    def _score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
         with progress("scoring", self.quiet) as report:
             return log_likelihoods(self.model, pairs, self._depth, report)
 
-    def _settings(self, given: dict[str, Any]) -> tuple[Sampling, tuple[str, ...]]:
-        asked: Any = normalize_gen_kwargs(given, DEFAULT_NEW_TOKENS)
-        for name, value in asked.items():
-            require(
-                name in _HONOURED or value in (None, GENERATION.assumed.get(name)),
-                f"the generation argument {name} is not supported; use {', '.join(_HONOURED)}",
-            )
-        stops = tuple(filter(None, asked["until"]))
-        sampling = Sampling(
-            max_new_tokens=asked["max_gen_toks"],
-            temperature=float(asked.get("temperature", 1)) if asked["do_sample"] else 0.0,
-            top_k=asked.get("top_k", DEFAULT_TOP_K) or None,
-            top_p=asked.get("top_p", 1.0),
-            stop_tokens=tuple(self._text.unseen(stops)),
+
+def _sampling(given: dict[str, Any]) -> tuple[Sampling, tuple[str, ...]]:
+    """Translates a request's generation arguments, and returns its stop strings beside them."""
+    asked: Any = normalize_gen_kwargs(given, DEFAULT_NEW_TOKENS)
+    for name, value in asked.items():
+        require(
+            name in _HONOURED or value in (None, GENERATION.assumed.get(name)),
+            f"the generation argument {name} is not supported; use {', '.join(_HONOURED)}",
         )
-        return sampling, stops
+    sampling = Sampling(
+        max_new_tokens=asked["max_gen_toks"],
+        temperature=float(asked.get("temperature", 1)) if asked["do_sample"] else 0.0,
+        top_k=asked.get("top_k", DEFAULT_TOP_K) or None,
+        top_p=asked.get("top_p", 1.0),
+    )
+    return sampling, tuple(filter(None, asked["until"]))
