@@ -60,6 +60,7 @@ def test_every_form_gives_every_row_and_none_is_a_header_or_a_total(make):
 def test_the_last_item_is_the_label_unless_there_are_no_labels():
     assert rows([("a b", "c d", 1)])[0] == ["text", "text_pair", "label"]
     assert rows([("a b", "c d")], labelled=False)[0] == ["text", "text_pair"]
+    assert rows([(["Al", "ran"], ["B-PER", "O"])])[0] == ["tokens", "tags"]
     assert rows(np.eye(3))[0] == ["column 1", "column 2", "label"]
     assert rows(np.eye(2), labelled=False)[0] == ["column 1", "column 2"]
 

@@ -24,7 +24,7 @@ from loopfold.errors import LoopfoldError, require
 from loopfold.files import DISK_FULL
 
 SUFFIX = ".in-memory.jsonl"
-SAMPLED_STRINGS = 100  # these tell a list of paths from a list of texts
+SAMPLED_ROWS = 100  # these tell paths from texts, and name the columns of pairs
 
 _ROW_FORMS = "a text, a pair, a dict or a list of messages"
 _PATH = re.compile(
@@ -68,7 +68,7 @@ def is_in_memory(value: object) -> bool:
     empty list is a list of no paths. A generator is not advanced.
     """
     if isinstance(value, list | tuple):
-        return bool(value) and not _are_paths(value[:SAMPLED_STRINGS])
+        return bool(value) and not _are_paths(value[:SAMPLED_ROWS])
     has_rows = isinstance(value, Iterable) or hasattr(value, "to_pandas")
     return has_rows and not isinstance(value, str | bytes | set | frozenset)
 
@@ -148,7 +148,7 @@ def _lines(value: Any, name: str, labelled: bool) -> Iterator[object]:
     """Yields the description, and then each row."""
     items, categories = _items(value, name)
     rows = (_row(item, f"{name}, row {number}") for number, item in enumerate(items, 1))
-    first = list(islice(rows, SAMPLED_STRINGS))
+    first = list(islice(rows, SAMPLED_ROWS))
     require(first, f"{name} is empty; give at least one row")
     names = _column_names(first, labelled) if isinstance(first[0], list) else []
     yield Description(names=names, categories=categories)
@@ -181,7 +181,7 @@ def _items(value: Any, name: str) -> tuple[Iterable[Any], list[str]]:
             f"{name} looks like the inputs and their labels; give a list of rows, as zip makes",
         )
     if isinstance(value, Iterator):
-        first = list(islice(value, SAMPLED_STRINGS))
+        first = list(islice(value, SAMPLED_ROWS))
         require(not (first and _are_paths(first)), f"{name} yields paths; give them as a list")
         return chain(first, value), []
     return value, []
@@ -232,12 +232,20 @@ def _form(row: dict[str, Any] | list[Any]) -> str:
 
 def _column_names(rows: Sequence[Any], labelled: bool) -> list[str]:
     """Names the columns of rows that have no names, so that every command finds their roles."""
+    if labelled and all(map(_is_tagged, rows)):
+        return ["tokens", "tags"]
     label = ["label"] if labelled and len(rows[0]) > 1 else []
     count = len(rows[0]) - len(label)
     inputs = (cell for row in rows for cell in islice(row, count))
     if count == 1 or (count == 2 and all(isinstance(cell, str | None) for cell in inputs)):
         return ["text", "text_pair"][:count] + label
     return [f"column {number}" for number in range(1, count + 1)] + label
+
+
+def _is_tagged(row: Sequence[Any]) -> bool:
+    """Returns whether a row is a list of words and a list with a tag for each."""
+    are_lists = len(row) == 2 and all(isinstance(part, list) for part in row)
+    return are_lists and len(row[0]) == len(row[1])
 
 
 def _are_paths(items: Sequence[object]) -> bool:
