@@ -7,7 +7,7 @@ KERNEL := $(wildcard src/loopfold/kernels/cpu/csrc/*)
 ON_GPU = PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)/python),$(PYTHON)) \
 	-m benchmarks.gpu $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test lint reference demo speed gpu gpu-tests gpu-benchmarks
+.PHONY: test lint reference results demo speed gpu gpu-tests gpu-benchmarks
 
 test: lint
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -21,11 +21,15 @@ lint: .venv/dev-installed
 reference: .venv/installed
 	$(BIN)/python docs/reference.py
 
+results: .venv/installed
+	$(BIN)/python -m benchmarks.publish
+
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 speed: .venv/dev-installed
 	$(BIN)/python -m benchmarks.speed $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)")
+	$(BIN)/python -m benchmarks.publish
 
 gpu:
 	$(ON_GPU)

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a model through its own converter, and its own timing of that.
+"""Runs llama.cpp as a peer, with its own converter and its own timing.
 
 It takes a checkout of llama.cpp, built for this machine in its folder `build`:
 
@@ -17,6 +17,7 @@ from benchmarks.measure import THREADS
 
 
 def converted(checkout, folder, path, kind):
+    """Writes the model in `folder` as a GGUF file with weights of `kind`, and returns `path`."""
     script = checkout / "convert_hf_to_gguf.py"
     command = [sys.executable, script, folder, "--outfile", path, "--outtype", kind]
     subprocess.run(command, capture_output=True, check=True)
@@ -24,14 +25,14 @@ def converted(checkout, folder, path, kind):
 
 
 def continued(checkout, path, prompt, tokens):
-    """Greedily."""
+    """Returns the greedy continuation of `prompt`."""
     command = [checkout / "build/bin/llama-simple", "-m", path, "-n", str(tokens), prompt]
     done = subprocess.run(command, capture_output=True, check=True, text=True)
     return done.stdout.removeprefix(prompt)
 
 
 def decoding_seconds(checkout, path, rows, prompt, new):
-    """Its own timing of a batch of prompts and their continuations, without loading."""
+    """Returns its own timing of a batch of prompts and their continuations, without loading."""
     room = rows * (prompt + new) + 256
     flags = f"-t {THREADS} -tb {THREADS} -c {room} -npp {prompt} -ntg {new} -npl {rows} -fa on"
     program = checkout / "build/bin/llama-batched-bench"

@@ -1,4 +1,4 @@
-"""What the benchmarks share: two threads, fair timing, and peak memory."""
+"""Times and measures work in the same way for every benchmark, on two threads."""
 
 import multiprocessing
 import os
@@ -17,13 +17,14 @@ from loopfold.kernels.dense import beats_blas
 from loopfold.kernels.experts import path_name
 from loopfold.language.objective import NextToken, TokenBatch
 from loopfold.launch import keep_freed_memory
+from loopfold.training import loop
 from loopfold.training.objective import Objective
 
 THREADS = 2
 
 
 class RandomTokens(NextToken):
-    """A language model's objective, without a text."""
+    """Trains a language model on random tokens, so that a step can be timed without a text."""
 
     def __init__(self, model):
         Objective.__init__(self, model, batch_size=0, seed=0)
@@ -35,7 +36,7 @@ class RandomTokens(NextToken):
 
 
 def set_up(quiet=False):
-    """As `loopfold train` runs, for both sides of a comparison."""
+    """Sets the threads, the seed and the command's allocator setting, and names the kernels."""
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
     keep_freed_memory()
@@ -48,9 +49,9 @@ def set_up(quiet=False):
 
 
 def race(contestants, rounds, warm_up=2, self_timed=None):
-    """Median seconds of each function. They take turns, so that drift hits all alike.
+    """Returns each function's median seconds. They take turns, so that drift hits all alike.
 
-    Those that are `self_timed` return their seconds.
+    The functions in `self_timed` return their own seconds.
     """
     self_timed = self_timed or {}
     seconds = {name: [] for name in contestants | self_timed}
@@ -65,7 +66,7 @@ def race(contestants, rounds, warm_up=2, self_timed=None):
 
 
 def training_step(model, windows):
-    """A function that takes one AdamW step, the same for our models and for transformers'."""
+    """Returns a function that takes one AdamW step, alike for our models and transformers'."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=2.5e-4, fused=True)
     model.train()
 
@@ -81,7 +82,7 @@ def training_step(model, windows):
 
 
 def peak_and_seconds(work):
-    """Megabytes of resident memory above the level just before `work`, and its time. Linux only."""
+    """Returns the megabytes that `work` adds at its peak, and its seconds. It needs Linux."""
 
     def megabytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -93,19 +94,19 @@ def peak_and_seconds(work):
 
 
 def count_core_time():
-    """A budget of minutes then counts the time that this process has on a core."""
-    mock.patch("loopfold.training.loop.time", monotonic=time.process_time).start()
+    """Makes a budget of minutes count only the time that this process has on a core."""
+    mock.patch.object(loop, "time", monotonic=time.process_time).start()
     keep_freed_memory()
 
 
 def side_by_side(function, jobs):
-    """For runs with a budget of steps or minutes: one thread each, and one job to a core."""
+    """Returns `function(*job)` for each job. Two run at a time, with one thread each."""
     one_thread = mock.patch.dict(os.environ, OMP_NUM_THREADS="1")  # for every library
     with one_thread, multiprocessing.get_context("spawn").Pool(THREADS, count_core_time) as pool:
         return pool.starmap(function, jobs, chunksize=1)
 
 
 def in_new_process(function, *arguments):
-    """So that one measurement cannot reuse the memory that another freed."""
+    """Calls `function` in a new process, where it cannot reuse memory that another freed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -2,8 +2,8 @@
 
 A file in `benchmarks/results` is a list of runs. Each run has its `processor`, `threads`, `torch`,
 `commit` and `command`, and its `rows`, which map a name to its figures. A run with `carried_over`
-was transcribed from docs/results.md. It has only the fields and digits that were published, and
-its `commit` is the one that published them.
+was transcribed from docs/results.md. It has only the fields and digits that were published;
+its `commit` is the one that published them, and its `command` is the one that repeats them.
 """
 
 import argparse
@@ -28,7 +28,9 @@ def argument_parser(description, *, data=False, out=None, only=None):
     if data:
         parser.add_argument("data", type=Path, help="see benchmarks/quality/__init__.py")
     if out:
-        parser.add_argument("--out", type=Path, default=Path("runs", out), help="for the runs")
+        parser.add_argument(
+            "--out", type=Path, default=Path("runs", out), help="for its other files"
+        )
     if only:
         parser.add_argument("--only", nargs="+", choices=only, default=list(only))
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder for the JSON")
@@ -72,7 +74,8 @@ def _commit():
     """Returns the checkout's commit, with a + if the source has changes, or None without git."""
 
     def git(*words):
-        return subprocess.check_output(["git", *words], cwd=RESULTS.parents[1], text=True).strip()
+        command = ["git", "-C", RESULTS.parents[1], *words]
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True).strip()
 
     try:
         changed = git("status", "--porcelain", "src")

@@ -1,1 +1,1 @@
-"""What `make gpu` runs. `__main__` has the order, and the other modules have the measures."""
+"""`make gpu` runs these tests and benchmarks, in the order that `__main__` gives."""

@@ -1,21 +1,19 @@
-"""The GPU tests and benchmarks, as one table. It needs no network."""
+"""Runs the GPU tests and benchmarks, and writes one table. It needs no network."""
 
-import argparse
-import json
 import os
 import re
 import subprocess
 import sys
 import sysconfig
 import time
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.timing import Row
+from benchmarks.gpu.timing import Row, hardware
 from benchmarks.gpu.turns import measured
+from benchmarks.record import argument_parser, read_runs, record
 
 HALF_SECONDS = 290
 ROUNDS = [  # the runs are apart, since their time to the first step is measured
@@ -53,13 +51,13 @@ def benchmarks(arguments):
 HALVES = {half.__name__: half for half in (tests, benchmarks)}
 
 
-def hardware():
-    gpu = torch.cuda.get_device_properties(0)
-    others = [f"{name} {version(name)}" for name in ("triton", "transformers") if find_spec(name)]
-    return (
-        f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB), {os.cpu_count()} CPU cores, "
-        f"torch {torch.__version__}, {', '.join(others)}"
-    )
+def recorded_rows(folder):
+    """Returns the rows of both halves, as far as this hardware has run them."""
+    halves = {}
+    for run in read_runs("gpu", folder):
+        if run["gpu"] == hardware():
+            halves |= run["rows"]
+    return [Row(**row) for name in HALVES for row in halves.get(name, [])]
 
 
 def table(rows):
@@ -71,24 +69,20 @@ def table(rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__, out="gpu")
     parser.add_argument("--only", choices=HALVES, help="one half; the table keeps the other's rows")
     parser.add_argument("--data", nargs="+", type=Path, help="text; default: Python's own source")
-    parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit(f"There is no GPU: torch {torch.__version__} finds no CUDA device.")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    stored, halves = arguments.out / "rows.json", {}
-    if arguments.only and stored.exists():
-        halves = json.loads(stored.read_text()).get(hardware(), {})
     for name in [arguments.only] if arguments.only else HALVES:
         print(f"Running the {name}, for up to five minutes.", file=sys.stderr, flush=True)
         began = time.monotonic()
-        halves[name] = HALVES[name](arguments)
+        half = [row._asdict() for row in HALVES[name](arguments)]
         print(f"The {name} took {time.monotonic() - began:.0f} s.", file=sys.stderr, flush=True)
-        stored.write_text(json.dumps({hardware(): halves}))
-    rows = [Row(*row) for name in HALVES for row in halves.get(name, [])]
+        record("gpu", {name: half}, arguments, torch.get_num_threads(), gpu=hardware())
+    rows = recorded_rows(arguments.results)
     (arguments.out / "table.md").write_text(table(rows) + "\n", "utf-8")
     print(
         f"\n{table(rows)}\n\nThis table, and each part's log and profile, are in {arguments.out}."

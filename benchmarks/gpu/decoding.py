@@ -1,4 +1,4 @@
-"""Greedy decoding at batch 1 with SmolLM2-135M's shape, on random weights, the prompt included."""
+"""Times greedy decoding at batch 1, with its prompt, on random weights of SmolLM2-135M's shape."""
 
 import tempfile
 

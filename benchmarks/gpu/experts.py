@@ -1,4 +1,4 @@
-"""MoEUT-244M's expert layer, forward and backward, from given routes. All sides sort them."""
+"""Times MoEUT-244M's expert layer, forward and backward, from routes that each side must sort."""
 
 from importlib.util import find_spec
 
@@ -27,7 +27,7 @@ def by_grouped_mm(x, chosen, gates, up, down):
 
 
 class _Gather(torch.autograd.Function):
-    """It and `_Sum` are each other's gradient. Autograd's own would add atomically, and slowly."""
+    """Gathers rows. Its gradient is `_Sum`, since autograd's own adds atomically, and slowly."""
 
     @staticmethod
     def forward(ctx, x, tokens, places):

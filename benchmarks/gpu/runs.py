@@ -1,4 +1,4 @@
-"""The start of a real two-minute run, with nothing tokenised or compiled beforehand."""
+"""Times the start of a real two-minute run, with nothing tokenised or compiled beforehand."""
 
 import os
 import tempfile

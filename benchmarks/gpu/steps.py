@@ -1,4 +1,4 @@
-"""Whole training steps of 32,768 random tokens, as `train lm` takes them, optimiser included."""
+"""Times training steps of 32,768 random tokens, as `train lm` takes them, optimiser included."""
 
 import gc
 from dataclasses import replace
@@ -27,7 +27,7 @@ def reserved_bytes():
 
 
 def our_step(config, recipe):
-    """The step, and all the memory that it holds: weights, optimiser and the graph's pool."""
+    """Returns the step, and the bytes that it holds: weights, optimiser and the graph's pool."""
     before, rows = reserved_bytes(), TOKENS // config.context
     with DEVICE:
         objective = RandomTokens(loopfold.LanguageModel(config))
@@ -75,7 +75,7 @@ def llama_step(config, layers, compiled):
 
 
 def dense_244m():
-    """With a hidden size of 4,096, since the paper's 4,110 is no multiple of 8 and slows cuBLAS."""
+    """Returns the preset with a hidden size of 4,096, since the paper's 4,110 slows cuBLAS."""
     config = loopfold.preset("dense-244m")
     (stage,) = config.stages
     return replace(

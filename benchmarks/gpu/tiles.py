@@ -12,6 +12,8 @@ import torch
 from triton.testing import do_bench
 
 from benchmarks.gpu.experts import TOKENS, problem
+from benchmarks.gpu.timing import hardware
+from benchmarks.record import argument_parser, record
 from loopfold.kernels.gpu import launches
 from loopfold.kernels.gpu.launches import Blocks
 
@@ -30,7 +32,7 @@ CANDIDATES = [
 
 
 def uses(tokens):
-    """The two launches that each kernel has in MoEUT-244M's expert layer."""
+    """Returns the two launches that each kernel has in MoEUT-244M's expert layer."""
     x, chosen, _, up, down = (tensor.detach() for tensor in problem(tokens))
     plan = launches.plan(chosen, len(up))
     hidden = torch.randn(chosen.numel(), up.shape[2], device=x.device, dtype=x.dtype)
@@ -56,10 +58,10 @@ def compiles(kernel, blocks):
     return True
 
 
-def main(wait_for_turn=lambda: None, data=None):
+def main():
+    arguments = argument_parser(__doc__).parse_args()
     with multiprocessing.get_context("spawn").Pool(min(6, os.cpu_count())) as pool:
         usable = pool.starmap(compiles, CANDIDATES)  # fills Triton's cache on disk
-    wait_for_turn()
     by_kernel, results = uses(TOKENS), []
     for (kernel, blocks), is_usable in zip(CANDIDATES, usable, strict=True):
         with mock.patch.dict(launches.TUNED, {kernel: blocks}):
@@ -68,9 +70,11 @@ def main(wait_for_turn=lambda: None, data=None):
                 for use in by_kernel[kernel] * is_usable
             ]
         results += [(kernel, sum(times), blocks, times)] * is_usable
+    rows = {}
     for kernel, _, blocks, times in sorted(results):
         print(kernel, tuple(blocks), *(f"{took:.3f} ms" for took in times))
-    return []
+        rows[f"{kernel} {tuple(blocks)}"] = {"milliseconds": times}
+    record("tiles", rows, arguments, torch.get_num_threads(), gpu=hardware())
 
 
 if __name__ == "__main__":

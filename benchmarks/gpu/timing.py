@@ -1,6 +1,9 @@
-"""What the GPU benchmarks share: a row of the table, and fair timing."""
+"""Defines a row of the GPU's table, and times and profiles work on the device."""
 
+import os
 from collections import Counter
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -19,6 +22,16 @@ class Row(NamedTuple):
     met: bool | None = None
 
 
+def hardware():
+    """Returns a line that names the GPU and the versions that bear on its speed."""
+    gpu = torch.cuda.get_device_properties(0)
+    others = [f"{name} {version(name)}" for name in ("triton", "transformers") if find_spec(name)]
+    return (
+        f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB), {os.cpu_count()} CPU cores, "
+        f"torch {torch.__version__}, {', '.join(others)}"
+    )
+
+
 def at_least(measure, value, target, form, detail=""):
     return Row(measure, form.format(value) + detail, f"≥ {form.format(target)}", value >= target)
 
@@ -28,7 +41,7 @@ def at_most(measure, value, target, form, detail=""):
 
 
 def race(contestants, rounds, repeats=1, warm_up=2):
-    """Median seconds of a call. A round makes `repeats` calls, and then waits for the device."""
+    """Returns a call's median seconds. A round makes `repeats` calls, then waits for the device."""
 
     def finished(function):
         def run():
@@ -46,7 +59,7 @@ def race(contestants, rounds, repeats=1, warm_up=2):
 
 
 def print_profile(name, function):
-    """The kernels of one call, the slowest first. It slows later launches, so it comes last."""
+    """Prints one call's kernels, the slowest first. It slows later launches, so call it last."""
     with profile(activities=[ProfilerActivity.CUDA]) as found:
         function()
         torch.cuda.synchronize()

@@ -23,7 +23,7 @@ class _Turn:
 
 
 def measured(names, data, logs, deadline):
-    """The rows of each `module:function`. One that fails, or passes the deadline, gets one row."""
+    """Yields the rows of each `module:function`, or one row if it fails or passes the deadline."""
     context, running = multiprocessing.get_context("spawn"), {}
     for name in names:
         ours, theirs = context.Pipe()
@@ -46,7 +46,7 @@ def measured(names, data, logs, deadline):
 
 
 def _answer(pipe, log, deadline):
-    """None from one that is ready, and otherwise its rows."""
+    """Returns a benchmark's rows, or None if it says that it is ready."""
     try:
         if pipe.poll(max(0, deadline - time.monotonic())):
             return pipe.recv()

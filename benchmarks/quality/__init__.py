@@ -10,4 +10,8 @@ Those that read data take one folder, DATA, in which each needs only its own fil
     tables/              ten CSV files with a column `label`; see `openml`
     mixed-tables/        gzipped CSV files with a column `target`; see `boosting`
     zeroshot/            a folder for each task, as `loopfold eval --tasks` reads them
+
+SST-2 is by Socher et al. (2013) and MRPC by Dolan and Brockett (2005), both through GLUE (Wang et
+al., 2018). IMDB is by Maas et al. (2011), and SQuAD by Rajpurkar et al. (2016). `books`, `openml`,
+`boosting` and `zero_shot` credit the rest.
 """

@@ -1,1 +1,1 @@
-"""`make speed`: every feature beside its fastest peer, or else beside the machine's limit."""
+"""`make speed` times every feature beside its fastest peer, or else the machine's limit."""

@@ -1,6 +1,7 @@
-"""A training step of four blocks of width 128, with each kind of attention against dense softmax.
+"""Times a training step with each kind of attention, against dense softmax.
 
-It is forward, backward, clipping and AdamW on about 4,096 tokens, with a vocabulary of bytes.
+The model has four blocks of width 128 and a vocabulary of bytes. A step is forward, backward,
+clipping and AdamW on about 4,096 tokens.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Whole commands, and their Python functions in a process that has run them before.
+"""Times whole commands, and their Python functions in a process that has run them before.
 
 Each is timed once, from its files to its result. A peer's command is a script of `peers`. Where
 there is no peer, the limit is the training's arithmetic at the speed of a large matrix product, and
@@ -142,7 +142,7 @@ def use(inputs):
 
 
 def _generate(inputs, prompts, tokens, size):
-    """Loading counts. Against llama.cpp, whose file is in 8 bits already, ours is in int8."""
+    """Times `generate` with its loading. Beside llama.cpp's 8-bit file, ours runs in int8."""
     folder, feature = inputs.model(SMOLLM), f"generate at batch {len(prompts)}"
     keywords = {"prompt": prompts, "max_new_tokens": tokens, "temperature": 0, "drafts": False}
     seconds, _ = ours("generate", [folder], keywords | {"int8": bool(inputs.llama_cpp)}, size)

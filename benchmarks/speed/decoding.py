@@ -1,4 +1,4 @@
-"""Decoding with a model that is loaded already. The prompt's time is included.
+"""Times decoding with a model that is loaded already. The prompt's time is included.
 
 Unless a row says so, it is greedy and at batch 1, with 128 new tokens after 128 and no drafts.
 """

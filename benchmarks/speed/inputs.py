@@ -1,4 +1,4 @@
-"""What is timed: English from Python's own manual, made-up tables, and models from the hub."""
+"""Makes the inputs: English from Python's own manual, made-up tables, and models from the hub."""
 
 import csv
 import random
@@ -31,6 +31,8 @@ def text(characters, seed=0):
 
 
 class Inputs(NamedTuple):
+    """Writes input files into `folder`. Each method returns a path."""
+
     folder: Path
     llama_cpp: Path | None
 
@@ -54,7 +56,7 @@ class Inputs(NamedTuple):
         return self._csv(f"texts-{count}.csv", [("text", "label"), *rows])
 
     def table(self, count):
-        """It has 20 columns and a target, which the last half of the rows lack."""
+        """Writes a table with 20 columns and a target, which the last half of the rows lack."""
         rng, rows = random.Random(0), [[*(f"x{n}" for n in range(20)), "y"]]
         for number in range(count):
             x = [round(rng.gauss(0, 1), 3) for _ in range(20)]

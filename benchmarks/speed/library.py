@@ -1,4 +1,4 @@
-"""What only Python offers, on models that are loaded already."""
+"""Times what only Python offers, on models that are loaded already."""
 
 import tempfile
 from dataclasses import replace
@@ -31,7 +31,7 @@ def pipeline(inputs):
 
 
 def learner(inputs):
-    """The limit is the arithmetic of reading each example and each query once."""
+    """Times `Learner.predict` against the arithmetic of reading each example and query once."""
     loopfold.train_icl(steps=1, loops=12, out=inputs.folder / "learner", quiet=True)
     model = loopfold.load(inputs.folder / "learner")
     xs, ys = torch.randn(40, 20), torch.randn(40)
@@ -44,7 +44,7 @@ def learner(inputs):
 
 @torch.no_grad()
 def onnx(inputs):
-    """An exported encoder with experts, against the same model on our kernel."""
+    """Times an exported encoder with experts, against the same model on our kernel."""
     encoder = loopfold.EncoderConfig(head=HEAD)
     config = loopfold.ModelConfig(
         layout="2x2e", width=256, vocab_size=4096, encoder=encoder, init="moeut"
@@ -71,7 +71,7 @@ def _twin(theirs):
 
 @torch.no_grad()
 def encoders(inputs):
-    """Funnel B4-4-4 as a classifier, with the same random weights on both sides."""
+    """Times Funnel B4-4-4 as a classifier, with the same random weights on both sides."""
     theirs = transformers.FunnelForSequenceClassification(transformers.FunnelConfig()).eval()
     ours = _twin(theirs)
     for size, shape in ("small", (1, 256)), ("large", (5, 512)):
@@ -81,7 +81,7 @@ def encoders(inputs):
 
 
 def steps(inputs):
-    """Forward, backward, clipping and AdamW: of a Llama of width 512, and of two encoders."""
+    """Times the training steps of a Llama of width 512, and of a folded and a flat encoder."""
     shape = {"num_hidden_layers": 8, "hidden_size": 512, "num_attention_heads": 8}
     config = transformers.LlamaConfig(
         **shape, intermediate_size=1408, vocab_size=8000, use_cache=False

@@ -1,4 +1,6 @@
-"""What a user would write without loopfold. Each is also run as a command, to count its imports:
+"""These functions are what a user would write without loopfold.
+
+Each also runs as a command, so that its imports count:
 
 python -m benchmarks.speed.peers NAME ARGUMENTS_AS_JSON
 """

@@ -1,22 +1,21 @@
-"""DistilBERT on MRPC: `finetune` against a plain transformers loop with the same recipe.
+"""Fine-tunes DistilBERT on MRPC, with `finetune` and with a plain transformers loop.
 
-That is one epoch in batches of 16 at 3e-5. The two run once, one after the other, and are timed
-from loading to the last score. `finetune` validates and saves ten times, while the plain loop
-scores once and saves nothing.
+Both have one epoch in batches of 16 at 3e-5. They run once, one after the other, and are timed from
+loading to the score. `finetune` validates only its last step, so that the dev set chooses nothing.
+It saves its model, and the plain loop does not.
 """
 
-import argparse
+import csv
 import math
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import transformers
 
 import loopfold
-from benchmarks.measure import set_up
-from loopfold.data.tables.rows import RowFile
+from benchmarks.measure import THREADS, set_up
+from benchmarks.record import argument_parser, record
 
 MODEL = "distilbert/distilbert-base-uncased"
 BATCH, RATE, LENGTH = 16, 3e-5, 128  # the first two are finetune's defaults for this file
@@ -25,17 +24,19 @@ BATCH, RATE, LENGTH = 16, 3e-5, 128  # the first two are finetune's defaults for
 def ours(folder, epochs):
     with tempfile.TemporaryDirectory() as out:
         files = {"data": folder / "train.tsv", "valid": folder / "dev.tsv"}
-        return loopfold.finetune(MODEL, **files, out=out, epochs=epochs, max_length=LENGTH)[
-            "accuracy"
-        ]
+        options = {"epochs": epochs, "max_length": LENGTH, "save_every": 10**6}
+        return loopfold.finetune(MODEL, out=out, **files, **options)["accuracy"]
+
+
+def read_rows(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))[1:]
 
 
 def theirs(folder, epochs):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL).train()
-    train, dev = (
-        [row.cells for row in RowFile(folder / name)] for name in ("train.tsv", "dev.tsv")
-    )
+    train, dev = read_rows(folder / "train.tsv"), read_rows(folder / "dev.tsv")
 
     def batch(rows):
         labels, _, _, *texts = map(list, zip(*rows, strict=True))
@@ -62,15 +63,16 @@ def theirs(folder, epochs):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="with MRPC's train.tsv and dev.tsv in it")
+    parser = argument_parser(__doc__, data=True)
     parser.add_argument("--epochs", type=float, default=1)
     arguments = parser.parse_args()
-    for side in (ours, theirs):
+    rows = {}
+    for name, side in ("loopfold", ours), ("transformers", theirs):
         set_up()
         began = time.perf_counter()
-        accuracy = side(arguments.folder, arguments.epochs)
-        print(f"{side.__name__}: {accuracy:.4f} in {time.perf_counter() - began:.0f} s", flush=True)
+        accuracy = side(arguments.data / "labelled/MRPC", arguments.epochs)
+        rows[name] = {"accuracy": accuracy, "seconds": time.perf_counter() - began}
+    record("mrpc", rows, arguments, THREADS)
 
 
 if __name__ == "__main__":

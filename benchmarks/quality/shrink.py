@@ -1,21 +1,28 @@
-"""`shrink --int8` against the original in int8, and folds against dropped blocks alone.
+"""Scores `shrink --int8` against the original in int8, and folds against dropped blocks alone.
 
 Both sides run in ONNX Runtime on the same batches. The drop is from the float32 original, on rows
 that `shrink` never saw. `--speedup` is over transformers, so each case first measures what int8
 gains alone, and then asks for its own multiple of that. Each run resumes, and is read if done.
-A classifier's control keeps the number of blocks whose speed is nearest to the folded result's.
-The defaults of recovery and of int8 were chosen on rows from the training files.
+A classifier's control has the same minutes, and keeps the number of blocks whose speed is nearest
+to the folded result's. The defaults of recovery and of int8 were chosen on the training files.
+
+The cases `sst2` and `imdb` shrink DistilBERT, and `bert` a BERT after 200 steps of `finetune`. The
+reranker orders 20 paragraphs for each question, and the embedder searches half of the paragraphs of
+SQuAD's dev set. Folds in a tagger are unmeasured.
+
+The search ranks layouts untrained, so another run may choose another, and the drop moves with it.
+On SST-2 it times training phrases, which are shorter than the dev sentences and gain less from a
+fold.
 """
 
-import argparse
 import json
 import math
 from itertools import islice
-from pathlib import Path
 
 import loopfold
-from benchmarks.imported import SENTIMENT
-from benchmarks.measure import set_up
+from benchmarks.measure import THREADS, set_up
+from benchmarks.record import argument_parser, record
+from benchmarks.speed.inputs import CLASSIFIER
 from loopfold.data.tables.rows import RowFile
 
 BERT = "google-bert/bert-base-uncased"
@@ -37,14 +44,14 @@ def written(path, rows):
 
 def sst2(data, out):
     files = {"data": data / "SST-2/train.tsv.gz", "test": data / "SST-2/dev.tsv"}
-    return 1.7, {"model": SENTIMENT, **files}
+    return 1.7, {"model": CLASSIFIER, **files}
 
 
 def imdb(data, out):
     test = written(
         out / "reviews.jsonl", islice(records(data / "imdb/test.jsonl.gz"), IMDB_REVIEWS)
     )
-    return 2.5, {"model": SENTIMENT, "data": data / "imdb/train.jsonl.gz", "test": test}
+    return 2.5, {"model": CLASSIFIER, "data": data / "imdb/train.jsonl.gz", "test": test}
 
 
 def bert(data, out):
@@ -56,7 +63,7 @@ def bert(data, out):
 
 
 def squad(data, out, every):
-    """Its paragraphs take turns to be learned from and judged by. `every` thins the judged ones."""
+    """Writes pairs to learn from, and from the other paragraphs one in `every` to judge by."""
     numbers, parts = {}, ([], [])
     for row in records(data / "squad/dev-v1.1.json.gz"):
         number = numbers.setdefault(row["context"], len(numbers))
@@ -80,7 +87,7 @@ CLASSIFIERS = "sst2", "imdb", "bert"
 
 
 def int8_gain(options, out):
-    """Only the speed is wanted, so a few of the rows to learn from stand in for the test."""
+    """Returns what int8 gains alone. A few training rows stand in for the test."""
     count = TIMED_PHRASES if options["data"].parent.name == "SST-2" else TIMED_ROWS
     few = written(out.with_suffix(".jsonl"), islice(records(options["data"]), count))
     model = options["model"]
@@ -88,37 +95,42 @@ def int8_gain(options, out):
 
 
 def blocks_for(model, speedup):
-    """The last block computes only CLS, so the others make the time."""
+    """Returns the block count nearest to `speedup`. The last is free: it computes only CLS."""
     blocks = loopfold.load(model).config.shapes[0].blocks
     wanted = (blocks - 1) / speedup
     return 1 + min(range(1, blocks), key=lambda count: abs(math.log(count / wanted)))
 
 
 def shrunk(out, **options):
+    """Runs `shrink`, and returns its figures. The speed is against the original in int8."""
     result = loopfold.shrink(out=out, **options)
     print(f"{out.name}, {result['steps']} steps:\n{result['summary']}\n", flush=True)
-    return result
+    return {
+        "minutes": options["minutes"],
+        "speed": result["speedup"] / result["int8_gain"],
+        **{key: result[key] for key in ("layout", "int8_gain", "drop", "drop_interval")},
+        **{key: value for key, value in result.items() if key.startswith("original_")},
+        "int8_drop": result["int8_alone"]["drop"],
+    }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="with SST-2, imdb and squad in it")
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--control", action="store_true", help="for classifiers, also drops alone")
-    parser.add_argument("--minutes", type=float, default=60)
+    parser = argument_parser(__doc__, data=True, out="shrink", only=CASES)
+    parser.add_argument("--minutes", type=float, default=7, help="for a case, and for its control")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     set_up()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    out, rows = arguments.out, {}
+    out.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
-        multiple, options = CASES[name](arguments.folder, arguments.out)
-        speedup = round(multiple * int8_gain(options, arguments.out / f"{name}-int8"), 2)
+        multiple, options = CASES[name](arguments.data / "labelled", out)
+        speedup = round(multiple * int8_gain(options, out / f"{name}-int8"), 2)
         options |= {"int8": True, "minutes": arguments.minutes, "precision": arguments.precision}
-        result = shrunk(arguments.out / name, speedup=speedup, **options)
-        if arguments.control and name in CLASSIFIERS:
-            blocks = blocks_for(options["model"], result["speedup"] / result["int8_gain"])
-            shrunk(arguments.out / f"{name}-drops", layout=str(blocks), **options)
+        row = rows[name] = {"search": shrunk(out / name, speedup=speedup, **options)}
+        if name in CLASSIFIERS:
+            blocks = blocks_for(options["model"], row["search"]["speed"])
+            row["control"] = shrunk(out / f"{name}-drops", layout=str(blocks), **options)
+        record("shrink", rows, arguments, THREADS)
 
 
 if __name__ == "__main__":

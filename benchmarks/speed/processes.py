@@ -1,13 +1,12 @@
-"""Two processes against one: speed, bytes sent, and peak memory beside the plan's. Linux only.
+"""Measures two processes against one: speed, bytes sent, and peak memory beside the plan's.
 
 Ranks talk through gloo over the loopback interface, with one thread each. Sequences have 256 random
 tokens, and the optimiser is Muon. Speed is on one batch of 32 at width 256, under DDP and FSDP2,
 taking turns for five rounds. gloo has no true reduce-scatter, so under FSDP2 it sends more than the
 plan says. Memory is the peak resident size over three steps, above that of a process which has
-trained a tiny model.
+trained a tiny model. It needs Linux, and `make speed` leaves it out.
 """
 
-import argparse
 import os
 import re
 import socket
@@ -20,6 +19,7 @@ import torch.multiprocessing
 
 import loopfold
 from benchmarks.measure import RandomTokens, peak_and_seconds, race
+from benchmarks.record import argument_parser, record
 from loopfold.config.overrides import ModelOptions, from_layout
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware, keep_freed_memory
@@ -43,7 +43,7 @@ def updater(layout, width, batch_size, shard=False, recompute=False):
 
 
 def seconds_a_step(case):
-    """The contestants take turns. While rank 0 steps alone, the other process waits."""
+    """Returns each way's seconds. While rank 0 steps alone, the other process waits."""
     keep_freed_memory()
     ranks, half = world(), case | {"batch_size": case["batch_size"] // 2}
     ddp, fsdp = updater(**case), updater(**case, shard=True)
@@ -86,7 +86,7 @@ def sent_bytes(case):
 
 
 def peak_bytes(case):
-    """Above a process that has trained a tiny model, and so has loaded all its code."""
+    """Returns the peak above a process that has trained a tiny model, and so loaded its code."""
     updater("1-1x2e", 16, 2, case["shard"], case["recompute"]).step(0, 1e-3)
 
     def work():
@@ -108,6 +108,7 @@ def rank_process(rank, size, port, function, cases, results):
 
 
 def on(size, function, *cases):
+    """Returns rank 0's `function(case)` for each case, in a group of `size` processes."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
@@ -121,11 +122,8 @@ def planned(case, processes):
 
 def speed():
     cases = [{"layout": one, "width": 256, "batch_size": 32} for one in ("4", "1-2x4e/2-1")]
-    for case, seconds in zip(cases, on(2, seconds_a_step, *cases), strict=True):
-        alone = seconds.pop("one process")
-        print(f"{case['layout']}: {alone:.2f} s a step in one process")
-        for name, took in seconds.items():
-            print(f"  {name}: {alone / took:.2f}×")
+    found = zip(cases, on(2, seconds_a_step, *cases), strict=True)
+    return [case | {"seconds": seconds} for case, seconds in found]
 
 
 def traffic():
@@ -134,12 +132,15 @@ def traffic():
         for shard in (False, True)
         for loops in (2, 8)
     ]
-    for case, sent in zip(cases, on(2, sent_bytes, *cases), strict=True):
-        print(f"{case}: sent {sent:,} bytes; planned {planned(case, 2)['sent_bytes_per_step']:,}")
+    return [
+        case | {"measured": sent, "planned": planned(case, 2)["sent_bytes_per_step"]}
+        for case, sent in zip(cases, on(2, sent_bytes, *cases), strict=True)
+    ]
 
 
 def memory():
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the process
+    found = []
     for layout, width, rows, processes, shard, recompute in [
         ("4", 256, 8, 1, False, False),
         ("1-2x4e/2-1", 384, 8, 1, False, False),
@@ -152,18 +153,16 @@ def memory():
         case |= {"shard": shard, "recompute": recompute}
         (peak,) = on(processes, peak_bytes, case)
         plan = planned(case, processes)["training_bytes_per_process"]
-        print(f"{case}, {processes} processes: {peak / 1e6:,.0f} MB;", end=" ")
-        print(f"planned {plan / 1e6:,.0f} MB, {plan / peak - 1:+.0%}", flush=True)
+        found.append(case | {"processes": processes, "measured": peak, "planned": plan})
+    return found
 
 
 PARTS = {part.__name__: part for part in (speed, traffic, memory)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    for name in parser.parse_args().only:
-        PARTS[name]()
+    arguments = argument_parser(__doc__, only=PARTS).parse_args()
+    record("processes", {name: PARTS[name]() for name in arguments.only}, arguments, threads=1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,362 @@
+"""Writes the tables of docs/results.md and README.md from the JSON in `benchmarks/results`.
+
+A page marks a table's place with `<!--NAME-->` and `<!--end-->`, where NAME is a function here.
+Each function in `TABLES` takes a `Figures`, and yields a table's heading and then its rows.
+"""
+
+import re
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.record import RESULTS, read_runs
+
+ROOT = Path(__file__).parents[1]
+README, MANUAL = ROOT / "README.md", ROOT / "docs/results.md"
+MARKED = re.compile(r"<!--(\w+)-->\n.*?<!--end-->", re.DOTALL)
+
+
+class Figures:
+    """Gives a benchmark's rows by name, and remembers the hardware of those that are read."""
+
+    def __init__(self, benchmark, folder):
+        self.runs = {name: run for run in read_runs(benchmark, folder) for name in run["rows"]}
+        self.hardware = set()
+
+    def __iter__(self):
+        return iter(self.runs)
+
+    def __contains__(self, name):
+        return name in self.runs
+
+    def __getitem__(self, name):
+        run = self.runs[name]
+        self.hardware.add((run["threads"], run["processor"]))
+        return run["rows"][name]
+
+
+def bits(row):
+    """Formats a score in bits per byte, with its seeds' standard deviation if it has several."""
+    return f"{row['score']:.3f}" + ("" if row.get("spread") is None else f"±{row['spread']:.3f}")
+
+
+def longest(model):
+    """Returns the greatest length at which a reasoner is scored, and its exact match there."""
+    return max((int(length), score) for length, score in model["exact_match"].items())
+
+
+def reasoning(figures):
+    yield "Task", "Minutes", "Trained to", "Scored at", "Looped", "Unshared"
+    titles = {
+        "parity": "parity",
+        "short-lookup": "lookup",
+        "file": "digit sums",
+        "copy": "copy",
+        "addition": "addition",
+        "arithmetic": "arithmetic",
+        "listops": "ListOps",
+    }
+    for name, title in titles.items():
+        row = figures[name]
+        (length, looped), (_, unshared) = longest(row["looped"]), longest(row["unshared"])
+        yield title, row["minutes"], row["trained_to"], length, f"{looped:.3f}", f"{unshared:.3f}"
+
+
+def by_budget(ladder, titles):
+    budgets = sorted(ladder, key=float)
+    yield "Model", *(f"{minutes} min" for minutes in budgets)
+    for name, title in titles.items():
+        yield title, *(bits(ladder[minutes][name]) for minutes in budgets)
+
+
+def experts(figures):
+    titles = {name: name for name in ("2 of 16 experts", "dense")}
+    titles |= {name: f"control: {name}" for name in ("2 of 2 experts", "dense, as narrow")}
+    return by_budget(figures["experts"], titles)
+
+
+def folds(figures):
+    titles = {"1-2/4-1": "folded `1-2/4-1`", "1-2-1": "control: `1-2-1`", "1-1-1": "flat `1-1-1`"}
+    return by_budget(figures["folds"], titles)
+
+
+def loops(figures):
+    yield "Looped", "Bits", "Unshared", "Bits"
+    rows = figures["time"]
+    for looped, unshared in ("1x2", "2"), ("2x2", "4"):
+        yield f"`{looped}`", bits(rows[looped]), f"`{unshared}`", bits(rows[unshared])
+
+
+def shared(figures):
+    yield "Model", "Bits"
+    for name in "MoEUT", "unshared experts", "dense":
+        yield name, bits(figures["shared"][name])
+
+
+def halting(figures):
+    yield "Model", "Mean passes", "Bits"
+    gated, ungated = figures["gated"], figures["ungated"]
+    for title, scores in [
+        (f"`{gated['layout']}`, gated", gated["gate"]),
+        ("the same, fixed", gated["fixed"]),
+        (f"`{ungated['layout']}`", ungated["fixed"]),
+    ]:
+        score = min(scores, key=lambda one: abs(one["passes"] - 2))
+        yield title, f"{score['passes']:.3g}", f"{score['bits_per_byte']:.4f}"
+
+
+def timed(figures, feature, peer, interface="Python"):
+    """Returns the rows of `make speed` for a feature and its peer, by the size of their input."""
+    wanted = [feature, interface, peer]
+    parts = {name: name.split("; ") for name in figures}
+    return {
+        size: figures[name]
+        for name, (work, way, size, other) in parts.items()
+        if [work, way, other] == wanted
+    }
+
+
+def ratios(rows, *sizes):
+    """Formats the ratios at `sizes`, or else at every size, from the smallest input."""
+    chosen = [rows[size] for size in sizes] or sorted(rows.values(), key=lambda row: row["theirs"])
+    return "/".join(f"{row['ratio']:.2f}" for row in chosen)
+
+
+def commands(figures):
+    yield "Feature", "Against", "Function", "Command"
+    for title, feature, peer in [
+        ("`predict`", "predict", "transformers"),
+        ("`eval`", "eval", "transformers"),
+        ("`train lm`", "train lm 4", "transformers"),
+        ("`finetune`", "finetune", "transformers"),
+        ("`generate --int8`", "generate at batch 1, int8", "llama.cpp Q8_0"),
+        ("`prepare`", "prepare", "tokenizers"),
+        ("`table`", "table", "random forest"),
+    ]:
+        ways = (timed(figures, feature, peer, way) for way in ("Python", "command"))
+        yield title, peer, *(ratios(rows, "small", "large") for rows in ways)
+
+
+def steps(figures):
+    yield "Work", "Against", "Ratio"
+    for feature, peer in [
+        ("a Llama's training step", "transformers"),
+        ("Funnel's inference", "transformers"),
+        ("Funnel's training step", "our flat L12"),
+        ("moeut-244m's training step", "our dense-244m"),
+        ("moeut-244m's expert layer", "an MLP of equal arithmetic"),
+        ("Granite's expert layer", "transformers"),
+        ("ONNX with experts", "our own kernel"),
+    ]:
+        if rows := timed(figures, feature, peer):
+            yield feature, peer, ratios(rows)
+
+
+def decoding(figures):
+    yield "Decoding", "Against", "SmolLM2-135M", "Granite 1B-A400M"
+    models, size = ("SmolLM2", "Granite"), "128 + 128 tokens"
+    for title, feature, peer in [
+        ("exact", ", exact", "transformers"),
+        ("exact", ", exact", "llama.cpp BF16"),
+        ("int8", " in int8", "llama.cpp Q8_0"),
+    ]:
+        yield title, peer, *(ratios(timed(figures, one + feature, peer), size) for one in models)
+    for text in "quoting", "free text":
+        found = (timed(figures, f"{one} in int8, drafts on {text}", "no drafts") for one in models)
+        yield f"int8, {text}", "no drafts", *map(ratios, found)
+    losses = (timed(figures, f"{one} in int8, loss", "float32")["8 kB"] for one in models)
+    yield "int8's loss", "float32", *(row["note"] for row in losses)
+
+
+def conversion(figures):
+    yield "Model", "Parameters", "Untrained", "Trained"
+    for name in "unchanged", "looped", "upcycled", "tied":
+        row = figures[name]
+        scores = (f"{row[key]:.3f}" for key in ("at_the_start", "trained"))
+        yield f"{name} `{row['layout']}`", f"{row['parameters'] / 1e6:.1f}M", *scores
+
+
+def mrpc(figures):
+    yield "Trainer", "Accuracy", "Seconds"
+    for name in figures:
+        yield name, f"{figures[name]['accuracy']:.1%}", f"{figures[name]['seconds']:.0f}"
+
+
+def funnel(figures):
+    yield "Layout", "Masked loss", "SST-2"
+    for name in figures:
+        row = figures[name]
+        yield f"`{row['layout']}`", f"{row['masked_loss']:.2f}", f"{row['accuracy']:.1%}"
+
+
+def shrink(figures):
+    yield "Case", "Layout", "Speed", "Drop"
+    for name in figures:
+        for kind, row in figures[name].items():
+            drop = "{:.1f} ({:.1f} to {:.1f})".format(row["drop"], *row["drop_interval"])
+            title = name if kind == "search" else "control"
+            yield title, f"`{row['layout']}`", f"{row['speed']:.2f}×", drop
+
+
+def icl(figures):
+    yield "Task", "Minutes", "Ours", "Paper", "Best classical"
+    for name in figures:
+        row = figures[name]
+        paper = "none" if row["paper"] is None else row["paper"]
+        errors = row["error"], min(row["baselines"].values())
+        ours, best = (f"{error:.{3 if error >= 0.01 else 4}f}" for error in errors)
+        yield name, row["minutes"], ours, paper, best
+
+
+def icl_rivals(figures):
+    yield "Learner", "Block parameters", "Error"
+    for name in "unshared", "default loop", "long loop":
+        row = figures[f"{name} at 0.01"]
+        size, error = row["block_parameters"], row["error_after_20"]
+        yield name, f"{size:,}", f"{error:.5f}"
+
+
+def openml(figures):
+    yield "Looped", "Unshared", "Logistic regression"
+    yield [f"{figures['mean'][name]:.1%}" for name in ("looped", "unshared", "logistic regression")]
+
+
+def mean_rank(by_table, name):
+    """Returns a model's mean rank, where the highest value is first and ties share their ranks."""
+    return fmean(
+        0.5 + sum((other > row[name]) + (other == row[name]) / 2 for other in row.values())
+        for row in by_table
+    )
+
+
+def mixed_tables(figures, rows):
+    """Returns each table's scores, and each table of classes' log losses, negated for ranking."""
+    tables = [figures[name] for name in figures if name.endswith(f", {rows} rows")]
+    losses = [one["log_loss"] for one in tables if "log_loss" in one]
+    return [one["score"] for one in tables], [{k: -v for k, v in one.items()} for one in losses]
+
+
+def boosting(figures):
+    yield "Rows", "Model", "By score", "By log loss"
+    for rows in sorted({figures[name]["rows"] for name in figures}):
+        scores, losses = mixed_tables(figures, rows)
+        for name in scores[0]:
+            ranks = (f"{mean_rank(by_table, name):.2f}" for by_table in (scores, losses))
+            yield f"{rows:,}", name, *ranks
+
+
+def tables(figures):
+    means = [
+        ("accuracy, 40 examples", figures["40 examples"]["mean"]["accuracy"]),
+        ("accuracy, 1,000", figures["1000 examples"]["mean"]["accuracy"]),
+        ("R², 200", figures["regression"]["mean"]["r2"]),
+    ]
+    names = [name for name in means[0][1] if all(name in scores for _, scores in means)]
+    yield "Mean", *map(str.capitalize, names)
+    for title, scores in means:
+        yield title, *(f"{scores[name]:.3f}" for name in names)
+
+
+QUALITY = "python -m benchmarks.quality."
+TABLES = {  # each function's JSON file, and the command that writes its rows
+    reasoning: ("reasoning", f"{QUALITY}reasoning"),
+    experts: ("ladder", f"{QUALITY}ladder DATA --only experts"),
+    folds: ("ladder", f"{QUALITY}ladder DATA --only folds"),
+    loops: ("study", f"{QUALITY}study DATA --only time"),
+    shared: ("ladder", f"{QUALITY}ladder DATA --only shared"),
+    halting: ("halting", f"{QUALITY}halting DATA"),
+    commands: ("speed", "make speed"),
+    steps: ("speed", "make speed"),
+    decoding: ("speed", "make speed LLAMA_CPP=PATH"),
+    conversion: ("conversion", f"{QUALITY}conversion DATA --precision bfloat16"),
+    mrpc: ("mrpc", f"{QUALITY}mrpc DATA"),
+    funnel: ("funnel", f"{QUALITY}funnel DATA"),
+    shrink: ("shrink", f"{QUALITY}shrink DATA"),
+    icl: ("icl", f"{QUALITY}icl"),
+    icl_rivals: ("icl_ablations", f"{QUALITY}icl_ablations"),
+    openml: ("openml", f"{QUALITY}openml DATA"),
+    boosting: ("boosting", f"{QUALITY}boosting DATA"),
+    tables: ("tables", f"{QUALITY}tables DATA --unshared FOLDER"),
+}
+
+
+def headlines(folder):
+    """Yields the README's table."""
+
+    def link(words, anchor):
+        return f"[{words}](docs/results.md#{anchor})"
+
+    yield "Measure", "loopfold", "Baseline"
+    parity = Figures("reasoning", folder)["parity"]
+    (length, looped), (_, unshared) = longest(parity["looped"]), longest(parity["unshared"])
+    title = f"Parity of {length} bits, after training on {parity['trained_to']}"
+    yield link(title, "longer-problems"), f"{looped:.0%}, looped", f"{unshared:.0%}, unshared"
+
+    ladder = Figures("ladder", folder)["experts"]
+    minutes = max(ladder, key=float)
+    sparse, dense = (ladder[minutes][name]["score"] for name in ("2 of 16 experts", "dense"))
+    title = f"Bits per byte after {minutes} minutes"
+    yield link(title, "which-layout-pays"), f"{sparse:.3f}, experts", f"{dense:.3f}, dense"
+
+    speed = Figures("speed", folder)
+    (row,) = timed(speed, "Funnel's training step", "our flat L12").values()
+    title = link("An encoder's training step", "speed-and-memory")
+    yield title, f"{row['ours']:.2f} s, folded", f"{row['theirs']:.2f} s, flat"
+
+    row = timed(speed, "SmolLM2 in int8", "llama.cpp Q8_0")["128 + 128 tokens"]
+    title = link("Decoding 128 tokens of SmolLM2 in int8", "decoding")
+    yield title, f"{row['ours']:.2f} s", f"{row['theirs']:.2f} s, llama.cpp"
+
+    if "sst2" in (shrunk := Figures("shrink", folder)):
+        row = shrunk["sst2"]["search"]
+        yield (
+            link("DistilBERT's speed after `shrink`", "shrinking"),
+            f"{row['speed']:.1f}×, losing {row['drop']:.1f} points",
+            f"1×, losing {row['int8_drop']:.1f}, int8 alone",
+        )
+
+    scores, _ = mixed_tables(Figures("boosting", folder), 1000)
+    ours, theirs = (mean_rank(scores, name) for name in ("loopfold", "CatBoost"))
+    title = link(f"Mean rank on {len(scores)} tables of up to 1,000 rows", "tables")
+    yield title, f"{ours:.2f}", f"{theirs:.2f}, default CatBoost"
+
+
+def markdown(rows):
+    heading, *rest = ([str(cell) for cell in row] for row in rows)
+    rule = "|".join(["---"] * len(heading))
+    return "\n".join([" | ".join(heading), rule, *map(" | ".join, rest)])
+
+
+def block(name, folder):
+    """Returns a table, and under it the command and the hardware, with a link to the JSON."""
+    if name == "headlines":
+        return markdown(headlines(folder))
+    (rows_of,) = (function for function in TABLES if function.__name__ == name)
+    benchmark, command = TABLES[rows_of]
+    figures = Figures(benchmark, folder)
+    if not figures.runs:
+        return f"Unmeasured: `{command}`"
+    table, by_threads = markdown(rows_of(figures)), {}
+    for threads, processor in sorted(figures.hardware):
+        by_threads.setdefault(threads, []).append(processor)
+    hardware = "; ".join(
+        f"{threads} thread{'s' * (threads > 1)}, {', '.join(processors)}"
+        for threads, processors in by_threads.items()
+    )
+    return f"{table}\n\n`{command}`, [{hardware}](../benchmarks/results/{benchmark}.json)"
+
+
+def published(page, folder=RESULTS):
+    """Returns the text of `page`, with its tables made from the JSON in `folder`."""
+    return MARKED.sub(
+        lambda found: f"<!--{found[1]}-->\n\n{block(found[1], folder)}\n\n<!--end-->",
+        page.read_text("utf-8"),
+    )
+
+
+def main():
+    for page in README, MANUAL:
+        page.write_text(published(page), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
