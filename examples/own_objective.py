@@ -15,7 +15,7 @@ class Denoiser(torch.nn.Module):
         self.input, self.head = torch.nn.Linear(1, width), torch.nn.Linear(width, 1)
 
     def forward(self, noisy):
-        """From [batch, sequence] to a guess after each pass, [passes, batch, sequence]."""
+        """Maps [batch, sequence] to a guess after each pass, [passes, batch, sequence]."""
         trace = loopfold.Trace()
         self.trunk(self.input(noisy[..., None]), trace=trace)
         states = torch.stack([state for _, state in trace.passes])
@@ -23,7 +23,7 @@ class Denoiser(torch.nn.Module):
 
 
 def wave(number):
-    """It depends on its number alone, so a resumed run sees what an unbroken one would."""
+    """Returns a noisy and a clean wave from the number alone, so that a run resumes exactly."""
     generator = torch.Generator().manual_seed(number)
     speed, phase = torch.rand(2, generator=generator)
     clean = torch.sin(0.3 * speed * torch.arange(32) + 6.3 * phase)
@@ -40,7 +40,8 @@ class Denoising(loopfold.Objective):
         return loopfold.Loss(errors.sum(), errors.numel())
 
     def validate(self, micro_batch):
-        noisy, clean = torch.stack([wave(-n) for n in range(1, 65)], 1).to(self.model.head.weight)
+        held_out = torch.stack([wave(-number) for number in range(1, 65)], 1)
+        noisy, clean = held_out.to(next(self.parameters()))
         return {"loss": (self.model(noisy)[-1] - clean).square().mean()}
 
 

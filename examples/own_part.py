@@ -17,6 +17,7 @@ class Tempered(loopfold.Heads):
     temperature: float = 1.0  # at the start
 
     def cost(self, width):
+        assert self.heads  # a model's config has filled it in
         dense = super().cost(width)
         return dense._replace(parameters=dense.parameters + self.heads)
 
@@ -30,7 +31,7 @@ class TemperedAttention(loopfold.DenseAttention):
         )
 
     def mix(self, q, k, v, scope):
-        """Each is [batch, heads, sequence, size], and k and v begin with the cached ones."""
+        """Attends over [batch, heads, sequence, size]; k and v begin with the cached ones."""
         return super().mix(q / self.log_temperature.exp()[:, None, None], k, v, scope)
 
 
