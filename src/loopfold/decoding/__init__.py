@@ -1,1 +1,1 @@
-"""Decoding and scoring, for any causal model."""
+"""Generation for causal models: sampling, drafts, and a decoder for each kind of device."""

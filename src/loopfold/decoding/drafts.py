@@ -1,4 +1,4 @@
-"""Drafts: guesses at the next tokens, which one read of the weights can check together.
+"""Speculative decoding: drafts guess the next tokens, and one step of the model checks them all.
 
 A guess is what followed the longest earlier match of a row's last tokens. A token is drawn as it
 would be without drafts, and a draft only says whether the logits after it are known already. So
@@ -37,7 +37,7 @@ class _Match:
         return was_right
 
     def guess(self, count: int) -> list[int]:
-        """A match near the end repeats what lies between."""
+        """Returns the tokens that followed the match, repeated if it is too near the end."""
         following = self.tokens[self.next : self.next + count]
         return (following * count)[:count]
 
@@ -54,9 +54,9 @@ def _character(token: int) -> str:
 
 
 class Drafter:
-    """A draft goes on while its chance of being right so far is above the cost of a token.
+    """Proposes drafts, each as long as its chance of being right is above a token's cost.
 
-    Every guess teaches it the chances, also one that is not checked. It times the cost.
+    It learns the chances from every guess, also one that is not checked, and times the cost.
     """
 
     def __init__(self, longest: int, max_new_tokens: int) -> None:
@@ -87,11 +87,13 @@ class Drafter:
                 row.draft = match.guess(count)
 
     def saw_token(self, row: BatchRow, token: int) -> None:
+        """Learns whether the guess at a row's new token was right."""
         if match := self._matches.get(row.number):
             length = match.length
             self.chances[length] += UPDATE * (match.add(token) - self.chances[length])
 
     def saw_step(self, rows: Sequence[BatchRow], seconds: float) -> None:
+        """Learns the cost of a draft token from the time that a step took."""
         if not all(row.cached for row in rows):
             return
         drafted, plain = sum(len(row.draft) for row in rows), self._plain.get(len(rows))

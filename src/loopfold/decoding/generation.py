@@ -1,4 +1,4 @@
-"""Cached, batched generation."""
+"""The loop that continues a batch of prompts, token by token."""
 
 import logging
 import time
@@ -18,7 +18,6 @@ from loopfold.nn.module_tools import evaluating
 log = logging.getLogger(__name__)
 
 OnToken = Callable[[int, int], object]  # is given a row and its new token, and may end that row
-Decoder = NativeDecoder | TorchDecoder
 
 
 def continue_rows(
@@ -53,17 +52,20 @@ def continue_rows(
     return [row.new for row in rows]
 
 
-def decoder_for(model: CausalModel, depth: Depth, rows: list[BatchRow], new: int) -> Decoder:
+def decoder_for(
+    model: CausalModel, depth: Depth, rows: list[BatchRow], new: int
+) -> NativeDecoder | TorchDecoder:
     """Returns the fastest decoder that can add `new` tokens to each row. Call it in eval mode."""
     return NativeDecoder.of(model, depth, new) or TorchDecoder.of(model, depth, rows, new)
 
 
 def end_tokens(model: CausalModel, sampling: Sampling) -> set[int | None]:
+    """Returns the ids that end a row."""
     return {model.config.end_token, *model.config.stop_tokens, *sampling.stop_tokens}
 
 
 class _Generation:
-    """`rows` are those that go on."""
+    """The state of one call of `continue_rows`. Its `rows` are those that have not ended."""
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class _Generation:
             self.decoder, self.drafter = self.decoder.handed_over(self.rows), None
 
     def _extend(self, row: BatchRow, tokens: list[int]) -> bool:
-        """Takes the tokens whose logits were right. Returns whether the row goes on."""
+        """Appends tokens up to the draft's first mistake. Returns whether the row goes on."""
         draft, row.draft = row.draft, []
         for place, token in enumerate(tokens):
             row.cached = len(row.tokens)
@@ -115,7 +117,7 @@ class _Generation:
         return True
 
     def _has_changed(self) -> bool:
-        """Whether `on_token` has made the model another than the one that the kernel runs."""
-        decoder = self.decoder
-        is_watched = self.on_token and isinstance(decoder, NativeDecoder)
-        return bool(is_watched) and not decoder.binding.holds()  # type: ignore[union-attr]
+        """Whether `on_token` has changed the model, so that the kernel no longer runs it."""
+        if self.on_token is None or not isinstance(self.decoder, NativeDecoder):
+            return False
+        return not self.decoder.binding.holds()

@@ -1,7 +1,4 @@
-"""What decoding and scoring ask of a model.
-
-A sequence that is being continued.
-"""
+"""What a decoder is given: a causal model, and the rows that it continues."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,6 +14,8 @@ from loopfold.nn.trunk import TrunkOutput
 
 
 class CausalModel(Protocol):
+    """The part of `LanguageModel` that decoding and scoring use."""
+
     config: ModelConfig
     head: Linear | TiedLinear
     training: bool
@@ -40,15 +39,16 @@ class CausalModel(Protocol):
 
 @dataclass(eq=False)
 class BatchRow:
-    """A decoder reads the tokens that are not cached and then the draft, and changes no field."""
+    """One sequence that is being continued. A decoder reads `unread`, and changes no field."""
 
-    number: int  # in the batch
-    tokens: list[int]  # all that the model has read since it last started afresh, or is to read
-    cached: int = 0  # how many of the tokens are in the cache. It may hold more, which are void
+    number: int  # its index in the batch
+    tokens: list[int]  # the prompt and the new tokens, as far as they are in the context
+    cached: int = 0  # how many of the tokens are in the cache. It may hold a wrong draft too
     draft: list[int] = field(default_factory=list)  # a guess at the tokens that follow
     new: list[int] = field(default_factory=list)  # every token that has been generated
-    kept: int = 0  # how many of its first tokens it reads again when it starts afresh
+    kept: int = 0  # how many of the first tokens stay when the context is full
 
     @property
     def unread(self) -> list[int]:
+        """The tokens that are not cached yet, followed by the draft."""
         return self.tokens[self.cached :] + self.draft

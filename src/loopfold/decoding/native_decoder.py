@@ -1,8 +1,6 @@
-"""Decoding on a CPU: one call of the native kernel takes tokens through the whole model.
+"""Decoding on a CPU, where one call of the native kernel takes tokens through the whole model.
 
 Each row has a cache of its own, so there is no padding, in arithmetic or in memory.
-
-Describes a whole language model to the native kernel, for one choice of depth.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,19 +11,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config import schedule as steps
-from loopfold.config.schedule import Auto, Depth, PerRow
-from loopfold.decoding import native_step
+from loopfold.config.schedule import (
+    Auto,
+    Depth,
+    EndPass,
+    Inject,
+    PerRow,
+    Pool,
+    Step,
+    Unpool,
+    Visit,
+    loop_counts,
+    schedule,
+)
 from loopfold.decoding.interface import BatchRow
-from loopfold.decoding.native_step import Binding, NativeCache, is_known, is_plain, norm_record
+from loopfold.decoding.native_step import (
+    Binding,
+    NativeCache,
+    is_known,
+    is_plain,
+    kernel_for,
+    norm_record,
+)
 from loopfold.decoding.torch_decoder import Group, TorchDecoder
-from loopfold.errors import LoopfoldError
+from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.cpu import native, structs
 from loopfold.nn.cache import LAST_TOKEN, Cache, StageCache
 from loopfold.nn.sequence import ceil_div
 from loopfold.nn.trunk import steps_by_stage
 
-_STEP_KINDS = steps.Inject, steps.Visit, steps.EndPass  # in the order of the kernel's enum
+TOKENS_AT_ONCE = 512  # of prompts, so that their states stay in the processor's cache
+MAX_RESERVED = 512  # new tokens in each row, after which its room doubles
+
+
+_STEP_KINDS = Inject, Visit, EndPass  # in the order of the kernel's enum
 
 
 def can_bind(model: Any, depth: Depth) -> bool:
@@ -40,11 +59,13 @@ def can_bind(model: Any, depth: Depth) -> bool:
 
 
 class ModelBinding(Binding):
+    """Describes a whole language model to the native kernel, for one choice of loops."""
+
     def __init__(self, model: Any, depth: Depth) -> None:
         super().__init__(model)
         self._trunk, config, given = model.trunk, model.trunk.config, model.input
-        self.loops = steps.loop_counts(config, None if isinstance(depth, Auto | PerRow) else depth)
-        self.steps = steps_by_stage(steps.schedule(config, self.loops))
+        self.loops = loop_counts(config, None if isinstance(depth, Auto | PerRow) else depth)
+        self.steps = steps_by_stage(schedule(config, self.loops))
         own = [[self.bind_block(block) for block in stage.blocks] for stage in model.trunk.stages]
         self.blocks = [own[config.owner(index)] for index in range(len(own))]
         self.stages = (structs.StageStruct * len(own))()
@@ -62,9 +83,9 @@ class ModelBinding(Binding):
     def _bind_stage(self, index: int, depth: Depth) -> None:
         record, stage, own = self.stages[index], self._trunk.stages[index], self.steps[index]
         record.stride, blocks = own[0].stride, self.blocks[index]
-        if isinstance(own[0], steps.Pool | steps.Unpool):
+        if isinstance(own[0], Pool | Unpool):
             fold = "unpool"
-            if isinstance(own[0], steps.Pool):
+            if isinstance(own[0], Pool):
                 fold = "max pool" if stage.fold.kind == "max" else "pool"
             record.fold, record.ratio, own = structs.FOLDS.index(fold), own[0].ratio, own[1:]
             self.bind(record, "fold_weight", stage.fold.weight)
@@ -73,7 +94,7 @@ class ModelBinding(Binding):
         pointers = (c_void_p * len(blocks))(*map(addressof, blocks))
         record.steps, record.blocks = addressof(self.keep(listed)), addressof(self.keep(pointers))
         record.step_count, record.block_count = len(own), len(blocks)
-        record.passes = sum(isinstance(step, steps.Visit) for step in own) // len(blocks)
+        record.passes = sum(isinstance(step, Visit) for step in own) // len(blocks)
 
         record.injection = structs.INJECTIONS.index(stage.inject.kind)
         self.bind_layer(record, "inject_weight", stage.inject)
@@ -86,20 +107,18 @@ class ModelBinding(Binding):
 
 
 def _table(module: Any) -> structs.Matrix:
-    """One that is read a row at a time, and so needs no bfloat16 copy."""
+    """Describes a weight that is read a row at a time, and so needs no bfloat16 copy."""
     return structs.Matrix.of(getattr(module, "weight", None), getattr(module, "bias", None))
 
 
-def _step(step: steps.Step) -> structs.StepStruct:
-    where = (step.block, step.number) if isinstance(step, steps.Visit) else (0, 0)
+def _step(step: Step) -> structs.StepStruct:
+    where = (step.block, step.number) if isinstance(step, Visit) else (0, 0)
     return structs.StepStruct(_STEP_KINDS.index(type(step)), *where)
 
 
-TOKENS_AT_ONCE = 512  # of prompts, so that their states stay in the processor's cache
-MAX_RESERVED = 512  # new tokens in each row, after which its room doubles
-
-
 class _Reading(NamedTuple):
+    """The tokens of one row that one call of the kernel reads."""
+
     row: BatchRow
     start: int
     tokens: list[int]
@@ -107,7 +126,7 @@ class _Reading(NamedTuple):
 
 
 class _Memory:
-    """What one row keeps: each stage's keys and values, and the states that its fold reads."""
+    """One row's cache: each stage's keys and values, and the states that its fold reads."""
 
     def __init__(self, binding: ModelBinding) -> None:
         self.binding, self.room = binding, 0
@@ -138,18 +157,21 @@ class _Memory:
             so_far = F.pad(states[: ceil_div(row.cached, stride)], (0, 0, held, 0))
             cache.held[index] = so_far[None, -held:]
         if binding.record.bigrams.outputs and row.cached:
-            cache.held[LAST_TOKEN] = cache.lengths.new_tensor([[[row.tokens[row.cached - 1] + 1]]])
+            last = row.tokens[row.cached - 1]
+            cache.held[LAST_TOKEN] = cache.lengths.new_tensor([[[last + 1]]])
         return cache
 
 
 def _folded_shape(stage: structs.StageStruct, width: int) -> tuple[int, int, int]:
-    """The stride of the states that a fold reads, how many it looks back, and their width."""
+    """Returns the stride of the states that a fold reads, how many it holds, and their width."""
     if structs.FOLDS[stage.fold] == "unpool":
         return stage.stride * stage.ratio, 1, stage.fold_weight.outputs or width
     return stage.stride // stage.ratio, stage.ratio - 1, width
 
 
 class NativeDecoder:
+    """Gives the logits for rows and their drafts, by the native kernel alone."""
+
     def __init__(self, kernel: native.Kernel, model: Any, depth: Depth, new: int) -> None:
         self.kernel, self.model, self.depth = kernel, model, depth
         self.binding = ModelBinding(model, depth)
@@ -165,7 +187,7 @@ class NativeDecoder:
     @classmethod
     def of(cls, model: Any, depth: Depth, new: int) -> "NativeDecoder | None":
         """Returns None unless the kernel can run this model. `new` tokens may follow each row."""
-        kernel = native_step.kernel_for(torch.empty(1, dtype=torch.float32, device="cpu"))
+        kernel = kernel_for(torch.empty(1, dtype=torch.float32, device="cpu"))
         return cls(kernel, model, depth, new) if kernel and can_bind(model, depth) else None
 
     def logits(self, rows: Sequence[BatchRow]) -> Tensor:
@@ -215,10 +237,7 @@ class NativeDecoder:
 
     def _require_positions(self, end: int) -> None:
         for most, size in self._limits:
-            if end > most:
-                raise LoopfoldError(
-                    f"the input is longer than the model's {size} learned positions"
-                )
+            require(end <= most, f"the input is longer than the model's {size} learned positions")
 
 
 def _in_parts(readings: list[_Reading]) -> Iterator[list[_Reading]]:

@@ -1,6 +1,6 @@
-"""Describes modules to the native kernel, and tells for how long such a description holds.
+"""Runs a block's visit, or the head, as one call of the native kernel in a cached forward pass.
 
-A block's visit, or the head, as one call of the native kernel, within a cached forward pass.
+A binding describes a module to the kernel, and tells when that description is out of date.
 """
 
 import functools
@@ -53,7 +53,7 @@ _FEED_FORWARD = DenseFeedForward, ExpertFeedForward, SharedExpertFeedForward, So
 
 
 class Binding:
-    """The kernel's `record` of one module, which points to the weights themselves or to copies."""
+    """Holds the kernel's `record` of one module, which points to its weights or to copies."""
 
     record: Any
 
@@ -81,6 +81,7 @@ class Binding:
         return self.record
 
     def keep(self, value: Any) -> Any:
+        """Keeps alive a value that the record points to, and returns it."""
         self._alive.append(value)
         return value
 
@@ -95,7 +96,7 @@ class Binding:
         self.bind(record, name, getattr(layer, "weight", None), getattr(layer, "bias", None))
 
     def bind_block(self, block: Block) -> structs.BlockStruct:
-        """The block must be one that `is_known`."""
+        """Returns the record of a block, for which `is_known` must be true."""
         record = self.keep(structs.BlockStruct())
         record.placement = structs.PLACEMENTS.index(str(block.placement))
         record.attention_norm = norm_record(block.attention_norm)
@@ -147,6 +148,7 @@ class Binding:
 
 
 def norm_record(norm: Any) -> structs.NormStruct:
+    """Describes a norm, or the identity, to the kernel."""
     if isinstance(norm, nn.Identity):
         return structs.NormStruct()
     bias = getattr(norm, "bias", None)
@@ -185,7 +187,7 @@ def _is_readable(weight: Tensor) -> bool:
 
 
 class NativeCache(Cache):
-    """A cache with which blocks and the head run on the native kernel, wherever that can."""
+    """A cache with which blocks and the head run on the native kernel wherever they can."""
 
     def __init__(self, tokens: int = 0) -> None:
         super().__init__(tokens)
@@ -235,7 +237,7 @@ def _visit(
 
 
 def linear(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
-    """Equals `layer(x)`."""
+    """Equals `layer(x)`, and runs on the native kernel if the cache allows it."""
     if not (isinstance(cache, NativeCache) and (kernel := native.for_inference(x))):
         return layer(x)
     if binding := _CachedBinding.of(layer, cache):
@@ -244,7 +246,7 @@ def linear(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
 
 
 class _CachedBinding(Binding):
-    """That of a block or a head. It lives in the cache, until its module changes."""
+    """The binding of a block or a head, which the cache keeps until the module changes."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -260,7 +262,7 @@ class _CachedBinding(Binding):
     def of(
         cls, module: nn.Module, cache: NativeCache, call: object = None
     ) -> "_CachedBinding | None":
-        """None if the module must run as written. Visits in one `call` share one check of it."""
+        """Returns None if the module must run as written. Visits in one `call` share a check."""
         binding = cache.bound.get(module)
         is_checked = binding and call is not None and binding._checked_for is call
         if binding is None or not (is_checked or binding.holds()):
@@ -276,16 +278,14 @@ def _has_usual_shapes(layer: Any) -> bool:
 
 @functools.cache
 def _passes_self_check(kernel: native.Kernel) -> bool:
-    """A dense block and an expert block against their definition, at sizes that fill no vector."""
+    """Compares a dense and an expert block with torch's, at sizes that fill no SIMD vector."""
     parts = MLP(activation="silu", gated=True), SigmaMoE(experts=3, active=3)
     with torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         for part in parts:
             stage = StageConfig(feed_forward=part).resolve(38, isinstance(part, SigmaMoE))
-            block, x = (
-                Block(38, stage, InitScales(1, 1)).float().eval(),
-                torch.randn(1, 5, 38).float(),
-            )
+            block = Block(38, stage, InitScales(1, 1)).float().eval()
+            x = torch.randn(1, 5, 38).float()
             info = SequenceInfo(torch.tensor([0]), torch.tensor([5]), 5, cached=True)
             found = _visit(kernel, NativeCache(), block, x, info, Slot(StageCache(1, 1, 0), 0, 0))
             expected = block(x, BlockContext(info, info))[0]

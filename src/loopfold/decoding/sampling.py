@@ -15,7 +15,7 @@ FIRST_CANDIDATES = 256  # for top_p alone, since sorting a whole vocabulary is s
 
 
 class Sampler:
-    """Each new token of each row has a random number of its own, fixed by the seed.
+    """Picks each row's next token, by a random number that the seed fixes for that place.
 
     So a row's text depends neither on the other rows nor on drafts.
     """
@@ -55,7 +55,7 @@ def _penalised(logits: Tensor, rows: Sequence[BatchRow], penalty: float) -> Tens
 
 
 def likeliest(logits: Tensor) -> list[int]:
-    """Returns the first highest place in each row of logits [rows, vocabulary]."""
+    """Returns the argmax of each row of logits [rows, vocabulary]. Of equal ones the first wins."""
     if logits.is_cpu and logits.dtype == torch.float32:  # torch's search is not vectorised
         values = logits.numpy()
         tokens = values.argmax(1).tolist()
@@ -83,7 +83,7 @@ def drawn(logits: Tensor, sampling: Sampling, draws: Sequence[float]) -> list[in
 
 
 def _least_kept(probabilities: Tensor, mass: float) -> Tensor:
-    """[rows, 1]: the probability of the last of the fewest tokens that hold `mass`."""
+    """Returns [rows, 1]: the lowest probability among the fewest tokens that hold `mass`."""
     count, size = FIRST_CANDIDATES, probabilities.shape[1]
     while True:
         top = probabilities.topk(min(count, size)).values
@@ -94,7 +94,7 @@ def _least_kept(probabilities: Tensor, mass: float) -> Tensor:
 
 
 def _cumulative(probabilities: Tensor) -> Tensor:
-    """CUDA sums in no fixed order, which in float64 does not change a draw."""
+    """Sums in float64 on CUDA, so that its varying order of summation changes no draw."""
     return probabilities.cumsum(1, dtype=torch.float64 if probabilities.is_cuda else None)
 
 

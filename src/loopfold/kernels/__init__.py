@@ -1,1 +1,1 @@
-"""The expert product: a plain reference, a portable path and a native one behind one function."""
+"""Fast paths for CPUs and GPUs, each beside the plain PyTorch that defines it."""

@@ -1,12 +1,8 @@
-"""Softmax attention: native where that is faster, and otherwise torch's.
+"""Softmax and stick-breaking attention, on the native kernel where that is faster than torch.
 
 On short sequences torch spends more time setting up each head's matrix products than computing
 them. Where its BLAS is slow, the kernel takes long causal sequences too. It always takes ranges of
 keys, such as windows and documents, since torch would compute all that a mask hides.
-
-Stick-breaking: a key's weight is its chance of matching, times the chance that no nearer has.
-
-Nothing is renormalised, and a query does not read its own key.
 """
 
 from collections.abc import Callable
@@ -30,13 +26,15 @@ MAX_KEYS = 256  # for an encoder's attention, which is native only in inference
 MIN_QUERIES = 16  # against a longer cache, which the kernel would first have to copy
 CHUNK = 64  # queries that share their keys in a band, for each 256 that it reaches
 
+QUERIES_AT_ONCE = 256  # in stick-breaking without the kernel; each part is recomputed
+
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
-    """All are [batch, heads, sequence, size]. Without a mask it is causal."""
+    """Returns softmax attention, causal without a mask. q, k, v: [batch, heads, sequence, size]."""
     kernel = native.vectorised(q, k, v) if mask is None and not dropout else None
     if kernel and _is_small(q, k, v):
         ranges = KeyRanges.causal(q.shape[2], q.device)
-        return natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
+        return _natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
     if mask is not None and not dropout and (kernel := native.for_inference(q, k, v)):
         by_key = mask.dtype == torch.bool and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
         if by_key and k.shape[1] == q.shape[1] and k.shape[2] <= MAX_KEYS:
@@ -51,22 +49,28 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
     return sdpa(q, k, v, mask, dropout, is_causal=mask is None)
 
 
+def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    max_length, max_size = LONG if dense.beats_blas() else SHORT
+    fits = k.shape == v.shape and q.shape[::2] == k.shape[::2] and q.shape[3] == k.shape[3]
+    return fits and 0 < q.shape[2] <= max_length and q.shape[3] <= max_size
+
+
 def ranged_attention(
     q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float = 0.0
 ) -> Tensor:
     """Equals `attention` under the mask of the ranges."""
-    if not dropout and suits_kernel(q, k) and (kernel := native.vectorised(q, k, v)):
-        return natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
+    if not dropout and _suits_kernel(q, k) and (kernel := native.vectorised(q, k, v)):
+        return _natively(kernel, "softmax", ranges, partial(_by_mask, ranges), q, k, v)
     if ranges.band and not is_exporting() and q.shape[2] > CHUNK + sum(ranges.band):
         return _in_bands(q, k, v, ranges, dropout)
     return attention(q, k, v, ranges.mask(k.shape[2]), dropout)
 
 
-def suits_kernel(q: Tensor, k: Tensor) -> bool:
+def _suits_kernel(q: Tensor, k: Tensor) -> bool:
     return q.shape[2] >= min(k.shape[2], MIN_QUERIES) and q.shape[::3] == k.shape[::3]
 
 
-def natively(
+def _natively(
     kernel: native.Kernel,
     weighing: str,
     ranges: KeyRanges,
@@ -93,12 +97,12 @@ def natively(
 
 
 def _by_mask(ranges: KeyRanges, q: Tensor, k: Tensor, v: Tensor, sides: None) -> Tensor:
-    """The definition of the kernel's softmax attention."""
+    """Defines the kernel's softmax attention in plain PyTorch."""
     return _unfused(q, k, v, ranges.mask(k.shape[2]), enable_gqa=True)
 
 
 def _in_bands(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float) -> Tensor:
-    """Each chunk of queries becomes a row of the batch, with only the keys that it can reach."""
+    """Attends in chunks of queries, each a row of the batch with only the keys in its reach."""
     assert ranges.band
     (behind, ahead), (batch, _, length, _) = ranges.band, q.shape
     size = CHUNK * ((behind + ahead) // 256 + 1)
@@ -131,7 +135,7 @@ def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
 def sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0, **options: Any
 ) -> Tensor:
-    """`F.scaled_dot_product_attention`, with the derivatives that its fused kernels lack."""
+    """Equals `F.scaled_dot_product_attention`, with the derivatives that its fused kernels lack."""
     if is_transformed():
         return _unfused(q, k, v, mask, dropout_p=dropout, **options)
     if mask is not None and mask.dtype == torch.bool and is_exporting():
@@ -152,7 +156,7 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: An
 
 
 class _Fused(torch.autograd.Function):
-    """Sends a gradient back through torch's fused attention, or round it by the definition."""
+    """Leaves a plain backward pass to torch's fused attention, and others to the definition."""
 
     @staticmethod
     def forward(ctx: Any, definition: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
@@ -172,15 +176,6 @@ class _Fused(torch.autograd.Function):
         return None, None, *gradients_of(as_autocast_did, ctx.saved_tensors, grad)
 
 
-def _is_small(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    max_length, max_size = LONG if dense.beats_blas() else SHORT
-    fits = k.shape == v.shape and q.shape[::2] == k.shape[::2] and q.shape[3] == k.shape[3]
-    return fits and 0 < q.shape[2] <= max_length and q.shape[3] <= max_size
-
-
-QUERIES_AT_ONCE = 256  # off the kernel; the backward pass weighs each such part again
-
-
 class Spacing(NamedTuple):
     """The positions in two-sided attention, where it matters which of two keys is nearer."""
 
@@ -198,17 +193,20 @@ def stick_breaking(
     positions: Spacing | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """q, k and v are [batch, heads, sequence, size]. A query's own key is the last of its range.
+    """Weighs a key by its chance of matching, times the chance that no nearer key has matched.
+
+    q, k and v are [batch, heads, sequence, size]. Nothing is renormalised, and a query does not
+    read its own key, which is the last of its range.
 
     With `sides` [batch, heads, queries, 2] and `positions` it is two-sided, and reads every seen
     key. A score then gains the first term if its key is on the left, and otherwise the second.
     """
-    definition = partial(_definition, ranges, positions, dropout)
+    definition = partial(_sticks, ranges, positions, dropout)
     inputs = (q, k, v) if sides is None else (q, k, v, sides)
     is_even = positions is None or positions.are_even
-    if not dropout and is_even and suits_kernel(q, k) and (kernel := native.vectorised(*inputs)):
+    if not dropout and is_even and _suits_kernel(q, k) and (kernel := native.vectorised(*inputs)):
         weighing = "stick" if sides is None else "two-sided stick"
-        return natively(kernel, weighing, ranges, definition, q, k, v, sides)
+        return _natively(kernel, weighing, ranges, definition, q, k, v, sides)
     if is_exporting() or is_transformed() or q.shape[2] <= QUERIES_AT_ONCE:
         return definition(q, k, v, sides)
     parts = []
@@ -217,11 +215,11 @@ def stick_breaking(
         some = KeyRanges(ranges.first[:, own], ranges.end[:, own], ranges.seen)
         places = positions and positions._replace(queries=positions.queries[:, own])
         given = q[:, :, own], k, v, None if sides is None else sides[:, :, own]
-        parts.append(checkpoint(_definition, some, places, dropout, *given, use_reentrant=False))
+        parts.append(checkpoint(_sticks, some, places, dropout, *given, use_reentrant=False))
     return torch.cat(parts, 2)
 
 
-def _definition(
+def _sticks(
     ranges: KeyRanges,
     positions: Spacing | None,
     dropout: float,
@@ -230,6 +228,7 @@ def _definition(
     v: Tensor,
     sides: Tensor | None,
 ) -> Tensor:
+    """Defines stick-breaking attention in plain PyTorch."""
     scores = (q * q.shape[3] ** -0.5) @ k.mT
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if sides is None or positions is None:
@@ -245,11 +244,11 @@ def _definition(
 
 
 def _reordered(values: Tensor, order: Tensor) -> Tensor:
-    """Faster than `take_along_dim`, which wraps every index."""
+    """Equals `take_along_dim`, which is slower since it wraps every index."""
     return values.gather(-1, order.expand_as(values))
 
 
 def _broken(scores: Tensor, seen: Tensor) -> Tensor:
-    """The weights of keys that come nearest first. log σ(z) is z − softplus(z)."""
+    """Returns the weights of keys that come nearest first. log σ(z) is z − softplus(z)."""
     scores = scores.masked_fill(~seen, -torch.inf)
     return (scores - F.softplus(scores).cumsum(-1)).exp()

@@ -34,9 +34,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x.numel() // inputs
     if kernel := native.for_inference(x):
         if rows > FEW_ROWS:
-            return kernel.matmul(x.reshape(rows, inputs), weight.T, bias).view(
-                *x.shape[:-1], outputs
-            )
+            y = kernel.matmul(x.reshape(rows, inputs), weight.T, bias)
+            return y.view(*x.shape[:-1], outputs)
         weight = weight.contiguous()
         bias = None if bias is None else bias.to(x.dtype).expand(outputs).contiguous()
         return kernel.apply_layer(structs.Matrix.of(weight, bias), x)
@@ -48,14 +47,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def gelu_tanh_(x: Tensor) -> Tensor:
-    """May overwrite x. torch's own spends most of its time on an exact tanh."""
+    """Returns the tanh GELU of x, and may overwrite x. torch's own is slowed by an exact tanh."""
     kernel = native.for_inference(x)
     return kernel.gelu_tanh_(x) if kernel else F.gelu(x, approximate="tanh")
 
 
 @functools.cache
 def beats_blas() -> bool:
-    """Decided from the hardware and not by timing, so that a resumed run is bit-identical."""
+    """Whether the kernel's matrix product is faster than torch's on this processor.
+
+    It is decided from the hardware and not by timing, so that a resumed run is bit-identical.
+    """
     cpuinfo = Path("/proc/cpuinfo")
     processor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
     if "AuthenticAMD" not in processor or not torch.backends.mkl.is_available():
@@ -65,7 +67,7 @@ def beats_blas() -> bool:
 
 
 class NativeProduct(torch.autograd.Function):
-    """x [rows, inputs] times the transpose of a weight [outputs, inputs]."""
+    """Multiplies x [rows, inputs] by the transpose of a weight [outputs, inputs]."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -80,9 +82,8 @@ class NativeProduct(torch.autograd.Function):
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    if not (
-        a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype == torch.float32
-    ):
+    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
+    if not (fits and a.dtype == b.dtype == torch.float32):
         raise LoopfoldError(
             f"cannot multiply {a.dtype} {tuple(a.shape)} by {b.dtype} {tuple(b.shape)}"
         )

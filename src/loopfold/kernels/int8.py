@@ -136,7 +136,7 @@ def _pack(piece: Tensor, codes: Tensor, scales: Tensor) -> None:
 
 
 def _values(codes: Tensor, scales: Tensor) -> Tensor:
-    """From codes [..., blocks, 8, 4] and scales [..., blocks] to floats [..., padded inputs]."""
+    """Turns codes [..., blocks, 8, 4] and scales [..., blocks] into floats [..., inputs]."""
     return codes.flatten(-2).float().sub_(128).mul_(scales[..., None].float()).flatten(-2)
 
 
@@ -170,13 +170,12 @@ def linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
 def expert_product(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Any, second: Any, rows: int
 ) -> Tensor:
-    """Takes the arguments of `experts.expert_product`, flat and with weights in int8."""
+    """Equals `experts.expert_product` on rounded rows, for flat routes and int8 weights."""
 
     def product(x: Tensor) -> Tensor:
-        y = x.new_zeros(rows, (first if second is None else second).shape[2])
         if kernel := _kernel_for(x, first):
-            kernel.infer_experts(x, chosen, gates, first, second, y)
-            return y
+            return kernel.infer_experts(x, chosen, gates, first, second, rows)
+        y = x.new_zeros(rows, (first if second is None else second).shape[2])
         for expert in chosen.unique().tolist():
             routes = (chosen == expert).nonzero()[:, 0]
             out = F.linear(rounded(x[routes // (len(chosen) // len(x))]), first.matrix(expert))

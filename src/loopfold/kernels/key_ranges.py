@@ -1,4 +1,4 @@
-"""Which keys each query reads, said in a form whose size is linear in the length."""
+"""An attention mask as a range of keys for each query, whose size is linear in the length."""
 
 from typing import NamedTuple
 
@@ -20,22 +20,23 @@ class KeyRanges(NamedTuple):
 
     @classmethod
     def causal(cls, length: int, device: torch.device) -> "KeyRanges":
+        """Returns the ranges in which each query reads the keys up to its own."""
         end = torch.arange(1, length + 1, device=device)[None]
         return cls(torch.zeros_like(end), end)
 
     @classmethod
     def of_all(cls, queries: int, seen: Tensor) -> "KeyRanges":
+        """Returns the ranges in which each query reads every key that is `seen`."""
         first = seen.new_zeros(1, queries, dtype=torch.long)
         return cls(first, first + seen.shape[1], seen)
 
     def mask(self, keys: int) -> Tensor:
-        """Returns the same as booleans [batch or 1, 1, queries, keys]."""
+        """Returns the ranges as a boolean mask [batch or 1, 1, queries, keys]."""
         places = torch.arange(keys, device=self.end.device)
         inside = (self.first[..., None] <= places) & (places < self.end[..., None])
         if self.skips_own:
-            inside = inside & (
-                torch.arange(inside.shape[1], device=places.device)[:, None] != places
-            )
+            own = torch.arange(inside.shape[1], device=places.device)
+            inside = inside & (own[:, None] != places)
         if self.seen is not None:
             seen = inside & self.seen[:, None]
             inside = seen | (inside & ~seen.any(-1, keepdim=True))

@@ -1,4 +1,4 @@
-"""How kernels meet the compiler, which calls `torch.ops.loopfold` without tracing it.
+"""Fits the kernels into torch: custom operators, FLOP counts, export and higher derivatives.
 
 A fast path has a plain backward pass only. Every other derivative comes from its definition.
 """
@@ -25,8 +25,13 @@ def constant_when_compiled(function: _F) -> _F:
 
 @constant_when_compiled
 def is_exporting() -> bool:
-    """Whether `torch.export` is at work. Traced in torch 2.11, torch's own is always true."""
+    """Whether `torch.export` is at work. In torch 2.11, its own test is true whenever traced."""
     return torch.compiler.is_exporting()
+
+
+def short_sum(x: Tensor, dim: int) -> Tensor:
+    """Sums a short axis in a fixed order. In ONNX Runtime, a reduction's depends on the batch."""
+    return reduce(torch.add, x.unbind(dim)) if is_exporting() else x.sum(dim)
 
 
 def count_flops(operator: Any, formula: Function) -> None:
@@ -70,7 +75,10 @@ def define(
     backward: Function | None = None,
     save: Function | None = None,
 ) -> None:
-    """`fake` gives the outputs' shapes, and `save` keeps what `backward` needs."""
+    """Registers the operator `torch.ops.loopfold.<name>`, which the compiler will not trace.
+
+    `fake` gives the outputs' shapes, and `save` keeps what `backward` needs.
+    """
     name = f"loopfold::{name}"
     torch.library.define(name, schema)
     torch.library.impl(name, "default", function)
@@ -85,7 +93,7 @@ def is_transformed() -> bool:
 
 
 def needs_definition(grad: Tensor) -> bool:
-    """In a backward pass: whether that pass is itself being differentiated, or is batched."""
+    """Whether this backward pass is itself being differentiated, or is batched."""
     is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
     return torch.is_grad_enabled() or is_batched or is_transformed()
 
@@ -93,7 +101,7 @@ def needs_definition(grad: Tensor) -> bool:
 def gradients_of(
     definition: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
 ) -> list[Tensor | None]:
-    """For each input of `definition`, its gradient, or None if it needs none."""
+    """Returns the gradient of each input of `definition`, or None for one that needs none."""
     free = {at: x for at, x in enumerate(inputs) if x is not None and x.requires_grad}
 
     def of_free(values: dict[int, Tensor]) -> Tensor:
@@ -103,8 +111,3 @@ def gradients_of(
     with torch.autocast(grad.device.type, enabled=False):
         (found,) = torch.func.vjp(of_free, free)[1](grad)
     return [found.get(at) for at in range(len(inputs))]
-
-
-def short_sum(x: Tensor, dim: int) -> Tensor:
-    """Along an axis of fixed size. In ONNX Runtime a reduction's order depends on the batch."""
-    return reduce(torch.add, x.unbind(dim)) if is_exporting() else x.sum(dim)

@@ -1,15 +1,11 @@
-"""The expert product in plain PyTorch, for any device and precision.
+"""The expert product in plain PyTorch for any device, and the check of a fast path against it.
 
 Routes are sorted once and each expert is a matrix product. The backward pass is written out,
 because autograd would keep a copy of the input for every route.
-
-The expert product for an exported graph, in which no shape may depend on a value.
-
-The check that a fast expert path must pass before its first use.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +13,11 @@ from torch import Tensor
 
 from loopfold.kernels.operators import Function
 from loopfold.kernels.reference import activated, is_gated
+
+# The self-check's inputs.
+CPU = torch.device("cpu")
+ROWS, EXPERTS = 70, 3  # the last expert is never chosen
+RAGGED, ALIGNED = (70, 19, 131), (64, 32, 64)  # widths: multiples of a SIMD vector, or not
 
 
 class Operands(NamedTuple):
@@ -30,6 +31,10 @@ class Operands(NamedTuple):
     # [routes, hidden or 0] sorted by expert; the forward pass fills it. For gated experts it is
     # thrice as wide: the two halves of the first product, and then their activation.
     hidden: Tensor
+
+    @classmethod
+    def of(cls, *tensors: Any) -> "Operands":
+        return cls._make(None if tensor is None else tensor.contiguous() for tensor in tensors)
 
 
 class Gradients(NamedTuple):
@@ -53,11 +58,12 @@ def _by_expert(given: Operands, rows: int) -> Iterator[tuple[int, Tensor, Tensor
 
 
 def _accumulator(like: Tensor) -> Tensor:
-    """Sums over experts are made in at least single precision."""
+    """Returns zeros for a sum over experts, in at least single precision."""
     return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
 def forward(given: Operands, y: Tensor) -> None:
+    """Writes the expert product into y, and fills `given.hidden` for the backward pass."""
     total = _accumulator(y)
     for expert, routes, sources, targets, hidden in _by_expert(given, len(y)):
         inputs, last = given.x.index_select(0, sources), given.first[expert]
@@ -80,7 +86,7 @@ def _before_activation(grad: Tensor, hidden: Tensor) -> Tensor:
 
 
 def backward(given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
-    """With `add`, the weights' gradients are added to what `grads` holds."""
+    """Fills `grads`. With `add`, the weights' gradients are added to what it holds."""
     for grad in (grads.first, grads.second):
         if grad is not None and not add:
             grad.zero_()
@@ -103,12 +109,8 @@ def backward(given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> No
     grads.x.copy_(total)
 
 
-CPU = torch.device("cpu")
-ROWS, EXPERTS = 70, 3  # the last expert is never chosen
-RAGGED, ALIGNED = (70, 19, 131), (64, 32, 64)  # widths: multiples of a SIMD vector, or not
-
-
 def agree(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float = 1e-2) -> bool:
+    """Whether each tensor is close to the expected one, relative to that one's largest value."""
     return all(
         bool((ours.to(theirs) - theirs).abs().max() <= tolerance * theirs.abs().max())
         for ours, theirs in zip(found, expected, strict=True)

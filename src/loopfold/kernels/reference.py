@@ -1,4 +1,7 @@
-"""The expert product in its simplest forms. They are slow, and every fast path must equal them."""
+"""The expert product as a few differentiable operators, which every fast path must equal.
+
+Each form takes the arguments of `experts.expert_product`.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +9,12 @@ from torch import Tensor
 
 
 def is_gated(first: Tensor, second: Tensor | None) -> bool:
+    """Whether the experts are SwiGLUs, whose first matrix has a gate half and an up half."""
     return second is not None and first.shape[2] == 2 * second.shape[1]
 
 
 def activated(hidden: Tensor, second: Tensor) -> Tensor:
-    """SwiGLU if `hidden` has twice the width that `second` reads, gates first. Otherwise ReLU."""
+    """Applies SwiGLU if `hidden` is twice as wide as `second` reads, and otherwise ReLU."""
     if hidden.shape[-1] == second.shape[1]:
         return hidden.relu()
     gate, up = hidden.chunk(2, -1)
@@ -20,7 +24,7 @@ def activated(hidden: Tensor, second: Tensor) -> Tensor:
 def expert_product(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
 ) -> Tensor:
-    """Takes the arguments of `experts.expert_product`."""
+    """Defines the expert product, by copying an expert's weights for each route."""
     chosen = chosen.flatten()
     inputs = x.repeat_interleave(len(chosen) // len(x), dim=0)  # [routes, in]
     outputs = torch.einsum("ri,rio->ro", inputs, first[chosen])
@@ -32,20 +36,16 @@ def expert_product(
 def by_every_expert(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
 ) -> Tensor:
-    """Every expert runs, and the chosen results are kept. No weights are copied for each route."""
-    results = x @ first  # [experts, in rows, out]
-    if second is not None:
-        results = activated(results, second) @ second
+    """Runs every expert on every row and keeps the chosen results, so no weights are copied."""
     sources = torch.arange(x.shape[0], device=x.device)[:, None]
     places = chosen.reshape(x.shape[0], -1) * x.shape[0] + sources
-    routed = results.flatten(0, 1).index_select(0, places.flatten()) * gates.reshape(-1, 1)
-    return routed.view(rows, -1, routed.shape[1]).sum(1)
+    return _gathered(x, first, second, places.flatten(), gates, rows)
 
 
 def for_export(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
 ) -> Tensor:
-    """Takes the arguments of `experts.expert_product`, with `chosen` as [..., active].
+    """Computes the product in shapes that depend on no value. `chosen` is [..., active].
 
     Each expert's routes fill whole tiles, each the size of an expert's mean share. There are then
     at most two tiles for each expert, so it does twice the arithmetic that it needs to.

@@ -20,6 +20,7 @@ Angles = tuple[Tensor, Tensor]  # cosines and sines, [batch or 1, sequence, 1, p
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Equals `F.rms_norm` over the last axis."""
     fits = eps is not None and x.shape[-1:] == weight.shape  # to torch, None is a default eps
     if fits and (kernel := native.vectorised(x, weight)):
         return _native_norm(kernel, eps, x, weight, None, None)
@@ -27,9 +28,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
-    """x is [batch, sequence, heads, size]. With an `eps`, each head is RMS-normalised.
+    """Normalises and rotates queries or keys [batch, sequence, heads, size].
 
-    With `angles`, channels j and j + pairs of each head are then rotated together, for j < pairs.
+    With an `eps`, each head is RMS-normalised. With `angles`, channels j and j + pairs of each head
+    are then rotated together, for j < pairs.
     """
     if eps is None and angles is None:
         return x
@@ -55,7 +57,7 @@ def _norm(eps: float | None, x: Tensor, weight: Tensor | None, cos: Any, sin: An
 
 
 def convolve(x: Tensor, taps: Tensor) -> Tensor:
-    """A causal depthwise convolution of x [batch, sequence, width]: y[i] = Σ taps[k] x[i − k]."""
+    """Convolves each channel of x [batch, sequence, width] causally: y[i] = Σ taps[k] x[i − k]."""
     if x.shape[2:] == taps.shape[1:] and (kernel := native.vectorised(x, taps)):
         return native.differentiable(kernel.convolve, _convolve, x, taps)
     return _convolve(x, taps)
@@ -69,6 +71,7 @@ def _convolve(x: Tensor, taps: Tensor) -> Tensor:
 
 
 def squared_relu(x: Tensor) -> Tensor:
+    """Equals `F.relu(x).square()`."""
     if kernel := native.vectorised(x):
         return native.differentiable(kernel.squared_relu, _squared_relu, x)
     return _squared_relu(x)
@@ -79,7 +82,7 @@ def _squared_relu(x: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Summed over logits [batch, classes]."""
+    """Returns the summed cross-entropy of logits [batch, classes], without `IGNORED` targets."""
     if kernel := native.vectorised(logits):
         numbers = targets.numpy()
         known = (numbers >= 0) & (numbers < logits.shape[1]) | (numbers == IGNORED)

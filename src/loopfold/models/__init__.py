@@ -1,1 +1,1 @@
-"""Models are thin: an input map, the trunk and a head."""
+"""The models, each an input map, a trunk and a head, and the folders that store them."""

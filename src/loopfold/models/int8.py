@@ -41,11 +41,13 @@ def int8_names(model: nn.Module) -> set[str]:
 
 
 def require_floats(model: nn.Module, action: str) -> None:
+    """Raises an error that names the `action` if the model has int8 weights."""
     is_int8 = any(isinstance(weight, Int8Weight) for weight in model.parameters())
     require(not is_int8, f"cannot {action} a model that was loaded in int8; {REMEDY}")
 
 
 def warn_if_portable(device: torch.device) -> None:
+    """Warns if int8 weights will run without the native kernel, and so slowly."""
     if device.type != "cpu" or native.kernel() is None:
         log.warning(
             "int8 runs on the portable path, since %s. That saves memory, but is slower than "

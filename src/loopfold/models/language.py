@@ -18,20 +18,27 @@ from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.int8 import require_floats
 from loopfold.nn.cache import Cache
 from loopfold.nn.layers import build_head, init_like_bert
-from loopfold.nn.module_tools import Outline, first_change, outline
+from loopfold.nn.module_tools import first_change, outline
 from loopfold.nn.sequence import sequence_info
 from loopfold.nn.stage import Trace
 from loopfold.nn.trunk import Trunk, TrunkOutput
 
 
 class LanguageOutput(NamedTuple):
+    """The result of `LanguageModel.forward`."""
+
     logits: Tensor  # [batch, sequence, vocabulary]
     aux_loss: Tensor  # the balancing loss, weighted; zero without experts and in eval mode
 
 
 class LanguageModel(Model):
+    """A causal language model, built from a `ModelConfig` with a `vocab_size`.
+
+    Call it on ids for their logits, or continue them with `generate`. Add `aux_loss` to your own
+    loss if the layout has experts.
+    """
+
     kind = "language"
-    _built: Outline | None = None
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -51,9 +58,8 @@ class LanguageModel(Model):
 
     def is_as_built(self) -> bool:
         """Whether it computes just what its config says, so that a kernel may stand in for it."""
-        is_ours = type(self) is LanguageModel
-        is_same = is_ours and self._built and not first_change(self, self._built)
-        return bool(is_same) and self._structure == _structure(self.trunk.config)
+        is_same = type(self) is LanguageModel and not first_change(self, self._built)
+        return is_same and self._structure == _structure(self.trunk.config)
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -71,9 +77,16 @@ class LanguageModel(Model):
         threshold: float | None = None,
         trace: Trace | None = None,
     ) -> LanguageOutput:
-        """The mask marks the real tokens. With a cache it may also cover the earlier calls.
+        """Returns the `logits` [batch, sequence, vocabulary] and the experts' `aux_loss`.
 
-        A tensor of `loops` has a count for each row.
+        Args:
+            input_ids: [batch, sequence].
+            attention_mask: 1 for real tokens and 0 for padding. It may cover cached tokens too.
+            loops: one count, one for each looped stage, or a tensor with one for each row. In
+                eval mode, "auto" lets each token leave its loop early. The default is the layout's.
+            cache: from `new_cache`. It holds the earlier tokens, and is advanced in place.
+            threshold: for "auto". With a higher one, tokens leave sooner.
+            trace: collects the states after each visit and each pass.
         """
         depth = depth_of(self.config, None if isinstance(loops, Tensor) else loops, threshold)
         if isinstance(loops, Tensor):
@@ -90,7 +103,11 @@ class LanguageModel(Model):
         trace: Trace | None = None,
         document_start: Tensor | None = None,
     ) -> TrunkOutput:
-        """The forward pass without the head."""
+        """Runs the model without its head.
+
+        `document_start` [batch, sequence] is the position at which each token's document begins. No
+        token then reads any before that.
+        """
         mask = checked_mask(ids, mask, may_be_longer=cache is not None)
         x = self.input(ids, mask, cache, document_start=document_start)
         require(
@@ -104,11 +121,11 @@ class LanguageModel(Model):
         return self.trunk(x, mask, loops=loops, cache=cache, trace=trace, info=info)
 
     def logits(self, states: Tensor, cache: Cache | None = None) -> Tensor:
-        """The head's logits for any states."""
+        """Applies the head to states [..., width]."""
         return native_step.linear(self.head, states, cache)
 
     def new_cache(self, tokens: int = 0) -> Cache:
-        """With room for this many tokens in each row, and for more when they come."""
+        """Returns an empty KV cache with room for `tokens` in each row, which grows as needed."""
         require_range("tokens", tokens, 0, MAX_SIZE)
         return native_step.NativeCache(tokens)
 
@@ -129,10 +146,23 @@ class LanguageModel(Model):
         on_token: OnToken | None = None,
         drafts: bool = True,
     ) -> Tensor:
-        """The prompts and their continuations. A row that ends early repeats its last token.
+        """Returns `input_ids` [batch, sequence] with a continuation after each row.
 
-        `on_token(row, token)` sees each token as it is made, and ends that row by returning True.
-        A setting that is None is taken from `config.generation`.
+        A row that ends early repeats its last token. Where `top_k`, `top_p` or
+        `repetition_penalty` is None, it is taken from `config.generation`.
+
+        Args:
+            max_new_tokens: the most tokens to add to a row.
+            temperature: 0 picks the likeliest token, and more than 0 samples.
+            attention_mask: 1 for real tokens and 0 for padding.
+            top_k: samples among only this many of the likeliest tokens.
+            top_p: samples among the fewest tokens that have this much probability together.
+            repetition_penalty: above 1, it lowers the logits of the tokens that a row has.
+            seed: fixes the samples.
+            stop_tokens: ids that end a row, beside the config's own.
+            loops: as in `forward`, but not a tensor. `threshold` is as there too.
+            on_token: is called with a row's index and each new token. True ends that row.
+            drafts: allows speculative decoding on a CPU, which never changes the text.
         """
         sampling = Sampling.of(
             self.config.generation,
@@ -157,5 +187,5 @@ class LanguageModel(Model):
 
 
 def _structure(config: ModelConfig) -> object:
-    """What the trunk's modules were built for, which is all but the loop counts."""
+    """Returns what the trunk's modules were built for, which is all but the loop counts."""
     return config.width, config.stages, [(shape.blocks, shape.stride) for shape in config.shapes]

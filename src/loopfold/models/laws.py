@@ -1,4 +1,4 @@
-"""`check_laws`: the laws of the trunk that a part or a config could break, on random weights."""
+"""Checks on random weights that a part or a config keeps the laws of the trunk."""
 
 import tempfile
 from collections.abc import Callable
@@ -21,14 +21,15 @@ VOCABULARY, TOKENS, CUTS = 23, 24, (1, 4, 1, 1, 8, 9)
 MACS_TOLERANCE = 0.05
 
 
-class _Broken(Exception):
-    pass
-
-
 def check_laws(subject: AttentionPart | FeedForwardPart | ModelConfig, width: int = 32) -> None:
-    """Raises a `LoopfoldError` that names each law that is broken, and how.
+    """Tests a part of your own, or a language model's config, on random weights.
 
-    A part's config is tried in a looped and in a folded language model of this width.
+    `subject` is the config of a part, such as `Mine()`, or a `ModelConfig`. A part is tried in a
+    looped and in a folded language model of the given `width`.
+
+    It raises a `LoopfoldError` that names each law that is broken, and how. The laws are: no state
+    between calls, exact cached decoding, causality, independent rows, document edges,
+    recomputation, saving, and the planned size.
     """
     require(
         isinstance(subject, AttentionPart | FeedForwardPart | ModelConfig),
@@ -43,7 +44,7 @@ def check_laws(subject: AttentionPart | FeedForwardPart | ModelConfig, width: in
                 torch.default_generator.manual_seed(0)
                 try:
                     check(_randomised(config), torch.randint(config.vocab_size, (3, TOKENS)))
-                except (_Broken, LoopfoldError) as error:
+                except LoopfoldError as error:
                     broken.setdefault(law, f"in {config.layout}, {first_line(error)}")
     require(not broken, "\n".join(f"Broken: {law}; {how}." for law, how in broken.items()))
 
@@ -61,7 +62,7 @@ def _around(part: AttentionPart | FeedForwardPart, width: int) -> list[ModelConf
 
 
 def _randomised(config: ModelConfig) -> LanguageModel:
-    """In float64 and with every weight drawn, since rounding flips routes and zeros hide faults."""
+    """Draws every weight, since zeros hide faults, and in float64, since rounding flips routes."""
     model = LanguageModel(config).double().eval()
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm.weight" in name), std=0.2)
@@ -70,7 +71,7 @@ def _randomised(config: ModelConfig) -> LanguageModel:
 
 def _same(found: Tensor, expected: Tensor, what: str) -> None:
     if not torch.allclose(found, expected, rtol=1e-6, atol=1e-8):
-        raise _Broken(f"{what} differ by {(found - expected).abs().max():.2g}")
+        raise LoopfoldError(f"{what} differ by {(found - expected).abs().max():.2g}")
 
 
 @torch.no_grad()
@@ -137,7 +138,7 @@ def _survives_saving(model: LanguageModel, ids: Tensor) -> None:
         save(model.float(), folder)
         loaded = read_model(Path(folder))
     if unset := [name for name, buffer in loaded.named_buffers() if buffer.is_meta]:
-        raise _Broken(f"the buffer {unset[0]} is not stored; make it persistent")
+        raise LoopfoldError(f"the buffer {unset[0]} is not stored; make it persistent")
     _same(loaded(ids).logits, model(ids).logits, "the logits")
 
 
@@ -145,15 +146,15 @@ def _survives_saving(model: LanguageModel, ids: Tensor) -> None:
 def _is_planned(model: LanguageModel, ids: Tensor) -> None:
     planned, cache = cost(model.config, length=TOKENS), model.new_cache()
     parameters = sum(weight.numel() for weight in model.parameters())
-    if planned.parameters != parameters:
-        raise _Broken(
-            f"cost() gives {planned.parameters:,} parameters, and there are {parameters:,}"
-        )
+    require(
+        planned.parameters == parameters,
+        f"cost() gives {planned.parameters:,} parameters, and there are {parameters:,}",
+    )
     model(ids[:1], cache=cache)
     stored = (store.data for store in cache.stores.values() if store.data is not None)
     size = 4 * sum(data.numel() for data in stored) / TOKENS
     if abs(planned.cache_bytes_per_token - size) > 1:
-        raise _Broken(
+        raise LoopfoldError(
             f"cached_numbers() gives {planned.cache_bytes_per_token:,} bytes a token, and the "
             f"cache has {size:,.0f}"
         )
@@ -163,7 +164,7 @@ def _is_planned(model: LanguageModel, ids: Tensor) -> None:
         model(ids[:1])
     macs = counter.get_total_flops() / 2 / TOKENS
     if abs(planned.macs_per_token - macs) > MACS_TOLERANCE * macs:
-        raise _Broken(
+        raise LoopfoldError(
             f"cost() and sequence_macs() give {planned.macs_per_token:,} MACs a token, and torch "
             f"counts {macs:,.0f}"
         )

@@ -1,1 +1,1 @@
-"""The parts, the block, the trunk and the cache. No module here keeps state between calls."""
+"""The trunk and its parts, as PyTorch modules. None of them keeps state between calls."""

@@ -1,9 +1,4 @@
-"""The one block: attention, a feed-forward module, and where their norms go.
-
-The Neural Data Router's block, in which a state may wait unchanged until its turn comes.
-
-A block with a norm on both sides of each sublayer, which keeps a long loop's state bounded.
-"""
+"""The transformer block, and its variants with a copy gate or with more norms."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,13 +6,14 @@ from torch import Tensor, nn
 from loopfold.config.stage import StageConfig
 from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear, build_norm
-from loopfold.nn.module_tools import Outline, first_change, outline
+from loopfold.nn.module_tools import first_change, outline
 from loopfold.nn.sequence import BlockContext, SequenceInfo, take
+
+CLOSED = -3.0  # a copy gate's initial bias, so that a new block mostly copies
 
 
 class Block(nn.Module):
-    _built: Outline | None = None  # one that release 1 pickled has none
-    _keeps_cache = True
+    """Attention and a feed-forward module, each with a residual connection and a norm."""
 
     def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
         super().__init__()
@@ -36,7 +32,11 @@ class Block(nn.Module):
         self._built = outline(self)
 
     def is_as_built(self) -> bool:
-        return type(self) is Block and bool(self._built and not first_change(self, self._built))
+        """Whether it is still what its config built, so that a kernel may stand in for it."""
+        return type(self) is Block and not first_change(self, self._built)
+
+    def extra_repr(self) -> str:
+        return f"norm_placement={self.placement!r}, dropout={self.dropout}"
 
     def forward(
         self, x: Tensor, scope: BlockContext, context: Tensor | None = None
@@ -56,22 +56,20 @@ class Block(nn.Module):
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
-        """For a part that knows no cache, its inputs are kept, and it runs on all of them."""
+        """Runs the attention. One that knows no cache is run again on all its earlier inputs."""
         if self._keeps_cache or scope.slot is None:
             return self.attention(queries, keys, values, scope)
         info, end = scope.keys, scope.keys.past + scope.keys.size
         kept = scope.slot.extend([keys[:, None], values[:, None]], info.index, end)
         keys, values = (part[:, 0] for part in kept)
-        whole = SequenceInfo(
-            info.start.new_zeros(1), info.start.new_full([1], end), end, info.stride
-        )
-        update, _ = self.attention(
-            keys, keys, values, BlockContext(whole, whole, number=scope.number)
-        )
+        start = info.start.new_zeros(1)
+        whole = SequenceInfo(start, start + end, end, info.stride)
+        scope = BlockContext(whole, whole, number=scope.number)
+        update, _ = self.attention(keys, keys, values, scope)
         return take(update, info.index), {}
 
     def _read(self, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        """A sublayer's routing input, for softmaxes and sigmoids, and its value input."""
+        """Returns a sublayer's input for routers, queries and keys, and its input for values."""
         routing = x if self.placement == "post" else norm(x)
         return routing, x if self.placement == "peri" else routing
 
@@ -84,13 +82,11 @@ class Block(nn.Module):
         return x + (update if scale is None else scale * update)
 
 
-CLOSED = -3.0  # the gate's first bias, so that a new block mostly copies
-
-
 class CopyGateBlock(Block):
-    """With a = norm(x + attention(x)), it gives (1 − g) x + g norm(feed_forward(a)).
+    """The Neural Data Router's block, in which a state may wait unchanged for a later pass.
 
-    The gate g has a value for each channel, from a second MLP of a.
+    With a = norm(x + attention(x)), it gives (1 − g) x + g norm(feed_forward(a)). The gate g has a
+    value for each channel, from a second MLP of a.
     """
 
     def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
@@ -114,7 +110,10 @@ class CopyGateBlock(Block):
 
 
 class SandwichBlock(Block):
-    """`sandwich` gives x + norm(f(norm(x))), and `pre-post` gives norm(x + f(norm(x)))."""
+    """A block with a norm on both sides of each sublayer, which bounds a long loop's state.
+
+    `sandwich` gives x + norm(f(norm(x))), and `pre-post` gives norm(x + f(norm(x))).
+    """
 
     def __init__(self, width: int, config: StageConfig, scales: InitScales) -> None:
         if config.norm.placement == "sandwich":  # a norm of zeros has a huge gradient

@@ -25,13 +25,14 @@ class SharedCasts:
 
     @classmethod
     def if_mixed(cls, x: Tensor) -> "SharedCasts | None":
+        """Returns the casts for a call on x, or None unless it is eager and under autocast."""
         traced = torch.compiler.is_compiling() or is_transformed()
         if traced or x.is_meta or not torch.is_autocast_enabled(x.device.type):
             return None
         return cls(torch.get_autocast_dtype(x.device.type))
 
     def visit(self, block: nn.Module) -> Callable[..., Any]:
-        """The block on its copies, for one visit."""
+        """Returns a function that runs the block on its cast matrices, for one visit."""
         if block not in self._weights:
             self._weights[block] = _matrices(block)
             self._copies[block] = [w.detach().to(self.dtype) for w in self._weights[block].values()]
@@ -45,7 +46,7 @@ class SharedCasts:
 
 
 def _matrices(block: nn.Module) -> dict[str, Tensor]:
-    """Those that train and are multiplied in low precision, which a CPU's experts are not."""
+    """Returns the trained matrices that autocast would cast. A CPU's experts are not cast."""
     return {
         name: weight
         for prefix, module in block.named_modules()

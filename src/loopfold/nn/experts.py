@@ -1,11 +1,6 @@
-"""Choosing experts, and the loss that keeps all of them in use.
+"""Mixtures of experts: the router, its balancing loss, and the sparse feed-forward modules."""
 
-The dense MLP and σ-MoE.
-
-The experts of released sparse models, and of an upcycled MLP.
-"""
-
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +16,8 @@ from loopfold.nn.sequence import BlockContext, SequenceInfo
 
 
 class Routes(NamedTuple):
+    """The experts that a router chose for each state, and their gates."""
+
     chosen: Tensor  # [batch, sequence, heads, active], numbered across heads
     gates: Tensor  # the same shape
     usage: Tensor | None  # in training, [batch, heads, experts]: the softmax, summed over states
@@ -28,7 +25,7 @@ class Routes(NamedTuple):
 
 
 class Router(nn.Module):
-    """Picks the highest scores for each head, and gates them by sigmoids or by a softmax."""
+    """Picks each head's highest-scoring experts, and gates them by sigmoids or by a softmax."""
 
     def __init__(self, width: int, heads: int, config: SigmaMoE | SwitchHead, scale: float) -> None:
         super().__init__()
@@ -37,6 +34,9 @@ class Router(nn.Module):
         self.heads, self.config, self.std = heads, config, scale / width**0.5
         self.weight = nn.Parameter(torch.empty(heads * config.experts, width))
         self.reset_parameters()
+
+    def extra_repr(self) -> str:
+        return f"experts={self.experts}, active={self.active}, heads={self.heads}"
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -55,9 +55,9 @@ class Router(nn.Module):
         if self.training:
             usage = (scores.softmax(-1, dtype=precise) * info.real[..., None, None]).sum(1)
         if self.training and config.expert_dropout:
-            # If too few are left a barred expert is chosen, and its gate is zero.
-            barred = torch.rand_like(scores, dtype=precise) < config.expert_dropout
-            scores = scores.masked_fill(barred, -torch.inf)
+            # If too few experts are left, a dropped one is chosen, and its gate is zero.
+            dropped = torch.rand_like(scores, dtype=precise) < config.expert_dropout
+            scores = scores.masked_fill(dropped, -torch.inf)
         chosen = top_k(scores, self.active)
         gates = self._gates(scores.to(precise), chosen)
         first_of_head = self.experts * torch.arange(self.heads, device=x.device)
@@ -66,7 +66,7 @@ class Router(nn.Module):
     def _gates(self, scores: Tensor, chosen: Tensor) -> Tensor:
         if self.config.weighting == "sigmoid":
             return scores.gather(-1, chosen).sigmoid()
-        scores = scores.clamp_min(torch.finfo(scores.dtype).min)  # all may have been barred
+        scores = scores.clamp_min(torch.finfo(scores.dtype).min)  # all may have been dropped
         if self.config.weighting == "softmax":
             return scores.softmax(-1).gather(-1, chosen)
         return scores.gather(-1, chosen).softmax(-1)
@@ -98,19 +98,22 @@ class Balance:
         self.by_router.setdefault(router, (routes.balance, []))[1].append(usage)
 
     def loss(self, zero: Tensor) -> Tensor:
+        """Returns the sum of the routers' weighted losses, or `zero` if there are none."""
         routers = self.by_router.values()
-        return sum((weight * balancing_loss(usages) for weight, usages in routers), zero)
+        return sum((weight * _balancing_loss(usages) for weight, usages in routers), zero)
 
 
-def balancing_loss(usages: Iterable[Tensor]) -> Tensor:
-    """The negative entropy of one router's mean choice over all its visits, row by row."""
-    usage = torch.stack(list(usages)).sum(0)
+def _balancing_loss(usages: list[Tensor]) -> Tensor:
+    """Returns the negative entropy of one router's mean choice in each row, over all its visits."""
+    usage = torch.stack(usages).sum(0)
     tiny = torch.finfo(usage.dtype).tiny ** 0.5  # the floor keeps logs and gradients finite
     mean = usage / usage.sum(-1, keepdim=True).clamp_min(0.5)  # a row of padding sums to zero
     return (mean * mean.clamp_min(tiny).log()).sum(-1).mean()
 
 
 class ExpertFeedForward(nn.Module):
+    """MoEUT's σ-MoE, in which each state goes through a few of many small ReLU MLPs."""
+
     def __init__(self, width: int, config: SigmaMoE, scales: InitScales) -> None:
         super().__init__()
         assert config.hidden and config.experts
@@ -137,7 +140,7 @@ class ExpertFeedForward(nn.Module):
 
 
 class SharedExpertFeedForward(ExpertFeedForward):
-    """The experts that are always on are together one dense MLP."""
+    """A σ-MoE with shared experts, which are always on and so together are one dense MLP."""
 
     def __init__(self, width: int, config: SigmaMoE, scales: InitScales) -> None:
         super().__init__(width, config, scales)
@@ -153,7 +156,10 @@ class SharedExpertFeedForward(ExpertFeedForward):
 
 
 class SoftmaxExperts(nn.Module):
-    """If they are gated, `up` holds each expert's gate matrix and then its up matrix."""
+    """The experts of pretrained sparse models, and of an upcycled MLP.
+
+    If they are gated, `up` holds each expert's gate matrix and then its up matrix.
+    """
 
     def __init__(self, width: int, config: SoftmaxMoE, scales: InitScales) -> None:
         super().__init__()
@@ -178,13 +184,11 @@ class SoftmaxExperts(nn.Module):
         self, routing: Tensor, x: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
         routes, flat = self.router(routing, scope.queries), x.flatten(0, 1)
+        chosen, gates = routes.chosen, routes.gates
         if self.is_fused:
-            weights = self.up, self.down
-            y = expert_product(
-                flat, routes.chosen, routes.gates, *weights, flat.shape[0], scope.relay
-            )
+            y = expert_product(flat, chosen, gates, self.up, self.down, flat.shape[0], scope.relay)
         else:
-            y = self._in_two_products(flat, routes.chosen.flatten(), routes.gates.flatten(), scope)
+            y = self._in_two_products(flat, chosen.flatten(), gates.flatten(), scope)
         return y.view_as(x), {"feed_forward": routes}
 
     def _in_two_products(

@@ -1,11 +1,12 @@
-"""Causal folds. Coarse state j reads fine states jr−r+1 … jr, and serves jr … jr+r−1.
+"""Folds, which pool a sequence to a coarser stride by a ratio r, and unpool it again.
 
-Both directions need a few states from before the call. They take those as `held`, or None at the
-start of a text, and return what the next call will need.
+In a causal model, coarse state j pools the fine states jr−r+1 … jr, and is unpooled to jr … jr+r−1.
+Both directions need a few states from before the call. They take those as `held`, which is None at
+the start of a text, and return what the next call will need.
 
-Funnel's folds. With CLS apart, coarse state j reads and serves fine states jr−r+1 … jr.
-
-Otherwise it has jr … jr+r−1. No Python branch depends on a length, so that they export.
+An encoder has Funnel-Transformer's folds, in which state j pools and is unpooled to the same
+window. That is jr−r+1 … jr with a separate CLS, and otherwise jr … jr+r−1. No Python branch in them
+depends on a length, so that they can be exported.
 """
 
 from collections.abc import Mapping
@@ -22,9 +23,11 @@ from loopfold.kernels.operators import is_exporting, short_sum
 from loopfold.nn.layers import Linear
 from loopfold.nn.sequence import EncoderSequenceInfo, SequenceInfo, take
 
+LEAST_ATTENTION = 1e-9  # so that a window which gets none pools to its mean
+
 
 def _after(held: Tensor | None, x: Tensor, n: int, info: SequenceInfo) -> tuple[Tensor, Tensor]:
-    """x with the n states before it in front, and the last n real states for the next call."""
+    """Returns x with the n earlier states in front, and its last n real ones for the next call."""
     joined = F.pad(x, (0, 0, n, 0)) if held is None else torch.cat([held, x], dim=1)
     if info.unpadded:
         return joined, joined[:, -n:]
@@ -32,6 +35,8 @@ def _after(held: Tensor | None, x: Tensor, n: int, info: SequenceInfo) -> tuple[
 
 
 class Pooler(nn.Module):
+    """The base of the pools, which has a weight if the pooling is linear."""
+
     def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
         super().__init__()
         self.ratio, self.kind = ratio, kind
@@ -39,8 +44,13 @@ class Pooler(nn.Module):
         if kind == "linear":  # starts as the mean
             self.weight = nn.Parameter(torch.eye(width).repeat(1, ratio) / ratio)
 
+    def extra_repr(self) -> str:
+        return f"ratio={self.ratio}, kind={self.kind!r}"
+
 
 class CausalPool(Pooler):
+    """Pools each window that ends at a multiple of the ratio, so that no state sees ahead."""
+
     def forward(
         self, x: Tensor, fine: SequenceInfo, coarse: SequenceInfo, held: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -70,6 +80,8 @@ class CausalPool(Pooler):
 
 
 class Unpooler(nn.Module):
+    """The base of the unpools, which has a weight if the unpooling is linear."""
+
     def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
         super().__init__()
         self.ratio = ratio
@@ -77,8 +89,13 @@ class Unpooler(nn.Module):
         if kind == "linear":  # a map for each place in the window; starts as plain repetition
             self.weight = nn.Parameter(torch.eye(width).repeat(ratio, 1))
 
+    def extra_repr(self) -> str:
+        return f"ratio={self.ratio}"
+
 
 class CausalUnpool(Unpooler):
+    """Gives each fine state the latest coarse state that has read no later token."""
+
     def forward(
         self, x: Tensor, coarse: SequenceInfo, fine: SequenceInfo, held: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -98,12 +115,9 @@ class CausalUnpool(Unpooler):
         return y, held
 
 
-LEAST_ATTENTION = 1e-9  # so that a window which gets none pools to its mean
-
-
 def at_each_stride(config: ModelConfig, tokens: SequenceInfo) -> Mapping[int, SequenceInfo]:
     """Describes the states at each stride of the layout, given the description of the tokens."""
-    if not (rule := config.encoder):
+    if not (encoder := config.encoder):
         strides = {shape.stride for shape in config.shapes} - {1}
         return {stride: tokens.coarser(stride) for stride in strides} | {1: tokens}
     assert isinstance(tokens, EncoderSequenceInfo)
@@ -111,31 +125,31 @@ def at_each_stride(config: ModelConfig, tokens: SequenceInfo) -> Mapping[int, Se
     for shape in config.shapes:
         if shape.stride not in infos:
             fine = info if shape.stride > info.stride else infos[1]
-            infos[shape.stride] = _coarser(fine, shape.stride // fine.stride, rule)
+            infos[shape.stride] = _coarser(fine, shape.stride // fine.stride, encoder)
         info = infos[shape.stride]
     return infos
 
 
-def _windows(fine: EncoderSequenceInfo, r: int, rule: EncoderConfig) -> tuple[Tensor, Tensor]:
-    """[coarse states, r]: the fine slots in each window, and in each row which are pooled."""
+def _windows(fine: EncoderSequenceInfo, r: int, encoder: EncoderConfig) -> tuple[Tensor, Tensor]:
+    """Returns each window's fine indices [coarse states, r], and a mask of those it pools."""
     kept, lead = fine.size, r - 1 if fine.separate_cls else 0
-    if rule.truncate:  # never down to CLS alone
+    if encoder.truncate:  # never down to CLS alone
         kept = torch.sym_max(kept - (r - 1), torch.sym_min(kept, 2))
     device = fine.mask.device
     windows = torch.arange((kept + lead + r - 1) // r, device=device)
     members = r * windows[:, None] + torch.arange(r, device=device) - lead
     slots = members.clamp(0, fine.size - 1)
-    if rule.reads_padding:
+    if encoder.reads_padding:
         return slots, (members >= 0) & (members < kept)
     counted = (members == slots) & fine.mask[:, slots]
-    if rule.truncate:  # each row at its own end, wherever the batch ends
+    if encoder.truncate:  # each row at its own end, wherever the batch ends
         count = fine.count[:, None, None]
         counted = counted & (members < (count - (r - 1)).maximum(count.clamp_max(2)))
     return slots, counted
 
 
-def _coarser(fine: EncoderSequenceInfo, r: int, rule: EncoderConfig) -> EncoderSequenceInfo:
-    members, counted = _windows(fine, r, rule)
+def _coarser(fine: EncoderSequenceInfo, r: int, encoder: EncoderConfig) -> EncoderSequenceInfo:
+    members, counted = _windows(fine, r, encoder)
     mask = (fine.mask[:, members] & counted).any(2)
     return EncoderSequenceInfo(
         start=fine.start,
@@ -150,9 +164,11 @@ def _coarser(fine: EncoderSequenceInfo, r: int, rule: EncoderConfig) -> EncoderS
 
 
 class EncoderPool(Pooler):
-    def __init__(self, width: int, ratio: int, kind: Pooling, rule: EncoderConfig) -> None:
+    """Pools each window of an encoder's states by their mean, their maximum or a linear map."""
+
+    def __init__(self, width: int, ratio: int, kind: Pooling, encoder: EncoderConfig) -> None:
         super().__init__(width, ratio, kind)
-        self.rule = rule
+        self.encoder = encoder
 
     def forward(
         self, x: Tensor, fine: EncoderSequenceInfo, coarse: EncoderSequenceInfo, held: None
@@ -168,8 +184,8 @@ class EncoderPool(Pooler):
         return sums / counted.sum(-2).clamp_min(1), None
 
     def _grouped(self, x: Tensor, fine: EncoderSequenceInfo) -> tuple[Tensor, Tensor]:
-        """x as [batch, coarse states, r, width], and which members count."""
-        members, counted = _windows(fine, self.ratio, self.rule)
+        """Returns x as [batch, coarse states, r, width], and a mask of the members that count."""
+        members, counted = _windows(fine, self.ratio, self.encoder)
         windows = x.index_select(1, members.flatten()).unflatten(1, (-1, self.ratio))
         return windows, counted[..., None]
 
@@ -177,8 +193,10 @@ class EncoderPool(Pooler):
 class AttentionPool(EncoderPool):
     """Weights a window's members by the attention that the first state pays them."""
 
-    def __init__(self, width: int, ratio: int, rule: EncoderConfig, heads: int, size: int) -> None:
-        super().__init__(width, ratio, "attention", rule)
+    def __init__(
+        self, width: int, ratio: int, encoder: EncoderConfig, heads: int, size: int
+    ) -> None:
+        super().__init__(width, ratio, "attention", encoder)
         self.heads, self.size = heads, size
         self.query = Linear(width, heads * size, bias=True)
         self.key = Linear(width, heads * size)  # a bias would add the same to every score
@@ -188,15 +206,15 @@ class AttentionPool(EncoderPool):
     ) -> tuple[Tensor, None]:
         by_head = self.heads, self.size
         query = self.query(x[:, 0]).unflatten(1, by_head) * self.size**-0.5
-        # Carried back through the key map, so that no other state is projected.
+        # The query is multiplied by the keys' matrix, so that no other state is projected.
         key = self.key.weight.unflatten(0, by_head)
-        if is_exporting():  # a product for each row, whose bits no other row moves
+        if is_exporting():  # one product for each row, so that its bits depend on no other row
             query = (query[:, :, None] @ key)[:, :, 0]
         else:
             query = (query.transpose(0, 1) @ key).transpose(0, 1)
         scores = (query @ x.mT).to(torch.promote_types(x.dtype, torch.float32))
         scores = scores.where(fine.mask[:, None], torch.finfo(scores.dtype).min)
-        # In units of the least, since the ONNX exporter takes so small a term for zero.
+        # In units of LEAST_ATTENTION, since the ONNX exporter takes so small a term for zero.
         paid = short_sum(scores.softmax(2), 1)[..., None] / (self.heads * LEAST_ATTENTION) + 1
         (windows, counted), (weights, _) = self._grouped(x, fine), self._grouped(paid, fine)
         weights = weights * counted
@@ -205,9 +223,11 @@ class AttentionPool(EncoderPool):
 
 
 class EncoderUnpool(Unpooler):
-    def __init__(self, width: int, ratio: int, kind: Pooling, rule: EncoderConfig) -> None:
+    """Gives each of an encoder's fine states the coarse state of its window."""
+
+    def __init__(self, width: int, ratio: int, kind: Pooling, encoder: EncoderConfig) -> None:
         super().__init__(width, ratio, kind)
-        self.rule = rule
+        self.encoder = encoder
 
     def forward(
         self, x: Tensor, coarse: EncoderSequenceInfo, fine: EncoderSequenceInfo, held: None
@@ -215,7 +235,7 @@ class EncoderUnpool(Unpooler):
         r, width = self.ratio, x.shape[2]
         index = fine.index[0] + (r - 1 if fine.separate_cls else 0)
         # A state that truncation removed serves zeros.
-        exists = index // r < (coarse.size if self.rule.reads_padding else coarse.count[:, None])
+        exists = index // r < (coarse.size if self.encoder.reads_padding else coarse.count[:, None])
         if self.weight is None:
             index = index // r
         else:

@@ -1,8 +1,7 @@
-"""When a loop ends. A stage asks its rule after each pass, and `nn.exits` drops what stops.
+"""Halting rules, which end a loop early, and the bookkeeping for the states that leave it.
 
-Without a rule, a stage makes the fixed count of passes that the schedule has.
-
-Takes what a halting rule stops out of its loop, so that it costs nothing more.
+A stage asks its rule after each pass. What stops is taken out of the batch, and costs nothing more.
+Without a rule, a stage makes all the passes of its schedule.
 """
 
 from abc import ABC, abstractmethod
@@ -16,22 +15,22 @@ from loopfold.nn.cache import Shortcuts, StageCache
 from loopfold.nn.experts import Balance
 from loopfold.nn.sequence import SequenceInfo, take, to_front
 
-Select = Callable[[Tensor], Tensor]  # of the rows and states that go on, from [batch, sequence, n]
+Select = Callable[[Tensor], Tensor]  # picks those that go on from [batch, sequence, n]
 
 
 class Halting(ABC):
-    """A rule follows one stage through one call, so it may remember the earlier passes."""
+    """A rule for ending a loop. It serves one stage in one call, so it may remember passes."""
 
     @abstractmethod
     def stops(self, passes: int, before: Tensor, after: Tensor) -> Tensor | bool:
-        """Which states stop after so many passes: [batch, sequence], [batch, 1] or all alike."""
+        """Returns which states stop now, as [batch, sequence], [batch, 1] or one bool for all."""
 
     def keep(self, select: Select) -> None:  # noqa: B027
-        """Forgets what has stopped."""
+        """Applies `select` to what it remembers, so as to forget the states that have stopped."""
 
 
 class RowCounts(Halting):
-    """A count for each row. They stay on the host, so that no device is waited for."""
+    """Stops each row after its own count. The counts stay on the host, so no GPU is waited for."""
 
     def __init__(self, counts: Sequence[int]) -> None:
         self.counts = torch.tensor(counts, device="cpu")[:, None, None]
@@ -44,7 +43,7 @@ class RowCounts(Halting):
 
 
 class Settling(Halting):
-    """A state stops after a pass that turns it by less than the threshold."""
+    """Stops a state after a pass that changes its direction by less than the threshold."""
 
     def __init__(self, threshold: float, shortcuts: Shortcuts | None = None) -> None:
         self.threshold, self.shortcuts = threshold, shortcuts
@@ -56,7 +55,7 @@ class Settling(Halting):
 
 
 def turn(before: Tensor, after: Tensor) -> Tensor:
-    """[batch, sequence]: the distance between the two at unit length, as a norm would see them."""
+    """Returns the distance [batch, sequence] between two states once both have unit length."""
     return (F.normalize(after, dim=-1) - F.normalize(before, dim=-1)).norm(dim=-1)
 
 
@@ -87,7 +86,7 @@ class Gate(nn.Linear):
     def expected(
         self, states: Tensor, losses: Tensor, counted: Tensor | bool = True
     ) -> tuple[Tensor, Tensor]:
-        """The sums of the expected loss, and of the entropy of the pass that a state stops at.
+        """Returns the summed expected loss, and the summed entropy of the pass of stopping.
 
         `states` are [passes, ..., width], `losses` [passes, ...] and `counted` [...].
         """
@@ -100,10 +99,10 @@ class Gate(nn.Linear):
 
 
 class Gated(Halting):
-    """A state stops once its chance of having gone on so far is below the threshold."""
+    """Stops a state once the gate's chance of its having gone on so far is below the threshold."""
 
     def __init__(self, gate: Gate, threshold: float, asked: slice = slice(None)) -> None:
-        """Only the states in `asked` have a say."""
+        """Only the positions in `asked` can keep the loop going."""
         self.gate, self.threshold, self.asked = gate, threshold, asked
         self.going_on: Tensor | None = None  # [batch, sequence, 1]
 
@@ -120,9 +119,9 @@ class Gated(Halting):
 
 
 class RowExits:
-    """A row leaves once the rule stops all its real states. It needs no cache, so it can train.
+    """Takes a row out of a loop once the rule stops all its real states. It can train.
 
-    `info` and `entry` are of the rows that are still looping.
+    `info` and `entry`, the stage's input, cover the rows that are still looping.
     """
 
     def __init__(self, rule: Halting, info: SequenceInfo, entry: Tensor, balance: Balance) -> None:
@@ -134,7 +133,7 @@ class RowExits:
     def after_pass(
         self, passes: int, before: Tensor, state: Tensor, is_last: bool
     ) -> tuple[Tensor, bool]:
-        """The states that go on, or all of them as they are and True, if none does."""
+        """Returns the states that go on and False, or all given states and True if none does."""
         leaving = self.rule.stops(passes, before, state)
         if is_last or isinstance(leaving, bool):
             return state, is_last or bool(leaving)
@@ -153,7 +152,7 @@ class RowExits:
         return state[staying], False
 
     def finish(self, state: Tensor, passes: int) -> Tensor:
-        """Puts the looping rows, which have had so many passes, among those that have left."""
+        """Merges the rows that are still looping after `passes` with those that have left."""
         self._passes[self._rows], self._balance.only = passes, None
         if not self._left:
             return state
@@ -161,15 +160,16 @@ class RowExits:
         return torch.cat(states)[torch.cat(rows).argsort()]
 
     def passes(self) -> Tensor:
-        """[batch, sequence], once the stage has finished."""
+        """Returns the passes that each state had [batch, sequence], after `finish`."""
         return self._passes[:, None].expand(-1, self.info.size).to(self.entry.device)
 
 
 class StateExits:
-    """Each state leaves by itself, and its keys and values stand in all the passes that it skips.
+    """Takes each state out of a loop by itself. It needs a cache.
 
-    So what a state does depends on earlier states alone, and one call gives the same as one call
-    for each token. `info` and `entry` are of the states that are still looping.
+    A state's last keys and values stand for it in the passes that it skips. So what it does depends
+    on earlier states alone, and one call gives the same as one call for each token. Its attributes
+    and methods are those of `RowExits`.
     """
 
     def __init__(self, rule: Halting, info: SequenceInfo, entry: Tensor, store: StageCache) -> None:
@@ -182,7 +182,6 @@ class StateExits:
     def after_pass(
         self, passes: int, before: Tensor, state: Tensor, is_last: bool
     ) -> tuple[Tensor, bool]:
-        """The states that go on, or all of them as they are and True, if none does."""
         info = self.info
         if is_last or (stops := self.rule.stops(passes, before, state)) is False:
             return state, is_last
@@ -203,7 +202,6 @@ class StateExits:
         return take(state, order), False
 
     def finish(self, state: Tensor, passes: int) -> Tensor:
-        """Puts the looping states, which have had so many passes, among those that have left."""
         if self._states is None:
             self._states, self._first_passes = state, passes
             return state
@@ -214,7 +212,6 @@ class StateExits:
         return self._states
 
     def passes(self) -> Tensor:
-        """[batch, sequence], once the stage has finished."""
         assert self._states is not None
         counts = self._start.new_full(self._states.shape[:2], self._first_passes)
         for places, passes in self._later_passes:

@@ -1,4 +1,4 @@
-"""Linear maps, norms, position tables and input injection, and how they are initialised."""
+"""The small layers and their initialisation: linear maps, the MLP, norms, positions, injection."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +27,7 @@ class InitScales(NamedTuple):
 
     @classmethod
     def of(cls, init: Init, depth: int, blocks: int) -> "InitScales":
+        """Returns the scales for a trunk with so many blocks, and `depth` visits in all."""
         if init == "zero-output":
             return cls(1.0, 0.0)
         scale = (2 / depth) ** 0.5
@@ -36,6 +37,8 @@ class InitScales(NamedTuple):
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` whose weights start with a standard deviation of scale / √fan-in."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False, scale: float = 1) -> None:
         self.std = scale / inputs**0.5
         super().__init__(inputs, outputs, bias)
@@ -50,7 +53,7 @@ class Linear(nn.Linear):
 
 
 class TiedLinear(nn.Module):
-    """A head whose weight is the embeddings'. It does not own that, so it is stored once."""
+    """A head that uses the embedding's weight without owning it, so that it is stored once."""
 
     def __init__(self, embedding: nn.Embedding, bias: bool) -> None:
         super().__init__()
@@ -66,7 +69,7 @@ class TiedLinear(nn.Module):
 
 
 def build_head(embedding: nn.Embedding, width: int, tied: bool, bias: bool) -> Linear | TiedLinear:
-    """Gives a logit for each token of `embedding`."""
+    """Returns a layer that gives a logit for each token of `embedding`."""
     return TiedLinear(embedding, bias) if tied else Linear(width, embedding.num_embeddings, bias)
 
 
@@ -92,12 +95,13 @@ def init_like_bert(model: nn.Module) -> None:
 
 
 class Positions(nn.Embedding):
-    """A learned vector for each position."""
+    """A table with a learned vector for each position."""
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
 
     def of(self, info: SequenceInfo) -> Tensor:
+        """Returns the vectors [batch or 1, sequence, width] of the states' positions."""
         positions = info.positions * info.real
         may_pass = info.cached or (info.size - 1) * info.stride >= self.num_embeddings
         if may_pass and not isinstance(info, FixedSequenceInfo):  # `Replay` has checked its length
@@ -109,6 +113,8 @@ class Positions(nn.Embedding):
 
 
 class RMSNorm(nn.RMSNorm):
+    """An `nn.RMSNorm` that runs on the native kernel where it can."""
+
     eps: float
 
     def forward(self, x: Tensor) -> Tensor:
@@ -116,13 +122,14 @@ class RMSNorm(nn.RMSNorm):
 
 
 def build_norm(config: Norm | None, width: int) -> nn.Module:
+    """Returns the norm that the config describes, or the identity for None."""
     if config is None:
         return nn.Identity()
     return (nn.LayerNorm if config.kind == "layer" else RMSNorm)(width, eps=config.eps)
 
 
 class Injector(nn.Module):
-    """How a stage's input enters each pass."""
+    """Mixes a stage's input into its state at the start of each pass."""
 
     def __init__(self, width: int, kind: Injection | None) -> None:
         super().__init__()
@@ -130,8 +137,11 @@ class Injector(nn.Module):
         if kind == "linear":  # of the state and the input side by side; starts as their sum
             self.weight = nn.Parameter(torch.eye(width).repeat(1, 2))
 
+    def extra_repr(self) -> str:
+        return f"kind={self.kind!r}"
+
     def initial(self, entry: Tensor) -> Tensor:
-        """The state before the first pass."""
+        """Returns the state before the first pass."""
         if self.kind == "none":
             return entry
         return torch.full_like(entry, 1 if self.kind == "multiply" else 0)
@@ -142,7 +152,7 @@ class Injector(nn.Module):
         return state * entry if self.kind == "multiply" else state + entry
 
 
-# Each is given a fresh tensor, which it may overwrite.
+# An activation is given a fresh tensor, which it may overwrite.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": squared_relu,
@@ -154,6 +164,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class DenseFeedForward(nn.Module):
+    """The usual two-layer MLP, which may be gated as in SwiGLU."""
+
     def __init__(self, width: int, config: MLP, scales: InitScales) -> None:
         super().__init__()
         assert config.hidden
@@ -163,6 +175,9 @@ class DenseFeedForward(nn.Module):
         )
         self.up = Linear(width, config.hidden, config.bias, scales.inner)
         self.down = Linear(config.hidden, width, config.bias, scales.output)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
 
     def forward(
         self, routing: Tensor, x: Tensor, scope: BlockContext

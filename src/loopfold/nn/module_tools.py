@@ -1,11 +1,8 @@
-"""Tells whether a module is still what its config built.
+"""Tools for any module: eval mode, noticing changes, and building one without weights.
 
-A kernel that stands in for a block assumes so, and so does a saved config. But a user may swap a
-part, set an attribute, add a hook or move a weight at any time.
-
-The cost of a part whose config does not give one.
-
-Builds modules that have shapes and no weights, quickly.
+A kernel that stands in for a block assumes that the block is still what its config built, and so
+does a saved config. But a user may swap a part, set an attribute, add a hook or move a weight at
+any time.
 """
 
 import functools
@@ -22,14 +19,26 @@ from loopfold.config.parts import Part, PartCost
 from loopfold.config.records import Record
 from loopfold.nn.layers import InitScales, Linear, TiedLinear
 
-Outline = dict[str, Any]  # by dotted name: a module's class, a weight's shape or a setting
+Outline = dict[str, Any]  # by dotted name: a module's class, a weight's shape or a value
 
 _FOR_TRAINING = {"training", "recompute", "std", "scales", "dropout"}
 _NESTED = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 
 
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Runs a `with` block in eval mode without gradients, and then restores the model's mode."""
+    was_training = model.training
+    model.train(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
 def outline(module: nn.Module) -> Outline:
-    """What decides a module's output in inference, apart from its hooks and its weights' values."""
+    """Returns what decides a module's output in inference, but for hooks and weights' values."""
     found: Outline = {}
     for name, part in module.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
@@ -38,22 +47,25 @@ def outline(module: nn.Module) -> Outline:
         for key, value in vars(part).items():
             if callable(value) and callable(getattr(type(part), key, None)):
                 found[prefix + key] = type(value)  # a method that this one object overrides
-            elif not (key.startswith("_") or key in _FOR_TRAINING) and _is_setting(value):
+            elif not (key.startswith("_") or key in _FOR_TRAINING) and _is_plain_value(value):
                 found[prefix + key] = value
         for key, weight in part._parameters.items():
             found[prefix + key] = None if weight is None else tuple(weight.shape)
     return found
 
 
-def _is_setting(value: object) -> bool:
+def _is_plain_value(value: object) -> bool:
     is_plain = isinstance(value, int | float | str | Record | None)
     return is_plain and not isinstance(value, ModelConfig)
 
 
 def first_change(module: nn.Module, built: Outline) -> str | None:
-    """The name of something that differs from `built`. A note that a user attaches does not."""
+    """Returns the name of something that differs from `built`, or None.
+
+    A new attribute with a plain value, such as a user's note, is no change.
+    """
     now = outline(module)
-    added = (name for name in now if name not in built and not _is_setting(now[name]))
+    added = (name for name in now if name not in built and not _is_plain_value(now[name]))
     changed = (name for name in built if name not in now or now[name] != built[name])
     return next(changed, None) or next(added, None)
 
@@ -67,12 +79,13 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for all modules."""
     registry = nn.modules.module
     return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
 
 
 def is_plain_linear(layer: Any) -> bool:
-    """Whether its weight and bias are all there is to it."""
+    """Whether a layer computes just `F.linear` of its weight and bias."""
     return type(layer) in (Linear, nn.Linear, TiedLinear) and not is_hooked(layer)
 
 
@@ -81,7 +94,7 @@ def _has_address(tensor: Any) -> bool:
 
 
 class Snapshot:
-    """Some modules as they are now. Decoding asks at every token whether they still are."""
+    """Records the attributes and the weights' addresses of some modules."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(modules)
@@ -95,6 +108,7 @@ class Snapshot:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def holds(self) -> bool:
+        """Whether nothing has changed since. It is quick, as decoding asks at every token."""
         try:
             return (
                 self._live == self._copies  # quick, since an object is taken to equal itself
@@ -112,7 +126,7 @@ _SCALINGS = {"mul", "div"}
 
 @contextmanager
 def skeleton() -> Iterator[None]:
-    """Equals `torch.device("meta")`, and skips the usual ways of giving weights their first values.
+    """Builds modules on the meta device, and skips the usual initialisers.
 
     On that device they would import torch's compiler, which takes seconds and 100 MB.
     """
@@ -137,6 +151,7 @@ class _WithoutValues(TorchFunctionMode):
 
 @functools.lru_cache(256)
 def counted_cost(part: Part, width: int) -> PartCost:
+    """Returns the cost of a part whose config gives none, by counting its weights."""
     with skeleton():
         weights = list(part.build(width, InitScales(1, 1)).parameters())
     matrices = [weight for weight in weights if weight.ndim >= 2]
@@ -145,15 +160,3 @@ def counted_cost(part: Part, width: int) -> PartCost:
         macs=sum(weight.numel() for weight in matrices),
         activations=sum(weight.shape[0] for weight in matrices),
     )
-
-
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Eval mode without gradients, and afterwards the mode that the model had."""
-    was_training = model.training
-    model.train(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)

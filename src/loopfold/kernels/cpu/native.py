@@ -60,7 +60,7 @@ _ARGUMENTS: dict[str, list[Any]] = {  # of the functions in csrc/kernel.cpp
 
 
 class RelativeTerms(NamedTuple):
-    """The scaled terms that Funnel adds to attention scores. `nn.relative` explains them."""
+    """The scaled terms that Funnel adds to attention scores. See `RelativeAttention`."""
 
     by_distance: Tensor  # [batch, heads, queries, size]
     table: Tensor  # [heads, ratio × queries + keys, size]
@@ -97,20 +97,19 @@ class Kernel:
         self._library.experts_forward(_problem(given, y), y.data_ptr())
 
     def infer_experts(
-        self, x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Any, y: Tensor
-    ) -> None:
-        """Equals `forward`, keeps nothing, and also takes weights in bfloat16 or int8."""
-        arrays: Any = [
-            t if t is None else t.contiguous() for t in (x, chosen, gates, first, second)
-        ]
-        self.forward(Operands._make([*arrays, None]), y)
+        self, x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Any, rows: int
+    ) -> Tensor:
+        """Returns the expert product without gradients. The weights may be bfloat16 or int8."""
+        y = x.new_empty(rows, (first if second is None else second).shape[2])
+        self.forward(Operands.of(x, chosen, gates, first, second, None), y)
+        return y
 
     def backward(self, given: Operands, grad_y: Tensor, grads: Gradients, add: bool) -> None:
         arrays = grad_y, *grads, torch.empty_like(given.hidden)
         self._library.experts_backward(_problem(given, grad_y), *map(address, arrays), add)
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Either matrix may be the transpose of a contiguous one."""
+        """Returns a @ b + bias. Either matrix may be the transpose of a contiguous one."""
         (m, k), n = a.shape, b.shape[1]
         bias = None if bias is None else bias.to(a.dtype).expand(n).contiguous()
         a_transposed, b_transposed = a.stride() == (1, m), b.stride() == (1, k)
@@ -131,7 +130,7 @@ class Kernel:
         grad: Tensor | None,
         terms: RelativeTerms | None = None,
     ) -> list[Tensor | None]:
-        """All are contiguous [batch, sequence, heads, size]. Only a forward pass takes `terms`."""
+        """Attends over contiguous [batch, sequence, heads, size]. `terms` have no gradient."""
         (rows, queries, heads, _), (keys, key_heads, value_size) = q.shape, v.shape[1:]
         first, end = (ends.long().contiguous().expand(rows, queries) for ends in ranges[:2])
         seen = None if ranges.seen is None else ranges.seen.bool().expand(rows, keys).contiguous()
@@ -162,7 +161,7 @@ class Kernel:
     def norm(
         self, eps: float | None, x: Tensor, weight: Any, cos: Any, sin: Any, grad: Tensor | None
     ) -> list[Tensor | None]:
-        """An RMS norm, a weight and a rotation. None for `eps`, `weight` or `cos` skips one."""
+        """Applies an RMS norm, a weight and RoPE. None for `eps`, `weight` or `cos` skips one."""
         out, grad_weight = torch.empty_like(x), None if weight is None else torch.empty_like(weight)
         norm = structs.RowNorm.of(eps, x, weight, cos, sin)
         self._call("row_norm", norm, x, grad, out, grad_weight)
@@ -181,7 +180,7 @@ class Kernel:
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, seen: Tensor, terms: RelativeTerms | None = None
     ) -> Tensor:
-        """q, k and v are [batch, heads, sequence, size]. `seen` [batch or 1, keys] masks keys."""
+        """Attends over [batch, heads, sequence, size], to the keys `seen` [batch or 1, keys]."""
         q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
         ranges = KeyRanges.of_all(q.shape[1], seen.expand(k.shape[:2]))
         out: Any = self.attention("softmax", ranges, q, k, v, None, None, terms)[0]
@@ -221,7 +220,7 @@ class Kernel:
         return self._call("copy_as_bf16", weight.numel(), weight, copy, is_new)
 
     def turn(self, a: Tensor, b: Tensor) -> float:
-        """`nn.halting.turn` for a single pair of vectors."""
+        """Equals `nn.halting.turn` for a single pair of vectors."""
         a, b = a.contiguous(), b.contiguous()
         return self._library.turn(min(a.numel(), b.numel()), a.data_ptr(), b.data_ptr())
 
@@ -295,19 +294,19 @@ def may_take(*tensors: Tensor) -> bool:
 
 
 def vectorised(*tensors: Tensor) -> "Kernel | None":
-    """The kernel, if it may take these tensors and has the vector instructions to beat torch."""
+    """Returns the kernel, if it may take these tensors and has the SIMD code to beat torch."""
     found = kernel() if may_take(*tensors) and tensors[0].numel() else None
     return found if found and found.instructions != "plain" else None
 
 
 def for_inference(*tensors: Tensor) -> "Kernel | None":
-    """Like `vectorised`, for routines without a backward pass: None while gradients are on."""
+    """Equals `vectorised` while gradients are off, for routines without a backward pass."""
     watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()  # by a FLOP counter
     return None if watched else vectorised(*tensors)
 
 
 def supported() -> tuple[str, ...]:
-    """The builds that this processor can run, fastest first."""
+    """Returns the names of the builds that this processor can run, fastest first."""
     level, found = torch.backends.cpu.get_cpu_capability().lower(), torch.cpu.get_capabilities()
     levels = ("avx512", "avx2") if level == "avx512" else (level,)
     fitting = (
@@ -320,7 +319,7 @@ def supported() -> tuple[str, ...]:
 
 @functools.cache
 def kernel() -> Kernel | None:
-    """The fastest build that loads and passes its self-check. Without one, it warns once."""
+    """Returns the fastest build that loads and passes its self-check. If none does, it warns."""
     choices = supported()
     if wanted := os.environ.get("LOOPFOLD_KERNEL"):
         if wanted == "portable":

@@ -36,7 +36,7 @@ class Matrix(Structure):
 
     @classmethod
     def of(cls, weight: Any, bias: Tensor | None = None) -> "Matrix":
-        """`weight` is [outputs, inputs] or [experts, inputs, outputs], or None for no layer."""
+        """Describes a weight [outputs, inputs] or [experts, inputs, outputs], or None for none."""
         if weight is None:
             return cls()
         inputs, outputs = weight.shape[1:] if weight.ndim == 3 else weight.shape[::-1]

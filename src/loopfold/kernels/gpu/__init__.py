@@ -1,1 +1,1 @@
-"""The CUDA path. Modules named `*_kernels` import Triton, so they are imported on first use."""
+"""The CUDA path. Only `expert_kernels` imports Triton, so it is imported on first use."""

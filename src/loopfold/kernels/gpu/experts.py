@@ -1,6 +1,6 @@
-"""Whether the Triton kernels may run on a device. They are checked there before their first use.
+"""The expert product on a GPU, whose kernels are checked on each device before their first use.
 
-The expert product on a GPU, built on one linear operator:
+It is built on one linear operator:
 
     routed(x, weights, plan, rows)[route // out_share] += x[route // in_share] @ weights[expert]
 
@@ -11,7 +11,6 @@ torch's own operators, applied to the narrower of input and output. `torch.compi
 import functools
 import logging
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +31,8 @@ log = logging.getLogger(__name__)
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # then its kernels run on a CPU
 
+FEW_ROUTES = 32  # as in decoding; copying their experts' weights is quicker than sorting them
+
 
 @constant_when_compiled
 def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
@@ -40,21 +41,19 @@ def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
     return fits and os.environ.get("LOOPFOLD_KERNEL") != "portable" and experts_work(device, dtype)
 
 
-def fault_of(check: Callable[[], bool], device: torch.device) -> str | None:
-    """Runs a self-check without autograd, autocast or dispatch modes. Returns why it failed."""
-    try:
-        with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            return None if check() else "it gave wrong results in a self-check"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a missing Triton, an old GPU or a compiler can raise anything
-        return first_line(error)
-
-
 @functools.cache
 def experts_work(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the expert kernels pass their self-check. If not, it warns once."""
-    if fault := fault_of(lambda: experts_agree(device, dtype), device):
+    try:
+        with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            fault = (
+                None if experts_agree(device, dtype) else "it gave wrong results in a self-check"
+            )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing Triton, an old GPU or a compiler can raise anything
+        fault = first_line(error)
+    if fault:
         log.warning(
             "Using the slower portable expert path for %s on %s, not the Triton kernel: %s.",
             str(dtype).removeprefix("torch."),
@@ -90,13 +89,10 @@ def experts_agree(device: torch.device, dtype: torch.dtype) -> bool:
     return agree(found, expected, 3e-2)
 
 
-FEW_ROUTES = 32  # as in decoding; copying their experts' weights is quicker than sorting them
-
-
 def expert_product(
     x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Tensor | None, rows: int
 ) -> Tensor:
-    """Takes the arguments of `experts.expert_product`, flat and in one precision."""
+    """Equals `kernels.experts.expert_product`, for flat routes and in one precision."""
     routes, (experts, inner, outer) = chosen.shape[0], first.shape
     if routes <= FEW_ROUTES and not torch.is_grad_enabled():
         return reference.expert_product(x, chosen, gates, first, second, rows).to(x.dtype)
@@ -122,10 +118,6 @@ def _routed(
     x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, tiles: Tensor, rows: int
 ) -> Tensor:
     return launches.sum_routes(launches.product(x, weights, RoutePlan(order, bounds, tiles)), rows)
-
-
-def _weight_gradient(x: Tensor, grad: Tensor, *plan: Tensor) -> Tensor:
-    return launches.weight_gradient(x, grad, RoutePlan(*plan))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -170,7 +162,7 @@ define(
 define(
     "weight_gradient",
     f"(Tensor x, Tensor grad, {_PLAN}) -> Tensor",
-    _weight_gradient,
+    lambda x, grad, *plan: launches.weight_gradient(x, grad, RoutePlan(*plan)),
     lambda x, grad, order, bounds, tiles: x.new_empty(
         bounds.shape[0] - 1, x.shape[1], grad.shape[1]
     ),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def to_device(values: Any, device: torch.device) -> Tensor:
-    """A plain copy to a GPU waits for all earlier work. One from pinned memory does not."""
+    """Copies values to a device through pinned memory, so as not to wait for a GPU's work."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)

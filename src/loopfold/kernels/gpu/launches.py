@@ -45,18 +45,19 @@ SMALL = {
 
 
 def kernels() -> Any:
+    """Returns the module of the Triton kernels, which is slow to import."""
     from loopfold.kernels.gpu import expert_kernels
 
     return expert_kernels
 
 
 def device_of(tensor: Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the operands are."""
+    """Makes the tensor's device the current one, since Triton launches there."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def block_size(size: int, most: int, least: int = 16) -> int:
-    """The power of two that covers `size`, within limits."""
+    """Returns the power of two that covers `size`, within limits."""
     return min(most, max(least, 1 << (size - 1).bit_length()))
 
 
@@ -89,7 +90,7 @@ def _precision(like: Tensor) -> str:
 
 
 def top_k(scores: Tensor, active: int) -> Tensor:
-    """The indices of the highest scores [rows, experts]. Of equal ones the first wins."""
+    """Returns the indices of the highest scores [rows, experts]. Of equal ones the first wins."""
     scores = scores if scores.stride(1) == 1 else scores.contiguous()
     (rows, experts), chosen = scores.shape, scores.new_empty(len(scores), active, dtype=torch.long)
     width = block_size(experts, MAX_TOP_K_EXPERTS, least=2)
@@ -107,6 +108,7 @@ def empty_plan(chosen: Tensor, experts: int) -> RoutePlan:
 
 
 def plan(chosen: Tensor, experts: int) -> RoutePlan:
+    """Sorts the routes by expert, and cuts each expert's routes into tiles."""
     order, bounds, tiles = empty_plan(chosen, experts)
     # A radix sort makes one pass for each byte of its keys.
     dtype = torch.uint8 if experts < 2**8 else torch.int16 if experts < 2**15 else torch.int32
@@ -119,19 +121,19 @@ def plan(chosen: Tensor, experts: int) -> RoutePlan:
 
 
 def product(x: Tensor, weights: Tensor, routing: RoutePlan) -> Tensor:
-    """[routes, outer]: each route's row of x times its expert's matrix."""
+    """Returns [routes, outer]: each route's row of x times its expert's matrix."""
     routes, (_, inner, outer) = len(routing.order), weights.shape
-    name, blocks = "widening_product", _blocks("widening_product", x)
+    kernel, blocks = kernels().widening_product, _blocks("widening_product", x)
     grid = len(routing.tiles)
     if inner <= blocks.K < outer and _has_tensor_cores(x):  # or its rows spill from the registers
         blocks = blocks._replace(K=block_size(inner, blocks.K))
     else:
-        name, blocks = "product", _blocks("product", x)
+        kernel, blocks = kernels().product, _blocks("product", x)
         blocks = blocks._replace(N=block_size(outer, blocks.N), K=block_size(inner, blocks.K))
         grid *= cdiv(outer, blocks.N)
     out = x.new_empty(routes, outer)
     with device_of(x):
-        getattr(kernels(), name)[(grid * (TILE // blocks.M),)](
+        kernel[(grid * (TILE // blocks.M),)](
             x.contiguous(),
             weights,
             out,
@@ -163,7 +165,7 @@ def sum_routes(parts: Tensor, rows: int) -> Tensor:
 
 
 def weight_gradient(x: Tensor, grad: Tensor, routing: RoutePlan) -> Tensor:
-    """[experts, inner, outer]: the sum of xᵀ grad over each expert's routes."""
+    """Returns [experts, inner, outer]: the sum of xᵀ grad over each expert's routes."""
     routes, experts = len(routing.order), len(routing.bounds) - 1
     inner, outer, blocks = x.shape[1], grad.shape[1], _blocks("weight_gradient", x)
     rows, columns = (blocks.M, blocks.N) if inner >= outer else (blocks.N, blocks.M)

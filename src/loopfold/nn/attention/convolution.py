@@ -11,20 +11,19 @@ from loopfold.nn.sequence import BlockContext, take
 
 
 class GatedConvolution(nn.Module):
-    """Each channel mixes its last few values by weights of its own, and the state gates that."""
+    """A causal depthwise convolution, gated by a linear map of each state."""
 
     def __init__(self, width: int, config: Convolution, scales: InitScales) -> None:
         super().__init__()
-        self.taps = nn.Parameter(
-            torch.randn(config.span, width) * config.span**-0.5
-        )  # newest first
+        # The first tap weighs the newest state.
+        self.taps = nn.Parameter(torch.randn(config.span, width) * config.span**-0.5)
         self.gate = Linear(width, width, False, scales.inner)
         self.output = Linear(width, width, False, scales.output)
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
-        """The interface of every part in attention's place.
+        """Mixes the sequence, with the interface of every part in attention's place.
 
         The inputs are states, [batch, sequence, width], which the part projects itself. With a
         cache they hold only the new positions, and `scope.slot.extend` stores what the part keeps

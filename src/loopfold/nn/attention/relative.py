@@ -19,11 +19,13 @@ from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.module_tools import is_plain_linear
 from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo
 
-# A block of queries needs only its own distances, about half of them all, and stays in the cache.
+# A block of queries needs only its own distances, about half of them all, and fits a CPU's cache.
 QUERIES_AT_ONCE = 128
 
 
 class RelativeAttention(DenseAttention):
+    """An encoder's attention whose scores have terms for distance and for token types."""
+
     def __init__(self, width: int, config: Relative, scales: InitScales) -> None:
         super().__init__(width, config, scales)
         inner, self.sinusoid_dropout = self.heads * self.size, config.sinusoid_dropout
@@ -71,7 +73,11 @@ class RelativeAttention(DenseAttention):
     def _table(
         self, farthest: int, count: int, keys: EncoderSequenceInfo, dtype: torch.dtype
     ) -> Tensor:
-        """[heads, count, size]: the projected sinusoids of falling distances, in key strides."""
+        """Returns the projected sinusoids [heads, count, size] of falling distances.
+
+        Distances are in the keys' strides. In inference on a CPU the table is kept for the next
+        call.
+        """
         weight = self.distance.weight
         is_fixed = not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
         is_fixed = is_fixed and is_plain_linear(self.distance) and not is_transformed()
@@ -99,14 +105,14 @@ class RelativeAttention(DenseAttention):
 
 
 def _same(kept: Tensor | None, weight: Tensor) -> bool:
-    """By value, since not every way of changing a weight raises its version."""
+    """Compares by value, since not every way of changing a weight raises its version."""
     if kept is None or (kept.device, kept.dtype) != (weight.device, weight.dtype):
         return False
     return torch.equal(kept, weight)
 
 
 def _differ(queries: EncoderSequenceInfo, keys: EncoderSequenceInfo) -> Tensor | None:
-    """[batch, queries, keys]"""
+    """Returns [batch, queries, keys]: whether the two tokens' types differ. CLS matches all."""
     if queries.types is None or keys.types is None:
         return None
     ours, theirs = queries.types[:, :, None], keys.types[:, None]
@@ -121,8 +127,8 @@ def _blocks(size: int, like: Tensor) -> list[tuple[int, int]]:
 
 
 def _by_head(q: Tensor, table: Tensor, plus: Tensor) -> Tensor:
-    """plus + q·table as [batch, heads, queries, distances], with one table for all rows."""
-    if is_exporting():  # a product for each row, whose bits no other row moves
+    """Returns plus + q·table as [batch, heads, queries, distances]. All rows share the table."""
+    if is_exporting():  # one product for each row, so that its bits depend on no other row
         return plus + q @ table.mT
     q, plus = q.transpose(0, 1), plus.transpose(0, 1)
     scores = torch.baddbmm(plus.flatten(1, 2), q.flatten(1, 2), table.mT)
@@ -130,7 +136,7 @@ def _by_head(q: Tensor, table: Tensor, plus: Tensor) -> Tensor:
 
 
 def _shifted(scores: Tensor, ratio: int, keys: int) -> Tensor:
-    """Each query's own columns. They begin `ratio` earlier in each row, so a view can hold them."""
+    """Returns each query's own columns, as a view. They begin `ratio` earlier in each row."""
     queries, columns = scores.shape[-2:]
     if torch.compiler.is_compiling():  # where the view's bounds cannot be proved
         firsts = ratio * (queries - 1 - torch.arange(queries, device=scores.device))

@@ -1,13 +1,4 @@
-"""The angles of rotary positions, on the whole of a head or on its first channels.
-
-Positions that count within each number, so that digits of one place can match.
-
-Dense attention and SwitchHead. They differ only in how values are made and written back.
-
-Softmax attention over the nearest states alone.
-
-Softmax attention whose scores have a term for the distance between two states.
-"""
+"""Softmax attention, dense or with SwitchHead's experts, its variants, and rotary positions."""
 
 import torch
 from torch import Tensor, nn
@@ -24,46 +15,11 @@ from loopfold.nn.layers import InitScales, Linear, RMSNorm
 from loopfold.nn.module_tools import is_plain_linear
 from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo, SequenceInfo, ceil_div
 
-
-def angles_of(info: SequenceInfo, config: Heads, dtype: torch.dtype) -> Angles | None:
-    """They are made once for all visits of a call."""
-    if config.rotated_pairs == 0:
-        return None
-    key = config.rotated_pairs, config.rotary_base, config.rotary_scaling
-    if torch.compiler.is_compiling():  # it stores none, so that all visits are one graph
-        cos, sin = info.angles.get((*key, torch.float32)) or _angles(info, config)
-        return cos.to(dtype), sin.to(dtype)
-    if (*key, dtype) not in info.angles:
-        cos, sin = _angles(info, config)
-        info.angles[*key, dtype] = cos.to(dtype), sin.to(dtype)
-    return info.angles[*key, dtype]
-
-
-def frequencies(config: Heads, device: torch.device) -> Tensor:
-    """[pairs]: the angle by which each turns from one position to the next."""
-    precise = torch.float32 if device.type == "mps" else torch.float64
-    steps = torch.arange(config.rotated_pairs, device=device, dtype=precise)
-    plain = config.rotary_base ** (-steps / config.rotated_pairs)
-    if (scaling := config.rotary_scaling) is None:
-        return plain
-    turns = scaling.context * plain / (2 * torch.pi)
-    kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
-    return plain * (kept + (1 - kept) / scaling.factor)
-
-
-def _angles(info: SequenceInfo, config: Heads) -> Angles:
-    positions = info.positions
-    angles = positions[..., None, None] * frequencies(config, positions.device)
-    if is_exporting():  # most versions of ONNX Runtime have no cosine in float64
-        return (angles + torch.pi / 2).sin(), angles.sin()
-    return angles.cos(), angles.sin()
-
-
 QUERY_KEY_EPS = 1e-6
 
 
 class HeadedAttention(nn.Module):
-    """The queries and keys that all kinds have."""
+    """The base of all attention with heads, which projects and rotates queries and keys."""
 
     def __init__(self, width: int, config: Heads, scales: InitScales) -> None:
         super().__init__()
@@ -72,6 +28,9 @@ class HeadedAttention(nn.Module):
         self.query = Linear(width, self.heads * self.size, config.has_bias, scales.inner)
         self.key = Linear(width, config.cached_heads * self.size, config.has_bias, scales.inner)
 
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, head_size={self.size}"
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext) -> Tensor:
         """Projects queries and keys, and mixes the values into [batch, sequence, heads, size]."""
         return self.mix(*self.heads_of(queries, keys, values, scope), scope).transpose(1, 2)
@@ -79,7 +38,7 @@ class HeadedAttention(nn.Module):
     def heads_of(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each is [batch, heads, sequence, size]. Keys and values begin with the cached ones."""
+        """Returns q, k and v as [batch, heads, sequence, size], with the cached k and v first."""
         q, k = self.project(queries, keys)
         q, k = self._norm_and_rotate(q, scope.queries), self._norm_and_rotate(k, scope.keys)
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
@@ -91,6 +50,10 @@ class HeadedAttention(nn.Module):
         return self.query(queries), self.key(keys)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: BlockContext) -> Tensor:
+        """Returns the attention of q over k and v. All four are [batch, heads, sequence, size].
+
+        q and k are already normalised and rotated. k and v may have fewer heads than q.
+        """
         dropout, queries = self.config.dropout if self.training else 0, scope.queries
         if not scope.is_causal:
             return attention(q, k, v, scope.seen[:, None, None], dropout)
@@ -99,10 +62,8 @@ class HeadedAttention(nn.Module):
         return ranged_attention(q, k, v, causal_ranges(scope), dropout)
 
     def _norm_and_rotate(self, x: Tensor, info: SequenceInfo) -> Tensor:
-        x, eps = (
-            x.unflatten(-1, (-1, self.size)),
-            QUERY_KEY_EPS if self.config.query_key_norm else None,
-        )
+        x = x.unflatten(-1, (-1, self.size))
+        eps = QUERY_KEY_EPS if self.config.query_key_norm else None
         return qk_norm_and_rope(x, eps, angles_of(info, self.config, x.dtype)).transpose(1, 2)
 
 
@@ -114,12 +75,14 @@ def causal_ranges(scope: BlockContext) -> KeyRanges:
     return KeyRanges(first, end)
 
 
-def distances(scope: BlockContext) -> Tensor:
-    """[batch or 1, 1, queries, keys]: in an encoder, how many tokens a key lies before a query."""
-    return scope.queries.positions[:, None, :, None] - scope.keys.positions[0]
-
-
 class DenseAttention(HeadedAttention):
+    """Multi-head attention, which a part of your own can extend by overriding `mix`.
+
+    It is built from the model's `width`, a `Heads` config and the initial `scales`. `forward` takes
+    states [batch, sequence, width] for the queries, keys and values, and the visit's `scope`. It
+    returns the update to the state, and an empty dict of routes.
+    """
+
     def __init__(self, width: int, config: Heads, scales: InitScales) -> None:
         super().__init__(width, config, scales)
         self.value = Linear(width, config.cached_heads * self.size, config.has_bias, scales.inner)
@@ -144,9 +107,10 @@ class DenseAttention(HeadedAttention):
     def _for_one_query(
         self, query: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> Tensor:
-        """Carries the query back through the key map, and maps the values after mixing them.
+        """Attends for a single query without projecting the keys and values of every state.
 
-        So no state is projected but the one. The keys' bias would add the same to every score.
+        The query is multiplied by the keys' matrix, and the values are projected after they are
+        mixed. The keys' bias would add the same to every score.
         """
         by_head = self.heads, self.size
         q = self.query(query).unflatten(-1, by_head)
@@ -158,7 +122,7 @@ class DenseAttention(HeadedAttention):
 
 
 class NormedAttention(DenseAttention):
-    """Its norm of queries and keys has weights."""
+    """Dense attention whose norms of queries and keys have learned weights."""
 
     def __init__(self, width: int, config: Attention, scales: InitScales) -> None:
         super().__init__(width, config, scales)
@@ -177,7 +141,7 @@ class NormedAttention(DenseAttention):
 
 
 class SwitchHeadAttention(HeadedAttention):
-    """Each head has its own value experts and output experts, chosen independently."""
+    """Attention in which each head routes among its own value experts and output experts."""
 
     def __init__(self, width: int, config: SwitchHead, scales: InitScales) -> None:
         super().__init__(width, config, scales)
@@ -212,14 +176,14 @@ class SwitchHeadAttention(HeadedAttention):
         return project(mixed, routes["output"], self.output_experts, scope), routes
 
     def _is_dense(self, x: Tensor) -> bool:
-        """With one expert for each head there is nothing to route, and a GPU is faster so."""
+        """Whether to use one dense product, which a GPU does faster if each head has one expert."""
         experts = self.value_experts
         return len(experts) == self.heads and not (x.is_cpu or isinstance(experts, Int8Weight))
 
     def _by_experts(
         self, x: Tensor, routes: Routes | None, experts: Tensor, scope: BlockContext
     ) -> Tensor:
-        """From [batch, sequence, width] to all heads side by side, or from the heads back."""
+        """Maps [batch, sequence, width] to all heads side by side, or the heads back to that."""
         states = x.shape[0] * x.shape[1]
         if routes is None:
             chosen = torch.arange(self.heads, device=x.device).expand(states, -1)
@@ -241,6 +205,8 @@ class SwitchHeadAttention(HeadedAttention):
 
 
 class WindowAttention(DenseAttention):
+    """Sliding-window attention, which reads only the nearest states."""
+
     config: Window
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: BlockContext) -> Tensor:
@@ -267,7 +233,10 @@ def _around(scope: BlockContext, span: int) -> KeyRanges:
 
 
 class DistanceBiasAttention(DenseAttention):
-    """MPNet's blocks share one table. Here each has a copy, which is frozen to keep them equal."""
+    """Attention whose scores have a bias for the distance between two states, as in MPNet.
+
+    MPNet's blocks share one table. Here each has a copy, which is frozen to keep them equal.
+    """
 
     config: DistanceBias
     table: Tensor  # [heads, 2 × reach + 1], from a key far behind the query to one far ahead
@@ -278,6 +247,41 @@ class DistanceBiasAttention(DenseAttention):
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: BlockContext) -> Tensor:
         reach = self.config.reach
-        bias = self.table[:, reach - distances(scope)[0, 0].clamp(-reach, reach)].to(q.dtype)
+        behind = scope.queries.positions[0, :, None] - scope.keys.positions[0]  # [queries, keys]
+        bias = self.table[:, reach - behind.clamp(-reach, reach)].to(q.dtype)
         bias = bias.where(scope.seen[:, None, None], -torch.inf)
         return attention(q, k, v, bias, self.config.dropout if self.training else 0)
+
+
+def angles_of(info: SequenceInfo, config: Heads, dtype: torch.dtype) -> Angles | None:
+    """Returns RoPE's cosines and sines for the states. They are made once for all visits."""
+    if config.rotated_pairs == 0:
+        return None
+    key = config.rotated_pairs, config.rotary_base, config.rotary_scaling
+    if torch.compiler.is_compiling():  # it stores none, so that all visits are one graph
+        cos, sin = info.angles.get((*key, torch.float32)) or _angles(info, config)
+        return cos.to(dtype), sin.to(dtype)
+    if (*key, dtype) not in info.angles:
+        cos, sin = _angles(info, config)
+        info.angles[*key, dtype] = cos.to(dtype), sin.to(dtype)
+    return info.angles[*key, dtype]
+
+
+def frequencies(config: Heads, device: torch.device) -> Tensor:
+    """Returns the angle [pairs] by which RoPE turns each pair of channels at each position."""
+    precise = torch.float32 if device.type == "mps" else torch.float64
+    steps = torch.arange(config.rotated_pairs, device=device, dtype=precise)
+    plain = config.rotary_base ** (-steps / config.rotated_pairs)
+    if (scaling := config.rotary_scaling) is None:
+        return plain
+    turns = scaling.context * plain / (2 * torch.pi)
+    kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
+    return plain * (kept + (1 - kept) / scaling.factor)
+
+
+def _angles(info: SequenceInfo, config: Heads) -> Angles:
+    positions = info.positions
+    angles = positions[..., None, None] * frequencies(config, positions.device)
+    if is_exporting():  # most versions of ONNX Runtime have no cosine in float64
+        return (angles + torch.pi / 2).sin(), angles.sin()
+    return angles.cos(), angles.sin()

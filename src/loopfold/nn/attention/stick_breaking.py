@@ -11,12 +11,12 @@ from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo
 
-# A matching head's first score for an equal state, and for an unrelated one.
+# A matching head's initial score for an equal state, and for an unrelated one.
 EQUAL, UNRELATED = 4.0, -6.0
 
 
 class StickBreakingAttention(DenseAttention):
-    """A key's weight is its chance of matching, times the chance that no nearer key has matched.
+    """Weighs a key by its chance of matching, times the chance that no nearer key has matched.
 
     Nothing is renormalised, and a state does not see itself.
     """
@@ -29,7 +29,10 @@ class StickBreakingAttention(DenseAttention):
 
     @torch.no_grad()
     def _start_matching(self, heads: int) -> None:
-        """Otherwise the near keys take all the weight, and a far match gets no gradient."""
+        """Initialises some heads to match equal states.
+
+        Otherwise the near keys take all the weight, and a far match gets no gradient.
+        """
         assert self.sides is not None
         rows, gain = heads * self.size, ((EQUAL - UNRELATED) / self.size**0.5) ** 0.5
         self.key.weight[:rows] = nn.init.orthogonal_(self.query.weight[:rows], gain)
