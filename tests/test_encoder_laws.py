@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import loopfold
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
-from loopfold.nn import experts as feed_forward
+from loopfold.nn import experts
 from loopfold.nn.attention import relative
 from loopfold.nn.attention import softmax as attention
 from tests.support import gradients, random_encoder_config, random_ids, randomised
@@ -85,7 +85,7 @@ def test_the_plan_counts_the_real_parameters_and_products(seed, monkeypatch):
     model, planned = randomised(config).eval(), cost(config, loops=2)
     assert planned.parameters == sum(weight.numel() for weight in model.parameters())
 
-    for module in (attention, feed_forward):
+    for module in (attention, experts):
         monkeypatch.setattr(module, "expert_product", lambda *a: reference.expert_product(*a[:6]))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(random_ids(1, 23), loops=2)

@@ -13,7 +13,7 @@ import loopfold
 from loopfold import ModelConfig, StageConfig
 from loopfold.config.cost import cost
 from loopfold.kernels import reference
-from loopfold.nn import experts as feed_forward
+from loopfold.nn import experts
 from loopfold.nn.attention import softmax as attention
 from loopfold.nn.sequence import BlockContext, SequenceInfo
 from tests.support import (
@@ -46,7 +46,7 @@ def use_reference(monkeypatch):
 
     def switch():
         monkeypatch.setattr(attention, "expert_product", plain)
-        monkeypatch.setattr(feed_forward, "expert_product", plain)
+        monkeypatch.setattr(experts, "expert_product", plain)
 
     return switch
 
