@@ -5,8 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from loopfold.cli.flags import default_of, grouped, help_of, name_of
+from loopfold.cli.flags import grouped, help_of, name_of
 from loopfold.cli.main import COMMANDS
+from loopfold.command import default_of
 from loopfold.config.records import choices_of, field_types
 
 PAGE = Path(__file__).with_suffix(".md")

@@ -10,8 +10,9 @@ import torch
 import loopfold
 from loopfold import ModelConfig
 from loopfold.cli.main import COMMANDS, Command, main
+from loopfold.command import takes
 from loopfold.config.kinds import KINDS
-from loopfold.config.options import option, takes
+from loopfold.config.options import option
 from loopfold.config.recipe import Recipe
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.objective import Loss, Objective

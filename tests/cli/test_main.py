@@ -144,7 +144,8 @@ def test_help_shows_each_commands_own_default(capsys):
     for line, default in (("train lm", "0.1"), ("train table", "0.02"), ("shrink", "0.01")):
         with pytest.raises(SystemExit):
             main([*line.split(), "--help"])
-        assert re.search(rf"--weight-decay X +Default: {default}\.\n", capsys.readouterr().out)
+        shown = " ".join(capsys.readouterr().out.split())
+        assert f"--weight-decay X The decoupled weight decay. Default: {default}. --" in shown
 
 
 def test_every_reader_takes_an_encoding(command, classifier):

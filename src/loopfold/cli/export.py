@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from loopfold.cli.options import Export, ImportMoeut
+from loopfold.command import takes
 from loopfold.config.cost import cost
-from loopfold.config.options import Result, takes
+from loopfold.config.options import Result
 from loopfold.data.text.tokenizer import given_tokenizer, read_backend
 from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.files import write_text

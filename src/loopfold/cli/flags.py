@@ -1,4 +1,4 @@
-"""From a command line, and the TOML file that it may name, to a function's keywords."""
+"""Turns a command line, and the TOML file that it may name, into a function's keywords."""
 
 import argparse
 import re
@@ -9,10 +9,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
+from loopfold.command import groups_of, help_of
 from loopfold.config.options import QUIET, Options, flag_fields, option
 from loopfold.config.records import choices_of, convert, describe, field_types
 from loopfold.data.sources import decoded
-from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -40,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any], CommonOptions]:
-    """The keywords that are given, and the options of the command line itself."""
+    """Returns the keywords that are given, and the options of the command line itself."""
     parser = _parser(options, command)
     found, unknown = parser.parse_known_intermixed_args(list(map(_for_argparse, words)))
     # A lone "auto" is no tuple of loop counts.
@@ -74,36 +74,15 @@ def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any],
 
 
 def grouped(options: Any) -> dict[Any, list[Field[Any]]]:
-    """A command's fields by the shared class that declares them. Its own come first, under None."""
-    shared = [cls for cls in (*options.__mro__, CommonOptions) if "group" in vars(cls)]
-    groups: dict[Any, list[Field[Any]]] = {None: []}
-    for field in {
-        field.name: field for field in flag_fields(options) + flag_fields(CommonOptions)
-    }.values():
-        owner = next((cls for cls in shared[::-1] if field in fields(cls)), None)
-        groups.setdefault(owner, []).append(field)
-    return groups
+    """Returns a command's flags by the shared class that declares them, its own under None."""
+    flags = [field for field in flag_fields(options) if field.name != "quiet"]
+    groups = {o: [one for one in own if one in flags] for o, own in groups_of(options).items()}
+    return groups | {CommonOptions: list(fields(CommonOptions))}
 
 
 def name_of(field: Field[Any]) -> str:
+    """Returns an option's name in the help: a flag, or an argument in capitals."""
     return field.name.upper() if field.metadata.get("is_argument") else flag(field.name)
-
-
-def default_of(options: Any, field: Field[Any]) -> str:
-    """In words. Empty if there is nothing to say."""
-    value = options.defaults.get(field.name, field.metadata.get("unset"))
-    value = field.default if value is None else value
-    if isinstance(value, tuple):
-        return " ".join(map(str, value))
-    words = {"None": "", "False": "", "True": "on", str(STANDARD_OUTPUT): "standard output"}
-    return "" if value is MISSING else words.get(str(value), str(value))
-
-
-def help_of(options: Any, field: Field[Any]) -> str:
-    text, default = field.metadata["help"], default_of(options, field)
-    if field.default is MISSING and not field.metadata.get("is_argument"):
-        return f"{text} Required."
-    return f"{text} Default: {default}.".strip() if default else text
 
 
 def _flag_types(options: Any) -> dict[str, Any]:
@@ -118,14 +97,14 @@ def _parser(options: Any, command: str) -> _Parser:
     for owner, members in grouped(options).items():
         group = parser.add_argument_group(f"{owner.group} options") if owner else parser
         for field in members:
-            settings = _settings(field, kinds[field.name])
+            keywords = _argparse_keywords(field, kinds[field.name])
             name = field.name if field.metadata.get("is_argument") else flag(field.name)
-            group.add_argument(name, help=help_of(options, field).replace("%", "%%"), **settings)
+            group.add_argument(name, help=help_of(options, field).replace("%", "%%"), **keywords)
     return parser
 
 
-def _settings(field: Field[Any], kind: Any) -> dict[str, Any]:
-    """argparse's, for a field of this type. The options' class checks the values."""
+def _argparse_keywords(field: Field[Any], kind: Any) -> dict[str, Any]:
+    """Returns argparse's keywords for a field of this type. The options' class checks values."""
     many = next((one for one in choices_of(kind) if get_origin(one) is tuple), None)
     kind = get_args(many)[0] if many else choices_of(kind)[0]
     if kind is bool:

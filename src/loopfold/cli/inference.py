@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from loopfold.cli.options import Evaluate, Predict
+from loopfold.command import takes
 from loopfold.config.kinds import KINDS
-from loopfold.config.options import ModelUse, Result, takes
+from loopfold.config.options import ModelUse, Result
 from loopfold.config.records import field_types
 from loopfold.data.tables.writing import require_writable
 from loopfold.errors import LoopfoldError

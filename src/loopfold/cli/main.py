@@ -1,7 +1,6 @@
-"""The entry point."""
+"""The `loopfold` command: finds the function that a command line names, and prints its result."""
 
 import json
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from loopfold.cli.options import (
     Prepare,
     Report,
 )
+from loopfold.command import showing_log
 from loopfold.config.options import Options, Result
 from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.encoders.options import Finetune, Shrink, TrainElectra, TrainMLM
@@ -67,19 +67,11 @@ COMMANDS = {
 _DRAWN = ("diagram", "table")  # results that are text to be shown as it is, above the figures
 
 
-class _ToStderr(logging.Handler):
-    """Looks up stderr for each message, because a progress bar replaces it while it is shown."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        tell(record.getMessage())
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    log, handler = logging.getLogger("loopfold"), _ToStderr()
-    log.addHandler(handler)
+    """Runs a command line, and returns its exit status."""
     try:
         with _standard_output():
-            text, status = _run(list(sys.argv[1:] if arguments is None else arguments), log)
+            text, status = _run(list(sys.argv[1:] if arguments is None else arguments))
             if text and not launched_rank():
                 show(text)
     except LoopfoldError as error:
@@ -93,7 +85,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 141
     finally:
-        log.removeHandler(handler)
         for stream in filter(None, (sys.stdout, sys.stderr)):
             try:
                 stream.flush()
@@ -104,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _standard_output() -> Iterator[None]:
-    """A full disk under any file of ours has its message already, so this one is the shell's."""
+    """Gives a message if standard output is closed, or leads to a full disk."""
     require(sys.stdout, "standard output is closed; send it to /dev/null instead")
     try:
         try:
@@ -121,16 +112,15 @@ def _standard_output() -> Iterator[None]:
         raise
 
 
-def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
-    """What to print, and the exit status: 1 for a goal that was missed."""
+def _run(arguments: list[str]) -> tuple[str, int]:
+    """Returns what to print, and the exit status, which is 1 for a goal that was missed."""
     if arguments == ["--version"]:
         return f"loopfold {loopfold.__version__}", 0
     for name, command in COMMANDS.items():
         if arguments[: len(name.split())] == name.split():
             keywords, common = parse(command.options, name, arguments[len(name.split()) :])
-            log.setLevel(logging.WARNING if common.quiet else logging.INFO)
-            log.setLevel(logging.ERROR if launched_rank() else log.level)
-            return _call(command, keywords, common.json)
+            with showing_log(common.quiet, always=True):
+                return _call(command, keywords, common.json)
     if not arguments or arguments[-1] in ("-h", "--help", "help"):
         return _overview(), 0
     typed = " ".join(word for word in arguments[:2] if not word.startswith("-")) or arguments[0]
@@ -138,7 +128,7 @@ def _run(arguments: list[str], log: logging.Logger) -> tuple[str, int]:
 
 
 def _call(command: Command, keywords: dict[str, Any], as_json: bool) -> tuple[str, int]:
-    """Rows and generated text go to standard output as they come, unless JSON is wanted."""
+    """Calls the function. Rows and generated text are printed as they come, unless as JSON."""
     declared = {one.name: one.metadata.get("unset") for one in fields(command.options)}
     writes_rows = declared.get("out") == STANDARD_OUTPUT
     if writes_rows and not as_json and _is_standard_output(keywords.get("out")):
@@ -155,7 +145,7 @@ def _call(command: Command, keywords: dict[str, Any], as_json: bool) -> tuple[st
 
 
 def _is_standard_output(out: Any) -> bool:
-    """Also under a name such as /dev/stdout, where a summary would mix with the rows."""
+    """Returns whether rows go to standard output, perhaps under a name such as /dev/stdout."""
     with suppress(OSError, TypeError, ValueError):
         return out is None or os.path.samestat(Path(out).stat(), os.fstat(sys.stdout.fileno()))
     return False

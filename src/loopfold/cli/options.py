@@ -1,7 +1,6 @@
 """The options of the commands that serve every kind of model."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 from loopfold.config.model import ModelConfig
@@ -9,8 +8,10 @@ from loopfold.config.options import (
     INT8,
     LOOPS,
     MODEL,
-    LoopCounts,
-    Options,
+    OR_ROWS,
+    CommandOptions,
+    Files,
+    OnePath,
     PluginOptions,
     TaskName,
     argument,
@@ -19,7 +20,16 @@ from loopfold.config.options import (
 )
 from loopfold.config.overrides import DEFAULT_VOCABULARY, ModelOptions
 from loopfold.config.recipe import Optimizer
-from loopfold.config.records import MAX_SEED, Between, Count, Share, Size
+from loopfold.config.records import (
+    MAX_SEED,
+    Between,
+    Converted,
+    Count,
+    Many,
+    MaybeMany,
+    Share,
+    Size,
+)
 from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.encoders.options import (
     EncoderPrediction,
@@ -55,24 +65,24 @@ OBJECTIVES: dict[str, type[RunOptions]] = {
 Match = Literal["time", "steps", "macs", "parameters"]
 
 
-class Plan(PluginOptions, ModelOptions, kw_only=False):
+class Plan(PluginOptions, ModelOptions, CommandOptions, kw_only=False):
     """Draw a model and count what it costs, without building it."""
 
     defaults = RECIPE_DEFAULTS | {"width": f"{PLAN_WIDTH}, or by --device and the budget"}
 
     layout: str = argument("A layout, such as 1-2x4e/2-1, or a preset, such as moeut-44m.")
-    vocab_size: int | None = option("", unset=DEFAULT_VOCABULARY)
-    loops: LoopCounts | None = option(LOOPS, unset="as written")
+    vocab_size: int | None = option("Tokens in the vocabulary.", unset=DEFAULT_VOCABULARY)
+    loops: MaybeMany[int] = option(LOOPS, unset="as written")
     encoder: bool = option("Count it as an encoder with no head.", False)
-    batch_size: Size | None = option("As in train.")
-    micro_batch: Size | None = option("As in train.")
+    batch_size: Size | None = option("Sequences in a step, over all processes.")
+    micro_batch: Size | None = option("Sequences in one forward pass.")
     processes: Size = option("Ranks under torchrun.", 1)
-    shard: bool = option("As in train.", False)
-    recompute: bool = option("As in train.", False)
-    optimizer: Optimizer | None = option("")
+    shard: bool = option("Count the weights as sharded by FSDP2.", False)
+    recompute: bool = option("Count the blocks as run again in the backward pass.", False)
+    optimizer: Optimizer | None = option("The optimiser, whose state takes memory.")
     device: str | None = option("Show train lm's defaults for a device, or for a GPU such as H100.")
     minutes: float | None = option("The budget of those defaults.", unset=DEFAULT_MINUTES)
-    steps: int | None = option("In place of minutes.")
+    steps: int | None = option("A budget of steps, in place of minutes.")
 
 
 class Prepare(CorpusOptions):
@@ -106,15 +116,21 @@ class Compare(
         "steps": f"{STUDY_STEPS}, unless time is matched",
     }
 
-    layouts: Mapping[str, str | ModelConfig] | tuple[str | ModelConfig, ...] = argument(
+    layouts: Converted[
+        Mapping[str, str | ModelConfig] | Sequence[str | ModelConfig],
+        Mapping[str, str | ModelConfig] | tuple[str | ModelConfig, ...],
+    ] = argument(
         "Layouts or presets; the first is the baseline. Each may carry flags and fields of its "
         "own, as in 2x2e,experts=8,loop.damping=0.3.",
         kw_only=False,
+        in_python="A dict gives them names, and a ModelConfig may stand for one.",
     )
-    data: tuple[Path, ...] = option("As in train: text, a prepared folder or tables.", ())
+    data: Files = option(
+        "Text, a prepared folder, problems or tables, as train takes.", (), in_python=OR_ROWS
+    )
     objective: str = option(f"What to train: {', '.join(OBJECTIVES)}.", "lm")
     match: Match | None = option("What is held equal.", unset="the budget")
-    budgets: tuple[float, ...] = option(
+    budgets: Many[float] = option(
         "A study for each, in minutes, or in steps if --match is not time.", ()
     )
     tolerance: Share = option("How far a matched size may be off, as a share.", 0.02)
@@ -123,13 +139,11 @@ class Compare(
         "Learning rates to try for each layout, and more while the best is at an edge.", 0
     )
     tune_share: Annotated[float, Between(0.001, 1)] = option("Of the budget, for a trial.", 0.25)
-    test: tuple[Path, ...] = option(
-        "Text to rank by, which no tuning sees.", (), unset="the held-out text"
-    )
+    test: Files = option("Text to rank by, which no tuning sees.", (), unset="the held-out text")
     workers: Annotated[int, Between(1, 256)] = option("Runs at a time, sharing the threads.", 1)
-    task: TaskName | None = option("As in train icl or train reasoning.")
-    hide_masks: bool | None = option("As in train mlm.")
-    examples: int | None = option("As in train icl or train table.")
+    task: TaskName | None = option("The task of train icl or train reasoning.")
+    hide_masks: bool | None = option("In train mlm, let no token attend to a mask.")
+    examples: int | None = option("The most examples in a prompt of train icl or train table.")
 
     @property
     def matched(self) -> Match:
@@ -169,32 +183,32 @@ class Compare(
         require(self.objective == "lm" or not self.test, "--test is for --objective lm")
 
 
-class Report(PluginOptions):
+class Report(PluginOptions, CommandOptions):
     """Write the report.html of a run or a study again."""
 
-    folder: Path = argument("The --out of a run or a study, finished or not.", kw_only=False)
+    folder: OnePath = argument("The --out of a run or a study, finished or not.", kw_only=False)
     figures: Literal["pdf", "svg", "png"] | None = option(
         "Also write each chart to FOLDER/figures, with its numbers as CSV."
     )
 
 
-class Export(PluginOptions, kw_only=False):
+class Export(PluginOptions, CommandOptions, kw_only=False):
     """Write a model for ONNX Runtime, transformers or llama.cpp."""
 
-    model: Path = argument(MODEL)
-    out: Path = required("The folder to write.")
+    model: OnePath = argument(MODEL)
+    out: OnePath = required("The folder to write.")
     format: Literal["onnx", "transformers", "plain", "sentence-transformers"] | None = option(
-        "plain is the standard architecture that a model unrolls to.",
+        "The format. plain is the standard architecture that a model unrolls to.",
         unset="onnx for an encoder, or else transformers",
     )
 
 
-class ImportMoeut(Options, kw_only=False):
+class ImportMoeut(CommandOptions, kw_only=False):
     """Turn a checkpoint of the MoEUT authors' code into a model folder."""
 
-    file: Path = argument("A safetensors or torch file.")
+    file: OnePath = argument("A safetensors or torch file.")
     depth: Count = required("Layers in all: the group size times the loops.")
     ff_active: int = required("Feed-forward experts that a token uses.")
     attention_active: int = required("Attention experts that a token uses in each head.")
-    out: Path = required("The folder to write.")
+    out: OnePath = required("The folder to write.")
     tokenizer: str | None = option("A tokenizer.json or a hub name. Without one it takes only ids.")

@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from loopfold.cli.options import PLAN_WIDTH, Plan
+from loopfold.command import takes
 from loopfold.config import sizing
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.kinds import MAX_VOCABULARY
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Result, takes
+from loopfold.config.options import Result
 from loopfold.config.overrides import (
     DEFAULT_VOCABULARY,
     from_layout,

@@ -1,7 +1,8 @@
 """`loopfold prepare`"""
 
 from loopfold.cli.options import Prepare
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
+from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.training.corpus import Corpus
 from loopfold.training.run_folder import locked

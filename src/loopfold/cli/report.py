@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from loopfold.cli.options import Report
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
+from loopfold.config.options import Result
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_record
 from loopfold.report.page import Page

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.kinds import KINDS
-from loopfold.config.records import MAX_SIZE, Between, Record, Size, SizeOrZero, Weight
+from loopfold.config.records import MAX_SIZE, Between, Many, Record, Size, SizeOrZero, Weight
 from loopfold.config.sampling import Generation
 from loopfold.config.stage import Loop, Norm, StageConfig, StageShape, parse_layout
 from loopfold.errors import require, require_range
@@ -107,6 +107,9 @@ class DigitPositions(Record):
         )
 
 
+_DEFAULT_STAGES: Any = (StageConfig(),)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Record):
     """A layout and a width make a trunk, and a vocabulary a language model. All else is derived."""
@@ -119,7 +122,7 @@ class ModelConfig(Record):
     problems: Problems | None = None  # of a reasoner, which sees both ways if it has an encoder
     column_width: Annotated[int, Between(0, MAX_WIDTH)] = 0  # of a table learner's column network
     context: int = 1024  # the length that it is trained, scored and decoded at
-    stages: tuple[StageConfig, ...] = (StageConfig(),)  # one for all stages, or one for each
+    stages: Many[StageConfig] = _DEFAULT_STAGES  # one for all, or one for each
     final_norm: Norm | None = field(default_factory=Norm)
     embed_scale: Weight | None = None  # the square root of the embeddings' width
     learned_positions: bool = False

@@ -5,68 +5,98 @@ reference page. Nothing heavy is imported, so help and mistakes are quick.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform
 
-from loopfold.config.records import Record, convert
+from loopfold.config.records import Converted, MaybeMany, Record
 from loopfold.config.stage import LoopCount
-from loopfold.errors import LoopfoldError, first_line, flag, require
-from loopfold.user_code import import_plugin
+from loopfold.errors import flag, require
 
 Result = dict[str, Any]
-_Options = TypeVar("_Options")
-_Keywords = ParamSpec("_Keywords")
-
-LoopCounts = tuple[int, ...]
+PathLike = str | os.PathLike[str]
+Data = PathLike | Iterable[Any]  # a path, several paths, or the rows or texts themselves
+OnePath = Converted[PathLike, Path]
+MaybePath = Converted[PathLike | None, Path | None]
+Paths = Converted[PathLike | Sequence[PathLike], tuple[Path, ...]]
+File = Converted[Data, Path]
+MaybeFile = Converted[Data | None, Path | None]
+Files = Converted[Data, tuple[Path, ...]]
+LoopsOrAutoOption = Converted[
+    Literal["auto"] | int | Sequence[int] | None, Literal["auto"] | tuple[int, ...] | None
+]
 TaskName = str | Callable[..., Any]  # in Python, a task may be given as a function
 MODEL = "The folder of a model or a run, or a hub name."
 LOOPS = "One count for all looped stages, or one for each."
-DEVICE = "Such as cpu, cuda, cuda:1 or mps."
+DEVICE = "The device, such as cpu, cuda, cuda:1 or mps."
 INT8 = "Use 8-bit weights: a language model's, or an encoder's graph from shrink --int8."
 QUIET = "Show only warnings and the result."
 ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
 OUT = "The file to write: .csv, .tsv, .xlsx or .parquet."
-ENCODING = "Of the text files, such as cp1251."
+ENCODING = "The encoding of the text files, such as cp1251."
+OR_ROWS = "Or the rows themselves: pairs, records, a data frame, or a list of texts."
 
 
-def option(help: str, default: Any = None, *, unset: object = None, repeats: bool = False) -> Any:
-    """`unset` is what a default of None stands for. `repeats` means one value for each flag."""
-    return dataclasses.field(
-        default=default, metadata={"help": help, "unset": unset, "repeats": repeats}
-    )
+def option(
+    help: str,
+    default: Any = None,
+    *,
+    unset: object = None,
+    repeats: bool = False,
+    in_python: str = "",
+) -> Any:
+    """Declares an option, which is a flag and a keyword.
+
+    `unset` says what a default of None stands for, `repeats` that each value needs its own flag,
+    and `in_python` what the keyword takes beyond the flag.
+    """
+    metadata = {"help": help, "unset": unset, "repeats": repeats, "in_python": in_python}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def keyword(help: str) -> Any:
-    """An option of the Python function alone, since no flag could hold its value."""
+    """Declares an option of the Python function alone, since no flag could hold its value."""
     return dataclasses.field(default=None, metadata={"help": help, "is_keyword": True})
 
 
 def flag_fields(options: Any) -> list[dataclasses.Field[Any]]:
+    """Returns the fields of an options class that the command line has too."""
     return [field for field in dataclasses.fields(options) if "is_keyword" not in field.metadata]
 
 
-def required(help: str) -> Any:
-    return option(help, dataclasses.MISSING)
+def required(help: str, *, in_python: str = "") -> Any:
+    """Declares an option that has no default."""
+    return option(help, dataclasses.MISSING, in_python=in_python)
 
 
-def argument(help: str, *, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
-    """An option that needs no flag."""
-    metadata = {"help": help, "is_argument": True}
+def argument(
+    help: str, *, default: Any = dataclasses.MISSING, kw_only: bool = False, in_python: str = ""
+) -> Any:
+    """Declares an option that is given by its position."""
+    metadata = {"help": help, "is_argument": True, "in_python": in_python}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
 
-@dataclass_transform(
-    frozen_default=True, kw_only_default=True, field_specifiers=(required, argument)
-)
+# They are not declared frozen, since mypy would then lose a `Converted` that a class inherits.
+@dataclass_transform(kw_only_default=True, field_specifiers=(required, argument))
 class Options(Record):
-    """Each subclass is a frozen dataclass. A command's docstring is its line in the help."""
+    """A base for declarations of options. Each subclass is a frozen dataclass."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     group: ClassVar[str]  # the heading of options that several commands share
     defaults: ClassVar[Mapping[str, object]] = {}  # a command's own `unset` for shared options
+    unlabelled: ClassVar[tuple[str, ...]] = ()  # the options whose tuples do not end in a label
+
+    def __init_subclass__(cls, kw_only: bool = True) -> None:
+        dataclass(cls, frozen=True, kw_only=kw_only)
+
+
+class CommandOptions(Options):
+    """Every command's options derive from this class. Its docstring is its line in the help."""
+
+    quiet: bool = option(QUIET, False)
 
     @property
     def only_converts(self) -> bool:
@@ -76,42 +106,13 @@ class Options(Record):
     @property
     def has_command_line(self) -> bool:
         """Whether flags could say the same, which they cannot of a config from Python."""
-        return not getattr(self, "config", None)
-
-    def __init_subclass__(cls, kw_only: bool = True) -> None:
-        dataclass(cls, frozen=True, kw_only=kw_only)
-
-
-def takes(
-    options: Callable[_Keywords, _Options],
-) -> Callable[[Callable[[_Options], Result]], Callable[_Keywords, Result]]:
-    """Turns a function of an options object into one that takes the object's fields.
-
-    It imports any plugins first, since the other options may name their parts.
-    """
-
-    def decorate(function: Callable[[_Options], Result]) -> Callable[_Keywords, Result]:
-        @functools.wraps(function)
-        def call(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> Result:
-            try:
-                for path in convert(tuple[Path, ...], keywords.get("plugin") or (), "plugin"):
-                    import_plugin(path)
-                return function(options(*args, **keywords))
-            except OSError as error:  # such as a name that is too long, or a forbidden folder
-                if error.filename is None:
-                    raise
-                raise LoopfoldError(f"{error.filename!s:.200}: {first_line(error)}") from None
-
-        call.__wrapped__ = options  # type: ignore[assignment]  # so that help() shows the fields
-        return call
-
-    return decorate
+        return True
 
 
 class PluginOptions(Options):
     group = "plugin"
 
-    plugin: tuple[Path, ...] = option(
+    plugin: Paths = option(
         "A Python file that registers parts of your own. Repeatable.", (), repeats=True
     )
 
@@ -120,16 +121,15 @@ class FileOptions(Options):
     encoding: str | None = option(ENCODING, unset="detected")
 
 
-class ModelUse(PluginOptions, FileOptions, kw_only=False):
+class ModelUse(PluginOptions, FileOptions, CommandOptions, kw_only=False):
     """The options of a command that serves several kinds of model."""
 
-    model: Path = argument(MODEL)
+    model: OnePath = argument(MODEL)
     _: KW_ONLY
     device: str = option(DEVICE, "auto")
-    quiet: bool = option(QUIET, False)
 
     def refuse(self, noun: str, *names: str) -> None:
-        """Options that mean nothing to this kind of model."""
+        """Refuses these options, which mean nothing to this kind of model, if they are given."""
         for name in names:
             require(
                 getattr(self, name) in (getattr(type(self), name), ()),
@@ -140,31 +140,29 @@ class ModelUse(PluginOptions, FileOptions, kw_only=False):
 class Prediction(ModelUse, kw_only=False):
     """The options of `predict` that are no one application's."""
 
-    file: Path | object = argument(
-        ROW_FILES
-    )  # in Python, an encoder also takes what `pipeline` does
-    out: Path | None = option(f"{OUT} Or .npy, for embeddings.", unset=Path("-"))
-    loops: LoopCounts | None = option(LOOPS, unset="as written; for a reasoner auto")
+    file: Converted[object, Path | object] = argument(
+        ROW_FILES, in_python="Or texts, pairs, records or a data frame."
+    )
+    out: MaybePath = option(f"{OUT} Or .npy, for embeddings.", unset=Path("-"))
+    loops: MaybeMany[int] = option(LOOPS, unset="as written; for a reasoner auto")
 
 
 class Scoring(ModelUse, kw_only=False):
     """The options of `eval` that are no one application's."""
 
-    data: tuple[Path, ...] = option("Files or folders.", (), unset="what the run held out")
+    data: Files = option("Files or folders.", (), unset="what the run held out", in_python=OR_ROWS)
     field: str | None = option("The field or column with the text.", unset="text, or else content")
-    loops: Literal["auto"] | LoopCounts | None = option(
-        f"{LOOPS} Or auto.", unset="as written; for a reasoner auto"
-    )
+    loops: LoopsOrAutoOption = option(f"{LOOPS} Or auto.", unset="as written; for a reasoner auto")
 
 
 class Plots(Options, kw_only=False):
-    """Those of `eval` for a sweep over loop counts."""
+    """The options of `eval` for a sweep over loop counts."""
 
     max_loops: LoopCount | None = option(
         "The end of the sweep.", unset="as written; for a learner five times that, and at least 100"
     )
-    out: Path | None = option("The folder for the plots.", unset="plots, in the model's folder")
+    out: MaybePath = option("The folder for the plots.", unset="plots, in the model's folder")
 
     def plots_folder(self, model: Path) -> Path:
-        """A folder with a hub model's name would hide that model from then on."""
+        """Returns where the plots go: never in a new folder that would hide a hub model's name."""
         return self.out or (model if model.is_dir() else Path()) / "plots"

@@ -12,11 +12,20 @@ from typing import Any, Literal, get_args, get_origin
 
 from loopfold.config.attention import HEAD_SIZE, Convolution, SwitchHead, Window
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Options, option
+from loopfold.config.options import (
+    Options,
+    option,
+)
 from loopfold.config.parts import SOFTMAX, AttentionPart, FeedForwardPart, Part, part_named
 from loopfold.config.presets import preset
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import choices_of, field_types, override, to_plain
+from loopfold.config.records import (
+    Converted,
+    choices_of,
+    field_types,
+    override,
+    to_plain,
+)
 from loopfold.config.sizing import CPU_CONTEXT
 from loopfold.config.stage import (
     CopyGate,
@@ -43,11 +52,13 @@ Settings = dict[tuple[str, ...], str]  # by path: the value as it was typed
 
 
 class SetOptions(Options):
-    set: Mapping[str, Any] | tuple[str, ...] = option(
-        "Any field, as in loop.damping=0.3, stages.1.norm.kind=layer or recipe.epsilon=1e-6. "
-        "Repeatable.",
-        (),
-        repeats=True,
+    set: Converted[Mapping[str, Any] | str | Sequence[str], Mapping[str, Any] | tuple[str, ...]] = (
+        option(
+            "Any field, as in loop.damping=0.3, stages.1.norm.kind=layer or recipe.epsilon=1e-6. "
+            "Repeatable.",
+            (),
+            repeats=True,
+        )
     )
 
     def check(self) -> None:
@@ -224,7 +235,9 @@ class ModelOptions(SetOptions):
 
     group = "model"
 
-    width: int | None = option("Of the residual stream.", unset="by the layout and the budget")
+    width: int | None = option(
+        "The width of the residual stream.", unset="by the layout and the budget"
+    )
     context: int | None = option("Tokens in a sequence.", unset=f"{CPU_CONTEXT}; more on a GPU")
     heads: int | None = option("Attention heads.", unset=f"the width / {HEAD_SIZE}")
     attention: str | None = option(
@@ -240,17 +253,23 @@ class ModelOptions(SetOptions):
     copy_gate: bool | None = option("Let each block leave a state as it was.")
     experts: int | None = option("Feed-forward experts in a block.", unset="8 × those active")
     ff_active: int | None = option(
-        "Of those, how many a token uses.", unset="enough for twice the width"
+        "The feed-forward experts that a token uses.", unset="enough for twice the width"
     )
-    expert_width: int | None = option("The hidden width of each.", unset="the width, up to 128")
-    attention_experts: int | None = option("For each head.", unset=SwitchHead.experts)
+    expert_width: int | None = option(
+        "The hidden width of each expert.", unset="the width, up to 128"
+    )
+    attention_experts: int | None = option(
+        "Attention experts in each head.", unset=SwitchHead.experts
+    )
     attention_active: int | None = option(
-        "Of those, how many a token uses.", unset=SwitchHead.active
+        "The attention experts that a token uses in each head.", unset=SwitchHead.active
     )
     expert_dropout: float | None = option("The chance that an expert is barred from a token.")
-    dropout: float | None = option("On what each sublayer adds to the residual stream.")
-    norm: NormKind | None = option("", unset=Norm.kind)
-    norm_placement: Placement | None = option("", unset="peri with experts, or else pre")
+    dropout: float | None = option("The dropout on what each sublayer adds to the residual stream.")
+    norm: NormKind | None = option("The kind of every norm.", unset=Norm.kind)
+    norm_placement: Placement | None = option(
+        "Where a block has its norms.", unset="peri with experts, or else pre"
+    )
     outer: Literal["attention", "convolution"] | None = option(
         "A convolution replaces attention in the first stage, and in the last of three or more."
     )
@@ -258,7 +277,9 @@ class ModelOptions(SetOptions):
     inject: Injection | None = option(
         "How a stage's input enters each pass.", unset="add with --window or --min-loops"
     )
-    loop_order: LoopOrder | None = option("", unset=Loop.order)
+    loop_order: LoopOrder | None = option(
+        "The order in which a loop visits its blocks.", unset=Loop.order
+    )
     window: int | None = option("The last passes, which keep gradients.", unset="all")
     min_loops: int | None = option("Draw each step's loop count from here to the written count.")
     halting_gate: bool | None = option("Learn when to leave the last stage's loop.")

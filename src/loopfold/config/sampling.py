@@ -6,8 +6,20 @@ The settings that a model's makers chose for drawing text from it.
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from loopfold.config.options import Options, option
-from loopfold.config.records import Between, Count, Record, Seed, Weight, field_types, to_plain
+from loopfold.config.options import (
+    Options,
+    option,
+)
+from loopfold.config.records import (
+    Between,
+    Count,
+    Many,
+    Record,
+    Seed,
+    Weight,
+    field_types,
+    to_plain,
+)
 from loopfold.errors import require
 
 NewTokens = Annotated[int, Between(0, 10**7)]
@@ -63,7 +75,7 @@ class SamplingOptions(Options):
     repetition_penalty: Weight | None = option(
         "Above 1, it makes the tokens so far less likely.", unset=_own(1)
     )
-    stop_tokens: tuple[int, ...] = option("Ids that end a text, besides the model's own.", ())
+    stop_tokens: Many[int] = option("Ids that end a text, besides the model's own.", ())
     seed: Seed | None = option("Makes the draw repeatable.", unset="random")
     drafts: bool = option("Check several guessed tokens at once. The text is the same.", True)
 

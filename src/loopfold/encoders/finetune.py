@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from loopfold.command import takes
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Result, takes
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import override
 from loopfold.config.relayout import plans_for, relayout
@@ -27,6 +27,7 @@ from loopfold.interop.load import open_model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import digest
 from loopfold.models.relayout import refitted, relaid
+from loopfold.report.result import RunResult
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.options import RecipeOptions
 from loopfold.training.run_folder import RunFolder
@@ -40,7 +41,7 @@ BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 
 
 @takes(Finetune)
-def finetune(options: Finetune) -> Result:
+def finetune(options: Finetune) -> RunResult:
     """Trains an encoder on a labelled file in the folder `out`, or resumes the run there.
 
     The result has the `task`, the run's sizes, and the best model's held-out scores.

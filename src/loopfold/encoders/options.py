@@ -1,13 +1,16 @@
 """The options of the commands for encoders."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from loopfold.config.encoder import TaskKind
 from loopfold.config.options import (
     MODEL,
+    OR_ROWS,
     ROW_FILES,
+    File,
     FileOptions,
+    MaybeFile,
+    OnePath,
     Options,
     Prediction,
     Scoring,
@@ -16,7 +19,7 @@ from loopfold.config.options import (
     required,
 )
 from loopfold.config.recipe import Budget, Recipe
-from loopfold.config.records import Between, Share, Size
+from loopfold.config.records import Between, Many, MaybeMany, Share, Size
 from loopfold.errors import require, require_range
 from loopfold.training.options import RECIPE_DEFAULTS, RunOptions, TextRunOptions
 
@@ -38,8 +41,12 @@ class PretrainingOptions(Options):
 
     group = "pretraining"
 
-    masking: Literal["tokens", "spans"] | None = option("Spans are of whole words.", unset="tokens")
-    positions: Literal["rotary", "relative", "learned"] | None = option("", unset="rotary")
+    masking: Literal["tokens", "spans"] | None = option(
+        "Mask single tokens, or spans of whole words.", unset="tokens"
+    )
+    positions: Literal["rotary", "relative", "learned"] | None = option(
+        "How tokens get their positions.", unset="rotary"
+    )
     separate_cls: bool | None = option("Keep the first token out of every pool.", unset=True)
     query_only: bool | None = option("The block after a pool reads unpooled states.", unset=True)
 
@@ -72,9 +79,9 @@ class ColumnOptions(FileOptions):
 
     group = "column"
 
-    text: tuple[str, ...] = option("The column of the text, or the two of a pair.", ())
-    target: tuple[str, ...] | None = option("The column of the label, or one for each label.")
-    choices: tuple[str, ...] = option("A column of lists, or a column for each choice.", ())
+    text: Many[str] = option("The column of the text, or the two of a pair.", ())
+    target: MaybeMany[str] = option("The column of the label, or one for each label.")
+    choices: Many[str] = option("A column of lists, or a column for each choice.", ())
     header: bool | None = option("Whether the file names its columns.")
     max_length: Size | None = option("The most tokens in a sequence.", unset="the model's")
 
@@ -84,7 +91,7 @@ class Tuning(RunOptions, ColumnOptions):
 
     defaults = vars(TUNING) | {"warmup_steps": f"{TUNING.warmup_share:.0%} of the budget"}
 
-    model: Path = argument(MODEL, kw_only=False)
+    model: OnePath = argument(MODEL, kw_only=False)
 
 
 class Finetune(Tuning):
@@ -96,14 +103,18 @@ class Finetune(Tuning):
         "minutes": "no limit",
     }
 
-    data: Path = required(ROW_FILES)
-    valid: Path | None = option("A file to validate on.", unset="a tenth, up to 1,000 rows")
-    task: TaskKind | None = option("", unset="inferred")
-    epochs: float | None = option("In place of steps or minutes.", unset=DEFAULT_EPOCHS)
+    data: File = required(ROW_FILES, in_python=OR_ROWS)
+    valid: MaybeFile = option("A file to validate on.", unset="a tenth, up to 1,000 rows")
+    task: TaskKind | None = option("What the model is to predict.", unset="inferred")
+    epochs: float | None = option(
+        "Passes over the data, in place of steps or minutes.", unset=DEFAULT_EPOCHS
+    )
     layout: str | None = option("Fold the model's blocks first, as in 2-2/2-2/4.")
     decoder: bool = option("Keep the stages after the coarsest, even for a whole-text task.", False)
     layer_decay: Share = option("Each block's learning rate, as a share of the next one's.", 1.0)
-    dropout: Share | None = option("", unset="the model's own, and 0.1 in the head")
+    dropout: Share | None = option(
+        "The dropout in every block and in the head.", unset="the model's own, and 0.1 in the head"
+    )
 
     def check(self) -> None:
         super().check()
@@ -123,19 +134,21 @@ class Shrink(Tuning):
         "batch_size": "about 768 tokens",
     }
 
-    data: Path = required("Texts like those it will be given, with or without labels.")
-    test: Path | None = option("A file to judge the result on.", unset="a fifth, up to 1,000 rows")
+    data: File = required(
+        "Texts like those it will be given, with or without labels.", in_python=OR_ROWS
+    )
+    test: MaybeFile = option("A file to judge the result on.", unset="a fifth, up to 1,000 rows")
     speedup: Annotated[float, Between(1)] | None = option(
-        "Over transformers, or else over the original.", unset=DEFAULT_SPEEDUP
+        "The speed to reach, over transformers or else over the original.", unset=DEFAULT_SPEEDUP
     )
     max_drop: Annotated[float, Between(0, 100)] | None = option(
         "The points that it may lose: of its score, or else of agreement."
     )
-    layout: str | None = option("In place of a search.")
+    layout: str | None = option("The new layout, in place of a search.")
     int8: bool = option("Time, judge and save it as an int8 graph for ONNX Runtime.", False)
     folds: bool = option("Let the search put in folds.", True)
     drops: bool = option("Let the search leave out blocks.", True)
-    steps: int | None = option("Of recovery. The minutes then bound only the search.")
+    steps: int | None = option("Steps of recovery. The minutes then bound only the search.")
 
     @property
     def goal_speedup(self) -> float | None:

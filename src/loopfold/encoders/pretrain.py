@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from loopfold.command import takes
 from loopfold.config.attention import Attention, Relative
 from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head, HeadKind
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Result, takes
 from loopfold.config.overrides import set_in_model
 from loopfold.config.presets import RELEASED, preset
 from loopfold.config.records import override
@@ -28,6 +28,7 @@ from loopfold.encoders.options import (
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
 from loopfold.registry import OWN_PARTS
+from loopfold.report.result import RunResult
 from loopfold.training.corpus import Sources
 from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.fit import open_run, outcome
@@ -49,7 +50,7 @@ _encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every tok
 
 
 @takes(TrainMLM)
-def train_mlm(options: TrainMLM) -> Result:
+def train_mlm(options: TrainMLM) -> RunResult:
     """Pretrains an encoder on masked tokens in the folder `out`, or resumes the run there.
 
     The result has the run's sizes, and the best model's held-out `loss` and `masked_accuracy`.
@@ -58,7 +59,7 @@ def train_mlm(options: TrainMLM) -> Result:
 
 
 @takes(TrainElectra)
-def train_electra(options: TrainElectra) -> Result:
+def train_electra(options: TrainElectra) -> RunResult:
     """Pretrains an encoder as ELECTRA's discriminator in `out`, or resumes the run there.
 
     The result is that of `train_mlm`, with the `detection_loss`.
@@ -66,7 +67,7 @@ def train_electra(options: TrainElectra) -> Result:
     return _pretrain(options, ReplacedTokens)
 
 
-def _pretrain(options: TrainElectra, objective_class: type[MaskedTokens]) -> Result:
+def _pretrain(options: TrainElectra, objective_class: type[MaskedTokens]) -> RunResult:
     stored = Stored.of(RunFolder(options.out).identity, options.out)
     draft = pretraining_setup(options, stored)  # its width and vocabulary wait for the tokens
     sources = Sources(options)

@@ -1,12 +1,11 @@
 """The options of the commands for in-context learners."""
 
-from pathlib import Path
 from typing import Annotated
 
-from loopfold.config.options import FileOptions, Options, Plots, Scoring, TaskName, option
+from loopfold.config.options import FileOptions, Files, Options, Plots, Scoring, TaskName, option
 from loopfold.config.overrides import SetOptions
 from loopfold.config.presets import PAPER_DIMS
-from loopfold.config.records import Between, Count
+from loopfold.config.records import Between, Count, MaybeMany
 from loopfold.config.stage import Injection
 from loopfold.errors import flag, require
 from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored
@@ -23,18 +22,18 @@ class LearnerOptions(Options):
 
     dims: int | None = option("Dimensions of x.", unset=PAPER_DIMS)
     hold_out: str | None = option("The table in --data to leave for eval.")
-    blocks: Count | None = option("In each pass.", unset=1)
-    loops: Count | None = option("The paper's b.", unset="chosen in training")
+    blocks: Count | None = option("Blocks in each pass.", unset=1)
+    loops: Count | None = option("Passes in training: the paper's b.", unset="chosen in training")
     damping: float | None = option("The share of the old state that a pass keeps.", unset=DAMPING)
     curriculum: Pacing | None = option("What raises the difficulty.", unset=_USUAL.curriculum)
     curriculum_steps: int | None = option(
-        "Between the paper's rises.", unset=_USUAL.curriculum_steps
+        "Steps between the rises of the paper's curriculum.", unset=_USUAL.curriculum_steps
     )
     loop_curriculum: bool | None = option("Start with few loops.", unset=_USUAL.loop_curriculum)
     draw_loops: bool | None = option("Vary the loop count by step.", unset=_USUAL.draw_loops)
     loss: Scored | None = option("Which passes are scored.", unset=_USUAL.loss)
     settle: float | None = option(
-        "Weighs a penalty on the last pass's change.", unset=_USUAL.settle
+        "The weight of a penalty on the last pass's change.", unset=_USUAL.settle
     )
     symmetric: bool | None = option("Tie weights across coordinates.", unset="for built-in tasks")
 
@@ -50,16 +49,20 @@ class TrainICL(LearnerOptions, SetOptions, NewRunOptions, FileOptions):
     }
 
     task: TaskName | None = option(
-        "linear, noisy-linear, sparse-linear, decision-tree, relu-network, or FILE.py:FUNCTION.",
+        "The function class: linear, noisy-linear, sparse-linear, decision-tree, "
+        "relu-network, or FILE.py:FUNCTION.",
+        in_python="Or the function itself.",
         unset="linear",
     )
     examples: int | None = option(
-        "The most in a prompt.", unset="2 × dims; 5 × for trees and networks"
+        "The most examples in a prompt.", unset="2 × dims; 5 × for trees and networks"
     )
-    data: tuple[Path, ...] = option("Tables with two classes, in place of a task.", ())
+    data: Files = option("Tables with two classes, in place of a task.", ())
     window: int | None = option("The paper's T: passes with gradients.", unset="chosen in training")
-    width: Count | None = option("", unset="6 × dims + 8, and at least 64")
-    heads: Count | None = option("", unset=HEADS)
+    width: Count | None = option(
+        "The width of the residual stream.", unset="6 × dims + 8, and at least 64"
+    )
+    heads: Count | None = option("Attention heads.", unset=HEADS)
     inject: Injection | None = option("How the prompt enters each pass.", unset="add")
 
     def check(self) -> None:
@@ -77,9 +80,11 @@ class TrainICL(LearnerOptions, SetOptions, NewRunOptions, FileOptions):
 class _OnPrompts(Scoring, kw_only=False):
     task: TaskName | None = option("A model's task.", unset="that of its training")
     prompts: Annotated[int, Between(2, 100_000)] | None = option(
-        "How many to score on.", unset=PROMPTS
+        "The prompts that a learner is scored on.", unset=PROMPTS
     )
-    baselines: tuple[str, ...] | None = option("Names, all or none.", unset="the paper's")
+    baselines: MaybeMany[str] = option(
+        "The learners to compare with: their names, all or none.", unset="the paper's"
+    )
     shifts: bool = option("Also score prompts that are unlike those of training.", False)
 
 

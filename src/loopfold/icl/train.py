@@ -1,14 +1,15 @@
 """`loopfold train icl`"""
 
 import logging
+import os
 from dataclasses import fields, replace
 from pathlib import Path
 
 import torch
 
+from loopfold.command import takes
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig, Prompt
-from loopfold.config.options import Result, takes
 from loopfold.config.overrides import set_in_model
 from loopfold.config.presets import (
     PAPER_DIMS,
@@ -37,6 +38,7 @@ from loopfold.icl.learner import Learner
 from loopfold.icl.objective import Curriculum, InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
+from loopfold.report.result import RunResult
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.run_folder import RECORD, Identity, RunFolder
 from loopfold.training.setup import (
@@ -53,7 +55,7 @@ MIN_COPIES = 3  # of x in the stream, for tied weights: as many as a packed toke
 
 
 @takes(TrainICL)
-def train_icl(options: TrainICL) -> Result:
+def train_icl(options: TrainICL) -> RunResult:
     """Trains an in-context learner in the folder `out`, or resumes the run that is there.
 
     The result has the run's sizes, and the best model's held-out `error`.
@@ -74,7 +76,7 @@ def train_icl(options: TrainICL) -> Result:
         model, source = Learner(setup.config), task or Tables(splits[: len(files)])
         objective = InContext(model, source, curriculum, setup.recipe.batch_size, options.seed)
         title = _title(setup.config, curriculum, task.name if task else f"{len(files)} tables")
-        paths = [str(path.resolve()) for path in held_out]
+        paths = [os.fspath(path.resolve()) for path in held_out]
         at = run.fit(objective, setup, options.budget(), micro_batch, title, held_out=paths)
 
         if short := objective.curriculum.shortfall():

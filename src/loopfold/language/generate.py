@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 
 from loopfold.chat_template import Message
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
+from loopfold.config.options import Result
 from loopfold.config.schedule import depth_of
 from loopfold.data.text.chats import prompt_ids
 from loopfold.errors import LoopfoldError, require

@@ -1,6 +1,5 @@
 """The options of the commands for language models."""
 
-from pathlib import Path
 from typing import Literal
 
 from loopfold.config.options import (
@@ -8,7 +7,11 @@ from loopfold.config.options import (
     INT8,
     LOOPS,
     MODEL,
-    LoopCounts,
+    CommandOptions,
+    Files,
+    LoopsOrAutoOption,
+    MaybePath,
+    OnePath,
     Options,
     Plots,
     PluginOptions,
@@ -16,12 +19,12 @@ from loopfold.config.options import (
     argument,
     option,
 )
-from loopfold.config.records import Count, Size
+from loopfold.config.records import Count, Many, Size
 from loopfold.config.relayout import Tying
 from loopfold.config.sampling import SamplingOptions
 from loopfold.config.schedule import DEFAULT_THRESHOLD
 from loopfold.errors import require
-from loopfold.training.options import RECIPE_DEFAULTS, TextRunOptions
+from loopfold.training.options import OR_TEXTS, RECIPE_DEFAULTS, TextRunOptions
 
 THRESHOLD = "With --loops auto, a higher one leaves a language model's loop sooner."
 THRESHOLDS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.65, 0.8)
@@ -32,7 +35,7 @@ class LanguageOptions(Options):
 
     group = "language model"
 
-    init: Path | None = option("A model to go on from, as a folder or a hub name.")
+    init: MaybePath = option("A model to go on from, as a folder or a hub name.")
     separate_documents: bool | None = option("Let no token read an earlier document of its row.")
     tie: Tying | None = option(
         "How --layout makes one block of several: their mean, or evenly spaced ones.", unset="mean"
@@ -50,7 +53,7 @@ class TrainLM(LanguageOptions, TextRunOptions):
         "batch_size": "8; more on a GPU, and in a long run without --layout",
     }
 
-    data: tuple[Path, ...] = option("Text, chats or token files, or folders of them.", ())
+    data: Files = option("Text, chats or token files, or folders of them.", (), in_python=OR_TEXTS)
 
     @property
     def only_converts(self) -> bool:
@@ -62,15 +65,13 @@ class TrainLM(LanguageOptions, TextRunOptions):
         require((self.init and self.layout) or not self.tie, "--tie needs --init and --layout")
 
 
-class Generate(PluginOptions, SamplingOptions, kw_only=False):
+class Generate(PluginOptions, SamplingOptions, CommandOptions, kw_only=False):
     """Continue text with a language model."""
 
-    model: Path = argument(MODEL)
-    prompt: tuple[str, ...] = option(
-        "Repeat the flag for a batch. Write --prompt=-x for -x.", (), repeats=True
-    )
-    stop: tuple[str, ...] = option("End a text just before this. Repeatable.", (), repeats=True)
-    loops: Literal["auto"] | LoopCounts | None = option(f"{LOOPS} Or auto.", unset="as written")
+    model: OnePath = argument(MODEL)
+    prompt: Many[str] = option("The text to continue. Several make a batch.", (), repeats=True)
+    stop: Many[str] = option("End a text just before this. Repeatable.", (), repeats=True)
+    loops: LoopsOrAutoOption = option(f"{LOOPS} Or auto.", unset="as written")
     threshold: float | None = option(THRESHOLD, unset=DEFAULT_THRESHOLD)
     stream: bool | None = option(
         "Print text as it comes.", unset="on, but not with --json or in Python"
@@ -91,16 +92,20 @@ class Generate(PluginOptions, SamplingOptions, kw_only=False):
 class _OnText(Scoring, kw_only=False):
     threshold: float | None = option(THRESHOLD, unset=DEFAULT_THRESHOLD)
     sweep: bool = option("Plot a language model's quality against its decoding speed.", False)
-    thresholds: tuple[float, ...] = option("Those of the sweep.", (), unset=THRESHOLDS)
-    tasks: tuple[str, ...] = option(
-        "lambada, blimp, cbt, hellaswag, piqa, arc_easy, all, or any task of lm-eval.", ()
+    thresholds: Many[float] = option("The thresholds of the sweep.", (), unset=THRESHOLDS)
+    tasks: Many[str] = option(
+        "Zero-shot tasks: lambada, blimp, cbt, hellaswag, piqa, arc_easy, all, or any "
+        "task of lm-eval.",
+        (),
     )
     limit: Count | None = option("Score the first so many items of each task, or of each part.")
 
 
 class LanguageScoring(Plots, _OnText):
     context: Size | None = option("Tokens in a window of text.", unset="the model's")
-    precision: Literal["float32", "bfloat16"] = option("Of a language model's products.", "float32")
+    precision: Literal["float32", "bfloat16"] = option(
+        "The precision of a language model's products.", "float32"
+    )
     int8: bool | None = option(INT8)
 
     def check(self) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from loopfold.command import takes
 from loopfold.config import sizing
 from loopfold.config.feed_forward import SigmaMoE
 from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Result, takes
 from loopfold.config.overrides import set_in_model
 from loopfold.config.parts import SOFTMAX
 from loopfold.config.recipe import Recipe
@@ -21,6 +21,7 @@ from loopfold.language.convert import Conversion, convert_only
 from loopfold.language.objective import Imitation, NextToken
 from loopfold.language.options import TrainLM
 from loopfold.models.language import LanguageModel
+from loopfold.report.result import RunResult
 from loopfold.training.corpus import Sources
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import building_own_shards
@@ -44,13 +45,13 @@ RATE_TIMES_WIDTH = 0.1  # in tuning, since a new model's rate would undo what th
 
 
 @takes(TrainLM)
-def train_lm(options: TrainLM) -> Result:
+def train_lm(options: TrainLM) -> RunResult:
     """Trains a language model in the folder `out`, or resumes the run that is there.
 
     The result has the run's sizes, and the best model's held-out `bits_per_byte` and `perplexity`.
     """
     if not options.data:
-        return convert_only(options)
+        return RunResult(convert_only(options))
     conversion = None if options.init is None else Conversion(options)
     stored = Stored.of(RunFolder(options.out).identity, options.out)
     draft = lm_setup(options, stored, conversion)  # its width and vocabulary wait for the tokens

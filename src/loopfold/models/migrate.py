@@ -1,5 +1,6 @@
 """Turns stored records into today's. No other code knows what an earlier release wrote."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -47,6 +48,17 @@ def migrate_estimator(state: Plain) -> Plain:
         return state
     specs = [{"coded": False, "worded": False} | spec for spec in state["_state"]["readings"]]
     return state | {"_state": state["_state"] | {"readings": specs}}
+
+
+def migrate_fingerprints(stored: Any, present: Any) -> Any:
+    """Returns a stored identity with the `present` fingerprint wherever that extends the stored.
+
+    A large file's fingerprint was at first only the part before its dash.
+    """
+    if isinstance(stored, dict) and isinstance(present, dict):
+        return {key: migrate_fingerprints(value, present.get(key)) for key, value in stored.items()}
+    is_extended = isinstance(present, str) and re.fullmatch("[0-9a-f]{16}-[0-9a-f]{16}", present)
+    return present if is_extended and stored == present[:16] else stored
 
 
 def _with_new_fields(identity: Plain) -> Plain:

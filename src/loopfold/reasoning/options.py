@@ -1,13 +1,12 @@
 """The options of the commands for reasoners."""
 
-from pathlib import Path
 from typing import Annotated
 
 from loopfold.config.model import Unit
-from loopfold.config.options import FileOptions, Options, Scoring, TaskName, option
+from loopfold.config.options import FileOptions, Files, Options, Scoring, TaskName, option
 from loopfold.config.overrides import ModelOptions
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import Between, Count
+from loopfold.config.records import Between, Count, Many
 from loopfold.errors import flag, require
 from loopfold.reasoning.tasks import TASKS
 from loopfold.training.options import RunOptions
@@ -22,7 +21,9 @@ class ReasonerOptions(Options):
 
     group = "reasoner"
 
-    max_length: Count | None = option("Of a task's training problems.", unset="by the task")
+    max_length: Count | None = option(
+        "The length of a task's longest training problem.", unset="by the task"
+    )
     symbols: Unit | None = option("What a prompt is split into.", unset="inferred")
     two_sided: bool | None = option("Let tokens see later ones.", unset="by the task")
     digit_positions: bool | None = option("Mark each digit's place.", unset="by the task")
@@ -40,11 +41,17 @@ class TrainReasoning(ReasonerOptions, ModelOptions, RunOptions, FileOptions):
         "inject": "add",
     }
 
-    task: TaskName | None = option(f"{', '.join(TASKS)}, or FILE.py:FUNCTION.")
-    data: tuple[Path, ...] = option("Files of prompts and completions, in place of a task.", ())
-    valid: tuple[Path, ...] = option("Files to validate on.", (), unset="held out from the data")
+    task: TaskName | None = option(
+        f"The task: {', '.join(TASKS)}, or FILE.py:FUNCTION.", in_python="Or the function itself."
+    )
+    data: Files = option(
+        "Files of prompts and completions, in place of a task.",
+        (),
+        in_python="Or pairs, records or a data frame.",
+    )
+    valid: Files = option("Files to validate on.", (), unset="held out from the data")
     layout: str | None = option(
-        "Its loop count is that of the longest training problem.", unset="one looped block"
+        "The stages, with the loop count of the longest training problem.", unset="one looped block"
     )
 
     def check(self) -> None:
@@ -65,9 +72,11 @@ class TrainReasoning(ReasonerOptions, ModelOptions, RunOptions, FileOptions):
 class ReasonerScoring(Scoring, kw_only=False):
     task: TaskName | None = option("A model's task.", unset="that of its training")
     threshold: float | None = option("With --loops auto, a higher one leaves the loop sooner.")
-    lengths: tuple[int, ...] = option(
-        "Of a reasoner's problems.", (), unset="1, 2 and 4 times the longest in training"
+    lengths: Many[int] = option(
+        "The lengths of a reasoner's problems.",
+        (),
+        unset="1, 2 and 4 times the longest in training",
     )
     problems: Annotated[int, Between(1, 1_000_000)] | None = option(
-        "How many at each length.", unset=PROBLEMS
+        "Problems at each length.", unset=PROBLEMS
     )

@@ -6,10 +6,10 @@ from itertools import chain, groupby
 
 import torch
 
+from loopfold.command import takes
 from loopfold.config.attention import StickBreaking
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import DigitPositions, ModelConfig
-from loopfold.config.options import Result, takes
 from loopfold.config.overrides import from_layout, set_in_model
 from loopfold.config.records import override
 from loopfold.config.stage import StageConfig
@@ -20,6 +20,7 @@ from loopfold.reasoning.objective import Answering
 from loopfold.reasoning.options import HEADS, RECIPE, WIDTH, TrainReasoning
 from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems, write_split
 from loopfold.reasoning.tasks import TASKS, BuiltIn
+from loopfold.report.result import RunResult
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.setup import (
@@ -35,7 +36,7 @@ Source = TaskSource | FileSource
 
 
 @takes(TrainReasoning)
-def train_reasoning(options: TrainReasoning) -> Result:
+def train_reasoning(options: TrainReasoning) -> RunResult:
     """Trains a reasoner in the folder `out`, or resumes the run that is there.
 
     The result has the run's sizes, and the best model's held-out `accuracy` and `error`.

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
+from loopfold.config.options import Result
 from loopfold.data.tables.cells import number
 from loopfold.data.tables.grid import Hints
 from loopfold.data.tables.writing import (

@@ -1,11 +1,21 @@
 """The options of the commands for tables."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
-from loopfold.config.options import ENCODING, OUT, QUIET, PluginOptions, argument, option
+from loopfold.config.options import (
+    ENCODING,
+    OR_ROWS,
+    OUT,
+    QUIET,
+    File,
+    MaybeFile,
+    MaybePath,
+    PluginOptions,
+    argument,
+    option,
+)
 from loopfold.config.overrides import SetOptions
-from loopfold.config.records import Between
+from loopfold.config.records import Between, Many
 from loopfold.config.stage import LoopCount
 from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import require
@@ -21,35 +31,43 @@ class TrainTable(SetOptions, RunOptions):
     usual_precision = "float32"
     defaults = vars(RECIPE) | {"batch_size": f"{RECIPE.batch_size} bundles of tables"}
 
-    layout: str = option("Without experts or folds.", LAYOUT)
-    width: int = option("Of the residual stream.", WIDTH)
+    layout: str = option("The stages, without experts or folds.", LAYOUT)
+    width: int = option("The width of the residual stream.", WIDTH)
     examples: Annotated[int, Between(2, 8192)] = option("The most known rows in a table.", EXAMPLES)
 
 
 class Table(PluginOptions, kw_only=False):
     """Predict a column of a table, or say how well it can be predicted. Nothing is trained."""
 
-    file: Path = argument("A CSV, TSV, workbook, JSON or Parquet file with the rows to learn from.")
-    new: Path | None = argument(
+    unlabelled = ("new",)
+
+    file: File = argument(
+        "A CSV, TSV, workbook, JSON or Parquet file with the rows to learn from.", in_python=OR_ROWS
+    )
+    new: MaybeFile = argument(
         "Rows to predict. Without it, those with no target; if there are none, it cross-validates.",
         default=None,
     )
     target: str = option("The column to predict, by its name or its number from 1. Required.", "")
-    task: Literal["classify", "regress"] | None = option("", unset="inferred")
-    ignore: tuple[str, ...] = option("Columns to leave out.", ())
-    keep: tuple[str, ...] = option("Columns to use although they look like identifiers.", ())
-    categories: tuple[str, ...] = option("Columns of numbers or dates to read as categories.", ())
+    task: Literal["classify", "regress"] | None = option(
+        "Whether to predict classes or numbers.", unset="inferred"
+    )
+    ignore: Many[str] = option("Columns to leave out.", ())
+    keep: Many[str] = option("Columns to use although they look like identifiers.", ())
+    categories: Many[str] = option("Columns of numbers or dates to read as categories.", ())
     decimal: Literal["point", "comma"] | None = option("The decimal mark.", unset="inferred")
     dates: Literal["day-first", "month-first"] | None = option(
         "How to read 01/02/2024.", unset="inferred"
     )
-    out: Path | None = option(OUT, unset=STANDARD_OUTPUT)
-    model: Path | None = option("A folder from train table.", unset="the learner in the package")
-    loops: LoopCount | None = option("Fewer are faster.", unset="as written")
+    out: MaybePath = option(OUT, unset=STANDARD_OUTPUT)
+    model: MaybePath = option("A folder from train table.", unset="the learner in the package")
+    loops: LoopCount | None = option("The loop count. Fewer passes are faster.", unset="as written")
     permutations: Annotated[int, Between(1, MAX_PERMUTATIONS)] = option(
-        "Runs to average.", PERMUTATIONS
+        "Runs to average, each with another order of the columns.", PERMUTATIONS
     )
-    seed: Annotated[int, Between(0, 2**32 - 1)] = option("Of the permutations and splits.", 0)
+    seed: Annotated[int, Between(0, 2**32 - 1)] = option(
+        "The seed of the permutations and the splits.", 0
+    )
     quiet: bool = option(QUIET, False)
     encoding: str | None = option(ENCODING, unset="detected")
     sheet: str | None = option("The sheet of a workbook.", unset="the first")

@@ -2,8 +2,9 @@
 
 import torch
 
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
 from loopfold.config.overrides import set_in_model
+from loopfold.report.result import RunResult
 from loopfold.tabular.config import RECIPE, table_config
 from loopfold.tabular.learner import TableLearner
 from loopfold.tabular.objective import TablePrior
@@ -13,7 +14,7 @@ from loopfold.training.setup import Setup, identity_of, recipe_for, reject_pass_
 
 
 @takes(TrainTable)
-def train_table(options: TrainTable) -> Result:
+def train_table(options: TrainTable) -> RunResult:
     """Pretrains a table learner in the folder `out`, or resumes the run that is there.
 
     The result has the run's sizes, and the best model's `loss` on held-out synthetic tables.

@@ -26,6 +26,7 @@ from loopfold.data.text.store import (
 from loopfold.data.text.tokenising import is_token_file, name_files
 from loopfold.data.text.tokenizer import Tokenizer, given_tokenizer, train_bpe
 from loopfold.errors import require
+from loopfold.models.migrate import migrate_fingerprints
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
 from loopfold.training.options import CorpusOptions, TextOptions, TextRunOptions
@@ -89,7 +90,8 @@ class Corpus:
             return open_store(self.ready)
         if world().on_rank_zero(lambda: is_store(folder)):
             existing = open_store(folder)
-            changed = ", ".join(name for name, *_ in differences(existing.source, self.source))
+            stored = migrate_fingerprints(existing.source, self.source)
+            changed = ", ".join(name for name, *_ in differences(stored, self.source))
             require(
                 not changed,
                 f"{folder} was prepared with another {changed}; delete it, or use another --out",

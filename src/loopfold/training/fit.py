@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from loopfold.command import takes
 from loopfold.config.cost import cost
-from loopfold.config.options import Result, argument, keyword, takes
+from loopfold.config.options import Result, argument, keyword
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import Seed
 from loopfold.errors import require
@@ -20,6 +21,7 @@ from loopfold.models.folder import WEIGHTS, read_safetensors
 from loopfold.models.int8 import require_floats
 from loopfold.nn.trunk import Trunk
 from loopfold.progress import progress
+from loopfold.report.result import RunResult
 from loopfold.training.best import BestModel
 from loopfold.training.distributed.group import lost_ranks, world
 from loopfold.training.loop import Position, TrainingLoop
@@ -40,7 +42,7 @@ class Fit(RunOptions):
 
     objective: Objective = argument("What to train.", kw_only=False)
     recipe: Recipe | None = keyword("The whole recipe. Keywords such as learning_rate override it.")
-    seed: Seed | None = keyword("Of all that is drawn in training.")  # type: ignore[assignment]
+    seed: Seed | None = keyword("The seed of all that is drawn. By default it is the objective's.")  # type: ignore[assignment]
 
     @property
     def has_command_line(self) -> bool:
@@ -48,7 +50,7 @@ class Fit(RunOptions):
 
 
 @takes(Fit)
-def fit(options: Fit) -> Result:
+def fit(options: Fit) -> RunResult:
     """Trains an objective of your own in the folder `out`, or resumes the run that is there.
 
     Afterwards the objective is in eval mode, and has the weights that validated best. The result
@@ -82,7 +84,7 @@ def fit(options: Fit) -> Result:
 class OpenRun(RunFolder):
     """A run folder that `open_run` has opened. If it has a `result`, the run has finished."""
 
-    result: Result | None = None
+    result: RunResult | None = None
 
     def fit(
         self,
@@ -116,15 +118,15 @@ class OpenRun(RunFolder):
                 world().on_rank_zero(lambda: self._probe(updater, at))
         return at
 
-    def finish(self, result: Result) -> Result:
+    def finish(self, result: Result) -> RunResult:
         """Writes the report and records the result, which it returns with the run's paths."""
         # The report goes first, since a run with a result is not touched again.
         world().on_rank_zero(lambda: self._write_report(result))
         self.update(result=result)
         return self.with_paths(result)
 
-    def with_paths(self, result: Result) -> Result:
-        return {"out": str(self.path), "report": str(self.path / REPORT)} | result
+    def with_paths(self, result: Result) -> RunResult:
+        return RunResult({"out": str(self.path), "report": str(self.path / REPORT)} | result)
 
     def _write_report(self, result: Result) -> None:
         write_run_report(self.path, self.record | {"result": result})

@@ -13,7 +13,7 @@ from loopfold.config.records import differences
 from loopfold.errors import require
 from loopfold.files import read_record, remove_partials, write_record, writing
 from loopfold.folders import LOCK, METRICS, PROBE, exclusive, settle
-from loopfold.models.migrate import migrate_position, migrate_run
+from loopfold.models.migrate import migrate_fingerprints, migrate_position, migrate_run
 from loopfold.models.stored import CONFIG, LOADED, TOKENIZER, WEIGHTS
 from loopfold.training.checkpoints import Checkpoints, LocalCopy
 from loopfold.training.distributed.group import world
@@ -75,6 +75,7 @@ def require_no_model(folder: Path) -> None:
 
 def require_unchanged(stored: Identity, identity: Identity, holder: str) -> None:
     """Refuses, by name, whatever differs between a stored identity and the present one."""
+    stored = migrate_fingerprints(stored, identity)
     changes = [
         f"{name} (its content differs)"
         if name.rpartition(".")[2] in ("data", "valid", "test", "source") or name == "init"

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import Options, flag_fields
+from loopfold.config.options import flag_fields
 from loopfold.config.overrides import SetOptions, set_in_recipe
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import field_types, override, to_plain
+from loopfold.data.in_memory import InMemoryPath
 from loopfold.errors import flag, require
 from loopfold.hardware import Hardware
 from loopfold.training.distributed.group import world
@@ -86,9 +87,10 @@ def reject_pass_loss(config: ModelConfig) -> None:
     )
 
 
-def command_line(options: Options) -> str:
+def command_line(options: RunOptions) -> str:
     """Returns the command that stands for the options, or "" if only Python can give them."""
-    if not options.has_command_line:
+    values = [one for value in vars(options).values() for one in _items(value)]
+    if not options.has_command_line or any(isinstance(one, InMemoryPath) for one in values):
         return ""
     words = ["loopfold", *re.sub("^Train", "train ", type(options).__name__).lower().split()]
     if world().is_distributed:
@@ -100,10 +102,14 @@ def command_line(options: Options) -> str:
         if isinstance(value, bool):
             words.append(flag(one.name if value else f"no_{one.name}"))
             continue
-        for number, item in enumerate(value if isinstance(value, tuple) else [value]):
+        for number, item in enumerate(_items(value)):
             if "is_argument" not in one.metadata and (one.metadata["repeats"] or not number):
                 words.append(flag(one.name))
             words.append(
                 f"FILE.py:{getattr(item, '__name__', 'F')}" if callable(item) else str(item)
             )
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _items(value: object) -> tuple[object, ...]:
+    return value if isinstance(value, tuple) else (value,)

@@ -6,10 +6,12 @@ from typing import Any
 from loopfold.cli.compare.ranking import ladder_result
 from loopfold.cli.compare.study import Study
 from loopfold.cli.options import Compare
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
+from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.files import write_record
 from loopfold.launch import launched_rank
+from loopfold.report.result import RunResult
 from loopfold.report.text import ladder_summary
 from loopfold.training.reporting import write_ladder_report
 from loopfold.training.run_folder import LADDER, REPORT, locked, require_no_model
@@ -17,10 +19,10 @@ from loopfold.training.setup import command_line
 
 
 @takes(Compare)
-def compare(options: Compare) -> Result:
+def compare(options: Compare) -> RunResult:
     """Trains and ranks the layouts in the folder `out`, or resumes the study that is there."""
     require(launched_rank() is None, "compare does not run under torchrun; give it --workers")
-    return _climb(options) if options.budgets else Study(options).run()
+    return RunResult(_climb(options) if options.budgets else Study(options).run())
 
 
 def _climb(options: Compare) -> Result:

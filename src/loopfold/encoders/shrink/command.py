@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from loopfold.config.options import Result, takes
+from loopfold.command import takes
+from loopfold.config.options import Result
 from loopfold.config.recipe import Budget
 from loopfold.config.records import to_plain
 from loopfold.config.relayout import DROPPED, Strides, own_plan, plans_for
@@ -36,6 +37,7 @@ from loopfold.models.folder import digest, write_model
 from loopfold.models.relayout import can_pool_by_attention, relaid, with_attention_pools
 from loopfold.models.stored import WEIGHTS
 from loopfold.progress import progress
+from loopfold.report.result import RunResult
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import OpenRun, open_run
 from loopfold.training.run_folder import RunFolder
@@ -71,7 +73,7 @@ class Original(NamedTuple):
 
 
 @takes(Shrink)
-def shrink(options: Shrink) -> Result:
+def shrink(options: Shrink) -> RunResult:
     """Writes a faster encoder to the folder `out`, or resumes the run that is there.
 
     It searches for a layout, trains that to answer as the original does, and judges it on rows
