@@ -11,7 +11,8 @@ class Denoiser(torch.nn.Module):
     def __init__(self, width=32):
         super().__init__()
         stage = loopfold.StageConfig(loop=loopfold.Loop(inject="add"))
-        self.trunk = loopfold.Trunk(loopfold.ModelConfig(layout="1x3", width=width, stages=stage))
+        config = loopfold.ModelConfig(layout="1x3", width=width, stages=(stage,))
+        self.trunk = loopfold.Trunk(config)
         self.input, self.head = torch.nn.Linear(1, width), torch.nn.Linear(width, 1)
 
     def forward(self, noisy):

@@ -42,7 +42,7 @@ if __name__ == "__main__":
     text = out / "text.txt"
     text.write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(2000)))
     stage = loopfold.StageConfig(attention=Tempered(heads=2, temperature=0.5))
-    mine = loopfold.ModelConfig(layout="1x2", width=32, vocab_size=300, context=32, stages=stage)
+    mine = loopfold.ModelConfig(layout="1x2", width=32, vocab_size=300, context=32, stages=(stage,))
     study = loopfold.compare(
         {"mine": mine, "usual": "1x2,heads=2"},
         data=text,

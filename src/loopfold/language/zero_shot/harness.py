@@ -9,6 +9,7 @@ from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.interop.foreign_config import GENERATION
 from loopfold.language.scoring import Likelihood, Pair, log_likelihoods
 from loopfold.language.streaming import continue_texts
+from loopfold.models.base import Model
 from loopfold.models.language import LanguageModel
 from loopfold.progress import progress
 
@@ -37,7 +38,7 @@ class HarnessLM(TemplateLM):
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: Model,
         loops: LoopsOrAuto = None,
         threshold: float | None = None,
         quiet: bool = False,
