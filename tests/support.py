@@ -38,7 +38,7 @@ from loopfold import (
     Window,
 )
 from loopfold.config.attention import Heads
-from loopfold.encoders.config import without_decoder
+from loopfold.config.relayout import without_decoder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY = 23

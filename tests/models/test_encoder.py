@@ -8,7 +8,7 @@ import loopfold
 from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfig
 from loopfold.config.cost import cost
 from loopfold.config.presets import preset_training
-from loopfold.encoders.config import generator_of
+from loopfold.encoders.objectives import generator_of
 from loopfold.nn.folds import AttentionPool, EncoderPool, EncoderUnpool, at_each_stride
 from loopfold.nn.sequence import encoder_info
 from tests.support import VOCABULARY, random_ids, randomised

@@ -21,6 +21,7 @@ Place = tuple[int, int]  # an old block's stage, and its index in that stage
 Strides = tuple[int, ...]  # a stride, or DROPPED, for each of a model's `units`
 
 DROPPED = 0
+DECODER_BLOCKS = 2
 SLICES, COPIES = 4, 2  # an upcycled MLP is cut into this many experts, each copied this often
 
 
@@ -201,6 +202,22 @@ def loses_function(old: ModelConfig, new: ModelConfig) -> bool:
         return [config.shapes[stage].stride for stage, _ in _places(config)]
 
     return strides(old) != strides(new)
+
+
+def with_decoder(config: ModelConfig) -> ModelConfig:
+    """Gives an encoder that ends folded a last stage at full length, like its first."""
+    if config.shapes[-1].stride == 1:
+        return config
+    stage = replace(config.stages[0], loop=Loop())
+    layout = f"{config.layout}-{DECODER_BLOCKS}{'e' if config.shapes[0].experts else ''}"
+    return replace(config, layout=layout, stages=(*config.stages, stage))
+
+
+def without_decoder(config: ModelConfig) -> ModelConfig:
+    """Drops an encoder's stages after the last of those with the largest stride."""
+    shapes = config.shapes
+    kept = 1 + max(range(len(shapes)), key=lambda index: (shapes[index].stride, index))
+    return replace(config, layout="-".join(map(str, shapes[:kept])), stages=config.stages[:kept])
 
 
 def units(config: ModelConfig) -> list[Unit]:

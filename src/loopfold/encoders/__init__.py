@@ -1,1 +1,1 @@
-"""Encoders: pretraining, fine-tuning, serving and shrinking."""
+"""Encoders: pretraining, fine-tuning, inference and shrinking."""

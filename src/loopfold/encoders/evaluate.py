@@ -1,33 +1,30 @@
-"""`loopfold predict`, and `loopfold eval` for an encoder."""
+"""`loopfold predict` and `loopfold eval` for an encoder. Both stream rows through a `Pipeline`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 from loopfold.config.encoder import Head
 from loopfold.config.options import Result
 from loopfold.data.tables.writing import opened_sheet, require_room, write_array
 from loopfold.encoders.int8_graph import open_int8_graph
 from loopfold.encoders.options import EncoderPrediction, EncoderScoring
-from loopfold.encoders.pair_tokenizer import pair_tokenizer_of
-from loopfold.encoders.pipeline import columns_of
+from loopfold.encoders.pipeline import Pipeline, columns_of
 from loopfold.encoders.tasks import any_task, labelled_task
 from loopfold.encoders.tasks.columns import ColumnOverrides, Columns, open_columns
-from loopfold.encoders.tasks.inference import Scorer, served
-from loopfold.encoders.tasks.task import Example, Task, note_cuts
+from loopfold.encoders.tasks.inference import infer_arrays
+from loopfold.encoders.tasks.task import Arrays, Example, Scorer, Task
 from loopfold.encoders.tasks.texts import Similarity
 from loopfold.errors import LoopfoldError, require
 from loopfold.models.encoder import Encoder
-from loopfold.progress import progress
 
 PAIRS = Head(task="regress", texts=2)  # the columns that an embedder is scored on
 
 
 def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
-    out, head = options.out, model.settings.task_head(options.abstain)
+    """Writes each row's answer to `out`. Without `out`, it returns a list for each new column."""
+    pipeline = _pipeline(model, options)
+    out, head = options.out, pipeline.head
     is_array = out is not None and out.suffix.lower() == ".npy"
     require(
         head is None or not is_array,
@@ -37,47 +34,35 @@ def predict_file(model: Encoder, options: EncoderPrediction) -> Result:
         columns: Columns | None = open_columns(options.file, options, head, labelled=False)
     else:
         options.refuse("given texts and no file", "header", "encoding", "target")
-        columns = columns_of(
-            options.file, head, ColumnOverrides(text=options.text, choices=options.choices)
-        )
+        columns = columns_of(options.file, head, ColumnOverrides.of(options))
     if columns is None:
         require(out is None, f"there are no inputs, so there is nothing to write to {out}")
         return {"rows": 0, "cut": 0, "cut_rows": [], "predictions" if head else "embeddings": []}
-    tokenizer = pair_tokenizer_of(model, options.model, options.max_length, columns.task)
-    task = any_task(columns, head, tokenizer)
-    result: Result = {"rows": columns.file.count, "cut": 0}
-    if out is None:
-        for example, logits in _listing_cuts(_served(model, task, options, result), result):
-            for name, value in task.answer(example, logits).items():
-                result.setdefault(name.removesuffix("s") + "s", []).append(value)
-        return result
-    if is_array:
-        served_rows = _listing_cuts(_served(model, task, options, result), result)
-        write_array(
-            out, (logits[0].float().cpu().numpy() for _, logits in served_rows), columns.file.count
-        )
-        return {"out": str(out), **result}
-    require_room(out, (row.cells for row in columns.file), columns.file.count)
-    with opened_sheet(out) as sheet:
-        # A bar would mix with the rows.
-        shown = replace(options, quiet=options.quiet or sheet.is_terminal)
-        for number, (example, logits) in enumerate(_served(model, task, shown, result)):
-            answer = task.answer(example, logits)
-            cells = answer if sheet.keeps_vectors and head is None else task.cells(answer)
-            if number == 0:
-                sheet.write_header(columns.file.names, [*cells, "cut"])
-            sheet.write([*example.row.cells, *cells.values(), example.cut])
-    return {"out": str(out), **result}
+    task, rows = any_task(columns, head, pipeline.tokenizer), columns.file.count
+    if out and not is_array:
+        cut = _write_sheet(pipeline, task, out, options.quiet)
+        return {"out": str(out), "rows": rows, "cut": cut}
+
+    cut_rows: list[int] = []
+    outputs = _listing_cuts(pipeline.stream(task, options.quiet), cut_rows)
+    if out:
+        write_array(out, (logits[0] for _, logits in outputs), rows)
+        return {"out": str(out), "rows": rows, "cut": len(cut_rows), "cut_rows": cut_rows}
+    lists: Result = {}
+    for example, logits in outputs:
+        for name, value in task.decode(example, logits).items():
+            lists.setdefault(name.removesuffix("s") + "s", []).append(value)
+    return {"rows": rows, "cut": len(cut_rows), "cut_rows": cut_rows, **lists}
 
 
 def evaluate_encoder(model: Encoder, options: EncoderScoring) -> Result:
+    """Scores an encoder on labelled files. An embedder is scored on pairs with a similarity."""
     options.refuse("an encoder", "field")
-    head = model.settings.task_head(options.abstain)
     require(options.data, "name a labelled file in --data")
-    kind = head.task if head else "embed"
-    tokenizer = pair_tokenizer_of(model, options.model, options.max_length, kind)
+    pipeline = _pipeline(model, options)
+    head = pipeline.head
     try:
-        columns = [open_columns(path, options, head or PAIRS) for path in options.data]
+        files = [open_columns(path, options, head or PAIRS) for path in options.data]
     except LoopfoldError as error:
         if head:
             raise
@@ -85,45 +70,51 @@ def evaluate_encoder(model: Encoder, options: EncoderScoring) -> Result:
             f"{options.model} has no head for a task, so it is scored on pairs of texts with their "
             f"similarity, unless you give it one with finetune. {error}"
         ) from None
-    tasks = [
-        labelled_task(one, head, tokenizer) if head else Similarity(one, PAIRS, tokenizer)
-        for one in columns
-    ]
+    build = labelled_task if head else Similarity
+    tasks = [build(columns, head, pipeline.tokenizer) for columns in files]
     for task in tasks:  # a bad label is found before the long work
-        for row in task.columns.file:
-            task.gold(row)
-    scorer, counts = Scorer(), {"cut": 0}
+        task.check_labels()
+    scorer, cut = Scorer(), 0
     for task in tasks:
-        for example, logits in _served(model, task, options, counts):
+        for example, logits in pipeline.stream(task, options.quiet):
             scorer.add(task, example, logits)
-    return {"task": kind, **scorer.scores(tasks[0]), "rows": scorer.rows, **counts}
+            cut += example.cut
+    return {"task": pipeline.task, **scorer.scores(tasks[0]), "rows": scorer.rows, "cut": cut}
+
+
+def _pipeline(model: Encoder, options: EncoderPrediction | EncoderScoring) -> Pipeline:
+    if options.loops == "auto":
+        raise LoopfoldError("--loops auto is not for encoders; give a count")
+    may_be_int8 = options.loops is None and options.device in ("auto", "cpu")
+    require(may_be_int8 or not options.int8, "--int8 takes no --loops, and runs on a CPU")
+    graph = open_int8_graph(options.model, may_be_int8 and options.int8)
+    run = graph.run_examples if graph else partial(infer_arrays, model, loops=options.loops)
+    return Pipeline(
+        run, model.config, model.tokenizer_json, options.model, options.max_length, options.abstain
+    )
+
+
+def _write_sheet(pipeline: Pipeline, task: Task, out: Path, quiet: bool) -> int:
+    """Writes each row with its answer, and returns how many rows were truncated."""
+    file, cut = task.columns.file, 0
+    require_room(out, (row.cells for row in file), file.count)
+    with opened_sheet(out) as sheet:
+        outputs = pipeline.stream(task, quiet or sheet.is_terminal)  # a bar would mix with the rows
+        for number, (example, logits) in enumerate(outputs):
+            answer = task.decode(example, logits)
+            cells = answer if sheet.keeps_vectors and not pipeline.head else task.cells(answer)
+            if number == 0:
+                sheet.write_header(file.names, [*cells, "cut"])
+            sheet.write([*example.row.cells, *cells.values(), example.cut])
+            cut += example.cut
+    return cut
 
 
 def _listing_cuts(
-    rows: Iterator[tuple[Example, list[Tensor]]], result: Result
-) -> Iterator[tuple[Example, list[Tensor]]]:
-    """Lists the rows that were cut in `result`, by their index from 0."""
-    result["cut_rows"] = []
-    for index, (example, logits) in enumerate(rows):
+    outputs: Iterator[tuple[Example, Arrays]], cut_rows: list[int]
+) -> Iterator[tuple[Example, Arrays]]:
+    """Passes the outputs on, and appends the index of each truncated row to `cut_rows`."""
+    for index, (example, logits) in enumerate(outputs):
         if example.cut:
-            result["cut_rows"].append(index)
+            cut_rows.append(index)
         yield example, logits
-
-
-def _served(
-    model: Encoder, task: Task, options: EncoderPrediction | EncoderScoring, counts: dict[str, Any]
-) -> Iterator[tuple[Example, list[Tensor]]]:
-    """Shows progress, and adds the rows that were cut to `counts`."""
-    if options.loops == "auto":
-        raise LoopfoldError("--loops auto is not for encoders; give a count")
-    file, cut = task.columns.file, 0
-    may_be_int8 = options.loops is None and options.device in ("auto", "cpu")
-    require(may_be_int8 or not options.int8, "--int8 takes no --loops, and runs on a CPU")
-    runner = open_int8_graph(options.model, options.int8 if may_be_int8 else False) or model
-    with progress("predicting", options.quiet) as report:
-        for done, (example, logits) in enumerate(served(runner, task, file, options.loops), 1):
-            report(done / file.count, f"{done:,} rows")
-            cut += example.cut
-            yield example, logits
-    counts["cut"] += cut
-    note_cuts(cut, file.count, task.tokenizer)

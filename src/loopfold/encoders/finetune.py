@@ -1,9 +1,12 @@
-"""`loopfold finetune`"""
+"""`loopfold finetune`: trains an encoder for the task of a labelled file."""
 
 import logging
 import math
 import random
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 
@@ -12,16 +15,16 @@ from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
 from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import override
-from loopfold.config.relayout import plans_for, relayout
+from loopfold.config.relayout import plans_for, relayout, with_decoder, without_decoder
 from loopfold.data.sources import fingerprint
-from loopfold.encoders.config import with_decoder, without_decoder
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.options import DEFAULT_EPOCHS, TUNING, Finetune
-from loopfold.encoders.pair_tokenizer import PairTokenizer, pair_tokenizer_of
+from loopfold.encoders.pair_tokenizer import PairTokenizer, tokenizer_for
 from loopfold.encoders.tasks import labelled_task
-from loopfold.encoders.tasks.columns import Columns, open_columns, unseen
-from loopfold.encoders.tasks.inference import check_rows
+from loopfold.encoders.tasks.columns import Columns, input_key, open_columns, unseen
 from loopfold.encoders.tasks.labelling import Labels, label_key
-from loopfold.encoders.tasks.objective import FineTuning, LabelledRows, held_out_count, hold_out
+from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
+from loopfold.encoders.tasks.task import check_rows
 from loopfold.errors import require
 from loopfold.interop.load import open_model
 from loopfold.models.encoder import Encoder
@@ -36,7 +39,9 @@ from loopfold.training.setup import Setup, identity_of, recipe_for, reject_pass_
 log = logging.getLogger(__name__)
 
 SMALL_DATA = 10_000  # rows
-# Times the width. BERT's matrices start at one small scale, and ours at a larger one.
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+FEW_TEXTS = 10  # a file that is mostly copies holds out this many texts, up to a fifth
+# Learning rates times the width. BERT's matrices start at a small scale, and ours at a larger one.
 BERT_RATE, OWN_RATE = 3e-5 * 768, 2e-3 * 128
 
 
@@ -50,7 +55,9 @@ def finetune(options: Finetune) -> RunResult:
     literal = RunFolder(options.out).identity.get("literal", False)
     columns = open_columns(options.data, options, None, options.task, literal=literal)
     source = open_model(options.model, Encoder)
-    tokenizer = pair_tokenizer_of(source, options.model, options.max_length, columns.task)
+    tokenizer = tokenizer_for(
+        source.config, source.tokenizer_json, options.model, options.max_length, columns.task
+    )
     head, keeps_head = _head(source, columns, tokenizer, options)
     config = unfolded = _config(source, head, keeps_head, tokenizer.limit, options)
     strides = None if options.layout is None else plans_for(unfolded, options.layout)[0]
@@ -100,7 +107,7 @@ def finetune(options: Finetune) -> RunResult:
 def _head(
     source: Encoder, columns: Columns, tokenizer: PairTokenizer, options: Finetune
 ) -> tuple[Head, bool]:
-    """A new head, or the model's own if it is for the same task and knows every label by name."""
+    """Returns the head, and whether it is the model's own, which is kept if it suits the file."""
     learned = labelled_task(columns, None, tokenizer).learn_head()
     head, old = Head(task=columns.task, dropout=0.1, **learned), source.settings.head  # type: ignore[arg-type]
     head = head if head.per_token else replace(head, activation="tanh")
@@ -122,6 +129,7 @@ def _head(
 def _config(
     source: Encoder, head: Head, is_own: bool, max_length: int, options: Finetune
 ) -> ModelConfig:
+    """Returns the source's config with the head, and with a decoder only if that needs one."""
     bare = source.settings.without_task()
     bare = replace(bare, summary=source.settings.summary) if is_own else bare
     config = replace(source.config, encoder=bare)
@@ -141,15 +149,15 @@ def _config(
 def _splits(
     columns: Columns, head: Head, tokenizer: PairTokenizer, options: Finetune, literal: bool
 ) -> tuple[LabelledRows, LabelledRows]:
-    """The rows to train on, and those to score, none of which has a copy among the first."""
+    """Returns the rows to train on, and the rows to score, which have no copy among those."""
     rows, others = list(columns.file), columns
     if options.valid:
         others = open_columns(options.valid, options, head, literal=literal)
         held = list(others.file)
     else:
         random.Random(0).shuffle(rows)  # whatever the seed, so that runs can be compared
-        count = held_out_count(len(rows))
-        rows, held = (rows[count:], rows[:count]) if literal else hold_out(columns, rows)
+        count = _held_out_count(len(rows))
+        rows, held = (rows[count:], rows[:count]) if literal else _hold_out(columns, rows)
         require(rows, f"{options.data} has one text, so none can be held out; give more")
     new = unseen(others, held, columns, rows) if options.valid or literal else held
     if not new:
@@ -164,10 +172,33 @@ def _splits(
     )
 
 
+def _held_out_count(size: int) -> int:
+    """Returns how many of this many rows are held out for validation."""
+    return max(1, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
+
+
+def _hold_out(columns: Columns, rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """Returns the rows to train on, and the held-out ones: the first texts, with their copies.
+
+    A text with so many copies that it would decide the score is trained on.
+    """
+    keys = [input_key(columns, row) for row in rows]
+    sizes, most = Counter(keys), _held_out_count(len(rows))
+    fitting = [key for key, size in sizes.items() if size <= most]
+    count = max(_held_out_count(len(sizes)), min(most // 2, len(sizes) // 5, FEW_TEXTS))
+    first = fitting[:count] or [min(sizes, key=sizes.__getitem__)]
+    totals = accumulate(sizes[key] for key in first)
+    held = set(first[: max(1, sum(total <= MAX_HELD_OUT for total in totals))])
+    return (
+        [row for row, key in zip(rows, keys, strict=True) if key not in held],
+        [row for row, key in zip(rows, keys, strict=True) if key in held],
+    )
+
+
 def tuning_recipe(
     config: ModelConfig, options: RecipeOptions, batch_size: int, bert_factor: float = 1
 ) -> Recipe:
-    """For an encoder that has been trained before."""
+    """Returns the default recipe for an encoder that has been trained before."""
     rate = bert_factor * BERT_RATE if config.init == "bert" else OWN_RATE
     recipe = replace(TUNING, learning_rate=rate / config.width, batch_size=batch_size)
     return recipe if options.warmup_steps is None else replace(recipe, warmup_share=0)

@@ -1,11 +1,11 @@
-"""An encoder's int8 graph in ONNX Runtime. It needs no torch."""
+"""Runs an encoder's int8 graph in ONNX Runtime, without importing torch."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.sources import fingerprint
@@ -19,6 +19,8 @@ GRAPH, SOURCE, WEIGHTS = "model.int8.onnx", "int8.json", "model.safetensors"
 
 
 class Int8Graph:
+    """An encoder that was exported in int8, and is loaded in ONNX Runtime on the CPU."""
+
     def __init__(self, path: Path, threads: int | None = None) -> None:
         require_extra("onnx", f"running {path}", "onnxruntime")
         import onnxruntime
@@ -42,20 +44,18 @@ class Int8Graph:
         self._step = int(step or 1)
         self._limits = Limits(Limits.of("cpu", training=False).tokens if step else 0, padding=0)
 
-    def __call__(self, ids: Any, mask: Any, types: Any) -> np.ndarray:
-        """A batch's logits or embeddings, from arrays or tensors. Only `ids` is required."""
+    def __call__(
+        self, ids: ArrayLike, mask: ArrayLike | None, types: ArrayLike | None
+    ) -> np.ndarray:
+        """Returns a batch's logits or embeddings. The inputs may be arrays or tensors."""
         ids = np.asarray(ids)
-        feed = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids)
-            if mask is None
-            else np.asarray(mask).astype(np.int64),
-            "token_type_ids": np.zeros_like(ids) if types is None else np.asarray(types),
-        }
+        mask = np.ones_like(ids) if mask is None else np.asarray(mask).astype(np.int64)
+        types = np.zeros_like(ids) if types is None else np.asarray(types)
+        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
         return self._session.run(None, {name: feed[name] for name in self._inputs})[0]
 
     def run_examples(self, examples: Sequence[Example]) -> list[list[np.ndarray]]:
-        """The logits of each example's pieces.
+        """Returns the logits of each example's pieces.
 
         A piece is padded to a size that depends on it alone. Padding moves sums in their last bit,
         and rounding to int8 would magnify that.
@@ -73,20 +73,20 @@ class Int8Graph:
 
 
 def mark_source(folder: Path) -> None:
-    """Notes the weights that the folder's graph was made from."""
+    """Records which weights the folder's graph was made from."""
     write_record(folder / SOURCE, {"weights": fingerprint([folder / WEIGHTS])})
 
 
 def open_int8_graph(
     folder: Path, wanted: bool | None, threads: int | None = None
 ) -> Int8Graph | None:
-    """None if the float32 model is to run. Unless told, it takes a graph wherever there is one."""
+    """Opens the folder's graph, or returns None for float32. By default, any graph is used."""
     is_there = (folder / GRAPH).is_file()
     require(is_there or not wanted, f"{folder} has no {GRAPH}; make one with shrink --int8")
     if wanted is False or not is_there:
         return None
     source, weights = folder / SOURCE, folder / WEIGHTS
-    can_tell = source.is_file() and weights.is_file()  # a service may have the graph alone
+    can_tell = source.is_file() and weights.is_file()  # the graph may be deployed alone
     if can_tell and read_record(source).get("weights") != fingerprint([weights]):
         stale = f"{folder / GRAPH} was made from other weights than the folder's"
         require(not wanted, f"{stale}; run shrink --int8 again")

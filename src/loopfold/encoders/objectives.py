@@ -1,11 +1,9 @@
-"""An encoder's objectives on plain text: masked tokens, and ELECTRA's replaced tokens.
-
-Masks windows of text for pretraining an encoder, by tokens or by spans of words.
-"""
+"""The objectives of pretraining an encoder: masked tokens, and ELECTRA's replaced tokens."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,12 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from loopfold.config.attention import Heads
+from loopfold.config.encoder import Head
+from loopfold.config.model import ModelConfig
+from loopfold.config.parts import FeedForwardPart
 from loopfold.config.schedule import Loops
+from loopfold.config.stage import StageConfig
 from loopfold.data.text.hold_out import MAX_HELD_OUT
 from loopfold.data.text.store import Mixture, Split
 from loopfold.data.text.tokenizer import EncoderTokens
 from loopfold.data.text.windows import MixedWindows, Windows, mix
-from loopfold.encoders.config import generator_of
 from loopfold.models.encoder import Encoder
 from loopfold.nn.module_tools import evaluating
 from loopfold.nn.sequence import take
@@ -28,28 +30,33 @@ TARGET_SHARE = 0.15
 MASKED_SHARE, RANDOM_SHARE = 0.8, 0.1  # of the targets; the rest are left as they are
 PAIR_SHARE = 0.5  # of the sequences, which are cut into two segments
 SPAN_WORDS = np.arange(1, 6)
-SPAN_CHANCES = 1 / (SPAN_WORDS + 1) / (1 / (SPAN_WORDS + 1)).sum()
+SPAN_PROBABILITIES = 1 / (SPAN_WORDS + 1) / (1 / (SPAN_WORDS + 1)).sum()
+DISCRIMINATOR_WEIGHT = 50
+
+_Shares = dict[str, tuple[Tensor, Tensor | int]]  # each metric's numerator and denominator
 
 
 class Masked(NamedTuple):
-    """All are [batch, sequence]."""
+    """Holds masked rows of tokens. Every field is [batch, sequence]."""
 
     original: Tensor
-    shown: Tensor
+    shown: Tensor  # what the model reads
     types: Tensor
-    targets: Tensor  # boolean
+    targets: Tensor  # true at the tokens to predict
 
     def target_places(self) -> Tensor:
-        """[batch, slots]: the targets' positions, padded with others to a fixed shape."""
-        slots = _budget(self.targets.shape[1])
+        """Returns the targets' positions [batch, slots], padded with others to a fixed shape."""
+        slots = _target_count(self.targets.shape[1])
         return (~self.targets).byte().argsort(dim=1, stable=True)[:, :slots]
 
 
-def _budget(tokens: int) -> int:
+def _target_count(tokens: int) -> int:
     return min(max(1, round(TARGET_SHARE * tokens)), tokens)
 
 
 class Masker:
+    """Masks windows of text, by single tokens or by spans of whole words."""
+
     def __init__(self, tokens: EncoderTokens, spans: bool) -> None:
         self.tokens, self.spans = tokens, spans
         self.starts_word = np.array(tokens.starts_word)
@@ -77,7 +84,7 @@ class Masker:
             types[cut + 1 :] = 1
 
         ordinary = self.ordinary[original]
-        budget = _budget(ordinary.sum())
+        budget = _target_count(ordinary.sum())
         targets = self._spans(original, budget, rng) if self.spans else np.zeros_like(ordinary)
         if not targets.any():  # also when no word fits the budget, as in text without spaces
             targets[rng.choice(ordinary.nonzero()[0], budget, replace=False)] = True
@@ -87,12 +94,12 @@ class Masker:
         return original, shown, types, targets
 
     def _spans(self, row: np.ndarray, budget: int, rng: np.random.Generator) -> np.ndarray:
-        """Runs of whole words that do not touch, until no more fit the budget."""
+        """Chooses runs of whole words that do not touch, until no more fit the budget."""
         ordinary = self.ordinary[row]
         begins = self.starts_word[row] | ~ordinary | ~np.roll(ordinary, 1)
         edges, targets = begins.nonzero()[0], np.zeros_like(ordinary)
         firsts = rng.permutation(len(edges) - 1)
-        lengths = rng.choice(SPAN_WORDS, len(firsts), p=SPAN_CHANCES)
+        lengths = rng.choice(SPAN_WORDS, len(firsts), p=SPAN_PROBABILITIES)
         for first, words in zip(firsts, lengths, strict=True):
             start, stop = edges[first], edges[min(first + words, len(edges) - 1)]
             fits = stop - start <= budget and ordinary[start:stop].all()
@@ -102,11 +109,6 @@ class Masker:
                 if not budget:
                     break
         return targets
-
-
-DISCRIMINATOR_WEIGHT = 50
-
-_Shares = dict[str, tuple[Tensor, Tensor | int]]  # by metric: a count, and what it is a share of
 
 
 class MaskedBatch(NamedTuple):
@@ -123,6 +125,8 @@ class _Guesses(NamedTuple):
 
 
 class MaskedTokens(Objective):
+    """Trains an encoder to predict masked tokens, as BERT does."""
+
     model: Encoder
 
     def __init__(
@@ -136,12 +140,8 @@ class MaskedTokens(Objective):
     ) -> None:
         super().__init__(model, batch_size, seed)
         self.masker, self.hides_masks = masker, hides_masks  # hidden from attention, as keys
-        size = model.config.context - 3  # a window has size + 1 tokens, and CLS and SEP are added
-        self.mixture, self.size, self.train_windows = (
-            mixture,
-            size,
-            MixedWindows(mixture, size, Windows),
-        )
+        self.size = model.config.context - 3  # a window has size + 1 tokens, plus CLS and SEP
+        self.mixture, self.train_windows = mixture, MixedWindows(mixture, self.size, Windows)
         self.distinct_examples = len(self.train_windows)
 
     def batch(self, step: int, indices: range) -> MaskedBatch:
@@ -151,7 +151,7 @@ class MaskedTokens(Objective):
         return self._masked(windows, seeds, self.loops_at(step))
 
     def forward(self, batch: MaskedBatch) -> Loss:
-        return self._judge(batch)[0]
+        return self._loss_and_metrics(batch)[0]
 
     def validate(self, micro_batch: int) -> dict[str, float]:
         return self.mixture.held_out_scores(partial(self._scores, micro_batch), self.metric)
@@ -160,7 +160,7 @@ class MaskedTokens(Objective):
         sums: dict[str, Tensor] = {}
         with evaluating(self):
             for batch in self._held_out(Windows(split, self.size), micro_batch):
-                loss, shares = self._judge(batch)
+                loss, shares = self._loss_and_metrics(batch)
                 for name, (part, whole) in ({"loss": (loss.total, loss.count)} | shares).items():
                     sums[name] = sums.get(name, 0) + torch.tensor([float(part), float(whole)])
         return {name: float(part / whole.clamp_min(1)) for name, (part, whole) in sums.items()}
@@ -175,9 +175,9 @@ class MaskedTokens(Objective):
             seeds = range(number * rows, number * rows + len(some))
             yield tree_map_only(Tensor, lambda t: t.to(device), self._masked(some, seeds, None))
 
-    def _judge(self, batch: MaskedBatch) -> tuple[Loss, _Shares]:
+    def _loss_and_metrics(self, batch: MaskedBatch) -> tuple[Loss, _Shares]:
         guesses, count = self._guess(self.model, batch), batch.rows.original.numel()
-        return Loss(guesses.loss, count, guesses.aux_loss * count), self._hits(guesses, batch)
+        return Loss(guesses.loss, count, guesses.aux_loss * count), self._accuracy(guesses, batch)
 
     def _guess(self, model: Encoder, batch: MaskedBatch) -> _Guesses:
         rows = batch.rows
@@ -189,7 +189,7 @@ class MaskedTokens(Objective):
         weights = is_target * rows.targets.shape[1] / is_target.sum(1, keepdim=True).clamp_min(1)
         return _Guesses((losses * weights.flatten()).sum(), logits, out.aux_loss)
 
-    def _hits(self, guesses: _Guesses, batch: MaskedBatch) -> _Shares:
+    def _accuracy(self, guesses: _Guesses, batch: MaskedBatch) -> _Shares:
         if self.training:
             return {}
         rows = batch.rows
@@ -201,8 +201,8 @@ class MaskedTokens(Objective):
 class ReplacedTokens(MaskedTokens):
     """A small generator fills in the masks, and the model tells which tokens it changed."""
 
-    def __init__(self, model: Encoder, *settings: Any) -> None:
-        super().__init__(model, *settings)
+    def __init__(self, model: Encoder, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(model, *arguments, **keywords)
         self.generator = Encoder(generator_of(model.config))
         for name in ("embedding", "positions", "types"):
             setattr(self.generator.input, name, getattr(model.input, name))
@@ -213,7 +213,7 @@ class ReplacedTokens(MaskedTokens):
         draws = np.stack([np.random.default_rng([seed, 1]).random(length) for seed in seeds])
         return batch._replace(uniform=torch.from_numpy(draws).float().gather(1, batch.places))
 
-    def _judge(self, batch: MaskedBatch) -> tuple[Loss, _Shares]:
+    def _loss_and_metrics(self, batch: MaskedBatch) -> tuple[Loss, _Shares]:
         assert batch.uniform is not None
         rows, guesses = batch.rows, self._guess(self.generator, batch)
         samples = _sample(guesses.logits.detach(), batch.uniform)
@@ -225,11 +225,33 @@ class ReplacedTokens(MaskedTokens):
         )
         total = guesses.loss + DISCRIMINATOR_WEIGHT * detection
         loss = Loss(total, count, (guesses.aux_loss + DISCRIMINATOR_WEIGHT * out.aux_loss) * count)
-        return loss, self._hits(guesses, batch) | {"detection_loss": (detection, count)}
+        return loss, self._accuracy(guesses, batch) | {"detection_loss": (detection, count)}
 
 
 def _sample(logits: Tensor, uniform: Tensor) -> Tensor:
-    """By inverse transform of given numbers, so that the micro-batch size changes no sample."""
+    """Samples by inverse transform of given numbers, so the micro-batch size changes nothing."""
     below = logits.softmax(2).cumsum(2)
     drawn = uniform[..., None] * below[..., -1:]
     return torch.searchsorted(below, drawn)[..., 0].clamp_max(logits.shape[2] - 1)
+
+
+def generator_of(config: ModelConfig) -> ModelConfig:
+    """Returns ELECTRA's generator: the same layout at a quarter of the width."""
+    assert config.encoder
+
+    def quarter(stage: StageConfig) -> StageConfig:
+        attention, feed_forward = cast(tuple[Heads, FeedForwardPart], stage.parts)
+        heads, size = attention.shape
+        fewer = max(1, heads // 4)
+        sizes: dict[str, Any] = {"head_size": max(2, heads * size // (4 * fewer))}
+        sizes |= {field: fewer for field, option in attention.flags.items() if option == "heads"}
+        feed_forward = replace(feed_forward, hidden=max(1, (feed_forward.hidden or 0) // 4))
+        return replace(stage, attention=replace(attention, **sizes), feed_forward=feed_forward)
+
+    head = Head(task="masked", activation="gelu_tanh")
+    return replace(
+        config,
+        width=max(2, config.width // 4),
+        stages=tuple(map(quarter, config.stages)),
+        encoder=replace(config.encoder, head=head, embed_width=config.embed_width),
+    )

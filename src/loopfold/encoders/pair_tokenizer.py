@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tokenizers import Encoding, pre_tokenizers
 
@@ -10,17 +10,14 @@ from loopfold.config.model import ModelConfig
 from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
 from loopfold.errors import LoopfoldError, require, require_range
 
-if TYPE_CHECKING:
-    from loopfold.models.encoder import Encoder
-
-MIN_READ, READ_PER_TOKEN = 100_000, 100  # characters of a text that is cut anyway
-ANSWER_WINDOW = 384  # tokens
+MIN_READ, READ_PER_TOKEN = 100_000, 100  # characters that are read of a very long text
+ANSWER_WINDOW = 384  # the default length for answering questions, in tokens
 
 T = TypeVar("T", str, list[int])
 
 
 class Piece(NamedTuple):
-    """One input sequence, with its special tokens."""
+    """Holds one input sequence, with its special tokens."""
 
     ids: list[int]
     types: list[int] | None  # None for a single text
@@ -28,8 +25,9 @@ class Piece(NamedTuple):
 
 
 class PairTokenizer:
+    """Makes pieces of at most `limit` tokens. `prefix` goes before each text that is embedded."""
+
     def __init__(self, tokenizer_json: str, source: object, limit: int, prefix: str = "") -> None:
-        """`prefix` is for each text that is embedded."""
         self._backend = backend = read_backend(tokenizer_json, source)
         self.prefix, self.cuts_left = prefix, cut_side(backend) == "left"
         as_plain_text(backend)
@@ -46,21 +44,22 @@ class PairTokenizer:
         )
 
     def _pattern(self, probe: Encoding, count: int) -> list[tuple[int | None, int]]:
-        """The template for `count` texts, as (id, token type). An id of None stands for a text."""
+        """Returns the template for `count` texts, as (id, token type). None stands for a text."""
         whole = self._backend.post_process(probe, probe if count == 2 else None)
         marks = zip(whole.ids, whole.type_ids, whole.special_tokens_mask, strict=True)
         return [(id_ if special else None, type_) for id_, type_, special in marks]
 
     def room(self, texts: int) -> int:
-        """How many tokens are left for 1 or 2 texts, beside the special tokens."""
+        """Returns how many tokens are left for 1 or 2 texts, beside the special tokens."""
         return self.limit - len(self._patterns[texts]) + texts
 
     def encode(self, texts: Sequence[str]) -> list[Encoding]:
+        """Tokenizes whole texts, without special tokens."""
         with encoding_errors():
             return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def leading_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Enough tokens of each text for `fit`. Tokenizing takes 250 bytes for each character."""
+        """Tokenizes only enough of each text for `fit`, since a character takes 250 bytes."""
         size = max(MIN_READ, READ_PER_TOKEN * self.limit)
         return [found.ids for found in self.encode([self._kept(text, size) for text in texts])]
 
@@ -68,6 +67,7 @@ class PairTokenizer:
         return items[max(0, len(items) - size) :] if self.cuts_left else items[:size]
 
     def encode_words(self, sentences: Sequence[list[str]]) -> list[Encoding]:
+        """Tokenizes sentences that are already split into words."""
         splitter = self._backend.pre_tokenizer
         if isinstance(splitter, pre_tokenizers.ByteLevel):  # a word's space is part of its token
             sentences = [[f" {word}" for word in words] for words in sentences]
@@ -75,6 +75,7 @@ class PairTokenizer:
             return self._backend.encode_batch(sentences, True, add_special_tokens=False)
 
     def join(self, *texts: list[int]) -> Piece:
+        """Puts the special tokens around one text or a pair."""
         ids: list[int] = []
         types: list[int] = []
         left, start = iter(texts), 0
@@ -99,6 +100,7 @@ class PairTokenizer:
 def tokenizer_for(
     config: ModelConfig, tokenizer_json: str | None, folder: Path, max_length: int | None, task: str
 ) -> PairTokenizer:
+    """Returns a model's tokenizer for a task. Messages name the model by its `folder`."""
     assert config.encoder
     if tokenizer_json is None:
         raise LoopfoldError(
@@ -110,21 +112,8 @@ def tokenizer_for(
     usual = stored or config.context
     if task == "answer" and not (stored and head and head.task == task):
         usual = min(ANSWER_WINDOW, config.context)
-    prefix, source = (
-        config.encoder.text_prefix if task == "embed" else None,
-        folder / "tokenizer.json",
-    )
+    prefix = config.encoder.text_prefix if task == "embed" else None
+    source = folder / "tokenizer.json"
     tokenizer = PairTokenizer(tokenizer_json, source, max_length or usual, prefix or "")
     config.require_vocabulary(tokenizer.size, source)
     return tokenizer
-
-
-def window_starts(tokens: int, room: int, overlap: int) -> range:
-    return range(0, max(1, tokens - overlap), room - overlap)
-
-
-def pair_tokenizer_of(
-    model: "Encoder", folder: Path, max_length: int | None, task: str
-) -> PairTokenizer:
-
-    return tokenizer_for(model.config, model.tokenizer_json, folder, max_length, task)

@@ -1,4 +1,4 @@
-"""`loopfold train mlm` and `loopfold train electra`"""
+"""`loopfold train mlm` and `loopfold train electra`: pretrain an encoder on plain text."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -13,10 +13,10 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.overrides import set_in_model
 from loopfold.config.presets import RELEASED, preset
 from loopfold.config.records import override
+from loopfold.config.relayout import with_decoder
 from loopfold.config.stage import StageConfig
 from loopfold.data.text.store import Mixture, by_source
 from loopfold.data.text.tokenizer import Tokenizer
-from loopfold.encoders.config import with_decoder
 from loopfold.encoders.objectives import MaskedTokens, Masker, ReplacedTokens
 from loopfold.encoders.options import (
     DEFAULT_CONTEXT,
@@ -151,7 +151,7 @@ def _as_encoder(config: ModelConfig, options: TrainElectra) -> ModelConfig:
 
 def _with_positions(stage: StageConfig, positions: str) -> StageConfig:
     attention: Any = stage.attention
-    if attention.kind in ("stick-breaking", "convolution", *OWN_PARTS):  # they see to order
+    if attention.kind in ("stick-breaking", "convolution", *OWN_PARTS):  # these know positions
         return stage
     if (attention.kind == "relative") != (positions == "relative"):
         names = "heads", "head_size", "dropout", "query_key_norm"

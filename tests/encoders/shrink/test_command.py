@@ -186,7 +186,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(source, texts, tmp_path, fa
     with fail_at_step(6):
         loopfold.shrink(out=tmp_path / "resumed", **options)
     with mock.patch(
-        "loopfold.encoders.shrink.command.Search", side_effect=AssertionError("searched again")
+        "loopfold.encoders.shrink.search.Search", side_effect=AssertionError("searched again")
     ):
         loopfold.shrink(out=tmp_path / "resumed", **options)
     first, second = (tmp_path / name / "model.safetensors" for name in ("whole", "resumed"))
@@ -214,7 +214,7 @@ def test_a_missed_goal_is_said_and_exits_1_with_the_model_saved(source, texts, t
     line = (
         f"shrink {source('regress')} --data {texts} --out {tmp_path / 'out'} --max-drop 1 --steps 1"
     )
-    with mock.patch("loopfold.encoders.shrink.command.RECOVERABLE", 1e9):
+    with mock.patch("loopfold.encoders.shrink.search.RECOVERABLE", 1e9):
         assert main([*line.split(), "--minutes", "0.5"]) == 1
     assert (
         "MISSED" in capsys.readouterr().out and loopfold.load(tmp_path / "out").config.layout != "4"

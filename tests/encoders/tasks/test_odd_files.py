@@ -10,7 +10,7 @@ from loopfold import LoopfoldError
 from loopfold.cli.main import main
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.shrink.texts import split_texts
-from loopfold.encoders.tasks import task
+from loopfold.encoders.tasks import tokens
 from tests.support import reviews, write_csv, write_jsonl, write_workbook
 
 WORDS = [("we", "O"), ("sail", "O"), ("to", "O"), ("Oslo", "B-geo")]
@@ -126,7 +126,7 @@ def test_a_huge_text_is_cut_before_it_is_tokenised(classifier, tmp_path):
 
 
 def test_a_text_that_is_read_whole_has_a_limit(finetune, tmp_path, monkeypatch):
-    monkeypatch.setattr(task, "MAX_WHOLE_TEXT", 10)
+    monkeypatch.setattr(tokens, "MAX_WHOLE_TEXT", 10)
     path = write_jsonl(
         tmp_path / "t.jsonl",
         [{"tokens": ["Oslofjorden", end], "tags": ["B-X", "O"]} for end in ".!?"],

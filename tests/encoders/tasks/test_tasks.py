@@ -12,9 +12,9 @@ from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import labelled_task
 from loopfold.encoders.tasks import objective as packing
 from loopfold.encoders.tasks.columns import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.inference import Scorer, batches, outputs, run_examples
+from loopfold.encoders.tasks.inference import batches, outputs, run_examples
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
-from loopfold.encoders.tasks.task import pieces_of
+from loopfold.encoders.tasks.task import Scorer, pieces_of
 from loopfold.encoders.tasks.tokens import entities
 from tests.support import gradients, randomised, write_jsonl
 

@@ -1,1 +1,1 @@
-"""Finds a faster layout for a trained encoder, and measures what it gained and lost."""
+"""Makes an encoder faster in three steps: search for a layout, distil into it, and judge it."""

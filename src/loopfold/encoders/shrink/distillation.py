@@ -1,4 +1,4 @@
-"""The objective of an encoder that learns to answer as another does."""
+"""The objective with which a shrunk encoder, the student, learns to answer as the original does."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -19,7 +19,8 @@ from loopfold.training.objective import Loss, Objective
 
 STATE_WEIGHT = 10.0  # of the states' loss, where that of the logits has weight 1
 MAX_KEPT_BYTES = 2 << 30  # of the teacher's outputs
-SORTED_STEPS = 8  # whose rows are shared out by length
+SORTED_STEPS = 8  # the rows of this many steps are sorted by length, and then shared out
+EARLIER_VISITS = 1  # before the first change to the layout, which are trained too
 
 
 class TeacherBatch(NamedTuple):
@@ -41,6 +42,7 @@ class Teacher:
 
     @torch.no_grad()
     def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[PieceOutput]]:
+        """Returns the outputs for the examples, whose `numbers` are their keys in the cache."""
         new = {n: one for n, one in zip(numbers, examples, strict=True) if n not in self._kept}
         made = {}
         with torch.autocast(self.model.device.type, enabled=False):
@@ -56,7 +58,7 @@ class Teacher:
         return [made.get(number) or self._kept[number] for number in numbers]
 
     def _pooled(self, states: Tensor) -> Tensor:
-        """Pooled to the stride of the student's states."""
+        """Pools the teacher's states to the stride of the student's."""
         first, rest = states.tensor_split([int(self.model.settings.separate_cls)])
         if len(rest):
             rest = F.avg_pool1d(rest.T, self._ratio, ceil_mode=True).T
@@ -90,7 +92,7 @@ class Distillation(Objective):
         self._sorted: dict[int, list[tuple[int, Example]]] = {}
 
     def train(self, mode: bool = True) -> Self:
-        """Dropout would only blur what there is to imitate."""
+        """Stays in eval mode, since dropout would only blur what there is to imitate."""
         return super().train(False)
 
     def batch(self, step: int, indices: range) -> TeacherBatch:
@@ -101,7 +103,7 @@ class Distillation(Objective):
         return TeacherBatch(examples, self.teacher.read(numbers, examples))
 
     def _by_length(self, window: int) -> list[tuple[int, Example]]:
-        """The numbered rows of several steps, sorted so that each step needs little padding."""
+        """Returns the numbered rows of several steps, sorted so that each needs little padding."""
         if window not in self._sorted:
             places = range(self._window * self.batch_size)
             numbers = self.shuffled(window * self._window, places, len(self.rows))
@@ -126,6 +128,7 @@ class Distillation(Objective):
 
     @torch.no_grad()
     def score(self, model: Encoder) -> dict[str, float]:
+        """Returns any student's losses and agreement on the validation rows."""
         targets = self.teacher.read(range(-len(self.valid), 0), self.valid)
         readings = read_examples(model, self.valid, self.teacher.visits)
         pairs = list(zip(self.valid, map(_logits, readings), map(_logits, targets), strict=True))
@@ -136,7 +139,7 @@ class Distillation(Objective):
 
 
 def whole_loss(scores: Mapping[str, float]) -> float:
-    """With the states' loss, which varies far less from row to row than that of the logits."""
+    """Adds the states' loss, which varies far less from row to row than that of the logits."""
     return scores["loss"] + scores["state_loss"]
 
 
@@ -149,7 +152,7 @@ def _logits(pieces: list[PieceOutput]) -> list[Tensor]:
 
 
 def _states_penalty(readings: list[list[PieceOutput]], targets: list[list[PieceOutput]]) -> Tensor:
-    """Summed over rows."""
+    """Returns the weighted loss of the hidden states, summed over rows."""
     losses = [
         _state_loss(*pair) / len(ours)
         for ours, theirs in zip(readings, targets, strict=True)
@@ -160,12 +163,9 @@ def _states_penalty(readings: list[list[PieceOutput]], targets: list[list[PieceO
 
 
 def _state_loss(ours: Tensor, theirs: Tensor) -> Tensor:
-    """As a share of the teacher's own size, so that one weight suits every model."""
+    """Returns the squared error relative to the teacher's norm, so one weight suits all."""
     ours, theirs = ours[: len(theirs)].float(), theirs[: len(ours)].float()
     return (ours - theirs).square().sum() / theirs.square().sum().clamp_min(1e-12)
-
-
-EARLIER_VISITS = 1
 
 
 def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Strides) -> None:

@@ -1,10 +1,9 @@
-"""Agreement and scores on held-out rows, with 95% bootstrap intervals.
+"""Judges a shrunk encoder on held-out rows, times it, and says whether it meets the goal.
 
-Judges an embedder by the neighbours that it finds for each text.
-
-What `shrink` says of its result: where the speed came from, and whether the goal is met.
+Agreement and scores come with 95% bootstrap intervals.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,34 +17,80 @@ from torch import Tensor
 
 from loopfold.config.options import Result
 from loopfold.config.relayout import Strides, own_plan
+from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.data.tables.rows import Row
 from loopfold.encoders.options import Shrink
 from loopfold.encoders.shrink.agreement import CUTOFF, Agreement, Logits, ratio
-from loopfold.encoders.shrink.runtime import Runtime, Served, Stopwatch, run_of
-from loopfold.encoders.tasks.inference import checked_logits, served
+from loopfold.encoders.shrink.runtime import Runnable, Runtime, Stopwatch, forward_of
+from loopfold.encoders.shrink.texts import Texts
+from loopfold.encoders.tasks.inference import infer, infer_rows
 from loopfold.encoders.tasks.task import ROWS_AT_ONCE, Example, chunks
-from loopfold.encoders.tasks.texts import EmbedEach
+from loopfold.models.encoder import Encoder
 from loopfold.models.relayout import relaid
-from loopfold.progress import ReportProgress
+from loopfold.progress import ReportProgress, progress
 from loopfold.report.charts import frontier, save_png
 
+log = logging.getLogger(__name__)
+
 RESAMPLES = 400
-_MAIN_SCORES = {"regress": "pearson", "answer": "f1", "rank": "ndcg"}
+PLOT = "shrink.png"
+MAX_SECONDS = 90  # for the final timing
+LARGE_DROP = 3  # points
+_SCORES = {"ndcg": f"NDCG at {CUTOFF}", "recall": f"recall at {CUTOFF}"}
 
 
-class Judge:
-    """A `drop` is in points: of the task's main score if there are labels, or else of agreement."""
+def judge(
+    student: Encoder,
+    scores: Result,
+    found: Result,
+    runtime: Runtime,
+    texts: Texts,
+    spread: float,
+    options: Shrink,
+) -> Result:
+    """Scores and times the student, draws the plot, and returns the result of `shrink`.
+
+    `found` is the record of the search, and `scores` are the student's on its validation rows.
+    """
+    agreement = Agreement(texts.judged_task, spread)
+    kind = _NeighbourJudge if agreement.kind == "embed" else _Judge
+    shipped = runtime.shipped(student, options.out)
+    models = [shipped, runtime.rival] if runtime.rival else [shipped]
+    with progress("judging", options.quiet) as report:
+        verdict, *of_rival = kind(agreement, texts.judged).verdicts(models, runtime.teacher, report)
+    log.info("Timing the result.")
+    stopwatch = Stopwatch(texts.judged_task, texts.judged, runtime.device)
+    seconds = 6 * (options.minutes or DEFAULT_MINUTES)
+    speeds, rival_speedup = _gains(shipped, tuple(found["plan"]), runtime, stopwatch, seconds)
+    result = {
+        "layout": student.config.layout,
+        **speeds,
+        **verdict,
+        "int8_alone": {"speedup": rival_speedup, **of_rival[0]} if of_rival else None,
+        "search_ran_out": found["ran_out"],
+        "candidates": found["candidates"],
+        "plot": str(options.out / PLOT),
+    }
+    chosen = next(one for one in found["candidates"] if one["chosen"])
+    is_comparable = agreement.kind not in ("embed", "rank")
+    validated = None if is_comparable else (scores or chosen)["agreement"]
+    _plot(options.out / PLOT, result, agreement.name, validated)
+    return _summary(result, options) | result
+
+
+class _Judge:
+    """Compares models with the original on some rows.
+
+    A `drop` is in points: of the task's main score if there are labels, or else of agreement.
+    """
 
     def __init__(self, agreement: Agreement, rows: Sequence[Row]) -> None:
-        self.agreement, self.rows, self.name = agreement, rows, agreement.name
+        self.agreement, self.rows = agreement, rows
+        self.name, self.score_name = agreement.name, agreement.score_name
         self.task: Any = agreement.task
-        self.score_name: str | None = None
-        if agreement.is_labelled:
-            by_f1 = agreement.by_entity or self.task.head.multi_label
-            self.score_name = "f1" if by_f1 else _MAIN_SCORES.get(agreement.kind, "accuracy")
 
-    def outputs(self, model: Served, report: ReportProgress) -> Iterator[tuple[Example, Logits]]:
-        for done, output in enumerate(served(model, self.task, self.rows), 1):
+    def outputs(self, model: Runnable, report: ReportProgress) -> Iterator[tuple[Example, Logits]]:
+        for done, output in enumerate(infer_rows(model, self.task, self.rows), 1):
             report(done / len(self.rows), "")
             yield output
 
@@ -61,9 +106,9 @@ class Judge:
         return self.task.scores(tallies.T)[self.score_name]
 
     def verdicts(
-        self, models: Sequence[Served], original: Served, report: ReportProgress
+        self, models: list[Runnable], original: Encoder, report: ReportProgress
     ) -> list[Result]:
-        """One for each of the models."""
+        """Returns each model's agreement, score and drop, with their intervals."""
         tables: list[list[list[float]]] = [[] for _ in models]
         streams = [self.outputs(model, report) for model in (original, *models)]
         for (example, theirs), *others in zip(*streams, strict=True):
@@ -106,22 +151,25 @@ def _with_interval(
     return {name: measure(table), f"{name}_interval": list(map(float, interval))}
 
 
-class NeighbourJudge(Judge):
-    """With pairs, each query seeks its own passage among all. Otherwise a text seeks the others."""
+class _NeighbourJudge(_Judge):
+    """Judges an embedder by the neighbours that it finds.
+
+    With pairs, each query seeks its own passage among all. Otherwise a text seeks the others.
+    """
 
     def __init__(self, agreement: Agreement, rows: Sequence[Row]) -> None:
         super().__init__(agreement, rows)
         self.name = f"{CUTOFF} nearest kept"
-        self.score_name = "recall" if isinstance(self.task, EmbedEach) else None
 
-    def outputs(self, model: Served, report: ReportProgress) -> Iterator[tuple[Example, Logits]]:
-        """For each row, the numbers of its nearest texts, and the number of its own."""
+    def outputs(self, model: Runnable, report: ReportProgress) -> Iterator[tuple[Example, Logits]]:
+        """Yields, in place of logits, the indices of a row's nearest texts and of its own."""
         examples, embedded = [], dict[tuple[int, ...], Tensor]()
         for chunk in chunks(self.task, self.rows):  # a passage is embedded once for all its queries
             new = {tuple(p.ids): Example(one.row, [p]) for one in chunk for p in one.pieces}
             new = {key: one for key, one in new.items() if key not in embedded}
-            found = checked_logits(model, self.task, list(new.values()))
-            embedded |= {key: own[0].float().cpu() for key, own in zip(new, found, strict=True)}
+            for (key, one), logits in zip(new.items(), infer(model, [*new.values()]), strict=True):
+                self.task.require_finite(one, logits)
+                embedded[key] = logits[0].float().cpu()
             examples += chunk
             report(len(examples) / len(self.rows), "embedding")
         firsts, lasts = ([tuple(one.pieces[at].ids) for one in examples] for at in (0, -1))
@@ -148,16 +196,10 @@ class NeighbourJudge(Judge):
         return float(tallies.mean())
 
 
-PLOT = "shrink.png"
-MAX_SECONDS = 90  # for the final timing
-LARGE_DROP = 3  # points
-_SCORES = {"ndcg": f"NDCG at {CUTOFF}", "recall": f"recall at {CUTOFF}"}
-
-
-def gains(
-    result: Served, plan: Strides, runtime: Runtime, stopwatch: Stopwatch, seconds: float
+def _gains(
+    result: Runnable, plan: Strides, runtime: Runtime, stopwatch: Stopwatch, seconds: float
 ) -> tuple[Result, float | None]:
-    """Splits the speed-up among the runtime, dropped blocks and folds. Also the int8 rival's."""
+    """Splits the speed-up by its causes, and also returns that of the original in int8."""
     teacher, own = runtime.teacher, own_plan(runtime.teacher.config)
     unfolded = tuple(old if new else new for old, new in zip(own, plan, strict=True))
     names = {unfolded: "unfolded", plan: "result", own: "original"}  # equal plans are timed once
@@ -166,7 +208,7 @@ def gains(
         models["unfolded"] = runtime.shipped(relaid(teacher, unfolded))
     if runtime.rival and not runtime.int8:
         models["rival"] = runtime.rival
-    runs = {name: run_of(model) for name, model in models.items()}
+    runs = {name: forward_of(model) for name, model in models.items()}
     times = runtime.race(stopwatch, runs, min(seconds, MAX_SECONDS))
     speeds = {name: times["baseline"] / time for name, time in times.items()}
     return {
@@ -179,7 +221,8 @@ def gains(
     }, speeds.get("original" if runtime.int8 else "rival")
 
 
-def summary(result: Result, options: Shrink) -> Result:
+def _summary(result: Result, options: Shrink) -> Result:
+    """Returns the text to print, and whether every goal is met."""
     speedup, drop = result["speedup"], result["drop"]
     gain, source = ("int8_gain", "from int8") if options.int8 else ("exact_gain", "exact")
     lines = [
@@ -247,8 +290,8 @@ def _percent(result: Result, name: str) -> str:
     return f"{result[name]:.1%} ({low:.1%} to {high:.1%})"
 
 
-def plot(path: Path, result: Result, measure: str, validated: float | None) -> None:
-    """`validated` stands in for a verdict that is not by the candidates' `measure`."""
+def _plot(path: Path, result: Result, measure: str, validated: float | None) -> None:
+    """Draws the candidates. If the verdict is by another `measure`, `validated` stands in."""
     series: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     ranked = sorted(result["candidates"], key=lambda one: -one["rows"])
     for place, one in enumerate(ranked):

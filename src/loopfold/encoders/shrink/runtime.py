@@ -1,29 +1,26 @@
-"""How a model will be served: as it is, or as an int8 graph in ONNX Runtime.
-
-The transformers model that is the baseline for an encoder's speed.
-
-Times encoders on the batches that a user's texts would make.
-"""
+"""Runs and times encoders as they will be deployed, and times transformers as their baseline."""
 
 import copy
 import logging
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from loopfold.config.model import ModelConfig
+from loopfold.data.tables.rows import Row
 from loopfold.encoders.int8_graph import GRAPH, Int8Graph, mark_source
-from loopfold.encoders.tasks.inference import Inputs, batches, outputs
-from loopfold.encoders.tasks.task import Example, pieces_of
+from loopfold.encoders.shrink.texts import first_rows
+from loopfold.encoders.tasks.inference import Inputs, Runnable, batches, outputs
+from loopfold.encoders.tasks.task import ROWS_AT_ONCE, Task, pieces_of
 from loopfold.errors import first_line
 from loopfold.files import read_json
 from loopfold.interop.export.onnx import MODULES, write_int8
@@ -32,22 +29,22 @@ from loopfold.models.stored import CONFIG
 
 log = logging.getLogger(__name__)
 
-
 Forward = Callable[[Tensor, Tensor | None, Tensor | None], object]  # of ids, mask and types
-K = TypeVar("K")
 
 MAX_TURNS, MAX_BATCHES = 96, 24
 
 
 class Stopwatch:
-    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
-        pieces = pieces_of(examples)
+    """Times forward passes on the batches that `predict` would make of the first rows."""
+
+    def __init__(self, task: Task, rows: list[Row], device: torch.device) -> None:
+        pieces = pieces_of(task.examples(first_rows(task, rows, ROWS_AT_ONCE)))
         self.batches = [inputs for _, inputs in batches(pieces, device, training=False)]
         self.lengths, self.device = [len(piece.ids) for piece in pieces], device
 
     @torch.no_grad()
-    def race(self, runs: Mapping[K, Forward], seconds: float) -> dict[K, float]:
-        """Seconds per token. The runs take turns on each batch, so that drift affects all alike.
+    def race(self, runs: Mapping[str, Forward], seconds: float) -> dict[str, float]:
+        """Returns each run's seconds per token. The runs take turns, so drift affects all alike.
 
         Batches are sampled in proportion to their tokens, for `seconds` or at most MAX_TURNS turns.
         """
@@ -56,7 +53,7 @@ class Stopwatch:
         ends = sizes.cumsum(0) / sizes.sum()
         for run in runs.values():  # warm-up
             run(self.batches[0][0][:1, :16], None, None)
-        times: dict[int, dict[K, list[float]]] = {}
+        times: dict[int, dict[str, list[float]]] = {}
         for turn in range(MAX_TURNS):
             place = (0.5 + turn % MAX_BATCHES * 0.618034) % 1  # golden-ratio steps spread evenly
             number = int(torch.searchsorted(ends, place))
@@ -81,12 +78,14 @@ class Stopwatch:
 
 
 class Peer(NamedTuple):
+    """The transformers model that an encoder's speed is compared with."""
+
     name: str
     run: Forward
 
 
 def transformers_peer(source: Path, config: ModelConfig, device: torch.device) -> Peer | None:
-    """The checkpoint itself, or for a BERT that we saved, a BERT of its sizes. Else None."""
+    """Loads the checkpoint in transformers, or for a BERT that we saved, one of its sizes."""
     ours = source.is_dir() and "format_version" in read_json(source / CONFIG)
     if not find_spec("transformers") or (ours and not _is_bert(config)):
         return None
@@ -146,27 +145,24 @@ def _bert_like(config: ModelConfig) -> Any:
     return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
 
 
-Served = Encoder | Int8Graph
-
-
 class Runtime:
-    """`teacher` is the original, which was read from `source`."""
+    """Puts models in the form that they will ship in. `teacher` is the original, from `source`."""
 
     def __init__(self, teacher: Encoder, source: Path, int8: bool) -> None:
         self.teacher, self.source, self.int8 = teacher, source, int8
         self.device = torch.device("cpu") if int8 else teacher.device
 
-    def shipped(self, model: Encoder, folder: Path | None = None) -> Served:
-        """An int8 graph is kept only if the model's `folder` is given."""
+    def shipped(self, model: Encoder, folder: Path | None = None) -> Runnable:
+        """Returns the model or its int8 graph, which is also saved if a `folder` is given."""
         return _in_int8(model, folder) if self.int8 else model
 
     @cached_property
-    def original(self) -> Served:
+    def original(self) -> Runnable:
         return self.shipped(self.teacher)
 
     @cached_property
-    def rival(self) -> Served | None:
-        """The original in int8, which is what a user could have without shrinking."""
+    def rival(self) -> Runnable | None:
+        """Returns the original in int8, which is what a user could have without shrinking."""
         if self.int8:
             return self.original
         if self.device.type != "cpu" or not all(map(find_spec, MODULES)):
@@ -185,19 +181,20 @@ class Runtime:
     def _baseline(self) -> Forward:
         if self.peer:
             return self.peer.run
-        return run_of(_on_cpu(self.teacher) if self.int8 else self.teacher)
+        return forward_of(_on_cpu(self.teacher) if self.int8 else self.teacher)
 
     def race(
         self, stopwatch: Stopwatch, runs: Mapping[str, Forward], seconds: float
     ) -> dict[str, float]:
-        """With "baseline" beside them: transformers, or else the original in float32."""
+        """Times the runs and a "baseline": transformers, or else the original in float32."""
         if "original" in runs and not (self.peer or self.int8):
             times = stopwatch.race(runs, seconds)
             return times | {"baseline": times["original"]}
         return stopwatch.race({**runs, "baseline": self._baseline}, seconds)
 
 
-def run_of(model: Served) -> Forward:
+def forward_of(model: Runnable) -> Forward:
+    """Returns the call that a `Stopwatch` times."""
     return model if isinstance(model, Int8Graph) else partial(outputs, model)
 
 

@@ -1,5 +1,6 @@
 """Chooses a layout by its speed, and by its agreement with the original before any training."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -10,15 +11,28 @@ import torch
 from torch import Tensor
 
 from loopfold.config.model import ModelConfig
+from loopfold.config.options import Result
 from loopfold.config.relayout import DROPPED, Strides, own_plan, units, ways_to_keep
+from loopfold.config.sizing import DEFAULT_MINUTES
+from loopfold.encoders.options import Shrink
 from loopfold.encoders.shrink.agreement import Agreement, ratio
-from loopfold.encoders.shrink.runtime import Forward, Runtime, Served, Stopwatch, run_of
+from loopfold.encoders.shrink.runtime import Runnable, Runtime, Stopwatch, forward_of
+from loopfold.encoders.shrink.texts import Texts
 from loopfold.encoders.tasks.inference import run_examples
 from loopfold.encoders.tasks.task import Example
+from loopfold.errors import require
 from loopfold.models.encoder import Encoder
-from loopfold.models.relayout import relaid
-from loopfold.progress import ReportProgress
+from loopfold.models.relayout import can_pool_by_attention, relaid
+from loopfold.progress import ReportProgress, progress
 
+log = logging.getLogger(__name__)
+
+FOLDS = ((2,), (3,), (4,), (8,), (2, 4), (3, 6), (2, 8), (4, 8))  # the strides that are tried
+MAX_PLACES = 12  # the most positions that are tried for a fold, and the most depths
+SEARCH_SHARE, MAX_SEARCH_SECONDS = 0.15, 480  # the first is a share of --minutes
+# The search accepts this many times --max-drop, since recovery wins most of it back. With labels it
+# accepts more, because a changed answer is right as often as it is wrong.
+RECOVERABLE, RECOVERABLE_WITH_LABELS = 2, 5
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
 LEVEL = 1.25  # under --max-drop, each speed that is tried is this multiple of the last
 RETRY_SHARE = 0.2  # of the time, the least that any choice gets, even past the deadline
@@ -28,8 +42,39 @@ KEY_SHARE = 1 / 6  # of a block's arithmetic, which goes on its keys and values
 INT8_ATTENTION = 4  # times as dear as the rest of a block's arithmetic, since it stays in float32
 
 
+def search(
+    runtime: Runtime, texts: Texts, plans: list[Strides], spread: float, options: Shrink
+) -> Result:
+    """Chooses a plan, and returns the record of the search, which a resumed run reads."""
+    probe, began = texts.task.examples(texts.probe), time.monotonic()
+    seconds = min(60 * (options.minutes or DEFAULT_MINUTES) * SEARCH_SHARE, MAX_SEARCH_SECONDS)
+    watch = Stopwatch(texts.task, [*texts.probe, *texts.recovery], runtime.device)
+    with progress("searching", options.quiet) as report:
+        state = Search(runtime, Agreement(texts.task, spread), probe, watch, plans, seconds, report)
+        has_score = Agreement(texts.judged_task).score_name is not None
+        chosen = state.choose(options.goal_speedup, options.max_drop, has_score)
+    candidates = [
+        {
+            "layout": one.model.config.layout,
+            "dropped": [at + 1 for at, stride in enumerate(one.plan) if stride == DROPPED],
+            "speedup": state.speedup_of(one),
+            "agreement": one.agreement,
+            "rows": one.rows,
+            "chosen": one is chosen,
+        }
+        for one in state.candidates.values()
+        if one.rows or one is state.original
+    ]
+    log.info("Of %d layouts, %s is chosen.", len(candidates), chosen.model.config.layout)
+    found = {"plan": chosen.plan, "candidates": candidates, "ran_out": state.ran_out}
+    pool = "attention" if can_pool_by_attention(runtime.teacher.config) else "mean"
+    return found | {"pool": pool, "seconds": time.monotonic() - began}
+
+
 @dataclass
 class Candidate:
+    """Holds one untrained layout, and what has been measured of it."""
+
     plan: Strides
     model: Encoder
     work: float
@@ -48,7 +93,7 @@ class Candidate:
 
     @property
     def likeness(self) -> float:
-        """The cosine with the original's logits. It ignores their scale, which training fixes."""
+        """Returns the cosine with the original's logits. Training will fix their scale."""
         both, ours, theirs = self.sums[2:].tolist()
         return both / max(math.sqrt(ours * theirs), 1e-30) if math.isfinite(ours) else -1.0
 
@@ -84,16 +129,27 @@ class Search:
         self.works = {plan: self._work(plan) for plan in plans}
         self.candidates: dict[Strides, Candidate] = {}
         self._targets: list[list[Tensor]] = []  # the original's logits, as far as they are needed
-        self._latest: tuple[Candidate, Served] | None = None
+        self._latest: tuple[Candidate, Runnable] | None = None
         self.original = self._candidate(own_plan(teacher.config))
         self._calibrate()
 
-    @property
-    def top_speed(self) -> float:
-        return self._speed_at(min(self.works.values()))
+    def choose(self, speedup: float | None, max_drop: float | None, has_score: bool) -> Candidate:
+        """Returns the candidate for the speed, or for the allowed drop if that is out of reach."""
+        top_speed = self._speed_at(min(self.works.values()))
+        if speedup is not None and speedup <= top_speed:
+            return self.for_speed(speedup)
+        if max_drop is not None:
+            allowed = max_drop * (RECOVERABLE_WITH_LABELS if has_score else RECOVERABLE)
+            return self.for_agreement(1 - allowed / 100)
+        require(
+            speedup is None,
+            f"no layout of this model is {speedup or 0:g}× as fast here; the smallest reaches "
+            f"about {top_speed:.1f}×, so ask for less",
+        )
+        return self.best_of(list(self.works), 0.2 * self.seconds)
 
     def for_speed(self, speedup: float) -> Candidate:
-        """Of the layouts that are fast enough, the one that is closest to the original."""
+        """Returns the layout that is closest to the original, of those that are fast enough."""
         if self._speed_at(self.original.work) >= MARGIN * speedup:
             return self.original
         wanted, least = MARGIN * speedup, RETRY_SHARE * self.seconds
@@ -108,7 +164,7 @@ class Search:
         return best
 
     def for_agreement(self, least: float) -> Candidate:
-        """The fastest layout whose agreement is at least `least`, or else the original."""
+        """Returns the fastest layout whose agreement is at least `least`, or else the original."""
         chosen, speed = self.original, self._speed_at(self.original.work)
         while chosen.work > min(self.works.values()):
             if chosen is not self.original and not self._left():  # one speed is always tried
@@ -124,7 +180,7 @@ class Search:
         return chosen
 
     def best_of(self, plans: Sequence[Strides], seconds: float) -> Candidate:
-        """Successive halving: the better half goes on to be scored on more rows."""
+        """Chooses by successive halving: the better half goes on to be scored on more rows."""
         per_row = self._row_seconds(max(map(self.works.__getitem__, plans)))
         count = min(len(plans), MAX_RIVALS, max(2, int(seconds / (3 * MIN_ROWS * per_row))))
         rivals = [self._candidate(plans[i * len(plans) // count]) for i in range(count)]
@@ -135,7 +191,7 @@ class Search:
         return rivals[0]
 
     def speedup_of(self, candidate: Candidate) -> float:
-        """From its own timing, or else roughly, from the time that scoring it took."""
+        """Returns the measured speed-up, or else an estimate from the time that scoring took."""
         if candidate.speedup:
             return candidate.speedup
         ours, theirs = (
@@ -148,7 +204,7 @@ class Search:
         return max(0.0, self.deadline - time.monotonic())
 
     def _work(self, plan: Strides) -> float:
-        """The cost, where a block's dense layers at full length make 1. It follows the time."""
+        """Estimates a plan's time, in units of one block's dense layers at full length."""
         settings, strides = self.teacher.settings, []
         for stride, visits in zip(plan, self._visits, strict=True):
             if stride != DROPPED:
@@ -171,7 +227,10 @@ class Search:
         """Fits a line from work to time, through the original and the lightest plan."""
         lightest = self._candidate(min(self.works, key=self.works.__getitem__))
         self.report(0, "timing the original")
-        runs = {"original": run_of(self.runtime.original), "lightest": self._forward(lightest)}
+        runs = {
+            "original": forward_of(self.runtime.original),
+            "lightest": forward_of(self._shipped(lightest)),
+        }
         times = self.runtime.race(self.stopwatch, runs, 0.15 * self.seconds)
         self._baseline_time = times["baseline"]
         self._least_work = lightest.work
@@ -186,32 +245,30 @@ class Search:
     def _speed_at(self, work: float) -> float:
         return self._baseline_time / self._time_at(work)
 
-    def _shipped(self, candidate: Candidate) -> Served:
-        """Only the latest is kept, since each graph holds a copy of the weights."""
+    def _shipped(self, candidate: Candidate) -> Runnable:
+        """Caches only the latest, since each graph holds a copy of the weights."""
         if candidate is self.original:
             return self.runtime.original
         if self._latest is None or self._latest[0] is not candidate:
             self._latest = candidate, self.runtime.shipped(candidate.model)
         return self._latest[1]
 
-    def _forward(self, candidate: Candidate) -> Forward:
-        return run_of(self._shipped(candidate))
-
     def _score_as_shipped(self, candidate: Candidate) -> None:
         if self.runtime.int8:
             examples = self.probe[: candidate.rows]
-            found = run_examples(self._shipped(candidate), examples, None)
+            found = run_examples(self._shipped(candidate), examples)
             targets = ([piece.cpu() for piece in own] for own in self._targets)
             tallies = map(self.agreement.tally, examples, found, targets)
             candidate.shipped_agreement = ratio(*map(sum, zip(*tallies, strict=True)))
 
     def _measure(self, candidate: Candidate, seconds: float) -> float:
-        times = self.runtime.race(self.stopwatch, {"ours": self._forward(candidate)}, seconds)
+        runs = {"ours": forward_of(self._shipped(candidate))}
+        times = self.runtime.race(self.stopwatch, runs, seconds)
         candidate.speedup = times["baseline"] / times["ours"]
         return candidate.speedup
 
     def _rivals(self, speed: float) -> list[Strides]:
-        """The slowest plans that reach `speed`, without those that another one dominates."""
+        """Returns the slowest plans that reach `speed`, except those that another dominates."""
         ranked = sorted(self.works, key=lambda plan: -self.works[plan])
         fast = [plan for plan in ranked if self._speed_at(self.works[plan]) >= speed] or ranked[-1:]
         rivals: list[Strides] = []
@@ -228,7 +285,7 @@ class Search:
         return slower * self._time_at(work) * tokens / len(self.probe)
 
     def _affordable(self, rivals: Sequence[Candidate], seconds: float) -> int:
-        """The number of rows that every rival can have been scored on after `seconds` more."""
+        """Returns how many rows every rival can have been scored on after `seconds` more."""
         each = sum(self._row_seconds(one.work) for one in (*rivals, self.original))
         done = min(rival.rows for rival in rivals)
         rows = max(done + int(seconds / each), MIN_ROWS, *(rival.rows for rival in rivals))
@@ -251,30 +308,26 @@ class Search:
 
     def _run(self, candidate: Candidate, rows: int) -> list[list[Tensor]]:
         began = time.perf_counter()
-        logits = run_examples(candidate.model, self.probe[candidate.rows : rows], None)
+        logits = run_examples(candidate.model, self.probe[candidate.rows : rows])
         candidate.seconds += time.perf_counter() - began
         candidate.rows = rows
         return logits
 
 
 def _dominates(plan: Strides, other: Strides) -> bool:
-    """Whether `plan` keeps every unit that `other` keeps, at the same or a smaller stride."""
+    """Tells whether `plan` keeps every unit that `other` keeps, at the same or a smaller stride."""
     return all(b == DROPPED or 0 < a <= b for a, b in zip(plan, other, strict=True))
 
 
-FOLDS = ((2,), (3,), (4,), (8,), (2, 4), (3, 6), (2, 8), (4, 8))  # the strides that are tried
-MAX_PLACES = 12  # the most positions that are tried for a fold, and the most depths
-
-
 def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
-    """The plans that a search chooses from, with or without folds and dropped blocks."""
+    """Returns the plans that a search chooses from, with or without folds and dropped blocks."""
     assert config.encoder
     own, head = own_plan(config), config.encoder.head
     unfolds = bool(head and head.per_token) or not (
         config.encoder.summarises_first_only or config.encoder.pools_each_token_once
     )
     plans = {own: None}
-    for count in _spread(range(1, len(own) + 1)) if drops else [len(own)]:
+    for count in _thinned(range(1, len(own) + 1)) if drops else [len(own)]:
         for kept in ways_to_keep(len(own), count):
             for strides in _foldings(count, unfolds) if folds else [[1] * count]:
                 plan = [DROPPED] * len(own)
@@ -286,10 +339,10 @@ def all_plans(config: ModelConfig, folds: bool, drops: bool) -> list[Strides]:
 
 
 def _foldings(count: int, unfolds: bool) -> Iterator[list[int]]:
-    """Strides for `count` units. No fold goes just before the last, where it would save nothing."""
+    """Yields strides for `count` units. A fold just before the last would save nothing."""
     yield [1] * count
     for strides in FOLDS:
-        for places in combinations(_spread(range(count - 1)), len(strides)):
+        for places in combinations(_thinned(range(count - 1)), len(strides)):
             folded = [(1, *strides)[sum(at >= place for place in places)] for at in range(count)]
             if not unfolds:
                 yield folded
@@ -299,6 +352,6 @@ def _foldings(count: int, unfolds: bool) -> Iterator[list[int]]:
                     yield folded[:-tail] + [1] * tail
 
 
-def _spread(values: range) -> range:
-    """At most MAX_PLACES evenly spaced values, including the last."""
+def _thinned(values: range) -> range:
+    """Returns at most MAX_PLACES evenly spaced values, including the last."""
     return values[:: -max(1, -(-len(values) // MAX_PLACES))][::-1]

@@ -1,9 +1,4 @@
-"""A file's task, and its text, choice and label columns: by flag, by name, or by content.
-
-Opens an encoder's tokenizer and its labelled files.
-
-Splits of labelled rows in which the copies of a row stay on one side.
-"""
+"""Finds a file's task, and its text, choice and label columns: by flag, by name, or by content."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -12,7 +7,7 @@ from functools import cached_property
 from itertools import islice, product
 from pathlib import Path
 from statistics import mean
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from unicodedata import normalize
 
 from loopfold.config.encoder import Head, TaskKind
@@ -21,9 +16,8 @@ from loopfold.data.tables.cells import looks_numeric
 from loopfold.data.tables.conll import is_entity_tag, marks_entities
 from loopfold.data.tables.grid import Hints
 from loopfold.data.tables.rows import Row, RowFile
-from loopfold.encoders.options import ColumnOptions
 from loopfold.encoders.tasks.labelling import (
-    Labelling,
+    LabelLists,
     Labels,
     from_cells,
     from_columns,
@@ -34,30 +28,39 @@ from loopfold.encoders.tasks.labelling import (
 )
 from loopfold.errors import LoopfoldError, require
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from loopfold.encoders.options import ColumnOptions
 
+log = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 2000  # spread over the file, which may be sorted by its label
 MAX_NUMBERED_CLASSES = 20  # more whole numbers may as well be amounts
 
-Job = Literal[TaskKind, "embed"]
+TaskName = Literal[TaskKind, "embed"]
 
 
 class ColumnOverrides(NamedTuple):
-    """What the user has named."""
+    """Holds what the user has said about a file. The rest is inferred."""
 
     task: TaskKind | None = None
     text: tuple[str, ...] = ()
     label: str | None = None
     choices: tuple[str, ...] = ()
     more_labels: tuple[str, ...] = ()  # with these, each label has a column of its own
-    literal: bool = False  # every label is a class as it is written
+    literal: bool = False  # labels are read as written: none is a list, or marks a row unlabelled
+
+    @classmethod
+    def of(cls, options: "ColumnOptions") -> "ColumnOverrides":
+        first, *more = options.target or [""]
+        return cls(None, options.text, first or None, options.choices, tuple(more))
 
 
 @dataclass(frozen=True)
 class Columns:
+    """Holds a file, its task, and the indices of the columns that the task reads."""
+
     file: RowFile
-    task: Job
+    task: TaskName
     texts: list[int]  # a text or a pair; the words; the question and its context; or the prompt
     choices: list[int]
     label: int | None
@@ -74,75 +77,88 @@ class Columns:
         return f"{self.file.path}: {self.file.count:,} rows to {self.task}; {'; '.join(shown)}"
 
 
+def task_name(head: Head | None) -> TaskName:
+    """Returns the task of a model with this `task_head`."""
+    return head.task if head else "embed"  # type: ignore[return-value]
+
+
+def open_rows(path: Path, options: "ColumnOptions", labelled: bool) -> RowFile:
+    """Opens a file. If it needs no labels, every row is kept, since each is to get an answer."""
+    named = [*options.text, *options.choices, *(options.target or ())]
+    return RowFile(path, options.header, options.encoding, hints=Hints(named, asked=not labelled))
+
+
+def open_columns(
+    path: Path,
+    options: "ColumnOptions",
+    head: Head | None,
+    task: TaskKind | None = None,
+    labelled: bool = True,
+    literal: bool = False,
+) -> Columns:
+    """Opens a file, finds its columns, and logs what was found."""
+    overrides = ColumnOverrides.of(options)._replace(task=task, literal=literal)
+    columns = find_columns(open_rows(path, options, labelled), overrides, head, labelled)
+    log.info("%s.", columns)
+    return columns
+
+
 def find_columns(
     file: RowFile, overrides: ColumnOverrides, head: Head | None, labelled: bool
 ) -> Columns:
-    """A `head` fixes the task. With neither a head nor labels, the task is to embed."""
+    """Infers the columns, and the task unless a `head` fixes it. Unlabelled rows are to embed."""
     try:
-        columns, labels = _find_columns(file, overrides, head, labelled)
+        columns, labels = _ColumnFinder(file, overrides, head).find(labelled)
     except LoopfoldError:
         file.require_calculated(range(len(file.names)))  # such a column looks empty
         raise
     file.require_calculated([*columns.texts, *columns.choices, *labels])
-    return _with_classes(columns, labels, overrides, head) if labelled else columns
+    if labelled and columns.task == "classify":
+        return _with_classes(columns, labels, overrides, head)
+    require(
+        len(labels) < 2,
+        f"--target names several columns only to classify, and not to {columns.task}",
+    )
+    return columns
 
 
 def _with_classes(
     columns: Columns, labels: list[int], overrides: ColumnOverrides, head: Head | None
 ) -> Columns:
-    """Settles whether the labels are classes or amounts, and reads classes in any form."""
-    is_open = columns.task == "classify" and not (head or overrides.task)
-    require(
-        len(labels) == 1 or columns.task == "classify",
-        f"--target names several columns only to classify, and not to {columns.task}",
-    )
-    if columns.task != "classify":
-        return columns
+    """Settles whether the labels are classes, lists of classes or amounts."""
+    file, may_regress = columns.file, not (head or overrides.task)
     if len(labels) > 1:
-        found = from_columns(columns.file, labels, head)
-    elif overrides.literal:
-        found = Labelling(columns.file, labels[0])
+        lists: LabelLists | None = from_columns(file, labels, head)
     else:
-        found = from_cells(columns.file, labels[0], head, are_classes=not is_open)
-    if found.has_lists:
-        return replace(columns, file=found.file, label=found.label, label_names=found.names)
-    if is_open and _Search(columns.file, overrides, head).sentence_task(found.label) == "regress":
+        lists = None if overrides.literal else from_cells(file, labels[0], head, not may_regress)
+    if lists:
+        return replace(columns, file=lists.file, label=lists.label, label_names=lists.names)
+    if may_regress and _ColumnFinder(file, overrides, head).holds_amounts(labels[0]):
         return replace(columns, task="regress")
     if overrides.literal:
         return columns
-    return replace(columns, file=without_unlabelled(columns.file, found.label, head))
-
-
-def _find_columns(
-    file: RowFile, overrides: ColumnOverrides, head: Head | None, labelled: bool
-) -> tuple[Columns, list[int]]:
-    """With the columns of the labels. A task that only the labels can tell is "classify" here."""
-    search = _Search(file, overrides, head)
-    task: Job | None = head.task if head else overrides.task  # type: ignore[assignment]
-    if task == "tag" or (task is None and labelled and search.has_entity_tags()):
-        task, search = "tag", search.by_sentence(labelled)
-        file = search.file
-    task = task or (search.structured_task() if labelled else "embed")
-    choices = search.choices() if task == "choose" else []
-    require(choices or not overrides.choices, f"--choices is for multiple choice, not to {task}")
-    require(task != "choose" or choices, search.missing("choices", "--choices"))
-    labels = search.named_labels(task, choices)
-    texts = search.texts(task, [*choices, *labels])
-    if labelled and not labels:
-        labels = [search.likely_label(task, [*choices, *texts])]
-    require(
-        set(labels).isdisjoint(texts),
-        f"{file.path}: one column cannot be both the text and the label",
-    )
-    columns = Columns(file, task or "classify", texts, choices, labels[0] if labelled else None)
-    return columns, labels if labelled else []
+    return replace(columns, file=without_unlabelled(file, labels[0], head))
 
 
 def has_labels(file: RowFile, overrides: ColumnOverrides, head: Head) -> bool:
-    """Whether a column is named as one of labels, by the user or by the file."""
-    search = _Search(file, overrides, head)
-    task: Job = head.task  # type: ignore[assignment]
-    return bool(search.named_labels(task, search.choices() if task == "choose" else []))
+    """Tells whether the user or the file's header names a column of labels."""
+    finder, task = _ColumnFinder(file, overrides, head), task_name(head)
+    return bool(finder.named_labels(task, finder.choices() if task == "choose" else []))
+
+
+def input_key(columns: Columns, row: Row) -> tuple[str, ...]:
+    """Returns a key that copies share: rows whose texts differ only in case or spacing."""
+    cells = (structured(row.cells[at]) for at in columns.texts + columns.choices)
+    texts = (" ".join(map(str, cell)) if isinstance(cell, list) else str(cell) for cell in cells)
+    return tuple(" ".join(normalize("NFKC", text).casefold().split()) for text in texts)
+
+
+def unseen(
+    columns: Columns, rows: Sequence[Row], others: Columns, other_rows: Sequence[Row]
+) -> list[Row]:
+    """Returns the `rows` that have no copy among the `other_rows`."""
+    seen = {input_key(others, row) for row in other_rows}
+    return [row for row in rows if input_key(columns, row) not in seen]
 
 
 def _listed(columns: Iterable[str]) -> str:
@@ -150,7 +166,7 @@ def _listed(columns: Iterable[str]) -> str:
 
 
 class _Column:
-    """What a sample shows of one column."""
+    """Describes one column from a sample of its cells."""
 
     def __init__(self, name: str, cells: Sequence[object]) -> None:
         self.name, self.plain = name, names.plain(name)
@@ -184,11 +200,38 @@ class _Column:
         return words > 2 and (words > 4 or 2 * len(self.values) > len(self.texts))
 
 
-class _Search:
+class _ColumnFinder:
+    """Infers the role of each column. Its methods return indices of columns."""
+
     def __init__(self, file: RowFile, overrides: ColumnOverrides, head: Head | None) -> None:
         self.file, self.overrides, self.head = file, overrides, head
         sample = [row.cells for row in islice(file, 0, None, -(-file.count // SAMPLED_ROWS))]
         self.columns = list(map(_Column, file.names, zip(*sample, strict=True)))
+
+    def find(self, labelled: bool) -> tuple[Columns, list[int]]:
+        """Also returns all label columns. A task that only they can tell is "classify" here."""
+        task: TaskName | None = task_name(self.head) if self.head else self.overrides.task
+        finder = self
+        if task == "tag" or (task is None and labelled and self.has_entity_tags()):
+            task, finder = "tag", self.by_sentence(labelled)
+        task = task or (finder.structured_task() if labelled else "embed")
+        choices = finder.choices() if task == "choose" else []
+        require(
+            choices or not self.overrides.choices,
+            f"--choices is for multiple choice, not to {task}",
+        )
+        require(task != "choose" or choices, self.missing("choices", "--choices"))
+        labels = finder.named_labels(task, choices)
+        texts = finder.texts(task, [*choices, *labels])
+        if labelled and not labels:
+            labels = [finder.likely_label(task, [*choices, *texts])]
+        require(
+            set(labels).isdisjoint(texts),
+            f"{self.file.path}: one column cannot be both the text and the label",
+        )
+        label = labels[0] if labelled else None
+        columns = Columns(finder.file, task or "classify", texts, choices, label)
+        return columns, labels if labelled else []
 
     def missing(self, part: str, flag: str) -> str:
         return (
@@ -200,14 +243,14 @@ class _Search:
         return names.given_column(self.file.names, name, self.file.path)
 
     def named(self, usual: Iterable[str], taken: Sequence[int | None] = ()) -> int | None:
-        """The column with the first of the `usual` names, among those not `taken`."""
+        """Finds the column with the first of the `usual` names, among those not `taken`."""
         for name, (index, column) in product(usual, enumerate(self.columns)):
             if column.plain == name and index not in taken:
                 return self.given(column.name)  # which refuses two of the same name
         return None
 
     def single_words(self) -> int | None:
-        """The column of the words, if each row has only one."""
+        """Finds the column of the words, if each row has only one."""
         given = list(map(self.given, self.overrides.text))
         index = given[0] if given else self.named(names.SINGLE_WORDS + names.WORDS)
         if index is None or self.columns[index].is_list:
@@ -216,14 +259,14 @@ class _Search:
         return index if sum(" " in text for text in texts) < 0.05 * len(texts) else None
 
     def has_entity_tags(self) -> bool:
-        """Whether each row is one word, with a tag such as B-PER."""
+        """Tells whether each row is one word, with a tag such as B-PER."""
         index = self.named_label("tag", [])
         tags = set() if index is None else set(self.columns[index].texts)
         is_tagged = "O" in tags and all(map(is_entity_tag, tags)) and marks_entities(tags)
         return is_tagged and self.single_words() is not None
 
-    def by_sentence(self, labelled: bool) -> "_Search":
-        """The search in a file of sentences, where this file has a row for each word."""
+    def by_sentence(self, labelled: bool) -> "_ColumnFinder":
+        """Returns a finder for the file's sentences, if the file has a row for each word."""
         if (words := self.single_words()) is None:
             return self
         keys = [i for i, c in enumerate(self.columns) if names.SENTENCE_KEY.fullmatch(c.plain)]
@@ -234,10 +277,10 @@ class _Search:
             "as CoNLL, with a blank line between sentences",
         )
         overrides = self.overrides._replace(text=self.overrides.text or (self.file.names[words],))
-        return _Search(self.file.grouped(keys[0]), overrides, self.head) if keys else self
+        return _ColumnFinder(self.file.grouped(keys[0]), overrides, self.head) if keys else self
 
     def structured_task(self) -> TaskKind | None:
-        """The task, if it is to choose, to answer or to tag."""
+        """Returns the task, if the columns show that it is to choose, to answer or to tag."""
         words = self.named(names.WORDS)
         if self.overrides.choices or (not self.overrides.label and self.choices()):
             return "choose"
@@ -263,8 +306,8 @@ class _Search:
         found = numbered or (lettered if "question" in plains else [])
         return found if len(found) > 1 else []
 
-    def named_labels(self, task: Job | None, taken: list[int]) -> list[int]:
-        """One column, or a column for each label: those named, or those with the model's names."""
+    def named_labels(self, task: TaskName | None, taken: list[int]) -> list[int]:
+        """Finds a column of labels, or a column for each label, by the names of the columns."""
         if self.overrides.label:
             return list(map(self.given, [self.overrides.label, *self.overrides.more_labels]))
         if self.head and self.head.multi_label:
@@ -275,7 +318,7 @@ class _Search:
         found = self.named_label(task, taken)
         return [] if found is None else [found]
 
-    def named_label(self, task: Job | None, taken: list[int]) -> int | None:
+    def named_label(self, task: TaskName | None, taken: list[int]) -> int | None:
         if self.overrides.label:
             return self.given(self.overrides.label)
         if task == "classify" and self.head:  # a column of the model's labels beats a usual name
@@ -287,7 +330,7 @@ class _Search:
         given = list(map(self.given, self.overrides.text))
         return self.named(usual.get(task or "", names.LABELS), [*taken, *given])
 
-    def texts(self, task: Job | None, taken: list[int | None]) -> list[int]:
+    def texts(self, task: TaskName | None, taken: list[int | None]) -> list[int]:
         count = {"tag": 1, "answer": 2}.get(task or "", self.head.texts if self.head else None)
         if self.overrides.text:
             found = list(map(self.given, self.overrides.text))
@@ -326,8 +369,8 @@ class _Search:
         require(len(found) in allowed and (prose or len(found) == 1), self.missing(part, "--text"))
         return found
 
-    def likely_label(self, task: Job | None, taken: list[int]) -> int:
-        """The only column that could be the label, or the only one that looks most like one."""
+    def likely_label(self, task: TaskName | None, taken: list[int]) -> int:
+        """Finds the only column that could hold the labels, or the only one that fits the task."""
         columns = {
             index: column
             for index, column in enumerate(self.columns)
@@ -347,58 +390,17 @@ class _Search:
             raise LoopfoldError(self.missing("label", "--target") + hint)
         return found[0]
 
-    def sentence_task(self, label: int) -> TaskKind:
-        """Whether the labels are classes or amounts."""
+    def holds_amounts(self, label: int) -> bool:
+        """Tells whether the labels are amounts to regress on, and not classes."""
         column = self.columns[label]
         numbers = [value for value in column.values if looks_numeric(value)]
         if 2 * sum(map(looks_numeric, column.texts)) <= len(column.texts):
-            return "classify"
+            return False
         if any(whole_number(value) is None for value in numbers):
-            return "regress"
+            return True
         require(
             len(numbers) <= MAX_NUMBERED_CLASSES or column.plain in ("class", "category", "intent"),
             f"{self.file.path}: the {len(numbers):,} whole numbers of {column.name!r} may be "
             "classes or amounts; give --task classify or --task regress",
         )
-        return "classify"
-
-
-def overrides_of(options: ColumnOptions) -> ColumnOverrides:
-    """The columns that the options name."""
-    first, *more = options.target or [""]
-    return ColumnOverrides(None, options.text, first or None, options.choices, tuple(more))
-
-
-def open_rows(path: Path, options: ColumnOptions, labelled: bool) -> RowFile:
-    """A file's rows. Those that need no labels are all kept, since each is to get an answer."""
-    named = [*options.text, *options.choices, *(options.target or ())]
-    return RowFile(path, options.header, options.encoding, hints=Hints(named, asked=not labelled))
-
-
-def open_columns(
-    path: Path,
-    options: ColumnOptions,
-    head: Head | None,
-    task: TaskKind | None = None,
-    labelled: bool = True,
-    literal: bool = False,
-) -> Columns:
-    overrides = overrides_of(options)._replace(task=task, literal=literal)
-    columns = find_columns(open_rows(path, options, labelled), overrides, head, labelled)
-    log.info("%s.", columns)
-    return columns
-
-
-def input_key(columns: Columns, row: Row) -> tuple[str, ...]:
-    """Equal for rows whose texts differ only in case or spacing, whatever their other cells."""
-    cells = (structured(row.cells[at]) for at in columns.texts + columns.choices)
-    texts = (" ".join(map(str, cell)) if isinstance(cell, list) else str(cell) for cell in cells)
-    return tuple(" ".join(normalize("NFKC", text).casefold().split()) for text in texts)
-
-
-def unseen(
-    columns: Columns, rows: Sequence[Row], others: Columns, other_rows: Sequence[Row]
-) -> list[Row]:
-    """Those of the `rows` that have no copy among the `other_rows`."""
-    seen = {input_key(others, row) for row in other_rows}
-    return [row for row in rows if input_key(columns, row) not in seen]
+        return False

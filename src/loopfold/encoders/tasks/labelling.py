@@ -1,7 +1,4 @@
-"""Reads a file's classes, however they are written, as one label or as a list in each row.
-
-What a cell holds: a text, a list, or a label.
-"""
+"""Reads a file's labels, however they are written: one to a row, joined, listed or in columns."""
 
 import ast
 import json
@@ -20,20 +17,22 @@ from loopfold.errors import require
 
 log = logging.getLogger(__name__)
 
-
 _WHOLE = re.compile(r"\+?(-?)0*([0-9]{1,18})([.,]0*)?(e\+0+)?")
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+"""
 _NUMPY_LIST = re.compile(rf"\[\s*(?:{_ITEM})(?:\s+(?:{_ITEM}))+\s*\]")
 _TRUTH = {"false": 0, "true": 1}
+_YES, _NO = frozenset(["1", "true", "yes", "y", "x"]), frozenset(["0", "false", "no", "n"])
+_BITS = frozenset(["0", "1", "false", "true"])
+SEPARATORS = "|;#,+&/\n "  # that may join several labels in one cell
 
 
 def tidy(text: str) -> str:
-    """Without the spaces that a spreadsheet or a web page may have added or changed."""
+    """Undoes the spaces that a spreadsheet or a web page may have added or changed."""
     return text.strip().replace("\N{NO-BREAK SPACE}", " ")
 
 
 def structured(cell: Any) -> Any:
-    """A list or dict, if the cell spells one as JSON, Python or numpy do. Else the cell."""
+    """Parses a cell that spells a list or a dict, as JSON, Python or numpy do. Others stay."""
     if isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "{}") and len(cell) < 1 << 20:
         if _NUMPY_LIST.fullmatch(cell):  # without commas, which Python would read as one string
             cell = f"[{', '.join(re.findall(_ITEM, cell[1:-1]))}]"
@@ -44,20 +43,26 @@ def structured(cell: Any) -> Any:
     return cell
 
 
+def as_list(cell: Any) -> list[Any]:
+    """Wraps a cell in a list, unless it is one."""
+    return cell if isinstance(cell, list) else [cell]
+
+
 def label_key(label: str) -> str:
-    """Equal for labels that differ only in case, spacing or a number's form, as 1 and 1.0."""
+    """Returns a key that ignores a label's case and spacing, and a number's form, as in 1.0."""
     key = " ".join(normalize("NFKC", label).casefold().replace("−", "-").split())
     whole = _WHOLE.fullmatch(key)
     return whole[1] + whole[2] if whole else key
 
 
 def whole_number(label: str) -> int | None:
+    """Returns the integer that a label spells, if any."""
     key = label_key(label)
     return int(key) if _WHOLE.fullmatch(key) else None
 
 
 def label_names(labels: Iterable[str]) -> tuple[str, ...]:
-    """Each label once, in its commonest spelling: numbers by value, then words by the alphabet."""
+    """Returns the distinct labels in their commonest spellings, sorted with the numbers first."""
     names: dict[str, str] = {}
     for label, _ in Counter(labels).most_common():
         key = label_key(label)
@@ -90,22 +95,16 @@ class Labels:
         return index if index is not None and 0 <= index < len(self.names) else None
 
 
-SEPARATORS = "|;#,+&/\n "
-_YES, _NO = frozenset(["1", "true", "yes", "y", "x"]), frozenset(["0", "false", "no", "n"])
-_BITS = frozenset(["0", "1", "false", "true"])
+class LabelLists(NamedTuple):
+    """A view of a file in which one column holds each row's list of labels."""
 
-Cell = str | tuple[str, ...]  # a label as it was written, or a list of them
-
-
-class Labelling(NamedTuple):
     file: RowFile
-    label: int  # its column
-    names: tuple[str, ...] = ()  # all labels, if the file lists them: some may be in no row
-    has_lists: bool = False
+    label: int  # the column
+    names: tuple[str, ...]  # all labels, if the file lists them: some may be in no row
 
 
-def from_columns(file: RowFile, columns: Sequence[int], head: Head | None) -> Labelling:
-    """Each column is a label, which a row has or has not. A new last column lists them."""
+def from_columns(file: RowFile, columns: Sequence[int], head: Head | None) -> LabelLists:
+    """Reads a column of yes or no for each label, and lists a row's labels in a new last column."""
     names = tuple(file.names[at] for at in columns)
     require(len(set(map(label_key, names))) == len(names), "--target names a column twice")
     with_no = {at for row in file for at in columns if label_key(str(row.cells[at])) in _NO}
@@ -124,11 +123,13 @@ def from_columns(file: RowFile, columns: Sequence[int], head: Head | None) -> La
         return [*row.cells, _for_head(chosen, head)]
 
     listed = _rewritten(file, [*file.names, ", ".join(names)], cells)
-    return Labelling(listed, len(file.names), names, has_lists=True)
+    return LabelLists(listed, len(file.names), names)
 
 
-def from_cells(file: RowFile, label: int, head: Head | None, are_classes: bool) -> Labelling:
-    """Joined labels and multi-hot lists become lists of labels.
+def from_cells(
+    file: RowFile, label: int, head: Head | None, are_classes: bool
+) -> LabelLists | None:
+    """Reads joined labels and multi-hot lists. Returns None if each cell holds a single label.
 
     Unless it is known that they `are_classes`, 1,5 is a number, and not the labels 1 and 5.
     """
@@ -140,7 +141,7 @@ def from_cells(file: RowFile, label: int, head: Head | None, are_classes: bool) 
     elif head.multi_label:
         separator = _separator_of_known(texts, Labels(head.labels))
     if separator is None and not any(isinstance(cell, tuple) for cell in written):
-        return Labelling(file, label)
+        return None
     lists = {cell: _parts(cell, separator) if isinstance(cell, str) else cell for cell in written}
     if separator is None:
         lists.pop("", None)  # among lists, an empty cell is not an empty list
@@ -162,21 +163,21 @@ def from_cells(file: RowFile, label: int, head: Head | None, are_classes: bool) 
         own = "" if found is None else _for_head(list(found), head)
         return [*row.cells[:label], own, *row.cells[label + 1 :]]
 
-    return Labelling(_rewritten(file, file.names, cells), label, names, has_lists=True)
+    return LabelLists(_rewritten(file, file.names, cells), label, names)
 
 
 def without_unlabelled(file: RowFile, label: int, head: Head | None) -> RowFile:
-    """Without the rows that a mark such as −1 calls unlabelled, unless the model has that class."""
+    """Drops the rows that a mark such as −1 calls unlabelled, unless the model has that class."""
     counts = Counter[str]()
     for cell, count in Counter(str(row.cells[label]) for row in file).items():
         counts[label_key(cell)] += count
     if not (marks := unlabelled_marks(counts) - set(map(label_key, head.labels if head else ()))):
         return file
-    return _rewritten(
-        file,
-        file.names,
-        lambda row: None if label_key(str(row.cells[label])) in marks else row.cells,
-    )
+
+    def cells(row: Row) -> list[Any] | None:
+        return None if label_key(str(row.cells[label])) in marks else row.cells
+
+    return _rewritten(file, file.names, cells)
 
 
 def _rewritten(
@@ -190,11 +191,11 @@ def _rewritten(
 
 
 def _for_head(labels: list[str], head: Head | None) -> str | list[str]:
-    """A model that gives one class is scored on lists of one."""
+    """Unwraps a list of one label, so that a model that gives one class can be scored on it."""
     return labels[0] if head and not head.multi_label and len(labels) == 1 else labels
 
 
-def _hashable(cell: Any) -> Cell:
+def _hashable(cell: Any) -> str | tuple[str, ...]:
     cell = structured(cell)
     return tuple(map(str, cell)) if isinstance(cell, list) else str(cell)
 
@@ -210,7 +211,7 @@ def _are_multi_hot(lists: Collection[tuple[str, ...]]) -> bool:
 
 
 def _separator(labels: set[str], are_classes: bool) -> str | None:
-    """The mark that joins labels, if there is one."""
+    """Returns the mark that joins labels, if there is one."""
     are_amounts = not are_classes and all(map(looks_numeric, labels))
     for separator in SEPARATORS:
         lists = {tuple(map(label_key, _parts(label, separator))) for label in labels}
@@ -223,7 +224,7 @@ def _separator(labels: set[str], are_classes: bool) -> str | None:
 
 
 def _combine_freely(lists: set[tuple[str, ...]]) -> bool:
-    """Whether the parts are labels of their own, as those of Sci/Tech and FOOD#PRICE are not.
+    """Tells whether the parts are labels of their own, unlike those of Sci/Tech or FOOD#PRICE.
 
     Such a part also stands alone, or both first and later. Pairs such as en/de are classes too.
     """
@@ -239,7 +240,7 @@ def _combine_freely(lists: set[tuple[str, ...]]) -> bool:
 
 
 def _separator_of_known(labels: set[str], known: Labels) -> str | None:
-    """The mark that cuts the most of the unknown labels into ones that the model has."""
+    """Returns the mark that cuts the most of the unknown labels into ones that the model has."""
     unknown = [label for label in labels if known.find(label) is None]
 
     def fitting(separator: str) -> int:

@@ -1,14 +1,11 @@
-"""The objective of an encoder with a task.
+"""The objective of fine-tuning.
 
-Labelled examples as a few tensors, so that a training step does nothing row by row.
-
+A batch of labelled examples is packed into a few tensors, so that a step does nothing row by row.
 For a GPU every size is rounded up. Then few shapes occur, and each can have its CUDA graph.
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -17,9 +14,8 @@ from torch import Tensor
 from loopfold.config.schedule import Loops
 from loopfold.data.tables.rows import Row
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.tasks.columns import Columns, input_key
-from loopfold.encoders.tasks.inference import Inputs, Scorer, batch_inputs, batches, outputs, served
-from loopfold.encoders.tasks.task import Example, LabelledTask, by_example, pieces_of
+from loopfold.encoders.tasks.inference import Inputs, batch_inputs, batches, infer_rows, outputs
+from loopfold.encoders.tasks.task import Example, LabelledTask, Scorer, by_example, pieces_of
 from loopfold.models.encoder import Encoder
 from loopfold.nn.block import Block
 from loopfold.training.objective import Loss, Objective
@@ -29,6 +25,8 @@ LENGTH_STEP = 32
 
 
 class Packed(NamedTuple):
+    """Holds a batch of labelled examples as tensors."""
+
     inputs: list[Inputs]  # for each call of the model
     places: Tensor  # [decisions, alternatives]: indices into all calls' flat logits; -1 pads
     gold: Tensor  # [decisions]
@@ -38,6 +36,7 @@ class Packed(NamedTuple):
 
 
 def pack(model: Encoder, task: LabelledTask, examples: Sequence[Example]) -> Packed:
+    """Batches the examples, and records where each decision's logits will be in the outputs."""
     pieces, is_rounded = pieces_of(examples), rounds_shapes(model)
     if is_rounded:
         calls = [(list(range(len(pieces))), _rounded(pieces, task.tokenizer.limit))]
@@ -93,6 +92,8 @@ def _power_of_two(size: int) -> int:
 
 
 class LabelledRows(NamedTuple):
+    """Holds some of a file's rows, with the task that reads them."""
+
     task: LabelledTask
     rows: Sequence[Row]
 
@@ -103,6 +104,8 @@ class LabelledBatch(NamedTuple):
 
 
 class FineTuning(Objective):
+    """Trains an encoder and its head on labelled rows."""
+
     model: Encoder
     unit = "labels"
     is_regular, shapes = False, "few"  # rows are batched by their length
@@ -121,7 +124,7 @@ class FineTuning(Objective):
         self.distinct_examples = len(train.rows)
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        """Each block learns more slowly than the next one, and the input map most slowly."""
+        """Each block learns more slowly than the next one, and the embeddings most slowly."""
         layers = [self.model.input, *(m for m in self.model.modules() if isinstance(m, Block))]
         return {
             weight: self.layer_decay ** (len(layers) - depth)
@@ -146,39 +149,13 @@ class FineTuning(Objective):
 
     def validate(self, micro_batch: int) -> dict[str, float]:
         task, scorer, total, count = self.valid_part.task, Scorer(), 0.0, 0
-        for example, logits in served(self.model, *self.valid_part):
+        for example, logits in infer_rows(self.model, *self.valid_part):
             loss, over = task.loss(example, logits)
             total, count = total + float(loss), count + over
             scorer.add(task, example, logits)
         return {"loss": total / count, **scorer.scores(task)}
 
     def ranking_score(self, scores: dict[str, float]) -> float:
-        """A classifier's loss rises as it grows surer, often while its answers still improve."""
+        """Prefers the task's metrics to the loss, which often rises while they still improve."""
         shares = [scores[name] for name in ("accuracy", "exact_match", "f1") if name in scores]
         return -sum(shares) if shares else scores["loss"]
-
-
-HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
-FEW_TEXTS = 10  # to score on so many, up to a fifth are held out of a file that is mostly copies
-
-
-def held_out_count(size: int) -> int:
-    return max(1, min(int(size * HELD_OUT_SHARE), MAX_HELD_OUT))
-
-
-def hold_out(columns: Columns, rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
-    """The rows to train on, and those held out: the first texts, each with all its copies.
-
-    A text with so many copies that it would decide the score is trained on.
-    """
-    keys = [input_key(columns, row) for row in rows]
-    sizes, most = Counter(keys), held_out_count(len(rows))
-    fitting = [key for key, size in sizes.items() if size <= most]
-    count = max(held_out_count(len(sizes)), min(most // 2, len(sizes) // 5, FEW_TEXTS))
-    first = fitting[:count] or [min(sizes, key=sizes.__getitem__)]
-    totals = accumulate(sizes[key] for key in first)
-    held = set(first[: max(1, sum(total <= MAX_HELD_OUT for total in totals))])
-    return (
-        [row for row, key in zip(rows, keys, strict=True) if key not in held],
-        [row for row, key in zip(rows, keys, strict=True) if key in held],
-    )

@@ -1,13 +1,16 @@
-"""What fine-tuning, `predict` and `eval` ask of a task.
+"""The interface of a task, which fine-tuning, `predict`, `eval` and `shrink` share.
 
-Answers are worked out in numpy, so that an int8 model is served without importing torch.
+A row of a file becomes an `Example`, which has one or more input sequences, its pieces. The model
+gives logits for each piece, and the task decodes those into an answer. Decoding is in numpy, so
+that an int8 model runs without importing torch.
 """
 
 from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,19 +28,28 @@ from loopfold.errors import LoopfoldError, require
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_WHOLE_TEXT = 1_000_000  # characters
+log = logging.getLogger(__name__)
+
+ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19  # in a chunk, which is batched by length
 
 Answer = dict[str, Any]  # by the name of its column in the output
 Arrays = Sequence[np.ndarray]  # the logits of an example's pieces
+T = TypeVar("T")
+Run = Callable[[Sequence["Example"]], list[list[T]]]  # gives the logits of each example's pieces
 
 
 def joined(parts: Sequence[Any]) -> Any:
-    """Arrays or tensors, end to end."""
+    """Concatenates arrays or tensors."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     import torch
 
     return torch.cat(list(parts))
+
+
+def as_array(logits: Tensor | np.ndarray) -> np.ndarray:
+    """Copies a tensor to the CPU, in float32. An array is returned as it is."""
+    return logits if isinstance(logits, np.ndarray) else logits.detach().float().cpu().numpy()
 
 
 def softmax(scores: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -51,11 +63,11 @@ def sigmoid(scores: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Example:
-    """One row, as the model reads it."""
+    """Holds one row, and the token sequences that the model reads for it."""
 
     row: Row
     pieces: list[Piece]  # one, or one for each choice or window
-    cut: bool = False
+    cut: bool = False  # whether a text was truncated
     notes: Any = None  # what the task needs to map logits back to words or characters
 
     @property
@@ -64,7 +76,7 @@ class Example:
 
 
 class Task(ABC):
-    """Turns a file's rows into examples, and `logits`, one tensor for each piece, into answers."""
+    """Turns a file's rows into examples, and the logits of an example's pieces into an answer."""
 
     def __init__(self, columns: Columns, head: Head | None, tokenizer: PairTokenizer) -> None:
         self.columns, self.tokenizer = columns, tokenizer
@@ -72,95 +84,94 @@ class Task(ABC):
         self.labels = Labels(self.head.labels)
 
     def learn_head(self) -> dict[str, Any]:
-        """The fields of `Head` that a training file decides."""
+        """Returns the fields of `Head` that the training file decides, such as its labels."""
         return {}
 
     @abstractmethod
-    def examples(self, rows: Sequence[Row]) -> list[Example]: ...
-
-    def answer(self, example: Example, logits: Sequence[Tensor | np.ndarray]) -> Answer:
-        arrays = [
-            x if isinstance(x, np.ndarray) else x.detach().float().cpu().numpy() for x in logits
-        ]
-        return self.read(example, arrays)
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        """Tokenizes the rows."""
 
     @abstractmethod
-    def read(self, example: Example, logits: Arrays) -> Answer: ...
+    def decode(self, example: Example, logits: Arrays) -> Answer:
+        """Returns the prediction and its confidence, as `loopfold predict` gives them."""
 
-    def in_full(self, example: Example, logits: Arrays) -> Answer:
-        """For `pipeline`: also with every probability, and with places in the text as typed."""
-        return self.read(example, logits)
+    def decode_in_full(self, example: Example, logits: Arrays) -> Answer:
+        """Adds what only a `Pipeline` gives: every probability, and offsets into the text."""
+        return self.decode(example, logits)
+
+    def answer(self, example: Example, logits: Sequence[Tensor | np.ndarray]) -> Answer:
+        """Decodes logits that may be tensors."""
+        return self.decode(example, list(map(as_array, logits)))
 
     def decisions(self, example: Example, logits: Sequence[Any]) -> list[Any]:
-        """The logits in groups [decisions, alternatives], with a softmax for each decision.
+        """Returns the logits in groups [decisions, alternatives], with a softmax for each decision.
 
         It may only select and reshape, because `pack` passes indices in place of logits.
         """
         return [joined(logits)[None]]
 
     def cells(self, answer: Answer) -> Answer:
-        """The answer as cells of a CSV file."""
+        """Returns the answer as cells of a CSV file."""
         return answer
 
     def text(self, row: Row, column: int) -> str:
+        """Returns a cell's tidied text, and refuses a cell that holds anything else."""
         cell = row.cells[column]
         require(isinstance(cell, str), f"{self.columns.file.place(row, column)} is not a text")
         return tidy(cell)
 
-    def as_typed(self, row: Row, column: int, start: int, stop: int) -> Answer:
-        """A part of `text`, and its place in the cell."""
-        cell = row.cells[column]
-        shift = len(cell) - len(cell.lstrip())
-        return {
-            "text": cell[start + shift : stop + shift],
-            "start": start + shift,
-            "end": stop + shift,
-        }
-
     def tokens(self, rows: Sequence[Row], column: int) -> list[list[int]]:
+        """Returns the token ids of each row's text in this column."""
         prefix = self.tokenizer.prefix if column == self.columns.texts[0] else ""
         return self.tokenizer.leading_ids([prefix + self.text(row, column) for row in rows])
 
     def paired(self, row: Row, prompt: str, others: Sequence[str]) -> Example:
-        """With a piece for the prompt and each of the others."""
+        """Returns an example with a piece for each of the others, which follows the prompt."""
         first, *rest = self.tokenizer.leading_ids([prompt, *others])
         pieces, cuts = zip(*(self.tokenizer.fit(first, ids) for ids in rest), strict=True)
         return Example(row, list(pieces), any(cuts))
 
-    def require_readable(self, row: Row, column: int, characters: int) -> None:
-        """For a text that is read whole, in windows."""
+    def require_finite(self, example: Example, logits: Sequence[Any]) -> None:
+        """Refuses NaN or infinite logits, in arrays or in tensors."""
         require(
-            characters <= MAX_WHOLE_TEXT,
-            f"{self.columns.file.place(row, column)} has over {MAX_WHOLE_TEXT:,} characters; "
-            "split it into several rows",
+            (abs(logits[0]) < np.inf).all(),
+            f"the model's output for {self.columns.file.path}, {example.row.place} is not finite; "
+            "its weights have diverged",
         )
 
 
 class LabelledTask(Task):
+    """A task that can be trained and scored, since its rows may have labels."""
+
     weight = 1.0  # of each decision in the loss
 
     @abstractmethod
     def gold(self, row: Row) -> Any:
-        """The row's label as the task uses it, or an error that names the row."""
+        """Returns the row's label as the task uses it. A bad one raises an error with its place."""
+
+    def check_labels(self) -> None:
+        """Refuses the file's first bad label, if it has one."""
+        for row in self.columns.file:
+            self.gold(row)
 
     def targets(self, example: Example) -> list[Sequence[float]]:
-        """For each group of `decisions`, the right alternatives, or a regression's number."""
+        """Returns the right alternatives for each group of `decisions`, or a number to predict."""
         return [[self.gold(example.row)]]
 
     @abstractmethod
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
-        """The few numbers from one row that `scores` needs."""
+        """Returns the few numbers from one row that `scores` needs."""
 
     @abstractmethod
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
-        """The metrics, from all tallies as [numbers in a tally, rows]."""
+        """Returns the metrics, from all tallies as [numbers in a tally, rows]."""
 
     def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
-        """One for each decision."""
+        """Returns the loss of each decision, from its logits [decisions, alternatives]."""
         return -scores.log_softmax(1).gather(1, gold.long()[:, None])[:, 0]
 
     def loss(self, example: Example, logits: Sequence[Tensor]) -> tuple[Tensor, int]:
-        """The example's summed loss, and its number of labels."""
+        """Returns the example's summed loss, and its number of labels."""
         targets = self.targets(example)
         sums = [
             self.losses(scores.float(), scores.float().new_tensor(gold)).sum()
@@ -169,6 +180,7 @@ class LabelledTask(Task):
         return self.weight * sum(sums[1:], sums[0]), self.count_labels(targets)
 
     def count_labels(self, targets: Sequence[Sequence[float]]) -> int:
+        """Returns the count that the summed loss is divided by."""
         return sum(max(1, round(self.weight * len(gold))) for gold in targets)
 
     def label(self, row: Row) -> Any:
@@ -195,12 +207,22 @@ class LabelledTask(Task):
         return LoopfoldError(f"{self.columns.file.place(row, self.columns.label)}: {problem}")
 
 
-ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2048, 1 << 19
-T = TypeVar("T")
-log = logging.getLogger(__name__)
+class Scorer:
+    """Collects each row's tally, so that a file of any size can be scored."""
+
+    def __init__(self) -> None:
+        self.tallies, self.rows = array("d"), 0
+
+    def add(self, task: LabelledTask, example: Example, logits: Sequence[Any]) -> None:
+        self.tallies.extend(task.tally(example, task.answer(example, logits)))
+        self.rows += 1
+
+    def scores(self, task: LabelledTask) -> dict[str, float]:
+        return task.scores(np.array(self.tallies).reshape(self.rows, -1).T)
 
 
 def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
+    """Yields the rows as examples, a bounded number at a time."""
     chunk: list[Row] = []
     characters = 0
     for row in rows:
@@ -213,7 +235,16 @@ def chunks(task: Task, rows: Iterable[Row]) -> Iterator[list[Example]]:
         yield task.examples(chunk)
 
 
+def with_logits(run: Run[T], task: Task, rows: Iterable[Row]) -> Iterator[tuple[Example, list[T]]]:
+    """Yields each row's example with the logits that `run` gives it, in bounded memory."""
+    for examples in chunks(task, rows):
+        for example, logits in zip(examples, run(examples), strict=True):
+            task.require_finite(example, logits)
+            yield example, logits
+
+
 def pieces_of(examples: Sequence[Example]) -> list[Piece]:
+    """Returns the pieces of all the examples, in order."""
     return [piece for example in examples for piece in example.pieces]
 
 
@@ -223,7 +254,22 @@ def by_example(examples: Sequence[Example], by_piece: dict[int, T]) -> list[list
     return [list(islice(in_order, len(example.pieces))) for example in examples]
 
 
+def check_rows(parts: Sequence[tuple[Task, Sequence[Row]]], to_train: bool = True) -> int:
+    """Refuses a bad row before any long work, and returns the 90th percentile of the lengths."""
+    cut, lengths = 0, []
+    for task, rows in parts:
+        for examples in chunks(task, rows):
+            for example in examples:
+                if to_train and isinstance(task, LabelledTask):
+                    task.targets(example)
+                cut += example.cut
+                lengths.append(example.tokens)
+    note_cuts(cut, len(lengths), parts[0][0].tokenizer)
+    return max(1, sorted(lengths)[len(lengths) * 9 // 10])
+
+
 def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
+    """Warns if any rows were truncated."""
     if cut:
         side = "beginning" if tokenizer.cuts_left else "end"
         log.warning(

@@ -1,7 +1,4 @@
-"""Tasks with one output for a text or a pair: a class, a number or an embedding.
-
-Multiple choice: the prompt is paired with each choice, and the pairs compete in one softmax.
-"""
+"""Tasks with one output for a whole text or pair: an embedding, classes, a number or a choice."""
 
 import logging
 import re
@@ -11,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
 from statistics import median_high
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,7 +23,14 @@ from loopfold.data.tables.cells import (
     telling_mark,
 )
 from loopfold.data.tables.rows import Row
-from loopfold.encoders.tasks.labelling import label_key, label_names, structured, tidy, whole_number
+from loopfold.encoders.tasks.labelling import (
+    as_list,
+    label_key,
+    label_names,
+    structured,
+    tidy,
+    whole_number,
+)
 from loopfold.encoders.tasks.task import (
     Answer,
     Arrays,
@@ -39,21 +43,27 @@ from loopfold.encoders.tasks.task import (
 )
 from loopfold.errors import require
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 log = logging.getLogger(__name__)
 
+_ERROR = re.compile(r"#[a-z/0]+[!?]")  # a spreadsheet's error value, such as #DIV/0!
 
-_ERROR = re.compile(r"#[a-z/0]+[!?]")  # of a spreadsheet
 
+class _OnePiece(Task):
+    """A task that reads a row's text, or its pair of texts, as one sequence."""
 
-class OfTexts(Task):
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         texts = zip(*(self.tokens(rows, column) for column in self.columns.texts), strict=True)
         fitted = (self.tokenizer.fit(*ids) for ids in texts)
         return [Example(row, [piece], cut) for row, (piece, cut) in zip(rows, fitted, strict=True)]
 
 
-class Embed(OfTexts):
-    def read(self, example: Example, logits: Arrays) -> Answer:
+class Embed(_OnePiece):
+    """Gives the pooled output of an encoder that has no head for a task."""
+
+    def decode(self, example: Example, logits: Arrays) -> Answer:
         return {"embedding": logits[0].tolist()}
 
     def cells(self, answer: Answer) -> Answer:
@@ -61,7 +71,7 @@ class Embed(OfTexts):
 
 
 class EmbedEach(Embed):
-    """Each text of a pair is embedded by itself."""
+    """Embeds each text of a pair by itself."""
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         tokenizer = self.tokenizer
@@ -76,7 +86,9 @@ class EmbedEach(Embed):
         ]
 
 
-class Classify(OfTexts, LabelledTask):
+class Classify(_OnePiece, LabelledTask):
+    """Gives each row one of the head's labels."""
+
     def learn_head(self) -> dict[str, Any]:
         file = self.columns.file
         cells = [(row, structured(row.cells[self.columns.label or 0])) for row in file]
@@ -112,17 +124,14 @@ class Classify(OfTexts, LabelledTask):
     def gold(self, row: Row) -> int:
         return self.label_index(row, self.single_label(row))
 
-    def read(self, example: Example, logits: Arrays) -> Answer:
-        chances = softmax(logits[0])
-        return {
-            "prediction": self.head.labels[chances.argmax()],
-            "confidence": float(chances.max()),
-        }
+    def decode(self, example: Example, logits: Arrays) -> Answer:
+        probs = softmax(logits[0])
+        return {"prediction": self.head.labels[probs.argmax()], "confidence": float(probs.max())}
 
-    def in_full(self, example: Example, logits: Arrays) -> Answer:
-        chances = (sigmoid if self.head.multi_label else softmax)(logits[0]).tolist()
-        by_label = dict(zip(self.head.labels, chances, strict=True))
-        return self.read(example, logits) | {"probabilities": by_label}
+    def decode_in_full(self, example: Example, logits: Arrays) -> Answer:
+        probs = (sigmoid if self.head.multi_label else softmax)(logits[0]).tolist()
+        by_label = dict(zip(self.head.labels, probs, strict=True))
+        return self.decode(example, logits) | {"probabilities": by_label}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return self.gold(example.row), self.label_index(example.row, answer["prediction"])
@@ -141,13 +150,11 @@ class Classify(OfTexts, LabelledTask):
 
 
 class MultiLabel(Classify):
-    """Each label is a decision of its own."""
+    """Gives each row any number of the head's labels, each by its own sigmoid."""
 
     def gold(self, row: Row) -> Any:
         cell = structured(self.label(row))
-        given = {
-            self.label_index(row, str(one)) for one in (cell if isinstance(cell, list) else [cell])
-        }
+        given = {self.label_index(row, str(one)) for one in as_list(cell)}
         return [index in given for index in range(len(self.head.labels))]
 
     def decisions(self, example: Example, logits: Sequence[Any]) -> list[Any]:
@@ -156,10 +163,10 @@ class MultiLabel(Classify):
     def targets(self, example: Example) -> list[Sequence[float]]:
         return [self.gold(example.row)]
 
-    def losses(self, scores: Any, gold: Any) -> Any:
+    def losses(self, scores: "Tensor", gold: "Tensor") -> "Tensor":
         return scores[:, 0].logaddexp(scores.new_zeros(())) - gold * scores[:, 0]
 
-    def read(self, example: Example, logits: Arrays) -> Answer:
+    def decode(self, example: Example, logits: Arrays) -> Answer:
         chosen = list(compress(self.head.labels, logits[0] > 0))
         return {"prediction": chosen, "confidence": float(sigmoid(np.abs(logits[0])).min())}
 
@@ -173,9 +180,11 @@ class MultiLabel(Classify):
         return {"accuracy": float(tallies[0].mean()), "f1": 2 * hits / max(1, both)}
 
 
-class Regress(OfTexts, LabelledTask):
+class Regress(_OnePiece, LabelledTask):
+    """Predicts a number for each row."""
+
     @cached_property
-    def _mark(self) -> str:
+    def _decimal_mark(self) -> str:
         file = self.columns.file
         labels, where = list(map(self.single_label, file)), f"{file.path}, in its labels"
         mark = decimal_mark(labels, where)
@@ -192,15 +201,15 @@ class Regress(OfTexts, LabelledTask):
         return spread | {"texts": len(self.columns.texts)}
 
     def gold(self, row: Row) -> float:
-        value = number(label := self.single_label(row), self._mark)
+        value = number(label := self.single_label(row), self._decimal_mark)
         if value is None or abs(value) > 1e30:
             raise self.bad_label(row, f"{label!r:.40} is not a number; mend it, or remove the row")
         return value
 
-    def losses(self, scores: Any, gold: Any) -> Any:
+    def losses(self, scores: "Tensor", gold: "Tensor") -> "Tensor":
         return ((scores[:, 0] - gold) / self.head.deviation).square()
 
-    def read(self, example: Example, logits: Arrays) -> Answer:
+    def decode(self, example: Example, logits: Arrays) -> Answer:
         score, activation = logits[0][0], self.head.score_activation
         if activation:
             score = sigmoid(score) if activation == "sigmoid" else np.tanh(score)
@@ -220,13 +229,10 @@ class Regress(OfTexts, LabelledTask):
         }
 
 
-class Similarity(Regress):
-    """Scores an embedder by the cosines of pairs."""
+class Similarity(EmbedEach, Regress):
+    """Scores an embedder by how well the cosines of pairs follow their labels."""
 
-    def examples(self, rows: Sequence[Row]) -> list[Example]:
-        return EmbedEach(self.columns, None, self.tokenizer).examples(rows)
-
-    def read(self, example: Example, logits: Arrays) -> Answer:
+    def decode(self, example: Example, logits: Arrays) -> Answer:
         a, b = logits
         return {"prediction": float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-12))}
 
@@ -235,7 +241,10 @@ class Similarity(Regress):
 
 
 class Choose(LabelledTask):
+    """Pairs a prompt with each of its choices, and lets the pairs compete in one softmax."""
+
     def choices(self, row: Row) -> list[str]:
+        """Returns the row's choices, from one column of lists or from a column for each."""
         columns = self.columns.choices
         if len(columns) == 1:
             cell = structured(row.cells[columns[0]])
@@ -260,7 +269,7 @@ class Choose(LabelledTask):
 
     @cached_property
     def _first_number(self) -> int:
-        """Labels count from 0, unless none is 0 and one is past the last choice."""
+        """Labels count from 0, or from 1 if none is 0 and one is past the last choice."""
         past_the_last = False
         for row in self.columns.file:
             number = whole_number(self.single_label(row))
@@ -294,14 +303,14 @@ class Choose(LabelledTask):
             )
         return index if 0 <= index < len(choices) else choices.index(label)
 
-    def read(self, example: Example, logits: Arrays) -> Answer:
-        chances = softmax(joined(logits))
-        index = int(chances.argmax())
+    def decode(self, example: Example, logits: Arrays) -> Answer:
+        probs = softmax(joined(logits))
+        index = int(probs.argmax())
         choice = self.choices(example.row)[index]
-        return {"prediction": index, "confidence": float(chances[index]), "choice": choice}
+        return {"prediction": index, "confidence": float(probs[index]), "choice": choice}
 
-    def in_full(self, example: Example, logits: Arrays) -> Answer:
-        return self.read(example, logits) | {"probabilities": softmax(joined(logits)).tolist()}
+    def decode_in_full(self, example: Example, logits: Arrays) -> Answer:
+        return self.decode(example, logits) | {"probabilities": softmax(joined(logits)).tolist()}
 
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return (answer["prediction"] == self.gold(example.row),)
