@@ -87,14 +87,22 @@ class Learner(Model):
         """Rewrites the last stage's count and window, neither of which any weight depends on."""
         self.config = self.trunk.config = with_last_loop(self.config, loops, window)
 
-    def forward(self, xs: Tensor, ys: Tensor, loops: Loops = None) -> LearnerOutput:
+    def forward(
+        self,
+        xs: Tensor,
+        ys: Tensor,
+        loops: Loops = None,
+        *,
+        watch: Callable[[Tensor], bool | None] | None = None,
+    ) -> LearnerOutput:
         """Predicts each of ys [batch, points] from its x and the examples before it.
 
         xs is [batch, points, dims], and the last y is never read. `loops` replaces the layout's
         loop counts. Entry k of the result's `predictions` [batch, points] has seen k examples.
+        `watch` is shown the last stage's state after each pass, and may stop it with True.
         """
         self._require_fit(xs, ys)
-        return self.unchecked(xs, ys, loops, None)
+        return self.unchecked(xs, ys, loops, Watching(watch) if watch else None)
 
     def unchecked(
         self, xs: Tensor, ys: Tensor, loops: Loops, rule: Halting | None
