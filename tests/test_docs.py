@@ -1,5 +1,6 @@
-"""The manual's examples run, on stand-ins for their files and models, and its links hold."""
+"""The manual's examples run on stand-ins and pass the type checker, and its links hold."""
 
+import os
 import re
 import shlex
 import shutil
@@ -16,7 +17,7 @@ from loopfold.config.recipe import Budget
 from loopfold.encoders.shrink import judge
 from loopfold.icl import evaluate
 from loopfold.tabular import objective
-from tests.support import prose, reviews, write_csv, write_jsonl
+from tests.support import prose, python, reviews, write_csv, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +26,23 @@ NOT_RUN = re.compile(
     r"torchrun|google-bert|--format onnx|--format sentence|--tasks|--workers|--lengths|"
     r"--init.*--layout|--format plain|--chat|import moeut|simple_evaluate|AutoModel"
 )
+
+# What the examples use without defining it, as `placeholders` does for running them.
+STAND_INS = """
+import lm_eval as lm_eval
+import numpy
+import torch as torch
+import torch.nn.functional
+from transformers import AutoModelForCausalLM as AutoModelForCausalLM
+
+import loopfold as loopfold
+
+F = torch.nn.functional
+input_ids = targets = xs = ys = queries = torch.zeros(1)
+X = y = X_new = numpy.zeros(1)
+"""
+# Examples carry no annotations and reuse names, but the bodies of their functions are checked.
+AS_A_USER = "# mypy: allow-untyped-defs, check-untyped-defs, allow-redefinition"
 
 
 def examples(page):
@@ -101,6 +119,26 @@ def test_the_examples_run(page, trained, classifier, tmp_path, monkeypatch):
             options(**parse(options, name, words[len(name.split()) :])[0])
         else:
             assert main(words) in (0, int(words[0] == "shrink")), example  # it may miss its goal
+
+
+def as_module(page):
+    """Returns the page's Python blocks, each on the lines that it has in the page."""
+    lines, inside = [], False
+    for line in page.read_text("utf-8").splitlines():
+        lines.append(line if inside and line != "```" else "")
+        inside = line == "```python" or (inside and line != "```")
+    return "\n".join(["from stand_ins import *", *lines[1:]])
+
+
+def test_the_examples_pass_the_type_checker(tmp_path):
+    pages = [page for page in PAGES if "```python" in page.read_text("utf-8")]
+    sources = {f"{page.stem.replace('-', '_')}_md": as_module(page) for page in pages}
+    sources |= {path.stem: path.read_text("utf-8") for path in ROOT.glob("examples/*.py")}
+    for name, source in (sources | {"stand_ins": STAND_INS}).items():
+        (tmp_path / f"{name}.py").write_text(f"{source}\n{AS_A_USER}\n", "utf-8")
+    source_tree = {"MYPYPATH": str(ROOT / "src")}
+    done = python("-m", "mypy", *tmp_path.glob("*.py"), cwd=ROOT, env=os.environ | source_tree)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def anchors(page):
