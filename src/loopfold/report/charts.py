@@ -45,6 +45,7 @@ _STYLE = {
 }
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
+Rows = Sequence[Sequence[object]]
 XScale = Literal["amount", "count", "log"]  # a count has ticks at whole numbers only
 YRange = Literal["all", "late", "share", "first", "first-log"]
 
@@ -65,7 +66,7 @@ class Chart(NamedTuple):
     x_label: str
     y_label: str
     draw: Callable[[Axes], None]
-    rows: Sequence[Sequence[object]] = ()  # a header and the numbers, for `report --figures`
+    rows: Rows = ()  # a header and the numbers, for `report --figures`
     legend: Sequence[tuple[int, str]] = ()  # each series' number and name
 
     def image(self, file_format: str = "svg") -> bytes:
@@ -236,7 +237,7 @@ def expert_loads(title: str, by_visit: Mapping[str, Sequence[float]]) -> Chart:
         axes.figure.colorbar(image, ticks=MaxNLocator(4), format="{x:g}×", pad=0.03)
 
     experts = range(max(map(len, by_visit.values())))
-    rows = [["block · visit", "expert", "load"], *_cells(by_visit, experts)]
+    rows = _cells(["block · visit", "expert", "load"], by_visit, experts)
     return Chart(title, "expert", "block · visit", draw, rows)
 
 
@@ -251,7 +252,7 @@ def accuracies(
         axes.set_yticks(range(len(by_length)), map(str, by_length))
         axes.figure.colorbar(image, ticks=MaxNLocator(4), pad=0.03)
 
-    rows = [["length", "passes", "accuracy"], *_cells(by_length, passes)]
+    rows = _cells(["length", "passes", "accuracy"], by_length, passes)
     return Chart(title, "passes", "length", draw, rows)
 
 
@@ -265,13 +266,15 @@ def distances(title: str, by_pass: Sequence[Sequence[float]]) -> Chart:
         axes.yaxis.set_major_locator(_whole_ticks(6))
         axes.figure.colorbar(image, ticks=MaxNLocator(4), pad=0.03)
 
-    cells = _cells(dict(enumerate(by_pass, 1)), range(1, len(by_pass[0]) + 1))
-    return Chart(title, "position", "pass", draw, [["pass", "position", "distance"], *cells])
+    positions = range(1, len(by_pass[0]) + 1)
+    rows = _cells(["pass", "position", "distance"], dict(enumerate(by_pass, 1)), positions)
+    return Chart(title, "position", "pass", draw, rows)
 
 
-def _cells(by_y: Mapping[Any, Sequence[float]], xs: Sequence[int]) -> list[list[object]]:
+def _cells(header: list[str], by_y: Mapping[Any, Sequence[float]], xs: Sequence[int]) -> Rows:
     """Returns a heat map's numbers as rows of (y, x, value)."""
-    return [[y, x, cell] for y, row in by_y.items() for x, cell in zip(xs, row, strict=False)]
+    cells = ([y, x, cell] for y, row in by_y.items() for x, cell in zip(xs, row, strict=False))
+    return [header, *cells]
 
 
 def _whole_ticks(most: int) -> MaxNLocator:
