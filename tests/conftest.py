@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import loopfold
-from loopfold import registry, user_code
+from loopfold import user_code
 from loopfold.training.step import Updater
 from tests.support import TINY, TINY_ENCODER, prose, reviews, shortcuts, training_jobs, write_csv
 
@@ -35,7 +35,7 @@ def quick(request):
 def no_own_parts():
     """What a test registers is forgotten after it."""
     yield
-    registry.OWN_PARTS.clear()
+    user_code.OWN_PARTS.clear()
     user_code.PLUGINS.clear()
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import loopfold
-from loopfold import LoopfoldError, registry, user_code
+from loopfold import LoopfoldError, user_code
 from loopfold.cli.main import main
 from tests.support import flags, python
 
@@ -55,7 +55,7 @@ class SineLayer(nn.Module):
 
 def test_a_plugins_part_works_in_every_command(book, tmp_path, capsys):
     def run(*words):
-        registry.OWN_PARTS.clear()  # as in a new process
+        user_code.OWN_PARTS.clear()  # as in a new process
         user_code.PLUGINS.clear()
         status = main([*map(str, words), "--json"])
         out, err = capsys.readouterr()
@@ -86,6 +86,24 @@ def test_plain_modules_obey_the_laws_and_are_ranked(book, tmp_path):
     study = loopfold.compare(layouts, data=book, out=tmp_path, seeds=1, **SMALL)
     scores = {row["layout"]: row["score"] for row in study["ranking"]}
     assert scores["1,feed-forward=sine"] == scores["1,feed-forward.kind=sine"] != scores[layouts[0]]
+
+
+def test_registering_again_replaces_a_part_also_for_earlier_configs():
+    def run_cell():
+        @dataclass(frozen=True, kw_only=True)
+        class Mine(loopfold.MLP):
+            kind: str = "mine"
+
+        @loopfold.register_part(Mine)
+        class Layer(SineLayer):
+            pass
+
+        stage = loopfold.StageConfig(feed_forward=Mine())
+        return loopfold.ModelConfig(layout="1", width=8, stages=stage), Layer
+
+    (earlier, _), (later, layer) = run_cell(), run_cell()
+    for config in (earlier, later):
+        assert layer in map(type, loopfold.Trunk(config).modules())
 
 
 class Peeking(RunningMean):

@@ -22,7 +22,8 @@ from benchmarks.measure import RandomTokens, peak_and_seconds, race
 from benchmarks.record import argument_parser, record
 from loopfold.config.overrides import ModelOptions, from_layout
 from loopfold.config.recipe import Recipe
-from loopfold.hardware import Hardware, keep_freed_memory
+from loopfold.hardware import Hardware
+from loopfold.launch import keep_freed_memory
 from loopfold.training import step as update
 from loopfold.training.distributed import parallel
 from loopfold.training.distributed.group import ProcessGroup, world

@@ -11,12 +11,13 @@ import torch
 
 from loopfold.config.sizing import Speed, peak_flops
 from loopfold.errors import LoopfoldError, first_line, require
-from loopfold.launch import keep_freed_memory as keep_freed_memory  # where release 1 had it
 from loopfold.launch import launched_rank, on_this_host
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """Where and how a model runs."""
+
     device: torch.device
     dtype: torch.dtype  # of matrix products; weights are always float32
     shard: bool = False
@@ -24,6 +25,7 @@ class Hardware:
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        """Resolves --device and --precision, and refuses what this machine does not have."""
         if device == "auto":
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = accelerator.type if accelerator else "cpu"
@@ -56,18 +58,19 @@ class Hardware:
 
     @property
     def peak_flops(self) -> float | None:
-        """In this precision, where that is known."""
+        """The device's peak FLOP/s in this precision, if that is known."""
         if self.device.type != "cuda" or self.dtype != torch.bfloat16:
             return None
         return peak_flops(torch.cuda.get_device_name(self.device))
 
     def speed(self, threads: int | None = None) -> Speed:
+        """Returns the nominal speed from which default sizes are derived."""
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         threads = threads or torch.get_num_threads()
         return Speed.of(self.device.type, threads, name, self.dtype == torch.bfloat16)
 
     def seed(self, seed: int) -> None:
-        """`torch.manual_seed` would also seed every kind of device that is not in use."""
+        """Seeds the CPU and this device. `torch.manual_seed` would seed unused devices too."""
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
@@ -75,7 +78,7 @@ class Hardware:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def peak_memory(self) -> int | None:
-        """The most bytes that this process has held, where that can be told."""
+        """Returns the most bytes that this process has held, where that can be told."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         if sys.platform == "win32":
@@ -87,7 +90,7 @@ class Hardware:
 
     @property
     def memory(self) -> int | None:
-        """Bytes for this process, where that can be told."""
+        """The bytes that this process may use, where that can be told."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         limits = []
@@ -97,7 +100,7 @@ class Hardware:
         return min(limits) // on_this_host()[1] if limits else None
 
     def micro_batch(self, context: int, fixed_bytes: int, bytes_per_token: int) -> int:
-        """A micro-batch that keeps the device busy and fits in its memory."""
+        """Returns a number of rows that keeps the device busy and fits in its memory."""
         rows = max(1, (4096 if self.device.type == "cpu" else 32_768) // context)
         if self.memory is None:
             return rows
@@ -123,14 +126,14 @@ def _own_gpu() -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU and on MPS it is a plain `RuntimeError`."""
+    """Returns whether memory ran out, which on a CPU and on MPS is a plain `RuntimeError`."""
     signs = "DefaultCPUAllocator", "MPS backend out of memory", "Invalid buffer size"
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 @contextmanager
 def out_of_memory(device: torch.device, size: Callable[[], int]) -> Iterator[None]:
-    """`size` gives that of the micro-batch at the time."""
+    """Turns running out of memory into advice. `size` returns the current micro-batch size."""
     try:
         yield
     except RuntimeError as error:
@@ -145,7 +148,7 @@ def out_of_memory(device: torch.device, size: Callable[[], int]) -> Iterator[Non
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it has instructions for them. Emulated, they can be a hundred times slower."""
+    """Returns whether a device has bfloat16 instructions. Emulation can be 100 times slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from loopfold.errors import LoopfoldError, first_line, require, suggest
-from loopfold.registry import OWN_PARTS
 
+OWN_PARTS: dict[str, tuple[type, type]] = {}  # by kind: a registered config and its module
 PLUGINS: dict[str, Path] = {}  # those imported so far, by the names of their modules
 
 
@@ -54,15 +54,21 @@ def import_plugin(path: Path) -> None:
     )
     if name in PLUGINS or any(Path(source or "").resolve() == path.resolve() for source in sources):
         return
-    before = set(OWN_PARTS)
+    before = dict(OWN_PARTS)
     module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up by name
     module.__file__ = str(path.resolve())
     try:
         with _importing("the plugin", str(path), path.parent):
             SourceFileLoader(name, module.__file__).exec_module(module)
+        for kind, (old, _) in before.items():  # a plugin runs once, so it could not take it back
+            require(
+                old.__module__ not in PLUGINS or OWN_PARTS[kind][0] is old,
+                f"{path}: the kind {kind!r} is registered already, by {old.__name__} in another "
+                "plugin; choose another name",
+            )
     except LoopfoldError:
-        for kind in OWN_PARTS.keys() - before:  # so that the mended file can register them
-            del OWN_PARTS[kind]
+        OWN_PARTS.clear()  # so that the mended file starts afresh
+        OWN_PARTS.update(before)
         raise
     PLUGINS[name] = path.resolve()
 

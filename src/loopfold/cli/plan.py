@@ -1,4 +1,4 @@
-"""`loopfold plan`"""
+"""`loopfold plan`, which shows what a model would cost without building it."""
 
 import logging
 import math
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @takes(Plan)
 def plan(options: Plan) -> Result:
-    """A layout's or preset's diagram, parameters, MACs and cache size, and what training needs."""
+    """Returns a model's diagram, parameters, MACs and cache size, and what training it needs."""
     is_fitted = (options.device, options.minutes, options.steps) != (None, None, None)
     speed = _speed(options.device or "auto") if is_fitted else None
     if names_preset(options.layout):
@@ -78,7 +78,7 @@ def plan(options: Plan) -> Result:
 
 
 def _from_layout(options: Plan, width: int) -> ModelConfig:
-    """`width` stands in for one that the options leave open."""
+    """Returns the layout's model, with `width` unless the options give one."""
     width = width if options.width is None else options.width
     vocabulary = DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size
     require_range("vocab_size", vocabulary, 1, MAX_VOCABULARY)
@@ -86,7 +86,7 @@ def _from_layout(options: Plan, width: int) -> ModelConfig:
 
 
 def _fitted(options: Plan, speed: Speed) -> tuple[ModelConfig, Recipe]:
-    """What `train lm` would choose, if it had text enough."""
+    """Returns the model and the recipe that `train lm` would choose, if it had enough text."""
     require_range("steps", options.steps, 1)
     default = sizing.DEFAULT_MINUTES if options.steps is None else None
     budget = Budget(

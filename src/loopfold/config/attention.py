@@ -7,22 +7,30 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from loopfold.config.parts import AttentionPart, PartCost, Reach, require_routing
 from loopfold.config.records import Between, Record, Share, Size, SizeOrZero, Weight
 from loopfold.errors import require, require_range
-from loopfold.registry import find
-
-HEAD_SIZE = 64  # unless the heads are given
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from loopfold.config.model import ModelConfig
+
+HEAD_SIZE = 64  # unless the heads are given
 
 
 @dataclass(frozen=True, kw_only=True)
 class RotaryScaling(Record):
-    """Llama 3's: pairs that turn few times in the first context are slowed, and fast ones not."""
+    """Llama 3's scaling of rotary positions, which slows the pairs of channels that turn slowly.
+
+    Attributes:
+        factor: How many times slower those pairs turn.
+        context: The context before it was extended, over which a pair's turns are counted.
+        low: A pair with fewer turns than this is slowed by the whole factor.
+        high: A pair with more turns than this is left alone.
+    """
 
     factor: Annotated[float, Between(1)] = 8.0
     context: Size = 8192
-    low: Weight = 1.0  # with fewer turns than this, a pair is slowed by the whole factor
-    high: Weight = 4.0  # with more, it is left alone
+    low: Weight = 1.0
+    high: Weight = 4.0
 
     def check(self) -> None:
         require(self.low < self.high, f"low ({self.low}) must be below high ({self.high})")
@@ -30,7 +38,7 @@ class RotaryScaling(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class LearnedNorm(Record):
-    """An RMS norm of queries and of keys that has weights."""
+    """An RMS norm with learned weights, for queries and for keys."""
 
     across_heads: bool = False  # as in OLMoE; Qwen3 normalises each head by itself
     eps: Share = 1e-6
@@ -38,15 +46,25 @@ class LearnedNorm(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Heads(AttentionPart):
-    """Attention with queries and keys. Its costs are those of dense attention."""
+    """The base of configs for multi-head attention. Its costs are those of dense attention.
+
+    Attributes:
+        heads: The number of heads. By default the width over the head size, or over 64.
+        head_size: The channels in a head. By default the width over the heads.
+        rotary: The share of each head's channels that carries rotary positions.
+        rotary_base: The base of their frequencies.
+        rotary_scaling: Llama 3's scaling of them, as a dict of `factor`, `context`, `low`, `high`.
+        query_key_norm: Whether queries and keys get an RMS norm without weights.
+        dropout: Dropout on the attention probabilities.
+    """
 
     heads: Size | None = None
     head_size: Size | None = None
-    rotary: Share = 1.0  # the share of each head's channels that carries positions
+    rotary: Share = 1.0
     rotary_base: Annotated[float, Between(1)] = 10_000.0
     rotary_scaling: RotaryScaling | None = None
     query_key_norm: bool = True
-    dropout: Share = 0.0  # on the probabilities
+    dropout: Share = 0.0
 
     keeps_cache = True
     flags: ClassVar = {"heads": "heads"}
@@ -57,7 +75,7 @@ class Heads(AttentionPart):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Heads and their size, once resolved."""
+        """The number of heads and their size, once the config is resolved."""
         assert self.heads and self.head_size
         return self.heads, self.head_size
 
@@ -83,7 +101,7 @@ class Heads(AttentionPart):
         return 2 * self.cached_heads * self.shape[1]
 
     def key_macs(self, width: int) -> int:
-        """Those of `cost` that make a state's key and value."""
+        """Returns the multiply-adds that make one state's key and value."""
         return width * self.cached_numbers(width)
 
     def sequence_macs(self, width: int, reach: Reach) -> float:
@@ -96,10 +114,19 @@ class Heads(AttentionPart):
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Heads):
+    """Ordinary softmax attention, which is the default. It also has the fields of `Heads`.
+
+    Attributes:
+        key_heads: The heads of keys and values. Fewer than `heads` gives grouped-query attention.
+        bias: Whether the projections have biases.
+        learned_norm: A norm with weights in place of `query_key_norm`, as a dict of `across_heads`
+            and `eps`.
+    """
+
     kind: Literal["dense"] = "dense"
-    key_heads: Size | None = None  # fewer than heads shares each key and value among a group
+    key_heads: Size | None = None
     bias: bool = False
-    learned_norm: LearnedNorm | None = None  # in place of query_key_norm
+    learned_norm: LearnedNorm | None = None
 
     stops_at_documents = True
     flags: ClassVar = {"heads": "heads", "key_heads": "heads"}
@@ -114,31 +141,27 @@ class Attention(Heads):
             "a learned_norm replaces query_key_norm; set that to false",
         )
 
-    def module_class(self) -> Any:
-        return (
-            find("nn.attention.softmax:NormedAttention")
-            if self.learned_norm
-            else super().module_class()
-        )
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.softmax import DenseAttention, NormedAttention
+
+        return NormedAttention if self.learned_norm else DenseAttention
 
     @property
     def norm_sizes(self) -> tuple[int, int]:
-        """Of the learned norm of queries, and of keys."""
+        """The number of weights in the learned norm of queries, and in that of keys."""
         heads, size = self.shape
         if self.learned_norm is None:
             return 0, 0
-        return (
-            (heads * size, self.cached_heads * size)
-            if self.learned_norm.across_heads
-            else (size, size)
-        )
+        if self.learned_norm.across_heads:
+            return heads * size, self.cached_heads * size
+        return size, size
 
     def cost(self, width: int) -> PartCost:
         plain = super().cost(width)
         return plain._replace(parameters=plain.parameters + sum(self.norm_sizes))
 
     def changed(self, **values: Any) -> Self:
-        """Keys that were one to a head stay so."""
+        """Lets `key_heads` follow a new number of heads, if the two were equal."""
         follows = "heads" in values and self.key_heads == self.heads
         return super().changed(**({"key_heads": None} | values if follows else values))
 
@@ -157,13 +180,22 @@ class Attention(Heads):
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Heads):
-    """Softmax attention over the nearest states."""
+    """Softmax attention over the nearest states only. It also has the fields of `Heads`.
+
+    Attributes:
+        span: How many states a query reads on a side, counting its own.
+    """
 
     kind: Literal["window"] = "window"
-    span: Size = 4  # states that it reads on a side, its own among them
+    span: Size = 4
 
     label, stops_at_documents = "in a window", True
     flags: ClassVar = {"heads": "heads", "span": "span"}
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.softmax import WindowAttention
+
+        return WindowAttention
 
     def sequence_macs(self, width: int, reach: Reach) -> float:
         keys = reach.tokens * reach.keys
@@ -180,7 +212,7 @@ class Window(Heads):
 
 @dataclass(frozen=True, kw_only=True)
 class DistanceBias(Heads):
-    """MPNet's attention: each head adds a number for the distance. Training leaves those alone."""
+    """MPNet's attention, in which each head adds a bias by distance. The biases are not trained."""
 
     kind: Literal["distance-bias"] = "distance-bias"
     rotary: Share = 0.0
@@ -190,18 +222,36 @@ class DistanceBias(Heads):
     can_be_causal = False
     has_bias = True
 
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.softmax import DistanceBiasAttention
+
+        return DistanceBiasAttention
+
 
 @dataclass(frozen=True, kw_only=True)
 class StickBreaking(Heads):
-    """Attention to the nearest key that matches, which needs no positions."""
+    """Attention to the nearest key that matches, which needs no positions.
+
+    It also has the fields of `Heads`.
+
+    Attributes:
+        two_sided: Whether a query adds a term for left and one for right. An encoder sets it.
+        matching_heads: How many of an encoder's heads start by attending to states like their own,
+            however far away.
+    """
 
     kind: Literal["stick-breaking"] = "stick-breaking"
     rotary: Share = 0.0
     query_key_norm: bool = False
-    two_sided: bool = False  # an encoder sets it. A query then adds a term for left or for right
-    matching_heads: SizeOrZero = 0  # that start by attending to like states, however far away
+    two_sided: bool = False
+    matching_heads: SizeOrZero = 0
 
     label, stops_at_documents = "stick-breaking", True
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.stick_breaking import StickBreakingAttention
+
+        return StickBreakingAttention
 
     def for_encoder(self) -> Self:
         return replace(self, two_sided=True)
@@ -218,12 +268,19 @@ class StickBreaking(Heads):
         )
 
     def kept_scores(self, keys: float) -> float:
-        return 3 * self.shape[0] * min(keys, 256)  # off the kernel; longer rows are weighed again
+        # This is without the kernel. The weights of longer rows are computed again, and not kept.
+        return 3 * self.shape[0] * min(keys, 256)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Relative(Heads):
-    """Funnel's attention, whose scores have terms for distance and for token types."""
+    """Funnel-Transformer's attention for encoders, which scores distances and token types too.
+
+    It also has the fields of `Heads`, but takes no rotary positions.
+
+    Attributes:
+        sinusoid_dropout: Dropout on the sinusoids that encode the distances.
+    """
 
     kind: Literal["relative"] = "relative"
     rotary: Share = 0.0
@@ -235,6 +292,11 @@ class Relative(Heads):
 
     def check(self) -> None:
         require(not self.rotary, "relative attention takes no rotary positions")
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.relative import RelativeAttention
+
+        return RelativeAttention
 
     def cost(self, width: int) -> PartCost:
         inner = math.prod(self.shape)
@@ -252,10 +314,22 @@ class Relative(Heads):
 
 @dataclass(frozen=True, kw_only=True)
 class SwitchHead(Heads):
+    """Attention whose value and output projections are mixtures of experts, as in MoEUT.
+
+    It is the default in a stage with e, and also has the fields of `Heads`.
+
+    Attributes:
+        experts: The number of experts for each head.
+        active: How many of them a token uses.
+        value_router: Whether values have a router. The authors' code has none with one expert.
+        expert_dropout: The chance that an expert is barred from a token in training.
+        balance: The weight of the load-balancing loss.
+    """
+
     kind: Literal["switchhead"] = "switchhead"
-    experts: Size = 4  # for each head
+    experts: Size = 4
     active: Size = 1
-    value_router: bool = True  # the authors' library has none when there is one expert
+    value_router: bool = True
     expert_dropout: Share = 0.0
     balance: Weight = 0.001
 
@@ -272,17 +346,19 @@ class SwitchHead(Heads):
         require_routing(self.experts, self.active)
         require(self.value_router or self.experts == 1, "several experts need a value_router")
 
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.softmax import SwitchHeadAttention
+
+        return SwitchHeadAttention
+
     def cost(self, width: int) -> PartCost:
         matrix, routers = width * math.prod(self.shape), 2 if self.value_router else 1
         always = 2 * matrix + routers * self.shape[0] * self.experts * width
-        return (
-            super()
-            .cost(width)
-            ._replace(
-                parameters=always + 2 * self.experts * matrix,
-                macs=always + 2 * self.active * matrix,
-                expert_stack=self.experts * matrix,
-            )
+        return PartCost(
+            parameters=always + 2 * self.experts * matrix,
+            macs=always + 2 * self.active * matrix,
+            activations=super().cost(width).activations,
+            expert_stack=self.experts * matrix,
         )
 
     def key_macs(self, width: int) -> int:
@@ -292,14 +368,23 @@ class SwitchHead(Heads):
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution(AttentionPart):
-    """In a causal model, a short gated convolution in place of attention."""
+    """A short gated convolution that takes the place of attention in a causal model.
+
+    Attributes:
+        span: How many states it reads, counting its own.
+    """
 
     kind: Literal["convolution"] = "convolution"
-    span: Annotated[int, Between(1, 256)] = 4  # states that it reads, its own among them
+    span: Annotated[int, Between(1, 256)] = 4
 
     label = "convolution"
     keeps_cache = stops_at_documents = True
     flags: ClassVar = {"span": "span"}
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.convolution import GatedConvolution
+
+        return GatedConvolution
 
     def check_model(self, model: "ModelConfig") -> None:
         require(

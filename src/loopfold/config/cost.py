@@ -1,7 +1,4 @@
-"""What a model costs, counted from its config and schedule without building it.
-
-What training holds in each process, and what a process sends to the others in a step.
-"""
+"""What a model costs to run and to train, counted from its config without building it."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
@@ -19,6 +16,8 @@ FLOAT_BYTES = 4
 
 @dataclass(frozen=True)
 class Cost:
+    """The size of a model, and its arithmetic and memory for each token."""
+
     parameters: int
     macs_per_token: int  # matrix products at the full context, head included, no causal saving
     cache_bytes_per_token: int
@@ -28,7 +27,7 @@ class Cost:
 def cost(
     config: ModelConfig, loops: Loops = None, recompute: bool = False, length: int | None = None
 ) -> Cost:
-    """`length` is that of the sequences, if it is not the context."""
+    """Returns a model's cost on sequences of `length` tokens, which is by default its context."""
     width, length = config.width, length or config.context
     input_map, head = KINDS[config.kind].embedding_and_head_cost(config)
     blocks = [stage.block_cost(width) for stage in config.stages]
@@ -68,7 +67,7 @@ def cost(
 
 
 def _trunk_parameters(config: ModelConfig) -> int:
-    """With any learned positions and bigrams, and without the folds."""
+    """Counts the trunk with any learned positions and bigrams, and without its folds."""
     width = config.width
     total = norm_parameters(config.final_norm, width)
     total += config.context * config.embed_width if config.learned_positions else 0
@@ -84,7 +83,7 @@ def _trunk_parameters(config: ModelConfig) -> int:
 
 
 def _share(config: ModelConfig, stride: int, first_only: bool = False) -> float:
-    """States at a stride, for each token."""
+    """Returns how many states there are at a stride, for each token."""
     if config.encoder is None:
         return 1 / stride
     return (1 if first_only else config.encoder.states(config.context, stride)) / config.context
@@ -94,9 +93,10 @@ Sharding = Literal["blocks", "stage", "root"]
 
 
 def stage_sharding(config: ModelConfig) -> list[Sharding]:
-    """What FSDP gathers as one. A loop is one unit, so that its visits cost no traffic.
+    """Returns, for each stage, the unit that FSDP gathers at once.
 
-    Blocks that several stages run stay with the root, which is gathered all through a step.
+    A loop is one unit, so that its visits cost no traffic. Blocks that several stages run stay with
+    the root, which is gathered all through a step.
     """
     owners = [config.owner(index) for index in range(len(config.stages))]
     return [
@@ -106,7 +106,7 @@ def stage_sharding(config: ModelConfig) -> list[Sharding]:
 
 
 class _Weights(NamedTuple):
-    """In bytes."""
+    """The bytes of a model's weights, by how training treats them."""
 
     all: int
     dense: int  # of the blocks, without their experts
@@ -125,28 +125,25 @@ class _Weights(NamedTuple):
             stage, width = config.stages[index], config.width
             block = stage.block_cost(width)
             dense += count * (block.parameters - 2 * block.expert_stack)
-            units[how] += (
-                [block.parameters] * count if how == "blocks" else [count * block.parameters]
-            )
+            if how == "blocks":
+                units[how] += [block.parameters] * count
+            else:
+                units[how].append(count * block.parameters)
             tensors += [part.cost(width).expert_stack for part in stage.parts]
             tensors.append(width * (stage.parts[1].hidden or 0))
         blocks, loops = units["blocks"], units["stage"]
         unit = max(*blocks, *loops, total - sum(blocks + loops))
-        sizes = (
-            total,
-            dense,
-            sum(loops + units["root"]),
-            sum(blocks),
-            max(blocks),
-            unit,
-            max(tensors),
-        )
+        shared = sum(loops + units["root"])
+        sizes = total, dense, shared, sum(blocks), max(blocks), unit, max(tensors)
         return cls._make(FLOAT_BYTES * size for size in sizes)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counted for float32, without what Python, torch and the device's allocator add."""
+    """The memory and the traffic of one process in training.
+
+    Both are counted for float32, without what Python, torch and the device's allocator add.
+    """
 
     config: ModelConfig
     optimizer: Optimizer
@@ -154,7 +151,7 @@ class Footprint:
     shard: bool = False
 
     def peak_bytes(self, activations: int, micro_batches: int) -> int:
-        """The larger of two moments: as the backward pass begins, and as it ends."""
+        """Returns the memory held as the backward pass begins or as it ends, whichever is more."""
         weights, accumulates = _Weights.of(self.config), micro_batches > 1
         moments, scratch = 2 * weights.all, 0
         if self.optimizer == "muon":  # it keeps one moment where AdamW keeps two
@@ -174,7 +171,7 @@ class Footprint:
         return weights.all + moments + max(activations + early, weights.all + scratch)
 
     def sent_bytes(self, micro_batches: int) -> int:
-        """By ring collectives, in which a gather or a reduction sends all but one's own part."""
+        """Returns the bytes sent in a step. A ring collective sends all but one's own part."""
         weights, others = _Weights.of(self.config), 1 - 1 / self.processes
         if not self.shard:
             return round(2 * weights.all * others)

@@ -1,4 +1,4 @@
-"""What makes a model an encoder: its folds, its input map and its head."""
+"""The configs of an encoder's folds, embeddings, pooled output and task head."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,25 +19,38 @@ _OF_EMBEDDER = (
 TaskKind = Literal["classify", "regress", "tag", "answer", "choose"]
 HeadKind = Literal[TaskKind, "masked", "replaced"]  # the last two are for pretraining
 HeadActivation = Literal["tanh", "relu", "gelu", "gelu_tanh", "silu"]
-# "sqrt" is the states' sum over the square root of their number, and in "weighted" the nth token
-# counts n times.
 Summary = Literal["first", "mean", "max", "sqrt", "weighted", "last"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Head(Record):
+    """The output layer of an encoder, for one task.
+
+    Attributes:
+        task: "classify", "regress", "tag", "answer" or "choose", or for pretraining "masked" or
+            "replaced".
+        labels: The names of the classes or tags.
+        activation: That of a hidden layer. With None there is no hidden layer.
+        dropout: Dropout before the last layer.
+        texts: 1 for single texts or 2 for pairs, if it is known.
+        mean, deviation: A regression predicts mean + deviation × the last layer's output.
+        score_activation: What turns that number into the predicted score, if anything.
+        abstains: Whether a question may have no answer.
+        multi_label: Whether a text may have any number of the classes.
+        norm: Whether a layer norm follows the hidden layer, as it always does for masked tokens.
+    """
+
     task: HeadKind
-    labels: tuple[str, ...] = ()  # of classes or tags
-    activation: HeadActivation | None = None  # of a hidden layer, if there is one
+    labels: tuple[str, ...] = ()
+    activation: HeadActivation | None = None
     dropout: Share = 0.0
-    texts: Annotated[int, Between(1, 2)] | None = None  # 1, or 2 for a pair, if it is known
-    # A regression's output is mean + deviation × the last layer's.
+    texts: Annotated[int, Between(1, 2)] | None = None
     mean: Annotated[float, Between(-1e30, 1e30)] = 0.0
     deviation: Annotated[float, Between(1e-30, 1e30)] = 1.0
-    score_activation: Literal["sigmoid", "tanh"] | None = None  # from that output to a prediction
-    abstains: bool = False  # a question may have no answer
-    multi_label: bool = False  # a text may have any number of the classes
-    norm: bool = False  # a layer norm follows the hidden layer, as it always does for masked tokens
+    score_activation: Literal["sigmoid", "tanh"] | None = None
+    abstains: bool = False
+    multi_label: bool = False
+    norm: bool = False
 
     def check(self) -> None:
         require(
@@ -58,12 +71,13 @@ class Head(Record):
         return self.task in ("masked", "replaced")
 
     def outputs(self, vocab_size: int) -> int:
+        """Returns the width of the last layer."""
         return {"masked": vocab_size, "answer": 2}.get(self.task, len(self.labels) or 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SummaryLayer(Record):
-    """A step from an embedder's summary to its embedding. Only a dense one has settings."""
+    """A layer between an embedder's pooled states and its embedding. Only "dense" takes fields."""
 
     kind: Literal["dense", "norm", "unit"] = "dense"  # a layer norm, or scaling to length 1
     width: Size | None = None  # that of its input, unless given
@@ -72,8 +86,8 @@ class SummaryLayer(Record):
     residual: bool = False  # its input is added, through a linear map if the widths differ
 
     def check(self) -> None:
-        has_settings = self.width or self.bias or self.activation or self.residual
-        require(self.kind == "dense" or not has_settings, f"a {self.kind} layer has no settings")
+        has_fields = self.width or self.bias or self.activation or self.residual
+        require(self.kind == "dense" or not has_fields, f"a {self.kind} layer has no settings")
 
     def parameters(self, inputs: int) -> int:
         if self.kind != "dense":
@@ -85,38 +99,66 @@ class SummaryLayer(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class NamedPrompt(Record):
+    """A prefix for texts, which callers of sentence-transformers choose by its name."""
+
     name: str
     text: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig(Record):
+    """Makes a model an encoder, in which every token sees the whole text.
+
+    The summary is the one vector for a whole text, which the model returns as `pooled`.
+
+    Attributes:
+        head: The `Head` for a task. Without one, the model only embeds.
+        separate_cls: Whether folds leave the first token unpooled.
+        query_only: Whether the block after a pool still takes keys from the unpooled states.
+        padding: "ignore" pools no padding, and "any" does, as Funnel's authors do. An imported
+            Funnel has "all", which is what transformers gives for a row alone and equals "ignore".
+        truncate: Whether a pool drops a row's last states, to make up for the separate first.
+        early_skip: Whether the decoder's skip leaves a first stage in the aabbcc order after as
+            many visits as it has blocks, as in transformers' Funnel, and not at its end.
+        embed_width: If given, embeddings have this width and are projected to the model's.
+        token_types: The rows of a learned table of token types.
+        embed_norm: A `Norm` of the embeddings.
+        embed_dropout: Dropout on the embeddings.
+        summary: How the states are pooled: "first", "last", "mean", "max", "sqrt" (their sum over
+            the square root of their number) or "weighted" (the nth token counts n times).
+        more_summaries: Further such poolings, which are concatenated to it.
+        summary_layers: The layers that the summary then goes through, as dicts.
+        unit_summary: Whether the summary is scaled to length 1.
+        summary_width: If given, the summary is cut to so many numbers.
+        text_prefix: What goes before each text that is embedded.
+        prefix_tokens: With `pools_prompt` off, how many first tokens the summary leaves out.
+        pools_prompt: Whether the summary includes the prefix.
+        prompts: Prefixes by name, which are kept for sentence-transformers.
+        similarity: How embeddings are compared, which is kept for sentence-transformers too.
+        max_length: The number of tokens at which texts are cut. By default the context.
+    """
+
     head: Head | None = None
-    separate_cls: bool = True  # no fold pools the first token
-    query_only: bool = True  # the block after a pool still reads the unpooled states
-    # "any" pools padding too, as Funnel's authors do. An imported Funnel has "all", which gives
-    # what transformers gives for each row alone, and so equals "ignore".
+    separate_cls: bool = True
+    query_only: bool = True
     padding: Literal["ignore", "any", "all"] = "ignore"
-    truncate: bool = False  # a pool drops a row's last states, to make up for the separate first
-    # The decoder's skip leaves a first stage in the aabbcc order after as many visits as that has
-    # blocks, as in transformers' Funnel, and not at its end.
+    truncate: bool = False
     early_skip: bool = False
-    embed_width: Size | None = None  # if given, embeddings are projected from it to the width
-    token_types: SizeOrZero = 0  # rows of a learned table
+    embed_width: Size | None = None
+    token_types: SizeOrZero = 0
     embed_norm: Norm | None = None
     embed_dropout: Share = 0.0
-    summary: Summary = "first"  # how the states make `pooled`
-    more_summaries: tuple[Summary, ...] = ()  # these are joined to it
-    summary_layers: tuple[SummaryLayer, ...] = ()  # it then goes through these
+    summary: Summary = "first"
+    more_summaries: tuple[Summary, ...] = ()
+    summary_layers: tuple[SummaryLayer, ...] = ()
     unit_summary: bool = False
-    summary_width: Size | None = None  # if given, `pooled` is then cut to so many numbers
-    text_prefix: str | None = None  # goes before each text that is embedded
-    prefix_tokens: SizeOrZero = 0  # with `pools_prompt` off, the first tokens that no summary reads
+    summary_width: Size | None = None
+    text_prefix: str | None = None
+    prefix_tokens: SizeOrZero = 0
     pools_prompt: bool = True
-    # These two are kept for sentence-transformers, whose callers choose a prompt by its name.
     prompts: tuple[NamedPrompt, ...] = ()
     similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
-    max_length: Size | None = None  # at which texts are cut; the context, unless given
+    max_length: Size | None = None
 
     def check(self) -> None:
         require(self.separate_cls or not self.truncate, "truncate needs separate_cls")
@@ -130,7 +172,7 @@ class EncoderConfig(Record):
         )
 
     def summary_widths(self, width: int) -> list[int]:
-        """The width of the summary of states so wide, and then after each of its layers."""
+        """Returns the summary's width before its layers, and then after each."""
         widths = [width * (1 + len(self.more_summaries))]
         for layer in self.summary_layers:
             widths.append(layer.width or widths[-1])
@@ -150,10 +192,11 @@ class EncoderConfig(Record):
 
     @property
     def reads_first_only(self) -> bool:
+        """Whether the head reads only the first token's state."""
         return self.head is not None and not self.head.per_token and self.summarises_first_only
 
     def task_head(self, abstains: bool | None = None) -> Head | None:
-        """None if it only embeds. `abstains` overrules the head's own setting."""
+        """Returns the head, or None if the model only embeds. `abstains` overrides the head's."""
         head = self.head
         if abstains is not None:
             require(head and head.task == "answer", "--abstain is for models that answer questions")
@@ -161,12 +204,12 @@ class EncoderConfig(Record):
         return None if head is None or head.pretrains else head
 
     def without_task(self) -> "EncoderConfig":
-        """Without the head, or whatever else makes its embeddings."""
+        """Returns the config without its head, and with the default summary."""
         usual = EncoderConfig()
         return replace(self, head=None, **{name: getattr(usual, name) for name in _OF_EMBEDDER})
 
     def states(self, tokens: int, stride: int) -> int:
-        """How many states a row has at a stride."""
+        """Returns how many states a row of so many tokens has at a stride."""
         if self.truncate:
             return max(-(-tokens // stride), min(tokens, 2))
         apart = int(self.separate_cls)

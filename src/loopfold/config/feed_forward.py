@@ -1,22 +1,38 @@
 """The configs of the dense MLP, and of feed-forward experts."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from loopfold.config.parts import FeedForwardPart, PartCost, require_routing
 from loopfold.config.records import MAX_SIZE, Share, Size, SizeOrZero, Weight
 from loopfold.errors import require
-from loopfold.registry import find
+
+if TYPE_CHECKING:
+    from torch import nn
 
 Activation = Literal["relu2", "relu", "gelu", "gelu_tanh", "silu"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP(FeedForwardPart):
+    """A dense feed-forward layer, which is the default.
+
+    Attributes:
+        hidden: The width of the hidden layer. By default 4 times the model's, or 8/3 if gated.
+        activation: The hidden layer's activation. "relu2" is the square of ReLU.
+        gated: Whether a second projection multiplies the hidden layer, as in SwiGLU.
+        bias: Whether the projections have biases.
+    """
+
     kind: Literal["mlp"] = "mlp"
     activation: Activation = "relu2"
     gated: bool = False
     bias: bool = False
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.layers import DenseFeedForward
+
+        return DenseFeedForward
 
     def resolve(self, width: int) -> Self:
         return replace(self, hidden=self.hidden or (8 * width // 3 if self.gated else 4 * width))
@@ -32,12 +48,23 @@ class MLP(FeedForwardPart):
 
 @dataclass(frozen=True, kw_only=True)
 class SigmaMoE(FeedForwardPart):
+    """MoEUT's many small ReLU experts, weighted by sigmoids. It is the default in a stage with e.
+
+    Attributes:
+        hidden: The hidden width of each expert. By default the model's width, up to 128.
+        experts: The number of experts. By default 8 times those active.
+        active: How many a token uses. By default enough for twice the model's width.
+        expert_dropout: The chance that an expert is barred from a token in training.
+        balance: The weight of the load-balancing loss.
+        shared: The number of further experts that every token uses, without a router.
+    """
+
     kind: Literal["sigma-moe"] = "sigma-moe"
     experts: Size | None = None
     active: Size | None = None
     expert_dropout: Share = 0.0
     balance: Weight = 0.01
-    shared: SizeOrZero = 0  # further experts that every token uses, with no gate
+    shared: SizeOrZero = 0
 
     has_experts = True
     flags: ClassVar = {
@@ -54,8 +81,10 @@ class SigmaMoE(FeedForwardPart):
     def weighting(self) -> str:
         return "sigmoid"
 
-    def module_class(self) -> Any:
-        return find("nn.experts:SharedExpertFeedForward") if self.shared else super().module_class()
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.experts import ExpertFeedForward, SharedExpertFeedForward
+
+        return SharedExpertFeedForward if self.shared else ExpertFeedForward
 
     def resolve(self, width: int) -> Self:
         hidden = self.hidden or min(128, width)
@@ -73,17 +102,29 @@ class SigmaMoE(FeedForwardPart):
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxMoE(SigmaMoE):
-    """Experts as in Mixtral: each is an MLP, weighted by a softmax of the router's scores."""
+    """Experts as in Mixtral: each is an MLP, weighted by a softmax of the router's scores.
+
+    It also has the fields of `SigmaMoE`, but takes no `shared` experts.
+
+    Attributes:
+        activation, gated, bias: Those of each expert, as in `MLP`.
+        renormalise: Whether the softmax is over the chosen experts only, and not over all.
+    """
 
     kind: Literal["softmax-moe"] = "softmax-moe"  # type: ignore[assignment]
     activation: Activation = "silu"
     gated: bool = True
     bias: bool = False
-    renormalise: bool = True  # the softmax is over the chosen experts, and not over all
+    renormalise: bool = True
 
     def check(self) -> None:
         super().check()
         require(not self.shared, "shared experts are for sigma-moe")
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.experts import SoftmaxExperts
+
+        return SoftmaxExperts
 
     @property
     def weighting(self) -> str:

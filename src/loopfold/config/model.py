@@ -1,9 +1,4 @@
-"""How a reasoner's problems are written.
-
-What an in-context learner reads.
-
-The config of a whole model, resolved as soon as it is made.
-"""
+"""The config of a whole model, and the configs of what it reads."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -17,15 +12,20 @@ from loopfold.config.sampling import Generation
 from loopfold.config.stage import Loop, Norm, StageConfig, StageShape, parse_layout
 from loopfold.errors import require, require_range
 
+MAX_WIDTH = 1 << 16
 MAX_SYMBOLS = 10_000
 MAX_TOKENS = 2048  # of a prompt with its answer
 
 Unit = Literal["words", "characters"]
+Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problems(Record):
-    """A prompt is followed by a separator and blanks, where the whole answer is read at once."""
+    """How a reasoner's problems are written as tokens.
+
+    A prompt is followed by a separator and blanks, at which the whole answer is read at once.
+    """
 
     symbols: tuple[str, ...]  # their ids are their places here; the separator and the blank follow
     unit: Unit = "words"
@@ -46,7 +46,7 @@ class Problems(Record):
 
     @property
     def blank(self) -> int:
-        """As an output, it ends the answer."""
+        """The id of the blank, which as an output ends the answer."""
         return len(self.symbols) + 1
 
     @property
@@ -54,19 +54,31 @@ class Problems(Record):
         return len(self.symbols) + 2
 
     def room(self, prompt_symbols: int) -> int:
+        """Returns how many symbols the answer to a prompt of this length may have."""
         return max(1, math.ceil(self.slots + self.slots_per_symbol * prompt_symbols - 1e-6))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt(Record):
-    """Examples (x, y) of one function. Each y is predicted from its x and the examples before."""
+    """What an in-context learner reads: examples (x, y) of one function.
+
+    Each y is predicted from its x and the examples before it.
+
+    Attributes:
+        dims: The dimensions of x.
+        examples: The most examples that come before a query.
+        tokens: "packed" makes one token of each example, and "interleaved" one of x and one of y.
+        scale: y is divided by it on the way in, and multiplied by it on the way out.
+        binary: Whether y is 0 or 1. The head then has a logit for each.
+        task: The name of the task that it was trained on.
+    """
 
     dims: Annotated[int, Between(1, 1024)]
-    examples: Annotated[int, Between(1, 4096)]  # the most that come before a query
+    examples: Annotated[int, Between(1, 4096)]
     tokens: Literal["packed", "interleaved"] = "packed"
-    scale: float = 1.0  # of y, which is divided by it on the way in and multiplied on the way out
-    binary: bool = False  # y is 0 or 1, and the head has a logit for each
-    task: str | None = None  # what it was trained on
+    scale: float = 1.0
+    binary: bool = False
+    task: str | None = None
 
     def check(self) -> None:
         require(1e-30 < self.scale < 1e30, f"scale must be finite and above 0, not {self.scale}")
@@ -77,7 +89,7 @@ class Prompt(Record):
 
     @property
     def inputs(self) -> int:
-        """Numbers in a token."""
+        """How many numbers a token holds."""
         return 3 * self.dims + 2 if self.tokens == "packed" else self.dims
 
     @property
@@ -85,20 +97,23 @@ class Prompt(Record):
         return 2 if self.binary else 1
 
 
-MAX_WIDTH = 1 << 16
-
-Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class DigitPositions(Record):
-    """A learned vector for each place in a number. See `nn.digits`."""
+    """A learned vector for each place in a number, which is added to the digit there.
 
-    tokens: tuple[int, ...]  # the ids of the digits
+    Attributes:
+        tokens: The ids of the digits.
+        places: The number of vectors. A later digit takes the last.
+        most_offset: Training shifts a row's places by up to this many.
+        shuffled: Whether training permutes a row's places, so they only tell which digits match.
+        from_end: Whether places count from a number's end, which only an encoder can see.
+    """
+
+    tokens: tuple[int, ...]
     places: Size = 128
-    most_offset: SizeOrZero = 64  # by which training shifts a row's places
-    shuffled: bool = False  # training permutes a row's places, so they only tell which digits match
-    from_end: bool = False  # of each number, which only an encoder can see
+    most_offset: SizeOrZero = 64
+    shuffled: bool = False
+    from_end: bool = False
 
     def check(self) -> None:
         require_range("the number of digit tokens", len(self.tokens), 1, 1024)
@@ -112,31 +127,63 @@ _DEFAULT_STAGES: Any = (StageConfig(),)
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Record):
-    """A layout and a width make a trunk, and a vocabulary a language model. All else is derived."""
+    """Describes a whole model. A layout and a width are enough for a `Trunk`.
+
+        ModelConfig(layout="1-2x4e/2-1", width=256, vocab_size=4096)  # a language model
+
+    Every derived value is filled in when the config is made, so make a new one for another width.
+
+    Attributes:
+        layout: Stages joined by "-", each BLOCKS[xLOOPS][e][/STRIDE]. "2x4e/2" is two blocks with
+            experts, run four times on a sequence that is pooled by 2.
+        width: The width of the residual stream.
+        vocab_size: The number of tokens of a language model or an encoder.
+        encoder: An `EncoderConfig`, with which tokens see both ways. Without it a model is causal.
+        prompt: The `Prompt` of an in-context learner. It also sets the context.
+        problems: The symbols of a reasoner's problems, which `train_reasoning` fills in.
+        column_width: The width of a table learner's column network.
+        context: The sequence length that the model is trained, scored and decoded at.
+        stages: One `StageConfig` for all stages, or one for each.
+        final_norm: The `Norm` after the last stage, or None.
+        embed_scale: What embeddings are multiplied by. By default the square root of their width.
+        learned_positions: Whether a learned vector for each position is added to the embeddings.
+        digit_positions: `DigitPositions`, for arithmetic.
+        bigrams: The rows of a language model's hashed table of embeddings for pairs of tokens.
+        head_bias: Whether the output layer has a bias.
+        tied_head: Whether a language model's or a reasoner's output layer is its embeddings.
+        init: How weights start. With "zero-output" each sublayer starts by adding nothing. The
+            others are those of the models that they name.
+        start_token: The id that goes before a prompt which is given as text.
+        prefix_token: The id that stands for an empty context in scoring, if not the start token.
+        end_token: The id that ends a text.
+        stop_tokens: Further ids that end a generation.
+        generation: The model's own defaults for `generate`, as a dict.
+        separate_documents: Whether, in training and scoring, no token reads past an end token.
+    """
 
     layout: str
     width: Annotated[int, Between(2, MAX_WIDTH)]
-    vocab_size: int = 0  # of a language model or an encoder
-    encoder: EncoderConfig | None = None  # without it the model is causal
-    prompt: Prompt | None = None  # of an in-context learner, whose context it also sets
-    problems: Problems | None = None  # of a reasoner, which sees both ways if it has an encoder
-    column_width: Annotated[int, Between(0, MAX_WIDTH)] = 0  # of a table learner's column network
-    context: int = 1024  # the length that it is trained, scored and decoded at
-    stages: Many[StageConfig] = _DEFAULT_STAGES  # one for all, or one for each
+    vocab_size: int = 0
+    encoder: EncoderConfig | None = None
+    prompt: Prompt | None = None
+    problems: Problems | None = None
+    column_width: Annotated[int, Between(0, MAX_WIDTH)] = 0
+    context: int = 1024
+    stages: Many[StageConfig] = _DEFAULT_STAGES
     final_norm: Norm | None = field(default_factory=Norm)
-    embed_scale: Weight | None = None  # the square root of the embeddings' width
+    embed_scale: Weight | None = None
     learned_positions: bool = False
     digit_positions: DigitPositions | None = None
-    bigrams: SizeOrZero = 0  # rows of a language model's hashed table for pairs of tokens
+    bigrams: SizeOrZero = 0
     head_bias: bool = False
-    tied_head: bool = False  # the head of a language model or a reasoner is its embeddings
+    tied_head: bool = False
     init: Init = "zero-output"
-    start_token: int | None = None  # goes before a prompt that is given as text
-    prefix_token: int | None = None  # stands for an empty context, if the start token does not
+    start_token: int | None = None
+    prefix_token: int | None = None
     end_token: int | None = None
-    stop_tokens: tuple[int, ...] = ()  # others that end a generation
+    stop_tokens: tuple[int, ...] = ()
     generation: Generation | None = None
-    separate_documents: bool = False  # in training and scoring, no token reads past an end token
+    separate_documents: bool = False
 
     def check(self) -> None:
         if self.prompt:
@@ -168,9 +215,9 @@ class ModelConfig(Record):
 
     @property
     def kind(self) -> str:
-        """Its name in `KINDS`.
+        """The kind of model that it describes, as a key of `KINDS`.
 
-        It is no field, so that `dataclasses.replace` can give a language model's config an encoder.
+        It is not a field, so that `dataclasses.replace` can make a language model an encoder.
         """
         marks: dict[str, object] = {"table": self.column_width, "learner": self.prompt}
         marks |= {"reasoner": self.problems, "trunk": not self.vocab_size, "encoder": self.encoder}
@@ -193,25 +240,29 @@ class ModelConfig(Record):
 
     @property
     def shapes(self) -> tuple[StageShape, ...]:
+        """The parsed layout, with one shape for each stage."""
         return self._shapes  # type: ignore[attr-defined]
 
     def owner(self, stage: int) -> int:
-        """The stage that holds the blocks which `stage` runs."""
+        """Returns the stage that holds the blocks which `stage` runs."""
         shared = self.stages[stage].shares
         return stage if shared is None else self.owner(shared)
 
     def revisits_blocks(self, stage: int) -> bool:
-        """Whether a loop, or another stage, may run this stage's blocks again."""
+        """Returns whether a loop, or another stage, may run this stage's blocks again."""
         owners = [self.owner(index) for index in range(len(self.stages))]
         return self.shapes[stage].looped or owners.count(owners[stage]) > 1
 
     def pools(self, stage: int) -> bool:
+        """Returns whether a stage runs on a shorter sequence than the one before it."""
         return self.shapes[stage].stride > (self.shapes[stage - 1].stride if stage else 1)
 
     def has_passes(self, stage: int) -> bool:
+        """Returns whether a stage repeats its whole group of blocks."""
         return self.shapes[stage].looped and self.stages[stage].loop.order == "abcabc"
 
     def require_vocabulary(self, tokens: int, source: object) -> None:
+        """Refuses a tokenizer, named by `source`, that has more tokens than the model."""
         require(
             tokens <= self.vocab_size,
             f"{source} has {tokens:,} tokens with its end token, and the model only "
@@ -219,11 +270,13 @@ class ModelConfig(Record):
         )
 
     def require_causal(self) -> None:
+        """Refuses a layout or an attention that only an encoder can have."""
         self.require_full_length_output("a causal model")
         for attention, _ in (stage.parts for stage in self.stages):
             require(attention.can_be_causal, f"{attention.kind} attention is for encoders")
 
     def require_document_edges(self) -> None:
+        """Refuses a model that cannot keep the documents of a packed row apart."""
         require(self.encoder is None, "an encoder cannot keep documents apart")
         for attention, _ in (stage.parts for stage in self.stages):
             require(
@@ -232,6 +285,7 @@ class ModelConfig(Record):
             )
 
     def require_full_length_output(self, by: str) -> None:
+        """Refuses a layout that ends pooled. `by` names what needs a state for each token."""
         require(
             self.shapes[-1].stride == 1,
             f"layout {self.layout!r} ends at stride {self.shapes[-1].stride}, but {by} "
@@ -285,7 +339,7 @@ class ModelConfig(Record):
 
 
 def _suited(stage: StageConfig, shape: StageShape, shapes: tuple[StageShape, ...]) -> StageConfig:
-    """From one config for all stages, the loop and the parts that suit this stage."""
+    """Returns the config for all stages without the loop and parts that do not suit this one."""
     if not shape.looped and any(other.looped for other in shapes):
         stage = replace(stage, loop=Loop())
     if len({other.experts for other in shapes}) == 1:

@@ -1,6 +1,7 @@
-"""`--set PATH=VALUE`: any field of a model's config, or of its recipe.
+"""Makes a model's config from a layout or a preset, and the user's overrides of its defaults.
 
-From a layout or a preset, and the model options, to a model's config.
+The common overrides have flags of their own, in `ModelOptions`. `--set PATH=VALUE` reaches every
+other field of a config or a recipe.
 """
 
 import json
@@ -42,13 +43,21 @@ from loopfold.config.stage import (
 )
 from loopfold.errors import LoopfoldError, flag, require
 
-MAX_DEPTH = 8  # of a path
+DEFAULT_VOCABULARY = 4096
+MAX_DEPTH = 8  # of a --set path
+
+_NEEDS = {  # by a layout's mark, the options that mean nothing without it
+    "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",
+    "x": "loop_order window min_loops halting_gate",
+    "/": "pool",
+}
+_OF_PARTS = "heads", *_NEEDS["e"].split()
 _HAVE_FLAGS = "layout", "width", "context", "vocab_size"
 _FROM_THE_DATA = "prompt", "problems", "end_token"
 _RECIPE_PATHS = [("recipe", name) for name in field_types(Recipe)]
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
-Settings = dict[tuple[str, ...], str]  # by path: the value as it was typed
+Overrides = dict[tuple[str, ...], str]  # by path: the value as it was typed
 
 
 class SetOptions(Options):
@@ -70,8 +79,9 @@ class SetOptions(Options):
             require(first not in _FROM_THE_DATA, f"--set takes no {first}, which the data decides")
 
     @property
-    def settings(self) -> Settings:
-        settings: Settings = {}
+    def settings(self) -> Overrides:
+        """The overrides that `--set` gives, by their paths."""
+        overrides: Overrides = {}
         for text in self.set:
             name, _, value = (part.strip() for part in text.partition("="))
             path = tuple(name.replace("-", "_").split("."))
@@ -79,155 +89,9 @@ class SetOptions(Options):
                 value and all(path) and len(path) <= MAX_DEPTH,
                 f"--set takes a path and a value, as in loop.damping=0.3, not {text!r:.80}",
             )
-            require(path not in settings, f"--set has {name} twice")
-            settings[path] = value
-        return settings
-
-
-def _as_texts(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in values.items():
-        if isinstance(value := to_plain(value), Mapping) and value:
-            yield from _as_texts(value, f"{prefix}{name}.")
-        else:
-            text = value if isinstance(value, str) else json.dumps(value, default=str)
-            yield f"{prefix}{name}={text}"
-
-
-def is_config_field(name: str) -> bool:
-    """Whether a path may begin so."""
-    return name in (*field_types(ModelConfig), *field_types(StageConfig), "recipe")
-
-
-def set_in_recipe(recipe: Recipe, settings: Settings) -> Recipe:
-    return _changed(recipe, _under(settings, "recipe"), "recipe.")
-
-
-def set_in_model(config: ModelConfig, settings: Settings) -> ModelConfig:
-    others = (*field_types(StageConfig), "stages", "recipe")
-    own = {path: value for path, value in settings.items() if path[0] not in others}
-    for path in own:
-        _require_known(path, [*_paths(config), *_paths(config.stages[0]), *_RECIPE_PATHS], "")
-    stages = set_in_stages(config.layout, config.stages, settings)
-    return _changed(config, own, "", stages=stages) if settings else config
-
-
-def set_in_stages(
-    layout: str, stages: Sequence[StageConfig], settings: Settings
-) -> tuple[StageConfig, ...]:
-    """A path without a stage's number goes to each stage that has it, and a loop's to each loop."""
-    shapes = parse_layout(layout)
-    numbers, has_loop = list(map(str, range(len(stages)))), any(one.looped for one in shapes)
-    for path in _under(settings, "stages"):
-        require(
-            len(path) > 1 and path[0] in numbers,
-            f"--set {'.'.join(['stages', *path])}: a stage's field is written as in "
-            f"stages.0.dropout, and {layout!r} has the stages 0 to {numbers[-1]}",
-        )
-    common = {
-        path: value for path, value in settings.items() if path[0] in field_types(StageConfig)
-    }
-    changed, known = [], []
-    for number, stage, shape in zip(numbers, stages, shapes, strict=True):
-        own = _under(_under(settings, "stages"), number)
-        for first, *_ in own if stage.shares is not None else ():
-            require(
-                first in ("loop", "pool", "shares"),
-                f"stage {number} runs the blocks of stage {stage.shares}; set {first} there",
-            )
-        kinds = {path: value for path, value in (common | own).items() if path[1:] == ("kind",)}
-        paths = list(_paths(_changed(stage, kinds, "")))
-        paths = [path for path in paths if path[0] != "loop" or shape.looped or not has_loop]
-        fitting = {path: value for path, value in common.items() if path in paths}
-        changed.append(_changed(stage, fitting | own, f"stages.{number}." if own else ""))
-        known += paths
-    for path in common:
-        _require_known(path, known, "")
-    return tuple(changed)
-
-
-def _types(record: Any) -> dict[str, Any]:
-    return field_types(record.__class__)
-
-
-def _under(settings: Settings, name: str) -> Settings:
-    return {path[1:]: value for path, value in settings.items() if path[0] == name}
-
-
-def _changed(record: Any, settings: Settings, prefix: str, **values: Any) -> Any:
-    """All fields of a record change at once, since its checks may tie them together."""
-    if isinstance(record, Part) and ("kind",) in settings:
-        record = _of_kind(record, settings["kind",])
-    for path in settings:  # a deeper name waits for its own level, where the kind may have changed
-        if not (path and path[0] in _types(record) and _inner(record, path[0])):
-            _require_known(path, list(_paths(record)), prefix)
-    for name in dict.fromkeys(path[0] for path in settings):
-        kind, inner = _types(record)[name], _under(settings, name)
-        if () in inner:
-            require(len(inner) == 1, f"--set has {prefix}{name} both whole and field by field")
-            values[name] = _value(inner[()], kind)
-        else:
-            values[name] = _changed(_inner(record, name), inner, f"{prefix}{name}.")
-    return record.changed(**values) if values else record
-
-
-def _of_kind(part: Part, kind: str) -> Part:
-    """Another kind keeps the fields that both have, unless they are at their defaults."""
-    cls = part_named(kind)
-    kept = {
-        field.name: getattr(part, field.name)
-        for field in fields(part)
-        if field.name in field_types(cls) and getattr(part, field.name) != field.default
-    }
-    return cls(**kept | {"kind": kind})
-
-
-def _inner(record: Any, name: str) -> Any:
-    """The record in a field, or one of defaults where the field is empty."""
-    value = getattr(record, name)
-    if value is not None:
-        return value if is_dataclass(value) else None
-    cls: Any = choices_of(_types(record)[name])[0]
-    try:
-        return cls() if is_dataclass(cls) and callable(cls) else None
-    except TypeError:  # it has fields without defaults, so it can only be given whole
-        return None
-
-
-def _paths(record: Any) -> Iterator[tuple[str, ...]]:
-    for name in _types(record):
-        yield (name,)
-        if (inner := _inner(record, name)) is not None:
-            yield from ((name, *rest) for rest in _paths(inner))
-
-
-def _require_known(path: tuple[str, ...], known: Sequence[tuple[str, ...]], prefix: str) -> None:
-    if path in known:
-        return
-    name, names = ".".join(path), list(dict.fromkeys(".".join(one) for one in known))
-    same_end = [one for one in names if one.endswith(f".{name}")]
-    nearest = (same_end or get_close_matches(name, names, n=1, cutoff=0))[0]
-    raise LoopfoldError(f"--set: there is no {prefix}{name:.80}; did you mean {prefix}{nearest}?")
-
-
-def _value(text: str, kind: Any) -> Any:
-    """JSON, as in 0.3, true or [0.9, 0.95], unless the field takes this very word."""
-    if any(get_origin(one) is Literal and text in get_args(one) for one in choices_of(kind)):
-        return text
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    for read in (int, float, json.loads):
-        with suppress(ValueError, RecursionError):
-            return read(text)
-    return text
-
-
-DEFAULT_VOCABULARY = 4096
-_NEEDS = {  # by a layout's mark, the options that mean nothing without it
-    "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",
-    "x": "loop_order window min_loops halting_gate",
-    "/": "pool",
-}
-_OF_PARTS = "heads", *_NEEDS["e"].split()
+            require(path not in overrides, f"--set has {name} twice")
+            overrides[path] = value
+        return overrides
 
 
 class ModelOptions(SetOptions):
@@ -286,14 +150,16 @@ class ModelOptions(SetOptions):
 
 
 def mark_needed_by(name: str) -> str:
-    """The mark that a layout must have for this option to mean anything. Most need none."""
+    """Returns the e, x or / that a layout needs for this option to mean anything, or ""."""
     return next((mark for mark, names in _NEEDS.items() if name in names.split()), "")
 
 
 def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int) -> ModelConfig:
+    """Returns the model of a layout, with the options' parts and sizes."""
+    attention = None if options.attention == SOFTMAX else options.attention
     first = StageConfig(
-        attention=_part(options, "attention", AttentionPart),
-        feed_forward=_part(options, "feed_forward", FeedForwardPart),
+        attention=_part(attention, AttentionPart, "--attention"),
+        feed_forward=_part(options.feed_forward, FeedForwardPart, "--feed-forward"),
         copy_gate=CopyGate() if options.copy_gate else None,
     )
     stages = [first.with_default_parts(shape.experts) for shape in parse_layout(layout)]
@@ -311,16 +177,16 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
     )
 
 
-def _part(options: ModelOptions, name: str, base: type) -> Any:
-    kind = getattr(options, name)
-    if kind is None or (name, kind) == ("attention", SOFTMAX):
+def _part(kind: str | None, base: type[Part], flag_name: str) -> Any:
+    if kind is None:
         return None
     cls = part_named(kind)
-    require(issubclass(cls, base), f"{kind} is not a kind for {flag(name)}")
+    require(issubclass(cls, base), f"{kind} is not a kind for {flag_name}")
     return cls()
 
 
 def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> ModelConfig:
+    """Returns a preset's model with the options applied."""
     config = preset(name)
     require(
         config.vocab_size or (vocab_size, options.context) == (None, None),
@@ -332,6 +198,7 @@ def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> Mod
 def from_config(
     config: ModelConfig, options: ModelOptions, vocab_size: int | None, name: str = "the config"
 ) -> ModelConfig:
+    """Returns a whole config with the options applied. Messages call it `name`."""
     require(
         options.width in (None, config.width),
         f"{name} has width {config.width}; for another, give its layout {config.layout}",
@@ -353,6 +220,7 @@ def from_config(
 def override_stages(
     layout: str, stages: Sequence[StageConfig], options: ModelOptions
 ) -> tuple[StageConfig, ...]:
+    """Applies `--set` and then the flags to each stage, and refuses a flag that fits none."""
     shapes = parse_layout(layout)
     for mark, names in _NEEDS.items():
         for name in names.split():
@@ -361,7 +229,7 @@ def override_stages(
                 f"{flag(name)} needs a stage with {mark}, and {layout!r} has none",
             )
     # Before the sizes are resolved, so that those left open follow from what is set.
-    stages = set_in_stages(layout, stages, options.settings)
+    stages = _set_in_stages(layout, stages, options.settings)
     honoured = {name for stage in stages for part in stage.parts for name in part.flags.values()}
     has_chosen_kinds = options.attention or options.feed_forward or options.set
     kinds = " or ".join(dict.fromkeys(part.kind for stage in stages for part in stage.parts))
@@ -396,3 +264,143 @@ def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool)
         pool=options.pool,
         dropout=options.dropout,
     )
+
+
+def _as_texts(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yields a nested dict of overrides as PATH=VALUE."""
+    for name, value in values.items():
+        if isinstance(value := to_plain(value), Mapping) and value:
+            yield from _as_texts(value, f"{prefix}{name}.")
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            yield f"{prefix}{name}={text}"
+
+
+def is_config_field(name: str) -> bool:
+    """Returns whether a path of `--set` may begin with this name."""
+    return name in (*field_types(ModelConfig), *field_types(StageConfig), "recipe")
+
+
+def set_in_recipe(recipe: Recipe, overrides: Overrides) -> Recipe:
+    """Applies the overrides whose paths begin with "recipe"."""
+    return _changed(recipe, _under(overrides, "recipe"), "recipe.")
+
+
+def set_in_model(config: ModelConfig, overrides: Overrides) -> ModelConfig:
+    """Applies all other overrides, to the config and to its stages."""
+    others = (*field_types(StageConfig), "stages", "recipe")
+    own = {path: value for path, value in overrides.items() if path[0] not in others}
+    for path in own:
+        _require_known(path, [*_paths(config), *_paths(config.stages[0]), *_RECIPE_PATHS], "")
+    stages = _set_in_stages(config.layout, config.stages, overrides)
+    return _changed(config, own, "", stages=stages) if overrides else config
+
+
+def _set_in_stages(
+    layout: str, stages: Sequence[StageConfig], overrides: Overrides
+) -> tuple[StageConfig, ...]:
+    """Applies the overrides of stages' fields.
+
+    A path without a stage's number goes to each stage that has it, and a loop's to each loop.
+    """
+    shapes = parse_layout(layout)
+    numbers, has_loop = list(map(str, range(len(stages)))), any(one.looped for one in shapes)
+    for path in _under(overrides, "stages"):
+        require(
+            len(path) > 1 and path[0] in numbers,
+            f"--set {'.'.join(['stages', *path])}: a stage's field is written as in "
+            f"stages.0.dropout, and {layout!r} has the stages 0 to {numbers[-1]}",
+        )
+    common = {
+        path: value for path, value in overrides.items() if path[0] in field_types(StageConfig)
+    }
+    changed, known = [], []
+    for number, stage, shape in zip(numbers, stages, shapes, strict=True):
+        own = _under(_under(overrides, "stages"), number)
+        for first, *_ in own if stage.shares is not None else ():
+            require(
+                first in ("loop", "pool", "shares"),
+                f"stage {number} runs the blocks of stage {stage.shares}; set {first} there",
+            )
+        kinds = {path: value for path, value in (common | own).items() if path[1:] == ("kind",)}
+        paths = list(_paths(_changed(stage, kinds, "")))
+        paths = [path for path in paths if path[0] != "loop" or shape.looped or not has_loop]
+        fitting = {path: value for path, value in common.items() if path in paths}
+        changed.append(_changed(stage, fitting | own, f"stages.{number}." if own else ""))
+        known += paths
+    for path in common:
+        _require_known(path, known, "")
+    return tuple(changed)
+
+
+def _under(overrides: Overrides, name: str) -> Overrides:
+    """Returns the overrides whose paths begin with `name`, without that beginning."""
+    return {path[1:]: value for path, value in overrides.items() if path[0] == name}
+
+
+def _changed(record: Any, overrides: Overrides, prefix: str, **values: Any) -> Any:
+    """Overrides a record's fields all at once, since its checks may tie them together."""
+    if isinstance(record, Part) and ("kind",) in overrides:
+        record = _of_kind(record, overrides["kind",])
+    for path in overrides:  # a deeper name waits for its own level, where the kind may have changed
+        if not (path and path[0] in field_types(type(record)) and _inner(record, path[0])):
+            _require_known(path, list(_paths(record)), prefix)
+    for name in dict.fromkeys(path[0] for path in overrides):
+        kind, inner = field_types(type(record))[name], _under(overrides, name)
+        if () in inner:
+            require(len(inner) == 1, f"--set has {prefix}{name} both whole and field by field")
+            values[name] = _value(inner[()], kind)
+        else:
+            values[name] = _changed(_inner(record, name), inner, f"{prefix}{name}.")
+    return record.changed(**values) if values else record
+
+
+def _of_kind(part: Part, kind: str) -> Part:
+    """Returns a part of another kind, with the values that both take and that are no defaults."""
+    cls = part_named(kind)
+    kept = {
+        field.name: getattr(part, field.name)
+        for field in fields(part)
+        if field.name in field_types(cls) and getattr(part, field.name) != field.default
+    }
+    return cls(**kept | {"kind": kind})
+
+
+def _inner(record: Any, name: str) -> Any:
+    """Returns the record in a field, a default one if the field is empty, or else None."""
+    value = getattr(record, name)
+    if value is not None:
+        return value if is_dataclass(value) else None
+    cls: Any = choices_of(field_types(type(record))[name])[0]
+    try:
+        return cls() if is_dataclass(cls) and callable(cls) else None
+    except TypeError:  # it has fields without defaults, so it can only be given whole
+        return None
+
+
+def _paths(record: Any) -> Iterator[tuple[str, ...]]:
+    for name in field_types(type(record)):
+        yield (name,)
+        if (inner := _inner(record, name)) is not None:
+            yield from ((name, *rest) for rest in _paths(inner))
+
+
+def _require_known(path: tuple[str, ...], known: Sequence[tuple[str, ...]], prefix: str) -> None:
+    if path in known:
+        return
+    name, names = ".".join(path), list(dict.fromkeys(".".join(one) for one in known))
+    same_end = [one for one in names if one.endswith(f".{name}")]
+    nearest = (same_end or get_close_matches(name, names, n=1, cutoff=0))[0]
+    raise LoopfoldError(f"--set: there is no {prefix}{name:.80}; did you mean {prefix}{nearest}?")
+
+
+def _value(text: str, kind: Any) -> Any:
+    """Reads JSON such as 0.3, true or [0.9, 0.95], unless the field takes this very word."""
+    if any(get_origin(one) is Literal and text in get_args(one) for one in choices_of(kind)):
+        return text
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for read in (int, float, json.loads):
+        with suppress(ValueError, RecursionError):
+            return read(text)
+    return text

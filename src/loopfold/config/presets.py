@@ -1,10 +1,7 @@
-"""MoEUT's models and recipes, with its dense and σ-MoE baselines.
+"""The papers' models and recipes, as their authors had them.
 
-The looped paper's function classes, models and recipes.
-
-Funnel-Transformer's models and recipes, by the paper's notation: B6-3x2-3x2H768D2, or L12.
-
-The papers' models and recipes, as their authors had them.
+They are MoEUT with its dense and σ-MoE baselines, the in-context learners of Looped Transformers,
+and Funnel-Transformer, in that order. `preset` finds one by its name.
 """
 
 import re
@@ -24,7 +21,7 @@ from loopfold.errors import LoopfoldError, require, suggest
 
 
 class MoeutSize(NamedTuple):
-    """A MoEUT model's dimensions."""
+    """A MoEUT model's dimensions. `depth` counts visits, and `group` the distinct blocks."""
 
     depth: int
     group: int
@@ -46,7 +43,7 @@ class _DenseSize(NamedTuple):
     hidden: int
 
 
-SIZES = {
+MOEUT_SIZES = {
     "44m": (MoeutSize(16, 2, 412, 4, 82, 8, 155, 12), _DenseSize(16, 10, 41, 2053)),
     "126m": (MoeutSize(18, 2, 768, 4, 96, 10, 254, 12), _DenseSize(16, 16, 48, 3072)),
     "244m": (MoeutSize(18, 2, 1024, 4, 128, 10, 387, 16), _DenseSize(18, 16, 64, 4110)),
@@ -57,10 +54,11 @@ SIZES = {
 
 
 def moeut_config(size: MoeutSize, value_router: bool = True) -> ModelConfig:
-    if size.depth % size.group:
-        raise LoopfoldError(
-            f"depth {size.depth} is not a multiple of the {size.group} blocks in the group"
-        )
+    """Returns the config of a MoEUT of any size."""
+    require(
+        size.depth % size.group == 0,
+        f"depth {size.depth} is not a multiple of the {size.group} blocks in the group",
+    )
     stage = StageConfig(
         attention=SwitchHead(
             heads=size.heads,
@@ -74,10 +72,10 @@ def moeut_config(size: MoeutSize, value_router: bool = True) -> ModelConfig:
         feed_forward=SigmaMoE(experts=size.experts, active=size.active, hidden=size.expert_hidden),
         norm=Norm(kind="layer", placement="peri"),
     )
-    return _model(f"{size.group}x{size.depth // size.group}e", size, stage)
+    return _moeut_family_model(f"{size.group}x{size.depth // size.group}e", size, stage)
 
 
-def _model(layout: str, size: MoeutSize, stage: StageConfig) -> ModelConfig:
+def _moeut_family_model(layout: str, size: MoeutSize, stage: StageConfig) -> ModelConfig:
     return ModelConfig(
         layout=layout,
         width=size.width,
@@ -90,13 +88,13 @@ def _model(layout: str, size: MoeutSize, stage: StageConfig) -> ModelConfig:
     )
 
 
-def moeut_preset(name: str) -> ModelConfig:
-    config = moeut_config(SIZES[name][0])
+def _moeut_preset(name: str) -> ModelConfig:
+    config = moeut_config(MOEUT_SIZES[name][0])
     return config if name == "44m" else replace(config, init="moeut-unit-experts")
 
 
-def dense_preset(name: str) -> ModelConfig:
-    size, dense = SIZES[name]
+def _dense_preset(name: str) -> ModelConfig:
+    size, dense = MOEUT_SIZES[name]
     stage = StageConfig(
         attention=Attention(
             heads=dense.heads, head_size=dense.head_size, rotary=0.5, query_key_norm=False
@@ -104,12 +102,12 @@ def dense_preset(name: str) -> ModelConfig:
         feed_forward=MLP(hidden=dense.hidden, activation="relu", bias=True),
         norm=Norm(kind="layer", placement="pre"),
     )
-    return _model(str(dense.depth), size, stage)
+    return _moeut_family_model(str(dense.depth), size, stage)
 
 
-def sigma_moe_preset(name: str) -> ModelConfig:
-    """No sharing, one attention expert, and as many feed-forward experts as match MoEUT's size."""
-    size, target = SIZES[name][0], cost(moeut_preset(name)).parameters
+def _sigma_moe_preset(name: str) -> ModelConfig:
+    """Returns an unshared model with one attention expert, and as many parameters as MoEUT."""
+    size, target = MOEUT_SIZES[name][0], cost(_moeut_preset(name)).parameters
     size = size._replace(group=size.depth, attention_experts=1, attention_active=1)
     spare = target - cost(moeut_config(size)).parameters
     each = size.depth * size.width * (2 * size.expert_hidden + 1)
@@ -117,7 +115,7 @@ def sigma_moe_preset(name: str) -> ModelConfig:
     return replace(config, layout=f"{size.depth}e")
 
 
-def moeut_training(size: str) -> tuple[Recipe, Budget]:
+def _moeut_training(size: str) -> tuple[Recipe, Budget]:
     smallest = size == "44m"
     recipe = Recipe(
         optimizer="adamw",
@@ -140,6 +138,8 @@ TABLES = "openml"  # the task whose examples are the rows of real tables
 
 
 class PaperTask(NamedTuple):
+    """The sizes that the looped paper gives one class of functions."""
+
     examples_per_dim: int
     loops: int
     window: int
@@ -156,13 +156,14 @@ PAPER_TASKS = {
 
 
 def paper_task(name: str | None) -> PaperTask:
-    """A user's own task takes the linear one's sizes."""
+    """Returns the paper's sizes for a task. A user's own task gets the linear one's."""
     return PAPER_TASKS.get(name or "", PAPER_TASKS["linear"])
 
 
 def paper_learner(
     prompt: Prompt, layout: str, width: int | None = None, heads: int | None = None
 ) -> ModelConfig:
+    """Returns the looped paper's in-context learner, which is a GPT-2, in any layout."""
     prompt = replace(prompt, tokens="interleaved", scale=1)
     attention = Attention(
         heads=8 if heads is None else heads, bias=True, rotary=0, query_key_norm=False
@@ -178,7 +179,10 @@ def paper_learner(
 def learner_config(
     prompt: Prompt, layout: str, width: int, attention: Attention, feed_forward: MLP, loop: Loop
 ) -> ModelConfig:
-    """Every stage ends in a norm, so the model needs no other. Expert stages keep their parts."""
+    """Returns an in-context learner with these parts in each stage that has no experts.
+
+    Every stage ends in a norm, so the model needs no final one.
+    """
     stages = tuple(
         StageConfig(
             attention=None if shape.experts else attention,
@@ -194,12 +198,15 @@ def learner_config(
 
 
 def ends_in_loop(config: ModelConfig) -> bool:
-    """Whether every pass gives a prediction."""
+    """Returns whether the last stage is a loop, so that every pass gives a prediction."""
     return config.shapes[-1].looped and config.stages[-1].loop.order == "abcabc"
 
 
 def with_last_loop(config: ModelConfig, loops: int, window: int | None) -> ModelConfig:
-    """As far as the last stage has a loop to count, and the injection that a window needs."""
+    """Returns the config with a new count and gradient window in its last stage.
+
+    A last stage without a loop is left alone, and one without injection gets no window.
+    """
     (*shapes, shape), (*stages, stage) = config.shapes, config.stages
     window = None if stage.loop.inject == "none" else window
     if not ends_in_loop(config) or (loops, window) == (shape.loops, stage.loop.window):
@@ -211,19 +218,14 @@ def with_last_loop(config: ModelConfig, loops: int, window: int | None) -> Model
     )
 
 
-def paper_prompt(task: str) -> Prompt:
-    examples = PAPER_TASKS[task].examples_per_dim * PAPER_DIMS
-    return Prompt(dims=PAPER_DIMS, examples=examples, binary=task == TABLES, task=task)
+def _looped_preset(task: str, layout: str) -> ModelConfig:
+    examples_per_dim, loops, window = PAPER_TASKS[task]
+    examples = examples_per_dim * PAPER_DIMS
+    prompt = Prompt(dims=PAPER_DIMS, examples=examples, binary=task == TABLES, task=task)
+    return with_last_loop(paper_learner(prompt, layout), loops, window)
 
 
-def paper_preset(task: str, looped: bool) -> ModelConfig:
-    _, loops, window = PAPER_TASKS[task]
-    return with_last_loop(
-        paper_learner(paper_prompt(task), "1x1" if looped else "12"), loops, window
-    )
-
-
-def paper_training(task: str) -> tuple[Recipe, Budget]:
+def _looped_training(task: str) -> tuple[Recipe, Budget]:
     recipe = Recipe(
         optimizer="adamw",
         learning_rate=1e-4,
@@ -237,7 +239,7 @@ def paper_training(task: str) -> tuple[Recipe, Budget]:
     return recipe, Budget(steps=100_000 if task == TABLES else 500_000)
 
 
-WIDTHS = {  # of the paper's layouts; any other is 768
+FUNNEL_WIDTHS = {  # of the paper's layouts; any other is 768
     **dict.fromkeys(["l6", "b3-4-4", "l12", "b4-4-4", "b6-6-6", "b6-3x2-3x2"], 768),
     **dict.fromkeys(["l24", "b8-8-8", "b10-10-10"], 1024),
     **dict.fromkeys(["b8-8", "b5-5-5-5"], 512),
@@ -249,13 +251,14 @@ RELEASED = {
     "large": "b8-8-8d2",
     "xlarge": "b10-10-10d2",
 }
-NOTATION = re.compile(
+FUNNEL_NOTATION = re.compile(  # the paper's, as in B6-3x2-3x2H768D2 or L12
     r"(?P<blocks>l[0-9]{1,4}|b[0-9]+(x[0-9]+)?(-[0-9]+(x[0-9]+)?){0,10})"
     r"(h(?P<width>[0-9]{1,9}))?(d(?P<decoder>[0-9]{1,4}))?"
 )
 
 
 def funnel_layout(blocks: list[str], decoder: int) -> str:
+    """Returns the layout of a Funnel, each of whose `blocks` halves the length again."""
     require(
         len(blocks) > 1 or not decoder,
         "a Funnel with one block is not pooled, so it has no decoder",
@@ -264,10 +267,10 @@ def funnel_layout(blocks: list[str], decoder: int) -> str:
     return "-".join([*stages, str(decoder)] if decoder else stages)
 
 
-def funnel_preset(name: str) -> ModelConfig:
-    match = NOTATION.fullmatch(RELEASED.get(name, name))
+def _funnel_preset(name: str) -> ModelConfig:
+    match = FUNNEL_NOTATION.fullmatch(RELEASED.get(name, name))
     assert match
-    width = int(match["width"] or WIDTHS.get(match["blocks"], 768))
+    width = int(match["width"] or FUNNEL_WIDTHS.get(match["blocks"], 768))
     norm = Norm(kind="layer", placement="post", eps=1e-9)
     stage = StageConfig(
         attention=Relative(head_size=min(HEAD_SIZE, width), dropout=0.1, sinusoid_dropout=0.1),
@@ -289,8 +292,8 @@ def funnel_preset(name: str) -> ModelConfig:
     )
 
 
-def funnel_training(name: str) -> tuple[Recipe, Budget]:
-    """Pretraining at the base scale, or for the released models at the large one."""
+def _funnel_training(name: str) -> tuple[Recipe, Budget]:
+    """Returns the paper's base-scale pretraining, or for a released model its large-scale one."""
     large = name in RELEASED
     steps, warmup = (500_000, 30_000) if large else (1_000_000, 10_000)
     recipe = Recipe(
@@ -307,18 +310,20 @@ def funnel_training(name: str) -> tuple[Recipe, Budget]:
 
 
 class _Family(NamedTuple):
+    """The presets named FAMILY-MEMBER. Both functions take the member."""
+
     members: Iterable[str]
     model: Callable[[str], ModelConfig]
     training: Callable[[str], tuple[Recipe, Budget]]
 
 
 _FAMILIES = {
-    "moeut": _Family(SIZES, moeut_preset, moeut_training),
-    "dense": _Family(SIZES, dense_preset, moeut_training),
-    "sigma-moe": _Family(SIZES, sigma_moe_preset, moeut_training),
-    "looped": _Family(PAPER_TASKS, partial(paper_preset, looped=True), paper_training),
-    "standard": _Family(PAPER_TASKS, partial(paper_preset, looped=False), paper_training),
-    "funnel": _Family([*WIDTHS, *RELEASED], funnel_preset, funnel_training),
+    "moeut": _Family(MOEUT_SIZES, _moeut_preset, _moeut_training),
+    "dense": _Family(MOEUT_SIZES, _dense_preset, _moeut_training),
+    "sigma-moe": _Family(MOEUT_SIZES, _sigma_moe_preset, _moeut_training),
+    "looped": _Family(PAPER_TASKS, partial(_looped_preset, layout="1x1"), _looped_training),
+    "standard": _Family(PAPER_TASKS, partial(_looped_preset, layout="12"), _looped_training),
+    "funnel": _Family([*FUNNEL_WIDTHS, *RELEASED], _funnel_preset, _funnel_training),
 }
 PRESETS = {
     f"{name}-{member}": (family, member)
@@ -328,7 +333,7 @@ PRESETS = {
 
 
 def _find(name: str) -> tuple[_Family, str]:
-    if notation := NOTATION.fullmatch(name.lower().removeprefix("funnel-")):
+    if notation := FUNNEL_NOTATION.fullmatch(name.lower().removeprefix("funnel-")):
         return _FAMILIES["funnel"], notation[0]
     if name.lower() not in PRESETS:
         raise LoopfoldError(f"unknown preset {name!r}; {suggest(name, PRESETS)}")
@@ -336,16 +341,25 @@ def _find(name: str) -> tuple[_Family, str]:
 
 
 def names_preset(text: str) -> bool:
-    """Whether it is meant for a preset's name, and not for a layout."""
+    """Returns whether a text is meant as a preset's name, and not as a layout."""
     return bool(re.match("[a-z]{2}|[bl][0-9]", text, re.IGNORECASE))
 
 
 def preset(name: str) -> ModelConfig:
-    """A paper's model, such as `moeut-44m`, `looped-linear` or `funnel-b4-4-4`."""
+    """Returns the `ModelConfig` of a paper's model.
+
+    Args:
+        name: One of these.
+            "moeut-SIZE", or its baselines "dense-SIZE" and "sigma-moe-SIZE", where SIZE is 44m,
+            126m, 244m, 319m, 728m or 1040m.
+            "looped-TASK", or its baseline "standard-TASK", for a task such as linear.
+            "funnel-small" to "funnel-xlarge", or that paper's notation, as in "funnel-b4-4-4".
+    """
     family, member = _find(name)
     return family.model(member)
 
 
 def preset_training(name: str) -> tuple[Recipe, Budget]:
+    """Returns the recipe and the budget with which the paper trained a preset."""
     family, member = _find(name)
     return family.training(member)

@@ -1,15 +1,9 @@
-"""How text is drawn from a language model.
-
-The settings that a model's makers chose for drawing text from it.
-"""
+"""How text is drawn from a language model: its own defaults, and the options over them."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from loopfold.config.options import (
-    Options,
-    option,
-)
+from loopfold.config.options import Options, option
 from loopfold.config.records import (
     Between,
     Count,
@@ -27,7 +21,7 @@ NewTokens = Annotated[int, Between(0, 10**7)]
 
 @dataclass(frozen=True, kw_only=True)
 class Generation(Record):
-    """The defaults of `generate`. None leaves a setting to loopfold."""
+    """The defaults for `generate` that a model's makers chose. None leaves one to loopfold."""
 
     max_new_tokens: NewTokens | None = None
     temperature: Weight | None = None
@@ -44,6 +38,8 @@ class Generation(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Generation):
+    """How one call of `generate` draws its tokens, with every default filled in."""
+
     max_new_tokens: NewTokens = 200
     temperature: Weight = 0.8
     top_p: float = 1.0
@@ -54,9 +50,9 @@ class Sampling(Generation):
 
     @classmethod
     def of(cls, own: Generation | None, **given: Any) -> Self:
-        """What is given goes before the model's own settings."""
-        settings = [*to_plain(own or Generation()).items(), *given.items()]
-        return cls(**{name: value for name, value in settings if value is not None})
+        """Returns the values that are given, or else the model's own, or else our defaults."""
+        values = [*to_plain(own or Generation()).items(), *given.items()]
+        return cls(**{name: value for name, value in values if value is not None})
 
 
 def _own(otherwise: object) -> str:

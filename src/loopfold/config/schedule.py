@@ -20,14 +20,14 @@ POISSON_LIMIT = 4  # times the written count, so that a rare draw cannot exhaust
 
 @dataclass(frozen=True)
 class Auto:
-    """Each state leaves a loop when it settles, or when the stage's gate says. See `nn.halting`."""
+    """A depth at which each state leaves a loop once it settles, or when a halting gate says."""
 
     threshold: float = DEFAULT_THRESHOLD
 
 
 @dataclass(frozen=True)
 class PerRow:
-    """A count for each row, in all stages that have passes."""
+    """A depth with one loop count for each row of the batch, in all looped stages."""
 
     counts: tuple[int, ...]
 
@@ -39,17 +39,23 @@ Depth = Loops | Auto | PerRow
 
 @dataclass(frozen=True)
 class Step:
+    """One thing that the trunk does to its state."""
+
     stage: int
     stride: int  # of the state that the step leaves
 
 
 @dataclass(frozen=True)
 class Pool(Step):
+    """Shortens the sequence by `ratio`."""
+
     ratio: int
 
 
 @dataclass(frozen=True)
 class Unpool(Step):
+    """Lengthens the sequence by `ratio`."""
+
     ratio: int
 
 
@@ -60,6 +66,8 @@ class Inject(Step):
 
 @dataclass(frozen=True)
 class Visit(Step):
+    """Runs one block once."""
+
     block: int
     number: int  # how often this stage has run the block before. The two name its cache slot
     key_stride: int  # finer than the stride, if it reads the states from before the pool
@@ -69,10 +77,13 @@ class Visit(Step):
 
 @dataclass(frozen=True)
 class EndPass(Step):
+    """Ends one pass through a stage's blocks."""
+
     remaining: int  # passes after this one
 
 
 def schedule(config: ModelConfig, loops: Loops = None) -> tuple[Step, ...]:
+    """Returns the steps of a forward pass, at the written loop counts unless `loops` is given."""
     steps: list[Step] = []
     previous = 1
     for stage, passes in enumerate(_passes(config, loop_counts(config, loops))):
@@ -100,6 +111,7 @@ def _skips_early(config: ModelConfig) -> bool:
 
 
 def _amend_visit(steps: list[Step], which: int, **changes: Any) -> None:
+    """Changes the visit that has the index `which` among the visits, in place."""
     at = [index for index, step in enumerate(steps) if isinstance(step, Visit)][which]
     steps[at] = replace(steps[at], **changes)
 
@@ -127,7 +139,7 @@ def _passes(config: ModelConfig, counts: tuple[int, ...]) -> list[int]:
 
 
 def loop_counts(config: ModelConfig, loops: Loops) -> tuple[int, ...]:
-    """One count for each stage written with x. None gives the written counts."""
+    """Returns one count for each stage with x. None stands for the written counts."""
     written = tuple(shape.loops for shape in config.shapes if shape.looped)
     if loops is None:
         return written
@@ -145,7 +157,7 @@ def loop_counts(config: ModelConfig, loops: Loops) -> tuple[int, ...]:
 
 
 def depth_of(config: ModelConfig, loops: LoopsOrAuto, threshold: float | None) -> Depth:
-    """From the two settings that a user gives a language model."""
+    """Returns the depth that a user's `loops` and `threshold` stand for."""
     if not (isinstance(loops, str) and loops == "auto"):
         require(threshold is None, "a threshold is for loops auto; give both")
         return loops
@@ -159,7 +171,8 @@ def depth_of(config: ModelConfig, loops: LoopsOrAuto, threshold: float | None) -
     return Auto(threshold)
 
 
-def per_row(config: ModelConfig, counts: Any) -> PerRow:
+def per_row(config: ModelConfig, counts: object) -> PerRow:
+    """Returns the depth for a tensor of loop counts, which is given as its `tolist()`."""
     looped = [index for index, shape in enumerate(config.shapes) if shape.looped]
     require(
         looped and all(map(config.has_passes, looped)),
@@ -170,7 +183,7 @@ def per_row(config: ModelConfig, counts: Any) -> PerRow:
 
 
 def draw_loops(config: ModelConfig, seed: int) -> tuple[int, ...]:
-    """Counts for one training step."""
+    """Returns the loop counts of one training step, drawn at random where a stage asks for it."""
     generator = random.Random(seed)
     return tuple(
         _drawn(stage.loop, shape.loops, generator)
@@ -180,7 +193,7 @@ def draw_loops(config: ModelConfig, seed: int) -> tuple[int, ...]:
 
 
 def _drawn(loop: Loop, written: int, generator: random.Random) -> int:
-    """Uniform from `min_loops` up, or one more than a Poisson count whose mean is `written`."""
+    """Draws uniformly from `min_loops` up, or one more than a Poisson count of mean `written`."""
     if loop.poisson is None:
         return generator.randint(loop.min_loops or written, written)
     rate = written * generator.lognormvariate(-(loop.poisson**2) / 2, loop.poisson)

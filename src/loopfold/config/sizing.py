@@ -1,6 +1,6 @@
 """The width, batch, context and learning rate that suit a layout, a device and a budget.
 
-How fast devices are. The figures are nominal, so a command builds the same model every time.
+The speeds of devices are nominal and not measured, so a command builds the same model every time.
 """
 
 import math
@@ -48,7 +48,7 @@ CPU_MACS_PER_THREAD_SECOND = 4e10
 
 
 def known_gpu(name: str) -> Peak | None:
-    """Returns the peak of the GPU that CUDA calls so, if it is listed."""
+    """Returns the peak speed of the GPU with this CUDA device name, if it is listed."""
     found = (known for known in KNOWN_GPUS if re.search(rf"\b{known}\b", name, re.IGNORECASE))
     return KNOWN_GPUS.get(next(found, ""))
 
@@ -60,12 +60,14 @@ def peak_flops(name: str) -> float | None:
 
 
 class Speed(NamedTuple):
+    """The nominal speed at which a device trains."""
+
     macs_per_second: float  # of one process
     is_gpu: bool
 
     @classmethod
     def of(cls, device_type: str, threads: int, name: str = "", bfloat16: bool = True) -> Self:
-        """`name` is a CUDA device's, and `bfloat16` says that it may multiply in that."""
+        """Returns a device's speed. `name` is a GPU's, and `bfloat16` whether it may use that."""
         if device_type == "cpu":
             return cls(CPU_MACS_PER_THREAD_SECOND * threads, is_gpu=False)
         is_gpu = device_type == "cuda"
@@ -86,28 +88,33 @@ NOMINAL_MINUTES = 2  # a budget of steps gets the batch of this one
 RATE_WIDTH = 256  # on a GPU, the default rate falls as the square root of any greater width
 
 
-def gpu_step_tokens(speed: Speed, budget: Budget) -> int:
-    """It grows as the cube root of the run's arithmetic, from 32,768 for two minutes on an H100."""
+def _gpu_step_tokens(speed: Speed, budget: Budget) -> int:
+    """Returns the tokens in a step, which grow as the cube root of the run's arithmetic.
+
+    Two minutes on an H100 get 32,768.
+    """
     macs = 60 * (budget.minutes or NOMINAL_MINUTES) * speed.macs_per_second
     return _within(2 ** round(math.log2(macs ** (1 / 3) / 8)), GPU_STEP_TOKENS)
 
 
 def derive_context(speed: Speed, budget: Budget) -> int:
+    """Returns the default context."""
     if not speed.is_gpu:
         return CPU_CONTEXT
-    return _within(gpu_step_tokens(speed, budget) // GPU_LEAST_ROWS, GPU_CONTEXTS)
+    return _within(_gpu_step_tokens(speed, budget) // GPU_LEAST_ROWS, GPU_CONTEXTS)
 
 
 def derive_batch_size(
     recipe: Recipe, speed: Speed, budget: Budget, context: int, processes: int
 ) -> int:
-    """`recipe` is the default for a CPU."""
+    """Returns the default batch size, which on a CPU is that of `recipe`."""
     if not speed.is_gpu:
         return recipe.batch_size
-    return processes * max(1, gpu_step_tokens(speed, budget) // context)
+    return processes * max(1, _gpu_step_tokens(speed, budget) // context)
 
 
 def derive_rate(recipe: Recipe, speed: Speed, width: int) -> float:
+    """Returns the default learning rate, which on a CPU is that of `recipe`."""
     if not speed.is_gpu or width <= RATE_WIDTH:
         return recipe.learning_rate
     return float(f"{recipe.learning_rate * math.sqrt(RATE_WIDTH / width):.2g}")
@@ -118,6 +125,7 @@ def _within(value: int, limits: tuple[int, int]) -> int:
 
 
 def tokens_within(minutes: float, config: ModelConfig, speed: Speed, processes: int) -> float:
+    """Returns about how many tokens a model trains on in so many minutes."""
     macs = 3 * cost(config).macs_per_token  # the backward pass costs double
     return 60 * minutes * speed.macs_per_second * processes / macs
 
@@ -130,7 +138,7 @@ def derive_width(
     speed: Speed,
     processes: int = 1,
 ) -> int:
-    """The widest model that the budget can train well."""
+    """Returns the greatest width that the budget and the data can train well."""
 
     def affordable(width: int) -> bool:
         config = build(width)

@@ -1,6 +1,6 @@
-"""The layout string: stages joined by "-", each `BLOCKS ["x" LOOPS] ["e"] ["/" STRIDE]`.
+"""The stages of a model: the layout string that gives their shapes, and the config of each.
 
-The config of a stage: its parts, its norms and its loop.
+A layout is stages joined by "-", each written `BLOCKS ["x" LOOPS] ["e"] ["/" STRIDE]`.
 """
 
 import re
@@ -24,8 +24,17 @@ MAX_VISITS = 50_000
 _STAGE = re.compile(r"([0-9]+)(?:x([0-9]+))?(e)?(?:/([0-9]+))?")
 _TYPED_AS = str.maketrans("×\N{EN DASH}−", "x--")  # what word processors make of x and -
 
+Injection = Literal["none", "add", "multiply", "linear"]
+Placement = Literal["pre", "post", "peri", "sandwich", "pre-post"]
+NormKind = Literal["rms", "layer"]
+Pooling = Literal["mean", "max", "linear", "attention"]
+LoopOrder = Literal["abcabc", "aabbcc"]
+LoopCount = Annotated[int, Between(1, MAX_LOOPS)]
+
 
 class StageShape(NamedTuple):
+    """What a layout says of one stage."""
+
     blocks: int
     loops: int
     looped: bool  # written with x, if only as x1
@@ -39,6 +48,7 @@ class StageShape(NamedTuple):
 
 
 def parse_layout(layout: str) -> tuple[StageShape, ...]:
+    """Returns the stages of a layout such as "1-2x4e/2-1"."""
     require(
         len(layout) <= MAX_CHARACTERS and layout.count("-") < MAX_STAGES,
         f"layout {layout[:20]!r}... is too long: the limits are {MAX_STAGES} stages and "
@@ -74,30 +84,38 @@ def _parse_stage(text: str) -> StageShape:
     return stage
 
 
-Injection = Literal["none", "add", "multiply", "linear"]
-Placement = Literal["pre", "post", "peri", "sandwich", "pre-post"]
-NormKind = Literal["rms", "layer"]
-Pooling = Literal["mean", "max", "linear", "attention"]
-LoopOrder = Literal["abcabc", "aabbcc"]
-LoopCount = Annotated[int, Between(1, MAX_LOOPS)]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Norm(Record):
+    """The kind and the place of a block's norms.
+
+    Attributes:
+        kind: "rms" for RMS norm, or "layer" for layer norm.
+        placement: "pre" normalises each sublayer's input, and "post" the sum after it. "peri"
+            normalises only what routers and softmaxes read. "sandwich" is "pre" with a norm on the
+            update too, and "pre-post" is both "pre" and "post". The default is "post" with a copy
+            gate, "peri" with experts, and otherwise "pre".
+        eps: What is added to the variance.
+    """
+
     kind: NormKind = "rms"
-    placement: Placement | None = None  # post with a copy gate, peri with experts, or else pre
+    placement: Placement | None = None
     eps: Share = 1e-5
 
 
 def norm_parameters(norm: Norm | None, width: int) -> int:
+    """Returns a norm's number of parameters, or 0 for no norm."""
     return 0 if norm is None else width * (2 if norm.kind == "layer" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CopyGate(Record):
-    """Lets a block leave any channel of a state as it was. See `nn.copy_gate`."""
+    """A gate that lets a block leave any channel of a state as it was.
 
-    hidden: Size | None = None  # of the gate's MLP; the model's width unless given
+    Attributes:
+        hidden: The hidden width of the gate's MLP. By default the model's width.
+    """
+
+    hidden: Size | None = None
 
     def cost(self, width: int) -> PartCost:
         assert self.hidden
@@ -107,27 +125,50 @@ class CopyGate(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class HaltingGate(Record):
-    """Learns after which pass to stop, from the loss of every pass. See `nn.halting`."""
+    """A gate that learns after which pass to stop, from the loss of every pass.
 
-    entropy: Weight = 0.05  # rewards spreading the chance of stopping, or the last pass takes all
+    Attributes:
+        entropy: The weight of a reward for spreading the chance of stopping over the passes.
+            Without it, the last pass takes all.
+    """
+
+    entropy: Weight = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loop(Record):
-    """A pass is Z = norm(blocks(inject(Z, E) + positions)), where E is the stage's input."""
+    """How a stage repeats its blocks. The number of passes is in the layout.
 
-    inject: Injection | None = None  # add if there is a window, a draw or noise, otherwise none
+    A pass is Z = norm(blocks(inject(Z, E) + positions)), where E is the stage's input.
+
+    Attributes:
+        inject: How E enters each pass. By default "add" if there is a window, a drawn count or
+            noise, and otherwise "none".
+        order: "abcabc" repeats the whole group of blocks, and "aabbcc" each block in turn.
+        window: If given, only so many last passes keep gradients.
+        min_loops: If given, each training step draws its count from here to the written count.
+        norm: Whether each pass ends in a norm.
+        positions: The rows of a learned table of positions, which is added in each pass.
+        damping: The share of the old Z that a pass keeps.
+        gate: A `HaltingGate`, for a loop in the last stage.
+        noise: The standard deviation of a random first Z in training. Inference starts from zero.
+        poisson: If given, training draws its count from a log-normal Poisson with this σ.
+        pass_loss: Whether training takes the mean of every pass's loss.
+        repeat_scale: If given, passes after the first scale each sublayer's update by a learned
+            number, which starts at this value.
+    """
+
+    inject: Injection | None = None
     order: LoopOrder = "abcabc"
-    window: LoopCount | None = None  # only this many last passes keep gradients
-    min_loops: LoopCount | None = None  # training draws the count from here to the written one
+    window: LoopCount | None = None
+    min_loops: LoopCount | None = None
     norm: bool = False
-    positions: SizeOrZero = 0  # rows of a learned table
-    damping: float = 0.0  # the share of the old Z that a pass keeps
+    positions: SizeOrZero = 0
+    damping: float = 0.0
     gate: HaltingGate | None = None
-    noise: Weight = 0.0  # the deviation of a random first Z in training; inference starts from zero
-    poisson: Annotated[float, Between(0, 2)] | None = None  # σ of a log-normal Poisson loop count
-    pass_loss: bool = False  # training takes the mean of every pass's loss
-    # Passes after the first scale each sublayer's update by a learned number, which starts as this.
+    noise: Weight = 0.0
+    poisson: Annotated[float, Between(0, 2)] | None = None
+    pass_loss: bool = False
     repeat_scale: Weight | None = None
 
     @property
@@ -137,6 +178,7 @@ class Loop(Record):
 
     @property
     def scores_passes(self) -> bool:
+        """Whether training needs a loss after every pass."""
         return self.pass_loss or self.gate is not None
 
     def check(self) -> None:
@@ -166,7 +208,7 @@ class Loop(Record):
         )
 
     def changed(self, **values: Any) -> Self:
-        """No injection is only a default, which a window, a draw or noise replaces."""
+        """Derives the injection again if it is "none", since a new window or draw needs one."""
         return super().changed(**({"inject": None} | values if self.inject == "none" else values))
 
     def resolve(self) -> Self:
@@ -176,19 +218,33 @@ class Loop(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig(Record):
-    attention: AttentionPart | None = None  # by default each has experts if the stage has an e
+    """What the blocks of a stage are made of, and how it loops and folds.
+
+    Attributes:
+        attention: The attention's config. By default `Attention`, or `SwitchHead` with an e.
+        feed_forward: The feed-forward config. By default `MLP`, or `SigmaMoE` with an e.
+        copy_gate: A `CopyGate` for each block, if any.
+        norm: The `Norm` of the blocks.
+        loop: The stage's `Loop`.
+        pool: How the fold that leads into this stage pools or unpools.
+        dropout: Dropout on what each sublayer adds to the residual stream.
+        shares: The index of an earlier stage whose blocks this one runs.
+        normalises_attention: Whether attention has a norm. ModernBERT's first block has none.
+    """
+
+    attention: AttentionPart | None = None
     feed_forward: FeedForwardPart | None = None
     copy_gate: CopyGate | None = None
     norm: Norm = Norm()
     loop: Loop = Loop()
-    pool: Pooling = "mean"  # of the fold that leads into this stage
+    pool: Pooling = "mean"
     dropout: Share = 0.0
-    shares: int | None = None  # the index of an earlier stage whose blocks this one runs
-    normalises_attention: bool = True  # ModernBERT's first block reads its embeddings' norm alone
+    shares: int | None = None
+    normalises_attention: bool = True
 
     @property
     def parts(self) -> tuple[AttentionPart, FeedForwardPart]:
-        """Once resolved."""
+        """The attention and feed-forward configs, once the stage is resolved."""
         assert self.attention and self.feed_forward
         return self.attention, self.feed_forward
 
@@ -198,6 +254,7 @@ class StageConfig(Record):
         return replace(self, attention=attention, feed_forward=feed_forward)
 
     def resolve(self, width: int, experts: bool, is_encoder: bool = False) -> Self:
+        """Returns the config with every default and size filled in."""
         attention, feed_forward = self.with_default_parts(experts).parts
         require(
             experts == (attention.has_experts or feed_forward.has_experts),
@@ -221,7 +278,7 @@ class StageConfig(Record):
 
     @property
     def normalises_feed_forward(self) -> bool:
-        """Peri-layernorm feeds only routers and softmaxes, and a dense MLP has neither."""
+        """Whether the feed-forward part has a norm. Under "peri" only a router needs one."""
         return self.norm.placement != "peri" or self.parts[1].has_experts
 
     @property
@@ -230,6 +287,7 @@ class StageConfig(Record):
         return self.norm.placement in ("sandwich", "pre-post")
 
     def block_cost(self, width: int) -> PartCost:
+        """Returns the cost of one block, with its norms and its copy gate."""
         count = 4 if self.is_sandwich else 2 if self.normalises_feed_forward else 1
         count -= 0 if self.normalises_attention else 1
         norms = count * norm_parameters(self.norm, width)

@@ -27,16 +27,12 @@ from loopfold.encoders.options import (
 )
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
-from loopfold.registry import OWN_PARTS
 from loopfold.report.result import RunResult
 from loopfold.training.corpus import Sources
 from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.run_folder import RunFolder
-from loopfold.training.setup import (
-    Setup,
-    reject_pass_loss,
-)
+from loopfold.training.setup import Setup, reject_pass_loss
 from loopfold.training.text_setup import (
     Stored,
     config_of,
@@ -45,6 +41,7 @@ from loopfold.training.text_setup import (
     widest_setup,
     with_defaults,
 )
+from loopfold.user_code import OWN_PARTS
 
 _encoder_tokens = lru_cache(2)(Tokenizer.for_encoder)  # which decodes every token
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Literal, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 from loopfold.config.attention import Heads
 from loopfold.config.feed_forward import MLP
@@ -13,6 +13,9 @@ from loopfold.config.recipe import Recipe
 from loopfold.config.records import Share, Size
 from loopfold.config.stage import Loop, StageConfig, parse_layout
 from loopfold.errors import require
+
+if TYPE_CHECKING:
+    from torch import nn
 
 LAYOUT, WIDTH, COLUMN_WIDTH, EXAMPLES = "2x4", 64, 64, 1024
 RECIPE = Recipe(learning_rate=0.004, weight_decay=0.02, batch_size=4, warmup_steps=50)
@@ -42,6 +45,11 @@ class Neighbours(Heads):
             not (self.rotary or self.query_key_norm or self.dropout),
             "attention between a table's rows takes no rotary, query_key_norm or dropout",
         )
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.tabular.learner import NeighbourAttention
+
+        return NeighbourAttention
 
     def check_model(self, model: ModelConfig) -> None:
         KINDS["table"].check(model)

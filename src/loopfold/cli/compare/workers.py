@@ -19,10 +19,9 @@ from loopfold.icl.train import train_icl
 from loopfold.language.train import train_lm
 from loopfold.launch import keep_freed_memory
 from loopfold.reasoning.train import train_reasoning
-from loopfold.registry import OWN_PARTS
 from loopfold.tabular.train import train_table
 from loopfold.training.signals import raising_signals
-from loopfold.user_code import PLUGINS
+from loopfold.user_code import OWN_PARTS, PLUGINS
 
 # By objective: the function that trains it, and the score in its result that ranks the runs.
 TRAINERS: dict[str, tuple[Callable[..., Result], str]] = {
