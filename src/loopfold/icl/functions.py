@@ -150,6 +150,7 @@ class FunctionTask:
 
 
 def is_built_in(name: str | None) -> bool:
+    """Says whether a task is one of ours, and so can be found again by its name."""
     return name in _BUILT_IN
 
 

@@ -29,7 +29,7 @@ Numbers = Tensor | ArrayLike
 
 
 class LearnerOutput(NamedTuple):
-    """The result of `Learner.forward`."""
+    """`Learner.forward` returns this."""
 
     predictions: Tensor  # [batch, points]: entry k has seen k examples. Log-odds, if y is binary.
     aux_loss: Tensor
@@ -80,7 +80,7 @@ class Learner(Model):
 
     @property
     def ends_in_loop(self) -> bool:
-        """Whether the last stage is looped."""
+        """Says whether the last stage is looped."""
         return ends_in_loop(self.config)
 
     def set_loop(self, loops: int, window: int | None) -> None:

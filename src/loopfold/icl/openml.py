@@ -53,6 +53,7 @@ class Tables:
         return xs[chosen], ys[chosen]
 
     def validation(self, examples: int) -> tuple[Tensor, Tensor]:
+        """Returns up to 64 prompts from each table's test rows."""
         sets = [held_out_prompts(split.test, examples, draws=1) for split in self.splits]
         xs, ys = (torch.cat([part[:64] for part in parts]) for parts in zip(*sets, strict=True))
         return xs, ys
@@ -66,6 +67,7 @@ def find_tables(paths: Sequence[Path]) -> list[Path]:
 
 
 def table_name(path: Path) -> str:
+    """Returns the file's name without its suffixes."""
     return _TABLE_NAME.sub("", path.name)
 
 

@@ -96,7 +96,7 @@ class NextToken(Objective):
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        """A loop's scales start at zero, and at the weights' rate would stay near it."""
+        """Raises the rate of a loop's scales, which start at zero and would stay near it."""
         named = self.model.named_parameters()
         return {weight: SCALES_RATE for name, weight in named if name.endswith("repeat_scales")}
 

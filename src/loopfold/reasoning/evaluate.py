@@ -45,7 +45,7 @@ def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
     with progress("solving", options.quiet) as report:
         for length, group in groups.items():
             report(len(solved) / len(groups), f"length {length}")
-            solved[length] = model.solutions(group, _loops(options.loops), options.threshold)
+            solved[length] = model.solutions(group, options.loops or "auto", options.threshold)
     right = {length: matches(group, solved[length]) for length, group in groups.items()}
     result = _scores(right, solved, model.problems.max_length)
     if options.data and any(seen := were_trained_on(options.model, problems)):
@@ -109,7 +109,7 @@ def predict_file(model: Reasoner, options: Prediction) -> Result:
         raise LoopfoldError("a reasoner predicts a file; for a list of prompts, call its solve")
     require(not options.out or options.out.suffix.lower() != ".npy", ".npy is for embeddings")
     file = RowFile(options.file, encoding=options.encoding, hints=Hints(asked=True))
-    loops = _loops(options.loops)
+    loops: LoopsOrAuto = options.loops or "auto"
     for _, problem in rows_of(file, answered=False):  # a bad row is found before any is written
         model.encode(problem)
     if options.out is None:
@@ -135,7 +135,3 @@ def predict_file(model: Reasoner, options: Prediction) -> Result:
     if unsettled:
         log.warning("%s of %s problems reached the limit on passes unsettled.", unsettled, done)
     return {"out": str(options.out), "rows": done, "unsettled": unsettled}
-
-
-def _loops(given: LoopsOrAuto) -> LoopsOrAuto:
-    return "auto" if given is None else given

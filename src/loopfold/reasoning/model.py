@@ -36,7 +36,7 @@ class Problem(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """A reasoner's answer to one prompt, and how its loop ended."""
+    """A solution is a reasoner's answer to one prompt, and says how its loop ended."""
 
     answer: str
     passes: int  # of the last stage that loops; 1 without one
@@ -49,6 +49,7 @@ def clean(text: str) -> str:
 
 
 def split(text: str, unit: Unit) -> list[str]:
+    """Splits a text into its symbols."""
     return text.split() if unit == "words" else list(text)
 
 

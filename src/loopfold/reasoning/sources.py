@@ -99,9 +99,11 @@ class TaskSource:
         raise LoopfoldError(f"{problem.place} has too few problems to keep some for testing")
 
     def to_validate(self) -> dict[int, list[Problem]]:
+        """Returns the problems that validation scores, by their length."""
         return self._held_out((1, 1.5), VALIDATED // 2)
 
     def to_plot(self) -> dict[int, list[Problem]]:
+        """Returns a few problems of each length that the report shows, from short to long."""
         return self._held_out((0.5, 1, 1.5, 2, 3, 4), PLOTTED)
 
     def _held_out(self, factors: Sequence[float], count: int) -> dict[int, list[Problem]]:

@@ -125,7 +125,7 @@ def _list(rng: Random, room: int, inner: _Expression | None = None) -> _Expressi
 
 
 class BuiltIn(NamedTuple):
-    """A task's generator, with the defaults of a model that suits it."""
+    """Pairs a task's generator with the defaults of a model that suits it."""
 
     generator: Generator
     max_length: int = 12  # of its training problems, by default

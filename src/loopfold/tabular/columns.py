@@ -63,7 +63,7 @@ class Dialect(NamedTuple):
 
 
 class Column:
-    """A column of a file or a data frame, which parses each distinct cell only once.
+    """Holds a column of a file or a data frame, and parses each distinct cell only once.
 
     `place` describes a row's cell for an error message. `typed` means that the file could have
     stored a number where it stores a text, and `doubts_points` that its kind of file often has

@@ -38,6 +38,7 @@ from loopfold.tabular.columns import (
 from loopfold.tabular.cross_validation import copy_groups, cross_validate
 from loopfold.tabular.estimators import (
     SHIPPED_LEARNER,
+    Estimator,
     LoopedClassifier,
     LoopedRegressor,
 )
@@ -61,7 +62,6 @@ _ISO_DATE = re.compile(r"(19(?!00)|2\d)\d\d-\d\d-\d\d( \d\d:\d\d:\d\d)?")  # as 
 _THOUSANDS = re.compile(r"(?<=\d)[.\s'’](?=\d{3})")
 
 Predictions = dict[str, list[Any]]  # by the name of their column
-Estimator = LoopedClassifier | LoopedRegressor
 
 
 @takes(Table)
@@ -131,7 +131,7 @@ def table(options: Table) -> Result:
 
 @dataclass
 class _NewRows:
-    """The rows to predict, which are written out again beside their predictions."""
+    """Holds the rows to predict, and writes them out again beside their predictions."""
 
     file: TableFile
     rows: np.ndarray  # their indices in the file
@@ -141,15 +141,12 @@ class _NewRows:
         return zip(*(column.cells.iloc[self.rows] for column in self.file.columns), strict=True)
 
     def write(self, out: Path, predictions: Predictions) -> None:
+        added = list(predictions.values())
         if "low" in predictions:  # a quantity may be large beside its spread, as a timestamp is
-            predictions = {
-                name: [Numeral(f"{v:.10g}") for v in one] for name, one in predictions.items()
-            }
+            added = [[Numeral(f"{value:.10g}") for value in column] for column in added]
         with opened_sheet(out) as sheet:
             sheet.write_header(self.file.names, list(predictions))
-            for cells in zip(
-                *map(self._echoed, self.file.columns), *predictions.values(), strict=True
-            ):
+            for cells in zip(*map(self._echoed, self.file.columns), *added, strict=True):
                 sheet.write(cells)
 
     def _echoed(self, column: Column) -> list[Any]:
@@ -176,10 +173,8 @@ def _new_rows(file: TableFile, specs: dict[Column, ColumnSpec]) -> _NewRows:
         dialect = dialect_for(column, spec, file.dialect)
         cells = categories_of(column, spec, dialect) if spec["kind"] == "categories" else ()
         if unseen := sorted(set(cells) - {"", *spec["counts"]}):
-            where = f"{file.path}, column {column.name!r}"
-            log.warning(
-                "%s: no example has %s, so that counts as unknown.", where, first_few(unseen)
-            )
+            where, names = f"{file.path}, column {column.name!r}", first_few(unseen)
+            log.warning("%s: no example has %s, so that counts as unknown.", where, names)
     return _NewRows(file, np.arange(file.rows), matched)
 
 
@@ -215,9 +210,7 @@ def _outputs(
 def _as_result(predictions: Predictions) -> Result:
     """Returns a list for each column, but all classes' probabilities as one [rows, classes]."""
     each = [name for name in predictions if name.startswith("probability_")]
-    result: Result = {
-        f"{name}s": values for name, values in predictions.items() if name not in each
-    }
+    result: Result = {f"{name}s": predictions[name] for name in predictions if name not in each}
     if each:
         result["classes"] = [name.removeprefix("probability_") for name in each]
         result["probabilities"] = np.transpose([predictions[name] for name in each]).tolist()

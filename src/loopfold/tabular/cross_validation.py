@@ -21,6 +21,7 @@ from loopfold.progress import progress
 from loopfold.report.text import table
 from loopfold.tabular.columns import Column, ColumnSpec, encode, for_estimator
 from loopfold.tabular.ensemble import canonical_order
+from loopfold.tabular.estimators import Estimator
 from loopfold.tabular.learner import Array
 from loopfold.tabular.options import Table
 
@@ -36,12 +37,7 @@ Scores = dict[str, float | None]
 
 
 def cross_validate(
-    estimator: BaseEstimator,
-    x: Array,
-    y: np.ndarray,
-    groups: np.ndarray,
-    coded: int,
-    options: Table,
+    estimator: Estimator, x: Array, y: np.ndarray, groups: np.ndarray, coded: int, options: Table
 ) -> Result:
     """Returns all models' scores on the same folds. Rows of one group stay in one fold."""
     different = len(np.unique(groups))

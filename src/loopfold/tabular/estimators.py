@@ -55,7 +55,7 @@ def _as_loopfold_errors() -> Iterator[None]:
 
 
 class _Looped(BaseEstimator):
-    """The estimators' base. It stores only plain data, so that a pickle outlives a release."""
+    """Both estimators store only plain data in `fit`, so that a pickle outlives a release."""
 
     def __init__(
         self,
@@ -88,26 +88,24 @@ class _Looped(BaseEstimator):
         columns = self._columns(X, reset=True)
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
         with _as_loopfold_errors():
-            y = column_or_1d(_as_given(y), warn=True)
-            check_consistent_length(columns[0].cells, y)
+            targets = column_or_1d(_as_given(y), warn=True)
+            check_consistent_length(columns[0].cells, targets)
             seed = int(check_random_state(self.random_state).randint(1 << 31))
-        require(y.dtype.kind not in "mM", "y holds dates or durations; give them as numbers")
-        gaps = pd.isna(y)
+        require(targets.dtype.kind not in "mM", "y holds dates or durations; give them as numbers")
+        gaps = pd.isna(targets)
         require(not gaps.any(), f"y contains NaN or None, first in row {gaps.argmax()}; drop it")
         dialect = Dialect.common_to(columns)
         specs = [infer_spec(column, dialect) for column in columns]
-        for column, spec in zip(columns, specs, strict=True):
-            if len(spec["counts"]) == len(y) > 2:
-                log.warning(
-                    "The column %r is not used: it is text that never repeats.", column.name
-                )
+        for name, spec in zip((column.name for column in columns), specs, strict=True):
+            if len(spec["counts"]) == len(targets) > 2:
+                log.warning("The column %r is not used: it is text that never repeats.", name)
         return {
             "config": to_plain(learner.config),
             "weights": {name: value.numpy() for name, value in learner.state_dict().items()},
             "readings": specs,
             "x": encode(columns, specs),
             "seed": seed,
-        }, y
+        }, targets
 
     def _keep(self, state: dict[str, Any], y: Array) -> Self:
         order = canonical_order(state["x"], y)
@@ -219,8 +217,7 @@ class LoopedRegressor(RegressorMixin, _Looped):
     def predict_quantiles(self, X: Rows, quantiles: ArrayLike = (0.1, 0.5, 0.9)) -> Array:
         """Returns the predicted quantiles [rows, quantiles] of X's rows.
 
-        Each of `quantiles` lies between 0 and 1. The default's first and last bound an 80%
-        interval.
+        `quantiles` lie between 0 and 1. The default's first and last bound an 80% interval.
         """
         return self._distribution(X, quantiles)[1]
 
@@ -231,3 +228,6 @@ class LoopedRegressor(RegressorMixin, _Looped):
         require(inside, f"quantiles must lie between 0 and 1, not {quantiles!r:.60}")
         ensemble, new = self._read_new(X)
         return ensemble.distribution(new, levels)
+
+
+Estimator = LoopedClassifier | LoopedRegressor

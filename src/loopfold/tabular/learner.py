@@ -262,7 +262,7 @@ def _by_product(v: Tensor, points: Tensor) -> Tensor:
 
 
 class TableOutput(NamedTuple):
-    """The predictions for the new rows. `scale` gives means and quantiles their units back."""
+    """Holds the new rows' predictions. `scale` gives means and quantiles their units back."""
 
     log_odds: Tensor  # [tables, new rows], where the target is binary
     mean: Tensor  # the same shape, where it is not
@@ -271,7 +271,7 @@ class TableOutput(NamedTuple):
 
 
 class TableLearner(Model):
-    """The model behind `LoopedClassifier` and `LoopedRegressor`."""
+    """This is the model behind `LoopedClassifier` and `LoopedRegressor`."""
 
     kind = "table"
 

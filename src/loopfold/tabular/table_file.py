@@ -17,16 +17,8 @@ from loopfold.data.tables.names import IDENTIFIER, find_column, given_column, no
 from loopfold.data.tables.rows import read_table
 from loopfold.data.tables.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
-from loopfold.tabular.columns import (
-    Column,
-    ColumnSpec,
-    Dialect,
-    encode,
-    infer_spec,
-)
-from loopfold.tabular.estimators import (
-    MAX_CLASSES,
-)
+from loopfold.tabular.columns import Column, ColumnSpec, Dialect, encode, infer_spec
+from loopfold.tabular.estimators import MAX_CLASSES
 from loopfold.tabular.options import Table
 
 log = logging.getLogger(__name__)
@@ -40,7 +32,7 @@ _TIME = re.compile(r"year|month|week|day|hour|time|period|step")
 
 
 class TableFile:
-    """A file's columns. The `given` dialect overrides the one that their cells show."""
+    """Reads a file as columns. The `given` dialect overrides the one that their cells show."""
 
     def __init__(
         self,

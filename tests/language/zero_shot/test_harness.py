@@ -166,6 +166,11 @@ def test_eval_gives_a_row_for_each_task(trained, folder):
     )
 
 
+def test_quiet_tasks_draw_no_progress(trained, folder, capfd):
+    loopfold.evaluate(trained, data=folder, tasks="all", quiet=True)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_the_hubs_form_of_arc_reads_as_the_plain_one(folder):
     plain = read_task(folder, "arc_easy")
     lettered = {"choices": {"text": WORDS, "label": ["A", "B", "C"]}, "answerKey": "B"}
