@@ -36,11 +36,8 @@ class Documents:
     """
 
     def __init__(self, tokens: np.ndarray, end: int, records: np.ndarray | None) -> None:
-        assert isinstance(tokens, np.memmap) and tokens.filename
         self.tokens, self.records = tokens, np.empty((0, 2), int) if records is None else records
-        with Path(tokens.filename).open("rb") as file:  # read, so as not to stay in memory
-            firsts, dtype = range(0, len(tokens), CHUNK), tokens.dtype
-            ends = [at + np.flatnonzero(np.fromfile(file, dtype, CHUNK) == end) for at in firsts]
+        ends = [at + np.flatnonzero(chunk == end) for at, chunk in _chunks(tokens)]
         edges = np.concatenate(ends) + 1
         self.edges = edges[self.record_start(edges) == edges]
 
@@ -82,6 +79,16 @@ class Documents:
         return hashlib.sha256(
             self.tokens[self.edges[number] : self.edges[number + 1]].data
         ).digest()
+
+
+def _chunks(tokens: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each chunk with its start. A named file is read, so as not to stay in memory."""
+    starts = range(0, len(tokens), CHUNK)
+    if isinstance(tokens, np.memmap) and tokens.filename:
+        with Path(tokens.filename).open("rb") as file:
+            yield from ((at, np.fromfile(file, tokens.dtype, CHUNK)) for at in starts)
+    else:
+        yield from ((at, tokens[at : at + CHUNK]) for at in starts)
 
 
 def without_held_out(own: Documents, train: Spans, other: Documents, valid: Spans) -> Spans:

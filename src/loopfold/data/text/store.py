@@ -195,7 +195,8 @@ def temporary_split(
         with progress("tokenising", quiet) as report:
             size, density = write_tokens(file, tokenizer, files, field, report, encoding, marks)
         file.flush()
-        tokens = np.memmap(file, dtype_for(tokenizer), "r")
+        # A plain array has no file name, by which Windows could not open this file again.
+        tokens = np.asarray(np.memmap(file, dtype_for(tokenizer), "r"))
         yield Split(tokens, [[0, size]], tokenizer.end, density, marks.answers())
 
 
