@@ -35,7 +35,7 @@ def resolve_task(
 
 
 def _imported_task(place: str) -> Callable[..., Any]:
-    """`place` is `file.py:name` or `module:name`."""
+    """Imports a function that is named as `file.py:name` or `module:name`."""
     source, _, name = place.rpartition(":")
     is_file = source.endswith(".py")
     require(not is_file or Path(source).is_file(), f"{source} does not exist; check the path")

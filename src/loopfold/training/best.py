@@ -27,7 +27,7 @@ Level = dict[str, int] | None
 
 
 class BestModel:
-    """Every rank must make the same calls."""
+    """Stores and restores a run's best model. Every rank must make the same calls."""
 
     def __init__(self, run: RunFolder, objective: Objective) -> None:
         self.run, self.objective = run, objective
@@ -85,7 +85,7 @@ class BestModel:
             _fill(others, run.best / OTHERS)
 
     def _others(self) -> dict[str, Tensor]:
-        """Frozen weights are left out, since a teacher is large and does not change."""
+        """Returns what the objective trains beside its model. A frozen teacher is left out."""
         objective = self.objective
         own = {id(one) for one in objective.model.state_dict(keep_vars=True).values()}
         own |= {id(weight) for weight in objective.parameters() if not weight.requires_grad}
@@ -97,7 +97,7 @@ class BestModel:
 
 
 def _gathered(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Shards are gathered one tensor at a time, and only rank 0 keeps them."""
+    """Returns whole tensors on rank 0, and nothing on the others. They are gathered one by one."""
     kept = {}
     for name, tensor in tensors.items():
         gathered = whole(tensor)

@@ -26,6 +26,8 @@ LocalCopy = Callable[[Tensor], Tensor]  # gives what this process holds of a ten
 
 
 class Checkpoints:
+    """The checkpoints in a folder, of which the two newest are kept."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -40,7 +42,7 @@ class Checkpoints:
         world().on_rank_zero(lambda: self._remove_old(twin))
 
     def load(self, local_copy: LocalCopy) -> dict[str, Any] | None:
-        """The newest one that is whole. Damaged ones are set aside, never deleted."""
+        """Returns the newest whole checkpoint. Damaged ones are set aside, never deleted."""
         damaged: list[Path] = []
         for path in world().on_rank_zero(self._newest_first):
             is_folder = path.suffix != ".pt"
@@ -71,7 +73,7 @@ class Checkpoints:
         return sorted((p for p in paths if re.fullmatch(r"step-\d+(\.pt)?", p.name)), reverse=True)
 
     def _remove_old(self, twin: Path) -> None:
-        """`twin` is the same step as a file in place of a folder, or the other way round."""
+        """Removes old checkpoints, and the `twin` of this step in the other form."""
         with writing(self.folder):
             _remove(twin)
             for old in [*self._newest_first()[KEPT:], *self.folder.glob(".*.partial")]:

@@ -1,7 +1,4 @@
-"""From the options that name some text to its token store.
-
-From --data and --weights to a mixture of token stores.
-"""
+"""Turns the options that name a run's text into a mixture of token stores."""
 
 import hashlib
 import logging
@@ -36,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class Corpus:
-    """The text that some options name: files to tokenise, or a store that is ready."""
+    """One source of text: files to tokenise, or a store that is ready."""
 
     def __init__(
         self,
@@ -44,7 +41,7 @@ class Corpus:
         default_vocabulary: int = DEFAULT_VOCABULARY,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`tokenizer` is a model's, which leaves no choice."""
+        """Finds the files. A `tokenizer` is that of a model, and overrides the options."""
         self.options, self.name, self.tokenizer = options, "", tokenizer
         self.ready = next(filter(is_store, options.data), None)
         if self.ready:
@@ -85,7 +82,7 @@ class Corpus:
         }
 
     def store(self, folder: Path) -> Store:
-        """The ready store, or the one in `folder`, which is built if there is none."""
+        """Returns the store that is ready, or the one in `folder`, which is built if need be."""
         if self.ready:
             return open_store(self.ready)
         if world().on_rank_zero(lambda: is_store(folder)):
@@ -125,6 +122,7 @@ class Corpus:
 def require_tokenizer(
     store: Store, tokenizer: Tokenizer, folder: Path, owner: str = "the model's"
 ) -> None:
+    """Refuses a store that was prepared with another tokenizer, chat template or start token."""
     require(
         store.tokenizer.to_json() == tokenizer.to_json(),
         f"{folder} was prepared with another tokenizer than {owner}; give the text itself",
@@ -152,14 +150,14 @@ def _without(train: list[Path], valid: list[Path]) -> list[Path]:
 
 
 class Sources:
-    """Each path in --data is a source, given weights or a prepared folder. Else all are one."""
+    """All the text of a run. With weights or prepared folders, each path is a source of its own."""
 
     def __init__(
         self,
         options: TextRunOptions,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`tokenizer` is a model's, which leaves no choice."""
+        """Finds the files. A `tokenizer` is that of a model, and overrides the options."""
         model = preset(options.preset) if options.preset else options.config
         default_vocabulary = (model and model.vocab_size) or DEFAULT_VOCABULARY
         given = CorpusOptions(**{n: getattr(options, n) for n in field_types(CorpusOptions)})
@@ -197,24 +195,24 @@ class Sources:
 
     @property
     def identity(self) -> Identity:
-        """What must be the same for a run to resume."""
+        """The fingerprints of the text and its tokenizer, which a resumed run must repeat."""
         if len(self.corpora) == 1:
             return self.corpora[0].source
         return {"source": [one.source for one in self.corpora], "weights": list(self.weights)}
 
     @property
     def files(self) -> list[Path]:
-        """Those that are yet to be tokenised."""
+        """The files that are yet to be tokenised."""
         return [p for one in self.corpora if not one.ready for p in (*one.train, *one.valid)]
 
     def folders(self, home: Path) -> list[Path]:
-        """Of the stores. Those that are not ready go in `home`."""
+        """Returns the folder of each store. Those that are not ready go in `home`."""
         if len(self.corpora) == 1:
             return [self.corpora[0].ready or home]
         return [one.ready or home / f"source-{n}" for n, one in enumerate(self.corpora, 1)]
 
     def mixture(self, home: Path) -> Mixture:
-        """Tokenises what has no store yet, all with the tokenizer of the first."""
+        """Tokenises what has no store, all with one tokenizer, and returns the mixture."""
         (first, *others), folders = self.corpora, self.folders(home)
         stores = [first.store(folders[0])]
         for corpus, folder in zip(others, folders[1:], strict=True):
@@ -236,5 +234,5 @@ class Sources:
         return {"stores": stores, "sources": list(mixture.names)}
 
     def as_prepared(self, home: Path) -> dict[str, Any]:
-        """The keywords that name the same text, once `mixture` has tokenised it."""
+        """Returns the keywords that name the same text, once `mixture` has tokenised it."""
         return dict.fromkeys(field_types(TextOptions)) | {"data": self.folders(home), "valid": ()}

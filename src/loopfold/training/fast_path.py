@@ -1,10 +1,6 @@
-"""A step that is compiled, replayed as a CUDA graph, or both, and is checked before it is trusted.
+"""Compiles a training step, replays it as a CUDA graph, or both, and checks it before trusting it.
 
 Checks, warm-ups and recordings are dry runs: whole steps whose update is skipped.
-
-Applies `torch.compile` from outside: to each block, and to the methods an objective names.
-
-A block is compiled once however often it is visited, and blocks of one shape share their code.
 """
 
 import gc
@@ -37,6 +33,11 @@ MOST_GRAPHS = 64  # all kinds of block, at all strides, count as one function
 
 
 class Compiled:
+    """Applies `torch.compile` from outside, to each block and to the methods an objective names.
+
+    A block is compiled once however often it is visited, and blocks of one shape share their code.
+    """
+
     def __init__(self, objective: Objective) -> None:
         settings = torch._dynamo.config
         settings.recompile_limit = max(settings.recompile_limit, MOST_GRAPHS)
@@ -53,7 +54,7 @@ class Compiled:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """For a step. Outside one the shapes vary, and each would be compiled anew."""
+        """Uses the compiled methods within one step. Outside, each new shape would be compiled."""
         for (module, name), method in self._methods.items():
             setattr(module, name, method)
         try:
@@ -86,6 +87,8 @@ MOST_RECORDINGS = 128
 
 
 class StepInputs(NamedTuple):
+    """The tensors that a step reads, which a CUDA graph copies into its own."""
+
     batches: list[Any]  # one for each micro-batch
     rate: Tensor
     is_dry: Tensor  # 1 in a rehearsal, which leaves the weights as they are; else 0
@@ -112,6 +115,8 @@ Step = Callable[[StepInputs], Tensor]
 
 
 class FastPath:
+    """Runs steps in the fastest way that gives the eager step's loss and gradients."""
+
     def __init__(self, objective: Objective, device: torch.device, compiles: bool, replays: bool):
         self.objective, self.device, self.replays = objective, device, replays
         self.compiled = Compiled(objective) if compiles else None
@@ -123,6 +128,7 @@ class FastPath:
     def choose(
         cls, objective: Objective, recipe: Recipe, hardware: Hardware, budget: Budget | None
     ) -> "FastPath":
+        """Returns the path that suits the device, and whose compiling the budget repays."""
         device, compiles = hardware.device, hardware.compile
         suits = device.type == "cuda" and compiles is not False and objective.shapes != "many"
         has_triton = suits and uses_triton(device, hardware.dtype)
@@ -143,6 +149,7 @@ class FastPath:
         return "compiled" if self.compiled else "eager"
 
     def run(self, step: Step, inputs: StepInputs) -> Tensor:
+        """Takes a step, after any dry runs that it needs, and returns its `Outcome` vector."""
         if self.compiled or self.replays:
             is_new = self.replays and self._signature(inputs) not in self.graphs
             if is_new or self.checked < CHECKED_STEPS:
@@ -162,7 +169,7 @@ class FastPath:
             return step(inputs)
 
     def _signature(self, inputs: StepInputs) -> Hashable:
-        """All that a recording holds fixed: shapes, loop counts, and the curriculum's level."""
+        """Returns all that a recording holds fixed: shapes, loop counts and curriculum level."""
         fixed = (leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs))
         return *fixed, *self.objective.status().values()
 
@@ -209,7 +216,7 @@ class FastPath:
             del self.graphs[next(iter(self.graphs))]
 
     def _with_forked_rng(self, work: Callable[[], Tensor]) -> Tensor:
-        """Leaves the random state as it was, so that every run of a step draws the same."""
+        """Runs `work` and restores the random state, so that each run of a step draws alike."""
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
             return work()
@@ -232,7 +239,7 @@ def _difference(found: Tensor, expected: Tensor) -> str | None:
 
 
 def _seconds(objective: Objective, recipe: Recipe, hardware: Hardware, budget: Budget) -> float:
-    """By the device's nominal speed, so that the same command always takes the same path."""
+    """Estimates a run's length by nominal speed, so that a command always takes the same path."""
     if budget.minutes:
         return 60 * budget.minutes
     config = objective.trunk.config

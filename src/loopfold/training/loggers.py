@@ -1,7 +1,4 @@
-"""Where the entries of metrics.jsonl also go: TensorBoard, Weights & Biases or a callback.
-
-How fast a run goes, measured from one log line to the next.
-"""
+"""What a run logs besides its loss, and where else the log goes: TensorBoard, W&B or a callback."""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +18,7 @@ Logger = Callable[[dict[str, float]], object]
 
 @contextmanager
 def loggers(options: RunOptions, run: RunFolder, step: int) -> Iterator[list[Logger]]:
-    """For a run that goes on from `step`. Only rank 0 has any."""
+    """Yields the loggers of a run that goes on from `step`. Only rank 0 has any."""
     with ExitStack() as stack:
         found: list[Logger] = []
 
@@ -39,7 +36,7 @@ def loggers(options: RunOptions, run: RunFolder, step: int) -> Iterator[list[Log
 
 @contextmanager
 def _tensorboard(run: RunFolder, step: int) -> Iterator[Logger]:
-    """What an earlier attempt logged past this step is hidden, as in metrics.jsonl."""
+    """Yields a logger that hides what a stopped attempt logged past `step`."""
     from torch.utils.tensorboard import SummaryWriter
 
     with writing(run.path / BOARD):
@@ -56,7 +53,7 @@ def _tensorboard(run: RunFolder, step: int) -> Iterator[Logger]:
 
 @contextmanager
 def _wandb(run: RunFolder, project: str) -> Iterator[Logger]:
-    """The id is kept with the run, so a resumed run goes on in the same charts."""
+    """Yields a logger whose id is kept with the run, so that a resumed run stays in its charts."""
     import wandb
 
     if "wandb" not in run.record:
@@ -94,6 +91,8 @@ def _shareable(entry: dict[str, float]) -> dict[str, float]:
 
 
 class Speedometer:
+    """Measures a run's speed from one line of the log to the next."""
+
     def __init__(self, hardware: Hardware, unit: str) -> None:
         self.hardware, self.unit = hardware, unit
         self.pace = 0.0  # seconds a step
@@ -101,11 +100,11 @@ class Speedometer:
         self._since = 0.0
 
     def start(self, seconds: float) -> None:
-        """Also after validating and saving, which are no part of a step's speed."""
+        """Starts a lap. It is also called after validating and saving, which do not count."""
         self._since = seconds
 
     def lap(self, results: Sequence[StepResult], seconds: float) -> dict[str, float]:
-        """The figures of a log line, for the steps that the device has just finished."""
+        """Returns the speed and memory of the steps that the device has just finished."""
         took, self._since = max(seconds - self._since, 1e-9), seconds
         self.pace = took / len(results)
         speed = round(sum(result.count for result in results) / took)

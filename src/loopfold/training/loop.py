@@ -31,7 +31,7 @@ VALIDATION_SHARE = 0.04  # of a budget of minutes
 
 @dataclass
 class Position:
-    """How far a run has come. With the updater's state, it is all that a resume needs."""
+    """How far a run has come. With the updater's state, it is all that resuming needs."""
 
     step: int = 0
     tokens: int = 0
@@ -44,7 +44,7 @@ class Position:
 
 
 class TrainingLoop:
-    """Starts from the run's newest checkpoint, if it has one."""
+    """Trains an updater's objective, starting from the run's newest checkpoint if it has one."""
 
     def __init__(
         self, updater: Updater, run: RunFolder, budget: Budget, options: RunOptions
@@ -72,6 +72,7 @@ class TrainingLoop:
         self.loss: float | None = None  # of the latest log line
 
     def train(self, report: ReportProgress) -> Position:
+        """Steps until the budget is spent, and leaves the objective with its best weights."""
         at, unlogged = self.at, []
         self.run.rewind_log(at.log_size)
         self.updater.objective.train()
@@ -110,13 +111,13 @@ class TrainingLoop:
         return at
 
     def _agree(self, signals: list[int]) -> int:
-        """Every choice of the loop follows from these, so that all ranks choose alike."""
+        """Makes all ranks agree on the time and on any signal, from which each decision follows."""
         own = self._seconds(), self.validating, max(signals, default=0)
         self.at.seconds, self.validating, signal = world().all_reduce_max(*own)
         return int(signal)
 
     def _seconds(self) -> float:
-        """Compiling is not counted, so that a cold cache does not shorten a run."""
+        """Returns the time spent, less compiling, so that a cold cache does not shorten a run."""
         return time.monotonic() - self.began - self.updater.path.seconds
 
     def _progress(self) -> float:
@@ -132,12 +133,12 @@ class TrainingLoop:
         return overdue or int(now * SAVES + 1e-9) > int(then * SAVES + 1e-9)
 
     def _can_afford_validation(self) -> bool:
-        """A short budget of minutes would otherwise go mostly on validating."""
+        """Returns whether validating would leave most of a short budget for training."""
         counts_steps = bool(self.options.save_every or self.budget.steps)
         return counts_steps or self.validating <= VALIDATION_SHARE * self.at.seconds
 
     def _can_afford_save(self) -> bool:
-        """A short run of a large model would otherwise go mostly on writing checkpoints."""
+        """Returns whether enough training has passed to justify writing a large model."""
         wait = sum(weight.numel() for weight in self.updater.weights) / SAVED_WEIGHTS_A_SECOND
         has_waited = self.at.seconds - self.saved_seconds >= min(wait, MAX_SECONDS_UNSAVED)
         return bool(self.options.save_every) or wait < 1 or has_waited
@@ -205,7 +206,7 @@ class TrainingLoop:
         self._keep_if_best()
 
     def _keep_if_best(self) -> None:
-        """Of equal scores the later wins, since that model has trained for longer."""
+        """Keeps the model if it has just scored best. Of equal scores, the later one wins."""
         at, objective = self.at, self.updater.objective
         if at.valid.get("step") != at.step or at.valid == at.best:
             return

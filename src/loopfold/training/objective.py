@@ -1,7 +1,4 @@
-"""What the loop asks of a task.
-
-The loss of a model whose every pass is scored.
-"""
+"""The `Objective` that the training loop is given, and the loss that it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -26,6 +23,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Loss:
+    """The loss of a micro-batch: its sum `total`, and the `count` of things that it sums over.
+
+    A step divides by the count of its whole batch. `penalty` is a further sum that is trained on
+    but not reported, such as the experts' balancing loss times `count`.
+    """
+
     total: Tensor  # summed over the micro-batch
     count: Tensor | int  # what `total` is a sum over, such as tokens
     penalty: Tensor | float = (
@@ -34,7 +37,11 @@ class Loss:
 
 
 class Objective(nn.Module, ABC):
-    """Owns every module that it trains or consults. Its `state_dict` is checkpointed."""
+    """A model together with its data and its loss, which is what `fit` trains.
+
+    A subclass implements `batch`, `forward` and `validate`. It owns every module that it trains or
+    reads, and its `state_dict` goes into the checkpoints.
+    """
 
     metric = "loss"  # the key in `validate`'s result that decides the best model; lower is better
     unit = "tokens"  # what its losses count
@@ -50,9 +57,10 @@ class Objective(nn.Module, ABC):
     def __init__(
         self, model: nn.Module, batch_size: int = Recipe.batch_size, seed: int = 0
     ) -> None:
-        """`model` holds a trunk, and is what is saved. `batch_size` is over all ranks.
+        """Takes the `model` that is saved, which is any module that holds a `Trunk`.
 
-        `fit` replaces the batch size and the seed by any that it is given.
+        `batch_size` counts over all processes. `fit` replaces it, and `seed`, by any that it is
+        given.
         """
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
@@ -62,22 +70,24 @@ class Objective(nn.Module, ABC):
         return trunk_of(self.model)
 
     def loops_at(self, step: int) -> tuple[int, ...]:
+        """Returns the loop count of each looped stage at a step, drawn where the config says so."""
         return draw_loops(self.trunk.config, mix(self.seed, step))
 
     def example_numbers(self, step: int, indices: range) -> range:
-        """Counted from the start of the run."""
+        """Returns the numbers of a batch's examples, counted from the start of the run."""
         return range(step * self.batch_size + indices.start, step * self.batch_size + indices.stop)
 
     def shuffled(self, step: int, indices: range, count: int) -> list[int]:
-        """Places among `count` examples, in a new random order for each epoch."""
+        """Returns a batch's indices among `count` examples, shuffled anew for each epoch."""
         turns = (divmod(number, count) for number in self.example_numbers(step, indices))
         return [permute(turn, count, mix(self.seed, epoch)) for epoch, turn in turns]
 
     def with_full_params(self, work: Callable[[], T]) -> T:
-        """Runs code that reads the model outside `forward`. FSDP replaces it, to gather weights."""
+        """Runs `work`, which reads the model outside a step. FSDP gathers the weights for it."""
         return work()
 
     def held_out_scores(self, micro_batch: int) -> dict[str, float]:
+        """Calls `validate` in eval mode, and checks what it returns."""
         with evaluating(self):
             scores = self.validate(micro_batch)
         require(
@@ -87,17 +97,17 @@ class Objective(nn.Module, ABC):
         return {name: float(value) for name, value in scores.items()}
 
     def adjust_gradients(self) -> None:
-        """Called once a step, when they are complete. They may be sharded."""
+        """Is called once a step, when the gradients are complete. They may be sharded."""
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        """The share of the learning rate, for the weights that do not get all of it."""
+        """Returns a factor on the learning rate, for each weight whose factor is not 1."""
         return {}
 
     def prepare(self, step: int, progress: float) -> None:
-        """Called before each step, with the share of the budget spent, to advance a curriculum."""
+        """Advances a curriculum before each step. `progress` is the share of the budget spent."""
 
     def status(self) -> dict[str, int]:
-        """Where a curriculum stands, for the progress bar and the log.
+        """Returns a curriculum's level, for the progress bar and the log.
 
         A model from another level is never kept as the best, since its scores may not compare.
         """
@@ -112,23 +122,24 @@ class Objective(nn.Module, ABC):
         return []
 
     def figures(self, end: float) -> dict[str, Any]:
-        """Plain data for the report. It should be done by `end`, in `time.monotonic`."""
+        """Returns plain data for the report's plots, by the time `end` of `time.monotonic`."""
         return {}
 
     @abstractmethod
     def batch(self, step: int, indices: range) -> Any:
-        """Some examples of a step's batch, made on the host. They must not depend on the others.
+        """Returns the examples with these `indices` in a step's batch, made on the host.
 
-        The tensors in its tuples, lists and dicts are moved to the device.
+        They must not depend on the batch's other examples. Tensors within tuples, lists and dicts
+        are moved to the device.
         """
 
     @abstractmethod
     def forward(self, batch: Any) -> Loss:
-        """It must read no value of a tensor, since that would make the host wait."""
+        """Returns the `Loss` of a batch. It must read no tensor's value, for a GPU's sake."""
 
     @abstractmethod
     def validate(self, micro_batch: int) -> dict[str, float]:
-        """Scores held-out data. It is called in eval mode, without gradients."""
+        """Returns held-out scores, `metric` among them. It runs in eval mode and `no_grad`."""
 
 
 def loss_of_passes(
@@ -141,11 +152,10 @@ def loss_of_passes(
     to_read: Callable[[Tensor], Tensor] = lambda hidden: hidden,
     document_start: Tensor | None = None,
 ) -> Loss:
-    """The cross-entropy of each pass: their mean, or weighted by a gate's chance of stopping there.
+    """Returns the cross-entropy of every pass: their mean, or weighted by a gate's exit chances.
 
-    `targets` are those of the `places` among all the batch's tokens, and `to_read` leads from the
-    trunk's output to the head's input. Any padding must come last, and a negative
-    target does not count.
+    `targets` are those of the `places` among all the batch's tokens, and `to_read` maps the trunk's
+    output to the head's input. Any padding must come last, and a negative target does not count.
     """
     trunk, last, count = model.trunk, len(model.config.stages) - 1, (targets >= 0).sum()
     states: list[Tensor] = []

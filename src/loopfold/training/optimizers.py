@@ -1,6 +1,6 @@
-"""Which optimiser trains which weight, and a step of them all that reads nothing back.
+"""Muon (Jordan et al., 2024), and the choice of an optimiser for each weight.
 
-Muon (Jordan et al., 2024) for stacks of matrices, which torch's own does not take.
+torch's own Muon takes no stacks of matrices, which is what experts are.
 """
 
 import re
@@ -28,7 +28,7 @@ _STACK_ELEMENTS = 1 << 22
 
 
 def orthogonalise(x: Tensor, quick: bool = False) -> Tensor:
-    """Newton-Schulz iteration on each of x [matrices, rows, columns], with rows ≤ columns."""
+    """Runs the Newton-Schulz iteration on x [matrices, rows, columns], with rows ≤ columns."""
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-12)
     for a, b, c in _QUICK if quick else _QUINTICS:
         gram = x @ x.mT
@@ -37,9 +37,11 @@ def orthogonalise(x: Tensor, quick: bool = False) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Each matrix, and each expert of a stack, moves by its orthogonalised momentum.
+    """An optimiser that moves each matrix, and each of a stack, by its orthogonalised momentum.
 
-    Steps are scaled to the size of AdamW's (Liu et al., 2025), so the two share a learning rate.
+    Steps are scaled to the size of AdamW's (Liu et al., 2025), so `lr` and `weight_decay` are as in
+    AdamW. `params` have two or three dimensions. The orthogonalisation runs in `dtype`, and with
+    `quick_experts` it takes three iterations for a stack, in place of five.
     """
 
     def __init__(
@@ -101,7 +103,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _move(weight: Tensor, update: Tensor, rate: Tensor, kept: Tensor | None) -> None:
-    """`update` has rows ≤ columns, as from `_wide`. Weight decay leaves the share `kept`."""
+    """Applies an update that is shaped as by `_wide`. Weight decay leaves the share `kept`."""
     size = 0.2 * update.shape[-1] ** 0.5
     update = update.mT if weight.shape[-2] > weight.shape[-1] else update
     if weight.ndim == 2:
@@ -112,7 +114,7 @@ def _move(weight: Tensor, update: Tensor, rate: Tensor, kept: Tensor | None) -> 
 
 
 def _wide(x: Tensor) -> Tensor:
-    """A view as [matrices, rows, columns] with rows ≤ columns."""
+    """Returns a view as [matrices, rows, columns], with rows ≤ columns."""
     x = x[None] if x.ndim == 2 else x
     return x.mT if x.shape[1] > x.shape[2] else x
 
@@ -132,7 +134,7 @@ HONOURS_FOUND_INF = ("cpu", "cuda")  # on MPS, fused AdamW ignores it before tor
 
 
 def build_optimizers(module: Objective, recipe: Recipe, muon_dtype: torch.dtype) -> list[Optimizer]:
-    """Muon takes the blocks' matrices. Embeddings, heads, norms, routers and taps are AdamW's."""
+    """Returns AdamW, and Muon for the blocks' matrices except routers and convolution taps."""
     matrices = [
         weight
         for block in module.modules()
@@ -160,7 +162,7 @@ def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict
 
 
 def step_unless(skipped: Tensor, optimizer: Optimizer, rate: Tensor) -> None:
-    """Where the scalar `skipped` is 1, neither the weights nor the optimiser's state change."""
+    """Steps at this rate without reading the device. If `skipped` is 1, nothing changes."""
     if skipped.device.type not in HONOURS_FOUND_INF and skipped:
         return
     stored = optimizer.param_groups  # which stay plain numbers, for the checkpoint

@@ -41,7 +41,7 @@ _SHAPE = {
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Rank 0 holds the folder's lock for all ranks."""
+    """Holds the folder's lock within the block. Rank 0 takes it for all ranks."""
     with ExitStack() as stack:
         world().on_rank_zero(lambda: stack.enter_context(exclusive(folder)))
         require_seen(folder / LOCK)
@@ -49,7 +49,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def require_seen(path: Path) -> None:
-    """What rank 0 has written may take a while to show on another host."""
+    """Waits until every host sees a file that rank 0 has written."""
 
     def wait() -> None:
         deadline = time.monotonic() + SEEN_WITHIN
@@ -64,6 +64,7 @@ def require_seen(path: Path) -> None:
 
 
 def require_no_model(folder: Path) -> None:
+    """Refuses a folder that holds a model, a run or a study, which would be overwritten."""
     settle(folder)
     for name in (CONFIG, WEIGHTS, *LOADED, METRICS, CHECKPOINTS, REPORT, STUDY, LADDER):
         path = folder / name
@@ -90,7 +91,7 @@ def require_unchanged(stored: Identity, identity: Identity, holder: str) -> None
 
 
 class RunFolder:
-    """Every rank reads it, and only rank 0 writes."""
+    """The files of a run, with the content of run.json as `record`. Only rank 0 writes them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -107,7 +108,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path, identity: Identity) -> Self:
-        """Refuses, by name, whatever would make this another run than the one stored."""
+        """Reads the folder, and refuses one that holds anything but a run of this identity."""
         run = cls(path)
         if run.record:
             require_unchanged(run.identity, identity, f"{path} holds a run")
@@ -116,11 +117,12 @@ class RunFolder:
         return run
 
     def update(self, **entries: Any) -> None:
+        """Adds entries to run.json."""
         self.record |= entries
         world().on_rank_zero(lambda: write_record(self.path / RECORD, self.record))
 
     def finished(self, budget: Budget, has_tokenizer: bool) -> dict[str, Any] | None:
-        """The result, if the run has spent this budget, and still has its model."""
+        """Returns the result, if the run has spent this budget and still has its model."""
         result = self.record.get("result")
         spent = result and result.get("budget", result)  # shrink may need less than it is given
         done = spent and budget.progress(spent["steps"], spent["seconds"]) >= 1
@@ -128,15 +130,16 @@ class RunFolder:
         return result if done and all((self.path / name).exists() for name in files) else None
 
     def forget_probe(self) -> None:
-        """For when it no longer describes the folder's model."""
+        """Removes probe.json, once it no longer describes the folder's model."""
         world().on_rank_zero(lambda: (self.path / PROBE).unlink(missing_ok=True))
 
     def remove_checkpoints(self) -> None:
-        """The record's "rest" must hold the position, and the command must restore the weights."""
+        """Removes the checkpoints. To go on later, the record's "rest" must hold the position."""
         with writing(self.path):
             world().on_rank_zero(lambda: shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True))
 
     def resume(self, local_copy: LocalCopy) -> dict[str, Any] | None:
+        """Returns the state to go on from, or None for a new run."""
         world().on_rank_zero(self._remove_partials)
         state = self.checkpoints.load(local_copy) or self.record.get("rest")
         require(
@@ -150,6 +153,7 @@ class RunFolder:
             remove_partials(folder, CONFIG, WEIGHTS, TOKENIZER, RECORD, PROBE, REPORT)
 
     def log(self, entry: dict[str, Any]) -> None:
+        """Appends an entry to metrics.jsonl."""
         if world().is_rank_zero:
             with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
                 file.write(json.dumps(entry).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""Puts off Ctrl-C, SIGTERM and SIGHUP until the loop has saved."""
+"""Handles Ctrl-C, SIGTERM and SIGHUP, so that a run saves before it ends."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ ECHO_SECONDS = 0.5
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields the signals that have come so far. A second Ctrl-C stops at once."""
+    """Puts signals off, and yields the list of those received. A second Ctrl-C stops at once."""
     received: list[int] = []
     times: list[float] = []
 

@@ -1,8 +1,6 @@
-"""One step: accumulate gradients over micro-batches, clip them, and move the weights.
+"""One training step: accumulate gradients over micro-batches, clip them, and move the weights.
 
 It is the same on every device, and reads nothing back, so the host runs ahead of a GPU.
-
-Counts the arithmetic of training from outside the model.
 """
 
 import functools
@@ -39,7 +37,7 @@ _planned = functools.lru_cache(256)(cost)
 
 
 class Meter:
-    """Adds up the MACs of each call that trains: thrice the planned ones of a forward pass."""
+    """Counts training's multiply-adds by a hook, as three times those of the forward pass."""
 
     def __init__(self, trunk: Trunk) -> None:
         self.macs = 0
@@ -63,6 +61,8 @@ STEPS_AHEAD = 3  # of the device, at most, so that the host's clock tells the tr
 
 @dataclass(frozen=True)
 class StepResult:
+    """The figures of a step that the device has finished."""
+
     loss: float
     count: int
     grad_norm: float
@@ -82,7 +82,7 @@ class PendingStep(NamedTuple):
 
 
 def read_results(steps: Sequence[PendingStep]) -> list[StepResult]:
-    """Waits for the device, once."""
+    """Reads the figures of several steps, and waits for the device only once."""
     figures = torch.stack([step.vector[:4] for step in steps]).tolist()
     return [
         StepResult(total / count, round(count), grad_norm, step.learning_rate, round(macs))
@@ -91,6 +91,8 @@ def read_results(steps: Sequence[PendingStep]) -> list[StepResult]:
 
 
 class Updater:
+    """Takes the steps of an objective, and owns its optimisers."""
+
     def __init__(
         self,
         objective: Objective,
@@ -126,7 +128,7 @@ class Updater:
         return min(self.micro_batch, len(self.rows))
 
     def step(self, step: int, learning_rate: float) -> PendingStep:
-        """Leaves the weights as they were if the result is not finite."""
+        """Starts a step. If its loss or gradient is not finite, the weights stay as they were."""
         device = self.hardware.device
         rate, is_dry = to_device(torch.tensor([learning_rate, 0], dtype=torch.float32), device)
         while True:
@@ -170,7 +172,7 @@ class Updater:
         return tree_map_only(Tensor, partial(to_device, device=self.hardware.device), batches)
 
     def _take(self, inputs: StepInputs) -> Tensor:
-        """The device's part of a step. It returns an `Outcome` as one vector."""
+        """Runs the device's part of a step, and returns an `Outcome` as one vector."""
         self.meter.macs, self._is_half_moved = 0, False
         total, count = self.gradients(inputs.batches)
         grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
@@ -195,7 +197,7 @@ class Updater:
         return Outcome(total, count, macs, grad_norm, norms).vector()
 
     def gradients(self, batches: list[Any]) -> tuple[Tensor, Tensor]:
-        """Leaves the mean over the ranks in `.grad`, and returns this rank's loss and count."""
+        """Leaves the ranks' mean gradient in `.grad`, and returns this rank's loss and count."""
         device = self.hardware.device
         precise = torch.float32 if device.type == "mps" else torch.float64
         total = count = torch.zeros((), device=device, dtype=precise)

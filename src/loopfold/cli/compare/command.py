@@ -20,13 +20,17 @@ from loopfold.training.setup import command_line
 
 @takes(Compare)
 def compare(options: Compare) -> RunResult:
-    """Trains and ranks the layouts in the folder `out`, or resumes the study that is there."""
+    """Trains and ranks layouts in the folder `out`, or resumes the study that is there.
+
+    The result's `ranking` has a row for each layout, best first, with its mean `score` over the
+    seeds, their `spread`, its sizes, and the layouts that it is `within_noise_of`.
+    """
     require(launched_rank() is None, "compare does not run under torchrun; give it --workers")
     return RunResult(_climb(options) if options.budgets else Study(options).run())
 
 
 def _climb(options: Compare) -> Result:
-    """A study for each budget, in a folder of its own. Tuning starts from the last one's rates."""
+    """Runs a study for each budget, in a folder of its own, tuning from the last one's rates."""
     out, unit = options.out, "minutes" if options.matched == "time" else "steps"
     if not (out / LADDER).exists():
         require_no_model(out)

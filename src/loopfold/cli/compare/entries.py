@@ -1,7 +1,4 @@
-"""The layouts of a study as they are typed, each with the keywords that train it.
-
-Solves for the expert count or the width at which a layout has a given size.
-"""
+"""The layouts of a study, each with the keywords that train it, and sized to match the first."""
 
 import hashlib
 import re
@@ -33,6 +30,8 @@ _COMMON -= {*field_types(RecipeOptions), "recompute", "micro_batch"}
 
 @dataclass(frozen=True)
 class Entry:
+    """One layout of a study, with the keywords of `train` that build it."""
+
     name: str
     keywords: dict[str, Any]
     own: frozenset[str]  # the keywords that it carries itself, which the study leaves alone
@@ -43,6 +42,7 @@ class Entry:
         return bool({"preset", "config", "init"} & self.keywords.keys())
 
     def given(self, **keywords: Any) -> "Entry":
+        """Returns a copy with more keywords."""
         return replace(self, keywords=self.keywords | keywords)
 
     @property
@@ -56,7 +56,7 @@ class Entry:
 
     @contextmanager
     def named(self) -> Iterator[None]:
-        """So that a refusal says which layout it is of."""
+        """Puts the layout's name before any refusal within the block."""
         try:
             yield
         except LoopfoldError as error:
@@ -115,7 +115,7 @@ def _checked(named: Mapping[Any, Any]) -> dict[str, str | ModelConfig]:
 
 
 def _entry(given: str | ModelConfig, shared: dict[str, Any], allowed: Sequence[str]) -> Entry:
-    """A shared flag goes only to the layouts that have the stage which it is for."""
+    """Reads a layout. A shared flag goes to it only if it has the stage which that flag is for."""
     own: dict[str, Any] = {}
     model: dict[str, Any]
     if isinstance(given, ModelConfig):
@@ -150,7 +150,7 @@ def _entry(given: str | ModelConfig, shared: dict[str, Any], allowed: Sequence[s
 
 
 def _own(settings: Sequence[str], text: str, allowed: Sequence[str]) -> dict[str, Any]:
-    """By the name of a flag, or the path of a field."""
+    """Reads the flags and fields that follow a layout, as in 2x2e,experts=8."""
     own: dict[str, Any] = {}
     for setting in settings:
         name, equals, value = (part.strip() for part in setting.partition("="))
@@ -190,6 +190,8 @@ UNITS = {"parameters": "parameters", "macs": "MACs a token"}
 
 
 class Goal(NamedTuple):
+    """The size that every layout is to have, in parameters or MACs, within a tolerance."""
+
     match: str
     size: int
     tolerance: float
@@ -210,7 +212,7 @@ def experts_of(config: ModelConfig) -> list[Any]:
 
 
 def matched(entry: Entry, build: Callable[[Entry], ModelConfig], goal: Goal) -> Entry:
-    """It tries the number of experts before the width, since that changes nothing else."""
+    """Returns the entry at the goal's size. It varies the experts first, and then the width."""
     config, (match, target, tolerance) = build(entry), goal
     as_given, nearest = _Choice("width", config.width, size_of(config, match)), []
 

@@ -1,9 +1,4 @@
-"""The statistics of a study: which rate to try next, and which differences are more than noise.
-
-What several budgets say together: where rankings cross, and who gets to a score sooner.
-
-Between two budgets, a score is taken to be linear in the logarithm of the budget.
-"""
+"""The statistics of a study: the next rate to try, the ranking, and what several budgets say."""
 
 import math
 import warnings
@@ -22,18 +17,18 @@ Trials = Mapping[float, float | None]  # each rate's score; None if it diverged
 
 
 def best_rate(trials: Trials) -> float:
-    """The rate with the lowest score, or the lowest rate if all diverged."""
+    """Returns the rate with the lowest score, or the lowest rate if all diverged."""
     return min(sorted(trials), key=lambda rate: _or_worst(trials[rate]))
 
 
 def is_bracketed(trials: Trials) -> bool:
-    """Whether a lower and a higher rate than the best one have both been tried."""
+    """Returns whether a lower and a higher rate than the best one have both been tried."""
     scores = [_or_worst(trials[rate]) for rate in sorted(trials)]
     return min(scores[1:-1], default=math.inf) == min(scores, default=0) < math.inf
 
 
 def next_rate(trials: Trials, first: float) -> float:
-    """Halves or doubles towards better scores, and then narrows the wider gap beside the best."""
+    """Returns the rate to try next: half or twice the best, or one between it and another."""
     if not trials:
         return first
     best, rates = best_rate(trials), sorted(trials)
@@ -63,7 +58,7 @@ def ranked(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _alike(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Whether Student's t-test finds no difference. Equal constants give a p-value of NaN."""
+    """Returns whether Student's t-test finds no difference. Equal constants count as alike."""
     with warnings.catch_warnings(action="ignore"):
         return min(len(a), len(b)) > 1 and not stats.ttest_ind(a, b).pvalue < LEVEL
 
@@ -73,7 +68,11 @@ def _or_worst(score: float | None) -> float:
 
 
 def ladder_result(rungs: Sequence[Result], unit: str, baseline: str, finished: bool) -> Result:
-    """`rungs` are the results of the studies so far, each with its budget, from the smallest."""
+    """Returns where rankings cross between budgets, and which layout reaches a score sooner.
+
+    `rungs` are the results of the studies so far, each with its budget, from the smallest. Between
+    two budgets, a score is taken to be linear in the logarithm of the budget.
+    """
     return {
         "unit": unit,
         "baseline": baseline,
@@ -108,7 +107,7 @@ def _crossings(rungs: Sequence[Result]) -> Iterator[Result]:
 
 
 def _times(rungs: Sequence[Result], baseline: str) -> dict[str, Result | None]:
-    """By layout: when it has the baseline's score of the greatest budget, or None if never."""
+    """Returns when each layout reaches the baseline's score at the greatest budget, or None."""
     if (goal := _rows(rungs[-1]).get(baseline)) is None:
         return {}
     found: dict[str, Result | None] = {}

@@ -128,6 +128,7 @@ class Study:
         self.record = self._read()
 
     def run(self) -> Result:
+        """Tunes and trains whatever is missing, and returns the ranking."""
         options = self.options
         with locked(options.out):
             self.record = self._read()  # again, now that no one else can change it
@@ -214,7 +215,7 @@ class Study:
         return table_setup(options)
 
     def _size(self) -> None:
-        """All take the first layout's width, and then its parameters or MACs if they are to."""
+        """Gives all layouts the first one's width, and then any size that is to be matched."""
         options, first = self.options, self.entries[0]
         width = (
             options.width or self.record.get("width") or (self.given or self._config(first)).width
@@ -238,7 +239,7 @@ class Study:
         return self._setup(entry).config
 
     def _register(self) -> None:
-        """Layouts and seeds may be added to a study, but none that it has may change."""
+        """Records each layout. Layouts and seeds may be added to a study, but none may change."""
         for entry in self.entries:
             with entry.named():
                 setup = self.setups[entry.name] = self._setup(entry)
@@ -273,7 +274,7 @@ class Study:
         }
 
     def _needs_trial(self, entry: Entry) -> bool:
-        """Once a layout's runs have begun, its rate stands."""
+        """Returns whether to try another rate. Once a layout's runs have begun, its rate stands."""
         trials, tune = self._trials(entry), self.options.tune
         if not tune or (self.options.out / "runs" / entry.folder).exists():
             return False
@@ -336,7 +337,7 @@ class Study:
         write_record(options.out / STUDY, self.record)
 
     def _unequal(self) -> list[str]:
-        """What differs among the runs besides their models and rates."""
+        """Returns the names of what differs among the runs, besides their models and rates."""
         terms = [
             {"batch_size": setup.recipe.batch_size, "optimizer": setup.recipe.optimizer}
             | {"context": setup.config.context, **setup.choices}

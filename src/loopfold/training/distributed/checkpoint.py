@@ -2,26 +2,20 @@
 
 It is a folder of `torch.distributed.checkpoint`'s, with the tensors under their numbers, and an
 outline: the state without the tensors' values, and a checksum of each file.
-
-Reads the index of a `torch.distributed.checkpoint` folder without the power to run code.
-
-The index is a pickle, and torch's own reader calls whatever it names.
 """
 
 import errno
-import pickle
 import shutil
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader, Metadata
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from loopfold.files import writing
@@ -33,7 +27,7 @@ OUTLINE = "outline.pt"
 def write(
     folder: Path, state: dict[str, Any], write_file: Callable[[Path, dict[str, Any]], None]
 ) -> None:
-    """The folder gets its name only when every process has written its part."""
+    """Writes a checkpoint, which gets its name only when every process has written its part."""
     import torch.distributed.checkpoint as dcp  # slow to import
 
     begun = folder.with_name(f".{folder.name}.partial")
@@ -53,8 +47,8 @@ def write(
 
 
 def is_whole(folder: Path, outline: dict[str, Any]) -> bool:
-    """Checksums catch damage. An index that is more than data counts as damage too."""
-    from loopfold.training.distributed.checkpoint import is_readable
+    """Returns whether the files have their checksums, and their index holds nothing but data."""
+    from loopfold.training.distributed.index import is_readable
 
     has_its_files = _checksums(folder, list(outline["files"])) == outline["files"]
     return has_its_files and world().on_rank_zero(partial(is_readable, folder))
@@ -64,7 +58,7 @@ def fill(folder: Path, state: dict[str, Any]) -> None:
     """Reads into the tensors of `state`, or into this process's parts of them."""
     import torch.distributed.checkpoint as dcp
 
-    from loopfold.training.distributed.checkpoint import DataReader
+    from loopfold.training.distributed.index import DataReader
 
     with _own_errors(), warnings.catch_warnings(action="ignore"):  # that it runs in one process
         dcp.load(_numbered(state), storage_reader=DataReader(folder), no_dist=True)
@@ -98,7 +92,7 @@ def _checksum(path: Path) -> int | None:
 
 @contextmanager
 def _own_errors() -> Iterator[None]:
-    """torch gathers the errors of all processes into one that is no `Exception`."""
+    """Unwraps the errors of all processes, which torch gathers into one that is no `Exception`."""
     from torch.distributed.checkpoint import CheckpointException
 
     try:
@@ -108,48 +102,3 @@ def _own_errors() -> Iterator[None]:
         if "unexpected pos" in str(error) or "write failed" in str(error):  # torch.save's words
             raise OSError(errno.ENOSPC, "a write was cut short") from None
         raise error from None
-
-
-INDEX = ".metadata"
-
-# The records that describe tensors. That of other objects is absent, since torch unpickles those.
-_RECORDS = {
-    "torch.distributed.checkpoint.metadata": (
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    ),
-    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
-    "torch.serialization": ("_get_layout",),
-    "torch": ("Size", *(name for name, one in vars(torch).items() if isinstance(one, torch.dtype))),
-}
-
-
-class _DataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
-            return PurePath  # where the checkpoint was written, which nothing reads
-        if name not in _RECORDS.get(module, ()):
-            raise pickle.UnpicklingError(f"{module}.{name} is no part of an index")
-        return super().find_class(module, name)
-
-
-class DataReader(FileSystemReader):
-    """A reader of checkpoints that builds nothing but tensors and the records of their places."""
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with (Path(self.path) / INDEX).open("rb") as file:
-            return _DataUnpickler(file).load()
-
-
-def is_readable(folder: Path) -> bool:
-    try:
-        return isinstance(DataReader(folder).read_metadata(), Metadata)
-    except MemoryError:
-        raise
-    except Exception:  # damage can raise anything
-        return False

@@ -24,7 +24,7 @@ _LOST = re.compile(r"by peer|Broken pipe|Timed out|remote process|Connection clo
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every rank must make the same calls, in the same order. Only rank 0 writes files."""
+    """The processes of a run. Every rank must make the same calls, in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -39,10 +39,11 @@ class ProcessGroup:
         return self.control is not None
 
     def own_indices(self, batch: int) -> range:
+        """Returns the rows of a batch that this rank trains on."""
         return range(self.rank * batch // self.size, (self.rank + 1) * batch // self.size)
 
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place and on the tensor's device, so the host does not wait for a GPU."""
+        """Sums a tensor over the ranks, in place and on its device, without waiting for a GPU."""
         if self.is_distributed:
             dist.all_reduce(tensor)
         return tensor
@@ -55,7 +56,7 @@ class ProcessGroup:
         return tensor.tolist()
 
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """The results by rank. A `LoopfoldError` on one rank is raised on all of them."""
+        """Runs `work` on each rank, and returns all results. A refusal is raised on all."""
         if not self.is_distributed:
             return [work()]
         own: tuple[T | None, str | None]
@@ -71,15 +72,17 @@ class ProcessGroup:
         return [result for result, _ in outcomes]
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """The other ranks wait, and get its result."""
+        """Runs `work` on rank 0. The others wait, and all return its result."""
         return cast(T, self.on_every_rank(lambda: work() if self.is_rank_zero else None)[0])
 
     def broadcast(self, value: T) -> T:
+        """Returns the value that rank 0 has."""
         return self.on_rank_zero(lambda: value)
 
 
 @functools.cache
 def world() -> ProcessGroup:
+    """Returns this process's group, which it joins at the first call."""
     if launched_rank() is None:
         return ProcessGroup()
     with lost_ranks():
@@ -95,6 +98,7 @@ def world() -> ProcessGroup:
 
 @contextmanager
 def lost_ranks() -> Iterator[None]:
+    """Turns the error of a lost or unreachable process into a message."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""An objective in one process, copied to several by DDP, or sharded among them by FSDP2."""
+"""Runs an objective in one process, copied to several by DDP, or sharded among them by FSDP2."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """Whatever reads the weights runs as this module's forward, where the wrappers' hooks are."""
+    """Runs whatever reads the weights as its `forward`, which the wrappers have hooks on."""
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
@@ -30,13 +30,13 @@ class _Root(nn.Module):
 
 
 class SingleProcess:
-    """After a step's last micro-batch, the gradients are their mean over the ranks."""
+    """Runs an objective in one process. Its subclasses average gradients over several."""
 
     def __init__(self, objective: Objective) -> None:
         self.root: nn.Module = _Root(objective)
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
-        """Around its forward pass through `root`, and its backward pass."""
+        """Returns the context for a micro-batch's forward and backward passes."""
         return nullcontext()
 
     def with_full_params(self, work: Callable[[], T]) -> T:
@@ -45,7 +45,7 @@ class SingleProcess:
             return world().broadcast(self._with_weights(work))
 
     def local_copy(self, tensor: Tensor) -> Tensor:
-        """A checkpoint's tensor as this process holds it. For a meta tensor, room for one."""
+        """Returns a checkpoint's tensor as this process holds it, or room for a meta tensor."""
         return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
 
     def _with_weights(self, work: Callable[[], T]) -> T:
@@ -104,7 +104,7 @@ class _Sharded(SingleProcess):
 
 
 def _units(objective: Objective) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The blocks that are gathered for each use, and the stages that are gathered once a step."""
+    """Returns the blocks that are gathered for each use, and the stages gathered once a step."""
     per_use: list[nn.Module] = []
     per_step: list[nn.Module] = []
     for trunk in objective.modules():
@@ -131,7 +131,7 @@ def _set_shards_aside(objective: Objective) -> dict[Block, list[Tensor]]:
 
 
 def parallel(objective: Objective, hardware: Hardware) -> SingleProcess:
-    """Sharding replaces the objective's parameters, so optimisers are made after this."""
+    """Wraps an objective for the run's processes. Optimisers must be made afterwards."""
     if hardware.shard:
         wrapper: SingleProcess = _Sharded(objective, hardware.device)
     else:

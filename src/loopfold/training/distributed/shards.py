@@ -1,4 +1,4 @@
-"""Tensors that FSDP may have sharded along their first axis. Plain tensors pass through."""
+"""Helpers for tensors that FSDP may have sharded along their first axis. Others pass through."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,32 +17,32 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, as a view."""
+    """Returns this process's part of a tensor, as a view."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
+    """Returns the whole tensor, gathered from all processes."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def own_shard(tensor: Tensor) -> Tensor:
-    """Of a whole tensor, as FSDP cuts it: the last parts may be shorter, or empty."""
+    """Cuts this process's part from a tensor, as FSDP does. The last may be short or empty."""
     size = -(-len(tensor) // world().size)
     return tensor[world().rank * size :][:size]
 
 
 @torch.no_grad()
 def assign(tensor: Tensor, values: Tensor) -> None:
-    """`values` are whole."""
+    """Copies this process's part of the whole tensor `values` into `tensor`."""
     local(tensor).copy_(own_shard(values) if is_sharded(tensor) else values)
 
 
 @contextmanager
 def building_own_shards(shards: bool = True) -> Iterator[None]:
-    """Shards each block's weights as soon as it is built, so that no rank holds the whole model.
+    """Shards each block as soon as it is built, if `shards`, so that no rank holds the whole model.
 
-    The weights are drawn as in a single process. Such a model can only be given to FSDP. Unless
-    `shards` is true, the block does nothing.
+    The weights are drawn as in a single process. Such a model can only be given to FSDP.
     """
 
     def cut(parent: nn.Module, name: str, block: nn.Module) -> None:
