@@ -1,13 +1,15 @@
 import pytest
 
 CELL = """
-import time
+import logging, time
+from loopfold.command import showing_log
 from loopfold.progress import progress
 
 for title in "first", "<second>":
-    with progress(title, quiet={quiet}) as report:
+    with showing_log({quiet}), progress(title, quiet={quiet}) as report:
         for step in range(70):
             report(step / 70, f"step {{step}}")
+            logging.getLogger("loopfold").info("a score")
             time.sleep(0.01)
 """
 
@@ -28,4 +30,4 @@ def test_a_notebook_cell_gets_one_bar_that_updates_in_place():
     shown, quiet = Client(new_notebook(cells=cells)).execute().cells
     assert [output["data"]["text/html"] for output in shown.outputs] == [""] and not quiet.outputs
     assert any(html.startswith('&lt;second&gt; <progress value="0.') for html in updates)
-    assert len(updates) < 70
+    assert len(updates) < 70 and any(html.endswith("a score") for html in updates)

@@ -16,7 +16,7 @@ from loopfold.config.records import choices_of, convert, given_types
 from loopfold.data.tables.writing import STANDARD_OUTPUT
 from loopfold.errors import LoopfoldError, first_line, reject_keywords
 from loopfold.launch import launched_rank
-from loopfold.progress import tell
+from loopfold.progress import inform, tell
 from loopfold.user_code import import_plugin
 
 _Options = TypeVar("_Options")
@@ -64,7 +64,8 @@ class ToStandardError(logging.Handler):
     """Looks up stderr for each message, because a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tell(record.getMessage())
+        show = tell if record.levelno >= logging.WARNING else inform
+        show(record.getMessage())
 
 
 @contextmanager

@@ -15,11 +15,21 @@ ReportProgress = Callable[[float | None, str], None]  # the share done, if known
 SECONDS_BETWEEN_LINES = 10
 REDRAWS_PER_SECOND = 2
 
+_notes: list[str] = []  # for each open bar in a notebook, the latest line of the log
+
 
 def tell(text: object) -> None:
     """Prints to standard error. The work goes on if its terminal is gone or its disk is full."""
     with suppress(OSError):
         print(text, file=sys.stderr, flush=True)
+
+
+def inform(text: str) -> None:
+    """Shows a routine line of the log. Below a notebook's bar, it replaces the line before."""
+    if _notes:
+        _notes[-1] = text
+    else:
+        tell(text)
 
 
 def clock(seconds: float) -> str:
@@ -76,12 +86,15 @@ def _notebook_bar(title: str, cell: int) -> Iterator[ReportProgress]:
         value = "" if share is None else f' value="{share:.3f}"'
         words = f"{_percent(share)} {status}"
         bar = f"{html.escape(title)} <progress{value}></progress> {html.escape(words)}"
+        bar += f"<br>{html.escape(_notes[-1])}"
         output.update({"text/html": bar, "text/plain": f"{title} {words}"}, raw=True)
 
+    _notes.append("")
     try:
         draw(None, "")
         yield _throttled(draw, 1 / REDRAWS_PER_SECOND)
     finally:
+        _notes.pop()
         output.update({"text/html": "", "text/plain": ""}, raw=True)
 
 
