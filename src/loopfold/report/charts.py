@@ -69,6 +69,10 @@ class Chart(NamedTuple):
     rows: Rows = ()  # a header and the numbers, for `report --figures`
     legend: Sequence[tuple[int, str]] = ()  # each series' number and name
 
+    @property
+    def has_numbers(self) -> bool:
+        return len(self.rows) > 1
+
     def image(self, file_format: str = "svg") -> bytes:
         """Returns the chart in the page's size, with its legend below it and without its title."""
         longest = max((len(name) for _, name in self.legend), default=0)

@@ -23,7 +23,7 @@ from loopfold.errors import require
 from loopfold.files import atomic, make_folder, read_record
 from loopfold.folders import METRICS, PROBE
 from loopfold.report import charts, text
-from loopfold.report.charts import Chart, Curve, XScale, YRange
+from loopfold.report.charts import Chart, Curve, lines
 
 MAX_POINTS = 60  # of a training curve; more are averaged
 MAX_EXPERT_CHARTS = 12
@@ -33,6 +33,8 @@ _AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}
 MATCHED_AXES = {"time": "seconds", "steps": "step", "parameters": "tokens", "macs": "macs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
+
+Points = Iterable[Sequence[float]]  # each an x and a y, and perhaps the two edges of a band
 
 
 class Measured(NamedTuple):
@@ -140,14 +142,14 @@ def study_page(
     ranking, metric = result["ranking"], text.metric_of(result)
     scores = {row["layout"]: _sound_scores(row) for row in ranking}
     trials = {row["layout"]: _curve(sorted(row["trials"])) for row in ranking}
-    overview = _lines("The shorter tuning runs", trials, "learning rate", metric, "log")
-    if any(scores.values()):
-        overview.insert(0, charts.seed_scores("Each seed's score", scores, metric))
     return render(
         title=text.study_title(result),
         standings=text.standings(result),
         remarks=text.remarks(result),
-        overview=overview,
+        overview=[
+            charts.seed_scores("Each seed's score", scores, metric),
+            lines("The shorter tuning runs", trials, "learning rate", metric, "log"),
+        ],
         has_bands=any(len(runs) > 1 for runs in seeds.values()),
         training=training_charts(seeds, axis),
         first_seeds=[
@@ -166,7 +168,7 @@ def ladder_page(result: Result, command: str) -> Page:
         title=text.ladder_title(result),
         standings=text.ladder_standings(result),
         remarks=text.ladder_remarks(result),
-        overview=ladder_charts(result),
+        overview=[ladder_chart(result)],
         budgets=[
             (text.budget_of(rung, result["unit"]), rung["folder"], text.standings(rung))
             for rung in result["budgets"]
@@ -175,8 +177,8 @@ def ladder_page(result: Result, command: str) -> Page:
     )
 
 
-def ladder_charts(result: Result) -> list[Chart]:
-    """Returns the chart of each layout's score against the budget, unless all runs diverged."""
+def ladder_chart(result: Result) -> Chart:
+    """Returns the chart of each layout's score against the budget."""
     rungs = result["budgets"]
     points: dict[str, list[list[float]]] = {row["layout"]: [] for row in rungs[-1]["ranking"]}
     for rung in rungs:
@@ -184,15 +186,15 @@ def ladder_charts(result: Result) -> list[Chart]:
             if own := _sound_scores(row):
                 points[row["layout"]].append([rung["budget"], row["score"], min(own), max(own)])
     curves = {name: _curve(own) for name, own in points.items()}
-    return _lines("Score against budget", curves, result["unit"], text.metric_of(rungs[-1]), "log")
+    return lines("Score against budget", curves, result["unit"], text.metric_of(rungs[-1]), "log")
 
 
 def training_charts(seeds: Seeds, axis: str, every_axis: bool = True) -> list[Chart]:
     """Returns the held-out scores and the loss against `axis`, then the loss against the others."""
 
-    def against(title: str, x: str, y: str, y_label: str) -> list[Chart]:
+    def against(title: str, x: str, y: str, y_label: str) -> Chart:
         curves = _means(seeds, lambda run: _logged(run.log, x, y))
-        return _lines(title, curves, x if x == "seconds" else _AXES[x], y_label, y_range="late")
+        return lines(title, curves, x if x == "seconds" else _AXES[x], y_label, y_range="late")
 
     runs = [run for own in seeds.values() for run in own]
     keys = {key for run in runs for entry in run.log for key in entry}
@@ -201,11 +203,11 @@ def training_charts(seeds: Seeds, axis: str, every_axis: bool = True) -> list[Ch
     found = []
     if metric := next((name for name in metrics if f"valid_{name}" in keys), None):
         label = metric.replace("_", " ")
-        found += against("Held-out score", axis, f"valid_{metric}", label)
+        found.append(against("Held-out score", axis, f"valid_{metric}", label))
         for key in sorted(key for key in keys if key.startswith(f"valid_{metric}/")):
-            found += against(f"Held-out score on {key.partition('/')[2]}", axis, key, label)
+            found.append(against(f"Held-out score on {key.partition('/')[2]}", axis, key, label))
     for x in dict.fromkeys([axis, "seconds", "tokens", "macs"] if every_axis else [axis]):
-        found += against(f"Loss against {_AXES[x]}", x, "loss", "training loss")
+        found.append(against(f"Loss against {_AXES[x]}", x, "loss", "training loss"))
     return found
 
 
@@ -224,12 +226,14 @@ def _probe_charts(seeds: Seeds) -> dict[str, object]:
     by_loops = _means(seeds, lambda run: run.probe.get("by_loops", []))
     norms = _means(seeds, lambda run: enumerate(run.probe.get("state_norms", []), 1))
     return {
-        "depth": _lines("Quality against loops", by_loops, "loops", score, "count")
-        + _lines("State norm by visit", norms, "block visit", "root mean square", "count"),
-        "lengths": _lines(
-            "Exact match", by_length("accuracy"), "length", "accuracy", "count", "share"
-        )
-        + _lines("Passes taken", by_length("passes"), "length", "passes", "count"),
+        "depth": [
+            lines("Quality against loops", by_loops, "loops", score, "count"),
+            lines("State norm by visit", norms, "block visit", "root mean square", "count"),
+        ],
+        "lengths": [
+            lines("Exact match", by_length("accuracy"), "length", "accuracy", "count", "share"),
+            lines("Passes taken", by_length("passes"), "length", "passes", "count"),
+        ],
         "trained_length": next((one["trained_length"] for one in probes if "lengths" in one), None),
     }
 
@@ -261,23 +265,6 @@ def _model_details(config: ModelConfig, probe: Result, prefix: str = "") -> dict
 def _sound_scores(row: Result) -> list[float]:
     """Returns the scores of a layout's seeds that did not diverge."""
     return [score for score in row["scores"] if score is not None]
-
-
-def _lines(
-    title: str,
-    curves: Mapping[str, Curve],
-    x_label: str,
-    y_label: str,
-    x_scale: XScale = "amount",
-    y_range: YRange = "all",
-) -> list[Chart]:
-    """Returns a list of one line chart, or an empty list if there is nothing to draw."""
-    if not any(curve.x for curve in curves.values()):
-        return []
-    return [charts.lines(title, curves, x_label, y_label, x_scale, y_range)]
-
-
-Points = Iterable[Sequence[float]]  # each an x and a y, and perhaps the two edges of a band
 
 
 def _finite(points: Points) -> list[Sequence[float]]:

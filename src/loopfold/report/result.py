@@ -26,7 +26,7 @@ class RunResult(dict[str, Any]):
                 in_notebook=True,
                 standings=text.ladder_standings(self),
                 remarks=text.ladder_remarks(self),
-                overview=page.ladder_charts(self),
+                overview=[page.ladder_chart(self)],
             ).html
         content: dict[str, object]
         if "ranking" in self:
