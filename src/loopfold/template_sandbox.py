@@ -1,7 +1,7 @@
 """Runs a chat template in Jinja's sandbox, within limits of time and size.
 
-A template comes with a model, and so from a stranger. Every turn of a loop and every call looks at
-the clock, and whatever can make a long text or list is sized before it runs.
+A template comes with a model, and so from a stranger. Every call and every turn of a loop checks
+the time, and the size of each long text or list is estimated before it is built.
 """
 
 import functools
@@ -31,13 +31,14 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
+    """Renders a template. It raises `ValueError` if that would exceed a limit."""
     _deadline.set(time.thread_time() + MAX_SECONDS)
     return _compiled(source).render(variables)
 
 
 @functools.lru_cache(8)
 def _compiled(source: str) -> Template:
-    """It has the settings and helpers that transformers gives a template."""
+    """Compiles a template with the options, filters and functions that transformers gives it."""
     environment = _Environment(
         trim_blocks=True,
         lstrip_blocks=True,
@@ -50,7 +51,7 @@ def _compiled(source: str) -> Template:
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     del environment.globals["lipsum"]
-    # transformers' tag for answers changes no text.
+    # transformers marks answers with {% generation %}, which changes no text.
     source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
     tree = _Limiter().visit(environment.parse(source))
     return environment.from_string(tree.set_environment(environment))
@@ -61,14 +62,15 @@ def _as_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **more:
 
 
 class _Limiter(NodeTransformer):
+    """Makes each loop check the time, and each literal or concatenation check its size."""
+
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         node = self.generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_timed")
         builds = isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple)
-        return (
-            _filtered(node, "_sized") if builds and getattr(node, "ctx", "load") == "load" else node
-        )
+        is_read = getattr(node, "ctx", "load") == "load"  # and not assigned to
+        return _filtered(node, "_sized") if builds and is_read else node
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
@@ -76,6 +78,8 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with the limits checked at each operator and call."""
+
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     @staticmethod
@@ -152,7 +156,7 @@ def _weight(value: Any) -> int:
 
 
 def _size(value: Any) -> int:
-    """Counts characters and items, in a list also those of its parts."""
+    """Counts the characters and items of a value, including those that are nested in it."""
     if isinstance(value, str | bytes):
         return len(value)
     if not isinstance(value, list | tuple | dict):

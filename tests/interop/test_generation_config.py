@@ -4,7 +4,7 @@ import transformers
 
 import loopfold
 from loopfold.config.sampling import Generation
-from loopfold.interop import foreign_config as generation_config
+from loopfold.interop.foreign_config import our_generation
 from loopfold.language.options import Generate
 
 SETTINGS = {
@@ -54,6 +54,6 @@ def test_a_flag_goes_before_the_model_and_that_before_our_default():
 
 
 def test_a_model_that_does_not_sample_is_greedy():
-    assert generation_config.ours({"do_sample": False, "top_k": 3}) == Generation(temperature=0)
-    assert generation_config.ours({"repetition_penalty": 1.3}).temperature == 0
-    assert generation_config.ours({"eos_token_id": 2}) is None
+    assert our_generation({"do_sample": False, "top_k": 3}) == Generation(temperature=0)
+    assert our_generation({"repetition_penalty": 1.3}).temperature == 0
+    assert our_generation({"eos_token_id": 2}) is None

@@ -1,1 +1,1 @@
-"""Other projects' checkpoints. Each is a config and a key mapping."""
+"""Reads the checkpoints of other projects as our models, and exports ours for their runtimes."""

@@ -1,105 +1,40 @@
-"""What sentence-transformers adds to a checkpoint: pooling, a length, a prompt or an activation.
+"""Reads and writes the files that sentence-transformers adds to an encoder's checkpoint.
 
-The modules that follow an embedder's pooling in sentence-transformers, to and from ours.
+They give an embedder its pooling, the layers after that and its prompts, and a cross-encoder its
+activation.
 """
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from loopfold.config.encoder import EncoderConfig, Head, NamedPrompt, SummaryLayer
 from loopfold.errors import require
-from loopfold.files import make_folder, read_json, write_text
-from loopfold.interop.foreign_config import Keys, Settings, read_settings, warn_of_ignored
-from loopfold.interop.weights import read_tensors
+from loopfold.files import read_json
+from loopfold.interop.foreign_config import (
+    ForeignConfig,
+    Keys,
+    read_foreign,
+    warn_of_ignored,
+    write_foreign,
+)
+from loopfold.interop.tokenizers import prompt_length
+from loopfold.interop.weights import WEIGHT_FILES, Weights, read_tensors
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import write_weights
-from loopfold.models.stored import CONFIG, TOKENIZER, WEIGHTS
+from loopfold.models.stored import CONFIG, SENTENCE_CONFIG, SENTENCE_MODULES, WEIGHTS
 
-LAYERS = "summary_layers."  # our names for their weights begin so
-KINDS: dict[str, Any] = {"Dense": "dense", "LayerNorm": "norm", "Normalize": "unit"}
-_WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"
-_LAYER_FILES = [f"*_{module}/{file}" for module in KINDS for file in (CONFIG, *_WEIGHT_FILES)]
-
-_LAYER_ACTIVATIONS: dict[str, Any] = {
-    "Identity": None,
-    **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
-}
-_KEYS = Keys(
-    honoured="out_features bias activation_function use_residual",
-    harmless="in_features dimension",  # the weights show these
-    required=dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding"),
-)
-
-
-def read_layer(module: str, folder: Path) -> SummaryLayer:
-    given = _KEYS.check(read_settings(folder / CONFIG), f"module {module}")
-    if module != "Dense":
-        return SummaryLayer(kind=KINDS[module])
-    require("out_features" in given, f"it lacks {folder.name}/{CONFIG}; restore it")
-    path = given.get("activation_function", "torch.nn.Tanh")
-    name = path.rpartition(".")[2] if path.startswith("torch.") else ""
-    require(
-        name in _LAYER_ACTIVATIONS,
-        f"the activation {path:.80} of {folder.name} is not one of {', '.join(_LAYER_ACTIVATIONS)}",
-    )
-    return SummaryLayer(
-        width=given["out_features"],
-        bias=given.get("bias", True),
-        activation=_LAYER_ACTIVATIONS[name],
-        residual=given.get("use_residual", False),
-    )
-
-
-def read_weights(modules: Sequence[tuple[str, Path]]) -> dict[str, Tensor]:
-    """`modules` has the class and the folder of each."""
-    weights: dict[str, Tensor] = {}
-    for number, (module, folder) in enumerate(modules):
-        if module != "Normalize":
-            files = [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]
-            require(files, f"{folder} has no {' or '.join(_WEIGHT_FILES)}; restore it")
-            weights |= {f"{LAYERS}{number}.{k}": w for k, w in read_tensors(files[0]).items()}
-    return weights
-
-
-def write_layers(model: Encoder, folder: Path, first: int) -> list[str]:
-    """Writes their folders, which are numbered from `first`, and returns their classes."""
-    encoder, modules = model.settings, []
-    widths = encoder.summary_widths(model.config.width)
-    for number, layer in enumerate(encoder.summary_layers):
-        modules.append(next(module for module, kind in KINDS.items() if kind == layer.kind))
-        if layer.kind != "unit":
-            make_folder(own := folder / f"{first + number}_{modules[-1]}")
-            settings = _settings(layer, *widths[number : number + 2])
-            write_text(own / CONFIG, json.dumps(settings, indent=2) + "\n")
-            write_weights(model.summary_layers[number].state_dict(), own / WEIGHTS)
-    return modules + ["Normalize"] * encoder.unit_summary
-
-
-def _settings(layer: SummaryLayer, inputs: int, outputs: int) -> dict[str, Any]:
-    if layer.kind == "norm":
-        return {"dimension": inputs}
-    names = [name for name, ours in _LAYER_ACTIVATIONS.items() if ours == layer.activation]
-    require(names, f"sentence-transformers has no {layer.activation}; export with --format onnx")
-    return {
-        **{"in_features": inputs, "out_features": outputs, "bias": layer.bias},
-        "activation_function": f"torch.nn.{names[0]}",
-        **({"use_residual": True} if layer.residual else {}),
-    }
-
-
-MODULES, MODEL = "modules.json", "config_sentence_transformers.json"
-FILES = [MODULES, MODEL, "sentence_*_config.json", f"*_Pooling/{CONFIG}", *_LAYER_FILES]
+LAYERS = "summary_layers."  # the prefix of our weights for the layers after the pooling
+_LAYER_KINDS: dict[str, Any] = {"Dense": "dense", "LayerNorm": "norm", "Normalize": "unit"}
+FILES = [SENTENCE_MODULES, SENTENCE_CONFIG, "sentence_*_config.json", f"*_Pooling/{CONFIG}"]
+FILES += [f"*_{module}/{file}" for module in _LAYER_KINDS for file in (CONFIG, *WEIGHT_FILES)]
 
 _SUMMARIES: dict[str, Any] = {
     **{"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt"},
     **{"weightedmean": "weighted", "lasttoken": "last"},
 }
-# Older versions have a flag for each mode, and join the modes in this order.
+# Older versions of sentence-transformers have a flag for each mode, and join modes in this order.
 _FLAGS = {
     **{"cls": "pooling_mode_cls_token", "max": "pooling_mode_max_tokens"},
     "mean": "pooling_mode_mean_tokens",
@@ -108,7 +43,7 @@ _FLAGS = {
 }
 _FIRST_FLAGS = list(_FLAGS)[:4]  # which the oldest versions know
 _USUAL_PROMPTS = {"query": "", "document": ""}  # which every model has
-_AS_PLAIN = f"without its {MODULES}, a copy of the folder loads as a plain encoder"
+_AS_PLAIN = f"without its {SENTENCE_MODULES}, a copy of the folder loads as a plain encoder"
 _ACTIVATIONS = {"Identity": None, "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 _MODEL = Keys(
@@ -129,28 +64,39 @@ _TRANSFORMER = Keys(honoured="max_seq_length do_lower_case", harmless="unpad_inp
 _POOLING = Keys(
     honoured="pooling_mode include_prompt", harmless="embedding_dimension word_embedding_dimension"
 )
+_LAYER_ACTIVATIONS: dict[str, Any] = {
+    "Identity": None,
+    **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
+}
+_LAYER = Keys(
+    honoured="out_features bias activation_function use_residual",
+    harmless="in_features dimension",  # the weights show these
+    required=dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding"),
+)
 
 
 class SentenceFiles:
-    """Those of a folder. For a plain checkpoint they are empty."""
+    """What a folder's files of sentence-transformers say, which is nothing if it has none."""
 
     def __init__(self, folder: Path) -> None:
-        listed = read_json(folder / MODULES) if (folder / MODULES).is_file() else []
+        listed = (
+            read_json(folder / SENTENCE_MODULES) if (folder / SENTENCE_MODULES).is_file() else []
+        )
         self.steps = [module["type"].rpartition(".")[2] for module in listed]
         self.pools = "Pooling" in self.steps
         self._folders = [
             folder / Path(module.get("path", f"{number}_{step}")).name
             for number, (step, module) in enumerate(zip(self.steps, listed, strict=True))
         ]
-        self.model = _MODEL.check(read_settings(folder / MODEL), MODEL)
+        self.model = _MODEL.check(read_foreign(folder / SENTENCE_CONFIG), SENTENCE_CONFIG)
         path = next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json")
-        keys = _TRANSFORMER.plus(Keys(assumed=_EMBEDDER if self.pools else _CROSS_ENCODER))
-        self.transformer = keys.check(read_settings(path), path.name)
+        keys = _TRANSFORMER | Keys(assumed=_EMBEDDER if self.pools else _CROSS_ENCODER)
+        self.transformer = keys.check(read_foreign(path), path.name)
 
     def applied(
-        self, encoder: EncoderConfig, given: Settings, tokenizer: str | None
+        self, encoder: EncoderConfig, given: ForeignConfig, tokenizer: str | None
     ) -> EncoderConfig:
-        """`given` is the checkpoint's config.json, and `tokenizer` its tokenizer.json."""
+        """Adds what they say to `encoder`. `given` is config.json, `tokenizer` tokenizer.json."""
         name = self.model.get("default_prompt_name")
         prompt = (name and self.model.get("prompts", {}).get(name)) or None
         if encoder.head is None and self.pools:
@@ -159,13 +105,19 @@ class SentenceFiles:
         require(
             not prompt,
             f"a default prompt is only supported for embedders; remove default_prompt_name from "
-            f"{MODEL}, and put the prompt before your texts",
+            f"{SENTENCE_CONFIG}, and put the prompt before your texts",
         )
         return replace(encoder, head=encoder.head and self._scorer(encoder.head, given))
 
-    def weights(self) -> dict[str, Tensor]:
-        """Those of an embedder's layers after its pooling."""
-        return read_weights(self._layers()) if self.pools else {}
+    def layer_weights(self) -> Weights:
+        """Returns the weights of an embedder's layers after its pooling, under our names."""
+        weights: Weights = {}
+        for number, (module, folder) in enumerate(self._layers() if self.pools else ()):
+            if module != "Normalize":
+                files = [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]
+                require(files, f"{folder} has no {' or '.join(WEIGHT_FILES)}; restore it")
+                weights |= {f"{LAYERS}{number}.{k}": w for k, w in read_tensors(files[0]).items()}
+        return weights
 
     def _layers(self) -> list[tuple[str, Path]]:
         after = zip(self.steps[2:], self._folders[2:], strict=True)
@@ -181,14 +133,14 @@ class SentenceFiles:
     def _embedder(
         self, encoder: EncoderConfig, prompt: str | None, tokenizer: str | None
     ) -> EncoderConfig:
-        self._require_steps(["Transformer", "Pooling"], then=[*KINDS, "Dropout"])
+        self._require_steps(["Transformer", "Pooling"], then=[*_LAYER_KINDS, "Dropout"])
         path = self._folders[1] / CONFIG
         require(path.is_file(), f"it lacks {path.parent.name}/{CONFIG}, which says how it pools")
-        pooling = _POOLING.check(_with_modes(read_settings(path)), "pooling")
+        pooling = _POOLING.check(_with_modes(read_foreign(path)), "pooling")
         for mode in pooling["pooling_mode"]:
             require(mode in _SUMMARIES, f"pooling_mode {mode!r:.40} is not supported; {_AS_PLAIN}")
         summary, *more = (_SUMMARIES[mode] for mode in pooling["pooling_mode"])
-        layers = [read_layer(*module) for module in self._layers()]
+        layers = [_read_layer(*module) for module in self._layers()]
         is_unit = bool(layers) and layers[-1].kind == "unit"
         pools_prompt = pooling.get("include_prompt", True)
         named = self.model.get("prompts", {}).items() - _USUAL_PROMPTS.items()
@@ -207,8 +159,8 @@ class SentenceFiles:
             similarity="dot" if similarity == "dot_product" else similarity,
         )
 
-    def _scorer(self, head: Head, given: Settings) -> Head:
-        """A cross-encoder's activation may be stored in three places, of which the newest wins."""
+    def _scorer(self, head: Head, given: ForeignConfig) -> Head:
+        """Adds a cross-encoder's activation, from the newest of three places that may hold it."""
         path = (
             self.model.get("activation_fn")
             or (given.get("sentence_transformers") or {}).get("activation_fn")
@@ -229,20 +181,35 @@ class SentenceFiles:
         return head
 
 
-def prompt_length(tokenizer_json: str | None, prompt: str | None) -> int:
-    """How many of a text's first tokens are its prompt's, with the special token before them."""
-    if not (prompt and tokenizer_json):
-        return 0
-    from loopfold.data.text.tokenizer import as_plain_text, read_backend  # only needed for text
+def _with_modes(pooling: ForeignConfig) -> ForeignConfig:
+    """Returns a pooling config with `pooling_mode` as a list, even if it was given by flags."""
+    flagged = [mode for mode, flag in _FLAGS.items() if pooling.get(flag)]
+    modes = pooling.get("pooling_mode") or flagged or "mean"
+    rest = {key: value for key, value in pooling.items() if key not in _FLAGS.values()}
+    return rest | {"pooling_mode": [modes] if isinstance(modes, str) else modes}
 
-    backend = read_backend(tokenizer_json, TOKENIZER)
-    as_plain_text(backend)
-    is_special = backend.encode(prompt).special_tokens_mask
-    return len(is_special) - sum(is_special[-1:])
+
+def _read_layer(module: str, folder: Path) -> SummaryLayer:
+    given = _LAYER.check(read_foreign(folder / CONFIG), f"module {module}")
+    if module != "Dense":
+        return SummaryLayer(kind=_LAYER_KINDS[module])
+    require("out_features" in given, f"it lacks {folder.name}/{CONFIG}; restore it")
+    path = given.get("activation_function", "torch.nn.Tanh")
+    name = path.rpartition(".")[2] if path.startswith("torch.") else ""
+    require(
+        name in _LAYER_ACTIVATIONS,
+        f"the activation {path:.80} of {folder.name} is not one of {', '.join(_LAYER_ACTIVATIONS)}",
+    )
+    return SummaryLayer(
+        width=given["out_features"],
+        bias=given.get("bias", True),
+        activation=_LAYER_ACTIVATIONS[name],
+        residual=given.get("use_residual", False),
+    )
 
 
 def write_sentence_files(model: Encoder, length: int, folder: Path) -> None:
-    """Beside a checkpoint of transformers, under the names that the most versions read."""
+    """Makes a checkpoint of transformers an embedder, with keys that the most versions read."""
     encoder, names = model.settings, {summary: mode for mode, summary in _SUMMARIES.items()}
     modes = [names[summary] for summary in (encoder.summary, *encoder.more_summaries)]
     pooling: dict[str, Any] = {"pooling_mode": modes}
@@ -250,27 +217,29 @@ def write_sentence_files(model: Encoder, length: int, folder: Path) -> None:
         pooling = {_FLAGS[mode]: mode in modes for mode in (*_FIRST_FLAGS, *modes)}
     if not encoder.pools_prompt:
         pooling["include_prompt"] = False
-    steps = ["Transformer", "Pooling", *write_layers(model, folder, first=2)]
     files = {
         "sentence_bert_config.json": {"max_seq_length": length, "do_lower_case": False},
         f"1_Pooling/{CONFIG}": {"word_embedding_dimension": model.config.width, **pooling},
     }
-    write_modules(
-        [f"sentence_transformers.models.{step}" for step in steps], encoder, files, folder
-    )
+    write_foreign(folder, files)
+    steps, widths = ["Transformer", "Pooling"], encoder.summary_widths(model.config.width)
+    for number, layer in enumerate(encoder.summary_layers):
+        module = next(module for module, kind in _LAYER_KINDS.items() if kind == layer.kind)
+        if layer.kind != "unit":
+            own = folder / f"{len(steps)}_{module}"
+            write_foreign(own, {CONFIG: _layer_config(layer, *widths[number : number + 2])})
+            write_weights(model.summary_layers[number].state_dict(), own / WEIGHTS)
+        steps.append(module)
+    steps += ["Normalize"] * encoder.unit_summary
+    write_modules([f"sentence_transformers.models.{step}" for step in steps], encoder, folder)
 
 
-def write_modules(classes: list[str], encoder: EncoderConfig, more: Settings, folder: Path) -> None:
-    """`more` has other files, by name."""
-    modules = [
-        {
-            "idx": n,
-            "name": str(n),
-            "path": f"{n}_{name.rpartition('.')[2]}" if n else "",
-            "type": name,
-        }
-        for n, name in enumerate(classes)
-    ]
+def write_modules(classes: list[str], encoder: EncoderConfig, folder: Path) -> None:
+    """Writes the list of an embedder's modules, and the config with its prompts."""
+    modules = []
+    for number, name in enumerate(classes):
+        path = f"{number}_{name.rpartition('.')[2]}" if number else ""
+        modules.append({"idx": number, "name": str(number), "path": path, "type": name})
     prompts = {prompt.name: prompt.text for prompt in encoder.prompts}
     model: dict[str, Any] = {
         "model_type": "SentenceTransformer",
@@ -282,14 +251,16 @@ def write_modules(classes: list[str], encoder: EncoderConfig, more: Settings, fo
         model |= {"prompts": prompts | {name: prefix}, "default_prompt_name": name}
     if encoder.summary_width:
         model["truncate_dim"] = encoder.summary_width
-    for name, content in {MODULES: modules, MODEL: model, **more}.items():
-        make_folder((folder / name).parent)
-        write_text(folder / name, json.dumps(content, indent=2) + "\n")
+    write_foreign(folder, {SENTENCE_MODULES: modules, SENTENCE_CONFIG: model})
 
 
-def _with_modes(pooling: Settings) -> Settings:
-    """With `pooling_mode` as a list. Older versions wrote a flag for each mode."""
-    flagged = [mode for mode, flag in _FLAGS.items() if pooling.get(flag)]
-    modes = pooling.get("pooling_mode") or flagged or "mean"
-    rest = {key: value for key, value in pooling.items() if key not in _FLAGS.values()}
-    return rest | {"pooling_mode": [modes] if isinstance(modes, str) else modes}
+def _layer_config(layer: SummaryLayer, inputs: int, outputs: int) -> dict[str, Any]:
+    if layer.kind == "norm":
+        return {"dimension": inputs}
+    names = [name for name, ours in _LAYER_ACTIVATIONS.items() if ours == layer.activation]
+    require(names, f"sentence-transformers has no {layer.activation}; export with --format onnx")
+    return {
+        **{"in_features": inputs, "out_features": outputs, "bias": layer.bias},
+        "activation_function": f"torch.nn.{names[0]}",
+        **({"use_residual": True} if layer.residual else {}),
+    }

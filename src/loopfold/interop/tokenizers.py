@@ -1,9 +1,7 @@
-"""A checkpoint's tokenizer as one tokenizer.json, with its other files' settings applied.
-
-What transformers' `AutoTokenizer` makes of a folder.
+"""Turns a checkpoint's tokenizer files into one tokenizer.json, as transformers would read them.
 
 Importing transformers beside torch takes seconds, and 100 MB for good. So unless it is imported
-already, this file runs as a script in a process of its own, which is kept from importing torch.
+already, this file asks it by running as a script in another process. It must not import torch.
 """
 
 import json
@@ -15,48 +13,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loopfold.errors import LoopfoldError, first_line
-from loopfold.interop.foreign_config import Keys, Settings, read_settings
-from loopfold.models.stored import TOKENIZER
+from tokenizers import AddedToken, Tokenizer, normalizers, processors
+from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
+
+from loopfold.chat_template import SPECIAL_TOKENS, TOKENIZER_CONFIG, token_text
+from loopfold.config.encoder import CLS_TYPE
+from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoder_template, read_backend
+from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.interop.foreign_config import ForeignConfig, Keys, read_foreign, warn_of_ignored
+from loopfold.models.stored import TOKENIZER, stored_tokenizer
 
 log = logging.getLogger(__name__)
 
-
-ASKED = "model_max_length", "model_input_names", "truncation_side", "bos_token", "eos_token"
-
-
-def ask_transformers(folder: Path) -> dict[str, Any]:
-    """Returns the tokenizer's `json` and its `settings`, or else an `error`."""
-    if "transformers" in sys.modules or not sys.executable or hasattr(sys, "frozen"):
-        return _answer(folder)
-    paths = {"PYTHONPATH": os.pathsep.join(str(path) for path in sys.path if path)}
-    command = [sys.executable, "-P", __file__, os.fspath(folder)]
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | paths
-    )
-    return _answer(folder) if done.returncode else json.loads(done.stdout.splitlines()[-1])
-
-
-def _answer(folder: Path) -> dict[str, Any]:
-    from transformers import AutoTokenizer
-
-    try:
-        theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        settings = {name: getattr(theirs, name) for name in ASKED}
-        return {"json": theirs.backend_tokenizer.to_str(), "settings": settings}
-    except Exception as error:  # transformers raises many kinds
-        return {"error": str(error).strip().partition("\n")[0]}
-
-
-if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    answer = _answer(Path(sys.argv[1]))
-    print(json.dumps(answer))
-    sys.exit("error" in answer)  # perhaps for want of torch, so the caller tries too
-
-
-SETTINGS, ROLES, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-TOKENIZER_FILES = [TOKENIZER, SETTINGS, ROLES, ADDED, "vocab.txt", "vocab.json", "merges.txt"]
+ADDED_TOKENS = "added_tokens.json"
+FILES = [TOKENIZER, ADDED_TOKENS, "vocab.txt", "vocab.json", "merges.txt"]
 
 _KEYS = Keys(
     honoured="tokenizer_class model_max_length max_len model_input_names truncation_side "
@@ -75,40 +45,57 @@ _KEYS = Keys(
         "wordpieces_prefix": "##",
     },
 )
+_ASKED = "model_max_length", "model_input_names", "truncation_side", "bos_token", "eos_token"
+_BERT_TOKENS = {"unk_token": "[UNK]", "sep_token": "[SEP]", "cls_token": "[CLS]"}
+_FUNNEL_TOKENS = {"unk_token": "<unk>", "sep_token": "<sep>", "cls_token": "<cls>"}
+_WITH_TYPES = ("bert", "electra")  # the tokenizer classes that give the model token types
 
 
-class Vocabulary(NamedTuple):
-    """What a checkpoint's tokenizer files say."""
+class ForeignTokenizer(NamedTuple):
+    """What a checkpoint's tokenizer files say. Without such files, every field is None."""
 
-    json: str | None = None
+    json: str | None = None  # the text of a tokenizer.json
     max_length: int | None = None
     prefix_token: int | None = None  # BOS, or else EOS
 
+    def start_token(self) -> int | None:
+        """Returns the BOS token, if the tokenizer puts one before a text, and warns of others."""
+        last = json.loads(self.json or "{}").get("post_processor") or {}
+        for step in last.get("processors", [last]):
+            if step.get("type") == "TemplateProcessing":
+                first, *others = (item.get("SpecialToken") for item in step["single"])
+                ids = step["special_tokens"][first["id"]]["ids"] if first else []
+                added = [token["id"] for token in filter(None, others)] + ids[1:]
+                warn_of_ignored(TOKENIZER, *(f"the added token {token}" for token in added))
+                return ids[0] if ids else None
+        return None
 
-def read_vocabulary(folder: Path, family: str, lower_case: bool = False) -> Vocabulary:
+
+def read_tokenizer(folder: Path, model_type: str, lower_case: bool = False) -> ForeignTokenizer:
+    """Reads a checkpoint's tokenizer, with tokenizer_config.json and `lower_case` applied."""
     if not any((folder / name).is_file() for name in (TOKENIZER, "vocab.txt", "merges.txt")):
-        return Vocabulary()
-    from loopfold.interop import tokenizer_edits as edits  # tokenizers is only needed for text
-
-    settings: Settings = _KEYS.check(read_settings(folder / SETTINGS), SETTINGS)
-    has_settings = (folder / SETTINGS).is_file()
+        return ForeignTokenizer()
+    config: ForeignConfig = _KEYS.check(read_foreign(folder / TOKENIZER_CONFIG), TOKENIZER_CONFIG)
+    has_config = (folder / TOKENIZER_CONFIG).is_file()
     try:
-        if (folder / TOKENIZER).is_file() and not has_settings:
-            backend = edits.read_file(folder / TOKENIZER)
-        elif find_spec("transformers") and (asked := _ask_transformers(folder)):
-            backend, settings = asked
+        if not has_config and (stored := stored_tokenizer(folder)) is not None:
+            backend = Tokenizer.from_str(stored)
         else:
-            settings = {**read_settings(folder / ROLES), **settings}
-            backend, settings = edits.rebuilt(
-                folder, family, settings, read_settings(folder / ADDED)
-            )
-        edits.apply_settings(backend, settings, lower_case)
-        prefix = edits.token_of(settings, "bos_token") or edits.token_of(settings, "eos_token")
-        length = settings.get("model_max_length", settings.get("max_len"))
+            asked = _ask_transformers(folder) if find_spec("transformers") else None
+            backend, config = asked or _without_transformers(folder, model_type, config)
+        side = config.get("truncation_side") or cut_side(backend)
+        backend.no_padding()
+        backend.no_truncation()
+        if side == "left":  # of a stored truncation, only the side is read again
+            backend.enable_truncation(1 << 30, direction=side)
+        if lower_case:
+            _normalise_first(backend, normalizers.Lowercase())
         plain = json.loads(backend.to_str())
-        if has_settings and "token_type_ids" not in settings["model_input_names"]:
-            plain["post_processor"] = edits.without_types(plain["post_processor"])
-        return Vocabulary(
+        if has_config and "token_type_ids" not in config["model_input_names"]:
+            plain["post_processor"] = _without_types(plain["post_processor"])
+        prefix = token_text(config.get("bos_token")) or token_text(config.get("eos_token"))
+        length = config.get("model_max_length", config.get("max_len"))
+        return ForeignTokenizer(
             json=json.dumps(plain, ensure_ascii=False),
             max_length=length and int(length),
             prefix_token=backend.token_to_id(prefix) if prefix else None,
@@ -119,11 +106,137 @@ def read_vocabulary(folder: Path, family: str, lower_case: bool = False) -> Voca
         ) from None
 
 
-def _ask_transformers(folder: Path) -> tuple[Any, Settings] | None:
-    from tokenizers import Tokenizer
-
-    answer = ask_transformers(folder)
-    if "error" in answer:
-        log.warning("transformers cannot read the model's tokenizer (%s).", answer["error"])
+def _ask_transformers(folder: Path) -> tuple[Tokenizer, ForeignConfig] | None:
+    """Returns what `AutoTokenizer` makes of a folder, or warns that it fails."""
+    answer = None
+    if "transformers" not in sys.modules and sys.executable and not hasattr(sys, "frozen"):
+        paths = {"PYTHONPATH": os.pathsep.join(str(path) for path in sys.path if path)}
+        command = [sys.executable, "-P", __file__, os.fspath(folder)]
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | paths
+        )
+        answer = None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    try:  # the script may have failed for want of torch, so this process tries too
+        text, config = answer or _auto_tokenizer(folder)
+    except Exception as error:  # transformers raises many kinds
+        log.warning("transformers cannot read the model's tokenizer (%s).", first_line(error))
         return None
-    return Tokenizer.from_str(answer["json"]), answer["settings"]
+    return Tokenizer.from_str(text), config
+
+
+def _auto_tokenizer(folder: Path) -> tuple[str, ForeignConfig]:
+    from transformers import AutoTokenizer
+
+    theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return theirs.backend_tokenizer.to_str(), {name: getattr(theirs, name) for name in _ASKED}
+
+
+def _without_transformers(
+    folder: Path, model_type: str, config: ForeignConfig
+) -> tuple[Tokenizer, ForeignConfig]:
+    """Does what transformers' classes do, which let their config overrule tokenizer.json."""
+    config = {**read_foreign(folder / SPECIAL_TOKENS), **config}
+    kind = (config.get("tokenizer_class") or model_type).lower().partition("tokenizer")[0]
+    if (stored := stored_tokenizer(folder)) is not None:
+        backend: Any = Tokenizer.from_str(stored)
+    elif (folder / "vocab.txt").is_file():
+        backend = _wordpiece(folder, config, kind)
+    else:
+        require(kind == "roberta", "its merges.txt needs transformers to be installed")
+        backend = _roberta_bpe(folder)
+    if kind in (*_WITH_TYPES, "distilbert", "funnel"):
+        backend.normalizer = normalizers.BertNormalizer(
+            lowercase=config.get("do_lower_case", True),
+            strip_accents=config.get("strip_accents"),
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        )
+    elif kind == "roberta":
+        backend.pre_tokenizer.add_prefix_space = config.get("add_prefix_space", False)
+    elif kind in ("albert", "xlm-roberta", "xlmroberta", "llama", "qwen2", "gpt2"):
+        _warn_of_contradictions(json.loads(backend.to_str()), config)
+    added = {n: AddedToken(name) for name, n in read_foreign(folder / ADDED_TOKENS).items()}
+    for number, token in config.get("added_tokens_decoder", {}).items():
+        added[int(number)] = AddedToken(**token)
+    in_order = (added[number] for number in sorted(added))
+    backend.add_tokens([token for token in in_order if backend.token_to_id(token.content) is None])
+    inputs = ["token_type_ids"] if kind in _WITH_TYPES else []
+    return backend, {"model_input_names": inputs, **config}
+
+
+def _wordpiece(folder: Path, config: ForeignConfig, kind: str) -> Tokenizer:
+    usual = _FUNNEL_TOKENS if kind == "funnel" else _BERT_TOKENS
+    names = {role: token_text(config.get(role)) or usual[role] for role in usual}
+    backend = BertWordPieceTokenizer(str(folder / "vocab.txt"), **names)
+    ids, first_type = backend.get_vocab(), CLS_TYPE if kind == "funnel" else 0
+    first, separator = ((name, ids[name]) for name in (names["cls_token"], names["sep_token"]))
+    backend.post_processor = encoder_template(first, separator, first_type)
+    return Tokenizer.from_str(backend.to_str())
+
+
+def _roberta_bpe(folder: Path) -> Tokenizer:
+    backend = ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    backend.add_special_tokens(["<s>", "</s>"])
+    separator, first = ((name, backend.get_vocab()[name]) for name in ("</s>", "<s>"))
+    backend.post_processor = processors.RobertaProcessing(separator, first, add_prefix_space=False)
+    return Tokenizer.from_str(backend.to_str())
+
+
+def _warn_of_contradictions(plain: dict[str, Any], config: ForeignConfig) -> None:
+    """Names the keys of tokenizer_config.json that the tokenizer.json `plain` contradicts."""
+    steps = json.dumps([plain["normalizer"], plain["pre_tokenizer"]])
+    spaces = '"Prepend"', '"add_prefix_space": true', '"always"', '"first"'
+    found = {
+        "do_lower_case": "Lowercase" in steps,
+        "keep_accents": "StripAccents" not in steps,
+        "add_prefix_space": any(mark in steps for mark in spaces),
+    }
+    differing = (key for key, value in found.items() if config.get(key, value) != value)
+    warn_of_ignored(TOKENIZER_CONFIG, *differing)
+
+
+def _normalise_first(backend: Any, step: normalizers.Normalizer) -> None:
+    backend.normalizer = normalizers.Sequence([step, *filter(None, [backend.normalizer])])
+
+
+def _without_types(step: Any) -> Any:
+    """Changes a post-processor, given as plain data, so that it gives every token the type 0."""
+    if step and step["type"] == "BertProcessing":
+        template = encoder_template(tuple(step["cls"]), tuple(step["sep"]), first_type=0)
+        step = json.loads(template.__getstate__())
+    if step and step["type"] == "Sequence":
+        step["processors"] = list(map(_without_types, step["processors"]))
+    if step and step["type"] == "TemplateProcessing":
+        for item in step["single"] + step["pair"]:
+            next(iter(item.values()))["type_id"] = 0
+    return step
+
+
+def self_contained(tokenizer_json: str, max_length: int, prefix: str | None = None) -> str:
+    """Returns a tokenizer.json that by itself prefixes, truncates and pads as `predict` does."""
+    backend = read_backend(tokenizer_json, TOKENIZER)
+    backend.enable_truncation(max_length, direction=cut_side(backend))
+    pads = (name for name in ("[PAD]", "<pad>") if backend.token_to_id(name) is not None)
+    pad: Any = next(pads, backend.id_to_token(0))
+    backend.enable_padding(pad_id=backend.token_to_id(pad), pad_token=pad)
+    if prefix:
+        _normalise_first(backend, normalizers.Prepend(prefix))
+    plain, own = json.loads(backend.to_str()), backend.get_vocab(with_added_tokens=False)
+    # Only added tokens are looked for in a text, so a special one that is spelt out stays text.
+    added = plain["added_tokens"]
+    plain["added_tokens"] = [one for one in added if not (one["special"] and one["content"] in own)]
+    return json.dumps(plain, ensure_ascii=False)
+
+
+def prompt_length(tokenizer_json: str | None, prompt: str | None) -> int:
+    """Counts the tokens that a prompt puts before a text, with the special token before them."""
+    if not (prompt and tokenizer_json):
+        return 0
+    backend = read_backend(tokenizer_json, TOKENIZER)
+    as_plain_text(backend)
+    is_special = backend.encode(prompt).special_tokens_mask
+    return len(is_special) - sum(is_special[-1:])
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    print(json.dumps(_auto_tokenizer(Path(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""The tensors of a foreign checkpoint."""
+"""Reads the tensors of a foreign checkpoint, and matches their names with ours."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +14,8 @@ from loopfold.files import read_json
 from loopfold.models.folder import read_safetensors
 from loopfold.models.stored import CONFIG, WEIGHTS
 from loopfold.nn.module_tools import skeleton
+
+Weights = dict[str, Tensor]
 
 WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"  # each is whole, or in shards with an index
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DDP and torch.compile
@@ -32,15 +34,15 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> Weights:
+    """Returns the state dict in a safetensors or torch file, however it is wrapped."""
     require(path.is_file(), f"{path} is not a file; give a safetensors or torch checkpoint")
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:
-        if is_safetensors:
-            data: Any = read_safetensors(path)
-        else:
-            data = torch.load(path, "cpu", weights_only=True)
+        data: Any = (
+            read_safetensors(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        )
     except Exception:  # a damaged pickle can raise anything
         raise LoopfoldError(
             f"{path} is damaged, or holds more than tensors; save the model's state_dict() alone"
@@ -54,11 +56,13 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def names_of(cls: Callable[[ModelConfig], nn.Module], config: ModelConfig) -> list[str]:
+    """Returns the names of a model's weights, without allocating them."""
     with skeleton():
         return list(cls(config).state_dict())
 
 
 def require_match(wanted: Iterable[str], found: Iterable[str], who: str) -> None:
+    """Refuses a checkpoint that lacks weights or has too many. `who` starts the message."""
     wanted, found = set(wanted), set(found)
     for keys, problem in ((wanted - found, "lacks"), (found - wanted, "has no place for")):
         more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
@@ -70,15 +74,14 @@ def require_match(wanted: Iterable[str], found: Iterable[str], who: str) -> None
 
 
 def renamed(name: str, parts: Mapping[str, str]) -> str:
+    """Returns `name` with each key of `parts` replaced by its value, in their order."""
     for old, new in parts.items():
         name = name.replace(old, new)
     return name
 
 
-def drop_tied_head(
-    tensors: dict[str, Tensor], table: str, config: ModelConfig, name: object
-) -> None:
-    """`table` is the name of the embeddings."""
+def drop_tied_head(tensors: Weights, table: str, config: ModelConfig, name: Path) -> None:
+    """Removes a tied head's copy of the embeddings, which are named `table`, if they agree."""
     if config.tied_head and (head := tensors.pop("lm_head.weight", None)) is not None:
         require(
             torch.equal(head, tensors.setdefault(table, head)),

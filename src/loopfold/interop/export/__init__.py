@@ -1,1 +1,1 @@
-"""Our models in the formats that other runtimes read."""
+"""Writes our models in the formats that other runtimes read."""

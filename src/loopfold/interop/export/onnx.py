@@ -1,9 +1,7 @@
-"""An encoder as an ONNX graph with dynamic batch and sequence axes, checked against the model.
+"""Writes an encoder as an ONNX graph with dynamic batch and sequence axes, in float32 or int8.
 
-An encoder as an int8 graph for ONNX Runtime.
-
-Each token is rounded by its own scale. ONNX Runtime's quantiser has one scale for a whole batch,
-with which a text's answer depends on the other texts, so the graph is rewritten here.
+In the int8 graph, each token is rounded by its own scale. ONNX Runtime's quantiser has one scale
+for a whole batch, with which a text's answer depends on the other texts, so we rewrite the graph.
 """
 
 import json
@@ -17,16 +15,75 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loopfold.errors import require
-from loopfold.files import writing
+from loopfold.data.text.tokenizer import read_backend
+from loopfold.errors import require, require_extra
+from loopfold.files import write_text, writing
+from loopfold.folders import staged
+from loopfold.interop.tokenizers import self_contained
 from loopfold.models.encoder import Encoder
+from loopfold.models.stored import CONFIG, ONNX_FILES, TOKENIZER, stored_tokenizer
 
-MODULES = "onnx", "onnxscript", "onnxruntime"  # of the extra
-TOLERANCE = 1e-3  # of the largest output
+log = logging.getLogger(__name__)
+
+MODULES = "onnx", "onnxscript", "onnxruntime"  # what the extra "onnx" installs
+GRAPH = "model.onnx"
+TOLERANCE = 1e-3  # for a graph's difference from its model, as a share of the largest output
 CHECKED_SHAPES = ((1, 1), (3, 6), (2, 37))
+LENGTH_STEP = 4  # texts whose lengths round up to the same multiple of it may share a batch
+# Weights have seven bits, since on a processor without VNNI sums of eight-bit products saturate.
+LARGEST_WEIGHT, LARGEST_STATE = 63, 127
+LEAST_SCALE = 1e-20  # for a row of zeros
+CONTRIB = "com.microsoft"
+
+
+def export_onnx(model: Encoder, out: Path) -> dict[str, Any]:
+    """Adds the graph and its tokenizer to `out`, which may be the model's own folder.
+
+    The caller must hold the folder's lock.
+    """
+    require_extra("onnx", "exporting to ONNX", *MODULES)
+    stored, name = stored_tokenizer(out), TOKENIZER
+    require(
+        stored is None or _vocabulary(stored) == _vocabulary(model.tokenizer_json),
+        f"{out} has another model's {TOKENIZER}, which would be overwritten; use another --out",
+    )
+    if stored is not None and (out / CONFIG).exists():
+        name = f"onnx_{TOKENIZER}"
+        log.info("%s belongs to the model, so the graph's tokenizer is %s.", TOKENIZER, out / name)
+    with staged(out, ONNX_FILES) as scratch:
+        if model.tokenizer_json is not None:
+            length = model.settings.max_length or model.config.context
+            tokenizer = self_contained(model.tokenizer_json, length, model.settings.text_prefix)
+            write_text(scratch / name, tokenizer)
+        graph = _Exported(model, to_serve=False)
+        difference = _write_graph(graph, scratch / GRAPH)
+    return {
+        "out": str(out / GRAPH),
+        "inputs": " ".join(graph.inputs),
+        "outputs": " ".join(graph.outputs),
+        "largest_difference": difference,
+    }
+
+
+def _vocabulary(tokenizer_json: str | None) -> dict[str, int] | None:
+    return None if tokenizer_json is None else read_backend(tokenizer_json, TOKENIZER).get_vocab()
+
+
+def write_int8(model: Encoder, path: Path) -> None:
+    """Writes a graph that quantises weights by channel, embeddings by row and states by token."""
+    config = model.config
+    may_overrun = config.learned_positions and config.context % LENGTH_STEP
+    length_step = 1 if may_overrun or model.settings.reads_padding else LENGTH_STEP
+    with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
+        _write_graph(_Exported(model, to_serve=True), exact)
+        _quantise(exact, small, length_step)
+        small.replace(path)
 
 
 class _Exported(nn.Module):
+    """Wraps an encoder so that it takes and returns the graph's tuples of tensors."""
+
     def __init__(self, model: Encoder, to_serve: bool) -> None:
         super().__init__()
         self.model, head = model, model.settings.head
@@ -49,7 +106,7 @@ class _Exported(nn.Module):
         return tuple(out[name] for name in self.outputs)
 
     def sample(self, batch: int, tokens: int) -> tuple[Tensor, ...]:
-        """Random inputs, in which the last sequence is padded."""
+        """Returns random inputs, in which the last sequence is padded."""
         config, generator = self.model.config, torch.Generator().manual_seed(0)
         tokens = min(tokens, config.context) if config.learned_positions else tokens
         ids = torch.randint(config.vocab_size, (batch, tokens), generator=generator)
@@ -58,13 +115,11 @@ class _Exported(nn.Module):
         return (ids, mask, types)[: len(self.inputs)]
 
 
-def write_onnx(
-    model: Encoder, path: Path, to_serve: bool = False
-) -> tuple[list[str], list[str], float]:
-    """Returns the names of the inputs and outputs, and the largest difference from the model."""
+def _write_graph(graph: _Exported, path: Path) -> float:
+    """Returns the written graph's largest difference from the model, and refuses a large one."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    graph = _Exported(model, to_serve).eval()
+    model = graph.eval().model
     coarsest = max(shape.stride for shape in model.config.shapes)
     example = graph.sample(2, 4 * coarsest + 7)  # a size of 0 or 1 would be taken as fixed
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
@@ -84,7 +139,7 @@ def write_onnx(
     # The exporter notes where each node came from, with the paths of this machine's source files.
     ClearMetadataAndDocStringPass()(program.model)
     program.save(path)  # past 2 GB the weights go to a second file beside it
-    return graph.inputs, graph.outputs, _difference(graph, path)
+    return _difference(graph, path)
 
 
 @torch.no_grad()
@@ -108,30 +163,8 @@ def _difference(graph: _Exported, path: Path) -> float:
     return largest
 
 
-LENGTH_STEP = 4  # texts whose lengths round up to the same multiple of it may share a batch
-# Weights have seven bits, since on a processor without VNNI sums of eight-bit products saturate.
-LARGEST_WEIGHT, LARGEST_STATE = 63, 127
-LEAST_SCALE = 1e-20  # for a row of zeros
-CONTRIB = "com.microsoft"
-
-
-def write_int8(model: Encoder, path: Path) -> None:
-    """Weights are quantised by channel, embeddings by row, and activations by token as they run."""
-    with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
-        write_onnx(model, exact, to_serve=True)
-        quantise(exact, small, _length_step(model))
-        small.replace(path)
-
-
-def _length_step(model: Encoder) -> int:
-    config = model.config
-    may_overrun = config.learned_positions and config.context % LENGTH_STEP
-    return 1 if may_overrun or model.settings.reads_padding else LENGTH_STEP
-
-
-def quantise(source: Path, target: Path, length_step: int) -> None:
-    """Rewrites each product with a stored matrix, and each look-up in one."""
+def _quantise(source: Path, target: Path, length_step: int) -> None:
+    """Rewrites in int8 each product with a stored matrix, and each look-up in one."""
     import onnx
 
     model = onnx.load(source)
@@ -165,7 +198,7 @@ class _Rewriter:
         self._onnx = onnx
         self.nodes: list[Any] = []
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
-        # By name: a stored matrix or a stack of them, and whether the name is of its transpose.
+        # Maps a value's name to the stored matrix (or stack) that it is, and whether transposed.
         self._matrices = {
             name: (name, False)
             for name, tensor in self.stored.items()
@@ -211,7 +244,7 @@ class _Rewriter:
         return self._node("Mul", product, largest)
 
     def _rounded(self, x: str) -> tuple[str, str]:
-        """The states as bytes, and the largest magnitude in each."""
+        """Returns the names of the states as bytes, and of the largest magnitude in each."""
         if x not in self._rounded_states:
             last = self._store(np.array([-1], np.int64))
             high, low = self._node("ReduceMax", x, last), self._node("ReduceMin", x, last)
@@ -223,7 +256,7 @@ class _Rewriter:
         return self._rounded_states[x]
 
     def _rounded_matrix(self, alias: str, transposed: bool, axis: int) -> tuple[str, str]:
-        """Its bytes and their scales, which are shared along axis 0 for a product, or else -1."""
+        """Returns the names of a matrix as bytes, and of scales that are shared along `axis`."""
         name, is_transposed = self._matrices[alias]
         key = name, is_transposed != transposed, axis
         if key not in self._rounded_matrices:

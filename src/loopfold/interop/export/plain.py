@@ -1,11 +1,10 @@
-"""A language model as the standard architecture that it unrolls to."""
+"""Writes a language model as the standard architecture that its loops unroll to."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from loopfold.config.attention import Attention, LearnedNorm
 from loopfold.config.feed_forward import MLP, SoftmaxMoE
@@ -14,19 +13,18 @@ from loopfold.config.schedule import Visit, schedule
 from loopfold.config.stage import Norm
 from loopfold.errors import require
 from loopfold.files import read_json
-from loopfold.interop.families import gpt2
-from loopfold.interop.families import llama as llama_weights
-from loopfold.interop.families.llama import SCALING_KEYS
+from loopfold.interop.export.transformers_folder import write_checkpoint
+from loopfold.interop.families import gpt2, llama
+from loopfold.interop.foreign_config import their_activation
+from loopfold.interop.weights import Weights
 from loopfold.models.language import LanguageModel
 from loopfold.models.stored import CONFIG
 from loopfold.nn.attention.softmax import QUERY_KEY_EPS
 
-Weights = dict[str, Tensor]
-
-MARK = "_unrolled_from"  # in config.json: the layout
+MARK = "_unrolled_from"  # the key in an export's config.json that holds the layout
 STEEPNESS = 256  # of the SiLU that stands for a ReLU; a power of 4, so that scaling is exact
 _BLOCKS = "trunk.stages.0.blocks"
-_WRITERS = ("attention.output.", "feed_forward.down")  # what each sublayer ends with
+_OUTPUTS = ("attention.output.", "feed_forward.down")  # the last layer of each sublayer
 _CLASSES = {
     "llama": "LlamaForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
@@ -35,36 +33,38 @@ _CLASSES = {
     "olmoe": "OlmoeForCausalLM",
     "gpt2": "GPT2LMHeadModel",
 }
-ACTIVATION_NAMES = {"gelu_tanh": "gelu_pytorch_tanh"}
 
 
 def is_export(folder: Path) -> bool:
-    """Whether we wrote the folder. One that transformers saved again may hold new weights."""
-    settings = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
-    return (
-        isinstance(settings, dict) and MARK in settings and "transformers_version" not in settings
-    )
+    """Whether a plain export wrote it last. If transformers did, it may hold new weights."""
+    theirs = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    return isinstance(theirs, dict) and MARK in theirs and "transformers_version" not in theirs
 
 
-def unrolled(model: LanguageModel) -> tuple[dict[str, Any], Weights]:
-    """Its config.json and its weights. It refuses a model that no standard one equals."""
+def write_folder(model: LanguageModel, folder: Path) -> str:
+    """Returns the name of transformers' class. It refuses a model that no standard one equals."""
     config = model.config
     _require_flat(config)
     weights = _unrolled_weights(model)
     if config.stages[0].norm.kind == "layer":
-        settings, weights = _as_gpt2(config), gpt2.their_weights(weights)
+        theirs, weights = _as_gpt2(config), gpt2.their_weights(weights)
     else:
-        settings = _as_llama(config, weights)
-        weights = llama_weights.their_weights(weights, settings["model_type"])
-    common: dict[str, Any] = {
-        "architectures": [_CLASSES[settings["model_type"]]],
-        MARK: config.layout,
-    }
-    common |= {"dtype": "float32", "torch_dtype": "float32", "vocab_size": config.vocab_size}
-    return settings | common | {"tie_word_embeddings": config.tied_head}, weights
+        theirs = _as_llama(config, weights)
+        weights = llama.their_weights(weights, theirs["model_type"])
+    architecture = _CLASSES[theirs["model_type"]]
+    theirs |= {"architectures": [architecture], MARK: config.layout}
+    theirs |= {"dtype": "float32", "torch_dtype": "float32", "vocab_size": config.vocab_size}
+    write_checkpoint(model, theirs | {"tie_word_embeddings": config.tied_head}, weights, folder)
+    return architecture
+
+
+def visits(config: ModelConfig) -> list[Visit]:
+    """Returns the model's visits in order. Each becomes one layer of the unrolled model."""
+    return [step for step in schedule(config) if isinstance(step, Visit)]
 
 
 def _lacks(condition: object, what: str) -> None:
+    """Refuses the model if `condition` holds, because standard architectures lack `what`."""
     require(
         not condition,
         f"no standard architecture has {what}, so this model has no plain form; export it with "
@@ -82,7 +82,6 @@ def _misread(condition: object, what: str, reading: str) -> None:
 
 
 def _require_flat(config: ModelConfig) -> None:
-    first = config.stages[0]
     _lacks(any(shape.stride > 1 for shape in config.shapes), "folds")
     _lacks(config.bigrams, "embeddings of bigrams")
     _lacks(config.digit_positions or config.head_bias, "digit positions or a bias in the head")
@@ -92,54 +91,40 @@ def _require_flat(config: ModelConfig) -> None:
         _lacks(feed_forward.kind not in ("mlp", "softmax-moe"), f"{feed_forward.kind} layers")
         _lacks(loop.inject != "none", "an input that is injected into each pass")
         _lacks(loop.norm or loop.damping or loop.positions, "a norm, damping or positions by pass")
-        _lacks(
-            stage.copy_gate or stage.norm.placement != "pre" or not stage.normalises_attention,
-            "norms elsewhere than before",
-        )
-        _lacks(
-            stage.parts != first.parts, "blocks of several kinds, such as with and without experts"
-        )
+        is_pre_norm = stage.norm.placement == "pre" and stage.normalises_attention
+        _lacks(stage.copy_gate or not is_pre_norm, "norms elsewhere than before")
+        differs = stage.parts != config.stages[0].parts
+        _lacks(differs, "blocks of several kinds, such as with and without experts")
         norms = (norm and (norm.kind, norm.eps) for norm in (stage.norm, config.final_norm))
         _lacks(len(set(norms)) > 1, "a final norm that is unlike its others")
 
 
 def _unrolled_weights(model: LanguageModel) -> Weights:
-    """One block for each visit. The scales of loops and of the embeddings go into the weights."""
+    """Returns a block for each visit, with the scales of loops and embeddings multiplied in."""
     config, scale = model.config, cast(float, model.config.embed_scale)
     stages: Any = model.trunk.stages
     weights = {k: w for k, w in model.state_dict().items() if not k.startswith("trunk.stages.")}
     weights["input.embedding.weight"] = scale * weights["input.embedding.weight"]
     for name in [name for name in weights if name.startswith("trunk.norm.") and config.tied_head]:
         weights[name] = weights[name] / scale
-    for number, step in enumerate(step for step in schedule(config) if isinstance(step, Visit)):
-        is_scaled = step.number and config.stages[step.stage].loop.repeat_scale is not None
-        scales = stages[step.stage].repeat_scales[step.block].detach() if is_scaled else ()
-        for name, weight in (
-            stages[config.owner(step.stage)].blocks[step.block].state_dict().items()
-        ):
-            own = [
-                factor
-                for writer, factor in zip(_WRITERS, scales, strict=False)
-                if name.startswith(writer)
-            ]
-            weights[f"{_BLOCKS}.{number}.{name}"] = own[0] * weight if own else weight
+    for number, step in enumerate(visits(config)):
+        block = stages[config.owner(step.stage)].blocks[step.block].state_dict()
+        if step.number and config.stages[step.stage].loop.repeat_scale is not None:
+            scales = stages[step.stage].repeat_scales[step.block].detach()
+            for output, factor in zip(_OUTPUTS, scales, strict=True):
+                block |= {name: factor * w for name, w in block.items() if name.startswith(output)}
+        weights |= {f"{_BLOCKS}.{number}.{name}": weight for name, weight in block.items()}
     return weights
-
-
-def _depth(config: ModelConfig) -> int:
-    return sum(shape.blocks * shape.loops for shape in config.shapes)
 
 
 def _as_gpt2(config: ModelConfig) -> dict[str, Any]:
     stage = config.stages[0]
     attention, mlp = cast(tuple[Attention, MLP], stage.parts)
     heads, size = attention.shape
+    usual = replace(attention, rotary=0, bias=True, key_heads=heads)
     is_gpt2 = (
         config.learned_positions
-        and attention
-        == replace(
-            attention, rotary=0, bias=True, key_heads=heads, learned_norm=None, query_key_norm=False
-        )
+        and attention == replace(usual, learned_norm=None, query_key_norm=False)
         and heads * size == config.width
         and mlp == MLP(hidden=mlp.hidden, activation=mlp.activation, bias=True)
     )
@@ -147,16 +132,16 @@ def _as_gpt2(config: ModelConfig) -> dict[str, Any]:
     _misread(mlp.activation not in ("gelu", "gelu_tanh"), f"GPT-2's {mlp.activation}", "GELU")
     return {
         "model_type": "gpt2",
-        **{"n_layer": _depth(config), "n_embd": config.width, "n_head": heads},
+        **{"n_layer": len(visits(config)), "n_embd": config.width, "n_head": heads},
         **{"n_positions": config.context, "n_ctx": config.context, "n_inner": mlp.hidden},
         **{"resid_pdrop": stage.dropout, "attn_pdrop": attention.dropout},
-        "activation_function": ACTIVATION_NAMES.get(mlp.activation, mlp.activation),
+        "activation_function": their_activation(mlp.activation),
         "layer_norm_epsilon": stage.norm.eps,
     }
 
 
 def _as_llama(config: ModelConfig, weights: Weights) -> dict[str, Any]:
-    """Or as the relative with its norms and experts. It may change `weights` to suit."""
+    """Returns the config of Llama, or of the relative that fits. It may change `weights`."""
     stage = config.stages[0]
     attention, layer = cast(tuple[Attention, MLP | SoftmaxMoE], stage.parts)
     _lacks(
@@ -167,7 +152,7 @@ def _as_llama(config: ModelConfig, weights: Weights) -> dict[str, Any]:
     layer = _gated(layer, weights)
     rotary: dict[str, Any] = {"rope_theta": attention.rotary_base}
     if scaling := attention.rotary_scaling:
-        given = {key: getattr(scaling, ours) for ours, key in SCALING_KEYS.items()}
+        given = {key: getattr(scaling, ours) for ours, key in llama.SCALING_KEYS.items()}
         rotary["rope_scaling"] = {"rope_type": "llama3", **given, **rotary}
     _misread(layer.activation != "silu", f"a gate of {layer.activation}", "SiLU")
     family = _family(attention, layer, config.width)
@@ -177,7 +162,7 @@ def _as_llama(config: ModelConfig, weights: Weights) -> dict[str, Any]:
     )
     return {
         **family,
-        **{"num_hidden_layers": _depth(config), "hidden_size": config.width},
+        **{"num_hidden_layers": len(visits(config)), "hidden_size": config.width},
         **{"num_attention_heads": attention.shape[0], "head_dim": attention.shape[1]},
         **{"num_key_value_heads": attention.cached_heads, "attention_dropout": attention.dropout},
         **{"intermediate_size": layer.hidden, "max_position_embeddings": config.context},
@@ -209,7 +194,7 @@ def _family(attention: Attention, layer: MLP | SoftmaxMoE, width: int) -> dict[s
 
 
 def _with_learned_norm(attention: Attention, norm: Norm, weights: Weights) -> Attention:
-    """Standard models have one epsilon for all norms, so queries and keys are scaled to suit it."""
+    """Rescales queries and keys in `weights`, as standard models have one epsilon for all norms."""
     own = LearnedNorm(eps=QUERY_KEY_EPS) if attention.query_key_norm else attention.learned_norm
     if own is None:
         return attention
@@ -222,7 +207,7 @@ def _with_learned_norm(attention: Attention, norm: Norm, weights: Weights) -> At
 
 
 def _gated(layer: MLP | SoftmaxMoE, weights: Weights) -> MLP | SoftmaxMoE:
-    """A squared ReLU is a steep SiLU that gates its own input, and all runtimes have SiLU.
+    """Rewrites a squared ReLU as a steep SiLU that gates its own input, which all runtimes have.
 
     For a steepness k, SiLU(kx) x / k differs from ReLU(x)² by less than 0.5 / k². The norm before
     it takes a part of the 1 / k, so that all the weights stay in float16's range.

@@ -1,29 +1,36 @@
-"""An encoder that has no folds, as the model of transformers that it unrolls to."""
+"""Writes an encoder that has no folds as the model of transformers that its loops unroll to.
 
-import json
+For each family in turn, it writes a config and reads it back as `load` would. The first family
+whose config gives the same model is the one exported.
+"""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from loopfold.chat_template import TOKENIZER_CONFIG
 from loopfold.config.attention import Heads, Window
 from loopfold.config.encoder import EncoderConfig, Head
 from loopfold.config.model import ModelConfig
-from loopfold.config.schedule import Visit, schedule
 from loopfold.config.stage import StageConfig
 from loopfold.data.text.tokenizer import cut_side, read_backend
 from loopfold.errors import LoopfoldError, require
 from loopfold.files import write_text
-from loopfold.interop.export.plain import ACTIVATION_NAMES, MARK
-from loopfold.interop.families.bert import MULTI_LABEL, Weights, head_of, position_offset
-from loopfold.interop.families.encoders import FAMILIES, TASKS, their_name, with_defaults
+from loopfold.interop.export.plain import MARK, visits
+from loopfold.interop.families import ENCODERS
+from loopfold.interop.families.encoders import MULTI_LABEL, TASKS, position_offset
 from loopfold.interop.families.modernbert import FULL, SLIDING
-from loopfold.interop.sentence_models import LAYERS, write_sentence_files
+from loopfold.interop.foreign_config import their_activation, write_foreign
+from loopfold.interop.sentence_models import LAYERS, write_modules, write_sentence_files
+from loopfold.interop.weights import Weights
 from loopfold.models.encoder import Encoder
-from loopfold.models.folder import write_weights
+from loopfold.models.folder import write_files, write_weights
+from loopfold.models.relayout import refitted
 from loopfold.models.stored import CONFIG, TOKENIZER, WEIGHTS
 
+SENTENCE_MODULE = "loopfold.SentenceModule"
 _CLASSES = {  # in the order in which they are tried
     "distilbert": "DistilBert",
     "roberta": "Roberta",
@@ -41,31 +48,49 @@ _TOKENS = {
 }
 
 
-def unrolled(model: Encoder) -> tuple[dict[str, Any], Weights]:
-    """Its config.json and its weights. It refuses a model that no standard one equals."""
-    config, head = model.config, model.settings.head
+def write_folder(model: Encoder, folder: Path) -> str:
+    """Returns the name of transformers' class. It refuses a model that no standard one equals."""
+    return _write(model, *_standard_form(model), folder)
+
+
+def write_embedder(model: Encoder, folder: Path) -> str:
+    """Does as `write_folder`, but an embedder with no standard form becomes a `SentenceModule`."""
+    if model.settings.task_head():
+        return write_folder(model, folder)
+    if model.settings.head:  # that of its pretraining
+        headless = replace(model.config, encoder=replace(model.settings, head=None))
+        model = refitted(model, headless, keep_head=False)
+    try:
+        theirs, flat = _standard_form(model)
+    except LoopfoldError:
+        write_files(model, model.state_dict(), folder)
+        write_modules([SENTENCE_MODULE], model.settings, folder)
+        return SENTENCE_MODULE
+    return _write(model, theirs, flat, folder)
+
+
+def _standard_form(model: Encoder) -> tuple[dict[str, Any], ModelConfig]:
+    """Returns the config.json of the standard model that equals it, and that model's own config."""
     require(
-        all(shape.stride == 1 for shape in config.shapes),
+        all(shape.stride == 1 for shape in model.config.shapes),
         "no standard architecture has folds, so this model has no plain form; export it with "
         "--format onnx, or an embedder with --format sentence-transformers",
     )
-    visits = [step for step in schedule(config) if isinstance(step, Visit)]
-    stages = [_for_inference(config.stages[step.stage]) for step in visits]
     for kind in _CLASSES:
         if kind == "roberta" and model.settings.token_types != 1:
             continue  # it would take token 1 for padding
-        settings = _settings(model, stages, kind)
-        if (flat := _read_back(settings, head)) and _are_alike(flat, config, stages):
-            return settings, _weights(model, visits, flat, settings)
+        theirs = _their_config(model, kind)
+        if (flat := _read_back(theirs, model.settings.head)) and _are_alike(flat, model.config):
+            return theirs, flat
     raise LoopfoldError(
         "this encoder's blocks and head are not those of BERT, RoBERTa, DistilBERT, ALBERT, MPNet "
         "or ModernBERT, so it has no plain form; export it with --format onnx"
     )
 
 
-def write_folder(model: Encoder, settings: dict[str, Any], weights: Weights, folder: Path) -> None:
+def _write(model: Encoder, theirs: dict[str, Any], flat: ModelConfig, folder: Path) -> str:
     length = model.settings.max_length or model.config.context
-    files = {CONFIG: settings}
+    files = {CONFIG: theirs}
     if model.tokenizer_json is not None:
         backend = read_backend(model.tokenizer_json, TOKENIZER)
         found = {
@@ -73,7 +98,7 @@ def write_folder(model: Encoder, settings: dict[str, Any], weights: Weights, fol
             for role, names in _TOKENS.items()
         }
         typed = ["token_type_ids"] if model.settings.token_types > 1 else []
-        files["tokenizer_config.json"] = {
+        files[TOKENIZER_CONFIG] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", *typed, "attention_mask"],
             "model_max_length": length,
@@ -81,148 +106,141 @@ def write_folder(model: Encoder, settings: dict[str, Any], weights: Weights, fol
             **{role: names[0] for role, names in found.items() if names},
         }
         write_text(folder / TOKENIZER, model.tokenizer_json)
-    write_weights(weights, folder / WEIGHTS)
-    for name, content in files.items():
-        write_text(folder / name, json.dumps(content, indent=2) + "\n")
+    write_weights(_their_weights(model, flat, theirs), folder / WEIGHTS)
+    write_foreign(folder, files)
     if model.settings.head is None:
         write_sentence_files(model, length, folder)
+    return theirs["architectures"][0]
 
 
-def _settings(model: Encoder, stages: list[StageConfig], kind: str) -> dict[str, Any]:
-    """What a model of this family would have, if it is one."""
-    config, encoder, family = model.config, model.settings, FAMILIES[kind]
-    stage, head = config.stages[0], encoder.head
+def _their_config(model: Encoder, kind: str) -> dict[str, Any]:
+    """Returns the config.json that the model would have if it were of the family `kind`."""
+    config, encoder, family = model.config, model.settings, ENCODERS[kind]
+    stage, head, stages = config.stages[0], encoder.head, _layers(config)
     attention: Any = stage.attention
     mlp: Any = stage.feed_forward
-    activation = getattr(mlp, "activation", "")
     usual = {
         **{"hidden_size": config.width, "num_hidden_layers": len(stages)},
         **{"num_attention_heads": getattr(attention, "heads", 1), "intermediate_size": mlp.hidden},
         **{"layer_norm_eps": stage.norm.eps, "type_vocab_size": max(1, encoder.token_types)},
-        **{
-            "hidden_dropout_prob": stage.dropout,
-            "classifier_dropout": head.dropout if head else 0.0,
-        },
+        "hidden_dropout_prob": stage.dropout,
+        "classifier_dropout": head.dropout if head else 0.0,
         "attention_probs_dropout_prob": getattr(attention, "dropout", 0.0),
-        "hidden_act": ACTIVATION_NAMES.get(activation, activation),
+        "hidden_act": their_activation(getattr(mlp, "activation", "")),
         **{"embedding_size": config.embed_width, "num_hidden_groups": len(stages)},
-        **(_of_modernbert(config, stages) if kind == "modernbert" else {}),
+        **(_modernbert_keys(config, stages) if kind == "modernbert" else {}),
     }
     if kind == "mpnet":
         del usual["type_vocab_size"]
     named = {family.synonyms.get(name, name): value for name, value in usual.items()}
-    settings = {key: value for key, value in named.items() if key in family.keys.honoured.split()}
-    settings |= {"model_type": kind, "vocab_size": config.vocab_size, "dtype": "float32"}
-    settings |= {"pad_token_id": family.defaults.get("pad_token_id", 0), MARK: config.layout}
-    settings["max_position_embeddings"] = config.context + position_offset(settings)
+    theirs = {key: value for key, value in named.items() if key in family.keys.honoured.split()}
+    theirs |= {"model_type": kind, "vocab_size": config.vocab_size, "dtype": "float32"}
+    theirs |= {"pad_token_id": family.defaults.get("pad_token_id", 0), MARK: config.layout}
+    theirs["max_position_embeddings"] = config.context + position_offset(theirs)
     if kind == "modernbert":
-        settings |= {"norm_bias": True, "classifier_bias": True}
-        settings |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
-    return settings | _of_head(head, _CLASSES[kind])
+        theirs |= {"norm_bias": True, "classifier_bias": True}
+        theirs |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
+    return theirs | _head_keys(head, _CLASSES[kind])
 
 
-def _of_modernbert(config: ModelConfig, stages: list[StageConfig]) -> dict[str, Any]:
+def _modernbert_keys(config: ModelConfig, stages: list[StageConfig]) -> dict[str, Any]:
     assert config.encoder
     parts: list[Any] = [stage.attention for stage in stages]
     kinds, head = [SLIDING if isinstance(p, Window) else FULL for p in parts], config.encoder.head
-    bases = dict.fromkeys([FULL, SLIDING], 1e4) | {
-        k: getattr(p, "rotary_base", 1e4) for k, p in zip(kinds, parts, strict=True)
-    }
-    activation = (head and head.activation) or "gelu"
+    rotary = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in (FULL, SLIDING)}
+    for kind, part in zip(kinds, parts, strict=True):
+        rotary[kind]["rope_theta"] = getattr(part, "rotary_base", 1e4)
     return {
         "layer_types": kinds,
-        "rope_parameters": {
-            k: {"rope_type": "default", "rope_theta": base} for k, base in bases.items()
-        },
+        "rope_parameters": rotary,
         "local_attention": next((2 * (p.span - 1) for p in parts if isinstance(p, Window)), 128),
         "norm_eps": stages[0].norm.eps,
         "mlp_bias": getattr(stages[0].feed_forward, "bias", False),
         "classifier_pooling": "mean" if head and config.encoder.summary == "mean" else "cls",
-        "classifier_activation": ACTIVATION_NAMES.get(activation, activation),
+        "classifier_activation": their_activation((head and head.activation) or "gelu"),
     }
 
 
-def _of_head(head: Head | None, prefix: str) -> dict[str, Any]:
+def _head_keys(head: Head | None, prefix: str) -> dict[str, Any]:
     task = "classify" if head and head.task == "regress" else head and head.task
     ending = next((ending for ending, own in TASKS.items() if own == task), "")
-    settings: dict[str, Any] = {"architectures": [prefix + ending]}
+    theirs: dict[str, Any] = {"architectures": [prefix + ending]}
     if head and (labels := head.labels or (("LABEL_0",) if head.task == "regress" else ())):
-        settings["id2label"] = {str(number): label for number, label in enumerate(labels)}
-        settings["label2id"] = {label: number for number, label in enumerate(labels)}
+        theirs["id2label"] = {str(number): label for number, label in enumerate(labels)}
+        theirs["label2id"] = {label: number for number, label in enumerate(labels)}
     if head and head.multi_label:
-        settings["problem_type"] = MULTI_LABEL
+        theirs["problem_type"] = MULTI_LABEL
     if head and head.task == "regress":
         name = (head.score_activation or "identity").title()
-        settings["sentence_transformers"] = {"activation_fn": f"torch.nn.{name}"}
-    return settings
+        theirs["sentence_transformers"] = {"activation_fn": f"torch.nn.{name}"}
+    return theirs
 
 
-def _read_back(settings: dict[str, Any], head: Head | None) -> ModelConfig | None:
-    """The model that `load` would make of these settings."""
-    family, theirs = FAMILIES[settings["model_type"]], with_defaults(settings)
+def _read_back(theirs: dict[str, Any], head: Head | None) -> ModelConfig | None:
+    """Returns the config that `load` would make of a config.json, or None if it would refuse."""
     if head and head.task == "replaced":
         return None
+    family = ENCODERS[theirs["model_type"]]
+    filled = family.with_defaults(theirs)
     try:
-        return family.config(theirs, head and head_of(family, head.task, theirs, head.labels))
+        return family.config(filled, head and family.head(head.task, filled, head.labels))
     except LoopfoldError:
         return None
 
 
-def _for_inference(stage: StageConfig) -> StageConfig:
-    attention = stage.attention
-    attention = replace(attention, dropout=0) if isinstance(attention, Heads) else attention
-    loop = replace(stage.loop, order="abcabc", window=None, min_loops=None)
-    return replace(stage, attention=attention, dropout=0, shares=None, pool="mean", loop=loop)
+def _layers(config: ModelConfig) -> list[StageConfig]:
+    """Returns each visit's stage, without what makes no difference once it is unrolled and run."""
+    layers = []
+    for stage in (config.stages[step.stage] for step in visits(config)):
+        if isinstance(stage.attention, Heads):
+            stage = replace(stage, attention=replace(stage.attention, dropout=0))
+        loop = replace(stage.loop, order="abcabc", window=None, min_loops=None)
+        layers.append(replace(stage, dropout=0, shares=None, pool="mean", loop=loop))
+    return layers
 
 
-def _are_alike(flat: ModelConfig, config: ModelConfig, stages: list[StageConfig]) -> bool:
-    """A BERT also serves for a model without token types, with zeros in their place."""
+def _are_alike(flat: ModelConfig, config: ModelConfig) -> bool:
+    """Whether `flat` computes the same. It may have more token types, which are then zeros."""
 
-    def ends(config: ModelConfig) -> tuple[object, ...]:
+    def outside_blocks(config: ModelConfig) -> tuple[object, ...]:
         encoder = config.encoder or EncoderConfig()
         head = encoder.head and (encoder.head.activation, encoder.head.norm, encoder.summary)
         of_input = config.embed_scale, config.learned_positions, config.digit_positions
         return *of_input, encoder.embed_width, encoder.embed_norm, config.final_norm, head
 
     assert flat.encoder and config.encoder
-    own = [
-        _for_inference(flat.stages[step.stage])
-        for step in schedule(flat)
-        if isinstance(step, Visit)
-    ]
-    types = flat.encoder.token_types, config.encoder.token_types
-    return own == stages and ends(flat) == ends(config) and types[0] >= types[1]
+    return (
+        _layers(flat) == _layers(config)
+        and outside_blocks(flat) == outside_blocks(config)
+        and flat.encoder.token_types >= config.encoder.token_types
+    )
 
 
-def _weights(
-    model: Encoder, visits: list[Visit], flat: ModelConfig, settings: dict[str, Any]
-) -> Weights:
-    family, head, width = FAMILIES[settings["model_type"]], model.settings.head, flat.embed_width
+def _their_weights(model: Encoder, flat: ModelConfig, theirs: dict[str, Any]) -> Weights:
+    family, head, width = ENCODERS[theirs["model_type"]], model.settings.head, flat.embed_width
     stages: Any = model.trunk.stages
-    ours = {
-        k: w for k, w in model.state_dict().items() if not k.startswith(("trunk.stages.", LAYERS))
-    }
-    places = (step for step in schedule(flat) if isinstance(step, Visit))
-    for old, new in zip(visits, places, strict=True):
+    elsewhere = "trunk.stages.", LAYERS
+    ours = {name: w for name, w in model.state_dict().items() if not name.startswith(elsewhere)}
+    for old, new in zip(visits(model.config), visits(flat), strict=True):
         block = stages[model.config.owner(old.stage)].blocks[old.block]
         ours |= block.state_dict(prefix=f"trunk.stages.{new.stage}.blocks.{new.block}.")
     if flat.encoder and flat.encoder.token_types:
         ours.setdefault("input.types.weight", torch.zeros(1, width))
-    if offset := position_offset(settings):
+    if offset := position_offset(theirs):
         name = "input.positions.weight"
         ours[name] = torch.cat([torch.zeros(offset, width), ours[name]])
     if head and head.task == "regress":
         ours["head.output.weight"] = head.deviation * ours["head.output.weight"]
         ours["head.bias"] = head.mean + head.deviation * ours["head.bias"]
-    theirs = family.join({their_name(name, family, flat): w for name, w in ours.items()}, flat)
+    weights = family.join({family.their_name(name, flat): w for name, w in ours.items()}, flat)
     if head is None:
-        pooler = family.heads["choose"]["hidden"]  # which transformers would otherwise draw
+        pooler = family.heads["choose"]["hidden"]  # transformers would make it random
         if pooler.startswith("pooler"):
-            theirs[f"{pooler}.weight"] = torch.zeros(flat.width, flat.width)
-            theirs[f"{pooler}.bias"] = torch.zeros(flat.width)
-        return theirs
-    of_head = {their_name(name, family, flat) for name in ours if name.startswith("head.")}
+            weights[f"{pooler}.weight"] = torch.zeros(flat.width, flat.width)
+            weights[f"{pooler}.bias"] = torch.zeros(flat.width)
+        return weights
+    in_head = {family.their_name(name, flat) for name in ours if name.startswith("head.")}
     return {
-        key if key in of_head and not key.startswith("pooler") else family.prefix + key: w
-        for key, w in theirs.items()
+        key if key in in_head and not key.startswith("pooler") else family.prefix + key: w
+        for key, w in weights.items()
     }

@@ -1,4 +1,4 @@
-"""Any of our embedders, folded or not, as a module of sentence-transformers."""
+"""Lets sentence-transformers run any of our embedders, folded or not."""
 
 import os
 from collections.abc import Sequence
@@ -12,15 +12,21 @@ from loopfold.config.records import convert
 from loopfold.data.text.tokenizer import read_backend
 from loopfold.errors import require
 from loopfold.interop.load import open_model
-from loopfold.interop.sentence_models import prompt_length
-from loopfold.interop.tokenizer_edits import for_serving
+from loopfold.interop.tokenizers import prompt_length, self_contained
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import replace_model
 from loopfold.models.stored import SENTENCE_CONFIG, TOKENIZER
 
 
 class SentenceModule(InputModule):
-    """It pools by itself, so it is a model's only module."""
+    """A module of sentence-transformers that runs a loopfold embedder.
+
+    It tokenises and pools by itself, so it is the only module that a model needs:
+    `SentenceTransformer(modules=[loopfold.SentenceModule("folder")])`.
+
+    Args:
+        model: The folder or hub name of an encoder that has no head for a task.
+    """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         super().__init__()
@@ -28,19 +34,18 @@ class SentenceModule(InputModule):
         require(encoder.settings.task_head() is None, f"{model} has a task, so it is no embedder")
         require(encoder.tokenizer_json, f"{model} has no {TOKENIZER}; put its tokenizer there")
         self._tokenizer_json = encoder.tokenizer_json or ""
-        self._prompt_lengths: dict[str, int] = {}  # of those that the summary leaves out
+        self._prompt_lengths: dict[str, int] = {}  # of prompts that the pooling leaves out
         self.max_seq_length = encoder.settings.max_length or encoder.config.context
 
     @property
     def max_seq_length(self) -> int:
+        """The number of tokens at which a text is truncated."""
         return self._length
 
     @max_seq_length.setter
     def max_seq_length(self, length: int) -> None:
         self._length = length
-        self.tokenizer = read_backend(
-            for_serving(self._tokenizer_json, TOKENIZER, length, None), TOKENIZER
-        )
+        self.tokenizer = read_backend(self_contained(self._tokenizer_json, length), TOKENIZER)
 
     def preprocess(
         self, inputs: Sequence[Any], prompt: str | None = None, **_: Any
@@ -60,11 +65,11 @@ class SentenceModule(InputModule):
         return features | {"sentence_embedding": out.pooled}
 
     def get_embedding_dimension(self) -> int:
-        settings = self.encoder.settings
-        return settings.summary_width or settings.summary_widths(self.encoder.config.width)[-1]
+        encoder = self.encoder.settings
+        return encoder.summary_width or encoder.summary_widths(self.encoder.config.width)[-1]
 
     def save(self, output_path: str, *_: Any, **__: Any) -> None:
-        # sentence-transformers has just written its settings there.
+        # sentence-transformers has just written its config there.
         replace_model(self.encoder, Path(output_path), kept=[SENTENCE_CONFIG])
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The classes behind an exported folder: a thin shell of transformers around our model."""
+"""The classes with which transformers runs an exported language model."""
 
 from dataclasses import fields
 from inspect import signature
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from loopfold.config.schedule import LoopsOrAuto, depth_of
 from loopfold.decoding.native_step import NativeCache
 from loopfold.errors import LoopfoldError, require, require_extra, suggest
-from loopfold.interop.export import transformers_folder as exported
+from loopfold.interop.export.transformers_folder import MODEL_TYPE, own_config
 from loopfold.models.language import LanguageModel
 
 require_extra("transformers", "this class", "transformers")
@@ -43,10 +43,18 @@ class _Cache(NativeCache):
 
 
 class TransformersConfig(PreTrainedConfig):
-    model_type = exported.TYPES[0]
+    """The config of a folder that `export` wrote for transformers. It holds a `ModelConfig`."""
+
+    model_type = MODEL_TYPE
 
 
 class TransformersModel(PreTrainedModel, GenerationMixin):
+    """A `LanguageModel` as a causal model of transformers, for its `generate`, `Trainer` and PEFT.
+
+    Get one from a folder that `export` wrote for transformers, with
+    `AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)`.
+    """
+
     config_class = TransformersConfig
     base_model_prefix = "model"
     accepts_loss_kwargs = False  # or Trainer would not divide by its accumulation steps
@@ -55,7 +63,7 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
     def __init__(self, config: TransformersConfig) -> None:
         super().__init__(config)
         folder = Path(config.name_or_path or "")
-        self.model = LanguageModel(exported.own_config(vars(config), folder))
+        self.model = LanguageModel(own_config(vars(config), folder))
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -83,6 +91,7 @@ class TransformersModel(PreTrainedModel, GenerationMixin):
         return_dict: bool | None = None,
         **unused: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
+        """Takes transformers' usual arguments, and `LanguageModel`'s `loops` and `threshold`."""
         _require_harmless(unused)
         if position_ids is not None:
             _require_consecutive(position_ids, attention_mask)
@@ -115,7 +124,7 @@ def _require_harmless(arguments: dict[str, Any]) -> None:
 
 
 def _require_consecutive(positions: Tensor, mask: Tensor | None) -> None:
-    """The model numbers the real tokens itself, so it cannot keep packed sequences apart."""
+    """Refuses packed sequences, since the model numbers the real tokens itself."""
     real = torch.ones_like(positions) if mask is None else mask[:, -positions.shape[1] :]
     for row, kept in zip(positions.expand_as(real), real.bool(), strict=True):
         require(

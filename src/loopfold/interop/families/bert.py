@@ -1,87 +1,39 @@
-"""transformers' encoders as ours: for each family, a config and a mapping of keys."""
+"""BERT and its relatives: RoBERTa, DistilBERT, ALBERT, MPNet and Funnel-Transformer.
 
-from collections.abc import Callable, Mapping
+Each relative is written as its differences from BERT.
+"""
+
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
 
-from loopfold.config.attention import Attention, Relative
-from loopfold.config.encoder import EncoderConfig, Head, HeadKind
+import torch
+from torch import Tensor
+
+from loopfold.config.attention import Attention, DistanceBias, Relative
+from loopfold.config.encoder import EncoderConfig, Head
 from loopfold.config.feed_forward import MLP
 from loopfold.config.model import ModelConfig
 from loopfold.config.presets import funnel_layout
 from loopfold.config.records import convert
 from loopfold.config.stage import MAX_BLOCKS, Loop, Norm, StageConfig
-from loopfold.errors import require, require_range
-from loopfold.interop.foreign_config import Keys, Settings
+from loopfold.errors import require_range
+from loopfold.interop.families.encoders import EncoderFamily, Names, position_offset
+from loopfold.interop.foreign_config import ForeignConfig, Keys, our_activation
+from loopfold.interop.weights import Weights
 
-Names = dict[str, str]  # from our name for a module or weight to theirs
-Weights = dict[str, Any]
-
-MULTI_LABEL = "multi_label_classification"
-_ACTIVATIONS = {
-    **{name: name for name in ("gelu", "relu", "silu")},
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
-    "swish": "silu",
-}
+_BUCKETS, _BIAS_TABLE = 32, "encoder.relative_attention_bias.weight"  # MPNet's
 
 
-class Family(NamedTuple):
-    prefix: str  # of the encoder's keys in a checkpoint that has a head
-    keys: Keys  # of its config.json, besides those of any encoder
-    defaults: Settings
-    config: Callable[[Settings, Head | None], ModelConfig]
-    inputs: Names
-    layer: Callable[[ModelConfig, int, int], str]  # the key prefix of a stage's block
-    block: Names
-    heads: dict[str, Names]  # by task; a head has a hidden layer if "hidden" is among its names
-    activation: str = "tanh"  # in the hidden layer of a head for whole texts
-    masked_activation: str | None = None  # in that of a masked head, if it is not the blocks'
-    synonyms: Mapping[str, str] = {}  # from BERT's names for settings to this family's
-    final_norm: str = ""
-    # Between its tensors and those with one name for each of ours, where they differ.
-    split: Callable[[Weights, ModelConfig], Weights] = lambda tensors, config: tensors
-    join: Callable[[Weights, ModelConfig], Weights] = lambda tensors, config: tensors
-
-
-def head_of(family: Family, task: HeadKind, theirs: Settings, labels: tuple[str, ...]) -> Head:
-    names = family.heads["classify" if task == "regress" else task]
-    pretrains = task in ("masked", "replaced")
-    rates = [theirs.get(name) for name in ("classifier_dropout", "classifier_dropout_prob")]
-    if task in ("classify", "regress", "choose"):
-        rates.append(theirs.get("seq_classif_dropout"))
-    if task == "answer":
-        rates.append(theirs.get("qa_dropout"))
-    dropout = next((rate for rate in rates if rate is not None), theirs["hidden_dropout_prob"])
-    activation: Any = family.activation
-    if "classifier_activation" in theirs:
-        activation = activation_of({"hidden_act": theirs["classifier_activation"]})
-    elif pretrains:
-        activation = family.masked_activation or activation_of(theirs)
-    return Head(
-        task=task,
-        labels=labels if task in ("classify", "tag") else (),
-        activation=activation if "hidden" in names else None,
-        dropout=0 if pretrains else dropout,
-        multi_label=task == "classify" and theirs.get("problem_type") == MULTI_LABEL,
-        norm="norm" in names and not pretrains,
-    )
-
-
-def activation_of(theirs: Settings) -> Any:
-    name = str(theirs["hidden_act"])
-    require(name in _ACTIVATIONS, f"the activation {name} is not one of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
-
-
-def _model(
-    theirs: Settings, layout: str, attention: Attention | Relative, encoder: EncoderConfig
+def _post_norm_config(
+    theirs: ForeignConfig, layout: str, attention: Attention | Relative, encoder: EncoderConfig
 ) -> ModelConfig:
     norm = Norm(kind="layer", placement="post", eps=theirs["layer_norm_eps"])
     stage = StageConfig(
         attention=replace(attention, dropout=theirs["attention_probs_dropout_prob"]),
         feed_forward=MLP(
-            hidden=theirs["intermediate_size"], activation=activation_of(theirs), bias=True
+            hidden=theirs["intermediate_size"],
+            activation=our_activation(theirs["hidden_act"]),
+            bias=True,
         ),
         norm=norm,
         dropout=theirs["hidden_dropout_prob"],
@@ -100,16 +52,9 @@ def _model(
     )
 
 
-def position_offset(theirs: Settings) -> int:
-    """RoBERTa's and MPNet's positions begin after the padding id."""
-    return (
-        theirs["pad_token_id"] + 1
-        if theirs["model_type"] in ("roberta", "xlm-roberta", "mpnet")
-        else 0
-    )
-
-
-def bert_config(theirs: Settings, head: Head | None, layout: str | None = None) -> ModelConfig:
+def _bert_config(
+    theirs: ForeignConfig, head: Head | None, layout: str | None = None
+) -> ModelConfig:
     attention = Attention(
         heads=theirs["num_attention_heads"], bias=True, rotary=0, query_key_norm=False
     )
@@ -118,18 +63,51 @@ def bert_config(theirs: Settings, head: Head | None, layout: str | None = None) 
         token_types=theirs["type_vocab_size"],
         embed_width=theirs["embedding_size"] if layout else None,
     )
-    return _model(theirs, layout or str(theirs["num_hidden_layers"]), attention, encoder)
+    return _post_norm_config(theirs, layout or str(theirs["num_hidden_layers"]), attention, encoder)
 
 
-def _albert(theirs: Settings, head: Head | None) -> ModelConfig:
+def _albert_config(theirs: ForeignConfig, head: Head | None) -> ModelConfig:
+    """Each group of ALBERT's layers shares its weights, so it becomes a looped stage."""
     layers, groups = theirs["num_hidden_layers"], theirs["num_hidden_groups"]
     require_range("num_hidden_layers", layers, 1, MAX_BLOCKS)
     runs = groupby(int(layer / (layers / groups)) for layer in range(layers))
     stages = (f"{theirs['inner_group_num']}x{len(list(run))}" for _, run in runs)
-    return bert_config(theirs, head, "-".join(stages))
+    return _bert_config(theirs, head, "-".join(stages))
 
 
-def _funnel(theirs: Settings, head: Head | None) -> ModelConfig:
+def _mpnet_config(theirs: ForeignConfig, head: Head | None) -> ModelConfig:
+    """MPNet adds a bias for each distance, from one table that all its blocks share."""
+    config = _bert_config(theirs, head)
+    attention = DistanceBias(
+        heads=theirs["num_attention_heads"], dropout=theirs["attention_probs_dropout_prob"]
+    )
+    return replace(config, stages=(replace(config.stages[0], attention=attention),))
+
+
+def _mpnet_buckets() -> Tensor:
+    """Returns each distance's row in the table. Each side has 8 exact rows and 8 that widen."""
+    reach, exact = DistanceBias.reach, _BUCKETS // 4
+    ahead = torch.arange(-reach, reach + 1, device="cpu")
+    distance = ahead.abs()
+    far = exact + ((distance / exact).clamp_min(1).log2() * 2).long()  # each is √2 times as wide
+    return distance.where(distance < exact, far.clamp_max(2 * exact - 1)) + 2 * exact * (ahead > 0)
+
+
+def _split_mpnet(tensors: Weights, config: ModelConfig) -> Weights:
+    if (table := tensors.pop(_BIAS_TABLE, None)) is None:
+        return tensors
+    blocks = range(config.shapes[0].blocks)
+    return tensors | {f"encoder.layer.{n}.table": table[_mpnet_buckets()].T for n in blocks}
+
+
+def _join_mpnet(tensors: Weights, config: ModelConfig) -> Weights:
+    biases = tensors["encoder.layer.0.table"]
+    table = biases.new_zeros(_BUCKETS, len(biases)).index_put((_mpnet_buckets(),), biases.T)
+    others = {key: tensor for key, tensor in tensors.items() if not key.endswith(".table")}
+    return others | {_BIAS_TABLE: table}
+
+
+def _funnel_config(theirs: ForeignConfig, head: Head | None) -> ModelConfig:
     sizes = convert(tuple[int, ...], theirs["block_sizes"], "block_sizes")
     repeats = theirs.get("block_repeats") or [1] * len(sizes)
     pairs = zip(sizes, repeats, strict=True)
@@ -149,7 +127,7 @@ def _funnel(theirs: Settings, head: Head | None) -> ModelConfig:
         early_skip=decodes and repeats[0] > 1,
     )
     layout = funnel_layout(blocks, theirs["num_decoder_layers"] if decodes else 0)
-    config = _model(theirs, layout, attention, encoder)
+    config = _post_norm_config(theirs, layout, attention, encoder)
     stage = replace(config.stages[0], loop=Loop(order="aabbcc"), pool=theirs["pooling_type"])
     return replace(config, stages=(stage,))
 
@@ -159,8 +137,8 @@ def _funnel_layer(config: ModelConfig, stage: int, block: int) -> str:
     return f"decoder.layers.{block}." if decodes else f"encoder.blocks.{stage}.{block}."
 
 
-def block_names(attention: list[str], feed_forward: list[str], norms: list[str]) -> Names:
-    """From their names for query, key, value and output; up and down; and the two norms."""
+def _block_names(attention: list[str], feed_forward: list[str], norms: list[str]) -> Names:
+    """Takes their names for query, key, value and output; for up and down; and for the norms."""
     ours = [f"attention.{name}" for name in ("query", "key", "value", "output")]
     ours += ["feed_forward.up", "feed_forward.down", "attention_norm", "feed_forward_norm"]
     theirs = [f"attention.{name}" for name in attention] + feed_forward + norms
@@ -168,6 +146,7 @@ def block_names(attention: list[str], feed_forward: list[str], norms: list[str])
 
 
 def _heads(hidden: str, output: str, **others: Names) -> dict[str, Names]:
+    """Takes their names for the two layers of a head for whole texts, and any unusual heads."""
     whole = {"hidden": hidden, "output": output}
     usual = {"tag": {"output": "classifier"}, "answer": {"output": "qa_outputs"}}
     return {"classify": whole, "choose": whole, **usual, **others}
@@ -193,11 +172,11 @@ _BERT_KEYS = Keys(
     harmless="directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers "
     "pooler_size_per_head pooler_type",
 )
-BERT = Family(
+_BERT = EncoderFamily(
     prefix="bert.",
     keys=_BERT_KEYS,
     defaults=_DEFAULTS,
-    config=bert_config,
+    config=_bert_config,
     inputs={
         "embedding": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
@@ -206,7 +185,7 @@ BERT = Family(
         "projection": "encoder.embedding_hidden_mapping_in",
     },
     layer=lambda config, stage, block: f"encoder.layer.{block}.",
-    block=block_names(
+    block=_block_names(
         attention=["self.query", "self.key", "self.value", "output.dense"],
         feed_forward=["intermediate.dense", "output.dense"],
         norms=["attention.output.LayerNorm", "output.LayerNorm"],
@@ -217,19 +196,21 @@ BERT = Family(
         masked=_masked("cls.predictions.", "transform.dense", "transform.LayerNorm", "bias"),
     ),
 )
-ROBERTA = BERT._replace(
+_ROBERTA = replace(
+    _BERT,
     prefix="roberta.",
-    keys=_BERT_KEYS.plus(Keys(honoured="pad_token_id")),
+    keys=_BERT_KEYS | Keys(honoured="pad_token_id"),
     masked_activation="gelu",
     defaults=_DEFAULTS | {"pad_token_id": 1},
     heads=_heads(
         "classifier.dense",
         "classifier.out_proj",
-        choose=BERT.heads["choose"],
+        choose=_BERT.heads["choose"],
         masked=_masked("lm_head.", "dense", "layer_norm", "bias"),
     ),
 )
-_DISTILBERT = BERT._replace(
+_DISTILBERT = replace(
+    _BERT,
     prefix="distilbert.",
     keys=Keys(
         honoured="dim n_layers n_heads hidden_dim activation dropout attention_dropout "
@@ -238,7 +219,7 @@ _DISTILBERT = BERT._replace(
     ),
     defaults=_DEFAULTS | {"type_vocab_size": 0, "seq_classif_dropout": 0.2},
     layer=lambda config, stage, block: f"transformer.layer.{block}.",
-    block=block_names(
+    block=_block_names(
         attention=["q_lin", "k_lin", "v_lin", "out_lin"],
         feed_forward=["ffn.lin1", "ffn.lin2"],
         norms=["sa_layer_norm", "output_layer_norm"],
@@ -259,18 +240,18 @@ _DISTILBERT = BERT._replace(
         "attention_probs_dropout_prob": "attention_dropout",
     },
 )
-_ALBERT = BERT._replace(
+_ALBERT_KEYS = Keys(
+    honoured="embedding_size num_hidden_groups inner_group_num classifier_dropout_prob",
+    harmless="down_scale_factor gap_size net_structure_type num_memory_blocks",
+)
+_ALBERT = replace(
+    _BERT,
     prefix="albert.",
-    keys=_BERT_KEYS.plus(
-        Keys(
-            honoured="embedding_size num_hidden_groups inner_group_num classifier_dropout_prob",
-            harmless="down_scale_factor gap_size net_structure_type num_memory_blocks",
-        )
-    ),
+    keys=_BERT_KEYS | _ALBERT_KEYS,
     defaults=_DEFAULTS | {"hidden_act": "gelu_new", "num_hidden_groups": 1, "inner_group_num": 1},
-    config=_albert,
+    config=_albert_config,
     layer=lambda _, stage, block: f"encoder.albert_layer_groups.{stage}.albert_layers.{block}.",
-    block=block_names(
+    block=_block_names(
         attention=["query", "key", "value", "dense"],
         feed_forward=["ffn", "ffn_output"],
         norms=["attention.LayerNorm", "full_layer_layer_norm"],
@@ -279,7 +260,23 @@ _ALBERT = BERT._replace(
         "pooler", "classifier", masked=_masked("predictions.", "dense", "LayerNorm", "bias")
     ),
 )
-_FUNNEL = Family(
+_MPNET = replace(
+    _ROBERTA,
+    prefix="mpnet.",
+    keys=_ROBERTA.keys
+    | Keys(required={"relative_attention_num_buckets": _BUCKETS, "pad_token_id": 1}),
+    defaults=_DEFAULTS | {"pad_token_id": 1, "type_vocab_size": 0},
+    config=_mpnet_config,
+    block=_block_names(
+        attention=["attn.q", "attn.k", "attn.v", "attn.o"],
+        feed_forward=["intermediate.dense", "output.dense"],
+        norms=["attention.LayerNorm", "output.LayerNorm"],
+    )
+    | {"attention.table": "table"},
+    split=_split_mpnet,
+    join=_join_mpnet,
+)
+_FUNNEL = EncoderFamily(
     prefix="funnel.",
     keys=Keys(
         honoured="block_sizes block_repeats num_decoder_layers d_model n_head d_head d_inner "
@@ -291,10 +288,10 @@ _FUNNEL = Family(
     defaults=_DEFAULTS
     | {"hidden_act": "gelu_new", "layer_norm_eps": 1e-9, "num_decoder_layers": 2}
     | {"pooling_type": "mean", "separate_cls": True, "truncate_seq": True, "pool_q_only": True},
-    config=_funnel,
-    inputs=BERT.inputs | {"norm": "embeddings.layer_norm"},
+    config=_funnel_config,
+    inputs=_BERT.inputs | {"norm": "embeddings.layer_norm"},
     layer=_funnel_layer,
-    block=block_names(
+    block=_block_names(
         attention=["q_head", "k_head", "v_head", "post_proj"],
         feed_forward=["ffn.linear_1", "ffn.linear_2"],
         norms=["attention.layer_norm", "ffn.layer_norm"],
@@ -323,11 +320,12 @@ _FUNNEL = Family(
         "attention_probs_dropout_prob": "attention_dropout",
     },
 )
-BERT_LIKE = {
+FAMILIES = {
     "albert": _ALBERT,
-    "bert": BERT,
+    "bert": _BERT,
     "distilbert": _DISTILBERT,
     "funnel": _FUNNEL,
-    "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA,
+    "mpnet": _MPNET,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
 }

@@ -1,38 +1,87 @@
-"""Llama and its relatives as a language model of ours: their settings.
+"""Llama and its relatives: their configs as ours, and their weights to and from ours."""
 
-The weights of Llama and its relatives, to and from ours.
-"""
-
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from loopfold.config.attention import Attention, Heads, LearnedNorm, RotaryScaling
 from loopfold.config.feed_forward import MLP, SoftmaxMoE
 from loopfold.config.model import ModelConfig
-from loopfold.config.records import convert
 from loopfold.config.stage import Norm, StageConfig
 from loopfold.errors import require
-from loopfold.interop import foreign_config as generation_config
-from loopfold.interop.families.bert import activation_of
 from loopfold.interop.foreign_config import (
     ANY_MODEL,
     GENERATION,
+    ForeignConfig,
     Keys,
-    Settings,
-    warn_of_ignored,
+    generation_fields,
+    our_activation,
+    require_architecture,
 )
-from loopfold.interop.tokenizers import Vocabulary, read_vocabulary
-from loopfold.interop.weights import drop_tied_head, names_of, renamed, require_match
+from loopfold.interop.tokenizers import read_tokenizer
+from loopfold.interop.weights import Weights, drop_tied_head, names_of, renamed, require_match
 from loopfold.models.language import LanguageModel
-from loopfold.models.stored import CONFIG, TOKENIZER
+from loopfold.models.stored import CONFIG
 
-Weights = dict[str, Tensor]
+_DENSE = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+_EXPERTS = _DENSE | {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_MANY_EXPERTS = _DENSE | {"num_experts_per_tok": 8, "norm_topk_prob": False}
+DEFAULTS: dict[str, ForeignConfig] = {  # by model_type
+    "llama": _DENSE | {"max_position_embeddings": 2048},
+    "mistral": _DENSE | {"max_position_embeddings": 131_072},
+    "qwen2": _DENSE | {"max_position_embeddings": 32_768},
+    "qwen3": _DENSE | {"max_position_embeddings": 32_768, "head_dim": 128},
+    "granitemoe": _EXPERTS | {"max_position_embeddings": 2048},
+    "mixtral": _EXPERTS
+    | {"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "olmoe": _MANY_EXPERTS
+    | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "num_local_experts": 64},
+    "qwen3_moe": _MANY_EXPERTS | {"max_position_embeddings": 32_768, "num_local_experts": 128},
+}
+_KEYS = Keys(
+    honoured="hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim "
+    "num_key_value_heads hidden_act rms_norm_eps attention_dropout rope_theta rope_scaling "
+    "rope_parameters",
+    harmless="pretraining_tp is_llama_config",
+    required={
+        "is_causal": True,
+        "partial_rotary_factor": 1,
+        "rope_interleaved": False,
+        "quantization_config": None,
+    },
+    assumed={"use_mrope": False, "is_decoder": False},
+)
+_QWEN = Keys(honoured="sliding_window use_sliding_window", harmless="max_window_layers layer_types")
+_BIAS = Keys(honoured="attention_bias")
+_ROUTER = Keys(
+    honoured="num_experts num_local_experts num_experts_per_tok",
+    harmless="output_router_logits router_aux_loss_coef",  # we have a balancing loss of our own
+)
+_GRANITE = Keys("attention_multiplier embedding_multiplier residual_multiplier logits_scaling")
+_QWEN_EXPERTS = Keys(
+    honoured="norm_topk_prob moe_intermediate_size",
+    required={"decoder_sparse_step": 1, "mlp_only_layers": None},
+)
+_OWN_KEYS = {
+    "llama": Keys(honoured="attention_bias mlp_bias"),
+    "mistral": Keys(honoured="sliding_window"),
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | _BIAS,
+    "granitemoe": _ROUTER | _BIAS | _GRANITE,
+    "mixtral": _ROUTER | Keys(honoured="sliding_window", assumed={"router_jitter_noise": 0}),
+    "olmoe": _ROUTER | _BIAS | Keys(honoured="norm_topk_prob", required={"clip_qkv": None}),
+    "qwen3_moe": _ROUTER | _BIAS | _QWEN | _QWEN_EXPERTS,
+}
+_ROTARY_KEYS = Keys(honoured="rope_theta rope_type type", required={"partial_rotary_factor": 1})
+SCALING_KEYS = {  # from the fields of `RotaryScaling` to their keys
+    "factor": "factor",
+    "context": "original_max_position_embeddings",
+    "low": "low_freq_factor",
+    "high": "high_freq_factor",
+}
 
 _NAMES = {
     "input.embedding": "embed_tokens",
@@ -61,7 +110,93 @@ _STORED = {
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.0\.down_proj\.weight")
 
 
-def read_weights(tensors: Weights, given: Settings, config: ModelConfig, name: object) -> Weights:
+def read_config(given: ForeignConfig, folder: Path) -> tuple[ModelConfig, str | None]:
+    kind = given["model_type"]
+    keys = ANY_MODEL | GENERATION | _KEYS | _OWN_KEYS[kind]
+    theirs = {**DEFAULTS[kind], **keys.check(given, CONFIG)}
+    require_architecture(theirs, "ForCausalLM")
+    slides = kind in ("mistral", "mixtral") or theirs.get("use_sliding_window")
+    window = given.get("sliding_window", None if kind == "mixtral" else 4096) if slides else None
+    require(
+        not window or window >= theirs["max_position_embeddings"],
+        f"sliding_window {window} is not supported",
+    )
+    # Granite scales every update. Scaling the embeddings the other way gives the same normed
+    # states, and leaves the weights exactly as they are stored.
+    residual = theirs.get("residual_multiplier", 1.0)
+    norm = Norm(eps=theirs["rms_norm_eps"] / residual**2)
+    stage = StageConfig(
+        attention=_attention(theirs),
+        feed_forward=_feed_forward(theirs),
+        norm=replace(norm, placement="pre"),
+    )
+    tokenizer = read_tokenizer(folder, kind)
+    config = ModelConfig(
+        layout=f"{theirs['num_hidden_layers']}{'e' if 'num_local_experts' in theirs else ''}",
+        width=theirs["hidden_size"],
+        vocab_size=theirs["vocab_size"],
+        context=theirs["max_position_embeddings"],
+        stages=(stage,),
+        final_norm=norm,
+        embed_scale=theirs.get("embedding_multiplier", 1.0) / residual,
+        tied_head=theirs.get("tie_word_embeddings", False),
+        init="gpt2",
+        start_token=tokenizer.start_token(),
+        prefix_token=tokenizer.prefix_token,
+        **generation_fields(theirs, folder),
+    )
+    return config, tokenizer.json
+
+
+def _attention(theirs: ForeignConfig) -> Attention:
+    kind, heads = theirs["model_type"], theirs["num_attention_heads"]
+    norm = LearnedNorm(across_heads=kind == "olmoe", eps=theirs["rms_norm_eps"])
+    return Attention(
+        heads=heads,
+        head_size=theirs.get("head_dim") or theirs["hidden_size"] // heads,
+        key_heads=theirs.get("num_key_value_heads"),
+        bias=kind == "qwen2" or theirs.get("attention_bias", False),
+        query_key_norm=False,
+        learned_norm=norm if kind in ("qwen3", "qwen3_moe", "olmoe") else None,
+        dropout=theirs.get("attention_dropout") or 0.0,
+        **_rotary(theirs),
+    )
+
+
+def _feed_forward(theirs: ForeignConfig) -> MLP | SoftmaxMoE:
+    activation = our_activation(theirs["hidden_act"])
+    if "num_local_experts" not in theirs:
+        bias = theirs.get("mlp_bias", False)
+        return MLP(hidden=theirs["intermediate_size"], activation=activation, gated=True, bias=bias)
+    return SoftmaxMoE(
+        experts=theirs.get("num_experts", theirs["num_local_experts"]),
+        active=theirs["num_experts_per_tok"],
+        hidden=theirs.get("moe_intermediate_size") or theirs["intermediate_size"],
+        activation=activation,
+        renormalise=theirs["norm_topk_prob"],
+    )
+
+
+def _rotary(theirs: ForeignConfig) -> dict[str, Any]:
+    """Returns the rotary fields. As in transformers, rope_scaling overrides rope_parameters."""
+    rotary = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
+    kinds = rotary.get("rope_type"), rotary.get("type")
+    for kind in kinds:
+        require(
+            kind in (None, "default", "llama3"),
+            f"the rotary scaling {kind!r:.40} (rope_scaling or rope_parameters) is not supported",
+        )
+    keys, scaling = _ROTARY_KEYS, None
+    if "llama3" in kinds:
+        keys |= Keys(honoured=" ".join(SCALING_KEYS.values()))
+        scaling = RotaryScaling(**{ours: rotary[key] for ours, key in SCALING_KEYS.items()})
+    base = keys.check(rotary, "rope_parameters").get("rope_theta", theirs["rope_theta"])
+    return {"rotary_base": base, "rotary_scaling": scaling}
+
+
+def read_weights(
+    tensors: Weights, given: ForeignConfig, config: ModelConfig, name: Path
+) -> Weights:
     kind, (attention, feed_forward) = given["model_type"], config.stages[0].parts
     tensors = {
         renamed(key.removeprefix("model."), _STORED): tensor
@@ -92,7 +227,7 @@ def read_weights(tensors: Weights, given: Settings, config: ModelConfig, name: o
 
 
 def _stack_experts(tensors: Weights, count: int, who: str) -> None:
-    """Most files have three matrices for each expert."""
+    """Stacks the three matrices that most checkpoints have for each expert, in place."""
     for layer in [found[1] for key in tensors if (found := _ONE_EXPERT.fullmatch(key))]:
         for stack, parts in ("gate_up_proj", ("gate", "up")), ("down_proj", ("down",)):
             keys = [f"{layer}.{e}.{part}_proj.weight" for e in range(count) for part in parts]
@@ -106,7 +241,7 @@ def _stack_experts(tensors: Weights, count: int, who: str) -> None:
 
 
 def their_weights(weights: Weights, kind: str) -> Weights:
-    """From those of a flat model of one stage, under the names that released files have."""
+    """Returns the weights of a one-stage model without loops, as released files name them."""
     theirs = {}
     for ours, weight in weights.items():
         key = renamed(ours, _NAMES)
@@ -120,190 +255,3 @@ def their_weights(weights: Weights, kind: str) -> Weights:
             for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
                 theirs[f"{layer}.{number}.{part}_proj.weight"] = matrix
     return {renamed(key, _MIXTRAL if kind == "mixtral" else {}): w for key, w in theirs.items()}
-
-
-_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
-_EXPERTS = _DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
-_MANY_EXPERTS = _DEFAULTS | {"num_experts_per_tok": 8, "norm_topk_prob": False}
-TYPES: dict[str, Settings] = {
-    "llama": _DEFAULTS | {"max_position_embeddings": 2048},
-    "mistral": _DEFAULTS | {"max_position_embeddings": 131_072},
-    "qwen2": _DEFAULTS | {"max_position_embeddings": 32_768},
-    "qwen3": _DEFAULTS | {"max_position_embeddings": 32_768, "head_dim": 128},
-    "granitemoe": _EXPERTS | {"max_position_embeddings": 2048},
-    "mixtral": _EXPERTS
-    | {"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
-    "olmoe": _MANY_EXPERTS
-    | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "num_local_experts": 64},
-    "qwen3_moe": _MANY_EXPERTS | {"max_position_embeddings": 32_768, "num_local_experts": 128},
-}
-_KEYS = ANY_MODEL.plus(GENERATION).plus(
-    Keys(
-        honoured="hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim "
-        "num_key_value_heads hidden_act rms_norm_eps attention_dropout rope_theta rope_scaling "
-        "rope_parameters",
-        harmless="pretraining_tp is_llama_config",
-        required={
-            "is_causal": True,
-            "partial_rotary_factor": 1,
-            "rope_interleaved": False,
-            "quantization_config": None,
-        },
-        assumed={"use_mrope": False, "is_decoder": False},
-    )
-)
-_QWEN = Keys(honoured="sliding_window use_sliding_window", harmless="max_window_layers layer_types")
-_BIAS = Keys(honoured="attention_bias")
-_ROUTER = Keys(
-    honoured="num_experts num_local_experts num_experts_per_tok",
-    harmless="output_router_logits router_aux_loss_coef",  # we have a balancing loss of our own
-)
-_OWN_KEYS = {
-    "llama": Keys(honoured="attention_bias mlp_bias"),
-    "mistral": Keys(honoured="sliding_window"),
-    "qwen2": _QWEN,
-    "qwen3": _QWEN.plus(_BIAS),
-    "granitemoe": _ROUTER.plus(_BIAS).plus(
-        Keys(
-            honoured="attention_multiplier embedding_multiplier residual_multiplier logits_scaling"
-        )
-    ),
-    "mixtral": _ROUTER.plus(Keys(honoured="sliding_window", assumed={"router_jitter_noise": 0})),
-    "olmoe": _ROUTER.plus(_BIAS).plus(Keys(honoured="norm_topk_prob", required={"clip_qkv": None})),
-    "qwen3_moe": _ROUTER.plus(_BIAS)
-    .plus(_QWEN)
-    .plus(
-        Keys(
-            honoured="norm_topk_prob moe_intermediate_size",
-            required={"decoder_sparse_step": 1, "mlp_only_layers": None},
-        )
-    ),
-}
-_ROTARY_KEYS = Keys(honoured="rope_theta rope_type type", required={"partial_rotary_factor": 1})
-SCALING_KEYS = {  # by our name
-    "factor": "factor",
-    "context": "original_max_position_embeddings",
-    "low": "low_freq_factor",
-    "high": "high_freq_factor",
-}
-
-
-def read_config(given: Settings, folder: Path) -> tuple[ModelConfig, str | None]:
-    kind = given["model_type"]
-    theirs = {**TYPES[kind], **_KEYS.plus(_OWN_KEYS[kind]).check(given, CONFIG)}
-    require_language_head(theirs, "ForCausalLM")
-    slides = kind in ("mistral", "mixtral") or theirs.get("use_sliding_window")
-    window = given.get("sliding_window", None if kind == "mixtral" else 4096) if slides else None
-    require(
-        not window or window >= theirs["max_position_embeddings"],
-        f"sliding_window {window} is not supported",
-    )
-    # Granite scales every update. Scaling the embeddings the other way gives the same normed
-    # states, and leaves the weights exactly as they are stored.
-    residual = theirs.get("residual_multiplier", 1.0)
-    norm = Norm(eps=theirs["rms_norm_eps"] / residual**2)
-    stage = StageConfig(
-        attention=_attention(theirs),
-        feed_forward=_feed_forward(theirs),
-        norm=replace(norm, placement="pre"),
-    )
-    vocabulary = read_vocabulary(folder, kind)
-    config = ModelConfig(
-        layout=f"{theirs['num_hidden_layers']}{'e' if 'num_local_experts' in theirs else ''}",
-        width=theirs["hidden_size"],
-        vocab_size=theirs["vocab_size"],
-        context=theirs["max_position_embeddings"],
-        stages=(stage,),
-        final_norm=norm,
-        embed_scale=theirs.get("embedding_multiplier", 1.0) / residual,
-        tied_head=theirs.get("tie_word_embeddings", False),
-        init="gpt2",
-        **special_tokens(theirs, folder, vocabulary),
-    )
-    return config, vocabulary.json
-
-
-def _attention(theirs: Settings) -> Attention:
-    kind, heads = theirs["model_type"], theirs["num_attention_heads"]
-    norm = LearnedNorm(across_heads=kind == "olmoe", eps=theirs["rms_norm_eps"])
-    return Attention(
-        heads=heads,
-        head_size=theirs.get("head_dim") or theirs["hidden_size"] // heads,
-        key_heads=theirs.get("num_key_value_heads"),
-        bias=kind == "qwen2" or theirs.get("attention_bias", False),
-        query_key_norm=False,
-        learned_norm=norm if kind in ("qwen3", "qwen3_moe", "olmoe") else None,
-        dropout=theirs.get("attention_dropout") or 0.0,
-        **_rotary(theirs),
-    )
-
-
-def _feed_forward(theirs: Settings) -> MLP | SoftmaxMoE:
-    activation = activation_of(theirs)
-    if "num_local_experts" not in theirs:
-        bias = theirs.get("mlp_bias", False)
-        return MLP(hidden=theirs["intermediate_size"], activation=activation, gated=True, bias=bias)
-    return SoftmaxMoE(
-        experts=theirs.get("num_experts", theirs["num_local_experts"]),
-        active=theirs["num_experts_per_tok"],
-        hidden=theirs.get("moe_intermediate_size") or theirs["intermediate_size"],
-        activation=activation,
-        renormalise=theirs["norm_topk_prob"],
-    )
-
-
-def _rotary(theirs: Settings) -> dict[str, Any]:
-    """As in transformers, the older rope_scaling replaces rope_parameters whole."""
-    rotary = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    kinds = rotary.get("rope_type"), rotary.get("type")
-    for kind in kinds:
-        require(
-            kind in (None, "default", "llama3"),
-            f"the rotary scaling {kind!r:.40} (rope_scaling or rope_parameters) is not supported",
-        )
-    keys, scaling = _ROTARY_KEYS, None
-    if "llama3" in kinds:
-        keys = keys.plus(Keys(honoured=" ".join(SCALING_KEYS.values())))
-        scaling = RotaryScaling(**{ours: rotary[key] for ours, key in SCALING_KEYS.items()})
-    base = keys.check(rotary, "rope_parameters").get("rope_theta", theirs["rope_theta"])
-    return {"rotary_base": base, "rotary_scaling": scaling}
-
-
-def require_language_head(theirs: Settings, ending: str) -> None:
-    architecture = (theirs.get("architectures") or [ending])[0]
-    require(
-        architecture.endswith(ending),
-        f"{architecture} is not supported; its name must end in {ending}",
-    )
-
-
-def special_tokens(theirs: Settings, folder: Path, vocabulary: Vocabulary) -> dict[str, Any]:
-    """As fields of a config."""
-    generation = generation_config.read_file(folder, theirs)
-    ends = _end_tokens(theirs, generation)
-    return {
-        "start_token": _start_token(vocabulary.json),
-        "prefix_token": vocabulary.prefix_token,
-        "end_token": ends[0] if ends else None,
-        "stop_tokens": ends[1:],
-        "generation": generation_config.ours(generation),
-    }
-
-
-def _end_tokens(theirs: Settings, generation: Settings) -> tuple[int, ...]:
-    ends = generation.get("eos_token_id", theirs.get("eos_token_id"))
-    ids = () if ends is None else convert(tuple[int, ...], ends, "eos_token_id")
-    return tuple(token for token in ids if 0 <= token < theirs["vocab_size"])
-
-
-def _start_token(tokenizer_json: str | None) -> int | None:
-    """The BOS token, if the tokenizer puts one before a text."""
-    last = json.loads(tokenizer_json or "{}").get("post_processor") or {}
-    for step in last.get("processors", [last]):
-        if step.get("type") == "TemplateProcessing":
-            first, *others = (item.get("SpecialToken") for item in step["single"])
-            ids = step["special_tokens"][first["id"]]["ids"] if first else []
-            added = [token["id"] for token in filter(None, others)] + ids[1:]
-            warn_of_ignored(TOKENIZER, *(f"the added token {token}" for token in added))
-            return ids[0] if ids else None
-    return None

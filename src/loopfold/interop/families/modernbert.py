@@ -1,4 +1,4 @@
-"""ModernBERT: norms first, rotary positions, a gated MLP, and a window in most blocks."""
+"""ModernBERT, which has pre-norm blocks, rotary positions, a gated MLP and sliding windows."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -12,16 +12,17 @@ from loopfold.config.feed_forward import MLP
 from loopfold.config.model import ModelConfig
 from loopfold.config.stage import MAX_BLOCKS, Norm, StageConfig
 from loopfold.errors import require, require_range
-from loopfold.interop.families.bert import Family, Weights, activation_of
-from loopfold.interop.foreign_config import Keys, Settings
+from loopfold.interop.families.encoders import EncoderFamily
+from loopfold.interop.foreign_config import ForeignConfig, Keys, our_activation
+from loopfold.interop.weights import Weights
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _JOINED = {"attn.Wqkv": ("attn.q", "attn.k", "attn.v"), "mlp.Wi": ("mlp.gate", "mlp.up")}
 _ROTARY_KEYS = Keys(honoured="rope_theta", required={"rope_type": "default"})
 
 
-def _config(theirs: Settings, head: Head | None) -> ModelConfig:
-    """A stage for each run of blocks that attend alike. The first block has one to itself."""
+def _config(theirs: ForeignConfig, head: Head | None) -> ModelConfig:
+    """Makes a stage of each run of blocks that attend alike, and one of the first block."""
     layers, every = theirs["num_hidden_layers"], theirs["global_attn_every_n_layers"]
     require_range("num_hidden_layers", layers, 1, MAX_BLOCKS)
     kinds = theirs.get("layer_types") or [SLIDING if n % every else FULL for n in range(layers)]
@@ -31,7 +32,7 @@ def _config(theirs: Settings, head: Head | None) -> ModelConfig:
     norm = Norm(kind="layer", placement="pre", eps=theirs["norm_eps"])
     mlp = MLP(
         hidden=theirs["intermediate_size"],
-        activation=activation_of(theirs),
+        activation=our_activation(theirs["hidden_act"]),
         gated=True,
         bias=theirs["mlp_bias"],
     )
@@ -41,11 +42,7 @@ def _config(theirs: Settings, head: Head | None) -> ModelConfig:
     ]
     stages[0] = replace(stages[0], normalises_attention=False)
     runs = [(stage, len(list(run))) for stage, run in groupby(stages)]
-    is_mean = (
-        head
-        and head.task in ("classify", "regress", "choose")
-        and theirs["classifier_pooling"] == "mean"
-    )
+    pools = head and head.task in ("classify", "regress", "choose")
     return ModelConfig(
         layout="-".join(str(blocks) for _, blocks in runs),
         width=theirs["hidden_size"],
@@ -59,30 +56,27 @@ def _config(theirs: Settings, head: Head | None) -> ModelConfig:
             head=head,
             embed_norm=norm,
             embed_dropout=theirs["embedding_dropout"],
-            summary="mean" if is_mean else "first",
+            summary="mean" if pools and theirs["classifier_pooling"] == "mean" else "first",
         ),
     )
 
 
-def _attention(theirs: Settings, kind: str) -> Heads:
+def _attention(theirs: ForeignConfig, kind: str) -> Heads:
     base = theirs["global_rope_theta" if kind == FULL else "local_rope_theta"]
-    rotary = _ROTARY_KEYS.check(
-        theirs.get("rope_parameters", {}).get(kind) or {}, "rope_parameters"
-    )
-    shared: dict[str, Any] = {"heads": theirs["num_attention_heads"], "query_key_norm": False}
-    shared |= {
-        "rotary_base": rotary.get("rope_theta", base),
+    rotary = theirs.get("rope_parameters", {}).get(kind) or {}
+    shared: dict[str, Any] = {
+        "heads": theirs["num_attention_heads"],
+        "query_key_norm": False,
+        "rotary_base": _ROTARY_KEYS.check(rotary, "rope_parameters").get("rope_theta", base),
         "dropout": theirs["attention_dropout"],
     }
-    return (
-        Attention(**shared)
-        if kind == FULL
-        else Window(span=theirs["local_attention"] // 2 + 1, **shared)
-    )
+    if kind == FULL:
+        return Attention(**shared)
+    return Window(span=theirs["local_attention"] // 2 + 1, **shared)
 
 
 def _split(tensors: Weights, config: ModelConfig) -> Weights:
-    """Our layer norms and a head's layers have biases, so those that it lacks are zeros."""
+    """Splits the fused matrices, and adds zeros for the biases that only our modules have."""
     split: Weights = {}
     for key, tensor in tensors.items():
         joined = next((name for name in _JOINED if f".{name}." in key), "")
@@ -109,7 +103,8 @@ def _join(tensors: Weights, config: ModelConfig) -> Weights:
 
 
 _HIDDEN = {"hidden": "head.dense", "norm": "head.norm"}
-MODERNBERT = Family(
+_HEAD = _HIDDEN | {"output": "classifier"}
+MODERNBERT = EncoderFamily(
     prefix="model.",
     keys=Keys(
         honoured="hidden_size num_hidden_layers num_attention_heads intermediate_size norm_eps "
@@ -142,9 +137,7 @@ MODERNBERT = Family(
         **{"feed_forward.down": "mlp.Wo", "feed_forward_norm": "mlp_norm"},
     },
     heads={
-        **dict.fromkeys(
-            ["classify", "choose", "tag", "answer"], _HIDDEN | {"output": "classifier"}
-        ),
+        **dict.fromkeys(["classify", "choose", "tag", "answer"], _HEAD),
         "masked": _HIDDEN | {"bias": "decoder.bias"},
     },
     synonyms={"hidden_act": "hidden_activation"},

@@ -1,18 +1,16 @@
-"""Checkpoints of the MoEUT authors' two code bases: their library and their training code."""
+"""Reads a checkpoint of the MoEUT authors' library, or of their training code."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
-
 from loopfold.config.presets import MoeutSize, moeut_config
 from loopfold.errors import LoopfoldError, require
-from loopfold.interop.weights import read_tensors
+from loopfold.interop.weights import Weights, read_tensors
 from loopfold.models.folder import with_weights
 from loopfold.models.language import LanguageModel
 
-# Our name, the library's and the training code's.
+# Each row has our name for a weight, the library's and the training code's.
 _OUTER = (
     ("input.embedding.weight", "embedding.weight", "embedding.weight"),
     ("trunk.norm.weight", "out_norm.weight", "out_norm.weight"),
@@ -49,7 +47,7 @@ _SOURCES = _CodeBase(1, "transformer.layers.", False), _CodeBase(2, "unique_laye
 
 
 def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) -> LanguageModel:
-    """The depth and the numbers of active experts must be given, as no weight's shape has them."""
+    """Returns the model. No weight's shape shows the depth or the numbers of active experts."""
     theirs = {k: value for k, value in read_tensors(path).items() if not k.endswith(_COUNTERS)}
     source = next((s for s in _SOURCES if any(k.startswith(s.block_prefix) for k in theirs)), None)
     if source is None:
@@ -69,9 +67,7 @@ def read_moeut(path: Path, depth: int, ff_active: int, attention_active: int) ->
     return with_weights(LanguageModel, config, weights, path)
 
 
-def _rename(
-    theirs: dict[str, Tensor], source: _CodeBase, group: int, path: Path
-) -> dict[str, Tensor]:
+def _rename(theirs: Weights, source: _CodeBase, group: int, path: Path) -> Weights:
     names = {row[source.column]: row[0] for row in _OUTER} | {
         f"{source.block_prefix}{g}.{row[source.column]}": _OUR_BLOCK.format(g) + row[0]
         for g in range(group)
@@ -83,8 +79,8 @@ def _rename(
     return {names[key]: value for key, value in theirs.items()}
 
 
-def _split_single_experts(weights: dict[str, Tensor], group: int) -> None:
-    """With one expert a head, the library stores values and outputs as plain linear maps."""
+def _split_single_experts(weights: Weights, group: int) -> None:
+    """Reshapes the plain linear maps that the library stores if each head has one expert."""
     for g in range(group):
         prefix = _OUR_BLOCK.format(g) + "attention."
         value, output = weights[prefix + "value_experts"], weights[prefix + "output_experts"]
@@ -95,7 +91,7 @@ def _split_single_experts(weights: dict[str, Tensor], group: int) -> None:
 
 
 def _measure(
-    weights: dict[str, Tensor], depth: int, group: int, active: int, attention_active: int
+    weights: Weights, depth: int, group: int, active: int, attention_active: int
 ) -> MoeutSize:
     block = _OUR_BLOCK.format(0)
     vocabulary, width = weights["input.embedding.weight"].shape

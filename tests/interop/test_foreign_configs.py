@@ -14,10 +14,10 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.cost import cost
-from loopfold.interop import tokenizers as vocabularies
+from loopfold.interop import tokenizers as foreign_tokenizers
 from loopfold.models.relayout import relaid
 from tests.interop.checkpoints import SIZES, TEXTS, edit, require_match, saved, with_tokenizer
-from tests.support import write_jsonl
+from tests.support import python, write_jsonl
 
 PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
 PROMPTS = {"prompts": {"query": "query: ", "other": "the : "}, "default_prompt_name": "query"}
@@ -100,7 +100,7 @@ def folders(tmp_path_factory):
 def test_a_tokenizers_settings_overrule_its_file(
     change, has_transformers, folders, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(vocabularies, "find_spec", lambda name: has_transformers)
+    monkeypatch.setattr(foreign_tokenizers, "find_spec", lambda name: has_transformers)
     folder = shutil.copytree(folders / "reranker", tmp_path / "theirs")
     edit(folder / "tokenizer_config.json", **change)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -225,3 +225,9 @@ def test_a_cross_encoder_keeps_its_activation(activation, folders, tmp_path, cap
     edit(tmp_path / "config_sentence_transformers.json", activation_fn="torch.nn.Softsign")
     with pytest.raises(LoopfoldError, match="activation_fn Softsign"):
         loopfold.load(tmp_path)
+
+
+def test_the_script_that_asks_transformers_imports_no_torch(folders):
+    script = foreign_tokenizers.__file__
+    done = python("-X", "importtime", "-P", script, str(folders / "reranker"), check=True)
+    assert "token_type_ids" in done.stdout and " torch.nn\n" not in done.stderr
