@@ -35,6 +35,7 @@ def test_every_form_of_input_gets_the_answers_of_a_file(classifier, tmp_path):
     (one,) = classify(TEXTS[0])
     assert sum(one["probabilities"].values()) == pytest.approx(1)
     assert one["probabilities"][one["prediction"]] == one["confidence"]
+    assert classify.predict(TEXTS[0]) == [one]
     assert classify([]) == classify(frame[:0]) == []
 
 

@@ -12,7 +12,7 @@ from loopfold.encoders.options import EncoderPrediction, EncoderScoring
 from loopfold.encoders.pipeline import Pipeline, columns_of
 from loopfold.encoders.tasks import any_task, labelled_task
 from loopfold.encoders.tasks.columns import ColumnOverrides, Columns, open_columns
-from loopfold.encoders.tasks.inference import infer_arrays
+from loopfold.encoders.tasks.inference import infer
 from loopfold.encoders.tasks.task import Arrays, Example, Scorer, Task
 from loopfold.encoders.tasks.texts import Similarity
 from loopfold.errors import LoopfoldError, require
@@ -88,7 +88,7 @@ def _pipeline(model: Encoder, options: EncoderPrediction | EncoderScoring) -> Pi
     may_be_int8 = options.loops is None and options.device in ("auto", "cpu")
     require(may_be_int8 or not options.int8, "--int8 takes no --loops, and runs on a CPU")
     graph = open_int8_graph(options.model, may_be_int8 and options.int8)
-    run = graph.run_examples if graph else partial(infer_arrays, model, loops=options.loops)
+    run = partial(infer, graph or model, loops=options.loops)
     return Pipeline(
         run, model.config, model.tokenizer_json, options.model, options.max_length, options.abstain
     )

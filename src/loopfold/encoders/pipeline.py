@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import Count, convert
@@ -33,6 +31,7 @@ from loopfold.encoders.tasks.task import (
     Example,
     Run,
     Task,
+    as_array,
     note_cuts,
     with_logits,
 )
@@ -58,7 +57,7 @@ class Pipeline:
 
     def __init__(
         self,
-        run: Run[np.ndarray],
+        run: Run[Any],
         config: ModelConfig,
         tokenizer_json: str | None,
         folder: Path,
@@ -106,7 +105,7 @@ class Pipeline:
             for done, (example, logits) in enumerate(with_logits(self._run, task, file), 1):
                 report(done / file.count, f"{done:,} rows")
                 cut += example.cut
-                yield example, logits
+                yield example, list(map(as_array, logits))
         note_cuts(cut, file.count, self.tokenizer)
 
 
@@ -140,13 +139,13 @@ def pipeline(
         require(kind == "encoder", f"{folder} holds no encoder")
         return Pipeline(graph.run_examples, config, tokenizer_json, folder, max_length, abstain)
 
-    from loopfold.encoders.tasks.inference import infer_arrays
+    from loopfold.encoders.tasks.inference import infer
     from loopfold.interop.load import open_model
     from loopfold.models.encoder import Encoder
 
     require(threads is None, "threads is for int8; for float32, call torch.set_num_threads")
     encoder = open_model(folder, Encoder, device)
-    run = partial(infer_arrays, encoder)
+    run = partial(infer, encoder)
     return Pipeline(run, encoder.config, encoder.tokenizer_json, folder, max_length, abstain)
 
 
@@ -220,6 +219,7 @@ def _cell(value: Any) -> Any:
 def _of_table(
     names: Iterable[object], rows: list[list[Any]], head: Head | None, overrides: ColumnOverrides
 ) -> Columns | None:
+    """Finds the columns of named rows, and refuses a text that was given as anything else."""
     if not rows:
         return None
     file = RowFile.of(SOURCE, list(map(str, names)), [list(map(_cell, row)) for row in rows])

@@ -12,7 +12,7 @@ from loopfold.encoders.pair_tokenizer import PairTokenizer
 from loopfold.encoders.tasks import labelled_task
 from loopfold.encoders.tasks import objective as packing
 from loopfold.encoders.tasks.columns import ColumnOverrides, find_columns
-from loopfold.encoders.tasks.inference import batches, outputs, run_examples
+from loopfold.encoders.tasks.inference import batches, outputs, read_examples
 from loopfold.encoders.tasks.objective import FineTuning, LabelledRows
 from loopfold.encoders.tasks.task import Scorer, pieces_of
 from loopfold.encoders.tasks.tokens import entities
@@ -116,7 +116,8 @@ def test_a_packed_batch_has_the_loss_of_its_examples(kind, is_rounded, tmp_path,
     objective = FineTuning(model, part, part, batch_size=4, seed=0, layer_decay=1)
     found = objective(objective.batch(0, range(4)))
 
-    logits, pieces = run_examples(model, examples, None), pieces_of(examples)
+    logits = [[piece.logits for piece in own] for own in read_examples(model, examples)]
+    pieces = pieces_of(examples)
     calls = batches(pieces, torch.device("cpu"), training=True)
     aux_loss = sum(outputs(model, *inputs)[1] * len(own) for own, inputs in calls) / len(pieces)
     losses, counts = zip(*map(task.loss, examples, logits), strict=True)

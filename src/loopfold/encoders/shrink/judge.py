@@ -119,7 +119,7 @@ class _Judge:
         return [self._verdict(np.array(table, float)) for table in tables]
 
     def _verdict(self, table: np.ndarray) -> Result:
-        """`table` is [rows, tallies]: the agreement's two, the model's, then the original's."""
+        """Each row of `table` has the agreement's two numbers, our tally, and the original's."""
 
         def agreed(some: np.ndarray) -> float:
             return float(ratio(*some[:, :2].sum(0)))

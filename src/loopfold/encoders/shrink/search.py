@@ -18,7 +18,7 @@ from loopfold.encoders.options import Shrink
 from loopfold.encoders.shrink.agreement import Agreement, ratio
 from loopfold.encoders.shrink.runtime import Runnable, Runtime, Stopwatch, forward_of
 from loopfold.encoders.shrink.texts import Texts
-from loopfold.encoders.tasks.inference import run_examples
+from loopfold.encoders.tasks.inference import infer
 from loopfold.encoders.tasks.task import Example
 from loopfold.errors import require
 from loopfold.models.encoder import Encoder
@@ -205,16 +205,16 @@ class Search:
 
     def _work(self, plan: Strides) -> float:
         """Estimates a plan's time, in units of one block's dense layers at full length."""
-        settings, strides = self.teacher.settings, []
+        encoder, strides = self.teacher.settings, []
         for stride, visits in zip(plan, self._visits, strict=True):
             if stride != DROPPED:
                 strides += [stride] * visits
-        if settings.reads_first_only:  # the last visit then computes only one position
+        if encoder.reads_first_only:  # the last visit then computes only one position
             strides = strides[:-1]
         work = 0.0
         for before, stride in pairwise([1, *strides]):
             queries = self._shares[stride]
-            keys = self._shares[min(before, stride)] if settings.query_only else queries
+            keys = self._shares[min(before, stride)] if encoder.query_only else queries
             work += (1 - KEY_SHARE) * queries + KEY_SHARE * keys + self._attention * queries * keys
         return work
 
@@ -256,7 +256,7 @@ class Search:
     def _score_as_shipped(self, candidate: Candidate) -> None:
         if self.runtime.int8:
             examples = self.probe[: candidate.rows]
-            found = run_examples(self._shipped(candidate), examples)
+            found = infer(self._shipped(candidate), examples)
             targets = ([piece.cpu() for piece in own] for own in self._targets)
             tallies = map(self.agreement.tally, examples, found, targets)
             candidate.shipped_agreement = ratio(*map(sum, zip(*tallies, strict=True)))
@@ -308,7 +308,7 @@ class Search:
 
     def _run(self, candidate: Candidate, rows: int) -> list[list[Tensor]]:
         began = time.perf_counter()
-        logits = run_examples(candidate.model, self.probe[candidate.rows : rows])
+        logits = infer(candidate.model, self.probe[candidate.rows : rows])
         candidate.seconds += time.perf_counter() - began
         candidate.rows = rows
         return logits

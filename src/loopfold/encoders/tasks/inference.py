@@ -13,14 +13,7 @@ from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.tables.rows import Row
 from loopfold.encoders.int8_graph import Int8Graph
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.tasks.task import (
-    Example,
-    Task,
-    as_array,
-    by_example,
-    pieces_of,
-    with_logits,
-)
+from loopfold.encoders.tasks.task import Example, Task, by_example, pieces_of, with_logits
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.models.encoder import Encoder
 from loopfold.nn.module_tools import evaluating
@@ -78,9 +71,8 @@ def read_examples(
     model: Encoder, examples: Sequence[Example], visits: int = 0, loops: Loops = None
 ) -> list[list[PieceOutput]]:
     """Returns the logits of each example's pieces, and their states after the last `visits`."""
-    pieces, device = pieces_of(examples), model.input.embedding.weight.device
-    found: dict[int, PieceOutput] = {}
-    for indices, inputs in batches(pieces, device, torch.is_grad_enabled()):
+    pieces, found = pieces_of(examples), dict[int, PieceOutput]()
+    for indices, inputs in batches(pieces, model.device, torch.is_grad_enabled()):
         trace = Trace() if visits else None
         logits, _ = outputs(model, *inputs, loops, trace)
         found |= {index: PieceOutput(own, []) for index, own in zip(indices, logits, strict=True)}
@@ -91,30 +83,17 @@ def read_examples(
     return by_example(examples, found)
 
 
-def run_examples(
-    model: Runnable, examples: Sequence[Example], loops: Loops = None
-) -> list[list[Tensor]]:
-    """Returns the logits of each example's pieces."""
+def infer(model: Runnable, examples: Sequence[Example], loops: Loops = None) -> list[list[Tensor]]:
+    """Returns the logits of each example's pieces, in eval mode and without gradients."""
     if isinstance(model, Int8Graph):
         return [list(map(torch.from_numpy, own)) for own in model.run_examples(examples)]
-    return [[piece.logits for piece in own] for own in read_examples(model, examples, loops=loops)]
-
-
-def infer(model: Runnable, examples: Sequence[Example], loops: Loops = None) -> list[list[Tensor]]:
-    """Calls `run_examples` in eval mode, without gradients."""
-    with evaluating(model) if isinstance(model, Encoder) and model.training else torch.no_grad():
-        return run_examples(model, examples, loops)
-
-
-def infer_arrays(
-    model: Encoder, examples: Sequence[Example], loops: Loops = None
-) -> list[list[np.ndarray]]:
-    """Calls `infer`, and returns float32 arrays, as an int8 graph does."""
-    return [list(map(as_array, own)) for own in infer(model, examples, loops)]
+    with evaluating(model) if model.training else torch.no_grad():
+        found = read_examples(model, examples, loops=loops)
+    return [[piece.logits for piece in own] for own in found]
 
 
 def infer_rows(
     model: Runnable, task: Task, rows: Iterable[Row]
 ) -> Iterator[tuple[Example, list[Tensor]]]:
-    """Yields each row's example with its logits as tensors, for training and judging."""
+    """Yields each row's example with its logits, in bounded memory."""
     return with_logits(partial(infer, model), task, rows)
