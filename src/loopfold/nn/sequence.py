@@ -15,6 +15,7 @@ Number = TypeVar("Number", int, Tensor)
 
 
 def ceil_div(values: Number, by: int) -> Number:
+    """Divides and rounds up."""
     return (values + (by - 1)) // by
 
 

@@ -117,6 +117,7 @@ class Stage(nn.Module):
             x, steps = self._fold(x, steps[0], call), steps[1:]
         if x.shape[1] == 0:
             return x  # decoding, between two states of this stride
+
         index, info = steps[0].stage, call.infos[steps[0].stride]
         loop = call.config.stages[index].loop
         state = self.inject.initial(x) if initial is None else initial
@@ -126,8 +127,10 @@ class Stage(nn.Module):
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
             reserved = ceil_div(call.cache.reserved, info.stride)
             call.cache.stores[index] = StageCache(passes, len(blocks), reserved)
+
         exits, window = _exits(index, info, x, call), loop.window
         with GradientRelay() as relay:
+            # Only the passes in the gradient window, which are the last, get gradients.
             for passes, one_pass in enumerate(_passes(steps), 1):
                 end, before = one_pass[-1], state if passes > 1 else x
                 is_before_window = isinstance(end, EndPass) and window and end.remaining >= window

@@ -87,9 +87,10 @@ class Trunk(nn.Module):
         by_stage = (cache and cache.steps) or steps_by_stage(schedule(self.config, counts))
         x, tokens, places = self._pack(x, mask, info or self._describe(x, mask, cache))
         call = self._start_call(x, tokens, loops, cache, trace, halting)
+        stages = list(self.stages)  # indexing a ModuleList is slow enough to matter in decoding
         for index, steps in enumerate(by_stage):
-            blocks = self.stages[self.config.owner(index)].blocks
-            x = self.stages[index](x, steps, blocks, call, (initial or {}).get(index))
+            blocks = stages[self.config.owner(index)].blocks
+            x = stages[index](x, steps, blocks, call, (initial or {}).get(index))
             call.latest[steps[-1].stride] = x
         if cache is not None:
             cache.lengths, cache.loops, cache.steps = tokens.start + tokens.count, counts, by_stage
