@@ -12,10 +12,11 @@ from loopfold.data.sources import fingerprint
 from loopfold.encoders.tasks.task import Example, by_example, pieces_of
 from loopfold.errors import LoopfoldError, first_line, require, require_extra
 from loopfold.files import read_record, write_record
+from loopfold.models.stored import WEIGHTS
 
 log = logging.getLogger(__name__)
 
-GRAPH, SOURCE, WEIGHTS = "model.int8.onnx", "int8.json", "model.safetensors"
+GRAPH, SOURCE = "model.int8.onnx", "int8.json"
 
 
 class Int8Graph:

@@ -9,6 +9,7 @@ from tokenizers import Encoding, pre_tokenizers
 from loopfold.config.model import ModelConfig
 from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
 from loopfold.errors import LoopfoldError, require, require_range
+from loopfold.models.stored import TOKENIZER
 
 MIN_READ, READ_PER_TOKEN = 100_000, 100  # characters that are read of a very long text
 ANSWER_WINDOW = 384  # the default length for answering questions, in tokens
@@ -104,7 +105,7 @@ def tokenizer_for(
     assert config.encoder
     if tokenizer_json is None:
         raise LoopfoldError(
-            f"{folder} has no tokenizer.json, so it takes only ids; put its tokenizer there"
+            f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
         )
     if config.learned_positions:
         require_range(f"for {folder}, max_length", max_length, 1, config.context)
@@ -113,7 +114,7 @@ def tokenizer_for(
     if task == "answer" and not (stored and head and head.task == task):
         usual = min(ANSWER_WINDOW, config.context)
     prefix = config.encoder.text_prefix if task == "embed" else None
-    source = folder / "tokenizer.json"
+    source = folder / TOKENIZER
     tokenizer = PairTokenizer(tokenizer_json, source, max_length or usual, prefix or "")
     config.require_vocabulary(tokenizer.size, source)
     return tokenizer
