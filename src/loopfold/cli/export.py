@@ -13,7 +13,7 @@ from loopfold.folders import exclusive, staged
 from loopfold.interop.export import plain, plain_encoders, transformers_folder
 from loopfold.interop.export.onnx import export_onnx
 from loopfold.interop.families.moeut import read_moeut
-from loopfold.interop.load import open_model
+from loopfold.interop.load import as_kind, open_model
 from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import write_model
@@ -25,24 +25,24 @@ from loopfold.training.run_folder import require_no_model
 @takes(Export)
 def export(options: Export) -> Result:
     """Writes a model for ONNX Runtime, transformers or sentence-transformers."""
-    model, out = open_model(options.model, Model), options.out
+    model, out = open_model(options.model, Model, to_rebuild=True), options.out
     form = options.format or ("transformers" if model.kind == "language" else "onnx")
     with exclusive(out):
         if form == "onnx":
-            return export_onnx(open_model(model, Encoder), out)
+            return export_onnx(as_kind(model, Encoder), out)
         if form == "transformers" and not isinstance(model, Encoder):
             with _replacing(out, transformers_folder.is_export(out)) as scratch:
-                transformers_folder.write_folder(open_model(model, LanguageModel), scratch)
+                transformers_folder.write_folder(as_kind(model, LanguageModel), scratch)
             return {"out": str(out)}
         with _replacing(out, plain.is_export(out)) as scratch:
             if form == "sentence-transformers":
-                name = plain_encoders.write_embedder(open_model(model, Encoder), scratch)
+                name = plain_encoders.write_embedder(as_kind(model, Encoder), scratch)
                 if name == plain_encoders.SENTENCE_MODULE:  # it may not replace a plain export
                     require_no_model(out)
             elif isinstance(model, Encoder):
                 name = plain_encoders.write_folder(model, scratch)
             else:
-                name = plain.write_folder(open_model(model, LanguageModel), scratch)
+                name = plain.write_folder(as_kind(model, LanguageModel), scratch)
     return {"out": str(out), "architecture": name}
 
 

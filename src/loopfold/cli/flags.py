@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
 from loopfold.command import groups_of, help_of
-from loopfold.config.options import QUIET, Options, flag_fields, option
+from loopfold.config.options import QUIET, ModelSource, Options, flag_fields, option
 from loopfold.config.records import choices_of, convert, describe, field_types
 from loopfold.data.sources import decoded
 from loopfold.errors import LoopfoldError, first_line, flag, require, suggest
@@ -127,7 +127,7 @@ def _argparse_keywords(field: Field[Any], kind: Any) -> dict[str, Any]:
         }
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind)}
-    metavar = {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
+    metavar = {int: "N", float: "X", Path: "PATH", ModelSource: "PATH"}.get(kind, "TEXT")
     if field.metadata["repeats"]:
         return {"type": value, "metavar": metavar, "action": "append"}
     return {"type": value, "metavar": metavar, "nargs": "*" if many else None}

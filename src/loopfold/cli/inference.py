@@ -52,7 +52,7 @@ def predict(options: Predict) -> Result:
     Without `out`, the result holds a list for each new column, such as `predictions`.
     """
     file = options.file if isinstance(options.file, Path) else None
-    require_writable(options.out, file, model=options.model, takes_arrays=True)
+    require_writable(options.out, file, model=options.model.path, takes_arrays=True)
     model = open_model(options.model, Model, options.device, loops=options.loops)
     match model.kind:
         case "encoder":

@@ -8,9 +8,11 @@ from loopfold.config.options import (
     INT8,
     LOOPS,
     MODEL,
+    OR_MODEL,
     OR_ROWS,
     CommandOptions,
     Files,
+    OneModel,
     OnePath,
     PluginOptions,
     TaskName,
@@ -195,7 +197,7 @@ class Report(PluginOptions, CommandOptions):
 class Export(PluginOptions, CommandOptions, kw_only=False):
     """Write a model for ONNX Runtime, transformers or llama.cpp."""
 
-    model: OnePath = argument(MODEL)
+    model: OneModel = argument(MODEL, in_python=OR_MODEL)
     out: OnePath = required("The folder to write.")
     format: Literal["onnx", "transformers", "plain", "sentence-transformers"] | None = option(
         "The format. plain is the standard architecture that a model unrolls to.",

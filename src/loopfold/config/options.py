@@ -9,13 +9,42 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, dataclass_transform
+from typing import Any, ClassVar, Literal, Protocol, dataclass_transform
 
-from loopfold.config.records import Converted, MaybeMany, Record
+from loopfold.config.records import Converted, MaybeMany, Record, convert
 from loopfold.config.stage import LoopCount
 from loopfold.errors import flag, require
 
 Result = dict[str, Any]
+
+
+class LoadedModel(Protocol):
+    """A model of ours, as from `load`, described without importing torch."""
+
+    loaded_from: Path | None
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The model that a command is given: a folder or a hub name, or one that is loaded."""
+
+    path: Path | None  # for a loaded model, where it came from, if anywhere
+    loaded: LoadedModel | None = None
+
+    @classmethod
+    def from_user(cls, value: Any, name: str) -> "ModelSource":
+        if isinstance(value, str | os.PathLike):
+            return cls(convert(Path, value, name))
+        require(
+            hasattr(value, "loaded_from"),
+            f"{name} must be a path, a hub name or a model of loopfold's, not {value!r:.60}",
+        )
+        return cls(value.loaded_from, value)
+
+    def __str__(self) -> str:
+        return str(self.path or "the model")
+
+
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[Any]  # a path, several paths, or the rows or texts themselves
 OnePath = Converted[PathLike, Path]
@@ -24,6 +53,8 @@ Paths = Converted[PathLike | Sequence[PathLike], tuple[Path, ...]]
 File = Converted[Data, Path]
 MaybeFile = Converted[Data | None, Path | None]
 Files = Converted[Data, tuple[Path, ...]]
+OneModel = Converted[PathLike | LoadedModel, ModelSource]
+MaybeModel = Converted[PathLike | LoadedModel | None, ModelSource | None]
 LoopsOrAutoOption = Converted[
     Literal["auto"] | int | Sequence[int] | None, Literal["auto"] | tuple[int, ...] | None
 ]
@@ -36,6 +67,7 @@ QUIET = "Show only warnings and the result."
 ROW_FILES = "A CSV, TSV, workbook, JSON, Parquet, CoNLL or SQuAD file."
 OUT = "The file to write: .csv, .tsv, .xlsx or .parquet."
 ENCODING = "The encoding of the text files, such as cp1251."
+OR_MODEL = "Or a loaded model, which is left as it is."
 OR_ROWS = "Or the rows themselves: pairs, records, a data frame, or a list of texts."
 
 
@@ -124,7 +156,7 @@ class FileOptions(Options):
 class ModelUse(PluginOptions, FileOptions, CommandOptions, kw_only=False):
     """The options of a command that serves several kinds of model."""
 
-    model: OnePath = argument(MODEL)
+    model: OneModel = argument(MODEL, in_python=OR_MODEL)
     _: KW_ONLY
     device: str = option(DEVICE, "auto")
 
@@ -163,6 +195,6 @@ class Plots(Options, kw_only=False):
     )
     out: MaybePath = option("The folder for the plots.", unset="plots, in the model's folder")
 
-    def plots_folder(self, model: Path) -> Path:
+    def plots_folder(self, model: Path | None) -> Path:
         """Returns where the plots go: never in a new folder that would hide a hub model's name."""
-        return self.out or (model if model.is_dir() else Path()) / "plots"
+        return self.out or (model if model and model.is_dir() else Path()) / "plots"

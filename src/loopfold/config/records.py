@@ -174,6 +174,10 @@ def convert(kind: Any, value: Any, name: str) -> Any:
                 return value
         elif hasattr(choice, "class_for") and isinstance(value, dict):
             return convert(choice, from_plain(choice.class_for(value), value), name)
+        elif (
+            hasattr(choice, "from_user") and value is not None
+        ):  # a class that reads users' values itself
+            return value if isinstance(value, choice) else choice.from_user(value, name)
         elif choice in (int, float):
             number = numbers.Integral if choice is int else numbers.Real
             if isinstance(value, number) and not isinstance(value, bool):

@@ -54,7 +54,7 @@ def finetune(options: Finetune) -> RunResult:
     # A run that takes its labels and rows as they are written keeps doing so when it resumes.
     literal = RunFolder(options.out).identity.get("literal", False)
     columns = open_columns(options.data, options, None, options.task, literal=literal)
-    source = open_model(options.model, Encoder)
+    source = open_model(options.model, Encoder, to_rebuild=True)
     tokenizer = tokenizer_for(
         source.config, source.tokenizer_json, options.model, options.max_length, columns.task
     )

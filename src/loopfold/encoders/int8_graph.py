@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from loopfold.config.options import ModelSource
 from loopfold.data.batching import Limits, by_length, padded
 from loopfold.data.sources import fingerprint
 from loopfold.encoders.tasks.task import Example, by_example, pieces_of
@@ -79,9 +80,13 @@ def mark_source(folder: Path) -> None:
 
 
 def open_int8_graph(
-    folder: Path, wanted: bool | None, threads: int | None = None
+    model: ModelSource, wanted: bool | None, threads: int | None = None
 ) -> Int8Graph | None:
     """Opens the folder's graph, or returns None for float32. By default, any graph is used."""
+    if model.loaded or model.path is None:  # its weights may no longer be those of the graph
+        require(not wanted, "a loaded encoder runs in float32; for int8, give its folder")
+        return None
+    folder = model.path
     is_there = (folder / GRAPH).is_file()
     require(is_there or not wanted, f"{folder} has no {GRAPH}; make one with shrink --int8")
     if wanted is False or not is_there:

@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 from loopfold.config.encoder import TaskKind
 from loopfold.config.options import (
     MODEL,
+    OR_MODEL,
     OR_ROWS,
     ROW_FILES,
     File,
     FileOptions,
     MaybeFile,
-    OnePath,
+    OneModel,
     Options,
     Prediction,
     Scoring,
@@ -91,7 +92,7 @@ class Tuning(RunOptions, ColumnOptions):
 
     defaults = vars(TUNING) | {"warmup_steps": f"{TUNING.warmup_share:.0%} of the budget"}
 
-    model: OnePath = argument(MODEL, kw_only=False)
+    model: OneModel = argument(MODEL, in_python=OR_MODEL, kw_only=False)
 
 
 class Finetune(Tuning):

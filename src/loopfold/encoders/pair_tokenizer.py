@@ -1,12 +1,12 @@
 """Tokenizes a text or a pair for an encoder, with special tokens such as [CLS] and [SEP]."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tokenizers import Encoding, pre_tokenizers
 
 from loopfold.config.model import ModelConfig
+from loopfold.config.options import ModelSource
 from loopfold.data.text.tokenizer import as_plain_text, cut_side, encoding_errors, read_backend
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.models.stored import TOKENIZER
@@ -99,22 +99,26 @@ class PairTokenizer:
 
 
 def tokenizer_for(
-    config: ModelConfig, tokenizer_json: str | None, folder: Path, max_length: int | None, task: str
+    config: ModelConfig,
+    tokenizer_json: str | None,
+    model: ModelSource,
+    max_length: int | None,
+    task: str,
 ) -> PairTokenizer:
-    """Returns a model's tokenizer for a task. Messages name the model by its `folder`."""
+    """Returns a model's tokenizer for a task."""
     assert config.encoder
     if tokenizer_json is None:
         raise LoopfoldError(
-            f"{folder} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
+            f"{model} has no {TOKENIZER}, so it takes only ids; put its tokenizer there"
         )
     if config.learned_positions:
-        require_range(f"for {folder}, max_length", max_length, 1, config.context)
+        require_range(f"for {model}, max_length", max_length, 1, config.context)
     head, stored = config.encoder.head, config.encoder.max_length
     usual = stored or config.context
     if task == "answer" and not (stored and head and head.task == task):
         usual = min(ANSWER_WINDOW, config.context)
     prefix = config.encoder.text_prefix if task == "embed" else None
-    source = folder / TOKENIZER
+    source = f"{model}/{TOKENIZER}" if model.path else "the tokenizer"
     tokenizer = PairTokenizer(tokenizer_json, source, max_length or usual, prefix or "")
     config.require_vocabulary(tokenizer.size, source)
     return tokenizer

@@ -3,15 +3,14 @@
 This module imports torch only to run a float32 model.
 """
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from loopfold.config.encoder import Head
 from loopfold.config.model import ModelConfig
+from loopfold.config.options import LoadedModel, ModelSource, PathLike
 from loopfold.config.records import Count, convert
 from loopfold.data.tables.cells import as_text
 from loopfold.data.tables.rows import RowFile
@@ -60,14 +59,14 @@ class Pipeline:
         run: Run[Any],
         config: ModelConfig,
         tokenizer_json: str | None,
-        folder: Path,
+        source: ModelSource,
         max_length: int | None,
         abstain: bool | None,
     ) -> None:
         assert config.encoder
         self._run, self.head = run, config.encoder.task_head(abstain)
         self.task, self.labels = task_name(self.head), self.head.labels if self.head else ()
-        self.tokenizer = tokenizer_for(config, tokenizer_json, folder, max_length, self.task)
+        self.tokenizer = tokenizer_for(config, tokenizer_json, source, max_length, self.task)
 
     def predict(
         self, inputs: Any, *, text: str | Sequence[str] = (), choices: str | Sequence[str] = ()
@@ -110,7 +109,7 @@ class Pipeline:
 
 
 def pipeline(
-    model: str | os.PathLike[str],
+    model: PathLike | LoadedModel,
     *,
     int8: bool | None = None,
     device: str = "auto",
@@ -121,7 +120,7 @@ def pipeline(
     """Loads an encoder once, and returns a `Pipeline` to call on texts.
 
     Args:
-        model: A model's folder, or its name on the hub.
+        model: A model's folder, its name on the hub, or a loaded encoder.
         int8: Whether to run the graph that `shrink --int8` wrote, which needs no torch. By
             default it runs if the folder has one.
         device: A torch device for the float32 model, such as "cpu" or "cuda", or "auto".
@@ -129,24 +128,28 @@ def pipeline(
         abstain: Whether a question may go unanswered. By default it is as in training.
         threads: The number of threads for an int8 graph.
     """
-    folder, threads = convert(Path, model, "model"), convert(Count | None, threads, "threads")
+    source, threads = (
+        convert(ModelSource, model, "model"),
+        convert(Count | None, threads, "threads"),
+    )
     max_length = convert(Count | None, max_length, "max_length")
     may_be_int8 = device in ("auto", "cpu")
     require(may_be_int8 or not int8, f"int8 runs on a CPU, and not on {device}")
-    if graph := open_int8_graph(folder, may_be_int8 and int8, threads):
+    graph = open_int8_graph(source, may_be_int8 and int8, threads)
+    if graph and (folder := source.path):
         require_files(folder, CONFIG, TOKENIZER)
         (kind, config), tokenizer_json = stored_config(folder), stored_tokenizer(folder)
         require(kind == "encoder", f"{folder} holds no encoder")
-        return Pipeline(graph.run_examples, config, tokenizer_json, folder, max_length, abstain)
+        return Pipeline(graph.run_examples, config, tokenizer_json, source, max_length, abstain)
 
     from loopfold.encoders.tasks.inference import infer
     from loopfold.interop.load import open_model
     from loopfold.models.encoder import Encoder
 
     require(threads is None, "threads is for int8; for float32, call torch.set_num_threads")
-    encoder = open_model(folder, Encoder, device)
+    encoder = open_model(source, Encoder, device)
     run = partial(infer, encoder)
-    return Pipeline(run, encoder.config, encoder.tokenizer_json, folder, max_length, abstain)
+    return Pipeline(run, encoder.config, encoder.tokenizer_json, source, max_length, abstain)
 
 
 def columns_of(inputs: Any, head: Head | None, overrides: ColumnOverrides) -> Columns | None:

@@ -34,7 +34,7 @@ from loopfold.icl.options import PROMPTS, LearnerScoring
 from loopfold.progress import ReportProgress, progress
 from loopfold.report.charts import Curve, lines, save_png
 from loopfold.report.text import table
-from loopfold.training.run_folder import RunFolder
+from loopfold.training.run_folder import record_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def evaluate_learner(model: Learner, options: LearnerScoring) -> Result:
         rows * (examples + 1) * task.dims <= MAX_NUMBERS,
         f"{rows:,} prompts of this size would not fit in memory; give fewer --prompts",
     )
-    folder = options.plots_folder(options.model)
+    folder = options.plots_folder(options.model.path)
     make_folder(folder)
     xs, ys = task.prompts(rows, examples + 1, SEED)
     with progress("scoring", options.quiet) as report:
@@ -236,7 +236,7 @@ def _evaluate_on_tables(model: Learner, options: LearnerScoring) -> Result:
     """Scores each table's test rows, beside logistic regression on the same prompts."""
     unused = "field", "task", "prompts", "baselines", "shifts", "max_loops", "out"
     options.refuse("a learner of tables", *unused)
-    held_out = RunFolder(options.model).record.get("held_out", ())
+    held_out = record_of(options.model).get("held_out", ())
     paths = options.data or tuple(map(Path, held_out))
     require(paths, f"{options.model} has no held-out table; name some in --data")
     prompt, scores = model.prompt, {}

@@ -1,14 +1,16 @@
 """Loads a model from a folder or the Hugging Face hub, in our format or in transformers'."""
 
 import os
+from copy import deepcopy
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
 from loopfold.config.cost import FLOAT_BYTES, cost
 from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
+from loopfold.config.options import ModelSource
 from loopfold.config.records import convert
 from loopfold.config.schedule import LoopsOrAuto, loop_counts
 from loopfold.data.sources import download, is_hub_name
@@ -19,8 +21,15 @@ from loopfold.hardware import Hardware
 from loopfold.interop.weights import WEIGHT_FILES, weight_files
 from loopfold.kernels.cpu import native
 from loopfold.models.base import Model
-from loopfold.models.folder import Form, attach_tokenizer, read_model
-from loopfold.models.int8 import warn_if_portable
+from loopfold.models.folder import (
+    Form,
+    attach_tokenizer,
+    read_model,
+    require_as_configured,
+    unwrapped,
+    with_weights,
+)
+from loopfold.models.int8 import is_int8, require_floats, warn_if_portable
 from loopfold.models.stored import CONFIG
 
 M = TypeVar("M", bound=Model)
@@ -55,39 +64,69 @@ def load(folder: str | os.PathLike[str], int8: bool = False) -> Model:
 
 
 def open_model(
-    source: Path | Model,
+    source: ModelSource | Path,
     kind: type[M],
     device: str = "cpu",
     *,
     loops: LoopsOrAuto = None,
     int8: bool = False,
     to_decode: bool = False,
+    to_rebuild: bool = False,
 ) -> M:
-    """Returns a command's model on its device, and refuses one that is not a `kind`.
+    """Returns a command's model in eval mode on its device, and refuses one that is not a `kind`.
 
-    `source` is a folder, a hub name, or a model that is loaded already and keeps its weights' form.
     `loops` is only checked against the layout. With `int8`, the device "auto" means the CPU.
     `to_decode` promises that the model runs only without gradients, so that the native kernel may
-    read its experts as they are stored.
+    read its experts as they are stored. `to_rebuild` says that it will be trained or exported.
     """
+    source = ModelSource(source) if isinstance(source, Path) else source
     place = Hardware.choose("cpu" if int8 and device == "auto" else device).device
-    if isinstance(source, Model):
-        model = source
-    else:
+    if source.loaded is None:
+        assert source.path
         is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1))
-        model = _read(source, "int8" if int8 else "stored experts" if is_native else "float32")
-        model.loaded_from = source
-    if not isinstance(model, kind):
-        found, wanted = KINDS[model.kind], KINDS[kind.kind]
-        name = model.loaded_from or "the model"
-        raise LoopfoldError(f"{name} is {found.noun}; give {wanted.noun}{wanted.source}")
+        form: Form = "int8" if int8 else "stored experts" if is_native else "float32"
+        model = _read(source.path, form)
+        model.loaded_from = source.path
+    else:
+        model = unwrapped(cast(Model, source.loaded))
+        place = model.device if device == "auto" and not int8 else place
+        model = _borrowed(model, place, int8, to_rebuild)
     require(
         loops is None or loop_counts(model.config, None if loops == "auto" else loops),
         f"--loops needs a stage with x, and the layout {model.config.layout!r} has none",
     )
     if int8 and model.kind == "language":
         warn_if_portable(place)
-    return model if place.type == "cpu" else model.to(place)
+    return as_kind(model if model.device == place else model.to(place), kind)
+
+
+def as_kind(model: Model, kind: type[M]) -> M:
+    """Returns the model, unless it is of another kind."""
+    if not isinstance(model, kind):
+        name, found, wanted = model.loaded_from or "the model", KINDS[model.kind], KINDS[kind.kind]
+        raise LoopfoldError(f"{name} is {found.noun}; give {wanted.noun}{wanted.source}")
+    return model
+
+
+def _borrowed(model: Model, place: torch.device, int8: bool, to_rebuild: bool) -> Model:
+    """Returns the user's own model if a command can run it as it is, and otherwise a copy."""
+    rounds = int8 and model.kind == "language" and not is_int8(model)
+    if to_rebuild:
+        require_floats(model, "train or export")
+    if to_rebuild or rounds:
+        require_as_configured(model, "copy")
+        copied = with_weights(
+            KINDS[model.kind].model_class(),
+            model.config,
+            model.state_dict(),
+            model.loaded_from or Path("the model"),
+            "int8" if rounds else "float32",
+        )
+        copied.tokenizer_json, copied.chat_template = model.tokenizer_json, model.chat_template
+        copied.sentencepiece, copied.loaded_from = model.sentencepiece, model.loaded_from
+        return copied
+    is_ready = model.device == place and not any(part.training for part in model.modules())
+    return model if is_ready else deepcopy(model).eval()
 
 
 def _read(name: Path, form: Form) -> Model:
@@ -125,8 +164,8 @@ def _download_weights(name: Path, folder: Path) -> Path:
 
 
 def _require_memory(config: ModelConfig, name: Path, form: Form) -> None:
-    is_int8 = form == "int8" and not config.encoder
-    precision, size = ("int8", INT8_BYTES) if is_int8 else ("float32", FLOAT_BYTES)
+    rounds = form == "int8" and not config.encoder
+    precision, size = ("int8", INT8_BYTES) if rounds else ("float32", FLOAT_BYTES)
     needed, memory = size * cost(config).parameters, Hardware.choose("cpu").memory
     advice = ", or int8 to generate and score" if form != "int8" and not config.encoder else ""
     require(

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -45,7 +46,7 @@ class Conversion:
                 f"--init brings its own model and tokenizer; leave out {flag(name)}",
             )
         self.options, self.init = options, init
-        self.source = open_model(init, LanguageModel)
+        self.source = open_model(init, LanguageModel, to_rebuild=True)
         old = self.source.config
         if old.learned_positions:
             require_range(f"for {init}, context", options.context, 1, old.context)
@@ -98,7 +99,7 @@ class Conversion:
         source = self.source
         config = replace(config, generation=config.generation or source.config.generation)
         weights = relaid_weights(source, config, self.sources)
-        model = with_weights(LanguageModel, config, weights, self.init)
+        model = with_weights(LanguageModel, config, weights, self.init.path or Path("the model"))
         model.tokenizer_json, model.chat_template = source.tokenizer_json, source.chat_template
         model.sentencepiece = source.sentencepiece
         if self.is_changed:

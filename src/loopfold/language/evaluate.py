@@ -22,14 +22,14 @@ from loopfold.data.text.store import (
 )
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.data.text.windows import TextWindows, inputs_of, windows_to_learn
-from loopfold.errors import require, require_extra
+from loopfold.errors import LoopfoldError, require, require_extra
 from loopfold.hardware import Hardware
 from loopfold.language.options import LanguageScoring
 from loopfold.language.scoring import mean_passes, report_left_out, score, text_metrics
 from loopfold.models.language import LanguageModel
 from loopfold.progress import ReportProgress, progress
 from loopfold.training.corpus import require_tokenizer
-from loopfold.training.run_folder import RunFolder
+from loopfold.training.run_folder import record_of
 
 TOKENS_AT_ONCE = 4096
 _COUNTS = "tokens", "bytes", "conversations_left_out"
@@ -58,7 +58,7 @@ def _evaluate(model: LanguageModel, options: LanguageScoring) -> Result:
         from loopfold.language.zero_shot.tasks import evaluate_on_tasks
 
         return evaluate_on_tasks(model, options)
-    if not options.data and "stores" in (run := RunFolder(options.model).record):
+    if not options.data and "stores" in (run := record_of(options.model)):
         return _on_mixture(model, options, depth, run)
     with _text(options, tokenizer) as split:
         windows = _windows(split, model)
@@ -74,7 +74,8 @@ def _on_mixture(
 ) -> Result:
     """Scores the held-out text of each of a run's sources, and weighs them as training did."""
     options.refuse("scored on its sources unless --data is given", "sweep", "encoding")
-    folders, identity = [options.model / name for name in run["stores"]], run["settings"]
+    assert options.model.path
+    folders, identity = [options.model.path / name for name in run["stores"]], run["settings"]
     stores = [open_store(folder) for folder in folders if is_store(folder)]
     require(
         [store.source for store in stores] == identity["source"],
@@ -101,9 +102,11 @@ def _held_out(options: LanguageScoring, tokenizer: Tokenizer) -> Split:
     """Returns the held-out text of the token store in --data, or else of the run's own."""
     require(len(options.data) <= 1, "a prepared folder must be the only --data")
     options.refuse("scored on text that is tokenised already", "encoding")
-    run = {} if options.data else RunFolder(options.model).record
-    folder = options.data[0] if options.data else options.model / run.get("store", "")
-    require(is_store(folder), f"{options.model} has no held-out text; name some in --data")
+    run = {} if options.data else record_of(options.model)
+    home = options.model.path
+    folder = options.data[0] if options.data else home and home / run.get("store", "")
+    if not (folder and is_store(folder)):
+        raise LoopfoldError(f"{options.model} has no held-out text; name some in --data")
     store = open_store(folder)
     require(
         not run or store.source.items() <= run["settings"].items(),

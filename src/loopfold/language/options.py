@@ -7,11 +7,12 @@ from loopfold.config.options import (
     INT8,
     LOOPS,
     MODEL,
+    OR_MODEL,
     CommandOptions,
     Files,
     LoopsOrAutoOption,
-    MaybePath,
-    OnePath,
+    MaybeModel,
+    OneModel,
     Options,
     Plots,
     PluginOptions,
@@ -35,7 +36,9 @@ class LanguageOptions(Options):
 
     group = "language model"
 
-    init: MaybePath = option("A model to go on from, as a folder or a hub name.")
+    init: MaybeModel = option(
+        "A model to go on from, as a folder or a hub name.", in_python=OR_MODEL
+    )
     separate_documents: bool | None = option("Let no token read an earlier document of its row.")
     tie: Tying | None = option(
         "How --layout makes one block of several: their mean, or evenly spaced ones.", unset="mean"
@@ -68,7 +71,7 @@ class TrainLM(LanguageOptions, TextRunOptions):
 class Generate(PluginOptions, SamplingOptions, CommandOptions, kw_only=False):
     """Continue text with a language model."""
 
-    model: OnePath = argument(MODEL)
+    model: OneModel = argument(MODEL, in_python=OR_MODEL)
     prompt: Many[str] = option("The text to continue. Several make a batch.", (), repeats=True)
     stop: Many[str] = option("End a text just before this. Repeatable.", (), repeats=True)
     loops: LoopsOrAutoOption = option(f"{LOOPS} Or auto.", unset="as written")

@@ -37,7 +37,7 @@ def sweep(
     config = model.config
     written = loop_counts(config, None)
     require(written, f"--sweep needs a stage with x, and the layout {config.layout!r} has none")
-    out = options.plots_folder(options.model)
+    out = options.plots_folder(options.model.path)
     make_folder(out)
     depths: list[Depth] = [*_counts(options.max_loops or max(written))]
     if options.thresholds or any(map(config.has_passes, range(len(config.shapes)))):

@@ -69,9 +69,9 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def replace_model(model: nn.Module, folder: Path, kept: Collection[str] = ()) -> None:
     """Saves under the folder's lock, and removes the earlier model's side files except `kept`."""
-    model = _unwrapped(model)
+    model = unwrapped(model)
     require_floats(model, "save")
-    _require_as_configured(model)
+    require_as_configured(model)
     with exclusive(folder, 0 if launched_rank() is None else RANKS_WAIT):
         has_model = any((folder / name).exists() for name in (CONFIG, WEIGHTS))
         with staged(folder, side_files(folder) - set(kept) if has_model else ()) as scratch:
@@ -84,7 +84,7 @@ def replace_model(model: nn.Module, folder: Path, kept: Collection[str] = ()) ->
                 )
 
 
-def _unwrapped(model: nn.Module) -> Model:
+def unwrapped(model: nn.Module) -> Model:
     """Returns the model inside torch.compile's and DDP's wrappers, which rename its weights."""
     while not isinstance(model, Model):
         inner = [part for name, part in model.named_children() if name in ("_orig_mod", "module")]
@@ -93,7 +93,7 @@ def _unwrapped(model: nn.Module) -> Model:
     return model
 
 
-def _require_as_configured(model: Model) -> None:
+def require_as_configured(model: Model, action: str = "save") -> None:
     """Refuses a model with a change that would be lost, as only config and weights are stored."""
     cls = KINDS[model.kind].model_class()
     with skeleton():
@@ -105,7 +105,7 @@ def _require_as_configured(model: Model) -> None:
     name = next(overridden, None) or first_change(model, outline(built)) or next(extra, None)
     require(
         name is None,
-        f"cannot save this model: its {name} is not what its config builds, so it would load as "
+        f"cannot {action} this model: its {name} is not what its config builds, so it would become "
         "another model. Put the change in the config, or torch.save its state_dict()",
     )
 

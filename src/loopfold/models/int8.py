@@ -40,10 +40,14 @@ def int8_names(model: nn.Module) -> set[str]:
     }
 
 
+def is_int8(model: nn.Module) -> bool:
+    """Returns whether the model has 8-bit weights."""
+    return any(isinstance(weight, Int8Weight) for weight in model.parameters())
+
+
 def require_floats(model: nn.Module, action: str) -> None:
     """Raises an error that names the `action` if the model has int8 weights."""
-    is_int8 = any(isinstance(weight, Int8Weight) for weight in model.parameters())
-    require(not is_int8, f"cannot {action} a model that was loaded in int8; {REMEDY}")
+    require(not is_int8(model), f"cannot {action} a model that was loaded in int8; {REMEDY}")
 
 
 def warn_if_portable(device: torch.device) -> None:

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
 from loopfold.config.options import Prediction, Result
 from loopfold.config.schedule import LoopsOrAuto
+from loopfold.data.in_memory import as_file
 from loopfold.data.tables.grid import Hints
 from loopfold.data.tables.rows import RowFile
 from loopfold.data.tables.writing import opened_sheet
-from loopfold.errors import LoopfoldError, require
+from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.reasoning.model import Problem, Reasoner, Solution, accuracies, matches
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
@@ -48,7 +50,8 @@ def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
             solved[length] = model.solutions(group, options.loops or "auto", options.threshold)
     right = {length: matches(group, solved[length]) for length, group in groups.items()}
     result = _scores(right, solved, model.problems.max_length)
-    if options.data and any(seen := were_trained_on(options.model, problems)):
+    folder = options.model.path
+    if options.data and folder and any(seen := were_trained_on(folder, problems)):
         log.warning("%s of these %s problems were trained on.", sum(seen), len(seen))
         marks = (mark for group in right.values() for mark in group)
         new = [mark for mark, was_seen in zip(marks, seen, strict=True) if not was_seen]
@@ -58,9 +61,11 @@ def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
 
 def _from_files(model: Reasoner, options: ReasonerScoring) -> dict[int, list[Problem]]:
     options.refuse("scored on a file", "task", "lengths", "problems")
-    held_out = options.model / HELD_OUT
-    require(options.data or held_out.exists(), "name a file of prompts and completions in --data")
-    problems = read_problems(options.data or [held_out], options.encoding)
+    folder, files = options.model.path, options.data
+    if not files and folder and (folder / HELD_OUT).exists():
+        files = (folder / HELD_OUT,)
+    require(files, "name a file of prompts and completions in --data")
+    problems = read_problems(files, options.encoding)
     return by_length(problems, model.problems.unit)
 
 
@@ -106,7 +111,8 @@ def _scores(
 def predict_file(model: Reasoner, options: Prediction) -> Result:
     """Answers each row of a file, in `out` or else in the result."""
     if not isinstance(options.file, Path):
-        raise LoopfoldError("a reasoner predicts a file; for a list of prompts, call its solve")
+        with as_file(options.file, "the prompts") as path:
+            return predict_file(model, replace(options, file=path))
     require(not options.out or options.out.suffix.lower() != ".npy", ".npy is for embeddings")
     file = RowFile(options.file, encoding=options.encoding, hints=Hints(asked=True))
     loops: LoopsOrAuto = options.loops or "auto"

@@ -119,6 +119,8 @@ class FileSource:
     def __init__(self, rows: list[Problem], valid: list[Problem], unit: Unit | None) -> None:
         unit = unit or unit_of(rows)
         self.valid = valid or [row for row in rows if is_held_out(row.prompt, unit)]
+        if not self.valid:  # every prompt may be short
+            self.valid = [row for row in rows if digest(row.prompt) % HELD_OUT_OF == 0]
         tested = {row.prompt for row in self.valid}
         self.sample = [row for row in rows if row.prompt not in tested]
         require(

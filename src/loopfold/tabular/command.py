@@ -70,7 +70,12 @@ def table(options: Table) -> Result:
 
     The predictions are written to `out`. Without it, the result has a list for each new column.
     """
-    require_writable(options.out, options.file, options.new, model=options.model or SHIPPED_LEARNER)
+    require_writable(
+        options.out,
+        options.file,
+        options.new,
+        model=options.model.path if options.model else SHIPPED_LEARNER,
+    )
     given = Dialect(
         options.decimal and {"point": ".", "comma": ","}[options.decimal],
         options.dates and options.dates == "day-first",
@@ -99,7 +104,7 @@ def table(options: Table) -> Result:
         loops=options.loops,
         permutations=options.permutations,
         random_state=options.seed,
-        model=options.model,
+        model=(options.model.loaded or options.model.path) if options.model else None,
     )
     examples, y = x[target.known], target.values[target.known]
     if options.new is not None:

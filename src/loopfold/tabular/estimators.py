@@ -3,7 +3,6 @@
 from __future__ import annotations  # so that help() shows the aliases' names
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -19,7 +18,8 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from loopfold.config.records import to_plain
+from loopfold.config.options import LoadedModel, ModelSource, PathLike
+from loopfold.config.records import convert, to_plain
 from loopfold.config.stage import MAX_LOOPS
 from loopfold.errors import LoopfoldError, require, require_range
 from loopfold.interop.load import open_model
@@ -63,7 +63,7 @@ class _Looped(BaseEstimator):
         loops: int | None = None,
         permutations: int = PERMUTATIONS,
         random_state: int | np.random.RandomState | None = 0,
-        model: str | os.PathLike[str] | None = None,
+        model: PathLike | LoadedModel | None = None,
     ) -> None:
         self.loops, self.permutations = loops, permutations
         self.random_state, self.model = random_state, model
@@ -83,8 +83,8 @@ class _Looped(BaseEstimator):
         """Returns the fitted state without its targets, and `y` as an array."""
         self.__dict__.pop("_state", None)
         self._check_params()
-        folder = Path(self.model or SHIPPED_LEARNER)
-        learner = open_model(folder, TableLearner, loops=self.loops and int(self.loops))
+        source = convert(ModelSource, self.model or SHIPPED_LEARNER, "model")
+        learner = open_model(source, TableLearner, loops=self.loops and int(self.loops))
         columns = self._columns(X, reset=True)
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
         with _as_loopfold_errors():
@@ -161,7 +161,7 @@ class LoopedClassifier(ClassifierMixin, _Looped):
         loops: The passes through the looped blocks, by default as in the learner's layout.
         permutations: How many runs to average. More take longer, and may predict better.
         random_state: The seed of the samples that are drawn from a large table.
-        model: A folder from `loopfold train table`, by default the learner in the package.
+        model: A learner from `loopfold train table`, or its folder. By default it is ours.
     """
 
     def fit(self, X: Rows, y: Targets) -> Self:
@@ -200,7 +200,7 @@ class LoopedRegressor(RegressorMixin, _Looped):
         loops: The passes through the looped blocks, by default as in the learner's layout.
         permutations: How many runs to average. More take longer, and may predict better.
         random_state: The seed of the samples that are drawn from a large table.
-        model: A folder from `loopfold train table`, by default the learner in the package.
+        model: A learner from `loopfold train table`, or its folder. By default it is ours.
     """
 
     def fit(self, X: Rows, y: Targets) -> Self:

@@ -4,11 +4,13 @@ from typing import Annotated, Literal
 
 from loopfold.config.options import (
     ENCODING,
+    OR_MODEL,
     OR_ROWS,
     OUT,
     QUIET,
     File,
     MaybeFile,
+    MaybeModel,
     MaybePath,
     PluginOptions,
     argument,
@@ -60,7 +62,9 @@ class Table(PluginOptions, kw_only=False):
         "How to read 01/02/2024.", unset="inferred"
     )
     out: MaybePath = option(OUT, unset=STANDARD_OUTPUT)
-    model: MaybePath = option("A folder from train table.", unset="the learner in the package")
+    model: MaybeModel = option(
+        "A folder from train table.", in_python=OR_MODEL, unset="the learner in the package"
+    )
     loops: LoopCount | None = option("The loop count. Fewer passes are faster.", unset="as written")
     permutations: Annotated[int, Between(1, MAX_PERMUTATIONS)] = option(
         "Runs to average, each with another order of the columns.", PERMUTATIONS

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from loopfold.config.options import ModelSource
 from loopfold.config.recipe import Budget
 from loopfold.config.records import differences
 from loopfold.errors import require
@@ -88,6 +89,11 @@ def require_unchanged(stored: Identity, identity: Identity, holder: str) -> None
         f"{holder} with another {', '.join(changes[:3])}; repeat its settings to resume it, or "
         "use another --out",
     )
+
+
+def record_of(model: ModelSource) -> dict[str, Any]:
+    """Returns the run.json of the run that a model comes from, or nothing if there is none."""
+    return RunFolder(model.path).record if model.path else {}
 
 
 class RunFolder:

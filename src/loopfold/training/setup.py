@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.model import ModelConfig
-from loopfold.config.options import flag_fields
+from loopfold.config.options import ModelSource, flag_fields
 from loopfold.config.overrides import SetOptions, set_in_recipe
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import field_types, override, to_plain
@@ -90,7 +90,7 @@ def reject_pass_loss(config: ModelConfig) -> None:
 def command_line(options: RunOptions) -> str:
     """Returns the command that stands for the options, or "" if only Python can give them."""
     values = [one for value in vars(options).values() for one in _items(value)]
-    if not options.has_command_line or any(isinstance(one, InMemoryPath) for one in values):
+    if not options.has_command_line or any(map(_is_from_python, values)):
         return ""
     words = ["loopfold", *re.sub("^Train", "train ", type(options).__name__).lower().split()]
     if world().is_distributed:
@@ -109,6 +109,12 @@ def command_line(options: RunOptions) -> str:
                 f"FILE.py:{getattr(item, '__name__', 'F')}" if callable(item) else str(item)
             )
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _is_from_python(value: object) -> bool:
+    return isinstance(value, InMemoryPath) or (
+        isinstance(value, ModelSource) and bool(value.loaded)
+    )
 
 
 def _items(value: object) -> tuple[object, ...]:

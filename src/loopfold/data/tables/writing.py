@@ -106,7 +106,7 @@ def write_array(out: Path, vectors: Iterable[Any], count: int) -> None:
 
 
 def require_writable(
-    out: Path | None, *inputs: Path | None, model: Path, takes_arrays: bool = False
+    out: Path | None, *inputs: Path | None, model: Path | None, takes_arrays: bool = False
 ) -> None:
     """Refuses an `out` that names no format, or that would replace something that is read."""
     if out is None or out == STANDARD_OUTPUT:
@@ -138,10 +138,12 @@ def _format(out: Path) -> str | None:
     return "csv" if is_stream else FORMATS.get(out.suffix.lower())
 
 
-def _files_of(model: Path) -> Iterator[Path]:
+def _files_of(model: Path | None) -> Iterator[Path]:
     """Yields the files of a model's folder or of its cached copy, less our earlier outputs."""
     from huggingface_hub import try_to_load_from_cache  # slow to import
 
+    if model is None:
+        return
     if not model.exists():
         with suppress(ValueError):  # no hub name either, which loading it will say
             config = try_to_load_from_cache(model.as_posix(), "config.json")

@@ -57,7 +57,7 @@ def shrink(options: Shrink) -> RunResult:
     """
     if options.int8:
         require_extra("onnx", "--int8", *MODULES)
-    teacher = open_model(options.model, Encoder)
+    teacher = open_model(options.model, Encoder, to_rebuild=True)
     config = teacher.config
     if options.layout is None:
         plans = all_plans(config, options.folds, options.drops)
@@ -72,7 +72,7 @@ def shrink(options: Shrink) -> RunResult:
     may_retrieve = bool(RunFolder(options.out).identity.get("retrieves", True))
     texts = split_texts(options, head, tokenizer, may_retrieve)
     setup = _setup(teacher, texts, options)
-    runtime = Runtime(teacher.to(hardware_for(options).device), options.model, options.int8)
+    runtime = Runtime(teacher.to(hardware_for(options).device), options.model.path, options.int8)
 
     with open_run(setup, options.budget(), has_tokenizer=True) as run:
         if run.result:

@@ -148,7 +148,7 @@ def _bert_like(config: ModelConfig) -> Any:
 class Runtime:
     """Puts models in the form that they will ship in. `teacher` is the original, from `source`."""
 
-    def __init__(self, teacher: Encoder, source: Path, int8: bool) -> None:
+    def __init__(self, teacher: Encoder, source: Path | None, int8: bool) -> None:
         self.teacher, self.source, self.int8 = teacher, source, int8
         self.device = torch.device("cpu") if int8 else teacher.device
 
@@ -175,6 +175,8 @@ class Runtime:
 
     @cached_property
     def peer(self) -> Peer | None:
+        if self.source is None:
+            return None
         return transformers_peer(self.source, self.teacher.config, self.device)
 
     @cached_property

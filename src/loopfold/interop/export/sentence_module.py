@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from sentence_transformers.base.modules import InputModule
 
+from loopfold.config.options import ModelSource
 from loopfold.config.records import convert
 from loopfold.data.text.tokenizer import read_backend
 from loopfold.errors import require
@@ -30,7 +31,7 @@ class SentenceModule(InputModule):
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         super().__init__()
-        self.encoder = encoder = open_model(convert(Path, model, "model"), Encoder)
+        self.encoder = encoder = open_model(convert(ModelSource, model, "model"), Encoder)
         require(encoder.settings.task_head() is None, f"{model} has a task, so it is no embedder")
         require(encoder.tokenizer_json, f"{model} has no {TOKENIZER}; put its tokenizer there")
         self._tokenizer_json = encoder.tokenizer_json or ""
