@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import os
 import shutil
 import stat
@@ -113,33 +112,9 @@ def read_json(path: Path) -> Any:
         raise LoopfoldError(f"cannot read {path}: {first_line(error)}; restore it") from None
 
 
-def read_record(path: Path, shape: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Returns what `write_record` wrote, after checking it against `shape`."""
-    record = versioned(read_json(path), path)
-    require_shape(record, shape or {}, path)
-    return record
-
-
-def require_shape(value: Any, shape: Any, path: Path, name: str = "") -> None:
-    """Refuses a stored value that its reader could not use.
-
-    A shape is a type, a list of one shape, or a dict of shapes. In a dict, a key that ends in "?"
-    may be absent or null, and the key "*" stands for every key.
-    """
-    kind = type(shape) if isinstance(shape, list | dict) else shape
-    is_finite = not isinstance(value, float) or math.isfinite(value)
-    require(
-        isinstance(value, kind) and is_finite,
-        f"{path} is damaged: its {name[1:]} is {'missing' if value is None else 'wrong'}; "
-        "restore the file",
-    )
-    if isinstance(shape, list):
-        for number, item in enumerate(value):
-            require_shape(item, shape[0], path, f"{name}.{number}")
-    for pattern, inner in shape.items() if isinstance(shape, dict) else ():
-        for key in value if pattern == "*" else [pattern.removesuffix("?")]:
-            if value.get(key) is not None or not pattern.endswith("?"):
-                require_shape(value.get(key), inner, path, f"{name}.{key}")
+def read_record(path: Path) -> dict[str, Any]:
+    """Returns what `write_record` wrote."""
+    return versioned(read_json(path), path)
 
 
 def versioned(data: Any, path: Path) -> dict[str, Any]:

@@ -7,13 +7,13 @@ import pytest
 import loopfold
 from loopfold import LoopfoldError, ModelConfig, StageConfig
 from loopfold.cli.main import main
-from loopfold.config.overrides import ModelOptions, from_layout, set_in_model
+from loopfold.config.overrides import ModelOptions, from_layout, override_model
 from tests.support import TINY, run_job
 
 
 def built(layout, *texts, **flags):
     options = ModelOptions(set=texts, **flags)
-    return set_in_model(from_layout(layout, options, 64, 50), options.settings)
+    return override_model(from_layout(layout, options, 64, 50), options.overrides)
 
 
 def test_a_path_goes_to_the_stages_that_have_it_unless_it_names_one():

@@ -77,7 +77,7 @@ def test_lists_of_labels_are_learned(encoder, tmp_path):
     rows = [{"text": text, "labels": [label, "any"]} for text, label in reviews(200)]
     data = write_jsonl(tmp_path / "data.jsonl", rows)
     loopfold.finetune(encoder, data=data, out=tmp_path / "out", steps=80, learning_rate=0.004)
-    assert loopfold.load(tmp_path / "out").settings.head.multi_label
+    assert loopfold.load(tmp_path / "out").encoder_config.head.multi_label
     assert loopfold.evaluate(tmp_path / "out", data=data)["f1"] > 0.9
 
 

@@ -181,7 +181,7 @@ def test_without_a_network_only_what_the_cache_settles_is_loaded(tmp_path, monke
         loopfold.load("someone/bare")
     (home / ".no_exist" / commit).mkdir(parents=True)
     (home / ".no_exist" / commit / "modules.json").touch()
-    assert loopfold.load("someone/bare").settings.summary == "first"
+    assert loopfold.load("someone/bare").encoder_config.summary == "first"
 
 
 def test_a_full_disk_is_not_blamed_on_the_hub(monkeypatch):

@@ -119,7 +119,7 @@ def test_an_export_embeds_a_text_as_predict_does(tmp_path):
     saved(tmp_path, head="Model", num_hidden_layers=1)
     with_tokenizer(tmp_path)
     model = loopfold.load(tmp_path)
-    settings = replace(model.settings, summary="max", text_prefix="query: ", max_length=12)
+    settings = replace(model.encoder_config, summary="max", text_prefix="query: ", max_length=12)
     ours = refitted(model, replace(model.config, encoder=settings), keep_head=False)
     stale = Tokenizer.from_str(ours.tokenizer_json)
     stale.enable_truncation(5)

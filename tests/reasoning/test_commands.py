@@ -7,7 +7,7 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
-from loopfold.reasoning.objective import Answering
+from loopfold.reasoning.objective import ReasoningObjective
 from loopfold.reasoning.options import TrainReasoning
 from loopfold.reasoning.train import reasoning_setup
 from tests.support import write_csv, write_jsonl, write_workbook
@@ -131,7 +131,9 @@ def test_a_nested_answer_starts_at_the_last_symbol_of_the_prompt(options, train,
 
 def test_steps_that_share_a_draw_of_expressions_take_it_from_short_to_long():
     setup, source = reasoning_setup(TrainReasoning(task="listops", max_length=2, out="unused"))
-    objective, other = (Answering(loopfold.Reasoner(setup.config), source, 8, 0) for _ in range(2))
+    objective, other = (
+        ReasoningObjective(loopfold.Reasoner(setup.config), source, 8, 0) for _ in range(2)
+    )
     batches = [objective.batch(step, range(8)).ids for step in range(4)]
     sizes = [size for ids in batches for size in (ids >= 0).sum(1).tolist()]
     assert sizes == sorted(sizes) and batches[0].shape[1] < batches[3].shape[1]

@@ -3,7 +3,7 @@ from statistics import median
 
 import pytest
 
-from loopfold.reasoning.sources import Generated, TaskSource
+from loopfold.reasoning.sources import TaskGenerator, TaskSource
 from loopfold.reasoning.tasks import BIJECTIONS, TASKS
 
 
@@ -49,7 +49,7 @@ def test_expressions_have_their_value_and_depth(depth):
 
 
 def test_test_problems_never_occur_in_training():
-    source = TaskSource(Generated("parity"), 7, None)
+    source = TaskSource(TaskGenerator("parity"), 7, None)
     trained = {source.draw(7, Random(seed)).prompt for seed in range(2000)}
     tested = {problem.prompt for problem in source.task.fresh(7, 1000, 0, source.format)}
     assert tested and not trained & tested and len(trained | tested) == 2**7

@@ -17,8 +17,8 @@ from loopfold.config.overrides import (
     DEFAULT_VOCABULARY,
     from_layout,
     from_preset,
-    set_in_model,
-    set_in_recipe,
+    override_model,
+    override_recipe,
 )
 from loopfold.config.presets import names_preset, preset_training
 from loopfold.config.recipe import Budget, Recipe
@@ -47,7 +47,10 @@ def plan(options: Plan) -> Result:
         config, recipe = _from_layout(options, PLAN_WIDTH), Recipe()
     if options.encoder and config.encoder is None:
         config = replace(config, encoder=EncoderConfig())
-    config, recipe = set_in_model(config, options.settings), set_in_recipe(recipe, options.settings)
+    config, recipe = (
+        override_model(config, options.overrides),
+        override_recipe(recipe, options.overrides),
+    )
     if config.shapes[-1].stride > 1 and config.encoder is None:
         log.warning(
             "A language model must end at stride 1, as %s-1 does. For an encoder add --encoder.",

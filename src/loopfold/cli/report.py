@@ -7,6 +7,7 @@ from loopfold.command import takes
 from loopfold.config.options import Result
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import read_record
+from loopfold.models.migrate import migrate_study
 from loopfold.report.page import Page
 from loopfold.training.reporting import write_ladder_report, write_run_report, write_study_report
 from loopfold.training.run_folder import LADDER, RECORD, REPORT, STUDY, RunFolder
@@ -38,12 +39,12 @@ def write_report(options: Report) -> Result:
 def _pages(folder: Path) -> dict[Path, Page]:
     """Writes the folder's report, and for a ladder that of each budget too."""
     if (folder / LADDER).exists():
-        pages = {folder: write_ladder_report(folder, read_record(folder / LADDER))}
+        pages = {folder: write_ladder_report(folder, migrate_study(read_record(folder / LADDER)))}
         for study in sorted(folder.glob(f"*/{STUDY}")):
             pages |= _pages(study.parent)
         return pages
     if (folder / STUDY).exists():
-        return {folder: write_study_report(folder, read_record(folder / STUDY))}
+        return {folder: write_study_report(folder, migrate_study(read_record(folder / STUDY)))}
     require(
         (folder / RECORD).exists(),
         f"{folder} has no {RECORD} and no {STUDY}; name the --out of a run or a study",

@@ -74,12 +74,12 @@ class SetOptions(Options):
         super().check()
         if isinstance(self.set, Mapping):
             object.__setattr__(self, "set", tuple(_as_texts(self.set)))
-        for first, *_ in self.settings:
+        for first, *_ in self.overrides:
             require(first not in _HAVE_FLAGS, f"--set takes no {first}; give {flag(first)}")
             require(first not in _FROM_THE_DATA, f"--set takes no {first}, which the data decides")
 
     @property
-    def settings(self) -> Overrides:
+    def overrides(self) -> Overrides:
         """The overrides that `--set` gives, by their paths."""
         overrides: Overrides = {}
         for text in self.set:
@@ -229,7 +229,7 @@ def override_stages(
                 f"{flag(name)} needs a stage with {mark}, and {layout!r} has none",
             )
     # Before the sizes are resolved, so that those left open follow from what is set.
-    stages = _set_in_stages(layout, stages, options.settings)
+    stages = _set_in_stages(layout, stages, options.overrides)
     honoured = {name for stage in stages for part in stage.parts for name in part.flags.values()}
     has_chosen_kinds = options.attention or options.feed_forward or options.set
     kinds = " or ".join(dict.fromkeys(part.kind for stage in stages for part in stage.parts))
@@ -281,12 +281,12 @@ def is_config_field(name: str) -> bool:
     return name in (*field_types(ModelConfig), *field_types(StageConfig), "recipe")
 
 
-def set_in_recipe(recipe: Recipe, overrides: Overrides) -> Recipe:
+def override_recipe(recipe: Recipe, overrides: Overrides) -> Recipe:
     """Applies the overrides whose paths begin with "recipe"."""
     return _changed(recipe, _under(overrides, "recipe"), "recipe.")
 
 
-def set_in_model(config: ModelConfig, overrides: Overrides) -> ModelConfig:
+def override_model(config: ModelConfig, overrides: Overrides) -> ModelConfig:
     """Applies all other overrides, to the config and to its stages."""
     others = (*field_types(StageConfig), "stages", "recipe")
     own = {path: value for path, value in overrides.items() if path[0] not in others}

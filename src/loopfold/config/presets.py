@@ -244,7 +244,7 @@ FUNNEL_WIDTHS = {  # of the paper's layouts; any other is 768
     **dict.fromkeys(["l24", "b8-8-8", "b10-10-10"], 1024),
     **dict.fromkeys(["b8-8", "b5-5-5-5"], 512),
 }
-RELEASED = {
+RELEASED_FUNNELS = {
     "small": "b4-4-4d2",
     "medium": "b6-3x2-3x2d2",
     "intermediate": "b6-6-6d2",
@@ -268,7 +268,7 @@ def funnel_layout(blocks: list[str], decoder: int) -> str:
 
 
 def _funnel_preset(name: str) -> ModelConfig:
-    match = FUNNEL_NOTATION.fullmatch(RELEASED.get(name, name))
+    match = FUNNEL_NOTATION.fullmatch(RELEASED_FUNNELS.get(name, name))
     assert match
     width = int(match["width"] or FUNNEL_WIDTHS.get(match["blocks"], 768))
     norm = Norm(kind="layer", placement="post", eps=1e-9)
@@ -294,7 +294,7 @@ def _funnel_preset(name: str) -> ModelConfig:
 
 def _funnel_training(name: str) -> tuple[Recipe, Budget]:
     """Returns the paper's base-scale pretraining, or for a released model its large-scale one."""
-    large = name in RELEASED
+    large = name in RELEASED_FUNNELS
     steps, warmup = (500_000, 30_000) if large else (1_000_000, 10_000)
     recipe = Recipe(
         optimizer="adamw",
@@ -323,7 +323,7 @@ _FAMILIES = {
     "sigma-moe": _Family(MOEUT_SIZES, _sigma_moe_preset, _moeut_training),
     "looped": _Family(PAPER_TASKS, partial(_looped_preset, layout="1x1"), _looped_training),
     "standard": _Family(PAPER_TASKS, partial(_looped_preset, layout="12"), _looped_training),
-    "funnel": _Family([*FUNNEL_WIDTHS, *RELEASED], _funnel_preset, _funnel_training),
+    "funnel": _Family([*FUNNEL_WIDTHS, *RELEASED_FUNNELS], _funnel_preset, _funnel_training),
 }
 PRESETS = {
     f"{name}-{member}": (family, member)

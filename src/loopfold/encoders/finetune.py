@@ -109,7 +109,7 @@ def _head(
 ) -> tuple[Head, bool]:
     """Returns the head, and whether it is the model's own, which is kept if it suits the file."""
     learned = labelled_task(columns, None, tokenizer).learn_head()
-    head, old = Head(task=columns.task, dropout=0.1, **learned), source.settings.head  # type: ignore[arg-type]
+    head, old = Head(task=columns.task, dropout=0.1, **learned), source.encoder_config.head  # type: ignore[arg-type]
     head = head if head.per_token else replace(head, activation="tanh")
     known = Labels(old.labels if old else ()).by_name
     if (
@@ -130,8 +130,8 @@ def _config(
     source: Encoder, head: Head, is_own: bool, max_length: int, options: Finetune
 ) -> ModelConfig:
     """Returns the source's config with the head, and with a decoder only if that needs one."""
-    bare = source.settings.without_task()
-    bare = replace(bare, summary=source.settings.summary) if is_own else bare
+    bare = source.encoder_config.without_task()
+    bare = replace(bare, summary=source.encoder_config.summary) if is_own else bare
     config = replace(source.config, encoder=bare)
     if head.per_token or options.decoder:
         config = with_decoder(config)

@@ -170,14 +170,14 @@ class Shrink(Tuning):
         return super().budget() if self.steps is None else Budget(steps=self.steps)
 
 
-class Serving(ColumnOptions):
+class InferenceOptions(ColumnOptions):
     abstain: bool | None = option("Whether a question may go unanswered.", unset="as trained")
     int8: bool | None = option("Run the graph from shrink --int8.", unset="if there is one")
 
 
-class EncoderScoring(Serving, Scoring):
+class EncoderScoring(InferenceOptions, Scoring):
     pass
 
 
-class EncoderPrediction(Serving, Prediction):
+class EncoderPrediction(InferenceOptions, Prediction):
     pass

@@ -10,8 +10,8 @@ from loopfold.command import takes
 from loopfold.config.attention import Attention, Relative
 from loopfold.config.encoder import CLS_TYPE, EncoderConfig, Head, HeadKind
 from loopfold.config.model import ModelConfig
-from loopfold.config.overrides import set_in_model
-from loopfold.config.presets import RELEASED, preset
+from loopfold.config.overrides import override_model
+from loopfold.config.presets import RELEASED_FUNNELS, preset
 from loopfold.config.records import override
 from loopfold.config.relayout import with_decoder
 from loopfold.config.stage import StageConfig
@@ -105,7 +105,7 @@ def pretraining_setup(
         options.preset is None or preset(options.preset).kind == "encoder",
         f"the preset {options.preset} is not an encoder; try funnel-b4-4-4",
     )
-    is_large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED
+    is_large = (options.preset or "").lower().removeprefix("funnel-") in RELEASED_FUNNELS
     spans = options.masking == "spans" if options.masking else is_large
     hide_masks = options.hide_masks if isinstance(options, TrainMLM) else False
     hide_masks = bool(options.preset) if hide_masks is None else hide_masks
@@ -115,7 +115,7 @@ def pretraining_setup(
     def setup_at(width: int) -> Setup:
         filled = with_defaults(options, stored, DEFAULT_CONTEXT, width=width, layout=DEFAULT_LAYOUT)
         config = _as_encoder(config_of(filled, stored, vocabulary), options)
-        config = set_in_model(config, options.settings)
+        config = override_model(config, options.overrides)
         reject_pass_loss(config)
         return text_setup(filled, config, stored, PRETRAINING, spans=spans, hide_masks=hide_masks)
 

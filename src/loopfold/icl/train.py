@@ -10,7 +10,7 @@ import torch
 from loopfold.command import takes
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig, Prompt
-from loopfold.config.overrides import set_in_model
+from loopfold.config.overrides import override_model
 from loopfold.config.presets import (
     PAPER_DIMS,
     TABLES,
@@ -153,7 +153,7 @@ def _model_and_curriculum(
     build = paper_learner if given else tuned_learner
     config = build(prompt, _layout(options, given), options.width, options.heads)
     flagged = _with_loop_options(config, options)
-    config = set_in_model(flagged, options.settings)
+    config = override_model(flagged, options.overrides)
     loop = config.stages[-1].loop
     require(
         not loop.is_drawn and loop.window == flagged.stages[-1].loop.window,

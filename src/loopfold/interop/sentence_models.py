@@ -210,7 +210,7 @@ def _read_layer(module: str, folder: Path) -> SummaryLayer:
 
 def write_sentence_files(model: Encoder, length: int, folder: Path) -> None:
     """Makes a checkpoint of transformers an embedder, with keys that the most versions read."""
-    encoder, names = model.settings, {summary: mode for mode, summary in _SUMMARIES.items()}
+    encoder, names = model.encoder_config, {summary: mode for mode, summary in _SUMMARIES.items()}
     modes = [names[summary] for summary in (encoder.summary, *encoder.more_summaries)]
     pooling: dict[str, Any] = {"pooling_mode": modes}
     if modes == [mode for mode in _FLAGS if mode in modes]:

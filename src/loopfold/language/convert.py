@@ -10,7 +10,7 @@ import torch
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
-from loopfold.config.overrides import ModelOptions, override_stages, set_in_model
+from loopfold.config.overrides import ModelOptions, override_model, override_stages
 from loopfold.config.records import field_types, override
 from loopfold.config.relayout import converted, loses_function
 from loopfold.data.text.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ class Conversion:
         )
         config = replace(laid, stages=stages, context=max(laid.context, length))
         config = override(config, separate_documents=options.separate_documents)
-        return set_in_model(config, options.settings)
+        return override_model(config, options.overrides)
 
     def config_to_train(self, length: int) -> ModelConfig:
         """Returns `config`, knowing that training ends each text with the tokenizer's end token."""

@@ -117,7 +117,7 @@ class NextToken(Objective):
         return ids or [tokenizer.end]
 
 
-class Imitation(NextToken):
+class DistilledNextToken(NextToken):
     """Distils a teacher: the loss is the KL divergence from the teacher's predictions."""
 
     compiled_methods = ()

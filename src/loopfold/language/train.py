@@ -10,7 +10,7 @@ from loopfold.config import sizing
 from loopfold.config.feed_forward import SigmaMoE
 from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
-from loopfold.config.overrides import set_in_model
+from loopfold.config.overrides import override_model
 from loopfold.config.parts import SOFTMAX
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import override
@@ -18,7 +18,7 @@ from loopfold.data.text.store import Mixture, by_source
 from loopfold.data.text.windows import has_window
 from loopfold.errors import require
 from loopfold.language.convert import Conversion, convert_only
-from loopfold.language.objective import Imitation, NextToken
+from loopfold.language.objective import DistilledNextToken, NextToken
 from loopfold.language.options import TrainLM
 from loopfold.models.language import LanguageModel
 from loopfold.report.result import RunResult
@@ -96,10 +96,10 @@ def lm_setup(
         def setup_at(width: int) -> Setup:
             model = {} if options.layout else _default_model(options, width)
             filled = with_defaults(options, stored, context, width=width, **model)
-            if bigrams and is_default_model and ("bigrams",) not in options.settings:
+            if bigrams and is_default_model and ("bigrams",) not in options.overrides:
                 filled = replace(filled, set=(*filled.set, f"bigrams={bigrams}"))
             config = _as_language_model(config_of(filled, stored, vocabulary), options)
-            return text_setup(filled, set_in_model(config, filled.settings), stored, recipe)
+            return text_setup(filled, override_model(config, filled.overrides), stored, recipe)
 
         return widest_setup(setup_at, options, stored, mixture, threads)
 
@@ -129,12 +129,12 @@ def _tuning_setup(
 
 def _default_model(options: TrainLM, width: int) -> dict[str, Any]:
     """Returns the options that stand in for a layout: our best at a budget of minutes."""
-    if options.feed_forward or ("feed_forward", "kind") in options.settings:
+    if options.feed_forward or ("feed_forward", "kind") in options.overrides:
         return {"layout": "1-2", "outer": "convolution"}
     given = override(SigmaMoE(), active=options.ff_active, hidden=options.expert_width)
     experts = 2 * (given.resolve(width).active or 1)
     model = {"layout": "1e-2e", "outer": "convolution", "experts": experts}
-    if options.attention in (None, SOFTMAX) and ("attention", "kind") not in options.settings:
+    if options.attention in (None, SOFTMAX) and ("attention", "kind") not in options.overrides:
         model["attention_experts"] = options.attention_active or 1
     return model
 
@@ -203,7 +203,7 @@ def _objective(
     if conversion is None:
         return NextToken(*arguments)
     if conversion.distills:
-        objective: NextToken = Imitation(conversion.source, *arguments)
+        objective: NextToken = DistilledNextToken(conversion.source, *arguments)
     else:
         objective = NextToken(*arguments)
         conversion.source.to("meta")  # which frees the weights that the new model does not share

@@ -52,15 +52,23 @@ class Encoder(Model):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         require(config.vocab_size, "an Encoder's config needs a vocab_size, not a prompt")
-        self.settings = config.encoder or EncoderConfig()
-        self.config = config = replace(config, encoder=self.settings)
+        self.config = config = replace(config, encoder=config.encoder or EncoderConfig())
         self.input = TokenInput(config)
         self.trunk = Trunk(config)
-        self.head = _Head(config, self.settings.head) if self.settings.head else None
-        widths, layers = self.settings.summary_widths(config.width), self.settings.summary_layers
+        self.head = _Head(config, self.encoder_config.head) if self.encoder_config.head else None
+        widths, layers = (
+            self.encoder_config.summary_widths(config.width),
+            self.encoder_config.summary_layers,
+        )
         self.summary_layers = nn.Sequential(*map(SummaryMap, widths, layers))
         if config.init == "bert":
             init_like_bert(self)
+
+    @property
+    def encoder_config(self) -> EncoderConfig:
+        """The part of the config that only an encoder has."""
+        assert self.config.encoder
+        return self.config.encoder
 
     def forward(
         self,
@@ -82,7 +90,7 @@ class Encoder(Model):
             trace: collects the states after each visit and each pass.
         """
         given = input_ids, attention_mask, token_type_ids
-        chooses = self.settings.head and self.settings.head.task == "choose"
+        chooses = self.encoder_config.head and self.encoder_config.head.task == "choose"
         if chooses and isinstance(input_ids, Tensor) and input_ids.ndim == 3:
             rows = (None if tensor is None else tensor.flatten(0, 1) for tensor in given)
             flat = self(*rows, loops, trace=trace)
@@ -114,12 +122,12 @@ class Encoder(Model):
             types is None or (types.shape == ids.shape and not types.is_floating_point()),
             "token_type_ids must be integers in the shape of input_ids",
         )
-        x = self.input(ids, None if self.settings.reads_padding else mask, None, types)
-        info = encoder_info(x, mask, self.settings, types, readable)
+        x = self.input(ids, None if self.encoder_config.reads_padding else mask, None, types)
+        info = encoder_info(x, mask, self.encoder_config, types, readable)
         hidden, aux_loss = self.trunk(x, mask, loops=loops, trace=trace, info=info)
-        if mask is None and not self.settings.summarises_first_only:
+        if mask is None and not self.encoder_config.summarises_first_only:
             mask = torch.ones_like(ids, dtype=torch.bool)
-        skipped = self.settings.prefix_tokens if prefix_tokens is None else prefix_tokens
+        skipped = self.encoder_config.prefix_tokens if prefix_tokens is None else prefix_tokens
         return EncoderOutput(hidden, self._summarise(hidden, mask, skipped), None, aux_loss)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -128,7 +136,7 @@ class Encoder(Model):
         return self.head(states, self.input.embedding.weight)
 
     def _summarise(self, hidden: Tensor, mask: Tensor | None, skipped: int) -> Tensor:
-        encoder = self.settings
+        encoder = self.encoder_config
         if not encoder.summarises_first_only:
             assert mask is not None
             pooled = _summaries(hidden, mask, self.config.shapes[-1].stride, encoder, skipped)

@@ -32,6 +32,19 @@ def migrate_position(position: Plain) -> Plain:
     return position
 
 
+def migrate_probe(probe: Plain) -> Plain:
+    """Returns the content of a probe.json, less any samples that quote the held-out text."""
+    return probe if probe.get("neutral_samples") else probe | {"samples": None}
+
+
+def migrate_study(record: Plain) -> Plain:
+    """Returns the content of a study.json or a ladder.json, with all that a ranking has today."""
+    for result in (record["result"], *record["result"].get("budgets", ())):
+        for row in result.get("ranking", ()):
+            row.setdefault("bracketed", True)
+    return record
+
+
 def migrate_study_entry(stored: Plain, identity: Plain) -> Plain:
     """Returns what a study stored of a layout. If that was only its model and recipe, the rest of
     the present `identity` is taken to hold.

@@ -89,7 +89,7 @@ def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Enco
     """Returns the encoder at new strides: frozen, in eval mode, and sharing `model`'s tensors."""
     config, sources = relayout(model.config, plan)
     if max_length is not None:
-        config = replace(config, encoder=replace(model.settings, max_length=max_length))
+        config = replace(config, encoder=replace(model.encoder_config, max_length=max_length))
     return _frozen(config, relaid_weights(model, config, sources), model.tokenizer_json)
 
 

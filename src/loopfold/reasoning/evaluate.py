@@ -19,7 +19,7 @@ from loopfold.reasoning.model import Problem, Reasoner, Solution, accuracies, ma
 from loopfold.reasoning.options import PROBLEMS, ReasonerScoring
 from loopfold.reasoning.sources import (
     HELD_OUT,
-    Generated,
+    TaskGenerator,
     by_length,
     read_problems,
     rows_of,
@@ -76,7 +76,7 @@ def _from_task(model: Reasoner, options: ReasonerScoring) -> dict[int, list[Prob
         options.task or trained.task in TASKS,  # a stored file never names code to run
         f"{options.model} was trained on a task of your own; give it again in --task",
     )
-    task = Generated(options.task or trained.task or "")
+    task = TaskGenerator(options.task or trained.task or "")
     lengths = sorted(set(options.lengths or task.multiples(trained.max_length, (1, 2, 4))))
     for length in lengths:
         task.require_length(length)

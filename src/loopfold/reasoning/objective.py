@@ -52,7 +52,7 @@ class ProblemBatch(NamedTuple):
     loops: tuple[int, ...]
 
 
-class Answering(Objective):
+class ReasoningObjective(Objective):
     """Trains a reasoner. All problems of a step have one length, and so one loop count."""
 
     model: Reasoner

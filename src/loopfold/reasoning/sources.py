@@ -20,7 +20,7 @@ from loopfold.data.tables.rows import Row, RowFile
 from loopfold.errors import LoopfoldError, first_line, require, require_range
 from loopfold.files import atomic, write_text
 from loopfold.reasoning.model import Problem, clean, require_size, split
-from loopfold.reasoning.tasks import TASKS, BuiltIn
+from loopfold.reasoning.tasks import TASKS, TaskTraits
 from loopfold.user_code import resolve_task
 
 PROMPTS = ("prompt", "question", "problem", "input", "source", "text")
@@ -36,12 +36,12 @@ HELD_OUT, TRAINED = "held-out.jsonl", "trained.bin"  # the second has each promp
 _DIGEST = np.dtype("<i8")
 
 
-class Generated:
+class TaskGenerator:
     """Draws problems of a built-in task, or of a user's function of a length and a `Random`."""
 
     def __init__(self, task: TaskName) -> None:
         self.name, function = resolve_task(task, TASKS)
-        self.traits = BuiltIn(function) if function else TASKS[self.name]
+        self.traits = TaskTraits(function) if function else TASKS[self.name]
 
     def require_length(self, length: int) -> None:
         require_range(f"the length of a problem of {self.name}", length, 1, self.traits.longest)
@@ -80,7 +80,7 @@ class Generated:
 class TaskSource:
     """Supplies a run's training and held-out problems from a generator."""
 
-    def __init__(self, task: Generated, max_length: int, unit: Unit | None) -> None:
+    def __init__(self, task: TaskGenerator, max_length: int, unit: Unit | None) -> None:
         task.require_length(max_length)
         self.task, rng = task, Random(0)
         self.sample = [task.draw(1 + n % max_length, rng) for n in range(max(SAMPLED, max_length))]

@@ -124,7 +124,7 @@ def _list(rng: Random, room: int, inner: _Expression | None = None) -> _Expressi
     return _Expression(symbols, sum(chosen) // len(chosen), 1 + needed)
 
 
-class BuiltIn(NamedTuple):
+class TaskTraits(NamedTuple):
     """Pairs a task's generator with the defaults of a model that suits it."""
 
     generator: Generator
@@ -137,11 +137,13 @@ class BuiltIn(NamedTuple):
 
 
 TASKS = {
-    "parity": BuiltIn(parity),
-    "lookup": BuiltIn(lookup),
-    "reversed-lookup": BuiltIn(reversed_lookup, two_sided=True),
-    "copy": BuiltIn(copy, 19, 600, 0.1, digit_positions=True),
-    "addition": BuiltIn(addition, 19, passes_per_length=0.2, two_sided=True, digit_positions=True),
-    "arithmetic": BuiltIn(arithmetic, 5, 12, 2, two_sided=True, nested=True),
-    "listops": BuiltIn(listops, 5, 9, 2, two_sided=True, nested=True),
+    "parity": TaskTraits(parity),
+    "lookup": TaskTraits(lookup),
+    "reversed-lookup": TaskTraits(reversed_lookup, two_sided=True),
+    "copy": TaskTraits(copy, 19, 600, 0.1, digit_positions=True),
+    "addition": TaskTraits(
+        addition, 19, passes_per_length=0.2, two_sided=True, digit_positions=True
+    ),
+    "arithmetic": TaskTraits(arithmetic, 5, 12, 2, two_sided=True, nested=True),
+    "listops": TaskTraits(listops, 5, 9, 2, two_sided=True, nested=True),
 }

@@ -10,16 +10,22 @@ from loopfold.command import takes
 from loopfold.config.attention import StickBreaking
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import DigitPositions, ModelConfig
-from loopfold.config.overrides import from_layout, set_in_model
+from loopfold.config.overrides import from_layout, override_model
 from loopfold.config.records import override
 from loopfold.config.stage import StageConfig
 from loopfold.data.sources import find_files, fingerprint
 from loopfold.errors import require
 from loopfold.reasoning.model import Reasoner, split
-from loopfold.reasoning.objective import Answering
+from loopfold.reasoning.objective import ReasoningObjective
 from loopfold.reasoning.options import HEADS, RECIPE, WIDTH, TrainReasoning
-from loopfold.reasoning.sources import FileSource, Generated, TaskSource, read_problems, write_split
-from loopfold.reasoning.tasks import TASKS, BuiltIn
+from loopfold.reasoning.sources import (
+    FileSource,
+    TaskGenerator,
+    TaskSource,
+    read_problems,
+    write_split,
+)
+from loopfold.reasoning.tasks import TASKS, TaskTraits
 from loopfold.report.result import RunResult
 from loopfold.training.distributed.group import world
 from loopfold.training.fit import open_run, outcome
@@ -51,7 +57,7 @@ def train_reasoning(options: TrainReasoning) -> RunResult:
 
         torch.manual_seed(options.seed)
         model = Reasoner(setup.config)
-        objective = Answering(model, source, setup.recipe.batch_size, options.seed)
+        objective = ReasoningObjective(model, source, setup.recipe.batch_size, options.seed)
         require(objective.held_out, "the task has too few problems to test on; raise --max-length")
         for problem in chain(*objective.held_out.values()):  # an unknown symbol is refused now
             model.encode(problem)
@@ -68,7 +74,7 @@ def reasoning_setup(options: TrainReasoning) -> tuple[Setup, Source]:
         valid = read_problems(options.valid, options.encoding)
         source, traits = FileSource(rows, valid, options.symbols), TASKS["parity"]
     else:
-        task = Generated(options.task)
+        task = TaskGenerator(options.task)
         max_length = options.max_length or task.traits.max_length
         source, traits = TaskSource(task, max_length, options.symbols), task.traits
     config, recipe = _config(options, source, traits), recipe_for(options, RECIPE)
@@ -92,7 +98,7 @@ def _title(setup: Setup, source: Source) -> str:
     )
 
 
-def _config(given: TrainReasoning, source: Source, traits: BuiltIn) -> ModelConfig:
+def _config(given: TrainReasoning, source: Source, traits: TaskTraits) -> ModelConfig:
     """Returns the model that suits the problems. Flags override the task's `traits`."""
     problems = source.format
     traits = traits._replace(
@@ -130,7 +136,7 @@ def _config(given: TrainReasoning, source: Source, traits: BuiltIn) -> ModelConf
         encoder=both_ways if traits.two_sided else None,
         digit_positions=_digit_positions(source, traits) if traits.digit_positions else None,
     )
-    config = set_in_model(config, given.settings)
+    config = override_model(config, given.overrides)
     require(
         not any(stage.loop.is_drawn or stage.loop.order != "abcabc" for stage in config.stages),
         "a reasoner's loops follow its problems, so they take no draw and no other order",
@@ -138,7 +144,7 @@ def _config(given: TrainReasoning, source: Source, traits: BuiltIn) -> ModelConf
     return config
 
 
-def _digit_positions(source: Source, traits: BuiltIn) -> DigitPositions:
+def _digit_positions(source: Source, traits: TaskTraits) -> DigitPositions:
     """Returns the places of digits. Blanks count too, so an answer's places match its prompt's."""
     problems = source.format
     digits = [n for n, symbol in enumerate(problems.symbols) if symbol.isdecimal()]

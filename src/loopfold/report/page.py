@@ -22,6 +22,7 @@ from loopfold.data.tables.writing import opened_sheet
 from loopfold.errors import require
 from loopfold.files import atomic, make_folder, read_record
 from loopfold.folders import METRICS, PROBE
+from loopfold.models.migrate import migrate_probe
 from loopfold.report import charts, text
 from loopfold.report.charts import Chart, Curve, lines
 
@@ -48,7 +49,8 @@ class Measured(NamedTuple):
         """Reads a run's folder. The paths in the log's keys become base names."""
         log = list(_read_log(folder / METRICS))
         names = text.shareable_keys(key for entry in log for key in entry)
-        probe = read_record(folder / PROBE) if is_finished and (folder / PROBE).exists() else {}
+        has_probe = is_finished and (folder / PROBE).exists()
+        probe = migrate_probe(read_record(folder / PROBE)) if has_probe else {}
         return cls([{names[key]: value for key, value in entry.items()} for entry in log], probe)
 
 
@@ -256,8 +258,7 @@ def _model_details(config: ModelConfig, probe: Result, prefix: str = "") -> dict
         title = f"{prefix}{_ROUTERS.get(router, router)} experts, stage {stage + 1}"
         experts.append(charts.expert_loads(title, by_visit))
 
-    # Without this mark the samples quote the held-out text, which a report must not give away.
-    samples = probe.get("samples") if probe.get("neutral_samples") else None
+    samples = probe.get("samples")
     diagram = text.diagram(config)
     return {"diagram": diagram, "passes": passes, "experts": experts, "samples": samples}
 

@@ -200,7 +200,7 @@ def remarks(result: Result) -> list[str]:
         said += [f"The layouts also differ in these, which may count for more: {unequal}."]
     if result["objective"] == "electra":
         said += ["Each layout has a generator of its own, so a weaker one faces easier fakes."]
-    if edges := [r["layout"] for r in ranking if r["trials"] and not r.get("bracketed", True)]:
+    if edges := [r["layout"] for r in ranking if r["trials"] and not r["bracketed"]]:
         said += [f"The best rate was the lowest or highest tried for {' and '.join(edges)}."]
     if any(row["trials"] for row in ranking) and not result["tested"]:
         said += ["The rates were tuned on the held-out data of these scores, which flatters all."]

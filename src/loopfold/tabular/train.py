@@ -3,7 +3,7 @@
 import torch
 
 from loopfold.command import takes
-from loopfold.config.overrides import set_in_model
+from loopfold.config.overrides import override_model
 from loopfold.report.result import RunResult
 from loopfold.tabular.config import RECIPE, table_config
 from loopfold.tabular.learner import TableLearner
@@ -34,7 +34,7 @@ def train_table(options: TrainTable) -> RunResult:
 def table_setup(options: TrainTable) -> Setup:
     """Returns the model and the recipe of a run."""
     config = table_config(options.layout, options.width, options.examples)
-    config, recipe = set_in_model(config, options.settings), recipe_for(options, RECIPE)
+    config, recipe = override_model(config, options.overrides), recipe_for(options, RECIPE)
     reject_pass_loss(config)
     length = 2 * config.context  # the examples, and the rows to predict
     return Setup(options, config, recipe, identity_of(options, config, recipe), length=length)

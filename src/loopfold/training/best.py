@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from loopfold.config.records import convert
 from loopfold.files import read_record, write_record
 from loopfold.folders import staged, undo_unfinished
 from loopfold.models.folder import read_safetensors, write_files, write_model, write_weights
@@ -68,8 +69,11 @@ class BestModel:
         def stored() -> tuple[Scores, Level]:
             undo_unfinished(run.best)
             if _has_model(run.best) and (run.best / SCORES).exists():
-                record = read_record(run.best / SCORES, {"scores": {"step": int}, "level": dict})
-                return record["scores"], record["level"]
+                record = read_record(run.best / SCORES)
+                damaged = f"{run.best / SCORES} is damaged: each entry"
+                return convert(
+                    tuple[dict, ...], [record.get("scores"), record.get("level")], damaged
+                )
             if not _has_model(run.best) and level is not None and _has_model(run.path):
                 _copy_model(run.path, run.best)  # with a level on record, it is the best
             return (scores, level) if _has_model(run.best) else ({}, None)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loopfold.config.options import ModelSource
 from loopfold.config.recipe import Budget
-from loopfold.config.records import differences
+from loopfold.config.records import convert, differences
 from loopfold.errors import require
 from loopfold.files import read_record, remove_partials, write_record, writing
 from loopfold.folders import LOCK, METRICS, PROBE, exclusive, settle
@@ -27,16 +27,21 @@ SEEN_WITHIN = 70  # seconds; NFS remembers for up to 60 that a file was absent
 # What must be the same for a run to resume. run.json holds it as its "settings".
 Identity = dict[str, Any]
 
-_SPENT = {"steps": int, "seconds": int | float}
-_SHAPE = {
-    "settings": {"model?": dict, "recipe?": dict},
-    "result?": _SPENT | {"budget?": _SPENT},
-    "rest?": {"position": dict},
-    "command?": str,
-    "store?": str,
-    "stores?": [str],
-    "sources?": [str],
-    "held_out?": [str],
+# The types of the entries of run.json, by their paths. An entry's parent may be absent.
+_ENTRIES = {
+    "settings": dict,
+    "settings.model": dict | None,
+    "settings.recipe": dict | None,
+    "result": dict | None,
+    "result.steps": int,
+    "result.seconds": float,
+    "result.budget": dict | None,
+    "result.budget.steps": int,
+    "result.budget.seconds": float,
+    "rest": dict | None,
+    "rest.position": dict,
+    **dict.fromkeys(("command", "store"), str | None),
+    **dict.fromkeys(("stores", "sources", "held_out"), tuple[str, ...] | None),
 }
 
 
@@ -91,6 +96,16 @@ def require_unchanged(stored: Identity, identity: Identity, holder: str) -> None
     )
 
 
+def _read_checked(path: Path) -> dict[str, Any]:
+    record = read_record(path)
+    found: dict[str, Any] = {"": record}
+    for name, kind in _ENTRIES.items():
+        parent, _, key = name.rpartition(".")
+        if found.get(parent) is not None:
+            found[name] = convert(kind, found[parent].get(key), f"{path} is damaged: its {name}")
+    return record
+
+
 def record_of(model: ModelSource) -> dict[str, Any]:
     """Returns the run.json of the run that a model comes from, or nothing if there is none."""
     return RunFolder(model.path).record if model.path else {}
@@ -105,7 +120,7 @@ class RunFolder:
         self.best = path / CHECKPOINTS / "best"
         self.tokens = path / "tokens"
         is_begun = (path / RECORD).exists()
-        self.record = migrate_run(read_record(path / RECORD, _SHAPE)) if is_begun else {}
+        self.record = migrate_run(_read_checked(path / RECORD)) if is_begun else {}
 
     @property
     def identity(self) -> Identity:

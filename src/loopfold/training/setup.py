@@ -11,7 +11,7 @@ from typing import Any, Self
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import ModelSource, flag_fields
-from loopfold.config.overrides import SetOptions, set_in_recipe
+from loopfold.config.overrides import SetOptions, override_recipe
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import field_types, override, to_plain
 from loopfold.data.in_memory import InMemoryPath
@@ -63,7 +63,7 @@ def recipe_for(options: RunOptions, default: Recipe) -> Recipe:
     given = {name: getattr(options, name) for name in field_types(RecipeOptions)}
     recipe = override(default, **given)
     if isinstance(options, SetOptions):
-        recipe = set_in_recipe(recipe, options.settings)
+        recipe = override_recipe(recipe, options.overrides)
     recipe.batch_per_rank(world().size)  # an uneven split is refused before any long work
     return recipe
 

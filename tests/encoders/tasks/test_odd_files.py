@@ -51,7 +51,7 @@ def test_a_column_for_each_label_is_learnt_and_scored(encoder, tmp_path):
     out = tmp_path / "run"
     flags = ["--data", str(path), "--out", str(out), "--steps", "1"]
     assert main(["finetune", *flags, "--target", "good", "named", str(encoder)]) == 0
-    head = loopfold.load(out).settings.head
+    head = loopfold.load(out).encoder_config.head
     assert (head.labels, head.multi_label) == (("good", "named"), True)
     assert loopfold.evaluate(out, data=path)["rows"] == 40
 
@@ -96,7 +96,7 @@ def test_a_run_that_took_its_labels_as_written_resumes(encoder, tmp_path, monkey
     del record["settings"]["literal"]
     (tmp_path / "run/run.json").write_text(json.dumps(record))
     assert loopfold.finetune(encoder, steps=2, **options)["steps"] == 2
-    assert set(loopfold.load(tmp_path / "run").settings.head.labels) == set(labels)
+    assert set(loopfold.load(tmp_path / "run").encoder_config.head.labels) == set(labels)
 
 
 def test_bare_tags_in_a_tsv_file_get_an_entity_score(finetune, tmp_path):

@@ -64,7 +64,7 @@ def shrink(options: Shrink) -> RunResult:
     else:
         plans = plans_for(config, options.layout)
     reject_pass_loss(config)
-    head = teacher.settings.task_head()
+    head = teacher.encoder_config.task_head()
     tokenizer = tokenizer_for(
         config, teacher.tokenizer_json, options.model, options.max_length, task_name(head)
     )

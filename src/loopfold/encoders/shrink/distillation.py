@@ -38,7 +38,7 @@ class Teacher:
         self._ratio = max(1, ours[-1] // theirs[-1])
         # The last two visits are matched only if no fold stands between them in either model.
         aligned = [self._ratio * stride for stride in theirs] == ours == [ours[-1]] * 2
-        self.visits = 2 if aligned and student.settings.reads_first_only else 1
+        self.visits = 2 if aligned and student.encoder_config.reads_first_only else 1
 
     @torch.no_grad()
     def read(self, numbers: Sequence[int], examples: Sequence[Example]) -> list[list[PieceOutput]]:
@@ -59,7 +59,7 @@ class Teacher:
 
     def _pooled(self, states: Tensor) -> Tensor:
         """Pools the teacher's states to the stride of the student's."""
-        first, rest = states.tensor_split([int(self.model.settings.separate_cls)])
+        first, rest = states.tensor_split([int(self.model.encoder_config.separate_cls)])
         if len(rest):
             rest = F.avg_pool1d(rest.T, self._ratio, ceil_mode=True).T
         return torch.cat([first, rest]).bfloat16()

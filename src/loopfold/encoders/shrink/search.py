@@ -117,7 +117,7 @@ class Search:
         self.ran_out = False  # of time, with faster layouts still to try
         self.seconds, self.deadline = seconds, time.monotonic() + seconds
         self._visits = [unit.visits for unit in units(teacher.config)]
-        lengths, states = stopwatch.lengths, teacher.settings.states
+        lengths, states = stopwatch.lengths, teacher.encoder_config.states
         self._shares = {  # of the sequence that is left at each stride
             stride: sum(states(length, stride) for length in lengths) / sum(lengths)
             for stride in {1}.union(own_plan(teacher.config), *plans) - {DROPPED}
@@ -205,7 +205,7 @@ class Search:
 
     def _work(self, plan: Strides) -> float:
         """Estimates a plan's time, in units of one block's dense layers at full length."""
-        encoder, strides = self.teacher.settings, []
+        encoder, strides = self.teacher.encoder_config, []
         for stride, visits in zip(plan, self._visits, strict=True):
             if stride != DROPPED:
                 strides += [stride] * visits

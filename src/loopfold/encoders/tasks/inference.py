@@ -59,8 +59,8 @@ def outputs(
     trace: Trace | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns a batch's logits, or embeddings if there is no task, and its balancing loss."""
-    types = None if model.settings.token_types == 1 else types  # RoBERTa has only one type
-    if model.settings.task_head() is None:
+    types = None if model.encoder_config.token_types == 1 else types  # RoBERTa has only one type
+    if model.encoder_config.task_head() is None:
         out = model.encode(ids, mask, types, loops, trace=trace)
         return out.pooled.clone(), out.aux_loss  # a view would keep all the states alive
     out = model(ids, mask, types, loops, trace=trace)
@@ -78,7 +78,7 @@ def read_examples(
         found |= {index: PieceOutput(own, []) for index, own in zip(indices, logits, strict=True)}
         for visit in trace.visits[-visits:] if trace else ():
             for index, state in zip(indices, visit.state, strict=True):
-                length = model.settings.states(len(pieces[index].ids), visit.step.stride)
+                length = model.encoder_config.states(len(pieces[index].ids), visit.step.stride)
                 found[index].states.append(state[: max(1, length)])
     return by_example(examples, found)
 

@@ -52,8 +52,10 @@ def export_onnx(model: Encoder, out: Path) -> dict[str, Any]:
         log.info("%s belongs to the model, so the graph's tokenizer is %s.", TOKENIZER, out / name)
     with staged(out, ONNX_FILES) as scratch:
         if model.tokenizer_json is not None:
-            length = model.settings.max_length or model.config.context
-            tokenizer = self_contained(model.tokenizer_json, length, model.settings.text_prefix)
+            length = model.encoder_config.max_length or model.config.context
+            tokenizer = self_contained(
+                model.tokenizer_json, length, model.encoder_config.text_prefix
+            )
             write_text(scratch / name, tokenizer)
         graph = _Exported(model, to_serve=False)
         difference = _write_graph(graph, scratch / GRAPH)
@@ -73,7 +75,7 @@ def write_int8(model: Encoder, path: Path) -> None:
     """Writes a graph that quantises weights by channel, embeddings by row and states by token."""
     config = model.config
     may_overrun = config.learned_positions and config.context % LENGTH_STEP
-    length_step = 1 if may_overrun or model.settings.reads_padding else LENGTH_STEP
+    length_step = 1 if may_overrun or model.encoder_config.reads_padding else LENGTH_STEP
     with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         exact, small = Path(scratch) / "exact.onnx", Path(scratch) / path.name
         _write_graph(_Exported(model, to_serve=True), exact)
@@ -86,15 +88,15 @@ class _Exported(nn.Module):
 
     def __init__(self, model: Encoder, to_serve: bool) -> None:
         super().__init__()
-        self.model, head = model, model.settings.head
-        typed = model.settings.token_types > 1 or model.config.has_relative_attention
+        self.model, head = model, model.encoder_config.head
+        typed = model.encoder_config.token_types > 1 or model.config.has_relative_attention
         self.inputs = ["input_ids", "attention_mask"] + (["token_type_ids"] if typed else [])
         self.outputs = ["logits"] if head else []
         if not head or head.pretrains:
             self.outputs += ["hidden", "pooled"]
         self.activation = head and head.score_activation
         if to_serve:  # only what `pipeline` reads
-            self.outputs = ["logits" if model.settings.task_head() else "pooled"]
+            self.outputs = ["logits" if model.encoder_config.task_head() else "pooled"]
             self.activation = None
         if self.activation:
             self.outputs += ["prediction"]
@@ -134,7 +136,7 @@ def _write_graph(graph: _Exported, path: Path) -> float:
             verbose=False,
         )
     assert program
-    if head := model.settings.head:
+    if head := model.encoder_config.head:
         program.model.metadata_props.update(task=head.task, labels=json.dumps(head.labels))
     # The exporter notes where each node came from, with the paths of this machine's source files.
     ClearMetadataAndDocStringPass()(program.model)

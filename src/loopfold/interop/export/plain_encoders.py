@@ -55,16 +55,16 @@ def write_folder(model: Encoder, folder: Path) -> str:
 
 def write_embedder(model: Encoder, folder: Path) -> str:
     """Does as `write_folder`, but an embedder with no standard form becomes a `SentenceModule`."""
-    if model.settings.task_head():
+    if model.encoder_config.task_head():
         return write_folder(model, folder)
-    if model.settings.head:  # that of its pretraining
-        headless = replace(model.config, encoder=replace(model.settings, head=None))
+    if model.encoder_config.head:  # that of its pretraining
+        headless = replace(model.config, encoder=replace(model.encoder_config, head=None))
         model = refitted(model, headless, keep_head=False)
     try:
         theirs, flat = _standard_form(model)
     except LoopfoldError:
         write_files(model, model.state_dict(), folder)
-        write_modules([SENTENCE_MODULE], model.settings, folder)
+        write_modules([SENTENCE_MODULE], model.encoder_config, folder)
         return SENTENCE_MODULE
     return _write(model, theirs, flat, folder)
 
@@ -77,10 +77,12 @@ def _standard_form(model: Encoder) -> tuple[dict[str, Any], ModelConfig]:
         "--format onnx, or an embedder with --format sentence-transformers",
     )
     for kind in _CLASSES:
-        if kind == "roberta" and model.settings.token_types != 1:
+        if kind == "roberta" and model.encoder_config.token_types != 1:
             continue  # it would take token 1 for padding
         theirs = _their_config(model, kind)
-        if (flat := _read_back(theirs, model.settings.head)) and _are_alike(flat, model.config):
+        if (flat := _read_back(theirs, model.encoder_config.head)) and _are_alike(
+            flat, model.config
+        ):
             return theirs, flat
     raise LoopfoldError(
         "this encoder's blocks and head are not those of BERT, RoBERTa, DistilBERT, ALBERT, MPNet "
@@ -89,7 +91,7 @@ def _standard_form(model: Encoder) -> tuple[dict[str, Any], ModelConfig]:
 
 
 def _write(model: Encoder, theirs: dict[str, Any], flat: ModelConfig, folder: Path) -> str:
-    length = model.settings.max_length or model.config.context
+    length = model.encoder_config.max_length or model.config.context
     files = {CONFIG: theirs}
     if model.tokenizer_json is not None:
         backend = read_backend(model.tokenizer_json, TOKENIZER)
@@ -97,7 +99,7 @@ def _write(model: Encoder, theirs: dict[str, Any], flat: ModelConfig, folder: Pa
             role: [n for n in names if backend.token_to_id(n) is not None]
             for role, names in _TOKENS.items()
         }
-        typed = ["token_type_ids"] if model.settings.token_types > 1 else []
+        typed = ["token_type_ids"] if model.encoder_config.token_types > 1 else []
         files[TOKENIZER_CONFIG] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", *typed, "attention_mask"],
@@ -108,14 +110,14 @@ def _write(model: Encoder, theirs: dict[str, Any], flat: ModelConfig, folder: Pa
         write_text(folder / TOKENIZER, model.tokenizer_json)
     write_weights(_their_weights(model, flat, theirs), folder / WEIGHTS)
     write_foreign(folder, files)
-    if model.settings.head is None:
+    if model.encoder_config.head is None:
         write_sentence_files(model, length, folder)
     return theirs["architectures"][0]
 
 
 def _their_config(model: Encoder, kind: str) -> dict[str, Any]:
     """Returns the config.json that the model would have if it were of the family `kind`."""
-    config, encoder, family = model.config, model.settings, ENCODERS[kind]
+    config, encoder, family = model.config, model.encoder_config, ENCODERS[kind]
     stage, head, stages = config.stages[0], encoder.head, _layers(config)
     attention: Any = stage.attention
     mlp: Any = stage.feed_forward
@@ -217,7 +219,11 @@ def _are_alike(flat: ModelConfig, config: ModelConfig) -> bool:
 
 
 def _their_weights(model: Encoder, flat: ModelConfig, theirs: dict[str, Any]) -> Weights:
-    family, head, width = ENCODERS[theirs["model_type"]], model.settings.head, flat.embed_width
+    family, head, width = (
+        ENCODERS[theirs["model_type"]],
+        model.encoder_config.head,
+        flat.embed_width,
+    )
     stages: Any = model.trunk.stages
     elsewhere = "trunk.stages.", LAYERS
     ours = {name: w for name, w in model.state_dict().items() if not name.startswith(elsewhere)}

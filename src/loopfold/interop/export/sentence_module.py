@@ -32,11 +32,13 @@ class SentenceModule(InputModule):
     def __init__(self, model: str | os.PathLike[str]) -> None:
         super().__init__()
         self.encoder = encoder = open_model(convert(ModelSource, model, "model"), Encoder)
-        require(encoder.settings.task_head() is None, f"{model} has a task, so it is no embedder")
+        require(
+            encoder.encoder_config.task_head() is None, f"{model} has a task, so it is no embedder"
+        )
         require(encoder.tokenizer_json, f"{model} has no {TOKENIZER}; put its tokenizer there")
         self._tokenizer_json = encoder.tokenizer_json or ""
         self._prompt_lengths: dict[str, int] = {}  # of prompts that the pooling leaves out
-        self.max_seq_length = encoder.settings.max_length or encoder.config.context
+        self.max_seq_length = encoder.encoder_config.max_length or encoder.config.context
 
     @property
     def max_seq_length(self) -> int:
@@ -52,7 +54,11 @@ class SentenceModule(InputModule):
         self, inputs: Sequence[Any], prompt: str | None = None, **_: Any
     ) -> dict[str, Any]:
         encodings = self.tokenizer.encode_batch([(prompt or "") + text.strip() for text in inputs])
-        if prompt and not self.encoder.settings.pools_prompt and prompt not in self._prompt_lengths:
+        if (
+            prompt
+            and not self.encoder.encoder_config.pools_prompt
+            and prompt not in self._prompt_lengths
+        ):
             self._prompt_lengths[prompt] = prompt_length(self._tokenizer_json, prompt)
         return {
             "prompt_length": self._prompt_lengths.get(prompt or "", 0),
@@ -66,7 +72,7 @@ class SentenceModule(InputModule):
         return features | {"sentence_embedding": out.pooled}
 
     def get_embedding_dimension(self) -> int:
-        encoder = self.encoder.settings
+        encoder = self.encoder.encoder_config
         return encoder.summary_width or encoder.summary_widths(self.encoder.config.width)[-1]
 
     def save(self, output_path: str, *_: Any, **__: Any) -> None:

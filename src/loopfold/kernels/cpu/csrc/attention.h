@@ -70,7 +70,7 @@ struct KeyRanges {
   const bool* seen = nullptr;
 };
 
-// Funnel's terms for one head of one sequence, already scaled. nn/relative.py explains them.
+// Funnel's terms for one head of one sequence, already scaled. See nn/attention/relative.py.
 struct RelativeTerms {
   Rows by_distance, table, by_type;
   const bool* differ;  // [queries, keys], or null
@@ -139,7 +139,7 @@ class QueryBlock {
     }
   }
 
-  // kernels/stick_breaking.py defines it. The last key of a range is the query's own.
+  // kernels/attention.py defines it. The last key of a range is the query's own.
   void break_stick() {
     for (i64 lane = 0; lane < count_; lane += kLanes) {
       Vec left = splat(1);

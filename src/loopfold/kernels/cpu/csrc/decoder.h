@@ -234,7 +234,7 @@ class Decoder {
       std::copy_n(from, width, memory[number].folded + index * width), from += width;
   }
 
-  // As nn/fold.py has it. The very first window has one member, and zeros for the rest.
+  // As nn/folds.py has it. The very first window has one member, and zeros for the rest.
   Floats pooled(i64 number, const Floats& fine) const {
     const Stage& stage = m_.stages[number];
     const auto coarse = places(stage.stride);
