@@ -162,7 +162,8 @@ def decoding(figures):
         yield title, peer, *(ratios(timed(figures, one + feature, peer), size) for one in models)
     for text in "quoting", "free text":
         found = (timed(figures, f"{one} in int8, drafts on {text}", "no drafts") for one in models)
-        yield f"int8, {text}", "no drafts", *map(ratios, found)
+        # The prompt's length depends on Python's manual, so an earlier run may have left another.
+        yield f"int8, {text}", "no drafts", *(ratios(rows, list(rows)[-1]) for rows in found)
     losses = (timed(figures, f"{one} in int8, loss", "float32")["8 kB"] for one in models)
     yield "int8's loss", "float32", *(row["note"] for row in losses)
 

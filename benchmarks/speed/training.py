@@ -21,8 +21,8 @@ TOKENS = 4096
 def experts(inputs):
     """Times feed-forward experts, forward and backward, against an MLP of equal arithmetic.
 
-    Sorting the routes is included, and the MLP runs on our dense layers, so the ratio is the true
-    cost of routing.
+    Sorting the routes is included, and the MLP runs on the dense layers that our models use, so
+    the ratio is the true cost of routing.
     """
     for name in "moeut-44m", "moeut-244m":
         runs = _experts_and_mlp(loopfold.preset(name))
