@@ -30,21 +30,19 @@ _LAYER_KINDS: dict[str, Any] = {"Dense": "dense", "LayerNorm": "norm", "Normaliz
 FILES = [SENTENCE_MODULES, SENTENCE_CONFIG, "sentence_*_config.json", f"*_Pooling/{CONFIG}"]
 FILES += [f"*_{module}/{file}" for module in _LAYER_KINDS for file in (CONFIG, *WEIGHT_FILES)]
 
-_SUMMARIES: dict[str, Any] = {
-    **{"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt"},
-    **{"weightedmean": "weighted", "lasttoken": "last"},
+# Each pooling mode has our name for it, and the flag that older versions of sentence-transformers
+# write for it. Those join several modes in this order, and the oldest know only the first four.
+_MODES: dict[str, tuple[Any, str]] = {
+    "cls": ("first", "pooling_mode_cls_token"),
+    "max": ("max", "pooling_mode_max_tokens"),
+    "mean": ("mean", "pooling_mode_mean_tokens"),
+    "mean_sqrt_len_tokens": ("sqrt", "pooling_mode_mean_sqrt_len_tokens"),
+    "weightedmean": ("weighted", "pooling_mode_weightedmean_tokens"),
+    "lasttoken": ("last", "pooling_mode_lasttoken"),
 }
-# Older versions of sentence-transformers have a flag for each mode, and join modes in this order.
-_FLAGS = {
-    **{"cls": "pooling_mode_cls_token", "max": "pooling_mode_max_tokens"},
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    **{"weightedmean": "pooling_mode_weightedmean_tokens", "lasttoken": "pooling_mode_lasttoken"},
-}
-_FIRST_FLAGS = list(_FLAGS)[:4]  # which the oldest versions know
 _USUAL_PROMPTS = {"query": "", "document": ""}  # which every model has
 _AS_PLAIN = f"without its {SENTENCE_MODULES}, a copy of the folder loads as a plain encoder"
-_ACTIVATIONS = {"Identity": None, "Sigmoid": "sigmoid", "Tanh": "tanh"}
+_SCORE_ACTIVATIONS: dict[str, Any] = {"Identity": None, "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 _MODEL = Keys(
     honoured="prompts default_prompt_name truncate_dim activation_fn model_type similarity_fn_name",
@@ -76,12 +74,11 @@ _LAYER = Keys(
 
 
 class SentenceFiles:
-    """What a folder's files of sentence-transformers say, which is nothing if it has none."""
+    """Holds what the sentence-transformers files in a folder say. The folder may have none."""
 
     def __init__(self, folder: Path) -> None:
-        listed = (
-            read_json(folder / SENTENCE_MODULES) if (folder / SENTENCE_MODULES).is_file() else []
-        )
+        path = folder / SENTENCE_MODULES
+        listed = read_json(path) if path.is_file() else []
         self.steps = [module["type"].rpartition(".")[2] for module in listed]
         self.pools = "Pooling" in self.steps
         self._folders = [
@@ -96,7 +93,7 @@ class SentenceFiles:
     def applied(
         self, encoder: EncoderConfig, given: ForeignConfig, tokenizer: str | None
     ) -> EncoderConfig:
-        """Adds what they say to `encoder`. `given` is config.json, `tokenizer` tokenizer.json."""
+        """Returns `encoder` with their pooling and prompts, or with their head's activation."""
         name = self.model.get("default_prompt_name")
         prompt = (name and self.model.get("prompts", {}).get(name)) or None
         if encoder.head is None and self.pools:
@@ -136,10 +133,14 @@ class SentenceFiles:
         self._require_steps(["Transformer", "Pooling"], then=[*_LAYER_KINDS, "Dropout"])
         path = self._folders[1] / CONFIG
         require(path.is_file(), f"it lacks {path.parent.name}/{CONFIG}, which says how it pools")
-        pooling = _POOLING.check(_with_modes(read_foreign(path)), "pooling")
-        for mode in pooling["pooling_mode"]:
-            require(mode in _SUMMARIES, f"pooling_mode {mode!r:.40} is not supported; {_AS_PLAIN}")
-        summary, *more = (_SUMMARIES[mode] for mode in pooling["pooling_mode"])
+        pooling = read_foreign(path)
+        flagged = [mode for mode, (_, flag) in _MODES.items() if pooling.pop(flag, False)]
+        pooling = _POOLING.check(pooling, "pooling")
+        given = pooling.get("pooling_mode") or flagged or "mean"
+        modes = [given] if isinstance(given, str) else given
+        for mode in modes:
+            require(mode in _MODES, f"pooling_mode {mode!r:.40} is not supported; {_AS_PLAIN}")
+        summary, *more = (_MODES[mode][0] for mode in modes)
         layers = [_read_layer(*module) for module in self._layers()]
         is_unit = bool(layers) and layers[-1].kind == "unit"
         pools_prompt = pooling.get("include_prompt", True)
@@ -170,23 +171,15 @@ class SentenceFiles:
             path = "torch.nn.Sigmoid" if head.task == "regress" else None
         name = path.rpartition(".")[2] if path and path.startswith("torch.") else path
         if head.task == "regress" and name is not None:
+            known = ", ".join(_SCORE_ACTIVATIONS)
             require(
-                name in _ACTIVATIONS,
-                f"activation_fn {name:.80} is not one of torch's {', '.join(_ACTIVATIONS)}",
+                name in _SCORE_ACTIVATIONS,
+                f"activation_fn {name:.80} is not one of torch's {known}",
             )
-            activation: Any = _ACTIVATIONS[name]
-            return replace(head, score_activation=activation)
+            return replace(head, score_activation=_SCORE_ACTIVATIONS[name])
         if name not in (None, "Identity"):
-            warn_of_ignored("settings", f"activation_fn {name}")
+            warn_of_ignored("config", f"activation_fn {name}")
         return head
-
-
-def _with_modes(pooling: ForeignConfig) -> ForeignConfig:
-    """Returns a pooling config with `pooling_mode` as a list, even if it was given by flags."""
-    flagged = [mode for mode, flag in _FLAGS.items() if pooling.get(flag)]
-    modes = pooling.get("pooling_mode") or flagged or "mean"
-    rest = {key: value for key, value in pooling.items() if key not in _FLAGS.values()}
-    return rest | {"pooling_mode": [modes] if isinstance(modes, str) else modes}
 
 
 def _read_layer(module: str, folder: Path) -> SummaryLayer:
@@ -210,11 +203,11 @@ def _read_layer(module: str, folder: Path) -> SummaryLayer:
 
 def write_sentence_files(model: Encoder, length: int, folder: Path) -> None:
     """Makes a checkpoint of transformers an embedder, with keys that the most versions read."""
-    encoder, names = model.encoder_config, {summary: mode for mode, summary in _SUMMARIES.items()}
+    encoder, names = model.encoder_config, {ours: mode for mode, (ours, _) in _MODES.items()}
     modes = [names[summary] for summary in (encoder.summary, *encoder.more_summaries)]
     pooling: dict[str, Any] = {"pooling_mode": modes}
-    if modes == [mode for mode in _FLAGS if mode in modes]:
-        pooling = {_FLAGS[mode]: mode in modes for mode in (*_FIRST_FLAGS, *modes)}
+    if modes == [mode for mode in _MODES if mode in modes]:
+        pooling = {_MODES[mode][1]: mode in modes for mode in (*list(_MODES)[:4], *modes)}
     if not encoder.pools_prompt:
         pooling["include_prompt"] = False
     files = {

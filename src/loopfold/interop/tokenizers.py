@@ -165,7 +165,7 @@ def _without_transformers(
 
 def _wordpiece(folder: Path, config: ForeignConfig, kind: str) -> Tokenizer:
     usual = _FUNNEL_TOKENS if kind == "funnel" else _BERT_TOKENS
-    names = {role: token_text(config.get(role)) or usual[role] for role in usual}
+    names: dict[str, Any] = {role: token_text(config.get(role)) or usual[role] for role in usual}
     backend = BertWordPieceTokenizer(str(folder / "vocab.txt"), **names)
     ids, first_type = backend.get_vocab(), CLS_TYPE if kind == "funnel" else 0
     first, separator = ((name, ids[name]) for name in (names["cls_token"], names["sep_token"]))
