@@ -2,8 +2,8 @@
 
 A file in `benchmarks/results` is a list of runs. Each run has its `processor`, `threads`, `torch`,
 `commit` and `command`, and its `rows`, which map a name to its figures. A run with `carried_over`
-was transcribed from docs/results.md. It has only the fields and digits that were published;
-its `commit` is the one that published them, and its `command` is the one that repeats them.
+says where it was copied from, and has only the fields and digits that were there. Its `commit` is
+the one that published them, and its `command` is the one that repeats them.
 """
 
 import argparse
@@ -34,6 +34,7 @@ def argument_parser(description, *, data=False, out=None, only=None):
     if only:
         parser.add_argument("--only", nargs="+", choices=only, default=list(only))
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder for the JSON")
+    parser.set_defaults(commit=_commit())  # now, since the checkout may move during a long run
     return parser
 
 
@@ -56,7 +57,7 @@ def record(name, rows, arguments, threads, **hardware):
         "threads": threads,
         "torch": torch.__version__,
         **hardware,
-        "commit": _commit(),
+        "commit": arguments.commit,
         "command": _command(arguments),
         "rows": rows,
     }
