@@ -175,3 +175,26 @@ def test_a_study_ranks_conversions_of_one_model(book, tmp_path):
     )
     sizes = {row["layout"]: row["parameters"] for row in result["ranking"]}
     assert sizes["1-1x2-1"] < sizes["4"] == sum(w.numel() for w in model.parameters())
+
+
+def test_a_loaded_model_finds_its_run_from_another_folder(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(trained.parent)
+    model = loopfold.load(trained.name)
+    monkeypatch.chdir(tmp_path)
+    assert loopfold.evaluate(model, device=torch.device("cpu")) == loopfold.evaluate(trained)
+
+
+def test_training_keeps_the_callers_random_state_and_needs_no_grad_mode(book, tmp_path):
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        result = loopfold.train_lm(data=book, out=tmp_path / "run", steps=1, **TINY)
+    assert torch.get_rng_state().equal(before)
+    torch.save(result, tmp_path / "result.pt")
+    assert torch.load(tmp_path / "result.pt") == result
+
+
+def test_a_study_that_is_moved_keeps_its_held_out_text(book, tmp_path):
+    options = {"data": book, "steps": 1, "seeds": 1, "width": 16, "tokenizer": "bytes"}
+    best = loopfold.compare(["1", "2"], out=tmp_path / "a", context=16, **options)["ranking"][0]
+    moved = (tmp_path / "a").rename(tmp_path / "b") / best["runs"][0]
+    assert loopfold.evaluate(moved)["bits_per_byte"] == pytest.approx(best["score"], rel=0.02)

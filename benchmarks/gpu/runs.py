@@ -37,12 +37,12 @@ def _watched(title, wait_for_turn, **options):
             waiting = time.monotonic()
             wait_for_turn()
             began.append(time.monotonic())
-            updater.path.seconds += began[0] - waiting  # so that the budget does not count it
+            updater.fast_path.seconds += began[0] - waiting  # so that the budget does not count it
         if began and (took := time.monotonic() - began[0]) > WATCHED_SECONDS + 0.1:
             rows.extend(_figures(title, updater, took, spans, steps))
             print_profile(title, lambda: take(updater, number, rate))
             raise _Enough
-        with mock.patch.object(updater.path, "run", _timed(updater.path.run, spans)):
+        with mock.patch.object(updater.fast_path, "run", _timed(updater.fast_path.run, spans)):
             steps.append(take(updater, number, rate))
         if number == 0:
             read_results(steps)
@@ -78,5 +78,5 @@ def _figures(title, updater, seconds, spans, steps):
     shape = f"width {config.width}, {updater.recipe.batch_size} rows of {config.context}"
     return [
         at_least(f"{title}: device busy", busy / seconds, 0.9, "{:.0%}"),
-        Row(f"{title}: speed", f"{speed:,.0f} tokens a second; {shape}; {updater.path.name}"),
+        Row(f"{title}: speed", f"{speed:,.0f} tokens a second; {shape}; {updater.fast_path.name}"),
     ]

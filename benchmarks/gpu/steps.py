@@ -35,7 +35,9 @@ def our_step(config, recipe):
     updater = Updater(objective, replace(recipe, batch_size=rows), hardware, rows)
     for number in range(CHECKED_STEPS):
         updater.step(number, 1e-5)
-    assert updater.path.compiled and updater.path.replays, "the step fell back to the eager one"
+    assert updater.fast_path.compiled and updater.fast_path.replays, (
+        "the step fell back to the eager one"
+    )
     return (lambda: updater.step(0, 1e-5)), reserved_bytes() - before
 
 

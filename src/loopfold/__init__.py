@@ -1,4 +1,10 @@
-"""Looped, sparse and folded transformers, described by one layout string."""
+"""Looped, sparse and folded transformers, described by one layout string.
+
+A layout is stages joined by "-", each BLOCKS[xLOOPS][e][/STRIDE]. In "1-2x4e/2-1", the second stage
+has two blocks with experts, which run four times on a sequence that is pooled by 2.
+
+Start with the help of `train_lm`, `compare`, `load`, `evaluate` or `ModelConfig`.
+"""
 
 import lazy_loader
 

@@ -45,7 +45,10 @@ def takes(
         @functools.wraps(function)
         def call(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
             reject_keywords(function.__name__, keywords, signature.parameters)
-            given = signature.bind(*args, **keywords).arguments
+            try:
+                given = signature.bind(*args, **keywords).arguments
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}{signature!s:.60}...: {error}") from None
             with _naming_files(), showing_log(bool(given.get("quiet"))), ExitStack() as files:
                 for path in convert(tuple[Path, ...], given.get("plugin") or (), "plugin"):
                     import_plugin(path)  # first, since the other options may name its parts
@@ -186,6 +189,7 @@ def _described(options: type[Options]) -> str:
         for field in members:
             text = help_of(options, field, field.metadata.get("in_python", ""))
             text = re.sub(r"--([a-z][a-z0-9-]*)", lambda m: f"`{m[1].replace('-', '_')}`", text)
+            text = text.replace("Default: standard output.", "Without it, the result has the rows.")
             lines.append(f"    {field.name}: {_type_name(given_types(options)[field.name])}")
             lines.append(textwrap.indent(textwrap.fill(text, HELP_WIDTH - 8), " " * 8))
         lines.append("")

@@ -141,7 +141,7 @@ def test_flags_are_read_as_they_are_typed(line, expected):
 
 
 def test_help_shows_each_commands_own_default(capsys):
-    for line, default in (("train lm", "0.1"), ("train table", "0.02"), ("shrink", "0.01")):
+    for line, default in (("train mlm", "0.1"), ("train table", "0.02"), ("shrink", "0.01")):
         with pytest.raises(SystemExit):
             main([*line.split(), "--help"])
         shown = " ".join(capsys.readouterr().out.split())

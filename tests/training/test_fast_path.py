@@ -64,14 +64,14 @@ def replaying(monkeypatch):
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_a_step_reads_nothing_back(name, jobs, tmp_path, monkeypatch):
-    take, reads, steps = Updater._take, Reads(), []
+    take, reads, steps = Updater._run_step, Reads(), []
 
     def watched(self, inputs):
         steps.append(inputs)
         with reads, mock.patch.object(torch.Tensor, "tolist", lambda _: reads.found.append("list")):
             return take(self, inputs)
 
-    monkeypatch.setattr(Updater, "_take", watched)
+    monkeypatch.setattr(Updater, "_run_step", watched)
     monkeypatch.setattr(table_prior, "VALIDATED", 1)
     run_job(**jobs[name], steps=2, save_every=9, out=tmp_path / "run")
     assert len(steps) == 2 and reads.found == []
@@ -122,7 +122,7 @@ def test_inductor_compiles_each_block_whole_and_once_and_gives_the_eager_loss(mo
         steps = [updater.step(0, 0.01)]
         with torch._dynamo.config.patch(error_on_recompile=True):
             steps += [updater.step(number, 0.01) for number in range(1, 6)]
-        assert updater.path.name == ("compiled" if compiles else "eager")
+        assert updater.fast_path.name == ("compiled" if compiles else "eager")
         return [result.loss for result in read_results(steps)]
 
     torch.compiler.reset()

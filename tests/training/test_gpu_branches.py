@@ -100,14 +100,14 @@ def test_devices_are_sized_in_their_true_order():
 
 
 def test_a_table_batch_has_no_float64_which_mps_lacks(jobs, tmp_path, monkeypatch):
-    take, dtypes = Updater._take, set()
+    take, dtypes = Updater._run_step, set()
 
     def watched(self, inputs):
         dtypes.update(part.dtype for bundle, _ in inputs.batches[0] for part in bundle)
         with mock.patch.object(torch.Tensor, "double", side_effect=TypeError):
             return take(self, inputs)
 
-    monkeypatch.setattr(Updater, "_take", watched)
+    monkeypatch.setattr(Updater, "_run_step", watched)
     monkeypatch.setattr("loopfold.tabular.objective.VALIDATED", 1)
     run_job(**jobs["table"], steps=1, out=tmp_path)
     assert dtypes == {torch.float32, torch.bool}

@@ -51,7 +51,7 @@ def checkpoints(run):
 
 
 def started(book, out):
-    """The command behind the `trained` fixture, once it has saved something new."""
+    """The command behind the `with_penalty` fixture, once it has saved something new."""
     before = checkpoints(out)
     options = flags(data=book, out=out, steps=60, **TINY)
     command = [sys.executable, "-m", "loopfold", "train", "lm", *options]

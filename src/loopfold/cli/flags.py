@@ -43,18 +43,10 @@ def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any],
     """Returns the keywords that are given, and the options of the command line itself."""
     parser = _parser(options, command)
     found, unknown = parser.parse_known_intermixed_args(list(map(_for_argparse, words)))
-    # A lone "auto" is no tuple of loop counts.
-    given = {n: "auto" if (n, v) == ("loops", ["auto"]) else v for n, v in vars(found).items()}
-    given = {name: value for name, value in given.items() if value is not None}
-    absent = [f.name for f in fields(options) if f.metadata.get("is_argument")]
-    absent = [name for name in absent if name not in given]
-    if (
-        isinstance(named := given.get("target"), list)
-        and 0 < len(absent) < len(named)
-        and "config" not in given
-    ):
-        given |= zip(absent, named[-len(absent) :], strict=True)  # as in --target label MODEL
-        del named[-len(absent) :]
+    given = {name: value for name, value in vars(found).items() if value is not None}
+    if given.get("loops") == ["auto"]:  # --loops takes a list of counts, or this one word
+        given["loops"] = "auto"
+    _return_arguments_from_target(options, given)
     if unknown:
         known = [flag(name) for name in _flag_types(options)]
         close = get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0.8)
@@ -71,6 +63,15 @@ def parse(options: Any, command: str, words: list[str]) -> tuple[dict[str, Any],
             parser.error(f"{name_of(field)} is required")
     keywords = {name: values[name] for name in _flag_types(options) if name in values}
     return keywords, CommonOptions(json=values.get("json", False), quiet=values.get("quiet", False))
+
+
+def _return_arguments_from_target(options: Any, given: dict[str, Any]) -> None:
+    """Moves the words that --target took, as in `--target label MODEL`, to missing arguments."""
+    arguments = (field.name for field in fields(options) if field.metadata.get("is_argument"))
+    absent, taken = [name for name in arguments if name not in given], given.get("target")
+    if isinstance(taken, list) and 0 < len(absent) < len(taken) and "config" not in given:
+        given |= zip(absent, taken[-len(absent) :], strict=True)
+        del taken[-len(absent) :]
 
 
 def grouped(options: Any) -> dict[Any, list[Field[Any]]]:

@@ -49,7 +49,8 @@ def evaluate(options: Evaluate) -> Result:
 def predict(options: Predict) -> Result:
     """Runs an encoder or a reasoner on rows, and writes them to `out` with their predictions.
 
-    Without `out`, the result holds a list for each new column, such as `predictions`.
+    Without `out`, the result holds a list for each new column, such as `predictions`. A class is
+    given by its name, as text.
     """
     file = options.file if isinstance(options.file, Path) else None
     require_writable(options.out, file, model=options.model.path, takes_arrays=True)

@@ -121,7 +121,7 @@ def _run(arguments: list[str]) -> tuple[str, int]:
             keywords, common = parse(command.options, name, arguments[len(name.split()) :])
             with showing_log(common.quiet, always=True):
                 return _call(command, keywords, common.json)
-    if not arguments or arguments[-1] in ("-h", "--help", "help"):
+    if not arguments or (len(arguments) <= 2 and arguments[-1] in ("-h", "--help", "help")):
         return _overview(), 0
     typed = " ".join(word for word in arguments[:2] if not word.startswith("-")) or arguments[0]
     raise LoopfoldError(f"unknown command {typed!r}; {suggest(typed, COMMANDS)}")
@@ -138,7 +138,7 @@ def _call(command: Command, keywords: dict[str, Any], as_json: bool) -> tuple[st
     keep_freed_memory()
     function = command.function()
     with raising_signals("Stopped.") if writes_rows else nullcontext():
-        result = function(**keywords)
+        result = function(**keywords)  # `takes` makes its options object from these
     if keywords.get("stream") or result.get("out") == str(STANDARD_OUTPUT):
         return "", 0
     return json.dumps(result) if as_json else _as_text(result), int(result.get("met") is False)
@@ -154,7 +154,17 @@ def _is_standard_output(out: Any) -> bool:
 def _overview() -> str:
     lines = [f"  {name:17}{one.options.__doc__}" for name, one in COMMANDS.items()]
     usage = "usage: loopfold COMMAND [OPTIONS]"
-    return "\n".join([usage, "", loopfold.__doc__, "", *lines, "", "Every command takes --help."])
+    return "\n".join(
+        [
+            usage,
+            "",
+            (loopfold.__doc__ or "").partition("\n")[0],
+            "",
+            *lines,
+            "",
+            "Every command takes --help.",
+        ]
+    )
 
 
 def _as_text(result: dict[str, Any]) -> str:

@@ -115,7 +115,7 @@ class Compare(
 
     defaults = RECIPE_DEFAULTS | {
         "width": "derived for the first layout",
-        "steps": f"{STUDY_STEPS}, unless time is matched",
+        "steps": f"{STUDY_STEPS} if --match is macs or parameters",
     }
 
     layouts: Converted[
@@ -195,7 +195,7 @@ class Report(PluginOptions, CommandOptions):
 
 
 class Export(PluginOptions, CommandOptions, kw_only=False):
-    """Write a model for ONNX Runtime, transformers or llama.cpp."""
+    """Write a model for ONNX Runtime, transformers, sentence-transformers or llama.cpp."""
 
     model: OneModel = argument(MODEL, in_python=OR_MODEL)
     out: OnePath = required("The folder to write.")

@@ -182,7 +182,12 @@ class Prediction(ModelUse, kw_only=False):
 class Scoring(ModelUse, kw_only=False):
     """The options of `eval` that are no one application's."""
 
-    data: Files = option("Files or folders.", (), unset="what the run held out", in_python=OR_ROWS)
+    data: Files = option(
+        "Files or folders.",
+        (),
+        unset="what the run held out, except for an encoder",
+        in_python=OR_ROWS,
+    )
     field: str | None = option("The field or column with the text.", unset="text, or else content")
     loops: LoopsOrAutoOption = option(f"{LOOPS} Or auto.", unset="as written; for a reasoner auto")
 

@@ -178,6 +178,8 @@ def convert(kind: Any, value: Any, name: str) -> Any:
             hasattr(choice, "from_user") and value is not None
         ):  # a class that reads users' values itself
             return value if isinstance(value, choice) else choice.from_user(value, name)
+        elif choice is str and type(value).__module__ == "torch" and name == "device":
+            return str(value)
         elif choice in (int, float):
             number = numbers.Integral if choice is int else numbers.Real
             if isinstance(value, number) and not isinstance(value, bool):

@@ -61,7 +61,11 @@ def find_files(paths: Sequence[Path], skip: Sequence[Path] = ()) -> list[Path]:
     found: list[Path] = []
     skipped = {path.resolve() for path in skip}
     for path in map(_data_of_index, paths):
-        require(path.exists(), f"{path} does not exist; check the path")
+        require(
+            os.path.exists(path),  # noqa: PTH110, as Path's own raises on a name that is too long
+            f"{path!s:.200} does not exist; check the path"
+            + ("" if path.suffix else ". In Python, give texts as [{'text': ...}, ...]"),
+        )
         if path.is_dir():
             found += _readable(path, list(_walk(path, set(skipped))))
         else:

@@ -72,7 +72,7 @@ def _pretrain(options: TrainElectra, objective_class: type[MaskedTokens]) -> Run
     with open_run(draft.with_data(sources.identity), options.budget(), has_tokenizer=True) as run:
         if run.result:
             return run.result
-        draft.micro_batch()  # a model that cannot fit is refused before the text is tokenised
+        draft.require_memory()  # before the text is tokenised, which may take long
         mixture = sources.mixture(run.tokens)
         setup = pretraining_setup(options, stored, mixture).with_data(sources.identity)
         config, choices, micro_batch = setup.config, setup.choices, setup.micro_batch()

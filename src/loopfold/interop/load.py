@@ -86,7 +86,7 @@ def open_model(
         is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1))
         form: Form = "int8" if int8 else "stored experts" if is_native else "float32"
         model = _read(source.path, form)
-        model.loaded_from = source.path
+        model.loaded_from = source.path.absolute() if source.path.is_dir() else source.path
     else:
         model = unwrapped(cast(Model, source.loaded))
         place = model.device if device == "auto" and not int8 else place

@@ -51,9 +51,11 @@ class Conversion:
         if old.learned_positions:
             require_range(f"for {init}, context", options.context, 1, old.context)
         require_range("context", options.context, 1)
-        self.laid, self.sources = converted(old, options.layout or old.layout, options.tie, options)
-        self.is_changed = loses_function(old, self.laid)
-        self.distills = self.is_changed if options.distill is None else options.distill
+        self.laid, self.block_sources = converted(
+            old, options.layout or old.layout, options.tie, options
+        )
+        self.needs_recovery = loses_function(old, self.laid)
+        self.distills = self.needs_recovery if options.distill is None else options.distill
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -98,11 +100,11 @@ class Conversion:
         """Builds a model of this config from the source's weights."""
         source = self.source
         config = replace(config, generation=config.generation or source.config.generation)
-        weights = relaid_weights(source, config, self.sources)
+        weights = relaid_weights(source, config, self.block_sources)
         model = with_weights(LanguageModel, config, weights, self.init.path or Path("the model"))
         model.tokenizer_json, model.chat_template = source.tokenizer_json, source.chat_template
         model.sentencepiece = source.sentencepiece
-        if self.is_changed:
+        if self.needs_recovery:
             log.info(
                 "%s ties, drops or folds blocks, so it needs training to recover.", config.layout
             )
@@ -116,7 +118,7 @@ def convert_only(options: TrainLM) -> Result:
             getattr(options, name) in (None, ()),
             f"--steps 0 without --data only converts; leave out {flag(name)}",
         )
-    options.budget()  # refuses --minutes
+    require(options.minutes is None, "give --steps or --minutes, not both")
     with locked(options.out):
         world().on_rank_zero(lambda: require_no_model(options.out))
         conversion = Conversion(options)

@@ -54,6 +54,9 @@ class TrainLM(LanguageOptions, TextRunOptions):
     defaults = RECIPE_DEFAULTS | {
         "layout": "1e-2e with --outer convolution, few experts and, in a long run, bigrams",
         "batch_size": "8; more on a GPU, and in a long run without --layout",
+        "optimizer": "muon, or adamw with --init",
+        "learning_rate": f"{RECIPE_DEFAULTS['learning_rate']}; with --init, 0.1 / width",
+        "weight_decay": "0.1, or 0.01 with --init",
     }
 
     data: Files = option("Text, chats or token files, or folders of them.", (), in_python=OR_TEXTS)
@@ -77,7 +80,7 @@ class Generate(PluginOptions, SamplingOptions, CommandOptions, kw_only=False):
     loops: LoopsOrAutoOption = option(f"{LOOPS} Or auto.", unset="as written")
     threshold: float | None = option(THRESHOLD, unset=DEFAULT_THRESHOLD)
     stream: bool | None = option(
-        "Print text as it comes.", unset="on, but not with --json or in Python"
+        "Print text as it comes.", unset="on the command line, unless the result is JSON"
     )
     device: str = option(DEVICE, "auto")
     chat: bool = option("Answer by the model's chat template. Without a prompt, converse.", False)

@@ -1,6 +1,7 @@
-"""`loopfold train lm`"""
+"""`loopfold train lm` trains a new language model on text, or goes on from a trained one."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,14 +54,20 @@ def train_lm(options: TrainLM) -> RunResult:
     if not options.data:
         return RunResult(convert_only(options))
     conversion = None if options.init is None else Conversion(options)
-    stored = Stored.of(RunFolder(options.out).identity, options.out)
+    identity = RunFolder(options.out).identity
+    require(
+        not (conversion and identity) or "init" in identity,
+        f"{options.out} holds a run that did not start from --init; leave that out to continue "
+        "the run, or use another --out",
+    )
+    stored = Stored.of(identity, options.out)
     draft = lm_setup(options, stored, conversion)  # its width and vocabulary wait for the tokens
     sources = Sources(options, conversion.tokenizer if conversion else None)
 
     with open_run(draft.with_data(sources.identity), options.budget(), has_tokenizer=True) as run:
         if run.result:
             return run.result
-        draft.micro_batch()  # a model that cannot fit is refused before the text is tokenised
+        draft.require_memory()  # before the text is tokenised, which may take long
         mixture = sources.mixture(run.tokens)
         setup = lm_setup(options, stored, conversion, mixture).with_data(sources.identity)
         micro_batch = setup.micro_batch()
@@ -68,8 +75,10 @@ def train_lm(options: TrainLM) -> RunResult:
         torch.manual_seed(options.seed)
         with building_own_shards(options.shard):
             objective = _objective(
-                setup, conversion, mixture, _row(options, setup, stored, mixture)
+                setup, conversion, mixture, _row_length(options, setup, stored, mixture)
             )
+        if conversion and not conversion.distills:
+            conversion.source.to("meta")  # This frees its weights, of which the model has copies.
         title, stores = title_of(setup, mixture), sources.entries(run.tokens, mixture)
         at = run.fit(objective, setup, options.budget(), micro_batch, title, **stores)
 
@@ -88,26 +97,39 @@ def lm_setup(
     """Returns the model and the recipe of a run, which is a draft until there is a `mixture`."""
     if conversion:
         return _tuning_setup(options, stored, conversion, mixture)
-    context, recipe = _fit_chats(options, Recipe(), _chat_row(mixture, MAX_CHAT_ROW))
-    vocabulary = (mixture.tokenizer.size, mixture.tokenizer.end) if mixture else None
-    is_default_model = not (options.layout or options.preset or options.config)
-
-    def widest(recipe: Recipe, bigrams: int) -> Setup:
-        def setup_at(width: int) -> Setup:
-            model = {} if options.layout else _default_model(options, width)
-            filled = with_defaults(options, stored, context, width=width, **model)
-            if bigrams and is_default_model and ("bigrams",) not in options.overrides:
-                filled = replace(filled, set=(*filled.set, f"bigrams={bigrams}"))
-            config = _as_language_model(config_of(filled, stored, vocabulary), options)
-            return text_setup(filled, override_model(config, filled.overrides), stored, recipe)
-
-        return widest_setup(setup_at, options, stored, mixture, threads)
-
-    setup = widest(recipe, stored.config.bigrams if stored.config else 0)
-    is_open = is_default_model and not stored.config
-    if mixture and is_open and world().broadcast(_is_long_run(setup, mixture, threads)):
-        return widest(replace(recipe, batch_size=LONG_RUN_BATCH), LONG_RUN_BIGRAMS)
+    context, recipe = _sizes_for_chats(options, Recipe(), _chat_length(mixture, MAX_CHAT_ROW))
+    bigrams = stored.config.bigrams if stored.config else 0
+    setup_at = partial(_new_model_setup, options, stored, mixture, context, recipe, bigrams)
+    setup = widest_setup(setup_at, options, stored, mixture, threads)
+    may_add_bigrams = _has_default_model(options) and not stored.config
+    if mixture and may_add_bigrams and world().broadcast(_is_long_run(setup, mixture, threads)):
+        recipe, bigrams = replace(recipe, batch_size=LONG_RUN_BATCH), LONG_RUN_BIGRAMS
+        setup_at = partial(_new_model_setup, options, stored, mixture, context, recipe, bigrams)
+        setup = widest_setup(setup_at, options, stored, mixture, threads)
     return setup
+
+
+def _new_model_setup(
+    options: TrainLM,
+    stored: Stored,
+    mixture: Mixture | None,
+    context: int,
+    recipe: Recipe,
+    bigrams: int,
+    width: int,
+) -> Setup:
+    """Returns the setup of a new model. The sizes and the recipe are defaults for the options."""
+    model = {} if options.layout else _default_model(options, width)
+    filled = with_defaults(options, stored, context, width=width, **model)
+    if bigrams and _has_default_model(options) and ("bigrams",) not in options.overrides:
+        filled = replace(filled, set=(*filled.set, f"bigrams={bigrams}"))
+    vocabulary = (mixture.tokenizer.size, mixture.tokenizer.end) if mixture else None
+    config = _as_language_model(config_of(filled, stored, vocabulary), options)
+    return text_setup(filled, override_model(config, filled.overrides), stored, recipe)
+
+
+def _has_default_model(options: TrainLM) -> bool:
+    return not (options.layout or options.preset or options.config)
 
 
 def _tuning_setup(
@@ -115,7 +137,7 @@ def _tuning_setup(
 ) -> Setup:
     """Returns the setup of a run whose shape, tokenizer and first weights are those of --init."""
     most = conversion.source.config.context
-    context, recipe = _fit_chats(options, TUNING, _chat_row(mixture, most))
+    context, recipe = _sizes_for_chats(options, TUNING, _chat_length(mixture, most))
     length = options.context or stored.length or min(most, context)
     config = conversion.config_to_train(length)
     require(
@@ -128,7 +150,7 @@ def _tuning_setup(
 
 
 def _default_model(options: TrainLM, width: int) -> dict[str, Any]:
-    """Returns the options that stand in for a layout: our best at a budget of minutes."""
+    """Returns the options of the default model, which did best in runs of a few minutes."""
     if options.feed_forward or ("feed_forward", "kind") in options.overrides:
         return {"layout": "1-2", "outer": "convolution"}
     given = override(SigmaMoE(), active=options.ff_active, hidden=options.expert_width)
@@ -152,13 +174,13 @@ def _as_language_model(config: ModelConfig, options: TrainLM) -> ModelConfig:
 def _is_long_run(setup: Setup, mixture: Mixture, threads: int | None) -> bool:
     """Returns whether a table of bigrams pays: in a long run on a CPU that repeats no text."""
     hardware, minutes = hardware_for(setup.options), setup.options.budget().minutes
-    if _chat_row(mixture, MAX_CHAT_ROW) or not minutes or hardware.device.type != "cpu":
+    if _chat_length(mixture, MAX_CHAT_ROW) or not minutes or hardware.device.type != "cpu":
         return False
     tokens = sizing.tokens_within(minutes, setup.config, hardware.speed(threads), world().size)
     return LONG_RUN_TOKENS <= tokens <= mixture.train_tokens
 
 
-def _chat_row(mixture: Mixture | None, most: int) -> int:
+def _chat_length(mixture: Mixture | None, most: int) -> int:
     """Returns the length of a row that holds the longest conversation, or 0 if there is none."""
     stores = mixture.stores if mixture else ()
     longest = max(
@@ -167,7 +189,7 @@ def _chat_row(mixture: Mixture | None, most: int) -> int:
     return min(longest + -longest % CHAT_ROW_STEP, most)
 
 
-def _fit_chats(options: TrainLM, recipe: Recipe, chat_row: int) -> tuple[int, Recipe]:
+def _sizes_for_chats(options: TrainLM, recipe: Recipe, chat_row: int) -> tuple[int, Recipe]:
     """Returns the default context and recipe. With longer rows, a step has fewer of them."""
     usual = sizing.derive_context(hardware_for(options).speed(), options.budget())
     if chat_row > usual and not options.context:
@@ -176,13 +198,15 @@ def _fit_chats(options: TrainLM, recipe: Recipe, chat_row: int) -> tuple[int, Re
     return max(usual, chat_row), recipe
 
 
-def _row(options: TrainLM, setup: Setup, stored: Stored, mixture: Mixture) -> int:
+def _row_length(options: TrainLM, setup: Setup, stored: Stored, mixture: Mixture) -> int:
     """Returns the length of a row, which grows if the stored one holds no whole conversation."""
     length = setup.length or setup.config.context
     splits = (split for store in mixture.stores for split in (store.train, store.valid))
     if not stored.config or options.context or all(has_window(split, length) for split in splits):
         return length
-    return max(length, _chat_row(mixture, setup.config.context if options.init else MAX_CHAT_ROW))
+    return max(
+        length, _chat_length(mixture, setup.config.context if options.init else MAX_CHAT_ROW)
+    )
 
 
 def _objective(
@@ -206,7 +230,6 @@ def _objective(
         objective: NextToken = DistilledNextToken(conversion.source, *arguments)
     else:
         objective = NextToken(*arguments)
-        conversion.source.to("meta")  # which frees the weights that the new model does not share
     if hardware_for(setup.options).device.type == "cpu":
         affordable = conversion.affordable_tokens(setup.length or row)
         objective.scored_tokens = min(objective.scored_tokens, affordable)

@@ -55,7 +55,10 @@ class Model(nn.Module):
 
         source = self.loaded_from / "tokenizer.json" if self.loaded_from else "the tokenizer"
         if self.tokenizer_json is None:
-            raise LoopfoldError(f"{source} is missing, so the model takes only ids; give it one")
+            raise LoopfoldError(
+                f"{source} is missing, so the model takes only ids; give it one, as that file or "
+                "as its tokenizer_json"
+            )
         tokenizer = Tokenizer.from_json(self.tokenizer_json, source, self.config.end_token)
         tokenizer.chat, tokenizer.start = self.chat_template, self.config.start_token
         self.config.require_vocabulary(tokenizer.size, source)
@@ -94,6 +97,14 @@ class ModelTokenizer:
     def decode(self, ids: Sequence[int] | Tensor) -> str:
         """Returns the text of one sequence, or of a batch of one, without its special tokens."""
         return self._backend.decode(sequence_ids(ids), skip_special_tokens=True)
+
+    @property
+    def size(self) -> int:
+        """The number of tokens."""
+        return self._backend.get_vocab_size()
+
+    def __repr__(self) -> str:
+        return f"ModelTokenizer({type(self._backend.model).__name__}, size={self.size:,})"
 
 
 def sequence_ids(ids: Sequence[int] | Tensor) -> list[int]:

@@ -1,5 +1,6 @@
 """The result of a run or a study, which shows its curves in a notebook."""
 
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,12 @@ class RunResult(dict[str, Any]):
     that folder is gone.
     """
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
-        """Pickles it as a plain dict, which opens without loopfold."""
-        return dict, (dict(self),)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles it as a dict that opens without loopfold, also in `torch.load`."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __str__(self) -> str:
+        return self.get("summary") or repr(self)
 
     def _repr_html_(self) -> str:
         from loopfold.report import page  # matplotlib is slow to import

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from loopfold.models.migrate import migrate_fingerprints
 from loopfold.progress import progress
 from loopfold.training.distributed.group import world
 from loopfold.training.options import CorpusOptions, TextOptions, TextRunOptions
-from loopfold.training.run_folder import Identity
+from loopfold.training.run_folder import LADDER, STUDY, Identity
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +140,12 @@ def require_tokenizer(
     )
 
 
+def _moves_with(store: Path, run: Path) -> bool:
+    """Returns whether a store belongs to the run, or to a study that the run is part of."""
+    owners = (run, *(up for up in run.parents if (up / STUDY).exists() or (up / LADDER).exists()))
+    return any(store.is_relative_to(owner) for owner in owners)
+
+
 def _fingerprint(files: list[Path]) -> str:
     indexes = (path.with_suffix(".idx") for path in files if path.suffix.lower() == ".bin")
     return fingerprint([*files, *filter(Path.is_file, indexes)])
@@ -225,9 +232,10 @@ class Sources:
 
     def entries(self, home: Path, mixture: Mixture) -> dict[str, Any]:
         """Returns the entries of run.json by which `eval` finds the held-out text."""
+        run = home.parent.resolve()
         stores = [
-            str(folder.resolve() if corpus.ready else folder.relative_to(home.parent))
-            for corpus, folder in zip(self.corpora, self.folders(home), strict=True)
+            os.path.relpath(folder, run) if _moves_with(folder, run) else str(folder)
+            for folder in map(Path.resolve, self.folders(home))
         ]
         if len(stores) == 1:
             return {"store": stores[0]}

@@ -91,7 +91,7 @@ class StepInputs(NamedTuple):
 
     batches: list[Any]  # one for each micro-batch
     rate: Tensor
-    is_dry: Tensor  # 1 in a rehearsal, which leaves the weights as they are; else 0
+    is_dry: Tensor  # 1 in a dry run, which leaves the weights as they are; else 0
 
 
 class Outcome(NamedTuple):

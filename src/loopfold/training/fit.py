@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import torch
@@ -107,8 +107,9 @@ class OpenRun(RunFolder):
         log.info("%s: %s.", title, _describe(hardware))
         updater = Updater(objective, setup.recipe, hardware, micro_batch, budget)
         on_full_memory = out_of_memory(hardware.device, lambda: updater.micro_batch_size)
-        with lost_ranks(), on_full_memory, updater.meter.hook:
+        with lost_ranks(), on_full_memory, closing(updater):
             loop = TrainingLoop(updater, self, budget, options)
+            loop.resume()
             command = command_line(options)
             self.update(**entries, settings=setup.identity, command=command, result=None)
             self.forget_probe()
@@ -152,7 +153,10 @@ def open_run(setup: Setup, budget: Budget, has_tokenizer: bool = False) -> Itera
         run.result = run.with_paths(result)
         yield run
     else:
-        with locked(out):
+        device = hardware_for(setup.options).device
+        # Training seeds torch's generators, and leaves them to the caller as they were.
+        forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with locked(out), forked, torch.enable_grad():
             yield OpenRun.open(out, setup.identity)  # again, now that no one else can change it
 
 

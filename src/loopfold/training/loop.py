@@ -15,7 +15,7 @@ from loopfold.progress import ReportProgress, clock
 from loopfold.training.best import BestModel
 from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import local
-from loopfold.training.loggers import Speedometer, loggers
+from loopfold.training.loggers import Logger, Speedometer, loggers
 from loopfold.training.options import RunOptions
 from loopfold.training.run_folder import RunFolder
 from loopfold.training.signals import deferred_signals
@@ -23,10 +23,11 @@ from loopfold.training.step import PendingStep, Updater, read_results
 
 log = logging.getLogger(__name__)
 
-SAVES = 10  # in a budget
+SAVES = 10  # A run saves at each tenth of its budget.
 MAX_SECONDS_UNSAVED = 30 * 60
-SAVED_WEIGHTS_A_SECOND = 5e6  # of training, so that saving takes under a tenth of the time
-VALIDATION_SHARE = 0.04  # of a budget of minutes
+# A second of training earns the saving of so many weights, which takes under a tenth of that.
+SAVED_WEIGHTS_A_SECOND = 5e6
+VALIDATION_SHARE = 0.04  # Validating may take this share of a budget of minutes.
 
 
 @dataclass
@@ -44,13 +45,24 @@ class Position:
 
 
 class TrainingLoop:
-    """Trains an updater's objective, starting from the run's newest checkpoint if it has one."""
+    """Trains an updater's objective, and logs, validates and saves on the way."""
 
     def __init__(
         self, updater: Updater, run: RunFolder, budget: Budget, options: RunOptions
     ) -> None:
         self.updater, self.run, self.budget, self.options = updater, run, budget, options
         self.at, self.best = Position(), BestModel(run, updater.objective)
+        self.saved_step, self.saved_seconds = 0, 0.0
+        self.last_due = 0.0  # the share of the budget at which a save was last due
+        self.began = time.monotonic()
+        self.validation_seconds = 0.0
+        self.loggers: list[Logger] = []
+        self.speedometer = Speedometer(updater.hardware, updater.objective.unit)
+        self.loss: float | None = None  # of the latest log line
+
+    def resume(self) -> None:
+        """Loads the run's newest checkpoint, if it has one."""
+        run, updater = self.run, self.updater
         if state := run.resume(updater.parallel.local_copy):
             try:
                 if "objective" in state:  # not after `remove_checkpoints`
@@ -65,11 +77,7 @@ class TrainingLoop:
             self.best.publish(self.at.best)  # a kill may have come after the checkpoint
             log.info("Resuming from step %d.", self.at.step)
         self.saved_step, self.saved_seconds = self.at.step, self.at.seconds
-        self.passed = budget.progress(self.at.step, self.at.seconds)  # when a save was last due
-        self.began = time.monotonic() - self.at.seconds
-        self.validating = 0.0  # seconds spent on it
-        self.speedometer = Speedometer(updater.hardware, updater.objective.unit)
-        self.loss: float | None = None  # of the latest log line
+        self.last_due, self.began = self._progress(), time.monotonic() - self.at.seconds
 
     def train(self, report: ReportProgress) -> Position:
         """Steps until the budget is spent, and leaves the objective with its best weights."""
@@ -79,8 +87,9 @@ class TrainingLoop:
         signal = 0
         with (
             deferred_signals() as received,
-            loggers(self.options, self.run, at.step) as self.loggers,
+            loggers(self.options, self.run, at.step) as opened,
         ):
+            self.loggers = opened
             self.speedometer.start(self._seconds())
             while self._progress() < 1 and not signal:
                 unlogged.append(self._step())
@@ -95,7 +104,7 @@ class TrainingLoop:
                         self._validate()
                     if self._can_afford_save():
                         self._save()
-                    self.passed = self._progress()
+                    self.last_due = self._progress()
                     self.speedometer.start(self._seconds())
             if not signal and at.valid.get("step") != at.step:
                 self._validate()
@@ -112,19 +121,19 @@ class TrainingLoop:
 
     def _agree(self, signals: list[int]) -> int:
         """Makes all ranks agree on the time and on any signal, from which each decision follows."""
-        own = self._seconds(), self.validating, max(signals, default=0)
-        self.at.seconds, self.validating, signal = world().all_reduce_max(*own)
+        own = self._seconds(), self.validation_seconds, max(signals, default=0)
+        self.at.seconds, self.validation_seconds, signal = world().all_reduce_max(*own)
         return int(signal)
 
     def _seconds(self) -> float:
         """Returns the time spent, less compiling, so that a cold cache does not shorten a run."""
-        return time.monotonic() - self.began - self.updater.path.seconds
+        return time.monotonic() - self.began - self.updater.fast_path.seconds
 
     def _progress(self) -> float:
         return self.budget.progress(self.at.step, self.at.seconds)
 
     def _is_save_due(self) -> bool:
-        now, then = self._progress(), self.passed
+        now, then = self._progress(), self.last_due
         if now >= 1:
             return True
         if self.options.save_every:
@@ -135,7 +144,7 @@ class TrainingLoop:
     def _can_afford_validation(self) -> bool:
         """Returns whether validating would leave most of a short budget for training."""
         counts_steps = bool(self.options.save_every or self.budget.steps)
-        return counts_steps or self.validating <= VALIDATION_SHARE * self.at.seconds
+        return counts_steps or self.validation_seconds <= VALIDATION_SHARE * self.at.seconds
 
     def _can_afford_save(self) -> bool:
         """Returns whether enough training has passed to justify writing a large model."""
@@ -145,9 +154,8 @@ class TrainingLoop:
 
     def _step(self) -> PendingStep:
         at, updater = self.at, self.updater
-        updater.hardware.seed(
-            mix(self.options.seed, at.step) + world().rank
-        )  # so no state is saved
+        # Each step is seeded by its number, so a checkpoint needs no random state.
+        updater.hardware.seed(mix(self.options.seed, at.step) + world().rank)
         updater.objective.prepare(at.step, self._progress())
         pending = updater.step(at.step, updater.recipe.rate_at(at.step, self._progress()))
         at.step += 1
@@ -196,7 +204,7 @@ class TrainingLoop:
             metrics = objective.with_full_params(
                 lambda: objective.held_out_scores(self.updater.micro_batch)
             )
-        self.validating += time.monotonic() - began
+        self.validation_seconds += time.monotonic() - began
         value = metrics[objective.metric]
         if not math.isfinite(value):
             raise self._diverged(at.step)

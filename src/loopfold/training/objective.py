@@ -52,7 +52,7 @@ class Objective(nn.Module, ABC):
     shapes: Literal["one", "few", "many"] = "one"
     compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
     sweeps_loops = True  # whether the report scores it at other loop counts
-    distinct_examples: int | None = None  # that it can train on, unless they never run out
+    distinct_examples: int | None = None  # how many it can train on; None if they never run out
 
     def __init__(
         self, model: nn.Module, batch_size: int = Recipe.batch_size, seed: int = 0
@@ -83,7 +83,11 @@ class Objective(nn.Module, ABC):
         return [permute(turn, count, mix(self.seed, epoch)) for epoch, turn in turns]
 
     def with_full_params(self, work: Callable[[], T]) -> T:
-        """Runs `work`, which reads the model outside a step. FSDP gathers the weights for it."""
+        """Runs `work`, which reads the model outside a step.
+
+        Under torchrun, `distributed.parallel` replaces this method by one that gathers the weights
+        first.
+        """
         return work()
 
     def held_out_scores(self, micro_batch: int) -> dict[str, float]:
@@ -97,7 +101,7 @@ class Objective(nn.Module, ABC):
         return {name: float(value) for name, value in scores.items()}
 
     def adjust_gradients(self) -> None:
-        """Is called once a step, when the gradients are complete. They may be sharded."""
+        """May change the gradients, once they are complete in each step. They may be sharded."""
 
     def lr_multipliers(self) -> dict[Tensor, float]:
         """Returns a factor on the learning rate, for each weight whose factor is not 1."""

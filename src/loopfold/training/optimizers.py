@@ -76,13 +76,13 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self) -> None:
         for group in self.param_groups:
-            taken = (
+            is_taken = (
                 group["params"][0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
             )
-            rate, intake = group["lr"] * taken, (1 - MOMENTUM) * taken
+            rate, gradient_share = group["lr"] * is_taken, (1 - MOMENTUM) * is_taken
             kept = 1 - rate * group["weight_decay"] if group["weight_decay"] else None
             for weights in _stacks(w for w in group["params"] if w.grad is not None):
-                directions = [_wide(self._direction(weight, intake)) for weight in weights]
+                directions = [_wide(self._direction(weight, gradient_share)) for weight in weights]
                 stack = orthogonalise(
                     torch.cat(directions), self.quick_experts and weights[0].ndim == 3
                 )
@@ -90,13 +90,15 @@ class Muon(torch.optim.Optimizer):
                 for weight, update in zip(weights, updates, strict=True):
                     _move(weight, update, rate, kept)
 
-    def _direction(self, weight: Tensor, intake: Tensor) -> Tensor:
+    def _direction(self, weight: Tensor, gradient_share: Tensor) -> Tensor:
         state, grad = self.state[weight], weight.grad
         assert grad is not None
         if not state:
             state["momentum"] = torch.zeros_like(weight)
         # A skipped step gives the gradient no weight, but NaN times zero is NaN.
-        local(state["momentum"]).lerp_(local(grad).nan_to_num_(0, 0, 0), intake.to(grad.dtype))
+        local(state["momentum"]).lerp_(
+            local(grad).nan_to_num_(0, 0, 0), gradient_share.to(grad.dtype)
+        )
         ahead = grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)  # Nesterov's
         # A shard of experts holds whole matrices, and a shard of one matrix only some rows.
         return whole(ahead) if weight.ndim == 2 else local(ahead)
@@ -142,23 +144,26 @@ def build_optimizers(module: Objective, recipe: Recipe, muon_dtype: torch.dtype)
         for name, weight in block.named_parameters()
         if weight.ndim in (2, 3) and weight.requires_grad and not re.search("router|taps", name)
     ]
-    taken = set(matrices)
-    rest = [w for w in module.parameters() if w.requires_grad and w not in taken]
+    for_muon = set(matrices)
+    rest = [w for w in module.parameters() if w.requires_grad and w not in for_muon]
     rate, decay, (first, second) = recipe.learning_rate, recipe.weight_decay, recipe.betas
-    shares = module.lr_multipliers()
+    multipliers = module.lr_multipliers()
     adamw = torch.optim.AdamW(
-        _groups(rest, shares), rate, (first, second), recipe.epsilon, decay, fused=True
+        _groups(rest, multipliers), rate, (first, second), recipe.epsilon, decay, fused=True
     )
     if not matrices:
         return [adamw]
-    return [adamw, Muon(_groups(matrices, shares), rate, decay, muon_dtype, recipe.quick_experts)]
+    return [
+        adamw,
+        Muon(_groups(matrices, multipliers), rate, decay, muon_dtype, recipe.quick_experts),
+    ]
 
 
-def _groups(weights: Sequence[Tensor], shares: dict[Tensor, float]) -> list[dict[str, Any]]:
-    by_share: dict[float, list[Tensor]] = {}
+def _groups(weights: Sequence[Tensor], multipliers: dict[Tensor, float]) -> list[dict[str, Any]]:
+    by_factor: dict[float, list[Tensor]] = {}
     for weight in weights:
-        by_share.setdefault(shares.get(weight, 1.0), []).append(weight)
-    return [{"params": group, "share": share} for share, group in by_share.items()]
+        by_factor.setdefault(multipliers.get(weight, 1.0), []).append(weight)
+    return [{"params": group, "share": factor} for factor, group in by_factor.items()]
 
 
 def step_unless(skipped: Tensor, optimizer: Optimizer, rate: Tensor) -> None:

@@ -42,7 +42,9 @@ class RecipeOptions(Options):
     weight_decay: float | None = option("The decoupled weight decay.")
     batch_size: int | None = option("Sequences in a step, over all processes.")
     clip: float | None = option("The largest gradient norm; 0 is no limit.")
-    warmup_steps: int | None = option("Steps in which the learning rate rises to its peak.")
+    warmup_steps: int | None = option(
+        "Steps in which the rate rises to its peak, within a quarter of the budget."
+    )
     decay: Decay | None = option("How the learning rate falls at the end.")
 
 
@@ -90,7 +92,10 @@ class RunOptions(PluginOptions, RecipeOptions, CommandOptions):
 
 
 class NewRunOptions(RunOptions):
-    layout: str | None = option("The model's stages, such as 1-2x4e/2-1.")
+    layout: str | None = option(
+        "Stages joined by -, each BLOCKS[xLOOPS][e][/STRIDE]. In 1-2x4e/2-1, the second has two "
+        "blocks with experts, run four times on a sequence that is pooled by 2."
+    )
     preset: str | None = option("A paper's model and recipe, in place of a layout.")
 
     def check(self) -> None:

@@ -47,6 +47,10 @@ class Setup:
         fitting = hardware.micro_batch(length, weights, counted.activation_bytes_per_token)
         return options.micro_batch or fitting
 
+    def require_memory(self) -> None:
+        """Refuses a model that cannot train in the device's memory."""
+        self.micro_batch()
+
     @property
     def model_name(self) -> str:
         config = self.config

@@ -56,7 +56,7 @@ class Meter:
                 self.macs += 3 * rows * tokens * planned.macs_per_token
 
 
-STEPS_AHEAD = 3  # of the device, at most, so that the host's clock tells the truth
+STEPS_AHEAD = 3  # The host leads a GPU by at most so many steps, so that its clock stays true.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Updater:
         muon_dtype = torch.bfloat16 if has_bfloat16(hardware.device) else torch.float32
         self.optimizers = build_optimizers(objective, recipe, muon_dtype)
         self.meter = Meter(objective.trunk)
-        self.path = FastPath.choose(objective, recipe, hardware, budget)
+        self.fast_path = FastPath.choose(objective, recipe, hardware, budget)
         self._prefetched: dict[int, list[Any]] = {}  # by step
         self._in_flight: deque[torch.cuda.Event] = deque()
         self._is_half_moved = False
@@ -130,11 +130,12 @@ class Updater:
     def step(self, step: int, learning_rate: float) -> PendingStep:
         """Starts a step. If its loss or gradient is not finite, the weights stay as they were."""
         device = self.hardware.device
+        # Only the fast path's dry runs set `is_dry` to 1.
         rate, is_dry = to_device(torch.tensor([learning_rate, 0], dtype=torch.float32), device)
         while True:
             try:
                 batches = self._prefetched.pop(step, None) or self._batches(step)
-                vector = self.path.run(self._take, StepInputs(batches, rate, is_dry))
+                vector = self.fast_path.run(self._run_step, StepInputs(batches, rate, is_dry))
                 break
             except RuntimeError as error:
                 can_retry = self.micro_batch_size > 1 and not (
@@ -158,7 +159,7 @@ class Updater:
     def _halve_micro_batch(self) -> None:
         self.micro_batch = (self.micro_batch_size + 1) // 2
         self.objective.zero_grad()
-        self.path.forget_graphs()
+        self.fast_path.forget_graphs()
         log.warning(
             "%s ran out of memory, so the run goes on with --micro-batch %d.",
             self.hardware.device,
@@ -171,7 +172,7 @@ class Updater:
         batches = [self.objective.batch(step, part) for part in parts]
         return tree_map_only(Tensor, partial(to_device, device=self.hardware.device), batches)
 
-    def _take(self, inputs: StepInputs) -> Tensor:
+    def _run_step(self, inputs: StepInputs) -> Tensor:
         """Runs the device's part of a step, and returns an `Outcome` as one vector."""
         self.meter.macs, self._is_half_moved = 0, False
         total, count = self.gradients(inputs.batches)
@@ -187,7 +188,8 @@ class Updater:
         grad_norm = squares.sqrt() * scale
         if self.recipe.clip:
             scale = scale / (grad_norm / self.recipe.clip).clamp_min(1)
-        skipped = inputs.is_dry.where((total + grad_norm).isfinite(), 1)
+        # The update is skipped in a dry run, and if the loss or the gradient is not finite.
+        skipped = torch.where((total + grad_norm).isfinite(), inputs.is_dry, 1)
         torch._foreach_mul_(grads, scale.where(skipped == 0, 0).to(grads[0].dtype))
         self._is_half_moved = True
         for optimizer in self.optimizers:
@@ -204,9 +206,9 @@ class Updater:
         for number, batch in enumerate(batches, 1):
             with self.parallel.micro_batch(is_last=number == len(batches)):
                 with self.hardware.autocast():
-                    trained, loss, over = self.parallel.root(partial(self._losses, batch))
-                trained.backward()
-            total, count = total + loss, count + over
+                    with_penalty, loss, units = self.parallel.forward(partial(self._losses, batch))
+                with_penalty.backward()
+            total, count = total + loss, count + units
         self.objective.adjust_gradients()
         return total, count
 
@@ -217,6 +219,10 @@ class Updater:
             "an objective's forward must return Loss(total, count), with a scalar total",
         )
         return loss.total + loss.penalty, loss.total.detach(), loss.count
+
+    def close(self) -> None:
+        """Removes the meter's hook from the model."""
+        self.meter.hook.remove()
 
     def state_dict(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]

@@ -106,7 +106,7 @@ def widest_setup(
 ) -> Setup:
     """Returns the setup at the given or stored width, or else the widest that the budget trains.
 
-    Before the text is tokenised, `mixture` is None and an open width is the smallest.
+    Before the text is tokenised, `mixture` is None and a width that is not given is the smallest.
     """
     if options.preset is None and options.config is None:
         require_range("width", options.width, 2, MAX_WIDTH)

@@ -243,7 +243,7 @@ class Study:
         for entry in self.entries:
             with entry.named():
                 setup = self.setups[entry.name] = self._setup(entry)
-                setup.micro_batch()  # it must fit in memory
+                setup.require_memory()
             stored = migrate_study_entry(self.record["entries"].get(entry.name, {}), setup.identity)
             require_unchanged(stored, setup.identity, f"{self.options.out} holds {entry.name}")
             self.record["entries"][entry.name] = setup.identity

@@ -243,7 +243,7 @@ class _ColumnFinder:
         return names.given_column(self.file.names, name, self.file.path)
 
     def named(self, usual: Iterable[str], taken: Sequence[int | None] = ()) -> int | None:
-        """Finds the column with the first of the `usual` names, among those not `taken`."""
+        """Finds the column with the first of the `usual` names, among those not `is_taken`."""
         for name, (index, column) in product(usual, enumerate(self.columns)):
             if column.plain == name and index not in taken:
                 return self.given(column.name)  # which refuses two of the same name

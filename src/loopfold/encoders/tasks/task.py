@@ -274,5 +274,5 @@ def note_cuts(cut: int, rows: int, tokenizer: PairTokenizer) -> None:
         side = "beginning" if tokenizer.cuts_left else "end"
         log.warning(
             f"{cut:,} of {rows:,} rows were too long for {tokenizer.limit} tokens, and lost the "
-            f"{side} of their longer text."
+            f"{side} of their text (of a pair, the longer one)."
         )

@@ -1,7 +1,7 @@
 """The Triton kernels of the expert product. None adds atomically, so all runs give the same bits.
 
 A route is one choice of an expert. `order` lists the routes sorted by expert, and a tile is a slice
-of that list which belongs to one expert. `share` consecutive routes read one row of an operand.
+of that list which belongs to one expert. `factor` consecutive routes read one row of an operand.
 """
 
 # mypy: disable-error-code="no-untyped-def"

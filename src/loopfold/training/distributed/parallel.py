@@ -35,6 +35,10 @@ class SingleProcess:
     def __init__(self, objective: Objective) -> None:
         self.root: nn.Module = _Root(objective)
 
+    def forward(self, work: Callable[[], T]) -> T:
+        """Runs a forward pass where DDP's or FSDP's hooks see it."""
+        return self.root(work)
+
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
         """Returns the context for a micro-batch's forward and backward passes."""
         return nullcontext()
