@@ -56,11 +56,13 @@ def migrate_estimator(state: Plain) -> Plain:
     """Returns a pickled estimator's attributes, with the entries that it was written without.
 
     At first no column was target-encoded, however many categories it had, and NA was always a gap.
+    Examples had no weights, and a large table was sampled, not cut into leaves.
     """
     if "_state" not in state:  # it was not fitted
         return state
     specs = [{"coded": False, "worded": False} | spec for spec in state["_state"]["readings"]]
-    return state | {"_state": state["_state"] | {"readings": specs}}
+    fitted = {"sample_weight": None, "leaves": False} | state["_state"]
+    return state | {"_state": fitted | {"readings": specs}}
 
 
 def migrate_fingerprints(stored: Any, present: Any) -> Any:

@@ -299,6 +299,13 @@ def encode(
     return np.stack(features or [np.zeros(len(columns[0].cells))], 1, dtype=np.float64)
 
 
+def feature_sources(specs: Sequence[ColumnSpec]) -> np.ndarray:
+    """Returns the index of the column from which `encode` makes each feature."""
+    blank = Column("", pd.Series([None]), str)
+    order = sorted(range(len(specs)), key=lambda index: specs[index]["coded"])
+    return np.repeat(order, [len(_features(blank, specs[index], Dialect())) for index in order])
+
+
 def count_coded(specs: Iterable[ColumnSpec]) -> int:
     """Counts the columns whose categories are numbered, and not one-hot."""
     return sum(spec["coded"] for spec in specs)

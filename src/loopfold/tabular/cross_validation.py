@@ -19,10 +19,10 @@ from loopfold.config.options import Result
 from loopfold.errors import require
 from loopfold.progress import progress
 from loopfold.report.text import table
+from loopfold.tabular.bases import Array
 from loopfold.tabular.columns import Column, ColumnSpec, encode, for_estimator
 from loopfold.tabular.ensemble import canonical_order
 from loopfold.tabular.estimators import Estimator
-from loopfold.tabular.learner import Array
 from loopfold.tabular.options import Table
 
 OURS, MAJORITY, MEAN = "looped learner", "majority baseline", "mean baseline"

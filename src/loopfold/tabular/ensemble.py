@@ -1,4 +1,4 @@
-"""Runs a table learner on tables of any size, averaging over samples and sign flips of them."""
+"""Runs a table learner on tables of any size, averaging over leaves and sign flips of them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,210 +9,298 @@ import numpy as np
 import torch
 from scipy.interpolate import make_interp_spline
 from scipy.special import log_expit, softmax
-from sklearn.linear_model import Ridge
-from sklearn.model_selection import KFold
-from sklearn.preprocessing import TargetEncoder
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from loopfold.tabular.config import NORMAL_QUANTILES
-from loopfold.tabular.learner import (
-    MAX_COLUMNS_SEEN,
-    Array,
-    Scale,
-    TableLearner,
-    expand,
-    moments,
-    softened,
-)
+from loopfold.tabular.bases import Array, Scale, expand, moments
+from loopfold.tabular.config import LEVELS, NORMAL_QUANTILES
+from loopfold.tabular.learner import MAX_COLUMNS_SEEN, Memory, TableLearner
+from loopfold.tabular.leaves import Trees
+from loopfold.tabular.target_encoding import TargetEncoding
 
-EXAMPLES_FACTOR = 2  # one member reads up to this many times the examples of training
-NEW_ROWS_AT_ONCE = 4096
+MAX_KEPT_BYTES = 512 << 20  # of memories; the examples of further leaves are read on demand
+EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
+EXAMPLES_AT_ONCE = NEW_ROWS_AT_ONCE = 4096  # summed over the classes of a batch
 RARE_SHARE = 1 / 8  # of sampled examples, reserved for the rarer class of a binary target
-STRONGEST_SHARE = 3 / 4  # of sampled columns, reserved for those most related to the target
+STRONGEST = 96  # of the sampled columns are those most related to the target
 EXACT_UP_TO = 256  # examples; up to here float64 is no slower, and its rounding is negligible
-FOLDS = 10  # of target encoding
-SMOOTHING = 2.0  # rows at the overall mean that are added to each category
-COMMON_SHARE = 1 / 50  # of the examples; such a category also gets an indicator, for interactions
+ABSENT = 0.05  # examples that a leaf is taken to have of a class that it lacks
 
 
-class _View(NamedTuple):
-    """A view is the sample of the table that one member sees, with the signs that it flips."""
+@dataclass(frozen=True)
+class Examples:
+    """Holds the known rows of a table."""
 
+    x: Array  # [examples, columns]
+    y: Array  # [examples]: numbers, or classes from 0
+    weights: Array | None  # [examples], all positive
+    classes: int  # 0 for numbers
+    coded: int  # the last columns, whose numbers stand for categories
+
+    def only(self, rows: np.ndarray) -> "Examples":
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, x=self.x[rows], y=self.y[rows], weights=weights)
+
+
+class Settings(NamedTuple):
+    """These settings say how an ensemble runs its learner."""
+
+    loops: int | None
+    members: int
+    seed: int
+    leaves: bool  # whether trees may cut the table
+
+
+@dataclass
+class _Batch:
+    """A batch is one run of the learner on some examples, with a table for each target."""
+
+    targets: np.ndarray  # the classes that are told from the rest, or [0] for numbers
     rows: np.ndarray
-    columns: np.ndarray
+    columns: np.ndarray  # [targets or 1, columns]
     signs: Array  # of the columns
     sign: int  # of the target
     odds: float  # added to the log-odds, to correct for oversampling the rarer class
+    memory: Memory | None = None
 
 
-def canonical_order(x: Array, y: Array) -> np.ndarray:
+class _Leaf(NamedTuple):
+    """A leaf answers the new rows that fall into it."""
+
+    constant: Array  # the outputs, wherever no batch gives them
+    batches: list[_Batch]
+    pair: np.ndarray | None  # if it has two classes, the first's log-odds mirror the second's
+
+
+def canonical_order(*columns: Array) -> np.ndarray:
     """Sorts the rows by a hash, so that no sample depends on the order that they came in."""
-    odd = np.random.default_rng(0).integers(1 << 62, size=x.shape[1] + 1, dtype=np.uint64) | 1
-    bits = np.nan_to_num(np.column_stack([x, y]) + 0.0, nan=np.inf).view(np.uint64)
+    bits = np.nan_to_num(np.column_stack(columns) + 0.0, nan=np.inf).view(np.uint64)
+    odd = np.random.default_rng(0).integers(1 << 62, size=bits.shape[1], dtype=np.uint64) | 1
     bits ^= bits >> np.uint64(29)
     return np.argsort(bits @ odd, kind="stable")
 
 
-@dataclass
 class Ensemble:
-    """An ensemble predicts from the examples x and y, with one member for each permutation."""
+    """An ensemble reads the examples once, and then predicts any new rows from them.
 
-    model: TableLearner
-    x: Array  # [examples, columns]
-    y: Array  # [examples]: numbers, or classes from 0
-    loops: int | None
-    permutations: int
-    seed: int
-    coded: int = 0  # the last columns, whose numbers stand for categories
+    Each member cuts the table by a tree of its own, and flips its signs in its own way. Predicting
+    changes nothing, so threads may share it.
+    """
 
-    def __post_init__(self) -> None:
-        self.model.to(torch.float64 if len(self.y) <= EXACT_UP_TO else torch.float32)
-        gaps = np.isnan(self.x)
-        differs = np.fmax.reduce(self.x) > np.fmin.reduce(self.x)
-        self.varying = np.flatnonzero(differs | (gaps.any(0) & ~gaps.all(0)))
+    def __init__(self, model: TableLearner, examples: Examples, settings: Settings) -> None:
+        self.settings, self.classes, self.coded = settings, examples.classes, examples.coded
+        self.model = model.to(torch.float64 if len(examples.y) <= EXACT_UP_TO else torch.float32)
+        self.x, self.y, self.encoding = examples.x, examples.y, None
+        self.weights, self.class_weights = _factored(examples)
+        if not self.classes:
+            column = torch.from_numpy(self.y)[None, :, None]
+            self.scale = Scale.of(column)
+            self.y = self.scale.standard(column).flatten().numpy()
+        self.members: list[dict[int, _Leaf]] = []
+        if not len(_varying(self.x)) or self.y.min() == self.y.max():
+            return
+        if self.coded:
+            targets = self._targets(np.arange(self.classes or 1), np.arange(len(self.y)))
+            self.encoding = TargetEncoding(self.x, targets, self.weights, self.coded, settings.seed)
+            self.x = self.encoding.examples
 
-    def probabilities(self, new: Array, classes: int) -> Array:
-        """Returns [new rows, classes]. More than two classes are predicted one-vs-rest."""
-        if classes == 1 or not len(self.varying):
-            return np.tile(np.bincount(self.y.astype(int)) / len(self.y), (len(new), 1))
-        if classes == 2:
-            odds = self._average(new, self.y, binary=True)
-            return np.exp(log_expit(np.hstack([-odds, odds])))
-        targets = ((self.y == one).astype(float) for one in range(classes))
-        each = [self._average(new, y, binary=True) for y in targets]
-        return softmax(log_expit(np.hstack(each)), axis=1)
+        rng = np.random.default_rng(settings.seed)
+        order = rng.permutation(len(self.y))
+        rows = order if settings.leaves else order[:0]
+        self.trees = Trees(
+            self.x[rows], self.y[rows], bool(self.classes), settings.members, settings.seed
+        )
+        for number, leaves in enumerate(self.trees.leaves(self.x[order])):
+            self.members.append(
+                {name: self._leaf(order[rows], number, rng) for name, rows in leaves.items()}
+            )
+        room = MAX_KEPT_BYTES
+        for batch in self._batches():
+            memory = self._read(batch)
+            room -= sum(part.nbytes for part in tree_leaves(memory) if isinstance(part, Tensor))
+            if room < 0:
+                break
+            batch.memory = memory
+
+    def probabilities(self, new: Array) -> Array:
+        """Returns [new rows, classes]. Each class is told from the rest."""
+        if self.members:
+            chances = softmax(log_expit(self._average(new)), axis=1)
+        else:
+            counts = np.bincount(self.y.astype(int), minlength=self.classes)
+            chances = np.tile(counts, (len(new), 1))
+        chances = chances * self.class_weights
+        return chances / chances.sum(1, keepdims=True)
 
     def distribution(self, new: Array, levels: Array) -> tuple[Array, Array]:
         """Returns the means [new rows] and the quantiles [new rows, levels]."""
-        column = torch.from_numpy(self.y)[None, :, None]
-        scale = Scale.of(column)
-        y = scale.standard(column).flatten().numpy()
-        if not y.any():
-            return np.full(len(new), self.y[0]), np.full((len(new), len(levels)), self.y[0])
-        if len(self.varying):
-            out = self._average(new, y, binary=False)
+        if self.members:
+            out = self._average(new)
             # Between the learner's levels, and beyond them, the tails are taken to be normal.
             lines = make_interp_spline(NORMAL_QUANTILES, np.sort(out[:, 1:]), k=1, axis=1)
             out = np.hstack([out[:, :1], lines([NormalDist().inv_cdf(p) for p in levels])])
         else:
-            out = np.tile([0, *np.quantile(y, levels)], (len(new), 1))
-        out = np.nan_to_num(scale.original(torch.from_numpy(out))[0].numpy())
+            out = np.tile(_mean_and_quantiles(self.y, self.weights, levels), (len(new), 1))
+        out = np.nan_to_num(self.scale.original(torch.from_numpy(out))[0].numpy())
         return out[:, 0], out[:, 1:]
 
-    def _average(self, new: Array, y: Array, binary: bool) -> Array:
-        """Averages the members' log-odds [new rows, 1], or their means beside their quantiles."""
-        if self.coded:
-            x = _target_encoded(np.vstack([self.x, new]), y, self.coded, self.seed)
-            return replace(self, x=x[: len(y)], coded=0)._average(x[len(y) :], y, binary)
-        runs = (self._run(view, new, y, binary) for view in self._views(y, binary))
-        return sum(runs, np.zeros(())) / self.permutations
+    def expectations(self, new: Array) -> Array:
+        """Returns the probabilities, or the means [new rows, 1] in standard deviations."""
+        if self.classes:
+            return self.probabilities(new)
+        return self._average(new)[:, :1] if self.members else np.zeros((len(new), 1))
+
+    def _batches(self) -> Iterator[_Batch]:
+        for leaves in self.members:
+            for leaf in leaves.values():
+                yield from leaf.batches
+
+    def _average(self, new: Array) -> Array:
+        """Averages the members' log-odds of each class, or their means beside their quantiles."""
+        new = self.encoding.encode(new) if self.encoding else new
+        total = np.zeros((len(new), self.classes or 1 + len(LEVELS)))
+        for leaves, reached in zip(self.members, self.trees.leaves(new), strict=True):
+            for name, rows in reached.items():
+                total[rows] += self._outputs(leaves[name], new[rows])
+        return total / len(self.members)
+
+    def _outputs(self, leaf: _Leaf, new: Array) -> Array:
+        out = np.tile(leaf.constant, (len(new), 1))
+        for batch in leaf.batches:
+            memory, step = batch.memory or self._read(batch), NEW_ROWS_AT_ONCE // len(batch.targets)
+            own = batch.targets if self.classes else slice(None)
+            for rows in (slice(first, first + step) for first in range(0, len(new), step)):
+                out[rows, own] = self._answer(batch, memory, new[rows])
+        if leaf.pair is not None and leaf.batches:
+            out[:, leaf.pair[0]] = -out[:, leaf.pair[1]]
+        return out
 
     @torch.inference_mode()
-    def _run(self, view: _View, new: Array, y: Array, binary: bool) -> Array:
-        examples, parts = self.x[np.ix_(view.rows, view.columns)], []
-        flipped = 1 - y[view.rows] if binary else -y[view.rows]
-        targets = torch.from_numpy(y[view.rows] if view.sign > 0 else flipped)[None]
-        for first in range(0, len(new), NEW_ROWS_AT_ONCE):
-            x = np.vstack([examples, new[first : first + NEW_ROWS_AT_ONCE, view.columns]])
-            cells = torch.from_numpy(x * view.signs)[None]
-            out = self.model(cells, targets, torch.tensor([binary]), self.loops)
-            if binary:
-                part = view.sign * out.log_odds.mT.double() + view.odds
-            else:
-                quantiles = out.quantiles if view.sign > 0 else out.quantiles.flip(-1)
-                both = torch.cat([out.mean[..., None], quantiles], -1)
-                part = view.sign * out.scale.original(both)[0]
-            parts.append(part.numpy())
-        return np.vstack(parts)
+    def _read(self, batch: _Batch) -> Memory:
+        y = batch.sign * np.stack(list(self._targets(batch.targets, batch.rows)))
+        y += bool(self.classes) and batch.sign < 0  # a flipped label is 1 - y
+        binary = torch.full([len(y)], bool(self.classes))
+        weights = None if self.weights is None else torch.from_numpy(self.weights[batch.rows])
+        cells = _cells(self.x[batch.rows], batch)
+        return self.model.read(cells, torch.from_numpy(y), binary, self.settings.loops, weights)
 
-    def _views(self, y: Array, binary: bool) -> Iterator[_View]:
-        """Yields each member's view. The first four flip the target, the columns, both or none."""
-        rng = np.random.default_rng(self.seed)
-        order = rng.permutation(len(y))
-        for number in range(self.permutations):
-            rows, odds = self._rows(order, y, binary, number)
-            columns = self._columns(rows, y, rng)
-            signs = np.full(len(columns), -1.0 if number in (1, 2) else 1.0)
-            signs = signs if number < 4 else rng.choice([-1.0, 1.0], len(columns))
-            yield _View(rows, columns, signs, (-1) ** number, odds)
+    @torch.inference_mode()
+    def _answer(self, batch: _Batch, memory: Memory, new: Array) -> Array:
+        out = self.model.answer(memory, _cells(new, batch))
+        if self.classes:
+            return (batch.sign * out.log_odds.mT.double() + batch.odds).numpy()
+        quantiles = out.quantiles if batch.sign > 0 else out.quantiles.flip(-1)
+        both = torch.cat([out.mean[..., None], quantiles], -1)
+        return batch.sign * out.scale.original(both)[0].numpy()
 
-    def _rows(
-        self, order: np.ndarray, y: Array, binary: bool, number: int
-    ) -> tuple[np.ndarray, float]:
-        """Returns a view's rows and odds. Of too many examples, each takes the next slice."""
+    def _targets(self, targets: np.ndarray, rows: np.ndarray) -> Iterator[Array]:
+        y = self.y[rows]
+        return ((y == one).astype(float) if self.classes else y for one in targets)
+
+    def _leaf(self, rows: np.ndarray, number: int, rng: np.random.Generator) -> _Leaf:
+        """Plans the runs of member `number` on some rows, which are in a random order."""
+        y, weights = self.y[rows], None if self.weights is None else self.weights[rows]
+        targets, pair = np.zeros(1, int), None
+        if self.classes:
+            counts = np.bincount(y.astype(int), weights, self.classes)
+            counts *= 1 if weights is None else len(y) / weights.sum()
+            constant = np.log((counts + ABSENT) / (len(y) - counts + ABSENT))
+            targets = np.flatnonzero(counts)
+            if len(targets) == 2:
+                targets, pair = targets[1:], targets
+        else:
+            constant = _mean_and_quantiles(y, weights, np.array(LEVELS))
+        varying = _varying(self.x[rows])
+        if y.min() == y.max() or not len(varying):
+            return _Leaf(constant, [], pair)
+        return _Leaf(constant, list(self._planned(rows, varying, targets, number, rng)), pair)
+
+    def _planned(
+        self,
+        rows: np.ndarray,
+        varying: np.ndarray,
+        targets: np.ndarray,
+        number: int,
+        rng: np.random.Generator,
+    ) -> Iterator[_Batch]:
+        """Yields a leaf's batches. The first members flip the target, the columns, both or none."""
+        effects = self.x.shape[1] - self.coded * (self.classes or 1)  # where they begin
+        shared = varying[varying < effects]
+        width, drawn = len(shared) + self.coded, None
+        if width > MAX_COLUMNS_SEEN:
+            drawn = rng.choice(width - STRONGEST, MAX_COLUMNS_SEEN - STRONGEST, replace=False)
+        signs = np.full(min(width, MAX_COLUMNS_SEEN), -1.0 if number in (1, 2) else 1.0)
+        signs = signs if number < 4 else rng.choice([-1.0, 1.0], len(signs))
+
         most = EXAMPLES_FACTOR * self.model.config.context
-        if len(y) <= most:
-            return np.arange(len(y)), 0.0
-        if not binary:
-            return _next(order, most, number), 0.0
-        yes, no = order[y[order] == 1], order[y[order] == 0]
-        kept = max(1, round(RARE_SHARE * most))
-        count = max(round(most * len(yes) / len(y)), min(len(yes), kept))
-        count = min(count, most - min(len(no), kept))
-        rows = np.concatenate([_next(yes, count, number), _next(no, most - count, number)])
-        return rows, float(np.log(len(yes) / count * (most - count) / len(no)))
-
-    def _columns(self, rows: np.ndarray, y: Array, rng: np.random.Generator) -> np.ndarray:
-        """Returns a view's columns: of too many, those most related to y and some at random."""
-        if len(self.varying) <= MAX_COLUMNS_SEEN:
-            return self.varying
-        target = torch.from_numpy(y[rows] - y[rows].mean())[None]
-        groups = np.array_split(self.varying, len(self.varying) // 32)
-        strengths = [_strength(torch.from_numpy(self.x[np.ix_(rows, g)]), target) for g in groups]
-        ranked = self.varying[torch.cat(strengths).argsort(descending=True, stable=True).numpy()]
-        kept = round(STRONGEST_SHARE * MAX_COLUMNS_SEEN)
-        drawn = rng.choice(ranked[kept:], MAX_COLUMNS_SEEN - kept, replace=False)
-        return np.concatenate([ranked[:kept], drawn])
+        step = max(1, EXAMPLES_AT_ONCE // len(rows)) if len(rows) <= most else 1
+        for some in np.split(targets, range(step, len(targets), step)):
+            labels = self.y[rows] == some[0] if self.classes else None
+            sample, odds = _sampled(rows, labels, most, number)
+            own = effects + self.coded * some[:, None] + np.arange(self.coded)
+            columns = np.hstack([np.tile(shared, (len(some), 1)), own])
+            if drawn is not None:
+                pairs = zip(columns, self._targets(some, sample), strict=True)
+                ranked = np.stack([_by_strength(self.x[sample], *pair) for pair in pairs])
+                columns = np.hstack([ranked[:, :STRONGEST], ranked[:, STRONGEST + drawn]])
+            columns = columns[:1] if (columns == columns[0]).all() else columns
+            yield _Batch(some, sample, columns, signs, (-1) ** number, odds)
 
 
-def _next(rows: np.ndarray, count: int, number: int) -> np.ndarray:
-    return rows.take(np.arange(count) + number * count, mode="wrap")
+def _factored(examples: Examples) -> tuple[Array | None, Array]:
+    """Splits the weights into each class's mean, and what is left for each example, if anything.
 
-
-def _strength(x: Tensor, target: Tensor) -> Tensor:
-    return moments(expand(x[None], len(x), x.dtype)[0], target)[0].abs().amax(-1)
-
-
-def _target_encoded(x: Array, y: Array, coded: int, seed: int) -> Array:
-    """Returns `x` with target encodings in place of its last `coded` columns.
-
-    The first rows of `x` are the examples, whose targets are `y`. A category's effect is its mean
-    of what the other columns leave unexplained, which is far less noisy than its mean target.
+    A class's mean weight multiplies its odds. That is exact, and leaves the learner even weights.
     """
-    n = len(y)
-    plain, codes = x[:, :-coded], np.nan_to_num(x[:, -coded:] + 1).astype(int)  # 0 is unseen
-    residuals, effects = _residuals(plain[:n], y), np.zeros(codes.shape)
-    for column in [*range(coded), *range(coded - 1)]:  # again, once the later effects are known
-        others = np.delete(effects[:n], column, 1).sum(1)
-        effects[:, column] = _cross_fitted(codes[:, [column]], residuals - others, seed)
-    return np.column_stack([plain, *(_frequencies(column, n) for column in codes.T), effects])
+    weights = np.ones(len(examples.y)) if examples.weights is None else examples.weights
+    groups = examples.y.astype(int) if examples.classes else np.zeros(len(weights), int)
+    counts = np.bincount(groups, minlength=examples.classes)
+    means = np.bincount(groups, weights, examples.classes) / counts.clip(1)
+    weights = weights / means[groups]
+    return None if np.allclose(weights, 1) else weights, means
 
 
-def _residuals(x: Array, y: Array) -> Array:
-    if not x.size:
-        return y
-    cells = torch.from_numpy(x)[None]
-    standard = softened(Scale.of(cells).standard(cells))[0].numpy()
-    return y - Ridge(alpha=x.shape[1]).fit(standard, y).predict(standard)
+def _mean_and_quantiles(y: Array, weights: Array | None, levels: Array) -> Array:
+    if weights is None:
+        return np.array([y.mean(), *np.quantile(y, levels)])
+    quantiles = np.quantile(y, levels, weights=weights, method="inverted_cdf")
+    return np.array([np.average(y, weights=weights), *quantiles])
 
 
-def _cross_fitted(codes: np.ndarray, y: Array, seed: int) -> Array:
-    """Returns each row's category mean: of the other folds for an example, or else of all.
-
-    The encoder's own `fit_transform` leaves each fold's overall mean in, and that would tell the
-    learner about the targets that were held out.
-    """
-    n, means = len(y), np.zeros(len(codes))
-    folds = KFold(FOLDS, shuffle=True, random_state=seed).split(y)
-    for known, asked in [*folds, (np.arange(n), np.arange(n, len(codes)))]:
-        encoder = TargetEncoder(target_type="continuous", smooth=SMOOTHING)
-        encoder.fit(codes[known], y[known])
-        means[asked] = np.ravel(encoder.transform(codes[asked])) - encoder.target_mean_
-    return means
+def _varying(x: Array) -> np.ndarray:
+    gaps = np.isnan(x)
+    return np.flatnonzero((np.fmax.reduce(x) > np.fmin.reduce(x)) | (gaps.any(0) & ~gaps.all(0)))
 
 
-def _frequencies(codes: np.ndarray, n: int) -> Array:
-    """Returns an indicator for each common category, and the log of each category's count."""
-    counts = np.bincount(codes[:n], minlength=codes.max() + 1)
-    common = np.flatnonzero(counts >= COMMON_SHARE * n)
-    return np.column_stack([codes[:, None] == common, np.log(counts[codes].clip(1))])
+def _cells(x: Array, batch: _Batch) -> Tensor:
+    """Returns the rows x as a batch reads them, as [targets or 1, rows, columns]."""
+    return torch.from_numpy(x[:, batch.columns] * batch.signs).transpose(0, 1).contiguous()
+
+
+def _sampled(
+    rows: np.ndarray, labels: np.ndarray | None, most: int, number: int
+) -> tuple[np.ndarray, float]:
+    """Returns a batch's rows and odds. Of too many rows, each member takes the next slice."""
+
+    def part(some: np.ndarray, count: int) -> np.ndarray:
+        return some.take(np.arange(count) + number * count, mode="wrap")
+
+    if len(rows) <= most:
+        return np.sort(rows), 0.0
+    if labels is None:
+        return part(rows, most), 0.0
+    yes, no = rows[labels], rows[~labels]
+    kept = max(1, round(RARE_SHARE * most))
+    count = max(round(most * len(yes) / len(rows)), min(len(yes), kept))
+    count = min(count, most - min(len(no), kept))
+    odds = float(np.log(len(yes) / count * (most - count) / len(no)))
+    return np.concatenate([part(yes, count), part(no, most - count)]), odds
+
+
+def _by_strength(x: Array, columns: np.ndarray, y: Array) -> np.ndarray:
+    """Sorts some columns of x, with those most related to y first."""
+    target, strengths = torch.from_numpy(y - y.mean())[None], []
+    for group in np.array_split(columns, len(columns) // 32):
+        bases, _ = expand(torch.from_numpy(x[None, :, group]), len(x), torch.float64)
+        strengths.append(moments(bases, target)[0].abs().amax(-1))
+    return columns[torch.cat(strengths).argsort(descending=True, stable=True).numpy()]

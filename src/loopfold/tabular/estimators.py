@@ -26,15 +26,26 @@ from loopfold.interop.load import open_model
 from loopfold.models.folder import with_weights
 from loopfold.models.migrate import migrate_estimator
 from loopfold.models.stored import read_config
-from loopfold.tabular.columns import Column, Dialect, count_coded, encode, frame_columns, infer_spec
-from loopfold.tabular.ensemble import Ensemble, canonical_order
-from loopfold.tabular.learner import Array, TableLearner
+from loopfold.tabular.bases import Array
+from loopfold.tabular.columns import (
+    Column,
+    Dialect,
+    count_coded,
+    encode,
+    feature_sources,
+    frame_columns,
+    infer_spec,
+)
+from loopfold.tabular.ensemble import Ensemble, Examples, Settings, canonical_order
+from loopfold.tabular.importance import importances
+from loopfold.tabular.learner import TableLearner
 from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
 
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 500
 SHIPPED_LEARNER = Path(__file__).with_name("weights")
+_DERIVED = "_cached", "_shares"  # the attributes that an estimator can make again from its state
 
 Rows = ArrayLike | Sequence[Sequence[object]]  # data frames are array-like
 Targets = ArrayLike | Sequence[object]
@@ -55,7 +66,10 @@ def _as_loopfold_errors() -> Iterator[None]:
 
 
 class _Looped(BaseEstimator):
-    """Both estimators store only plain data in `fit`, so that a pickle outlives a release."""
+    """Both estimators pickle only plain data, so that a pickle is small and outlives a release."""
+
+    _cached: Ensemble | None = None
+    _shares: tuple[Settings, Array] | None = None  # the importances, once they are asked for
 
     def __init__(
         self,
@@ -73,6 +87,9 @@ class _Looped(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: one for name, one in super().__getstate__().items() if name not in _DERIVED}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrate_estimator(state))
 
@@ -81,7 +98,8 @@ class _Looped(BaseEstimator):
 
     def _read_examples(self, X: Rows, y: Targets) -> tuple[dict[str, Any], np.ndarray]:
         """Returns the fitted state without its targets, and `y` as an array."""
-        self.__dict__.pop("_state", None)
+        for name in ("_state", *_DERIVED):
+            self.__dict__.pop(name, None)
         self._check_params()
         source = convert(ModelSource, self.model or SHIPPED_LEARNER, "model")
         learner = open_model(source, TableLearner, loops=self.loops and int(self.loops))
@@ -104,26 +122,69 @@ class _Looped(BaseEstimator):
             "weights": {name: value.numpy() for name, value in learner.state_dict().items()},
             "readings": specs,
             "x": encode(columns, specs),
+            "sample_weight": None,
             "seed": seed,
+            "leaves": True,
         }, targets
 
-    def _keep(self, state: dict[str, Any], y: Array) -> Self:
-        order = canonical_order(state["x"], y)
-        self._state: dict[str, Any] = state | {"x": state["x"][order], "y": y[order]}
+    def _keep(self, state: dict[str, Any], y: Array, sample_weight: ArrayLike | None) -> Self:
+        """Stores the examples that have weight, and lets the learner read them."""
+        kept = {"x": state["x"], "y": y}
+        if sample_weight is not None:
+            weights = checked_weights(sample_weight, len(y), "sample_weight")
+            kept = {name: one[weights > 0] for name, one in kept.items()}
+            if np.ptp(weights := weights[weights > 0]):
+                kept["sample_weight"] = weights
+        order = canonical_order(*kept.values())
+        self._state: dict[str, Any] = state | {name: one[order] for name, one in kept.items()}
+        self._ensemble()
         return self
+
+    @property
+    def feature_importances_(self) -> Array:
+        """[columns]: each column's share of the change in predictions when it is shuffled.
+
+        The shares add up to 1, unless no column matters. They are measured on a sample of the
+        examples when first asked for. Columns that say the same thing divide their share.
+        """
+        check_is_fitted(self)
+        settings = self._settings()
+        if self._shares is None or self._shares[0] != settings:
+            self._shares = settings, self._importances(np.arange(self.n_features_in_))
+        return self._shares[1].copy()
+
+    def _importances(self, groups: np.ndarray) -> Array:
+        """Returns the importance of each group of columns, given each column's group."""
+        sources = groups[feature_sources(self._state["readings"])]
+        examples, count = self._examples(), groups.max() + 1
+        return importances(self._learner(), examples, self._settings(), sources, count)
 
     def _read_new(self, X: Rows) -> tuple[Ensemble, Array]:
         check_is_fitted(self)
-        self._check_params()
+        new = encode(self._columns(X, reset=False), self._state["readings"])
+        return self._ensemble(), new
+
+    def _ensemble(self) -> Ensemble:
+        """Returns the ensemble, which is made anew after unpickling or `set_params`."""
+        ensemble, settings = self._cached, self._settings()
+        if ensemble is None or ensemble.settings != settings:  # threads that race make equal ones
+            ensemble = self._cached = Ensemble(self._learner(), self._examples(), settings)
+        return ensemble
+
+    def _learner(self) -> TableLearner:
         state, source = self._state, Path("this estimator")
-        columns = self._columns(X, reset=False)
-        new = encode(columns, state["readings"])
         weights = {name: torch.tensor(value) for name, value in state["weights"].items()}
-        learner = with_weights(TableLearner, read_config(state["config"], source), weights, source)
-        loops = None if self.loops is None else int(self.loops)
-        x, y, seed = state["x"], state["y"], state["seed"]
+        return with_weights(TableLearner, read_config(state["config"], source), weights, source)
+
+    def _examples(self) -> Examples:
+        state, classes = self._state, len(getattr(self, "classes_", ()))
         coded = count_coded(state["readings"])
-        return Ensemble(learner, x, y, loops, int(self.permutations), seed, coded), new
+        return Examples(state["x"], state["y"], state["sample_weight"], classes, coded)
+
+    def _settings(self) -> Settings:
+        self._check_params()
+        loops = None if self.loops is None else int(self.loops)
+        return Settings(loops, int(self.permutations), self._state["seed"], self._state["leaves"])
 
     def _columns(self, X: Rows, reset: bool) -> list[Column]:
         with _as_loopfold_errors():
@@ -136,6 +197,26 @@ class _Looped(BaseEstimator):
     def _check_params(self) -> None:
         _require_count("loops", 1 if self.loops is None else self.loops, MAX_LOOPS)
         _require_count("permutations", self.permutations, MAX_PERMUTATIONS)
+
+
+def checked_weights(values: ArrayLike, rows: int, name: str) -> Array:
+    """Returns one weight for each row, scaled so that the largest is 1."""
+    try:
+        weights = np.asarray(values).astype(float)
+    except (TypeError, ValueError):
+        raise LoopfoldError(f"{name} must hold numbers") from None
+    require(
+        weights.shape == (rows,),
+        f"{name} must have one weight for each of the {rows:,} rows, not the shape {weights.shape}",
+    )
+    wrong = ~np.isfinite(weights) | (weights < 0)
+    require(
+        not wrong.any(),
+        f"{name} is {weights[wrong.argmax()]:g} in row {wrong.argmax()}; a weight must be a finite "
+        "number that is not negative",
+    )
+    require(weights.any(), f"{name} is zero in every row; give some rows a positive weight")
+    return weights / weights.max()
 
 
 def _require_count(name: str, value: int, most: int) -> None:
@@ -160,14 +241,16 @@ class LoopedClassifier(ClassifierMixin, _Looped):
     Args:
         loops: The passes through the looped blocks, by default as in the learner's layout.
         permutations: How many runs to average. More take longer, and may predict better.
-        random_state: The seed of the samples that are drawn from a large table.
+        random_state: The seed of the trees that choose the examples for each new row.
         model: A learner from `loopfold train table`, or its folder. By default it is ours.
     """
 
-    def fit(self, X: Rows, y: Targets) -> Self:
-        """Stores the rows X [rows, columns] and their classes y [rows], and returns self.
+    def fit(self, X: Rows, y: Targets, sample_weight: ArrayLike | None = None) -> Self:
+        """Reads the rows X [rows, columns] and their classes y [rows], and returns self.
 
         There may be up to 500 classes, and `classes_` then lists them in sorted order.
+        `sample_weight` [rows] says how much each row counts, and a row with 0 is left out. Only
+        the ratios matter, so a weight of 2 is not the same as a second copy.
         """
         state, labels = self._read_examples(X, y)
         if labels.dtype == object and not isinstance(labels[0], str):
@@ -177,12 +260,12 @@ class LoopedClassifier(ClassifierMixin, _Looped):
                 check_classification_targets(labels)
             self.classes_, codes = np.unique(labels, return_inverse=True)
         require_range("the number of classes", len(self.classes_), 1, MAX_CLASSES)
-        return self._keep(state, codes.astype(float))
+        return self._keep(state, codes.astype(float), sample_weight)
 
     def predict_proba(self, X: Rows) -> Array:
         """Returns the probabilities [rows, classes] of X's rows, in the order of `classes_`."""
         ensemble, new = self._read_new(X)
-        return ensemble.probabilities(new, len(self.classes_))
+        return ensemble.probabilities(new)
 
     def predict(self, X: Rows) -> np.ndarray:
         """Returns the likeliest class of each row of X, which has the columns given to `fit`."""
@@ -199,16 +282,20 @@ class LoopedRegressor(RegressorMixin, _Looped):
     Args:
         loops: The passes through the looped blocks, by default as in the learner's layout.
         permutations: How many runs to average. More take longer, and may predict better.
-        random_state: The seed of the samples that are drawn from a large table.
+        random_state: The seed of the trees that choose the examples for each new row.
         model: A learner from `loopfold train table`, or its folder. By default it is ours.
     """
 
-    def fit(self, X: Rows, y: Targets) -> Self:
-        """Stores the rows X [rows, columns] and their numbers y [rows], and returns self."""
+    def fit(self, X: Rows, y: Targets, sample_weight: ArrayLike | None = None) -> Self:
+        """Reads the rows X [rows, columns] and their numbers y [rows], and returns self.
+
+        `sample_weight` [rows] says how much each row counts, and a row with 0 is left out. Only
+        the ratios matter, so a weight of 2 is not the same as a second copy.
+        """
         state, targets = self._read_examples(X, y)
         with _as_loopfold_errors():
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, input_name="y")
-        return self._keep(state, targets)
+        return self._keep(state, targets, sample_weight)
 
     def predict(self, X: Rows) -> Array:
         """Returns the predicted mean of each row of X, which has the columns given to `fit`."""

@@ -5,19 +5,19 @@ into coordinates for each attention head, and the coordinates take the part of p
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops
 from loopfold.errors import require
-from loopfold.kernels.attention import ranged_attention, sdpa
+from loopfold.kernels.attention import MIN_QUERIES, ranged_attention, sdpa
 from loopfold.kernels.cpu import native
 from loopfold.kernels.gpu.graphs import to_device
 from loopfold.kernels.key_ranges import KeyRanges
@@ -26,6 +26,18 @@ from loopfold.nn.experts import Routes
 from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.sequence import BlockContext, SequenceInfo
 from loopfold.nn.trunk import Trunk
+from loopfold.tabular.bases import (
+    EVERY_ROW,
+    GAP,
+    RANK,
+    STANDARD,
+    Expansion,
+    Scale,
+    describe,
+    expand,
+    expand_targets,
+    moments,
+)
 from loopfold.tabular.config import (
     BASES,
     DESCRIPTORS,
@@ -36,115 +48,9 @@ from loopfold.tabular.config import (
     Neighbours,
 )
 
-Array = NDArray[np.float64]
-
-LINEAR_UP_TO, FARTHEST = 4.0, 1e4  # standard deviations
-STANDARD, WHITENED, RANK, GAP = 0, 1, 2, 6  # among the bases; 3 to 5 are curves of the rank
 MAX_LOG_SHARPNESS = 5.0
 MAX_COLUMNS_SEEN = 128
-
-
-class Scale(NamedTuple):
-    """A scale standardises columns. Its parts are [tables, 1, columns].
-
-    Cells are divided by `unit` first, so that no square overflows.
-    """
-
-    unit: Tensor
-    mean: Tensor
-    deviation: Tensor
-
-    @classmethod
-    def of(cls, examples: Tensor) -> "Scale":
-        unit = examples.nan_to_num(0).abs().amax(1, keepdim=True).clamp_min(1e-300)
-        mean = (examples / unit).nanmean(1, keepdim=True).nan_to_num(0)
-        deviation = (examples / unit - mean).square().nanmean(1, keepdim=True).sqrt()
-        return cls(unit, mean, deviation.where(deviation > 1e-14, 0))
-
-    def standard(self, x: Tensor) -> Tensor:
-        """Returns z-scores, with zero for a missing value and for a constant column."""
-        z = ((x / self.unit - self.mean) / self.deviation).where(self.deviation > 0, 0)
-        return z.nan_to_num(0).clamp(-FARTHEST, FARTHEST)
-
-    def original(self, z: Tensor) -> Tensor:
-        return (z * self.deviation + self.mean) * self.unit
-
-
-def softened(z: Tensor) -> Tensor:
-    """Compresses z-scores, so that outliers grow only by their logarithm."""
-    inner = z.clamp(-LINEAR_UP_TO, LINEAR_UP_TO)
-    return inner + z.sign() * (z - inner).abs().log1p()
-
-
-def ranks(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    """Returns each cell's rank from -1 to 1 among its column's first n, and its share of ties."""
-    cells = x.mT.nan_to_num(math.inf).contiguous()
-    ordered = cells[..., :n].sort().values
-    below, up_to = (torch.searchsorted(ordered, cells, right=right) for right in (False, True))
-    filled = ordered.isfinite().sum(-1, keepdim=True).clamp_min(1)
-    place = ((below + up_to) / filled - 1).where(cells.isfinite(), 0)
-    return place.mT, ((up_to - below) / n).mT
-
-
-def expand(x: Tensor, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Returns the bases [tables, rows, columns, BASES] of float64 cells, and each column's ties.
-
-    All statistics are those of the first n rows, so no new row affects another.
-    """
-    standard = softened(Scale.of(x[:, :n]).standard(x))
-    covariance = standard[:, :n].mT @ standard[:, :n] / n
-    values, vectors = torch.linalg.eigh(covariance)
-    floor = 0.005 + x.shape[2] / n  # small eigenvalues are unreliable with few rows
-    whitening = vectors * ((1 + floor) / (values + floor)).sqrt()[:, None] @ vectors.mT
-    u, ties = ranks(x, n)
-    u, ties = u.to(dtype), ties.to(dtype)
-    square = u.square()
-    legendre = u, 1.5 * square, (2.5 * square - 1.5) * u, (4.375 * square - 3.75) * square
-    curves = [math.sqrt(2 * degree + 1) * curve for degree, curve in enumerate(legendre, 1)]
-    parts = standard, standard @ whitening, *curves, x.isnan()
-    bases = torch.stack([part.to(dtype) for part in parts], -1)
-    return bases - bases[:, :n].mean(1, keepdim=True), ties[:, :n].mean(1)
-
-
-def expand_targets(y: Tensor, binary: Tensor, dtype: torch.dtype) -> tuple[Tensor, Scale]:
-    """Returns three forms [tables, examples, 3] of the float64 targets y, and their scale.
-
-    The forms are a softened z-score, a rank, and the label of a binary target.
-    """
-    y = y[..., None]
-    scale = Scale.of(y)
-    forms = softened(scale.standard(y)), ranks(y, y.shape[1])[0], y * binary[:, None, None]
-    return torch.cat([form.to(dtype) for form in forms], -1), scale
-
-
-def moments(bases: Tensor, y: Tensor) -> Tensor:
-    """Returns the mean [tables, columns, BASES] of each basis times y [tables, examples]."""
-    return torch.einsum("tncb,tn->tcb", bases, y) / y.shape[1]
-
-
-def describe(bases: Tensor, ties: Tensor, y: Tensor) -> Tensor:
-    """Returns statistics [tables, columns, DESCRIPTORS] of the examples that ignore signs."""
-    n, columns = bases.shape[1:3]
-    standard, rank = bases[..., STANDARD], bases[..., RANK]
-    with_y = moments(bases, y)
-    with_spread = moments(bases[..., RANK : RANK + 2], y.abs())
-    apart = 1 - torch.eye(columns, device=y.device)
-    pairs = (rank.mT @ (rank * y[..., None]) / n).square() * apart
-    alike = (standard.mT @ standard / n).square() * apart
-    # For a column that is unrelated to y, n times a squared moment is about 1.
-    evidence = with_y.square(), with_spread.square(), pairs.mean(-1, True), pairs.amax(-1, True)
-    others = [
-        pairs.amax(-1).sqrt(),
-        alike.sum(-1).log1p(),
-        standard.pow(3).mean(1).abs().log1p(),
-        (standard * rank).mean(1),
-        (standard * bases[..., WHITENED]).mean(1),
-        bases[..., GAP].abs().mean(1),
-        ties,
-    ]
-    return torch.cat(
-        [2 * with_y.abs(), (n * torch.cat(evidence, -1)).log1p() / 2, torch.stack(others, -1)], -1
-    )
+MIN_WEIGHT = 1e-30  # so that its log is finite in float32
 
 
 class ColumnNetwork(nn.Module):
@@ -167,10 +73,10 @@ class ColumnNetwork(nn.Module):
             start[-1, BASES + RANK : 2 * BASES] = 2
 
     def forward(
-        self, bases: Tensor, ties: Tensor, y: Tensor, facts: Tensor
+        self, examples: Tensor, ties: Tensor, y: Tensor, facts: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns the coordinates [tables, heads, rows, columns] and a summary [tables, width]."""
-        examples, columns = bases[:, : y.shape[1]], bases.shape[2]
+        """Returns the mix [tables, columns, heads, BASES] and a summary [tables, width]."""
+        columns = examples.shape[2]
         described = describe(examples, ties, y), facts[:, None].expand(-1, columns, -1)
         own = F.silu(self.alone(torch.cat(described, -1)))
         pooled = (part.expand_as(own) for part in (own.mean(1, True), own.amax(1, True)))
@@ -179,8 +85,28 @@ class ColumnNetwork(nn.Module):
         plain, by_moment, weight = gates.split([BASES, BASES, 1], -1)
         mix = (plain + by_moment * moments(examples, y)[:, :, None]) * 2 * weight.sigmoid()
         is_softmax = torch.arange(mix.shape[2], device=y.device)[:, None] < self.heads
-        mix = mix * torch.where(is_softmax, columns**-0.25, 1)
-        return torch.einsum("tncb,tchb->thnc", bases, mix).contiguous(), own.mean(1)
+        return mix * torch.where(is_softmax, columns**-0.25, 1), own.mean(1)
+
+
+class Overview(NamedTuple):
+    """An overview is what the learner makes of a table's columns, before its trunk runs."""
+
+    mix: Tensor  # [tables, columns, heads, BASES]
+    facts: Tensor  # [tables, FACTS], of which the last is the log-odds of a binary target
+    summary: Tensor  # [tables, width]
+
+    def points(self, bases: Tensor) -> Tensor:
+        """Returns the rows' coordinates [tables, heads, rows, columns]."""
+        return torch.einsum("tncb,tchb->thnc", bases, self.mix).contiguous()
+
+
+class Offer(NamedTuple):
+    """An offer is all that new rows read from the examples in one visit of a block."""
+
+    keys: Tensor  # [tables, softmax heads, examples, size], and the log of a weight if there is one
+    values: Tensor  # [tables, softmax heads, examples, size]
+    products: Tensor  # [tables, linear heads, columns, size]
+    mean: Tensor  # [tables, 1, 1, size]
 
 
 @dataclass(kw_only=True)
@@ -189,6 +115,8 @@ class TableInfo(SequenceInfo):
 
     points: Tensor  # [tables, heads, size, columns]
     others: Tensor  # [examples, examples]: added to scores, it hides each example from itself
+    weights: Tensor | None = None  # [examples, 1], with a mean of 1
+    offers: list[Offer] | None = None  # if given, each visit adds its own
 
     @classmethod
     def of(cls, points: Tensor, examples: int) -> "TableInfo":
@@ -196,9 +124,19 @@ class TableInfo(SequenceInfo):
         others = points.new_zeros(examples, examples).fill_diagonal_(-torch.inf)
         return cls(start, start + size, size, points=points, others=others)
 
-    @property
-    def examples(self) -> int:
-        return len(self.others)
+
+@dataclass(kw_only=True)
+class NewRowsInfo(SequenceInfo):
+    """This sequence info describes new rows alone, whose examples an earlier call has read."""
+
+    points: Tensor  # [tables, heads, size, columns]
+    examples: Tensor  # [tables, softmax heads, examples, columns + 1], from `_as_keys`
+    offers: Iterator[Offer]  # each visit takes the next
+
+    @cached_property
+    def nearness(self) -> Tensor:
+        """[tables, softmax heads, size, examples]: the part of the scores that all visits share."""
+        return F.pad(self.points[:, : self.examples.shape[1]], (0, 1), value=1) @ self.examples.mT
 
 
 class NeighbourAttention(nn.Module):
@@ -220,45 +158,96 @@ class NeighbourAttention(nn.Module):
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
-        frame = scope.queries
-        assert isinstance(frame, TableInfo)
-        n, heads = frame.examples, self.heads
-        # Each is [tables, heads, rows or examples, size].
+        info, heads = scope.queries, self.heads
         q = self.query(queries).unflatten(-1, (heads, -1)).transpose(1, 2)
+        q, sharpness = q[..., :-1], q[..., -1:].clamp(max=MAX_LOG_SHARPNESS).exp()
+        if isinstance(info, NewRowsInfo):
+            parts = self._from_offer(q, sharpness, info)
+        else:
+            assert isinstance(info, TableInfo)
+            parts = self._from_examples(q, sharpness, keys, values, info)
+        near, along, mean = parts  # each is [tables, heads, rows or 1, size]
+        mixed = torch.cat([near, along, mean.expand(-1, -1, info.size, -1)], 1)
+        return self.output(mixed.transpose(1, 2).flatten(2)), {}
+
+    def _from_examples(
+        self, q: Tensor, sharpness: Tensor, keys: Tensor, values: Tensor, info: TableInfo
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        n, heads = len(info.others), self.heads
         k = self.key(keys[:, :n]).unflatten(-1, (heads, -1)).transpose(1, 2)
         v = self.value(values[:, :n]).unflatten(-1, (-1, self.size)).transpose(1, 2)
-        near = self._by_distance(q, k, v[:, :heads], frame.points[:, :heads], frame.others)
-        along = _by_product(v[:, heads:-1], frame.points[:, heads:])
-        mean = v[:, -1:].mean(2, keepdim=True).expand(-1, -1, frame.size, -1)
-        return self.output(torch.cat([near, along, mean], 1).transpose(1, 2).flatten(2)), {}
+        v, summed = v[:, :heads], v[:, heads:]
+        if info.weights is not None:
+            k = torch.cat([k, info.weights.log().expand(*k.shape[:2], -1, -1)], -1)
+            summed = summed * info.weights
+        summed, mean = summed[:, :-1], summed[:, -1:].mean(2, keepdim=True)
 
-    def _by_distance(
-        self, q: Tensor, k: Tensor, v: Tensor, points: Tensor, others: Tensor
-    ) -> Tensor:
-        """Attends by -|a - b|² / 2, which under a softmax equals a · b - |b|² / 2."""
-        n = k.shape[2]
-        sharpness = q[..., -1:].clamp(max=MAX_LOG_SHARPNESS).exp()
-        examples = points[:, :, :n]
-        q = torch.cat([q[..., :-1], sharpness * points, sharpness], -1)
-        k = torch.cat([k, examples, examples.square().sum(-1, keepdim=True) / -2], -1)
-        if native.vectorised(q, k, v):
-            first = q.new_zeros(1, q.shape[2], dtype=torch.long)
-            ranges = KeyRanges(first, first + n, skips_own=True)
-            return ranged_attention(q * q.shape[3] ** 0.5, k, v, ranges)
-        v = F.pad(v, (0, k.shape[-1] - self.size))  # fused kernels want one size for q, k and v
-        parts = [
-            sdpa(some, k, v, mask, scale=1)[..., : self.size]
-            for some, mask in ((q[:, :, :n], others), (q[:, :, n:], None))
-        ]
-        return torch.cat(parts, 2)
+        points = info.points[:, :heads]
+        near = _by_distance(q, sharpness, points, k, _as_keys(points[:, :, :n]), v, info.others)
+        points = info.points[:, heads:]
+        products = points[:, :, :n].mT @ summed
+        own = points[:, :, :n].square().sum(-1, keepdim=True) * summed
+        along = (points @ products - F.pad(own, (0, 0, 0, info.size - n))) / n
+        if info.offers is not None:
+            info.offers.append(Offer(k.contiguous(), v.contiguous(), products / n, mean))
+        return near, along, mean
+
+    def _from_offer(
+        self, q: Tensor, sharpness: Tensor, info: NewRowsInfo
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        k, v, products, mean = next(info.offers)
+        if info.size < MIN_QUERIES:  # joining keys to coordinates would take longer than attending
+            near = (_padded(q, k) @ k.mT + sharpness * info.nearness).softmax(-1) @ v
+        else:
+            near = _by_distance(q, sharpness, info.points[:, : self.heads], k, info.examples, v)
+        return near, info.points[:, self.heads :] @ products, mean
 
 
-def _by_product(v: Tensor, points: Tensor) -> Tensor:
-    """Attends linearly by the points' dot products, leaving out each example's own value."""
-    n = v.shape[2]
-    examples = points[:, :, :n]
-    own = examples.square().sum(-1, keepdim=True) * v
-    return (points @ (examples.mT @ v) - F.pad(own, (0, 0, 0, points.shape[2] - n))) / n
+def _as_keys(points: Tensor) -> Tensor:
+    """Appends -|b|² / 2 to each point b, since under a softmax -|a - b|² / 2 is a · b plus that."""
+    return torch.cat([points, points.square().sum(-1, keepdim=True) / -2], -1)
+
+
+def _padded(q: Tensor, k: Tensor) -> Tensor:
+    """Appends a 1 to the queries, if the keys end in the log of their weight."""
+    return q if q.shape[3] == k.shape[3] else F.pad(q, (0, 1), value=1)
+
+
+def _by_distance(
+    q: Tensor,
+    sharpness: Tensor,
+    points: Tensor,
+    k: Tensor,
+    examples: Tensor,
+    v: Tensor,
+    others: Tensor | None = None,
+) -> Tensor:
+    """Attends by q · k, less the squared distances from the `points` to the `examples`.
+
+    With the mask `others`, the first queries are the examples themselves.
+    """
+    n, size = v.shape[2:]
+    q = torch.cat([_padded(q, k), sharpness * points, sharpness], -1)
+    k = torch.cat([k, examples], -1)
+    if native.vectorised(q, k, v):
+        first = q.new_zeros(1, q.shape[2], dtype=torch.long)
+        ranges = KeyRanges(first, first + n, skips_own=others is not None)
+        return ranged_attention(q * q.shape[3] ** 0.5, k, v, ranges)
+    v = F.pad(v, (0, k.shape[-1] - size))  # fused kernels want one size for q, k and v
+    groups = [(q, None)] if others is None else [(q[:, :, :n], others), (q[:, :, n:], None)]
+    return torch.cat([sdpa(some, k, v, mask, scale=1)[..., :size] for some, mask in groups], 2)
+
+
+class Memory(NamedTuple):
+    """A memory holds all that new rows read from the examples. Answering does not change it."""
+
+    expansion: Expansion
+    centre: Tensor  # of the bases
+    scale: Scale  # of the targets
+    overview: Overview
+    examples: Tensor  # as in `NewRowsInfo`
+    offers: list[Offer]  # one for each visit
+    loops: Loops
 
 
 class TableOutput(NamedTuple):
@@ -305,24 +294,91 @@ class TableLearner(Model):
 
         Expanding has no weights, needs float64 and would wait for a GPU, so a batch does it.
         """
-        (_, rows, columns, _), n = bases.shape, targets.shape[1]
-        target, rank, labels = targets.split(1, -1)
-        positives = labels.sum((1, 2))
+        n = targets.shape[1]
+        overview = self._overview(bases[:, :n], ties, targets, binary)
+        info = TableInfo.of(overview.points(bases), n)
+        hidden, _ = self.trunk(self._embed(bases, targets, overview), loops=loops, info=info)
+        return self._predict(hidden[:, n:], overview)
+
+    def read(
+        self,
+        x: Tensor,
+        y: Tensor,
+        binary: Tensor,
+        loops: Loops = None,
+        weights: Tensor | None = None,
+    ) -> Memory:
+        """Does the examples' part of `forward`, and returns the memory that `answer` needs.
+
+        x is [tables or 1, examples, columns] and y [tables, examples], both in float64. Positive
+        `weights` [examples] scale the attention to each example, and its part in all statistics.
+        """
+        dtype, (tables, n) = self.head.weight.dtype, y.shape
+        among = EVERY_ROW if weights is None else _resampled(weights)
+        expansion = Expansion.of(x[:, among])
+        bases, ties = expansion.bases(x, dtype)
+        centre = bases[:, among].mean(1, keepdim=True)
+        bases = (bases - centre).expand(tables, -1, -1, -1)
+        ties = ties[:, among].mean(1).expand(tables, -1)
+        targets, scale = expand_targets(y, binary, dtype, among)
+        overview = self._overview(bases[:, among], ties, targets[:, among], binary)
+
+        info = TableInfo.of(overview.points(bases), n)
+        info.offers = []
+        if weights is not None:
+            info.weights = (weights / weights.mean()).clamp_min(MIN_WEIGHT).to(dtype)[:, None]
+        self.trunk(self._embed(bases, targets, overview), loops=loops, info=info)
+        examples = _as_keys(info.points[:, : self.columns.heads])
+        return Memory(expansion, centre, scale, overview, examples, info.offers, loops)
+
+    def answer(self, memory: Memory, x: Tensor) -> TableOutput:
+        """Predicts the targets of new rows x [tables or 1, rows, columns], as `forward` would."""
+        overview, rows, start = memory.overview, x.shape[1], x.new_zeros(1, dtype=torch.long)
+        bases = memory.expansion.bases(x, memory.centre.dtype)[0] - memory.centre
+        bases = bases.expand(len(overview.mix), -1, -1, -1)
+        info = NewRowsInfo(
+            start,
+            start + rows,
+            rows,
+            points=overview.points(bases),
+            examples=memory.examples,
+            offers=iter(memory.offers),
+        )
+        embedded = self._embed(bases, bases.new_zeros(len(bases), 0, 3), overview)
+        hidden, _ = self.trunk(embedded, loops=memory.loops, info=info)
+        return TableOutput(*self._predict(hidden, overview), memory.scale)
+
+    def _overview(
+        self, examples: Tensor, ties: Tensor, targets: Tensor, binary: Tensor
+    ) -> Overview:
+        n, columns = examples.shape[1:3]
+        positives = targets[..., 2:].sum((1, 2))
         odds = ((positives + 1) / (n - positives + 1)).log() * binary
         sizes = math.log(n / 100) / 1.5, math.log(min(columns, MAX_COLUMNS_SEEN) / 8)
         facts = torch.stack([*(torch.full_like(odds, size) for size in sizes), binary, odds], 1)
-        points, summary = self.columns(bases, ties, target[..., 0], facts)
+        mix, summary = self.columns(examples, ties, targets[..., 0], facts)
+        return Overview(mix, facts, self.summary(summary))
 
+    def _embed(self, bases: Tensor, targets: Tensor, overview: Overview) -> Tensor:
+        """Returns the trunk's input. Only the first rows have `targets`."""
+        rows, (target, rank, labels) = bases.shape[1], targets.split(1, -1)
         known = [target, target.abs(), rank, labels, torch.ones_like(target)]
         inputs = [
-            F.pad(torch.cat(known, -1), (0, 0, 0, rows - n)),
+            F.pad(torch.cat(known, -1), (0, 0, 0, rows - targets.shape[1])),
             bases[..., STANDARD].square().mean(-1, keepdim=True).log1p(),
             bases[..., GAP].mean(-1, keepdim=True),
-            facts[:, None].expand(-1, rows, -1),
+            overview.facts[:, None].expand(-1, rows, -1),
         ]
-        embedded = self.input(torch.cat(inputs, -1)) + self.summary(summary)[:, None]
-        hidden, _ = self.trunk(embedded, loops=loops, info=TableInfo.of(points, n))
-        logit, mean, spread, shifts = self.head(hidden[:, n:]).split([1, 1, 1, OUTPUTS - 3], -1)
+        return self.input(torch.cat(inputs, -1)) + overview.summary[:, None]
+
+    def _predict(self, hidden: Tensor, overview: Overview) -> tuple[Tensor, Tensor, Tensor]:
+        logit, mean, spread, shifts = self.head(hidden).split([1, 1, 1, OUTPUTS - 3], -1)
         normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
         quantiles = mean + spread.exp() * (normal + shifts / 4)
-        return logit[..., 0] + odds[:, None], mean[..., 0], quantiles
+        return logit[..., 0] + overview.facts[:, -1:], mean[..., 0], quantiles
+
+
+def _resampled(weights: Tensor) -> Tensor:
+    """Returns as many indices as there are weights, with each as frequent as its weight says."""
+    n = len(weights)
+    return torch.searchsorted(weights.cumsum(0), (torch.arange(n) + 0.5) / n * weights.sum())

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map_only
 from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.text.windows import mix
 from loopfold.kernels.gpu.graphs import to_device
+from loopfold.tabular.bases import Array, expand, expand_targets
 from loopfold.tabular.config import LEVELS
-from loopfold.tabular.learner import MAX_COLUMNS_SEEN, Array, TableLearner, expand, expand_targets
+from loopfold.tabular.learner import MAX_COLUMNS_SEEN, TableLearner
 from loopfold.training.objective import Loss, Objective
 
 MIN_EXAMPLES, MIN_ASKED = 10, 56
