@@ -7,64 +7,75 @@ one. A tree only chooses the examples that a new row reads, and the learner then
 from warnings import catch_warnings
 
 import numpy as np
+import torch
 from sklearn.ensemble import ExtraTreesRegressor
-from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
+from sklearn.linear_model import Ridge
+from sklearn.tree import BaseDecisionTree, DecisionTreeRegressor, ExtraTreeClassifier
 
-from loopfold.tabular.bases import Array
+from loopfold.tabular.bases import Array, Scale, softened
 
-MIN_LEAF, NOISY_LEAF = 100, 700  # the fewest rows in a leaf, without noise and with only noise
-ROWS_PER_COLUMN = 2  # in a leaf, up to NOISY_LEAF rows
-TRIED_COLUMNS = 0.7  # the share that a split chooses among, so that trees differ on categories too
-SAMPLED = 2000  # rows from which ranks and the noise are estimated
-NOISE_TREES = 20
+MIN_LEAF, MAX_LEAF = 100, 700  # bounds on the rows that a leaf should have
+GROWTH = 2.5  # times the square root of the examples
+TRIED_COLUMNS = 0.7  # the share that a split chooses among
+SAMPLED = 2000  # rows from which the columns' scale and the noise are estimated
+NOISE_TREES, NOISE_CLASSES = 20, 32
 
 
 class Trees:
     """Holds `count` trees of the examples x and y, or none if one leaf should have them all.
 
-    The examples must be in a random order, since the first ones serve as a sample.
+    Leaves are larger for more examples, more columns and a noisier target. The examples must be in
+    a random order, since the first ones serve as a sample.
     """
 
     def __init__(self, x: Array, y: Array, classifies: bool, count: int, seed: int) -> None:
-        self.count, self.trees = count, []
-        self.ordered = np.sort(x[:SAMPLED].T)
-        fewest = np.clip(ROWS_PER_COLUMN * x.shape[1], MIN_LEAF, NOISY_LEAF)
-        if len(y) < 2 * fewest:
+        self.count = count
+        self.trees: list[BaseDecisionTree] = []
+        size = min(MAX_LEAF, max(MIN_LEAF, 2 * x.shape[1], GROWTH * len(y) ** 0.5))
+        if len(y) < 2.5 * size:
             return
-        ranks = self._ranks(x)
-        noise = _noise(ranks[:SAMPLED], y[:SAMPLED], classifies, seed)
-        fewest = max(int(fewest), round(NOISY_LEAF * noise**2))
-        kind = ExtraTreeClassifier if classifies else ExtraTreeRegressor
+        self.scale = Scale.of(torch.from_numpy(x[None, :SAMPLED]))
+        z = self._standard(x)
+        size = round(max(size, MAX_LEAF * _noise(z[:SAMPLED], y[:SAMPLED], classifies, seed) ** 2))
+        if not classifies:  # the learner follows a trend anyway, so the cuts go where it ends
+            y = y - Ridge(alpha=z.shape[1]).fit(z, y).predict(z)
         random = np.random.RandomState(seed)
-        for _ in range(count):
-            tree = kind(
-                criterion="entropy" if classifies else "squared_error",
-                min_samples_leaf=fewest,
-                max_features=TRIED_COLUMNS,
-                random_state=random,
-            )
-            self.trees.append(tree.fit(ranks, y))
+        self.trees = [_tree(classifies, size, random).fit(z, y) for _ in range(count)]
 
     def leaves(self, x: Array) -> list[dict[int, np.ndarray]]:
         """Returns, for each tree, the indices of the rows of x in each leaf that has some."""
         if not self.trees:
             return [{0: np.arange(len(x))}] * self.count
-        ranks = self._ranks(x)
-        return [_grouped(tree.apply(ranks, check_input=False)) for tree in self.trees]
+        z = self._standard(x)
+        return [_grouped(tree.apply(z, check_input=False)) for tree in self.trees]
 
-    def _ranks(self, x: Array) -> np.ndarray:
-        """Ranks each column, with gaps last, so that outliers do not draw the random splits."""
-        ranks = np.empty(x.shape, np.float32)
-        for column, ordered in enumerate(self.ordered):
-            ranks[:, column] = ordered.searchsorted(x[:, column])
-        return ranks
+    def _standard(self, x: Array) -> np.ndarray:
+        """Returns softened z-scores, so that outliers do not draw all random splits."""
+        z = np.empty(x.shape, np.float32)
+        for rows in (slice(first, first + SAMPLED) for first in range(0, len(x), SAMPLED)):
+            z[rows] = softened(self.scale.standard(torch.from_numpy(x[rows])))[0].numpy()
+        return z
+
+
+def _tree(classifies: bool, size: int, random: np.random.RandomState) -> BaseDecisionTree:
+    """Returns a tree for leaves of about `size` to three times as many rows.
+
+    Classes are cut at random thresholds. The best ones lie on the boundaries between classes, which
+    the tree would then draw in the learner's place.
+    """
+    shared = {"max_features": TRIED_COLUMNS, "random_state": random}
+    if not classifies:
+        return DecisionTreeRegressor(min_samples_leaf=size, **shared)
+    return ExtraTreeClassifier(
+        criterion="entropy", min_samples_leaf=size // 3, min_samples_split=size * 5 // 2, **shared
+    )
 
 
 def _noise(x: np.ndarray, y: Array, classifies: bool, seed: int) -> float:
     """Returns the share of the target's variance that a small forest cannot predict."""
     if classifies:
         classes, counts = np.unique(y, return_counts=True)
-        y = (y[:, None] == classes[np.argsort(-counts, kind="stable")[:32]]).astype(float)
+        y = (y[:, None] == classes[np.argsort(-counts, kind="stable")[:NOISE_CLASSES]]).astype(float)
     forest = ExtraTreesRegressor(
         NOISE_TREES, min_samples_leaf=2, bootstrap=True, oob_score=True, random_state=seed
     )
