@@ -13,9 +13,14 @@ Gorman), kr-vs-kp (A. Shapiro), spambase (Hopkins, Reeber, Forman and Suermondt)
 Turing Institute), car (M. Bohanec), eucalyptus (B. Bulloch), segment (the University of
 Massachusetts' Vision Group), letter (D. J. Slate), pol (Weiss and Indurkhya), sick, vowel and
 cal-housing. Vowel's speakers recur across the split, for every model alike.
+
+The learner's leaves were tuned on the half of the tables in TUNED_ON, and on synthetic ones. The
+other half was only scored.
 """
 
+import json
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,6 +32,7 @@ import loopfold
 from benchmarks.record import argument_parser, record
 
 SMALL, MOST_SCORED = 1000, 500
+TUNED_ON = "cal-housing", "car", "credit-g", "kr-vs-kp", "segment", "sick", "vehicle"
 
 
 def split(path, rows):
@@ -57,26 +63,37 @@ def models(classifies, categories):
     }
 
 
-def scores(path, rows):
-    """Returns a table's row, which has each model's score and, for classes, its log loss."""
+def scores(path, rows, cached):
+    """Returns a table's row, which has each model's score and, for classes, its log loss.
+
+    The other libraries' figures are taken from the row `cached`, if it is not empty.
+    """
     known, targets, new, truth = split(path, rows)
     classifies = not pd.api.types.is_numeric_dtype(targets)
-    row = {"rows": rows, "examples": len(known), "score": {}}
+    row = {"rows": rows, "examples": len(known), "tuned_on": path.name.split(".")[0] in TUNED_ON}
+    row |= {"score": {}, "log_loss": {}} if classifies else {"score": {}}
     for name, model in models(classifies, list(known.select_dtypes("category"))).items():
+        if cached and name != "loopfold":
+            for measure in {"score", "log_loss"} & set(row):
+                row[measure][name] = cached[measure][name]
+            continue
         model.fit(known, targets)
         if not classifies:
             row["score"][name] = r2_score(truth, model.predict(new))
             continue
         chances, classes = model.predict_proba(new), np.asarray(model.classes_)
         row["score"][name] = accuracy_score(truth, classes[chances.argmax(1)])
-        row.setdefault("log_loss", {})[name] = log_loss(truth, chances, labels=classes)
+        row["log_loss"][name] = log_loss(truth, chances, labels=classes)
     return row
 
 
 def main():
     parser = argument_parser(__doc__, data=True)
     parser.add_argument("--rows", type=int, default=SMALL, help="the most examples of a table")
+    parser.add_argument("--cache", type=Path, help="a JSON file that keeps the others' figures")
     arguments = parser.parse_args()
+    cache = arguments.cache
+    cached = json.loads(cache.read_text("utf-8")) if cache and cache.exists() else {}
     folder = arguments.data / ("mixed-tables" if arguments.rows <= SMALL else "mixed-tables/large")
     if not (paths := sorted(folder.glob("*.csv.gz"))):
         parser.error(f"{folder} has no .csv.gz file")
@@ -84,8 +101,10 @@ def main():
     for path in paths:
         name = f"{path.name.removesuffix('.csv.gz')}, {arguments.rows} rows"
         with threadpool_limits(1):
-            rows[name] = scores(path, arguments.rows)
+            rows[name] = scores(path, arguments.rows, cached.get(name))
         print(name, rows[name], flush=True)
+    if cache:
+        cache.write_text(json.dumps(cached | rows), "utf-8")
     peers = {name: version(name) for name in ("catboost", "scikit-learn")}
     record("boosting", rows, arguments, threads=1, **peers)
 
