@@ -80,6 +80,37 @@ def test_without_new_rows_it_cross_validates_beside_two_others(files, capsys):
     assert "R²" in capsys.readouterr().out
 
 
+def test_it_gives_each_columns_importance(files, capsys):
+    shares = loopfold.table(files[0], target="churned", permutations=1)["importances"]
+    assert list(shares)[2:] == ["joined"] and shares["joined"] < 0.05
+    assert "importance" in printed(capsys, *files, "--target", "churned")[1]
+
+
+def test_many_columns_are_summarised_after_the_result(tmp_path, capsys):
+    x = torch.randn(60, 40)
+    rows = [["id", *(f"x{n}" for n in range(40)), "y"]]
+    rows += [[n, *row, row[33]] for n, row in enumerate(x.tolist())]
+    assert main(["table", str(write_csv(tmp_path / "wide.csv", rows)), "--target=y"]) == 0
+    out, notes = capsys.readouterr()
+    assert "x0" not in notes and "30 others" in out and "id: left out" in out
+    assert out.index("R²") < out.index("x33") < out.index("(40 columns): read as numbers")
+
+
+def test_a_column_of_weights_counts_in_fitting_and_in_scoring(tmp_path):
+    def table(weights, *more, **options):
+        rows = [(n / 7, "ab"[(n < 60) == n % 2], weights[n % 2]) for n in range(120)]
+        path = write_csv(tmp_path / "rows.csv", [("x", "y", "w"), *rows, *more])
+        return loopfold.table(path, target="y", weights="w", **options)
+
+    result = table([9, 1])
+    assert list(result["importances"]) == ["x"] and "weighted rows" in result["summary"]
+    assert result["accuracy"] > 0.8 and table([1, 1])["accuracy"] < 0.65
+    assert [table(own, (3, "", ""))["predictions"] for own in ([9, 1], [0, 1])] == [["a"], ["b"]]
+    for weights, message in ([1, -1], "line 3, column 'w' is empty or neg"), ([0, 0], "zero in"):
+        with pytest.raises(loopfold.LoopfoldError, match=message):
+            table(weights)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -91,6 +122,8 @@ def test_without_new_rows_it_cross_validates_beside_two_others(files, capsys):
         ({"target": "plan"}, "new.csv has no column 'churned'"),
         ({"ignore": ["plan", "joined", "spend"]}, "no column to predict"),
         ({"new": None, "out": "out.csv"}, "nothing to write"),
+        ({"weights": "churned"}, "is the target"),
+        ({"weights": "plan"}, "is not a number"),
         ({"out": "out.npy"}, r"cannot write rows as \.npy"),
     ],
 )

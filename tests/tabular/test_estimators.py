@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,17 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from loopfold import LoopedClassifier, LoopedRegressor, LoopfoldError
 from loopfold.tabular import ensemble
 from loopfold.tabular.estimators import SHIPPED_LEARNER
+from loopfold.tabular.learner import TableLearner
+
+CANNOT_HOLD = {
+    "check_sample_weight_equivalence_on_dense_data": "an example reads its copies, but never itself"
+}
 
 
-@parametrize_with_checks([LoopedClassifier(permutations=1), LoopedRegressor(permutations=1)])
+@parametrize_with_checks(
+    [LoopedClassifier(permutations=1), LoopedRegressor(permutations=1)],
+    expected_failed_checks=lambda _: CANNOT_HOLD,
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -111,7 +120,7 @@ def test_many_classes_and_many_columns():
     assert LoopedClassifier(permutations=1).fit(x[:300], y[:300]).score(x[300:], y[300:]) > 0.85
 
 
-def test_a_sample_of_many_rows_keeps_the_odds_and_ignores_their_order():
+def test_many_rows_keep_the_odds_in_any_order():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(20_000, 3))
     y = rng.random(20_000) < 1 / (1 + np.exp(5 - 1.5 * x[:, 0]))
@@ -120,6 +129,93 @@ def test_a_sample_of_many_rows_keeps_the_odds_and_ignores_their_order():
         for step in (1, -1)
     )
     assert np.array_equal(said, again) and said.mean() == pytest.approx(y.mean(), rel=0.35)
+
+
+def waves(rows):
+    """Returns a table whose target has more detail than the learner resolves in one reading."""
+    x = np.random.default_rng(0).uniform(-1, 1, (rows, 3))
+    return x, np.sin(12 * x[:, 0]) * np.sin(12 * x[:, 1])
+
+
+def test_a_large_table_uses_all_its_rows():
+    x, y = waves(6500)
+    for kind, target in (LoopedRegressor, y), (LoopedClassifier, y > 0):
+        few, many = (kind(permutations=2).fit(x[:n], target[:n]) for n in (1000, 6000))
+        assert many.score(x[6000:], target[6000:]) > few.score(x[6000:], target[6000:]) + 0.15
+        assert sum(len(batch.rows) for batch in many._ensemble().batches()) > 11_000
+
+
+def test_rows_that_no_tree_can_cut_are_sampled_and_keep_the_odds():
+    x = np.zeros((5000, 1))
+    x[:10] = 1
+    said = LoopedClassifier(permutations=1).fit(x, np.arange(5000) % 50 == 20).predict_proba([[0]])
+    assert said[0, 1] == pytest.approx(0.02, rel=0.35)
+
+
+def test_the_examples_are_read_once_in_bounded_memory_and_not_pickled(monkeypatch):
+    x, y = make_blobs(640, 4, centers=5, cluster_std=3, random_state=0)
+    fitted, new = LoopedClassifier().fit(x[:600], y[:600]), x[600:]
+    said, stored = fitted.predict_proba(new), pickle.dumps(fitted)
+    assert len(stored) < 500_000
+    with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
+        patch.delattr(TableLearner, "read")
+        alone = np.vstack(list(pool.map(fitted.predict_proba, new[:, None])))
+    np.testing.assert_allclose(alone, said, atol=1e-4)
+    monkeypatch.setattr(ensemble, "MAX_KEPT_BYTES", 6_000_000)
+    loaded = pickle.loads(stored)
+    assert np.array_equal(loaded.predict_proba(new), said)
+    assert {batch.memory is None for batch in loaded._ensemble().batches()} == {True, False}
+    assert not np.allclose(fitted.set_params(loops=2).predict_proba(new), said)
+
+
+@pytest.mark.parametrize("rows", [200, 1000])
+def test_weights_decide_between_rows_that_disagree(rows):
+    rng = np.random.default_rng(0)
+    x, is_heavy = rng.normal(size=(rows, 2)), rng.random(rows) < 0.5
+    y, weights = np.where(is_heavy, 1, -1) * np.sign(x[:, 0]), np.where(is_heavy, 4, 1)
+    new = np.column_stack([np.linspace(0.5, 1.5, 20), np.linspace(-1, 1, 20)])
+    chances = LoopedClassifier().fit(x, y, weights).predict_proba(new)
+    assert chances[:, 1].mean() == pytest.approx(0.8, abs=0.1)
+    assert LoopedRegressor().fit(x, y, weights).predict(new).mean() == pytest.approx(0.6, abs=0.2)
+
+
+def test_a_weight_of_zero_drops_a_row_and_a_classs_weight_multiplies_its_odds():
+    x, y = make_classification(80, random_state=0)
+    plain = LoopedClassifier().fit(x[:60], y[:60]).predict_proba(x)
+    y[60:] = 2
+    said = LoopedClassifier().fit(x, y % 2, 7.0 * (y < 2)).predict_proba(x)
+    assert np.array_equal(said, plain)
+    assert not LoopedClassifier().fit(x, y, y < 2).predict_proba(x)[:, 2].any()
+    said = LoopedClassifier().fit(x[:60], y[:60], 1 + 2 * y[:60]).predict_proba(x)
+    np.testing.assert_allclose(said[:, 1] / said[:, 0], 3 * plain[:, 1] / plain[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([1, -1], "is -1 in row 1"),
+        ([np.nan, 1], "is nan in row 0"),
+        ([0, 0], "zero in every row"),
+        ([1], "each of the 2 rows"),
+        (["a", "b"], "must hold numbers"),
+    ],
+)
+def test_bad_weights(weights, message):
+    with pytest.raises(LoopfoldError, match=message):
+        LoopedRegressor().fit([[1], [2]], [0, 1], weights)
+
+
+def test_importances_are_those_of_the_given_columns():
+    x, y = frame(400, 0)
+    x.insert(0, "shop", [f"shop {n % 50}" for n in range(400)])
+    fitted = LoopedClassifier().fit(x, y)
+    shares = dict(zip(x, fitted.feature_importances_, strict=True))
+    assert sum(shares.values()) == pytest.approx(1) and shares["empty"] == shares["constant"] == 0
+    assert min(shares["plan"], shares["joined"]) > 0.3 and shares["shop"] + shares["spend"] < 0.05
+    x, y = make_friedman1(400, random_state=0)
+    shares = LoopedRegressor().fit(x, y).feature_importances_
+    assert shares.argmax() == 3 and shares[:5].min() > 5 * shares[5:].max()
+    assert not hasattr(LoopedRegressor(), "feature_importances_")
 
 
 @pytest.mark.parametrize(

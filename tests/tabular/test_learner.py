@@ -43,6 +43,17 @@ def test_neither_order_nor_units_nor_other_new_rows_matter(layout):
     torch.testing.assert_close(answers(model, x[:, : EXAMPLES + 1], y, binary), usual[:, :1])
 
 
+@pytest.mark.parametrize("layout", ["1x3", "1-1x2-1"])
+@pytest.mark.parametrize("weights", [None, torch.full([EXAMPLES], 3.0).double()])
+def test_reading_and_then_answering_equals_one_call(layout, weights):
+    model, (x, y, binary) = drawn(layout), tables()
+    x = torch.cat([x, x + 1], 1)
+    memory = model.read(x[:, :EXAMPLES], y, binary, weights=weights)
+    for end in EXAMPLES + 1, None:  # a few rows attend in another way than many
+        found = model.answer(memory, x[:, EXAMPLES:end])
+        torch.testing.assert_close(found, model(x[:, :end], y, binary))
+
+
 def test_attention_equals_its_formula():
     attention, n = drawn().trunk.stages[0].blocks[0].attention, EXAMPLES
     x, points = torch.randn(1, 20, 16).double(), torch.randn(1, 9, 20, 4).double()

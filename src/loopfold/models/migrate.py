@@ -56,12 +56,12 @@ def migrate_estimator(state: Plain) -> Plain:
     """Returns a pickled estimator's attributes, with the entries that it was written without.
 
     At first no column was target-encoded, however many categories it had, and NA was always a gap.
-    Examples had no weights, and a large table was sampled, not cut into leaves.
+    Examples had no weights, a large table was sampled, not cut, and nothing was sharpened.
     """
     if "_state" not in state:  # it was not fitted
         return state
     specs = [{"coded": False, "worded": False} | spec for spec in state["_state"]["readings"]]
-    fitted = {"sample_weight": None, "leaves": False} | state["_state"]
+    fitted = {"sample_weight": None, "leaves": False, "sharpening": 1.0} | state["_state"]
     return state | {"_state": fitted | {"readings": specs}}
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
 from loopfold.command import takes
 from loopfold.config.options import Result
@@ -25,36 +27,43 @@ from loopfold.data.tables.writing import (
 )
 from loopfold.errors import LoopfoldError, require
 from loopfold.progress import progress
+from loopfold.report import text
 from loopfold.tabular.columns import (
     Column,
     ColumnSpec,
-    Dialect,
     categories_of,
     count_coded,
     dialect_for,
     encode,
+    feature_sources,
     for_estimator,
 )
-from loopfold.tabular.cross_validation import copy_groups, cross_validate
+from loopfold.tabular.cross_validation import Known, copy_groups, cross_validate
 from loopfold.tabular.estimators import (
     SHIPPED_LEARNER,
     Estimator,
     LoopedClassifier,
     LoopedRegressor,
 )
+from loopfold.tabular.importance import SAMPLED
 from loopfold.tabular.options import Table
 from loopfold.tabular.table_file import (
     TableFile,
+    Target,
     choose_features,
+    describe_columns,
     first_few,
     open_table,
     read_target,
+    read_weights,
+    summarise_columns,
 )
 
 log = logging.getLogger(__name__)
 
 
-ROWS_AT_ONCE = 8192
+ROWS_AT_ONCE = 32_768
+MAX_LISTED = 20  # columns; more are summarised, after the result
 
 # Not a code such as 007, and no whole number of over 15 digits, which a spreadsheet would round.
 _PLAIN = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
@@ -69,6 +78,7 @@ def table(options: Table) -> Result:
     """Predicts a column of a table, or cross-validates if every row has its target.
 
     The predictions are written to `out`. Without it, the result has a list for each new column.
+    The result's `importances` have each column's share of the effect on the predictions.
     """
     require_writable(
         options.out,
@@ -76,14 +86,12 @@ def table(options: Table) -> Result:
         options.new,
         model=options.model.path if options.model else SHIPPED_LEARNER,
     )
-    given = Dialect(
-        options.decimal and {"point": ".", "comma": ","}[options.decimal],
-        options.dates and options.dates == "day-first",
-    )
-    file = open_table(options.file, given, options, Hints([options.target]))
+    file = open_table(options.file, options, Hints([options.target]))
     require(options.target, f"name the column to predict in --target: {', '.join(file.names):.400}")
     column = file.chosen(options.target)
-    ignored = set(map(file.chosen, options.ignore)) - {column}
+    weighing = None if options.weights is None else file.chosen(options.weights)
+    require(weighing is not column, f"{column.name!r} is the target; name other --weights")
+    ignored = set(map(file.chosen, options.ignore)) - {column, weighing}
     file.require_calculated(one for one in file.columns if one not in ignored)
     target = read_target(column, file, options)
     require(
@@ -91,47 +99,71 @@ def table(options: Table) -> Result:
         f"--probabilities is for classes, and {column.name!r} is predicted as a number; leave it "
         "out, or give --task classify",
     )
-    specs, notes = choose_features(file, column, options)
-    task = "classify" if target.classifies else "regress"
-    notes[column] = target.describe()
-    width = min(30, max(map(len, file.names)))
-    log.info("\n".join(f"{one.name:{width}}  {notes[one]}" for one in file.columns) + "\n")
-    result: Result = {"task": task, "columns": {one.name: notes[one] for one in file.columns}}
+    weights = read_weights(weighing, file, target.known) if weighing else None
+    specs, notes = choose_features(file, column, weighing, options)
+    notes = {one: target.describe() if one is column else notes[one] for one in file.columns}
+    is_wide = len(notes) > MAX_LISTED
+    if not is_wide:
+        log.info("%s\n", describe_columns(notes))
 
     x, coded = encode(list(specs), list(specs.values())), count_coded(specs.values())
-    kind = LoopedClassifier if target.classifies else LoopedRegressor
-    estimator = kind(
+    known = Known(x[target.known], target.values[target.known], weights, coded)
+    estimator = (LoopedClassifier if target.classifies else LoopedRegressor)(
         loops=options.loops,
         permutations=options.permutations,
         random_state=options.seed,
         model=(options.model.loaded or options.model.path) if options.model else None,
     )
-    examples, y = x[target.known], target.values[target.known]
-    if options.new is not None:
-        hints = Hints([one.name for one in specs], asked=True)
-        asked = _new_rows(open_table(options.new, given, options, hints), specs)
-        x = encode(asked.file.matching(list(specs)), list(specs.values()), asked.file.dialect)
-    elif options.score or target.known.all():
+    if options.new is None and (options.score or target.known.all()):
         require(
             options.out in (None, STANDARD_OUTPUT) and not options.probabilities,
             f"every row has its {column.name!r}, so there is nothing to write; give a file of new "
             "rows, or leave out --out and --probabilities to cross-validate",
         )
-        groups = copy_groups(specs, target.known)
-        return result | cross_validate(estimator, examples, y, groups, coded, options)
+        result = cross_validate(estimator, known, copy_groups(specs, target.known), options)
     else:
-        asked = _NewRows(file, np.flatnonzero(~target.known), specs)
-    require_room(options.out, asked.cells(), len(asked.rows))
-    estimator.fit(for_estimator(examples, coded), y)
-    new = for_estimator(x[asked.rows], coded)
-    predictions = _predict(estimator, new, options.probabilities, options.quiet)
-    result["rows"] = len(asked.rows)
-    if options.out is None:
-        return result | _as_result(predictions)
-    if target.numbered:
-        predictions["prediction"] = _as_numerals(predictions["prediction"])
-    asked.write(options.out, predictions)
-    return result | {"out": str(options.out)}
+        if options.new is None:
+            asked = _NewRows(file, np.flatnonzero(~target.known), specs)
+        else:
+            hints = Hints([one.name for one in specs], asked=True)
+            asked = _new_rows(open_table(options.new, options, hints), specs)
+            x = encode(asked.file.matching(list(specs)), list(specs.values()), asked.file.dialect)
+        require_room(options.out, asked.cells(), len(asked.rows))
+        estimator.fit(for_estimator(known.x, coded), known.y, weights)
+        result = _answer(estimator, for_estimator(x[asked.rows], coded), asked, target, options)
+
+    shares = _importances(estimator, known, specs)
+    remarks = _describe_importances(shares)
+    remarks += f"\n\n{summarise_columns(notes, specs)}" if is_wide else ""
+    if "summary" in result:
+        result["summary"] += f"\n\n{remarks}"
+    else:  # the standard output is for the rows
+        log.info("%s", remarks)
+    task = "classify" if target.classifies else "regress"
+    columns = {one.name: note for one, note in notes.items()}
+    return {"task": task, "columns": columns} | result | {"importances": shares}
+
+
+def _importances(
+    estimator: Estimator, known: Known, specs: dict[Column, ColumnSpec]
+) -> dict[str, float]:
+    """Returns each used column's importance, the largest first. A sample of rows measures it."""
+    rows = np.random.default_rng(0).permutation(known.order())[:SAMPLED]
+    weights = None if known.weights is None else known.weights[rows]
+    with catch_warnings(action="ignore"):  # about many classes in few rows
+        sample = clone(estimator).set_params(permutations=1)
+        sample.fit(for_estimator(known.x[rows], known.coded), known.y[rows], weights)
+    shares = sample._importances(feature_sources(list(specs.values())), len(specs))
+    pairs = zip((column.name for column in specs), shares.tolist(), strict=True)
+    return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
+
+def _describe_importances(shares: dict[str, float]) -> str:
+    rows = [(f"{name:.30}", share) for name, share in shares.items()]
+    if len(rows) > MAX_LISTED:
+        rest = rows[MAX_LISTED // 2 :]
+        rows[-len(rest) :] = [(f"{len(rest):,} others", sum(share for _, share in rest))]
+    return text.table([("column", "importance"), *((name, f"{part:.0%}") for name, part in rows)])
 
 
 @dataclass
@@ -181,6 +213,23 @@ def _new_rows(file: TableFile, specs: dict[Column, ColumnSpec]) -> _NewRows:
             where, names = f"{file.path}, column {column.name!r}", first_few(unseen)
             log.warning("%s: no example has %s, so that counts as unknown.", where, names)
     return _NewRows(file, np.arange(file.rows), matched)
+
+
+def _answer(
+    estimator: Estimator,
+    x: np.ndarray | pd.DataFrame,
+    asked: _NewRows,
+    target: Target,
+    options: Table,
+) -> Result:
+    """Predicts the new rows x, and writes the predictions or returns them."""
+    predictions = _predict(estimator, x, options.probabilities, options.quiet)
+    if options.out is None:
+        return {"rows": len(x)} | _as_result(predictions)
+    if target.numbered:
+        predictions["prediction"] = _as_numerals(predictions["prediction"])
+    asked.write(options.out, predictions)
+    return {"rows": len(x), "out": str(options.out)}
 
 
 def _predict(

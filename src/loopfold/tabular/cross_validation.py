@@ -1,6 +1,7 @@
 """Cross-validates the table learner beside a linear model, gradient boosting and a constant."""
 
 import time
+from typing import NamedTuple
 from warnings import catch_warnings
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from loopfold.config.options import Result
@@ -36,10 +37,34 @@ MIN_GROUPS = 10
 Scores = dict[str, float | None]
 
 
+class Known(NamedTuple):
+    """Holds the rows of a table that have a target."""
+
+    x: Array  # [rows, features]
+    y: np.ndarray  # [rows]: names of classes, or numbers
+    weights: Array | None  # [rows]
+    coded: int  # the last features, whose numbers stand for categories
+
+    def order(self) -> np.ndarray:
+        """Returns the rows that have weight, in an order that does not depend on the file's."""
+        y = np.unique(self.y, return_inverse=True)[1] if self.y.dtype == object else self.y
+        if self.weights is None:
+            return canonical_order(self.x, y)
+        order = canonical_order(self.x, y, self.weights)
+        return order[self.weights[order] > 0]
+
+
 def cross_validate(
-    estimator: Estimator, x: Array, y: np.ndarray, groups: np.ndarray, coded: int, options: Table
+    estimator: Estimator, known: Known, groups: np.ndarray, options: Table
 ) -> Result:
-    """Returns all models' scores on the same folds. Rows of one group stay in one fold."""
+    """Returns all models' scores on the same folds. Rows of one group stay in one fold.
+
+    Weights count both in fitting and in scoring.
+    """
+    order, coded = known.order(), known.coded
+    x, y, groups = known.x[order].clip(-1e150, 1e150), known.y[order], groups[order]
+    weights = np.ones(len(y)) if known.weights is None else known.weights[order]
+    weights = weights / weights.mean()
     different = len(np.unique(groups))
     require(
         different >= MIN_ROWS,
@@ -53,10 +78,6 @@ def cross_validate(
     require(
         np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
     )
-    x, y = x.clip(-1e150, 1e150), y.astype(float)
-    order = canonical_order(x, y)
-    x, y, groups = x[order], y[order], groups[order]
-    y = y.astype(int) if classifies else y
     shuffled = np.random.default_rng(options.seed).permutation(len(y))
     fold, scored = _stratified_folds(y, groups, shuffled), np.sort(shuffled[:MAX_SCORED])
     ours = make_pipeline(FunctionTransformer(for_estimator, kw_args={"coded": coded}), estimator)
@@ -69,13 +90,17 @@ def cross_validate(
             for number in range(FOLDS):
                 report((done + number / FOLDS) / len(models), name)
                 if len(asked := scored[fold[scored] == number]):
-                    held_out[asked] = _predict_fold(model, x, y, fold != number, asked)
+                    held_out[asked] = _predict_fold(model, x, y, weights, fold != number, asked)
             predicted[name], seconds[name] = held_out[scored], time.monotonic() - began
+    truth = y[scored], weights[scored]
     if classifies:
-        result = _class_scores(predicted, y[scored], seconds, classes.tolist(), np.bincount(y))
+        shares = np.bincount(y, weights) / len(y)
+        counts = dict(zip(classes.tolist(), np.bincount(y).tolist(), strict=True))
+        result = _class_scores(predicted, *truth, seconds, counts, shares)
     else:
-        result = _regression_scores(predicted, y[scored], seconds)
-    method = f"{FOLDS}-fold cross-validation on {len(scored):,} rows"
+        result = _regression_scores(predicted, *truth, seconds)
+    method = f"{FOLDS}-fold cross-validation on {len(scored):,}"
+    method += " rows" if known.weights is None else " weighted rows"
     method += ", with the copies of a row in one fold:" if different < len(y) else ":"
     return result | {"rows": len(scored), "summary": f"{method}\n\n{result['summary']}"}
 
@@ -87,7 +112,12 @@ def _stratified_folds(y: np.ndarray, groups: np.ndarray, shuffled: np.ndarray) -
 
 
 def _predict_fold(
-    model: BaseEstimator, x: Array, y: np.ndarray, known: np.ndarray, asked: np.ndarray
+    model: BaseEstimator,
+    x: Array,
+    y: np.ndarray,
+    weights: Array,
+    known: np.ndarray,
+    asked: np.ndarray,
 ) -> Array:
     """Fits the `known` rows, and returns the predictions or probabilities of the `asked` ones.
 
@@ -95,13 +125,21 @@ def _predict_fold(
     """
     x = np.where(np.isnan(x[known]).all(0), 0, x)  # boosting refuses an empty column
     if not is_classifier(model):
-        return clone(model).fit(x[known], y[known]).predict(x[asked])
+        return _fitted(model, x[known], y[known], weights[known]).predict(x[asked])
     chances = np.zeros((len(asked), y.max() + 1))
     if len(classes := np.unique(y[known])) == 1:
         chances[:, classes] = 1
     else:
-        chances[:, classes] = clone(model).fit(x[known], y[known]).predict_proba(x[asked])
+        chances[:, classes] = _fitted(model, x[known], y[known], weights[known]).predict_proba(
+            x[asked]
+        )
     return chances
+
+
+def _fitted(model: BaseEstimator, x: Array, y: np.ndarray, weights: Array) -> BaseEstimator:
+    """Returns a fitted copy of a model. Of a pipeline, only the last step takes the weights."""
+    step = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
+    return clone(model).fit(x, y, **{f"{step}sample_weight": weights if np.ptp(weights) else None})
 
 
 def baselines(
@@ -156,55 +194,65 @@ def _numbered(rows: np.ndarray) -> np.ndarray:
     return pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(rows + 0.0), index=False))[0]
 
 
-def _regression_scores(predicted: dict[str, Array], y: Array, seconds: dict[str, float]) -> Result:
+def _regression_scores(
+    predicted: dict[str, Array], y: Array, weights: Array, seconds: dict[str, float]
+) -> Result:
     """Scores each model's predictions [rows], beside those of the mean."""
-    predicted = predicted | {MEAN: np.full(len(y), y.mean())}
+    predicted = predicted | {MEAN: np.full(len(y), np.average(y, weights=weights))}
     errors = {name: np.abs(one - y) for name, one in predicted.items()}
     scores: dict[str, Scores] = {
-        name: {"r2": metrics.r2_score(y, one), "mean_absolute_error": errors[name].mean()}
+        name: {
+            "r2": metrics.r2_score(y, one, sample_weight=weights),
+            "mean_absolute_error": np.average(errors[name], weights=weights),
+        }
         for name, one in predicted.items()
     }
-    losses = {name: one**2 for name, one in errors.items()}
+    losses = {name: weights * one**2 for name, one in errors.items()}
     return _result(scores, MEAN, seconds, _advice(losses, MEAN, "squared error"))
 
 
 def _class_scores(
     predicted: dict[str, Array],
     y: np.ndarray,
+    weights: Array,
     seconds: dict[str, float],
-    classes: list[str],
-    counts: np.ndarray,
+    counts: dict[str, int],
+    shares: Array,
 ) -> Result:
-    """Scores each model's probabilities [rows, classes]. `counts` include unscored rows."""
+    """Scores each model's probabilities [rows, classes].
+
+    The classes' `counts`, and their `shares` of the weight, include unscored rows.
+    """
     scores: dict[str, Scores] = {}
     losses, recalls = {}, {}
-    shares = np.tile(counts / counts.sum(), (len(y), 1))
-    for name, chances in (predicted | {MAJORITY: shares}).items():
+    for name, chances in (predicted | {MAJORITY: np.tile(shares, (len(y), 1))}).items():
         right = chances.argmax(1) == y
-        losses[name] = -np.log(chances[np.arange(len(y)), y].clip(1e-15))
+        losses[name] = -weights * np.log(chances[np.arange(len(y)), y].clip(1e-15))
         scores[name] = {
-            "accuracy": right.mean(),
-            "log_loss": losses[name].mean(),
-            "auc": _auc(chances, y),
+            "accuracy": np.average(right, weights=weights),
+            "log_loss": losses[name].sum() / weights.sum(),
+            "auc": _auc(chances, y, weights),
         }
         recalls[name] = [
-            right[y == one].mean() if one in y else None for one in range(len(classes))
+            np.average(right[y == one], weights=weights[y == one]) if one in y else None
+            for one in range(len(counts))
         ]
-    rows = zip(classes, counts.tolist(), *(recalls[name] for name in predicted), strict=True)
+    rows = zip(counts, counts.values(), *(recalls[name] for name in predicted), strict=True)
     by_class = table([["recall of", "rows", *predicted], *rows])
     advice = _advice(losses, MAJORITY, "log loss")
     return _result(scores, MAJORITY, seconds, f"{by_class}\n\n{advice}") | {
-        "class_counts": dict(zip(classes, counts.tolist(), strict=True)),
-        "recall": dict(zip(classes, recalls[OURS], strict=True)),
+        "class_counts": counts,
+        "recall": dict(zip(counts, recalls[OURS], strict=True)),
     }
 
 
-def _auc(chances: Array, y: np.ndarray) -> float | None:
+def _auc(chances: Array, y: np.ndarray, weights: Array) -> float | None:
     """Returns the mean one-vs-rest AUC, or None if the sample holds only one class."""
     if len(present := np.unique(y)) == 1:
         return None
     present = present[1:] if chances.shape[1] == 2 else present
-    return float(np.mean([metrics.roc_auc_score(y == one, chances[:, one]) for one in present]))
+    each = [metrics.roc_auc_score(y == c, chances[:, c], sample_weight=weights) for c in present]
+    return float(np.mean(each))
 
 
 def _result(

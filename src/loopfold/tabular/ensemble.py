@@ -49,6 +49,7 @@ class Settings(NamedTuple):
     members: int
     seed: int
     leaves: bool  # whether trees may cut the table
+    sharpening: float  # the power to which the probabilities of over two classes are raised
 
 
 @dataclass
@@ -83,13 +84,14 @@ def canonical_order(*columns: Array) -> np.ndarray:
 class Ensemble:
     """An ensemble reads the examples once, and then predicts any new rows from them.
 
-    Each member cuts the table by a tree of its own, and flips its signs in its own way. Predicting
-    changes nothing, so threads may share it.
+    Each member cuts the table by a tree of its own, but the first reads it whole if it can. Members
+    also flip signs in different ways. Predicting changes nothing, so threads may share it.
     """
 
     def __init__(self, model: TableLearner, examples: Examples, settings: Settings) -> None:
         self.settings, self.classes, self.coded = settings, examples.classes, examples.coded
         self.model = model.to(torch.float64 if len(examples.y) <= EXACT_UP_TO else torch.float32)
+        self.most = EXAMPLES_FACTOR * model.config.context
         self.x, self.y, self.encoding = examples.x, examples.y, None
         self.weights, self.class_weights = _factored(examples)
         if not self.classes:
@@ -107,25 +109,36 @@ class Ensemble:
         rng = np.random.default_rng(settings.seed)
         order = rng.permutation(len(self.y))
         rows = order if settings.leaves else order[:0]
+        whole = int(len(order) <= self.most)
         self.trees = Trees(
-            self.x[rows], self.y[rows], bool(self.classes), settings.members, settings.seed
+            self.x[rows], self.y[rows], bool(self.classes), settings.members, whole, settings.seed
         )
         for number, leaves in enumerate(self.trees.leaves(self.x[order])):
             self.members.append(
-                {name: self._leaf(order[rows], number, rng) for name, rows in leaves.items()}
+                {name: self._leaf(order[own], number, rng) for name, own in leaves.items()}
             )
+        self._keep_memories()
+
+    def _keep_memories(self) -> None:
         room = MAX_KEPT_BYTES
-        for batch in self._batches():
+        for batch in self.batches():
             memory = self._read(batch)
             room -= sum(part.nbytes for part in tree_leaves(memory) if isinstance(part, Tensor))
             if room < 0:
                 break
             batch.memory = memory
 
+    def batches(self) -> Iterator[_Batch]:
+        """Yields the runs of the learner, for all leaves of all members."""
+        for leaves in self.members:
+            for leaf in leaves.values():
+                yield from leaf.batches
+
     def probabilities(self, new: Array) -> Array:
         """Returns [new rows, classes]. Each class is told from the rest."""
         if self.members:
-            chances = softmax(log_expit(self._average(new)), axis=1)
+            power = self.settings.sharpening if self.classes > 2 else 1
+            chances = softmax(power * log_expit(self._average(new)), axis=1)
         else:
             counts = np.bincount(self.y.astype(int), minlength=self.classes)
             chances = np.tile(counts, (len(new), 1))
@@ -149,11 +162,6 @@ class Ensemble:
         if self.classes:
             return self.probabilities(new)
         return self._average(new)[:, :1] if self.members else np.zeros((len(new), 1))
-
-    def _batches(self) -> Iterator[_Batch]:
-        for leaves in self.members:
-            for leaf in leaves.values():
-                yield from leaf.batches
 
     def _average(self, new: Array) -> Array:
         """Averages the members' log-odds of each class, or their means beside their quantiles."""
@@ -232,11 +240,10 @@ class Ensemble:
         signs = np.full(min(width, MAX_COLUMNS_SEEN), -1.0 if number in (1, 2) else 1.0)
         signs = signs if number < 4 else rng.choice([-1.0, 1.0], len(signs))
 
-        most = EXAMPLES_FACTOR * self.model.config.context
-        step = max(1, EXAMPLES_AT_ONCE // len(rows)) if len(rows) <= most else 1
+        step = max(1, EXAMPLES_AT_ONCE // len(rows)) if len(rows) <= self.most else 1
         for some in np.split(targets, range(step, len(targets), step)):
             labels = self.y[rows] == some[0] if self.classes else None
-            sample, odds = _sampled(rows, labels, most, number)
+            sample, odds = _sampled(rows, labels, self.most, number)
             own = effects + self.coded * some[:, None] + np.arange(self.coded)
             columns = np.hstack([np.tile(shared, (len(some), 1)), own])
             if drawn is not None:

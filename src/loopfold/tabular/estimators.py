@@ -44,6 +44,7 @@ from loopfold.tabular.options import MAX_PERMUTATIONS, PERMUTATIONS
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 500
+SHARPENING = 1.25  # telling each class from the rest, and then normalising, is underconfident
 SHIPPED_LEARNER = Path(__file__).with_name("weights")
 _DERIVED = "_cached", "_shares"  # the attributes that an estimator can make again from its state
 
@@ -125,6 +126,7 @@ class _Looped(BaseEstimator):
             "sample_weight": None,
             "seed": seed,
             "leaves": True,
+            "sharpening": SHARPENING,
         }, targets
 
     def _keep(self, state: dict[str, Any], y: Array, sample_weight: ArrayLike | None) -> Self:
@@ -150,14 +152,14 @@ class _Looped(BaseEstimator):
         check_is_fitted(self)
         settings = self._settings()
         if self._shares is None or self._shares[0] != settings:
-            self._shares = settings, self._importances(np.arange(self.n_features_in_))
+            count = self.n_features_in_
+            self._shares = settings, self._importances(np.arange(count), count)
         return self._shares[1].copy()
 
-    def _importances(self, groups: np.ndarray) -> Array:
-        """Returns the importance of each group of columns, given each column's group."""
+    def _importances(self, groups: np.ndarray, count: int) -> Array:
+        """Returns the importance of `count` groups of columns, given each column's group."""
         sources = groups[feature_sources(self._state["readings"])]
-        examples, count = self._examples(), groups.max() + 1
-        return importances(self._learner(), examples, self._settings(), sources, count)
+        return importances(self._learner(), self._examples(), self._settings(), sources, count)
 
     def _read_new(self, X: Rows) -> tuple[Ensemble, Array]:
         check_is_fitted(self)
@@ -183,8 +185,10 @@ class _Looped(BaseEstimator):
 
     def _settings(self) -> Settings:
         self._check_params()
-        loops = None if self.loops is None else int(self.loops)
-        return Settings(loops, int(self.permutations), self._state["seed"], self._state["leaves"])
+        state, loops = self._state, None if self.loops is None else int(self.loops)
+        return Settings(
+            loops, int(self.permutations), state["seed"], state["leaves"], state["sharpening"]
+        )
 
     def _columns(self, X: Rows, reset: bool) -> list[Column]:
         with _as_loopfold_errors():

@@ -6,7 +6,7 @@ from loopfold.tabular.bases import Array
 from loopfold.tabular.ensemble import Ensemble, Examples, Settings
 from loopfold.tabular.learner import TableLearner
 
-MAX_EXAMPLES = 1024
+SAMPLED = 1280  # examples, with those that are held out
 MIN_ASKED, MAX_ASKED = 16, 256  # rows that are held out, and predicted again for each column
 ASKED_IN_ALL = 4096  # for all columns together, unless that leaves each too few
 
@@ -25,7 +25,7 @@ def importances(
     if count < 2 or not len(sources):
         return changes
     order = np.random.default_rng(settings.seed).permutation(n)
-    asked, known = examples.only(order[:count]), examples.only(order[count:][:MAX_EXAMPLES])
+    asked, known = examples.only(order[:count]), examples.only(order[count:SAMPLED])
     ensemble = Ensemble(model, known, settings._replace(members=1))
     usual = ensemble.expectations(asked.x)
     for some in np.array_split(np.arange(columns), columns // 32 + 1):

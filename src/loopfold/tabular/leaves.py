@@ -1,4 +1,4 @@
-"""Cuts a table into leaves of similar rows, by trees with randomised splits.
+"""Cuts a table into leaves of similar rows, by randomised trees.
 
 The learner was trained on small tables, and resolves finer structure in a small part of a large
 one. A tree only chooses the examples that a new row reads, and the learner then predicts from them.
@@ -22,17 +22,19 @@ NOISE_TREES, NOISE_CLASSES = 20, 32
 
 
 class Trees:
-    """Holds `count` trees of the examples x and y, or none if one leaf should have them all.
+    """Cuts the examples x and y in `count` ways, of which the first `whole` have a single leaf.
 
-    Leaves are larger for more examples, more columns and a noisier target. The examples must be in
-    a random order, since the first ones serve as a sample.
+    Leaves are larger for more examples, more columns and a noisier target, and a small table is not
+    cut at all. The examples must be in a random order, since the first ones serve as a sample.
     """
 
-    def __init__(self, x: Array, y: Array, classifies: bool, count: int, seed: int) -> None:
+    def __init__(
+        self, x: Array, y: Array, classifies: bool, count: int, whole: int, seed: int
+    ) -> None:
         self.count = count
         self.trees: list[BaseDecisionTree] = []
         size = min(MAX_LEAF, max(MIN_LEAF, 2 * x.shape[1], GROWTH * len(y) ** 0.5))
-        if len(y) < 2.5 * size:
+        if len(y) < 2.5 * size or count == whole:
             return
         self.scale = Scale.of(torch.from_numpy(x[None, :SAMPLED]))
         z = self._standard(x)
@@ -40,14 +42,15 @@ class Trees:
         if not classifies:  # the learner follows a trend anyway, so the cuts go where it ends
             y = y - Ridge(alpha=z.shape[1]).fit(z, y).predict(z)
         random = np.random.RandomState(seed)
-        self.trees = [_tree(classifies, size, random).fit(z, y) for _ in range(count)]
+        self.trees = [_tree(classifies, size, random).fit(z, y) for _ in range(count - whole)]
 
     def leaves(self, x: Array) -> list[dict[int, np.ndarray]]:
-        """Returns, for each tree, the indices of the rows of x in each leaf that has some."""
+        """Returns, for each way, the indices of the rows of x in each leaf that has some."""
+        whole = [{0: np.arange(len(x))}] * (self.count - len(self.trees))
         if not self.trees:
-            return [{0: np.arange(len(x))}] * self.count
+            return whole
         z = self._standard(x)
-        return [_grouped(tree.apply(z, check_input=False)) for tree in self.trees]
+        return whole + [_grouped(tree.apply(z, check_input=False)) for tree in self.trees]
 
     def _standard(self, x: Array) -> np.ndarray:
         """Returns softened z-scores, so that outliers do not draw all random splits."""
@@ -75,7 +78,9 @@ def _noise(x: np.ndarray, y: Array, classifies: bool, seed: int) -> float:
     """Returns the share of the target's variance that a small forest cannot predict."""
     if classifies:
         classes, counts = np.unique(y, return_counts=True)
-        y = (y[:, None] == classes[np.argsort(-counts, kind="stable")[:NOISE_CLASSES]]).astype(float)
+        y = (y[:, None] == classes[np.argsort(-counts, kind="stable")[:NOISE_CLASSES]]).astype(
+            float
+        )
     forest = ExtraTreesRegressor(
         NOISE_TREES, min_samples_leaf=2, bootstrap=True, oob_score=True, random_state=seed
     )

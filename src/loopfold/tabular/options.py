@@ -67,17 +67,16 @@ class Table(PluginOptions, kw_only=False):
     )
     loops: LoopCount | None = option("The loop count. Fewer passes are faster.", unset="as written")
     permutations: Annotated[int, Between(1, MAX_PERMUTATIONS)] = option(
-        "Runs to average, each with another order of the columns.", PERMUTATIONS
+        "Runs to average, each with other examples for a row.", PERMUTATIONS
     )
-    seed: Annotated[int, Between(0, 2**32 - 1)] = option(
-        "The seed of the permutations and the splits.", 0
-    )
+    seed: Annotated[int, Between(0, 2**32 - 1)] = option("The seed of the runs and the splits.", 0)
     quiet: bool = option(QUIET, False)
     encoding: str | None = option(ENCODING, unset="detected")
     sheet: str | None = option("The sheet of a workbook.", unset="the first")
     header: bool | None = option("Whether the files name their columns.", unset="inferred")
     probabilities: bool = option("Add every class's probability.", False)
     score: bool = option("Cross-validate on the rows with a target, though others lack one.", False)
+    weights: str | None = option("The column of how much each row counts.", unset="all alike")
 
     def check(self) -> None:
         predicts = self.new or self.probabilities or self.out not in (None, STANDARD_OUTPUT)

@@ -18,7 +18,7 @@ from loopfold.data.tables.rows import read_table
 from loopfold.data.tables.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
 from loopfold.tabular.columns import Column, ColumnSpec, Dialect, encode, infer_spec
-from loopfold.tabular.estimators import MAX_CLASSES
+from loopfold.tabular.estimators import MAX_CLASSES, checked_weights
 from loopfold.tabular.options import Table
 
 log = logging.getLogger(__name__)
@@ -88,11 +88,15 @@ class TableFile:
         return columns
 
 
-def open_table(path: Path, given: Dialect, options: Table, hints: Hints) -> TableFile:
+def open_table(path: Path, options: Table, hints: Hints) -> TableFile:
     """Opens one of the command's two files. --sheet applies to each that has such a sheet."""
     sheet, other = options.sheet, options.new if path == options.file else options.file
     if sheet and other and not has_sheet(path, sheet) and has_sheet(other, sheet):
         sheet = None
+    given = Dialect(
+        options.decimal and {"point": ".", "comma": ","}[options.decimal],
+        options.dates and options.dates == "day-first",
+    )
     return TableFile(path, given, options.encoding, options.header, sheet, hints)
 
 
@@ -183,8 +187,17 @@ def _class_names(column: Column, dialect: Dialect) -> np.ndarray:
     return np.array([names[key] for key in keys], object)
 
 
+def read_weights(column: Column, file: TableFile, known: np.ndarray) -> np.ndarray:
+    """Returns the weights of the `known` rows, which are those with a target."""
+    weights = column.numbers(file.dialect_of(column))
+    if (wrong := known & ~(weights >= 0)).any():
+        place = column.place(int(wrong.argmax()))
+        raise LoopfoldError(f"{place} is empty or negative; give a weight of 0 or more")
+    return checked_weights(weights[known], known.sum(), f"{file.path}, column {column.name!r}")
+
+
 def choose_features(
-    file: TableFile, target: Column, options: Table
+    file: TableFile, target: Column, weights: Column | None, options: Table
 ) -> tuple[dict[Column, ColumnSpec], dict[Column, str]]:
     """Returns the specs of the columns to predict from, and a note on each but the target."""
     ignored, kept, categories = (
@@ -192,8 +205,10 @@ def choose_features(
         for names in (options.ignore, options.keep, options.categories)
     )
     specs, notes = {}, dict.fromkeys(ignored, "left out, as asked")
+    if weights:
+        notes[weights] = "the rows' weights"
     for column in file.columns:
-        if column is target or column in ignored:
+        if column is target or column in notes:
             continue
         spec = infer_spec(column, file.dialect, "categories" if column in categories else None)
         counts = [count for name, count in spec["counts"].items() if name]
@@ -233,6 +248,24 @@ def _note(column: Column, spec: ColumnSpec) -> str:
         low, high = (np.datetime64(int(end // 1), "D") if is_date else f"{end:g}" for end in ends)
         note = f"{spec['kind']} from {low} to {high}"
     return f"{note}; {gaps:,} missing" if gaps else note
+
+
+def describe_columns(notes: dict[Column, str]) -> str:
+    """Returns a line for each column, with its note."""
+    width = min(30, max(len(column.name) for column in notes))
+    return "\n".join(f"{column.name:{width}}  {note}" for column, note in notes.items())
+
+
+def summarise_columns(notes: dict[Column, str], specs: dict[Column, ColumnSpec]) -> str:
+    """Returns a line for each way in which columns were read, with the first few of them."""
+    names: dict[str, list[str]] = {}
+    for column, note in notes.items():
+        way = f"read as {specs[column]['kind']}" if column in specs else note
+        names.setdefault(way, []).append(column.name)
+    return "\n".join(
+        f"{first_few(own)}{f' ({len(own):,} columns)' * (len(own) > 1)}: {way}"
+        for way, own in names.items()
+    )
 
 
 def first_few(names: list[str]) -> str:
