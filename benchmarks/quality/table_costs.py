@@ -50,7 +50,9 @@ def command(*words):
     """Returns the seconds and the peak megabytes of `loopfold table`. It needs Linux."""
     began, words = time.perf_counter(), [sys.executable, "-m", "loopfold", "table", *words]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    process = subprocess.Popen([*words, "--target=y", "--quiet"], env=environment)
+    process = subprocess.Popen(
+        [*words, "--target=y", "--quiet"], env=environment, stdout=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit("loopfold table failed")

@@ -9,6 +9,7 @@ from openpyxl import Workbook
 
 import loopfold
 from loopfold.cli.main import main
+from loopfold.tabular import cross_validation
 from tests.support import write_csv
 
 HEADER = ["CustomerID", "name", "plan", "joined", "spend", "churned"]
@@ -78,6 +79,12 @@ def test_without_new_rows_it_cross_validates_beside_two_others(files, capsys):
     assert 0.85 < result["accuracy"] < 1 and "By log loss" in result["summary"]
     assert main(["table", str(files[0]), "--target=1", "--ignore", "name", "--loops=2"]) == 0
     assert "R²" in capsys.readouterr().out
+
+
+def test_a_large_table_is_scored_on_as_few_folds_as_have_enough_rows(files, monkeypatch):
+    monkeypatch.setattr(cross_validation, "MAX_SCORED", 40)
+    result = loopfold.table(files[0], target="churned", permutations=1)
+    assert "on 40 rows from 2 of the folds" in result["summary"] and result["accuracy"] > 0.8
 
 
 def test_it_gives_each_columns_importance(files, capsys):

@@ -64,6 +64,7 @@ log = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 32_768
 MAX_LISTED = 20  # columns; more are summarised, after the result
+MOST_IMPORTANT = 10  # columns whose importance is printed
 
 # Not a code such as 007, and no whole number of over 15 digits, which a spreadsheet would round.
 _PLAIN = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
@@ -160,9 +161,8 @@ def _importances(
 
 def _describe_importances(shares: dict[str, float]) -> str:
     rows = [(f"{name:.30}", share) for name, share in shares.items()]
-    if len(rows) > MAX_LISTED:
-        rest = rows[MAX_LISTED // 2 :]
-        rows[-len(rest) :] = [(f"{len(rest):,} others", sum(share for _, share in rest))]
+    if len(rest := rows[MOST_IMPORTANT:]) > 1:
+        rows[MOST_IMPORTANT:] = [(f"{len(rest):,} others", sum(share for _, share in rest))]
     return text.table([("column", "importance"), *((name, f"{part:.0%}") for name, part in rows)])
 
 

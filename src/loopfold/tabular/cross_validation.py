@@ -79,7 +79,10 @@ def cross_validate(
         np.abs(y).max() < 1e150, "the target is too large to score; divide it by a power of ten"
     )
     shuffled = np.random.default_rng(options.seed).permutation(len(y))
-    fold, scored = _stratified_folds(y, groups, shuffled), np.sort(shuffled[:MAX_SCORED])
+    fold = _stratified_folds(y, groups, shuffled)
+    # Each fold costs a fit, so the scored rows of a large table come from as few as have enough.
+    scored = np.sort(shuffled[np.argsort(fold[shuffled], kind="stable")][:MAX_SCORED])
+    folds = fold[scored].max() + 1
     ours = make_pipeline(FunctionTransformer(for_estimator, kw_args={"coded": coded}), estimator)
     models = {OURS: ours} | baselines(classifies, len(y), options.seed, coded)
     predicted, seconds = {}, {}
@@ -87,10 +90,10 @@ def cross_validate(
         for done, (name, model) in enumerate(models.items()):
             began = time.monotonic()
             held_out = np.zeros((len(y), len(classes)) if classifies else len(y))
-            for number in range(FOLDS):
-                report((done + number / FOLDS) / len(models), name)
-                if len(asked := scored[fold[scored] == number]):
-                    held_out[asked] = _predict_fold(model, x, y, weights, fold != number, asked)
+            for number in range(folds):
+                report((done + number / folds) / len(models), name)
+                asked = scored[fold[scored] == number]
+                held_out[asked] = _predict_fold(model, x, y, weights, fold != number, asked)
             predicted[name], seconds[name] = held_out[scored], time.monotonic() - began
     truth = y[scored], weights[scored]
     if classifies:
@@ -101,6 +104,7 @@ def cross_validate(
         result = _regression_scores(predicted, *truth, seconds)
     method = f"{FOLDS}-fold cross-validation on {len(scored):,}"
     method += " rows" if known.weights is None else " weighted rows"
+    method += f" from {folds} of the folds" if folds < FOLDS else ""
     method += ", with the copies of a row in one fold:" if different < len(y) else ":"
     return result | {"rows": len(scored), "summary": f"{method}\n\n{result['summary']}"}
 

@@ -15,7 +15,7 @@ from sklearn.tree import BaseDecisionTree, DecisionTreeRegressor, ExtraTreeClass
 from loopfold.tabular.bases import Array, Scale, softened
 
 MIN_LEAF, MAX_LEAF = 100, 700  # bounds on the rows that a leaf should have
-GROWTH = 2.5  # times the square root of the examples
+GROWTH = 1.5  # times the square root of the examples
 TRIED_COLUMNS = 0.7  # the share that a split chooses among
 SAMPLED = 2000  # rows from which the columns' scale and the noise are estimated
 NOISE_TREES, NOISE_CLASSES = 20, 32
