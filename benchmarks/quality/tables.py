@@ -32,6 +32,7 @@ from loopfold.tabular.columns import for_estimator
 from loopfold.tabular.cross_validation import baselines
 from loopfold.tabular.objective import draw_table
 
+CONTROLLED = ", beside unshared"  # ends the name of such a row, so that other runs leave it
 CONTEXTS = {40: (50, 400), 1000: (3, 2000)}  # by its rows: how many, and the rows scored for each
 REGRESSION_ROWS, REGRESSION_DRAWS, SYNTHETIC_TABLES = 200, 10, 100
 CATEGORY_ROWS, CATEGORY_DRAWS = 1000, 5
@@ -103,7 +104,7 @@ def ten(arguments):
     for rows, (contexts, scored) in CONTEXTS.items():
         jobs = [(models, x, y, rows, contexts, scored) for x, y in sets]
         scores = dict(zip(frames, side_by_side(class_scores, jobs), strict=True))
-        yield f"{rows} examples", with_mean(scores)
+        yield f"{rows} examples" + CONTROLLED * bool(arguments.unshared), with_mean(scores)
 
 
 def regression_scores(models, sets):
@@ -135,7 +136,7 @@ def regression(arguments):
     }
     jobs = [(learners(LoopedRegressor, arguments), tables) for tables in sets.values()]
     scores = dict(zip(sets, side_by_side(regression_scores, jobs), strict=True))
-    yield "regression", with_mean(scores)
+    yield "regression" + CONTROLLED * bool(arguments.unshared), with_mean(scores)
 
 
 def categorical_table(seed, classifies, levels=100, columns=1, skew=0, effect=2, slope=0):

@@ -73,7 +73,7 @@ class _Leaf(NamedTuple):
     pair: np.ndarray | None  # if it has two classes, the first's log-odds mirror the second's
 
 
-def canonical_order(*columns: Array) -> np.ndarray:
+def canonical_order(*columns: np.ndarray) -> np.ndarray:
     """Sorts the rows by a hash, so that no sample depends on the order that they came in."""
     bits = np.nan_to_num(np.column_stack(columns) + 0.0, nan=np.inf).view(np.uint64)
     odd = np.random.default_rng(0).integers(1 << 62, size=bits.shape[1], dtype=np.uint64) | 1
