@@ -91,6 +91,7 @@ class Ensemble:
     def __init__(self, model: TableLearner, examples: Examples, settings: Settings) -> None:
         self.settings, self.classes, self.coded = settings, examples.classes, examples.coded
         self.model = model.to(torch.float64 if len(examples.y) <= EXACT_UP_TO else torch.float32)
+        self.plain = examples.x.shape[1] - self.coded
         self.most = EXAMPLES_FACTOR * model.config.context
         self.x, self.y, self.encoding = examples.x, examples.y, None
         self.weights, self.class_weights = _factored(examples)
@@ -133,6 +134,13 @@ class Ensemble:
         for leaves in self.members:
             for leaf in leaves.values():
                 yield from leaf.batches
+
+    def columns_read(self) -> np.ndarray:
+        """Returns a mask of the examples' columns that can affect a prediction."""
+        read = np.zeros(self.plain + self.coded, bool)
+        for batch in self.batches():
+            read[batch.columns[batch.columns < self.plain]] = read[self.plain :] = True
+        return read
 
     def probabilities(self, new: Array) -> Array:
         """Returns [new rows, classes]. Each class is told from the rest."""

@@ -9,6 +9,7 @@ from loopfold.tabular.learner import TableLearner
 SAMPLED = 1280  # examples, with those that are held out
 MIN_ASKED, MAX_ASKED = 16, 256  # rows that are held out, and predicted again for each column
 ASKED_IN_ALL = 4096  # for all columns together, unless that leaves each too few
+COLUMNS_AT_ONCE = 32
 
 
 def importances(
@@ -28,7 +29,8 @@ def importances(
     asked, known = examples.only(order[:count]), examples.only(order[count:SAMPLED])
     ensemble = Ensemble(model, known, settings._replace(members=1))
     usual = ensemble.expectations(asked.x)
-    for some in np.array_split(np.arange(columns), columns // 32 + 1):
+    read = np.unique(sources[ensemble.columns_read()])
+    for some in (read[at : at + COLUMNS_AT_ONCE] for at in range(0, len(read), COLUMNS_AT_ONCE)):
         shuffled = np.where(sources == some[:, None, None], np.roll(asked.x, 1, 0), asked.x)
         said = ensemble.expectations(shuffled.reshape(-1, len(sources)))
         squares = np.square(said.reshape(len(some), count, -1) - usual).sum(2)

@@ -380,5 +380,5 @@ class TableLearner(Model):
 
 def _resampled(weights: Tensor) -> Tensor:
     """Returns as many indices as there are weights, with each as frequent as its weight says."""
-    n = len(weights)
-    return torch.searchsorted(weights.cumsum(0), (torch.arange(n) + 0.5) / n * weights.sum())
+    places = torch.arange(len(weights), dtype=weights.dtype) + 0.5
+    return torch.searchsorted(weights.cumsum(0), places * weights.mean())
