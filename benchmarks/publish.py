@@ -229,32 +229,52 @@ def mean_rank(by_table, name):
     )
 
 
-def mixed_tables(figures, rows):
+def mixed_tables(figures, rows, with_tuned=True):
     """Returns each table's scores, and each table of classes' log losses, negated for ranking."""
     tables = [figures[name] for name in figures if name.endswith(f", {rows} rows")]
+    tables = [one for one in tables if with_tuned or not one["tuned_on"]]
     losses = [one["log_loss"] for one in tables if "log_loss" in one]
     return [one["score"] for one in tables], [{k: -v for k, v in one.items()} for one in losses]
 
 
 def boosting(figures):
-    yield "Rows", "Model", "By score", "By log loss"
-    for rows in sorted({figures[name]["rows"] for name in figures}):
-        scores, losses = mixed_tables(figures, rows)
-        for name in scores[0]:
-            ranks = (f"{mean_rank(by_table, name):.2f}" for by_table in (scores, losses))
-            yield f"{rows:,}", name, *ranks
+    every, unseen = mixed_tables(figures, 1000), mixed_tables(figures, 1000, with_tuned=False)
+    names = list(every[0][0])
+    yield "Measure", *names
+    for measure, *both in zip(("score", "log loss"), every, unseen, strict=True):
+        ranks = (
+            "{:.2f} ({:.2f})".format(*(mean_rank(own, name) for own in both)) for name in names
+        )
+        yield f"rank by {measure}", *ranks
+    for table in (table for table in figures if table.endswith(", 10000 rows")):
+        scores = figures[table]["score"]
+        yield table.replace("10000 rows", "10,000"), *(f"{scores[name]:.3f}" for name in names)
+
+
+def table_costs(figures):
+    def span(values, digits):
+        return "–".join(f"{value:.{digits}f}" for value in (min(values), max(values)))
+
+    small = [figures[name] for name in figures if name.endswith("one row")]
+    large = [figures[name] for name in figures if name.endswith("100000 rows")]
+    runs = [row[name] for row in large for name in ("predict", "score")]
+    yield "Work", "Seconds", "Gigabytes"
+    yield "`fit`, 1,000 rows", span([row["fit"] for row in small], 1), "–"
+    yield "one more row", span([row["one_more"] for row in small], 3), "–"
+    peak = span([run["megabytes"] / 1024 for run in runs], 1)
+    yield "`table`, 100,000 rows", span([run["seconds"] for run in runs], 0), peak
 
 
 def tables(figures):
-    means = [
-        ("accuracy, 40 examples", figures["40 examples"]["mean"]["accuracy"]),
-        ("accuracy, 1,000", figures["1000 examples"]["mean"]["accuracy"]),
-        ("R², 200", figures["regression"]["mean"]["r2"]),
-    ]
-    names = [name for name in means[0][1] if all(name in scores for _, scores in means)]
+    means = {
+        "accuracy, 40 examples": figures["40 examples, beside unshared"]["mean"]["accuracy"],
+        "accuracy, 1,000": figures["1000 examples"]["mean"]["accuracy"],
+        "R², 200": figures["regression, beside unshared"]["mean"]["r2"],
+    }
+    names = "looped", "unshared", "linear", "boosting"
     yield "Mean", *map(str.capitalize, names)
-    for title, scores in means:
-        yield title, *(f"{scores[name]:.3f}" for name in names)
+    for title, scores in means.items():
+        yield title, *(f"{scores[name]:.3f}" if name in scores else "–" for name in names)
 
 
 QUALITY = "python -m benchmarks.quality."
@@ -275,7 +295,8 @@ TABLES = {  # each function's JSON file, and the command that writes its rows
     icl: ("icl", f"{QUALITY}icl"),
     icl_rivals: ("icl_ablations", f"{QUALITY}icl_ablations"),
     openml: ("openml", f"{QUALITY}openml DATA"),
-    boosting: ("boosting", f"{QUALITY}boosting DATA"),
+    boosting: ("boosting", f"{QUALITY}boosting DATA --rows ROWS"),
+    table_costs: ("table_costs", f"{QUALITY}table_costs DATA"),
     tables: ("tables", f"{QUALITY}tables DATA --unshared FOLDER"),
 }
 

@@ -15,7 +15,8 @@ Massachusetts' Vision Group), letter (D. J. Slate), pol (Weiss and Indurkhya), s
 cal-housing. Vowel's speakers recur across the split, for every model alike.
 
 The learner's leaves were tuned on the half of the tables in TUNED_ON, and on synthetic ones. The
-other half was only scored.
+other half was scored twice: before and after the tuning that let one run read a small table whole
+and sharpened the probabilities of many classes.
 """
 
 import json
