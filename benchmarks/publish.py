@@ -253,14 +253,14 @@ def boosting(figures):
 
 def table_costs(figures):
     def span(values, digits):
-        return "–".join(f"{value:.{digits}f}" for value in (min(values), max(values)))
+        return " to ".join(f"{value:.{digits}f}" for value in (min(values), max(values)))
 
     small = [figures[name] for name in figures if name.endswith("one row")]
     large = [figures[name] for name in figures if name.endswith("100000 rows")]
     runs = [row[name] for row in large for name in ("predict", "score")]
     yield "Work", "Seconds", "Gigabytes"
-    yield "`fit`, 1,000 rows", span([row["fit"] for row in small], 1), "–"
-    yield "one more row", span([row["one_more"] for row in small], 3), "–"
+    yield "`fit`, 1,000 rows", span([row["fit"] for row in small], 1), "-"
+    yield "one more row", span([row["one_more"] for row in small], 3), "-"
     peak = span([run["megabytes"] / 1024 for run in runs], 1)
     yield "`table`, 100,000 rows", span([run["seconds"] for run in runs], 0), peak
 
@@ -274,7 +274,7 @@ def tables(figures):
     names = "looped", "unshared", "linear", "boosting"
     yield "Mean", *map(str.capitalize, names)
     for title, scores in means.items():
-        yield title, *(f"{scores[name]:.3f}" if name in scores else "–" for name in names)
+        yield title, *(f"{scores[name]:.3f}" if name in scores else "-" for name in names)
 
 
 QUALITY = "python -m benchmarks.quality."
