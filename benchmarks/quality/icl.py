@@ -1,59 +1,134 @@
-"""Scores in-context learners against each task's classical methods, on 1,280 prompts.
+"""Scores the default in-context learner beside unshared blocks and classical methods.
 
-Each run gives `train icl` only the task, 20 dimensions and the minutes. Defaults were tuned on
-other prompts, but those for trees were chosen after a poor score on these. The paper's errors are
-read from its plots, to about 0.02. Its model has 847,873 parameters, ours has 131,841, and ours
-trains for a twentieth of the steps or fewer. The linear learner is also scored on shifted prompts,
-such as larger inputs. Each run's folder has plots of the error by examples and by loops.
+Each run gives `train icl` only the task, 20 dimensions, a seed and five minutes of one core. It is
+scored on the 1,280 prompts of `eval`, at its own loop count and at 100 passes. The defaults were
+tuned on other prompts. The unshared control has the same parts, as many blocks as the loop has
+passes, and as much time. Its learning rate is the best of three in shorter runs, by the validation
+prompts. The paper's errors are read from its plots, to about 0.02, and are of 500,000 steps.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 import loopfold
-from benchmarks.measure import THREADS, set_up
+from benchmarks.measure import side_by_side
 from benchmarks.record import argument_parser, record
+from loopfold.icl import evaluate
+from loopfold.icl.functions import find_task
+from loopfold.icl.options import PROMPTS
+
+DIMS, DEPTH, RATES, TRIAL_SHARE = 20, "24", (0.0025, 0.005, 0.01), 0.12
+
+
+def step(xs):
+    """A class that is not built in: a step at a random place in a hidden coordinate, with noise."""
+    prompts, points, dims = xs.shape
+    hidden = xs.gather(2, torch.randint(dims, (prompts, 1, 1)).expand(-1, points, 1))[..., 0]
+    low, high, place = torch.randn(3, prompts, 1)
+    return torch.where(hidden > 0.5 * place, high, low) + 0.2 * torch.randn(prompts, points)
 
 
 class Case(NamedTuple):
-    minutes: float
+    task: object
     examples: int  # after which the error is reported
     paper: float | None
-    threads: int = THREADS
+    target: float | None  # None stands for the best classical method
+    seeds: int = 1
+    options: tuple = ()
 
 
 CASES = {
-    "linear": Case(10, 40, 0),
-    "noisy-linear": Case(2, 40, None),
-    "sparse-linear": Case(4, 10, 0.03),
-    "relu-network": Case(3, 100, 0.18),
-    "decision-tree": Case(60, 100, 0.03, threads=1),
+    "decision-tree": Case("decision-tree", 100, 0.03, 0.015, seeds=5),
+    "sparse-linear": Case("sparse-linear", 10, 0.03, 0.015),
+    "linear": Case("linear", 40, 0, 0.0013),
+    "relu-network": Case("relu-network", 100, 0.18, 0.17),
+    "noisy step": Case(step, 40, None, None),
+    "trees without waves": Case("decision-tree", 100, 0.03, None, options=(("frequencies", 0),)),
 }
+CONTROLLED = list(CASES)[:4]
 
 
-def measure(task, case, out):
-    run = loopfold.train_icl(task=task, dims=20, minutes=case.minutes, out=out)
-    score = loopfold.evaluate(out, shifts=task == "linear")
-    baselines = {name: errors[case.examples] for name, errors in score["baselines"].items()}
+def prompts_of(case, examples):
+    task = find_task(case.task, DIMS)
+    xs, ys = task.prompts(PROMPTS, examples + 1, evaluate.SEED)
+    return xs[:, : case.examples + 1], ys[:, : case.examples + 1], task.variance()
+
+
+def train(case, out, minutes, **options):
+    options |= dict(case.options)
+    return loopfold.train_icl(task=case.task, minutes=minutes, out=out, quiet=True, **options)
+
+
+def errors_of(case, out):
+    """Returns a run's error at its own depth, and at 100 passes if it has a loop."""
+    model = loopfold.load(out)
+    xs, ys, variance = prompts_of(case, model.prompt.examples)
+    errors = (model.by_pass(xs, ys, 100)[..., -1] - ys[:, -1]).square().mean(1) / variance
+    if not model.ends_in_loop:
+        return {"error": float(errors[0])}
+    own = model.config.shapes[-1].loops
+    return {"error": float(errors[own - 1]), "error_at_100_passes": float(errors[-1])}
+
+
+def classical(case, examples):
+    """Returns the errors of the baselines that `eval` has for a task, and of some for a step."""
+    xs, ys, variance = prompts_of(case, examples)
+    fits = {
+        name: one.fit
+        for name, one in evaluate.BASELINES.items()
+        if not one.tasks or case.task in one.tasks or (case.task is step and name == "xgboost")
+    }
+    if case.task is step:
+        fits["stump"] = partial(evaluate._each, partial(evaluate._greedy_tree, 1))
+    fits.pop("network", None)  # It is slow, and the kernel method is better.
     return {
-        "minutes": case.minutes,
-        "steps": run["steps"],
-        "examples": case.examples,
-        "error": score["error_by_examples"][case.examples],
-        "error_at_100_loops": score["error_by_loops"][99],
-        "paper": case.paper,
-        "baselines": {name: error for name, error in baselines.items() if error is not None},
+        name: float(evaluate.errors_at(fit, xs, ys, case.examples).mean() / variance)
+        for name, fit in fits.items()
     }
 
 
+def looped(name, seed, out, minutes):
+    case, out = CASES[name], out / f"{name}-{seed}"
+    row = {"steps": train(case, out, minutes, seed=seed)["steps"], **errors_of(case, out)}
+    if seed == 0 and not case.options:
+        row["baselines"] = classical(case, loopfold.load(out).prompt.examples)
+    return row | {"examples": case.examples, "paper": case.paper, "target": case.target}
+
+
+def unshared(name, _, out, minutes):
+    case, out = CASES[name], out / f"{name}-unshared"
+    trials = {
+        rate: train(case, out / str(rate), TRIAL_SHARE * minutes, layout=DEPTH, learning_rate=rate)
+        for rate in RATES
+    }
+    rate = min(trials, key=lambda rate: trials[rate]["error"])
+    run = train(case, out / "final", minutes, layout=DEPTH, learning_rate=rate)
+    tried = {str(rate): trial["error"] for rate, trial in trials.items()}
+    return {"steps": run["steps"], "rate": rate, "trials": tried, **errors_of(case, out / "final")}
+
+
+def measure(function, *arguments):
+    row = function(*arguments) | {"minutes": arguments[-1]}
+    print(function.__name__, *arguments[:2], row, flush=True)
+    return row
+
+
 def main():
-    arguments = argument_parser(__doc__, out="icl", only=CASES).parse_args()
-    set_up()
-    for task in arguments.only:
-        case = CASES[task]
-        torch.set_num_threads(case.threads)
-        record("icl", {task: measure(task, case, arguments.out / task)}, arguments, case.threads)
+    parser = argument_parser(__doc__, out="icl", only=CASES)
+    parser.add_argument("--minutes", type=float, default=5)
+    arguments = parser.parse_args()
+    jobs = {}
+    for seed in range(max(case.seeds for case in CASES.values())):
+        names = (name for name in arguments.only if seed < CASES[name].seeds)
+        jobs |= {f"{name}, seed {seed}": (looped, name, seed) for name in names}
+    jobs |= {
+        f"{name}, unshared": (unshared, name, 0) for name in arguments.only if name in CONTROLLED
+    }
+    rest = arguments.out, arguments.minutes
+    rows = side_by_side(measure, [(*job, *rest) for job in jobs.values()])
+    record("icl", dict(zip(jobs, rows, strict=True)), arguments, threads=1)
 
 
 if __name__ == "__main__":

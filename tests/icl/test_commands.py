@@ -101,17 +101,12 @@ def test_each_variant_trains(options, layout, inject, window, tmp_path):
     assert math.isfinite(result["error"])
 
 
-@pytest.mark.parametrize(
-    ("begun", "expected"),
-    [({}, (0.004, 32)), ({"learning_rate": 0.01, "batch_size": 16}, (0.01, 16))],
-    ids=["new", "release 1"],
-)
-def test_a_run_on_trees_resumes_with_the_defaults_that_it_began_with(begun, expected, tmp_path):
+def test_a_run_resumes_with_the_recipe_and_the_kind_of_learner_that_it_began_with(tmp_path):
     options = {"task": "decision-tree", "dims": 2, "examples": 40, "out": tmp_path, "loops": 2}
-    loopfold.train_icl(steps=1, **options, **begun)
+    loopfold.train_icl(steps=1, **options, learning_rate=0.02, batch_size=16, symmetric=False)
     assert loopfold.train_icl(steps=2, **options)["steps"] == 2
     recipe = json.loads((tmp_path / "run.json").read_text())["settings"]["recipe"]
-    assert (recipe["learning_rate"], recipe["batch_size"]) == expected
+    assert (recipe["learning_rate"], recipe["batch_size"]) == (0.02, 16)
 
 
 def test_a_users_function_class(tmp_path):
@@ -167,7 +162,7 @@ def test_tables_are_learnt_and_the_held_out_one_is_scored(tmp_path):
         ("train icl --layout 1x3-1 --settle 1", "--settle needs a last stage with x"),
         ("train icl --curriculum-steps 50", "needs --curriculum paper"),
         ("train icl --loops 4 --window 15", "between 1 and 4"),
-        ("train icl --width 32 --symmetric", "at least 68"),
+        ("train icl --layout 1x2e --symmetric", "no experts"),
         ("train icl --preset moeut-44m", "train lm"),
         ("train icl --preset looped-openml", "needs tables in --data"),
         ("train lm --data x --preset looped-linear", "train icl"),

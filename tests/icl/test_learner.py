@@ -11,14 +11,14 @@ import loopfold
 from loopfold import Learner, LoopfoldError, Prompt, Trunk
 from loopfold.config.cost import cost
 from loopfold.config.presets import paper_learner
-from loopfold.icl.config import tuned_learner
+from loopfold.icl.config import dense_learner
 from loopfold.icl.learner import TOLERANCE
 from tests.support import randomised
 
 PROMPT = Prompt(dims=3, examples=6, scale=2)
 
 
-def learner(layout="1x3", build=tuned_learner, prompt=PROMPT):
+def learner(layout="1x3", build=dense_learner, prompt=PROMPT):
     return randomised(build(prompt, layout, width=16, heads=2)).eval()
 
 
@@ -76,7 +76,7 @@ def test_presets_have_the_papers_parameters_and_start(name, in_blocks, in_all):
     assert 0.2 < model.input.weight.abs().max() <= 20**-0.5
 
 
-@pytest.mark.parametrize("build", [tuned_learner, paper_learner])
+@pytest.mark.parametrize("build", [dense_learner, paper_learner])
 @pytest.mark.parametrize("layout", ["1x3", "2", "1-1x2e/2-1"])
 def test_a_prediction_sees_its_x_and_earlier_examples_only(layout, build):
     model, (xs, ys) = learner(layout, build), prompts()
@@ -138,7 +138,7 @@ def test_predict_says_what_fits(xs, ys, queries, message):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    ("layout", "build"), [("1-1x2e/2-1", tuned_learner), ("1x3", paper_learner)]
+    ("layout", "build"), [("1-1x2e/2-1", dense_learner), ("1x3", paper_learner)]
 )
 def test_predict_reads_the_examples_once_and_answers_each_query_as_if_alone(layout, build, dtype):
     model = learner(layout, build).to(dtype)

@@ -9,7 +9,7 @@ from loopfold import Learner, Prompt
 from loopfold.config.presets import paper_learner, preset_training
 from loopfold.config.recipe import Recipe
 from loopfold.hardware import Hardware
-from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, tuned_learner
+from loopfold.icl.config import PAPER_CURRICULUM, CurriculumConfig, dense_learner
 from loopfold.icl.functions import find_task
 from loopfold.icl.objective import DIMS_BY, LOOPS_BY, MAX_LOOPS, Curriculum, InContext
 from loopfold.training.step import Updater
@@ -22,7 +22,7 @@ def test_the_windowed_loss_and_its_gradients_are_the_papers():
     model = randomised(paper_learner(PROMPT, "1x5", width=16, heads=2))
     settings = replace(PAPER_CURRICULUM, loops=5, window=3, loop_curriculum=False)
     objective = InContext(model, find_task("linear", 4), settings, batch_size=3, seed=0)
-    xs, ys, _ = batch = objective.batch(0, range(3))
+    xs, ys, *_ = batch = objective.batch(0, range(3))
     loss = objective(batch)
 
     model.set_loop(1, None)
@@ -67,7 +67,12 @@ def test_the_papers_recipe():
 
 def levels(error_of_pass, **settings):
     """The level at each of 1,000 steps, for a learner whose errors are given."""
-    curriculum, seen = Curriculum(CurriculumConfig(**settings), Prompt(dims=20, examples=40)), []
+    curriculum, seen = (
+        Curriculum(
+            CurriculumConfig(**{"symmetric": True} | settings), Prompt(dims=20, examples=40)
+        ),
+        [],
+    )
 
     def probe():
         errors = [error_of_pass(n + 1) for n in range(curriculum.level.loops)]
@@ -96,7 +101,7 @@ def test_loops_are_added_while_they_help():
 
 def trained(layout, micro_batch=6, symmetric=True):
     torch.manual_seed(0)
-    model = Learner(tuned_learner(PROMPT, layout, width=30)).double()
+    model = Learner(dense_learner(PROMPT, layout, width=30)).double()
     objective = InContext(
         model, find_task("linear", 4), CurriculumConfig(symmetric=symmetric), 6, seed=0
     )
@@ -117,7 +122,7 @@ def test_tied_weights_make_the_order_of_coordinates_immaterial(layout, symmetric
 
 
 def test_passes_without_gradient_do_not_detach_the_weights_under_autocast():
-    model = randomised(tuned_learner(PROMPT, "1x3", width=30), torch.float32)
+    model = randomised(dense_learner(PROMPT, "1x3", width=30), torch.float32)
     model.set_loop(3, window=1)
     with torch.autocast("cpu", torch.bfloat16):
         loss = model(torch.randn(2, 9, 4), torch.randn(2, 9)).predictions.sum()

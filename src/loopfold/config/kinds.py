@@ -135,12 +135,21 @@ class LearnerKind(ModelKind):
     def check(self, config: "ModelConfig") -> None:
         require(not config.vocab_size, "give a vocab_size or a prompt, not both")
         require(config.encoder is None, "give an encoder or a prompt, not both")
+        if config.has_cells:
+            from loopfold.icl.config import obstacle_to_cells
+
+            obstacle = obstacle_to_cells(config)
+            require(obstacle is None, f"a learner with cells needs {obstacle}")
 
     def embedding_and_head_cost(self, config: "ModelConfig") -> tuple[PartCost, PartCost]:
         assert config.prompt
         width, inputs, outputs = config.width, config.prompt.inputs, config.prompt.outputs
         biases = outputs if config.head_bias else 0
         head = PartCost(width * outputs + biases, width * outputs, outputs)
+        if config.has_cells:
+            from loopfold.icl.config import input_cost
+
+            return input_cost(config.prompt, width), head
         return PartCost((inputs + 1) * width, inputs * width, 0), head
 
     def model_class(self) -> "type[Model]":

@@ -68,6 +68,8 @@ class Prompt(Record):
         dims: The dimensions of x.
         examples: The most examples that come before a query.
         tokens: "packed" makes one token of each example, and "interleaved" one of x and one of y.
+            "cells" gives each coordinate of each x a state too, and lets examples see one another.
+        frequencies: With cells, how many of the frequencies 1, 2, 4 ... embed y by sin and cos.
         scale: y is divided by it on the way in, and multiplied by it on the way out.
         binary: Whether y is 0 or 1. The head then has a logit for each.
         task: The name of the task that it was trained on.
@@ -75,17 +77,18 @@ class Prompt(Record):
 
     dims: Annotated[int, Between(1, 1024)]
     examples: Annotated[int, Between(1, 4096)]
-    tokens: Literal["packed", "interleaved"] = "packed"
+    tokens: Literal["packed", "interleaved", "cells"] = "packed"
     scale: float = 1.0
     binary: bool = False
     task: str | None = None
+    frequencies: Annotated[int, Between(0, 16)] = 0
 
     def check(self) -> None:
         require(1e-30 < self.scale < 1e30, f"scale must be finite and above 0, not {self.scale}")
 
     @property
     def context(self) -> int:
-        return self.examples + 1 if self.tokens == "packed" else 2 * self.examples + 1
+        return 2 * self.examples + 1 if self.tokens == "interleaved" else self.examples + 1
 
     @property
     def inputs(self) -> int:
@@ -222,6 +225,11 @@ class ModelConfig(Record):
         marks: dict[str, object] = {"table": self.column_width, "learner": self.prompt}
         marks |= {"reasoner": self.problems, "trunk": not self.vocab_size, "encoder": self.encoder}
         return next((name for name, mark in marks.items() if mark), "language")
+
+    @property
+    def has_cells(self) -> bool:
+        """Whether a state holds cells beyond its `width`, one for each coordinate of an input."""
+        return self.prompt is not None and self.prompt.tokens == "cells"
 
     @property
     def embed_width(self) -> int:

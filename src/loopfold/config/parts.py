@@ -154,6 +154,7 @@ def require_routing(experts: int | None, active: int | None) -> None:
 def built_in_parts() -> dict[str, type[Part]]:
     """Returns loopfold's own config classes by their kinds. To add a part, list it here."""
     from loopfold.config import attention, feed_forward  # which import this module
+    from loopfold.icl.config import CellAttention, CellMLP
     from loopfold.tabular.config import Neighbours
 
     parts: list[Any] = [
@@ -165,6 +166,8 @@ def built_in_parts() -> dict[str, type[Part]]:
         attention.Relative,
         attention.Convolution,
         Neighbours,
+        CellAttention,
+        CellMLP,
         feed_forward.MLP,
         feed_forward.SigmaMoE,
         feed_forward.SoftmaxMoE,

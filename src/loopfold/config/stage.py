@@ -89,7 +89,7 @@ class Norm(Record):
     """The kind and the place of a block's norms.
 
     Attributes:
-        kind: "rms" for RMS norm, or "layer" for layer norm.
+        kind: "rms" for RMS norm, "layer" for layer norm, or "unit" for RMS norm without weights.
         placement: "pre" normalises each sublayer's input, and "post" the sum after it. "peri"
             normalises only what routers and softmaxes read. "sandwich" is "pre" with a norm on the
             update too, and "pre-post" is both "pre" and "post". The default is "post" with a copy
@@ -97,14 +97,14 @@ class Norm(Record):
         eps: What is added to the variance.
     """
 
-    kind: NormKind = "rms"
+    kind: Literal["rms", "layer", "unit"] = "rms"
     placement: Placement | None = None
     eps: Share = 1e-5
 
 
 def norm_parameters(norm: Norm | None, width: int) -> int:
     """Returns a norm's number of parameters, or 0 for no norm."""
-    return 0 if norm is None else width * (2 if norm.kind == "layer" else 1)
+    return 0 if norm is None else width * {"unit": 0, "rms": 1, "layer": 2}[norm.kind]
 
 
 @dataclass(frozen=True, kw_only=True)

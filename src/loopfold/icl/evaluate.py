@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -17,11 +17,13 @@ from scipy import stats
 from torch import Tensor
 
 from loopfold.config.options import Result
+from loopfold.config.schedule import LoopsOrAuto
 from loopfold.errors import require, suggest
 from loopfold.files import make_folder
 from loopfold.icl.functions import (
     HIDDEN_UNITS,
     SHIFTS,
+    TREE_DEPTH,
     FunctionTask,
     find_task,
     is_built_in,
@@ -40,6 +42,7 @@ log = logging.getLogger(__name__)
 
 
 SEED, RESAMPLES = 2024, 1000
+EVERY_COUNT_TO = 20  # examples
 MAX_NUMBERS = 1 << 30  # in all the prompts
 OURS, REFERENCE = "model", "least-squares"
 ERROR = "normalised squared error"
@@ -56,6 +59,7 @@ class Baseline(NamedTuple):
     tasks: tuple[str, ...] = ()  # those on which it runs by default; empty means all
     parts: int | None = None  # if slow, it is fitted at this many evenly spaced numbers of examples
     needs: str | None = None  # an optional package
+    least: float = 0  # It is too slow with fewer examples than this for each dimension.
 
 
 def evaluate_learner(model: Learner, options: LearnerScoring) -> Result:
@@ -72,21 +76,23 @@ def evaluate_learner(model: Learner, options: LearnerScoring) -> Result:
     make_folder(folder)
     xs, ys = task.prompts(rows, examples + 1, SEED)
     with progress("scoring", options.quiet) as report:
-        predictions, passes = model.answer(xs, ys, options.loops)
-        require(
-            predictions.isfinite().all(), f"{options.model} predicts values that are not finite"
-        )
-        errors = {OURS: dict(enumerate((predictions - ys).square().T))}
+        counts = _scored_counts(model)
+        ours, passes = _errors(model, xs, ys, counts, options.loops, report)
+        finite = all(found.isfinite().all() for found in ours.values())
+        require(finite, f"{options.model} predicts values that are not finite")
+        errors = {OURS: ours}
         for name, baseline in baselines.items():
             errors[name] = {}
             for k in _spaced(examples, baseline.parts or examples):
+                if 0 < k < min(examples, baseline.least * task.dims):
+                    continue
                 report(None, f"{name} at {k} examples")
                 errors[name][k] = errors_at(baseline.fit, xs, ys, k)
         curves = {name: _curve(found, task) for name, found in errors.items()}
         by_loops = _sweep(model, task, xs, ys, options.max_loops, report)
         shifts = _shifts(model, task, rows, options, report) if options.shifts else {}
 
-    trained = model.config.shapes[-1].loops
+    ours_curve, trained = curves[OURS], model.config.shapes[-1].loops
     _plot(folder, f"{task.name}, d = {task.dims}", curves, by_loops, trained, shifts)
     tables = [_table("error after k examples", curves, _spaced(examples, 4))]
     result: Result = {"task": task.name, "layout": model.config.layout, "prompts": rows}
@@ -99,17 +105,49 @@ def evaluate_learner(model: Learner, options: LearnerScoring) -> Result:
         tables.append(_table("error after n loops", {f"{OURS}, k = {examples}": by_loops}, shown))
         result["error_by_loops"] = by_loops.y
     if shifts:
-        ours = {name: both[OURS] for name, both in shifts.items()}
-        tables.append(_table("error on shifted prompts", ours, _spaced(examples, 4)[1:]))
+        by_shift = {name: both[OURS] for name, both in shifts.items()}
+        tables.append(_table("error on shifted prompts", by_shift, _spaced(examples, 4)[1:]))
         result["shifts"] = {name: _listed(both, examples) for name, both in shifts.items()}
     return result | {
         "table": "\n\n".join(tables),
         "error": curves[OURS].y[-1],
-        "error_by_examples": curves[OURS].y,
-        "error_band": [curves[OURS].low, curves[OURS].high],
+        "error_by_examples": _at(ours_curve, range(examples + 1)),
+        "error_band": [
+            _at(Curve(ours_curve.x, edge), range(examples + 1))
+            for edge in (ours_curve.low, ours_curve.high)
+        ],
         "baselines": _listed({name: curves[name] for name in baselines}, examples),
         "plots": str(folder),
     }
+
+
+def _scored_counts(model: Learner) -> list[int]:
+    """Returns the numbers of examples to score. With cells each takes a run, so some are left."""
+    examples = model.prompt.examples
+    if not model.config.has_cells:
+        return list(range(examples + 1))
+    first = range(min(examples, EVERY_COUNT_TO) + 1)
+    return sorted({*first, *_spaced(examples, 4), *_spaced(examples, 10)})
+
+
+def _errors(
+    model: Learner,
+    xs: Tensor,
+    ys: Tensor,
+    counts: list[int],
+    loops: LoopsOrAuto,
+    report: ReportProgress,
+) -> tuple[Errors, Tensor]:
+    """Returns the model's errors after these numbers of examples, and the last run's passes."""
+    if not model.config.has_cells:
+        predictions, passes = model.answer(xs, ys, loops)
+        return {k: (predictions[:, k] - ys[:, k]).square() for k in counts}, passes
+    errors = {}
+    for k in counts:
+        report(None, f"the model at {k} examples")
+        predictions, passes = model.answer(xs[:, : k + 1], ys[:, : k + 1], loops)
+        errors[k] = (predictions[:, 0] - ys[:, k]).square()
+    return errors, passes
 
 
 def _task(model: Learner, options: LearnerScoring) -> FunctionTask:
@@ -188,9 +226,8 @@ def _shifts(
         report(None, name)
         errors: dict[str, Errors] = {OURS: {}, REFERENCE: {}}
         for xs, ys, counts in shifted(name, task, rows, _spaced(model.prompt.examples, 8), SEED):
-            squared = (model.answer(xs, ys, options.loops)[0] - ys).square()
+            errors[OURS] |= _errors(model, xs, ys, counts, options.loops, report)[0]
             for k in counts:
-                errors[OURS][k] = squared[:, k]
                 errors[REFERENCE][k] = errors_at(BASELINES[REFERENCE].fit, xs, ys, k)
         if errors[OURS]:  # in one dimension no query is orthogonal
             curves[name] = {who: _curve(found, task) for who, found in errors.items()}
@@ -280,6 +317,16 @@ def _neighbours(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
     return ys.gather(1, distances.topk(min(3, xs.shape[1]), largest=False).indices).mean(1)
 
 
+def _relu_kernel(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+    """Returns the posterior mean for a ReLU network of infinite width (Cho and Saul, 2009)."""
+    points = torch.cat([xs, queries[:, None]], 1).double()
+    norms = points.norm(dim=-1, keepdim=True) * points.norm(dim=-1)[:, None]
+    angles = (points @ points.mT / norms).clamp(-1, 1).acos()
+    kernel = norms * (angles.sin() + (torch.pi - angles) * angles.cos())
+    ridged = kernel[:, :-1, :-1] + 1e-6 * torch.eye(xs.shape[1])
+    return (kernel[:, -1, :-1] * torch.linalg.solve(ridged, ys.double())).sum(-1).float()
+
+
 def _network(xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
     """Trains a two-layer ReLU network for each prompt, all side by side."""
     prompts, k, dims = xs.shape
@@ -336,6 +383,37 @@ def _xgboost(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
     return xgboost.train(params, xgboost.DMatrix(x, y, nthread=1), 50).inplace_predict(query)
 
 
+def _tree_posterior(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+    """Returns the mean of all trees that fit the examples, which is the best possible prediction.
+
+    Examples with equal y share a leaf. A set of such leaves is a bit mask, and a test may go on a
+    coordinate only if each leaf lies wholly on one side of it.
+    """
+    values, leaf_of = np.unique(y, return_inverse=True)
+    if len(values) > 2**TREE_DEPTH:
+        return np.zeros(1)
+    bits, goes_right = 1 << leaf_of, (query[0] > 0).tolist()
+    # For each coordinate, the leaves with an example on its left, and those with one on its right.
+    sides = [[int(np.bitwise_or.reduce(bits[s])) for s in (~right, right)] for right in x.T > 0]
+
+    @cache
+    def subtree(leaves: int, depth: int) -> tuple[float, float]:
+        """Returns the chance that a random subtree separates the leaves, and its mean answer."""
+        if leaves.bit_count() > 2**depth:
+            return 0, 0
+        if not leaves or not depth:
+            return 1, values[leaves.bit_length() - 1] if leaves else 0
+        total = weighted = 0.0
+        for (left, right), is_right in zip(sides, goes_right, strict=True):
+            if not leaves & left & right:
+                halves = subtree(leaves & left, depth - 1), subtree(leaves & right, depth - 1)
+                chance = halves[0][0] * halves[1][0]
+                total, weighted = total + chance, weighted + chance * halves[is_right][1]
+        return total / len(sides), weighted / total if total else 0
+
+    return np.array([subtree(2 ** len(values) - 1, TREE_DEPTH)[1]])
+
+
 def _logistic_regression(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
     """Returns the query's log-odds."""
     from sklearn.linear_model import LogisticRegression
@@ -357,6 +435,8 @@ BASELINES = {
     "greedy-tree-signs": Baseline(partial(_on_signs, partial(_greedy_tree, 4)), _TREE, 4),
     "xgboost": Baseline(partial(_each, _xgboost), _TREE, 4, "xgboost"),
     "xgboost-signs": Baseline(partial(_on_signs, _xgboost), _TREE, 4, "xgboost"),
+    "tree-posterior": Baseline(partial(_each, _tree_posterior), _TREE, 4, least=2.5),
+    "relu-kernel": Baseline(_relu_kernel, ("relu-network",), 4),
     "network": Baseline(_network, ("relu-network",), 4),
 }
 

@@ -23,13 +23,22 @@ from loopfold.nn.halting import Watching
 from loopfold.training.objective import Loss, Objective
 
 PROBED, VALIDATED = 48, 256  # prompts
+VALIDATED_QUERIES = 16  # in each of them, with cells
+QUERY_SHARE = 0.4  # A training prompt with cells has this many queries for each example.
 RESTORE_EVERY = 10  # steps between two restorations of the tied weights
+FEWER_DIMS_SHARE = 0.1  # of the steps
+FEWEST_EXAMPLES = 0.18  # as a share of the most, in a step with all dimensions
+# A uniform draw to this power is a step's share of the examples.
+FEW_EXAMPLES_BIAS = 2
 PROBE_EVERY = 25  # steps
 GOOD_ERROR = 0.3  # at the last examples; below it, a dimension is added
 DIMS_BY, LOOPS_BY = 0.3, 0.6  # shares of the budget by which each is at its end, whatever the error
 FIRST_LOOPS, USUAL_LOOPS, MAX_LOOPS = 6, 8, 16
 GOOD_GAIN = 0.03  # of the last quarter of the passes; above it, a loop is added
 PATIENCE = 0.05  # of the budget, between two added loops
+# The timed curriculum starts with few loops and this share of the dims.
+FEWEST_LOOPS, TIMED_LOOPS, TIMED_WINDOW, TIMED_DIMS = 4, 24, 6, 0.3
+TIMED_BY = 0.4  # the share of the budget by which it has all dims, and then draws its loop counts
 LONG_SHARE, LONG_FACTOR = 0.2, 5  # of the steps after LOOPS_BY, and of the loop count in them
 
 
@@ -52,7 +61,9 @@ class Curriculum:
     def __init__(self, config: CurriculumConfig, prompt: Prompt) -> None:
         self.config, self.prompt = config, prompt
         self.paper = paper_task(prompt.task)
-        usual = self.paper.loops if config.curriculum == "paper" else USUAL_LOOPS
+        usual = {"paper": self.paper.loops, "timed": TIMED_LOOPS}.get(
+            config.curriculum, USUAL_LOOPS
+        )
         self.most_loops = config.loops or (MAX_LOOPS if self._chooses_loops else usual)
         # Tied weights learn all coordinates at once, so they can start with half of them. Trees
         # start with a quarter, since they are learnt only from many examples for each dimension.
@@ -61,6 +72,8 @@ class Curriculum:
         self.level = Level(0, 0, 0, 0)
         if config.curriculum == "paper":
             self._follow_paper(0)
+        elif config.curriculum == "timed":
+            self._follow_budget(0)
         else:
             self._set_dims(self.first_dims if config.curriculum == "measured" else prompt.dims)
             first = max(FIRST_LOOPS, config.window or 0)
@@ -72,6 +85,8 @@ class Curriculum:
         level.progress = progress
         if config.curriculum == "paper":
             self._follow_paper(step)
+        elif config.curriculum == "timed":
+            self._follow_budget(progress)
         elif config.curriculum == "measured":
             if step % PROBE_EVERY == 0 and progress < LOOPS_BY:
                 self._follow_errors(probe().clamp(1e-6, 1e6))
@@ -90,11 +105,26 @@ class Curriculum:
         """Returns the highest loop count that training may reach, and its window."""
         return self.most_loops, self._window(self.most_loops)
 
+    def draw_size(self, seed: int) -> tuple[int, int]:
+        """Draws the dimensions and the examples of a step with cells.
+
+        The examples are mostly few, which leaves more to learn. Once the curriculum has all the
+        dimensions, some steps have fewer, so that the learner does not forget those.
+        """
+        level, draw = self.level, random.Random(seed)
+        has_fewer = level.dims == self.prompt.dims and draw.random() < FEWER_DIMS_SHARE
+        dims = draw.randint(1, level.dims) if has_fewer else level.dims
+        fewest = FEWEST_EXAMPLES * dims / self.prompt.dims
+        share = fewest + (1 - fewest) * draw.random() ** FEW_EXAMPLES_BIAS
+        return dims, math.ceil(share * level.examples)
+
     def draw_loops(self, seed: int) -> int:
         """Draws from half the loop count to all of it, and late in training sometimes far more."""
         loops, draw = self.level.loops, random.Random(seed)
         if not self.config.draw_loops:
             return loops
+        if self.config.curriculum == "timed":
+            return draw.randint(min(loops, self._fewest_loops), loops)
         if self.level.progress > LOOPS_BY and self.config.settle and draw.random() < LONG_SHARE:
             return draw.randint(loops, LONG_FACTOR * loops)
         return draw.randint(math.ceil(loops / 2), loops)
@@ -102,6 +132,19 @@ class Curriculum:
     @property
     def _chooses_loops(self) -> bool:
         return self.config.curriculum == "measured" and self.config.loop_curriculum
+
+    @property
+    def _fewest_loops(self) -> int:
+        return min(self.most_loops, FEWEST_LOOPS)
+
+    def _follow_budget(self, progress: float) -> None:
+        """Raises the dimensions with few loops, and then allows all the loops."""
+        prompt, share = self.prompt, min(1, TIMED_DIMS + (1 - TIMED_DIMS) * progress / TIMED_BY)
+        dims = prompt.dims if prompt.binary else math.ceil(share * prompt.dims)
+        # A longer budget sets the progress back, but not the level.
+        self.level.dims, self.level.examples = max(dims, self.level.dims), prompt.examples
+        is_early = progress < TIMED_BY and self.config.loop_curriculum
+        self._set_loops(max(self.level.loops, self._fewest_loops if is_early else self.most_loops))
 
     def _follow_errors(self, errors: Tensor) -> None:
         level, dims = self.level, self.prompt.dims
@@ -142,7 +185,8 @@ class Curriculum:
         self.level.window = self._window(self.level.loops)
 
     def _window(self, loops: int) -> int:
-        usual = self.paper.window if self.config.curriculum == "paper" else max(4, loops // 2)
+        by_pacing = {"paper": self.paper.window, "timed": TIMED_WINDOW}
+        usual = by_pacing.get(self.config.curriculum, max(4, loops // 2))
         return min(loops, self.config.window or usual)
 
 
@@ -150,6 +194,7 @@ class PromptBatch(NamedTuple):
     xs: Tensor
     ys: Tensor
     loops: tuple[int, ...]
+    queries: int  # With cells, so many last points are predicted from the others.
 
 
 class InContext(Objective):
@@ -157,7 +202,6 @@ class InContext(Objective):
 
     model: Learner
     metric = "error"
-    shapes = "few"  # one for each level of the curriculum
 
     def __init__(
         self,
@@ -172,6 +216,9 @@ class InContext(Objective):
         self.variance = source.variance() if isinstance(source, FunctionTask) else 1.0
         self.curriculum = Curriculum(config, model.prompt)
         self.symmetry = Symmetry(model) if config.symmetric else None
+        self.shapes = "many" if model.config.has_cells else "few"
+        self.levels_compare = config.curriculum == "timed"
+        self.sweeps_loops = isinstance(source, Tables)  # `figures` does that for a function class
         self._set_loop()
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -200,16 +247,20 @@ class InContext(Objective):
         return status
 
     def batch(self, step: int, indices: range) -> PromptBatch:
-        xs, ys = self._prompts(self.batch_size, mix(self.seed, step))
+        dims, examples, queries = self.curriculum.level.dims, self.curriculum.level.examples, 1
+        if self.model.config.has_cells:
+            dims, examples = self.curriculum.draw_size(mix(self.seed, step, 1))
+            queries = math.ceil(examples * QUERY_SHARE)
+        xs, ys = self._prompts(self.batch_size, examples + queries, dims, mix(self.seed, step))
         loops = self.loops_at(step)
         if self.model.ends_in_loop:
             loops = (*loops[:-1], self.curriculum.draw_loops(mix(self.seed, step)))
         weight, part = self.model.head.weight, slice(indices.start, indices.stop)
         xs, ys = (values[part].to(weight.dtype) for values in (xs, ys))
-        return PromptBatch(xs, ys, loops)
+        return PromptBatch(xs, ys, loops, queries)
 
     def forward(self, batch: PromptBatch) -> Loss:
-        model, config, (xs, ys, loops) = self.model, self.curriculum.config, batch
+        model, config, (xs, ys, loops, queries) = self.model, self.curriculum.config, batch
         states: list[Tensor] = []
         scores_window = model.ends_in_loop and config.loss == "window"
         scored = (self._window or loops[-1]) if scores_window else 1  # passes
@@ -218,8 +269,9 @@ class InContext(Objective):
             states.append(state)
             del states[: -max(2, scored)]  # so that memory does not grow with the loops
 
-        predictions, aux_loss = model.unchecked(xs, ys, loops, Watching(keep))
-        passes = [model.readout(state) for state in states[-scored:-1]]
+        predictions, aux_loss = model.unchecked(xs, ys, loops, Watching(keep), queries)
+        unit, ys = model.y_unit(ys, queries), ys[:, -predictions.shape[1] :]
+        passes = [model.readout(state, queries) * unit for state in states[-scored:-1]]
         losses = self._losses(torch.stack([*passes, predictions]), ys).mean(0)  # [batch, points]
 
         penalty = aux_loss * ys.numel()
@@ -234,9 +286,19 @@ class InContext(Objective):
             xs, ys = self.source.validation(examples)
             wrong = (self.model.answer(xs, ys)[0] > 0) != ys
             return {"error": float(wrong[:, -1].float().mean())}
-        xs, ys = self.source.prompts(VALIDATED, examples + 1, mix(self.seed, -1))
-        errors = (self.model.answer(xs, ys)[0] - ys)[:, -1].square() / self.variance
-        return {"error": float(errors.mean())}
+        queries = VALIDATED_QUERIES if self.model.config.has_cells else 1
+        xs, ys = self.source.prompts(VALIDATED, examples + queries, mix(self.seed, -1))
+        predictions = self.model.answer(xs, ys, None, queries)[0][:, -queries:]
+        return {"error": float(((predictions - ys[:, -queries:]).square() / self.variance).mean())}
+
+    def figures(self, end: float) -> dict[str, Any]:
+        """Returns the error after each pass, up to twice the trained count."""
+        if isinstance(self.source, Tables) or not self.model.ends_in_loop:
+            return {}
+        xs, ys = self.source.prompts(VALIDATED, self.model.prompt.examples + 1, mix(self.seed, -1))
+        predictions = self.model.by_pass(xs, ys, 2 * self.model.config.shapes[-1].loops)[..., -1]
+        errors = (predictions - ys[:, -1]).square().mean(1) / self.variance
+        return {"by_loops": [[n, e] for n, e in enumerate(errors.tolist(), 1) if math.isfinite(e)]}
 
     @property
     def _window(self) -> int | None:
@@ -245,13 +307,13 @@ class InContext(Objective):
     def _set_loop(self) -> None:
         self.model.set_loop(self.curriculum.level.loops, self.curriculum.level.window)
 
-    def _prompts(self, rows: int, seed: int) -> tuple[Tensor, Tensor]:
-        level = self.curriculum.level
+    def _prompts(self, rows: int, points: int, dims: int, seed: int) -> tuple[Tensor, Tensor]:
         if isinstance(self.source, Tables):
-            return self.source.prompts(rows, level.examples + 1, seed)
+            return self.source.prompts(rows, points, seed)
         is_paper = self.curriculum.config.curriculum == "paper"
         easier = self.source.truncated if is_paper else self.source.reduced
-        return easier(rows, level.examples + 1, level.dims, seed)
+        xs, ys = easier(rows, points, dims, seed)
+        return xs[..., :dims] if self.model.config.has_cells else xs, ys
 
     def _losses(self, predictions: Tensor, ys: Tensor) -> Tensor:
         predictions = predictions.to(ys.dtype)
@@ -261,7 +323,9 @@ class InContext(Objective):
 
     def _probe(self, step: int) -> Tensor:
         """Measures errors on fresh prompts, so that no micro-batch size steers the curriculum."""
-        xs, ys = self._prompts(PROBED, mix(self.seed, step, -1))
+        level = self.curriculum.level
+        xs, ys = self._prompts(PROBED, level.examples + 1, level.dims, mix(self.seed, step, -1))
         predictions = self.model.by_pass(xs, ys)
+        ys = ys[:, -predictions.shape[2] :]
         unit = 1 if self.model.prompt.binary else self.model.prompt.scale**2 / self.variance
         return self._losses(predictions, ys).mean(1) * unit

@@ -8,11 +8,11 @@ from loopfold.config.presets import PAPER_DIMS
 from loopfold.config.records import Between, Count, MaybeMany
 from loopfold.config.stage import Injection
 from loopfold.errors import flag, require
-from loopfold.icl.config import DAMPING, HEADS, RECIPE, CurriculumConfig, Pacing, Scored
+from loopfold.icl.config import CELL_CURRICULUM, FREQUENCIES, HEADS, RECIPE, WIDTH, Pacing, Scored
 from loopfold.training.options import NewRunOptions
 
 PROMPTS = 1280
-_USUAL = CurriculumConfig()
+_USUAL = CELL_CURRICULUM
 
 
 class LearnerOptions(Options):
@@ -23,8 +23,8 @@ class LearnerOptions(Options):
     dims: int | None = option("Dimensions of x.", unset=PAPER_DIMS)
     hold_out: str | None = option("The table in --data to leave for eval.")
     blocks: Count | None = option("Blocks in each pass.", unset=1)
-    loops: Count | None = option("Passes in training: the paper's b.", unset="chosen in training")
-    damping: float | None = option("The share of the old state that a pass keeps.", unset=DAMPING)
+    loops: Count | None = option("Passes in training: the paper's b.", unset=24)
+    damping: float | None = option("The share of the old state that a pass keeps.", unset=0)
     curriculum: Pacing | None = option("What raises the difficulty.", unset=_USUAL.curriculum)
     curriculum_steps: int | None = option(
         "Steps between the rises of the paper's curriculum.", unset=_USUAL.curriculum_steps
@@ -35,7 +35,13 @@ class LearnerOptions(Options):
     settle: float | None = option(
         "The weight of a penalty on the last pass's change.", unset=_USUAL.settle
     )
-    symmetric: bool | None = option("Tie weights across coordinates.", unset="for built-in tasks")
+    symmetric: bool | None = option(
+        "Treat all coordinates alike, with a state for each cell. Otherwise the learner is dense.",
+        unset="on, unless there are experts, folds or other parts",
+    )
+    frequencies: Annotated[int, Between(0, 16)] | None = option(
+        "How many frequencies embed y by their sine and cosine.", unset=FREQUENCIES
+    )
 
 
 class TrainICL(LearnerOptions, SetOptions, NewRunOptions, FileOptions):
@@ -44,8 +50,7 @@ class TrainICL(LearnerOptions, SetOptions, NewRunOptions, FileOptions):
     usual_precision = "float32"
     defaults = vars(RECIPE) | {
         "layout": "one looped block",
-        "learning_rate": "0.02; 0.004 for trees, or if not symmetric",
-        "batch_size": "16 to 64, by the prompts' length; 32 or more for trees",
+        "batch_size": "1,600 / examples, from 4 to 64",
     }
 
     task: TaskName | None = option(
@@ -58,9 +63,9 @@ class TrainICL(LearnerOptions, SetOptions, NewRunOptions, FileOptions):
         "The most examples in a prompt.", unset="2 × dims; 5 × for trees and networks"
     )
     data: Files = option("Tables with two classes, in place of a task.", ())
-    window: int | None = option("The paper's T: passes with gradients.", unset="chosen in training")
+    window: int | None = option("The paper's T: passes with gradients.", unset=6)
     width: Count | None = option(
-        "The width of the residual stream.", unset="6 × dims + 8, and at least 64"
+        "The width of a point's state. A cell's is half that.", unset=WIDTH
     )
     heads: Count | None = option("Attention heads.", unset=HEADS)
     inject: Injection | None = option("How the prompt enters each pass.", unset="add")

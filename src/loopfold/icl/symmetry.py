@@ -1,4 +1,4 @@
-"""Weights tied so that a learner treats all coordinates of x alike.
+"""Keeps the weights of a dense learner tied across the coordinates of x, for a run that has that.
 
 Each axis of a weight is cut into channels of one unit for each coordinate, and some spare units.
 Entries that a permutation of the coordinates would exchange form an orbit, and share one value.
@@ -12,10 +12,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from loopfold.icl.config import SPARE_IN_HEAD, SPARE_IN_STREAM
 from loopfold.icl.learner import Learner
 from loopfold.nn.attention.softmax import DenseAttention
 from loopfold.training.distributed.shards import assign, whole
+
+# These units hold values that are no coordinate of x, such as y.
+SPARE_IN_STREAM, SPARE_IN_HEAD = 8, 2
 
 
 class _Axis(NamedTuple):
@@ -33,7 +35,7 @@ class _Axis(NamedTuple):
 
 
 class Symmetry:
-    """Initialises the weights again with their ties. Tying each gradient then preserves them."""
+    """Ties a model's weights. Tying each gradient then preserves the ties."""
 
     def __init__(self, model: Learner) -> None:
         self.model = model
@@ -45,11 +47,6 @@ class Symmetry:
             same = across & (rows.coordinate[:, None] == columns.coordinate)
             keys = 2 * (rows.channel[:, None] * len(across) + columns.channel) + same
             _, orbit, sizes = keys.flatten().unique(return_inverse=True, return_counts=True)
-            if weight.ndim == 2 and weight.any() and "inject" not in name:
-                # A value that all coordinates share occurs `dims` times in one output's sum.
-                deviation = torch.where(across & ~same, 1 / model.prompt.dims, 1)
-                drawn = torch.randn(len(sizes))[orbit].view(weight.shape)
-                weight.data.copy_(drawn * deviation / len(columns.channel.unique()) ** 0.5)
             self.orbits[name] = orbit, sizes
         self.restore()
 

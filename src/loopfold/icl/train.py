@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,24 +22,29 @@ from loopfold.config.presets import (
     with_last_loop,
 )
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import convert, override, to_plain
+from loopfold.config.records import convert, field_types, override, to_plain
 from loopfold.config.stage import parse_layout
 from loopfold.data.sources import fingerprint
 from loopfold.errors import LoopfoldError, flag, require, require_range, suggest
+from loopfold.icl.cells import start_for
 from loopfold.icl.config import (
+    CELL_CURRICULUM,
+    FREQUENCIES,
     PAPER_CURRICULUM,
-    SPARE_IN_STREAM,
     CurriculumConfig,
-    tuned_learner,
-    tuned_recipe,
+    cell_learner,
+    cell_recipe,
+    dense_learner,
+    dense_recipe,
 )
-from loopfold.icl.functions import FunctionTask, find_task, is_built_in
+from loopfold.icl.functions import FunctionTask, find_task
 from loopfold.icl.learner import Learner
-from loopfold.icl.objective import Curriculum, InContext
+from loopfold.icl.objective import PROBED, Curriculum, InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
 from loopfold.report.result import RunResult
 from loopfold.training.fit import open_run, outcome
+from loopfold.training.loop import Position
 from loopfold.training.run_folder import RECORD, Identity, RunFolder
 from loopfold.training.setup import (
     Setup,
@@ -51,7 +56,8 @@ from loopfold.training.setup import (
 log = logging.getLogger(__name__)
 
 
-MIN_COPIES = 3  # of x in the stream, for tied weights: as many as a packed token has
+NOTHING_LEARNT = 0.9  # of the error
+DIVERGED, DIVERGED_BY = 2, 0.1  # An error that rises by this factor, and by so much more, diverged.
 
 
 @takes(TrainICL)
@@ -74,17 +80,14 @@ def train_icl(options: TrainICL) -> RunResult:
 
         torch.manual_seed(options.seed)
         model, source = Learner(setup.config), task or Tables(splits[: len(files)])
+        if task and setup.config.has_cells:
+            start_for(model, task.prompts(PROBED, prompt.examples + 1, options.seed)[1])
         objective = InContext(model, source, curriculum, setup.recipe.batch_size, options.seed)
-        title = _title(setup.config, curriculum, task.name if task else f"{len(files)} tables")
+        title = _title(setup.config, task.name if task else f"{len(files)} tables")
         paths = [os.fspath(path.resolve()) for path in held_out]
         at = run.fit(objective, setup, options.budget(), micro_batch, title, held_out=paths)
 
-        if short := objective.curriculum.shortfall():
-            log.warning(
-                "The budget ended the curriculum at %s. Train for longer, or with another "
-                "--curriculum or fewer --curriculum-steps.",
-                ", ".join(short),
-            )
+        _warn_of_failures(objective, at)
         return run.finish(outcome(objective, at, ["error"]))
 
 
@@ -96,14 +99,14 @@ def icl_setup(
     A run that resumes keeps its `stored` recipe, as far as no flag overrides it.
     """
     task, prompt = _task_and_prompt(options)
-    config, curriculum = _model_and_curriculum(options, prompt)
+    config, curriculum = _model_and_curriculum(options, prompt, stored)
     reject_pass_loss(config)
     if "recipe" in stored:
         default = convert(Recipe, stored["recipe"], f"{options.out / RECORD}: recipe")
     elif options.preset:
         default = preset_training(options.preset)[0]
     else:
-        default = tuned_recipe(prompt, curriculum.symmetric)
+        default = cell_recipe(prompt) if config.has_cells else dense_recipe(prompt)
     recipe = recipe_for(options, default)
     identity = {
         "task": task.identity() if task else prompt.task,
@@ -112,14 +115,41 @@ def icl_setup(
         **identity_of(options, config, recipe),
         "syllabus": to_plain(curriculum),
     }
-    choices = {"symmetric": curriculum.symmetric, "curriculum": curriculum.curriculum}
+    choices = {
+        "symmetric": config.has_cells or curriculum.symmetric,
+        "curriculum": curriculum.curriculum,
+    }
     deepest = with_last_loop(config, *Curriculum(curriculum, prompt).deepest())
     return Setup(options, config, recipe, identity, choices, deepest=deepest), task, curriculum
 
 
-def _title(config: ModelConfig, curriculum: CurriculumConfig, data: str) -> str:
+def _warn_of_failures(objective: InContext, at: Position) -> None:
+    if short := objective.curriculum.shortfall():
+        log.warning(
+            "The budget ended the curriculum at %s. Train for longer, or with another "
+            "--curriculum or fewer --curriculum-steps.",
+            ", ".join(short),
+        )
+    best, last = at.best["error"], at.valid["error"]
+    if last > DIVERGED * best + DIVERGED_BY:
+        log.warning(
+            "Training diverged: the error rose from %.3g at step %d to %.3g. The earlier model is "
+            "kept. A lower --learning-rate may do better.",
+            *(best, at.best["step"], last),
+        )
+    elif best > NOTHING_LEARNT and not objective.model.prompt.binary:
+        log.warning(
+            "The error is %.2f, and predicting zero scores 1, so the examples are of no use yet. "
+            "Train for longer, or check that each prompt's y is one function of its x.",
+            best,
+        )
+
+
+def _title(config: ModelConfig, data: str) -> str:
     assert config.prompt
-    size = f"{cost(config).parameters:,} parameters{', symmetric' if curriculum.symmetric else ''}"
+    size = (
+        f"{cost(config).parameters:,} parameters, {'with cells' if config.has_cells else 'dense'}"
+    )
     return f"Training at width {config.width} ({size}) on {data} in {config.prompt.dims} dimensions"
 
 
@@ -147,11 +177,27 @@ def _task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
 
 
 def _model_and_curriculum(
-    options: TrainICL, prompt: Prompt
+    options: TrainICL, prompt: Prompt, stored: Identity
 ) -> tuple[ModelConfig, CurriculumConfig]:
+    """Returns the model and its curriculum. A run that resumes stays the kind that it is."""
     given = _preset(options)
-    build = paper_learner if given else tuned_learner
-    config = build(prompt, _layout(options, given), options.width, options.heads)
+    layout, was_dense = _layout(options, given), _is_dense(stored)
+    obstacle = _obstacle_to_cells(options, layout)
+    require(not (options.symmetric and obstacle), f"--symmetric needs {obstacle}")
+    if given:
+        build, curriculum = paper_learner, PAPER_CURRICULUM
+    elif obstacle or was_dense or options.symmetric is False:
+        is_tied = was_dense and stored.get("syllabus", {}).get("symmetric", False)
+        build, curriculum = dense_learner, CurriculumConfig(symmetric=is_tied)
+    else:
+        frequencies = FREQUENCIES if options.frequencies is None else options.frequencies
+        prompt = replace(prompt, frequencies=0 if prompt.binary else frequencies)
+        build, curriculum = cell_learner, CELL_CURRICULUM
+    require(
+        options.frequencies is None or build is cell_learner,
+        "--frequencies is for the learner with cells",
+    )
+    config = build(prompt, layout, options.width, options.heads)
     flagged = _with_loop_options(config, options)
     config = override_model(flagged, options.overrides)
     loop = config.stages[-1].loop
@@ -162,19 +208,13 @@ def _model_and_curriculum(
     config.require_causal()
 
     last, injects = config.shapes[-1], config.stages[-1].loop.inject != "none"
-    curriculum = PAPER_CURRICULUM if given else CurriculumConfig(symmetric=is_built_in(prompt.task))
-    if obstacle := _obstacle_to_symmetry(config):
-        require(not options.symmetric, f"--symmetric needs {obstacle}")
-        curriculum = replace(curriculum, symmetric=False)
     if ends_in_loop(config) and (given or options.layout):
         curriculum = replace(curriculum, loops=last.loops)
     if given:
         curriculum = replace(curriculum, window=given.stages[-1].loop.window)
     if not injects:  # without injection the loop has no fixed point to settle on
         curriculum = replace(curriculum, loss="last", draw_loops=False, settle=0)
-    names = {field.name for field in fields(CurriculumConfig)} & {
-        field.name for field in fields(options)
-    }
+    names = field_types(CurriculumConfig).keys() - {"symmetric"}
     curriculum = override(curriculum, **{name: getattr(options, name) for name in names})
     _reject_unused_options(options, config, curriculum)
     return config, curriculum
@@ -232,18 +272,23 @@ def _with_loop_options(config: ModelConfig, options: TrainICL) -> ModelConfig:
     return replace(config, stages=stages)
 
 
-def _obstacle_to_symmetry(config: ModelConfig) -> str | None:
-    assert config.prompt
-    least = MIN_COPIES * config.prompt.dims + SPARE_IN_STREAM
-    if config.prompt.tokens != "packed" or any(shape.experts for shape in config.shapes):
-        return "the default learner: no preset, and no experts"
-    if any(
-        part.kind not in ("dense", "stick-breaking", "mlp")
-        for s in config.stages
-        for part in s.parts
-    ):
-        return "dense or stick-breaking attention, and an MLP"
-    return f"a --width of at least {least}" if config.width < least else None
+def _obstacle_to_cells(options: TrainICL, layout: str) -> str | None:
+    """Returns what the options lack for a learner with cells, or None if they lack nothing."""
+    if options.preset or any(shape.experts or shape.stride > 1 for shape in parse_layout(layout)):
+        return "the default learner: no preset, no experts and no folds"
+    if options.inject == "linear":
+        return "another --inject than linear"
+    default = cell_learner(Prompt(dims=1, examples=1), layout)
+    try:
+        override_model(default, options.overrides)
+    except LoopfoldError as error:
+        return f"overrides that suit it ({error})"
+    return None
+
+
+def _is_dense(identity: Identity) -> bool:
+    """Returns whether a stored run has a learner without cells."""
+    return ((identity.get("model") or {}).get("prompt") or {}).get("tokens", "cells") != "cells"
 
 
 def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:

@@ -27,6 +27,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
+def normalised(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """Equals `F.rms_norm` over the last axis, without a weight."""
+    return qk_norm_and_rope(x.reshape(1, -1, 1, x.shape[-1]), eps, None).view(x.shape)
+
+
 def qk_norm_and_rope(x: Tensor, eps: float | None, angles: Angles | None) -> Tensor:
     """Normalises and rotates queries or keys [batch, sequence, heads, size].
 

@@ -13,7 +13,7 @@ from loopfold.config.model import Init
 from loopfold.config.stage import Injection, Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import gelu_tanh_, linear
-from loopfold.kernels.rowwise import rms_norm, squared_relu
+from loopfold.kernels.rowwise import normalised, rms_norm, squared_relu
 from loopfold.nn.sequence import BlockContext, FixedSequenceInfo, SequenceInfo
 
 
@@ -121,10 +121,23 @@ class RMSNorm(nn.RMSNorm):
         return rms_norm(x, self.weight, self.eps)
 
 
+class UnitNorm(nn.Module):
+    """An RMS norm without weights, which therefore takes states of any width."""
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normalised(x, self.eps)
+
+
 def build_norm(config: Norm | None, width: int) -> nn.Module:
     """Returns the norm that the config describes, or the identity for None."""
     if config is None:
         return nn.Identity()
+    if config.kind == "unit":
+        return UnitNorm(config.eps)
     return (nn.LayerNorm if config.kind == "layer" else RMSNorm)(width, eps=config.eps)
 
 

@@ -117,7 +117,7 @@ class Trunk(nn.Module):
     def _check(
         self, x: Tensor, loops: Depth, cache: Cache | None, info: SequenceInfo | None
     ) -> None:
-        if x.ndim != 3 or x.shape[2] != self.config.width:
+        if x.ndim != 3 or not (x.shape[2] == self.config.width or self.config.has_cells):
             shape = f"[batch, sequence, {self.config.width}]"
             raise LoopfoldError(f"a trunk's input must have the shape {shape}, not {list(x.shape)}")
         if info is not None and info.begins is not None:

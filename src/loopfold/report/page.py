@@ -226,6 +226,11 @@ def _probe_charts(seeds: Seeds) -> dict[str, object]:
 
     score = f"held-out {text.metric_of(probes[0])}"
     by_loops = _means(seeds, lambda run: run.probe.get("by_loops", []))
+    reach = [x for curve in by_loops.values() for x in curve.x]
+    for name, runs in seeds.items():  # a model without a loop is a level line beside the others
+        scores = [run.probe["score"] for run in runs if "score" in run.probe]
+        if reach and scores and not by_loops[name].x:
+            by_loops[name] = Curve([min(reach), max(reach)], [fmean(scores)] * 2)
     norms = _means(seeds, lambda run: enumerate(run.probe.get("state_norms", []), 1))
     return {
         "depth": [

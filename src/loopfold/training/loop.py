@@ -219,7 +219,7 @@ class TrainingLoop:
         if at.valid.get("step") != at.step or at.valid == at.best:
             return
         level, score = objective.status(), objective.ranking_score
-        has_rival = at.best and (at.best_level or {}) == level
+        has_rival = at.best and (objective.levels_compare or (at.best_level or {}) == level)
         if not has_rival or score(at.valid) <= score(at.best):
             at.best, at.best_level = at.valid, level
             self.best.keep(at.best, level)

@@ -51,6 +51,7 @@ class Objective(nn.Module, ABC):
     # How many shapes its batches come in. A step can be recorded for each of a few.
     shapes: Literal["one", "few", "many"] = "one"
     compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
+    levels_compare = False  # whether scores from different levels of its curriculum can be ranked
     sweeps_loops = True  # whether the report scores it at other loop counts
     distinct_examples: int | None = None  # how many it can train on; None if they never run out
 

@@ -89,6 +89,7 @@ def probe(objective: Objective, rows: int, score: float, seconds: float) -> Resu
     end = time.monotonic() + seconds
     return {
         "metric": objective.metric,
+        "score": score,
         "by_loops": _by_loops(objective, rows, score, end),
         "state_norms": visits.norms,
         "expert_use": visits.use,
