@@ -6,7 +6,7 @@ Each function in `TABLES` takes a `Figures`, and yields a table's heading and th
 
 import re
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from benchmarks.record import RESULTS, read_runs
 
@@ -199,21 +199,19 @@ def shrink(figures):
 
 
 def icl(figures):
-    yield "Task", "Minutes", "Ours", "Paper", "Best classical"
-    for name in figures:
-        row = figures[name]
-        paper = "none" if row["paper"] is None else row["paper"]
-        errors = row["error"], min(row["baselines"].values())
-        ours, best = (f"{error:.{3 if error >= 0.01 else 4}f}" for error in errors)
-        yield name, row["minutes"], ours, paper, best
+    def shown(error):
+        return "-" if error is None else f"{error:.{3 if error >= 0.01 else 4}f}"
 
-
-def icl_rivals(figures):
-    yield "Learner", "Block parameters", "Error"
-    for name in "unshared", "default loop", "long loop":
-        row = figures[f"{name} at 0.01"]
-        size, error = row["block_parameters"], row["error_after_20"]
-        yield name, f"{size:,}", f"{error:.5f}"
+    yield "Task, examples", "Ours", "100 passes", "Unshared", "Paper", "Best classical"
+    for task in dict.fromkeys(name.partition(",")[0] for name in figures):
+        seeds = [figures[name] for name in figures if name.startswith(f"{task}, seed")]
+        ours, longer = (median(row[key] for row in seeds) for key in ("error", "error_at_100_passes"))
+        worst = f" (worst {shown(max(row['error'] for row in seeds))})" if seeds[1:] else ""
+        unshared = figures[f"{task}, unshared"]["error"] if f"{task}, unshared" in figures else None
+        best = min(seeds[0].get("baselines", {}).values(), default=None)
+        paper = "-" if seeds[0]["paper"] is None else seeds[0]["paper"]
+        errors = shown(ours) + worst, shown(longer), shown(unshared), paper, shown(best)
+        yield f"{task}, {seeds[0]['examples']}", *errors
 
 
 def openml(figures):
@@ -293,7 +291,6 @@ TABLES = {  # each function's JSON file, and the command that writes its rows
     funnel: ("funnel", f"{QUALITY}funnel DATA"),
     shrink: ("shrink", f"{QUALITY}shrink DATA"),
     icl: ("icl", f"{QUALITY}icl"),
-    icl_rivals: ("icl_ablations", f"{QUALITY}icl_ablations"),
     openml: ("openml", f"{QUALITY}openml DATA"),
     boosting: ("boosting", f"{QUALITY}boosting DATA --rows ROWS"),
     table_costs: ("table_costs", f"{QUALITY}table_costs DATA"),

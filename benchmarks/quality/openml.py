@@ -1,6 +1,6 @@
 """Repeats the looped paper's experiment on real tables: train on all but one, and test on that one.
 
-Our learners have width 64 and train for 300 steps of 32 prompts. The paper's have width 256, train
+Our learners are the default and 24 unshared blocks, and train for 150 steps of 16 prompts. The paper's have width 256, train
 for 100,000 steps, and score 56.5% looped and 53.9% unshared. A prompt has 40 examples.
 
 Its tables have the OpenML ids 720 (abalone), 725 (bank8FM), 737 (space_ga), 803 (delta_ailerons),
@@ -20,12 +20,12 @@ import loopfold
 from benchmarks.measure import side_by_side
 from benchmarks.record import argument_parser, record
 
-MODELS = {"looped": {}, "unshared": {"layout": "12"}}
+MODELS = {"looped": {}, "unshared": {"layout": "24"}}
 
 
 def accuracies(path, out, steps):
     """Returns each model's accuracy on the table at `path`, after training on those beside it."""
-    shared = {"width": 64, "batch_size": 32, "steps": steps, "save_every": steps, "quiet": True}
+    shared = {"batch_size": 16, "steps": steps, "save_every": steps, "quiet": True}
     row = {}
     for name, own in MODELS.items():
         loopfold.train_icl(data=path.parent, hold_out=path.name, out=out / name, **shared, **own)
@@ -36,7 +36,7 @@ def accuracies(path, out, steps):
 
 def main():
     parser = argument_parser(__doc__, data=True, out="openml")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=150)
     arguments = parser.parse_args()
     paths = sorted((arguments.data / "tables").glob("*.csv"))
     jobs = [(path, arguments.out / path.stem, arguments.steps) for path in paths]
