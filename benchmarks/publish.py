@@ -205,7 +205,9 @@ def icl(figures):
     yield "Task, examples", "Ours", "100 passes", "Unshared", "Paper", "Best classical"
     for task in dict.fromkeys(name.partition(",")[0] for name in figures):
         seeds = [figures[name] for name in figures if name.startswith(f"{task}, seed")]
-        ours, longer = (median(row[key] for row in seeds) for key in ("error", "error_at_100_passes"))
+        ours, longer = (
+            median(row[key] for row in seeds) for key in ("error", "error_at_100_passes")
+        )
         worst = f" (worst {shown(max(row['error'] for row in seeds))})" if seeds[1:] else ""
         unshared = figures[f"{task}, unshared"]["error"] if f"{task}, unshared" in figures else None
         best = min(seeds[0].get("baselines", {}).values(), default=None)

@@ -1,7 +1,8 @@
 """Repeats the looped paper's experiment on real tables: train on all but one, and test on that one.
 
-Our learners are the default and 24 unshared blocks, and train for 150 steps of 16 prompts. The paper's have width 256, train
-for 100,000 steps, and score 56.5% looped and 53.9% unshared. A prompt has 40 examples.
+Our learners are the default and 24 unshared blocks, and train for 150 steps of 16 prompts. The
+paper's have width 256, train for 100,000 steps, and score 56.5% looped and 53.9% unshared. A prompt
+has 40 examples.
 
 Its tables have the OpenML ids 720 (abalone), 725 (bank8FM), 737 (space_ga), 803 (delta_ailerons),
 807 (kin8nm), 816 (puma8NH), 819 (delta_elevators), 847 (wind), 871 (pollen) and 42192 (compas).

@@ -1,4 +1,4 @@
-"""`loopfold prepare`"""
+"""`loopfold prepare` tokenises text ahead of training."""
 
 from loopfold.cli.options import Prepare
 from loopfold.command import takes

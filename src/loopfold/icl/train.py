@@ -1,4 +1,4 @@
-"""`loopfold train icl`"""
+"""`loopfold train icl` trains an in-context learner on a function class or on tables."""
 
 import logging
 import os

@@ -1,1 +1,1 @@
-"""Only for pickles of release 1, which name `loopfold.jobs.estimators`."""
+"""Stored pickles of estimators may name this package, so it must exist."""

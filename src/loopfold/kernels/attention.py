@@ -109,7 +109,7 @@ def _in_bands(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, dropout: float
     spare, keys = -length % size, behind + size + ahead
 
     def chunks(x: Tensor, before: int = 0, after: int = 0) -> Tensor:
-        """From [batch, heads, length, n] to [batch × chunks, heads, before + size + after, n]."""
+        """Cuts [batch, heads, length, n] into [batch × chunks, heads, before + size + after, n]."""
         windows = F.pad(x, (0, 0, before, spare + after)).unfold(2, before + size + after, size)
         return windows.permute(0, 2, 1, 4, 3).flatten(0, 1).contiguous()
 

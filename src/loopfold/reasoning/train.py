@@ -1,4 +1,4 @@
-"""`loopfold train reasoning`"""
+"""`loopfold train reasoning` trains a reasoner on a task or on files of problems."""
 
 import math
 from dataclasses import replace

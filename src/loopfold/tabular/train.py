@@ -1,4 +1,4 @@
-"""`loopfold train table`"""
+"""`loopfold train table` pretrains a table learner on synthetic tables."""
 
 import torch
 

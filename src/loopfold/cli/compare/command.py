@@ -1,4 +1,4 @@
-"""`loopfold compare`"""
+"""`loopfold compare` runs a study, or one for each of several budgets."""
 
 from dataclasses import replace
 from typing import Any

@@ -134,7 +134,7 @@ def widening_product(
     N: tl.constexpr,
     K: tl.constexpr,
 ):
-    """`product` for inner ≤ K: the rows are read once, and the loop is over the columns."""
+    """Computes `product` for inner ≤ K, reading the rows once and looping over the columns."""
     expert, first, end = _read_tile(tiles, tl.program_id(0), TILE, M)
     if first < end:
         places = first + tl.arange(0, M)
