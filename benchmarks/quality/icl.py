@@ -2,9 +2,11 @@
 
 Each run gives `train icl` only the task, 20 dimensions, a seed and five minutes of one core. It is
 scored on the 1,280 prompts of `eval`, at its own loop count and at 100 passes. The defaults were
-tuned on other prompts. The unshared control has the same parts, as many blocks as the loop has
-passes, and as much time. Its learning rate is the best of three in shorter runs, by the validation
-prompts. The paper's errors are read from its plots, to about 0.02, and are of 500,000 steps.
+tuned on other prompts, but the rate was lowered after a first run of this benchmark diverged.
+
+The unshared control has the same parts, as many blocks as the loop has passes, and as much time.
+Its rate is the best of three in shorter runs, by the validation prompts. The paper's errors are
+read from its plots, to about 0.02, and are of 500,000 steps.
 """
 
 from functools import partial
@@ -19,7 +21,7 @@ from loopfold.icl import evaluate
 from loopfold.icl.functions import find_task
 from loopfold.icl.options import PROMPTS
 
-DIMS, DEPTH, RATES, TRIAL_SHARE = 20, "24", (0.0025, 0.005, 0.01), 0.12
+DIMS, DEPTH, RATES, TRIAL_SHARE = 20, "24", (0.003, 0.006, 0.012), 0.1
 
 
 def step(xs):

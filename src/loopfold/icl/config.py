@@ -24,12 +24,12 @@ CELL_INPUTS, POINT_INPUTS = 6, 2  # the numbers that embed a cell, and a point b
 CELL_VALUES = 2  # the channels that a head moves for each cell
 POINT_KEYS, POINT_VALUES = 12, 8  # a head's channels for a point's own state
 RECIPE = Recipe(
-    learning_rate=0.01,
-    weight_decay=0.02,
+    learning_rate=0.006,  # Held at 0.01 for minutes, the weights grow until the loop diverges.
+    weight_decay=0.05,
     betas=(0.9, 0.95),
     clip=0.1,  # so low that steps with many examples, whose gradients are small, count as much
     warmup_steps=30,
-    decay_share=0.6,
+    decay_share=0.9,
     final_share=0,
 )
 POINTS_A_STEP = 1600  # in a step with the most examples
