@@ -1,7 +1,9 @@
 """Times the table learner on one more row, and on tables of 100,000 rows. It has one thread.
 
-One more row is the median over 20 single rows, after a first, on the tables of `boosting`. The
-large tables are scikit-learn's synthetic ones, with 20 columns. Each is predicted and then
+One more row is the median over 20 single rows, after a first, on the tables of `boosting`. It is
+in process time, as their `fit` is.
+
+The large tables are scikit-learn's synthetic ones, with 20 columns. Each is predicted and then
 cross-validated by `loopfold table` in a process of its own, whose time includes starting Python and
 reading the file. `rows_used` counts the examples in the leaves of the default estimator.
 """
@@ -26,9 +28,9 @@ ROWS, NEW_ROWS, COLUMNS = 100_000, 1000, 20
 
 
 def seconds(work, *arguments):
-    began = time.perf_counter()
+    began = time.process_time()
     work(*arguments)
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def estimator_for(y):

@@ -98,6 +98,18 @@ def test_a_row_alone_is_predicted_as_in_a_batch(monkeypatch):
     np.testing.assert_allclose(fitted.predict_proba(x[400:]), together, atol=1e-5)
 
 
+def test_one_row_takes_one_call_of_the_trunk():
+    x, y = make_friedman1(403, random_state=0)
+    fitted, calls = LoopedRegressor().fit(x[:400], y[:400]), []
+    together = fitted.predict_quantiles(x[400:])
+    fitted._ensemble().model.trunk.register_forward_hook(lambda *_: calls.append(1))
+    alone = np.vstack([fitted.predict_quantiles(row) for row in x[400:, None]])
+    np.testing.assert_allclose(alone, together, atol=1e-4)
+    assert len(calls) == 3
+    with pytest.raises(LoopfoldError, match="row 0, column 0 is infinite"):
+        fitted.predict(x[:1] * np.inf)
+
+
 def test_what_is_constant_is_predicted():
     x = np.arange(12.0).reshape(6, 2)
     assert LoopedClassifier().fit(x, ["a"] * 6).predict_proba(x).tolist() == [[1]] * 6
@@ -164,6 +176,7 @@ def test_the_examples_are_read_once_in_bounded_memory_and_not_pickled(monkeypatc
     monkeypatch.setattr(ensemble, "MAX_KEPT_BYTES", 6_000_000)
     loaded = pickle.loads(stored)
     assert np.array_equal(loaded.predict_proba(new), said)
+    np.testing.assert_allclose(loaded.predict_proba(new[:1]), said[:1], atol=1e-4)
     assert {batch.memory is None for batch in loaded._ensemble().batches()} == {True, False}
     assert not np.allclose(fitted.set_params(loops=2).predict_proba(new), said)
 

@@ -50,8 +50,19 @@ def test_reading_and_then_answering_equals_one_call(layout, weights):
     x = torch.cat([x, x + 1], 1)
     memory = model.read(x[:, :EXAMPLES], y, binary, weights=weights)
     for end in EXAMPLES + 1, None:  # a few rows attend in another way than many
-        found = model.answer(memory, x[:, EXAMPLES:end])
+        (found,) = model.answer([memory], [x[:, EXAMPLES:end]])
         torch.testing.assert_close(found, model(x[:, :end], y, binary))
+
+
+def test_tables_of_different_sizes_are_answered_together_as_they_are_alone():
+    model, (x, y, binary) = drawn(), tables()
+    memories = [
+        model.read(x[:, :EXAMPLES], y, binary),
+        model.read(x[1:, :7, :3], y[1:, :7], binary[1:]),
+    ]
+    cells = [x[:, -1:], x[1:, -1:, :3]]
+    alone = [model.answer([memory], [own])[0] for memory, own in zip(memories, cells, strict=True)]
+    torch.testing.assert_close(model.answer(memories, cells), alone)
 
 
 def test_attention_equals_its_formula():

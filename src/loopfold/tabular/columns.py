@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Literal, NamedTuple, TypedDict
@@ -89,7 +89,7 @@ class Column:
     @cached_property
     def _written(self) -> tuple[np.ndarray, list[str]]:
         """Returns each row's index into the distinct cells, and those cells as text."""
-        filled = self.cells.astype(object).where(self.cells.notna(), None)
+        filled = _as_objects(self.cells)
         distinct: dict[tuple[type, str], int] = {}  # the number 1.234 is not the text 1.234
         cells = (cell if isinstance(cell, StoredNumber) else as_cell(cell) for cell in filled)
         codes = [distinct.setdefault((type(cell), cell), len(distinct)) for cell in cells]
@@ -226,6 +226,15 @@ class Column:
         raise LoopfoldError(f"{place}: {self.texts[code]!r:.40} {complaint}")
 
 
+def _as_objects(cells: pd.Series) -> np.ndarray:
+    """Returns the cells, with None for the missing. A Series' own methods are slow for one row."""
+    array, gap = cells.array, np.array(None)
+    if isinstance(array, pd.Categorical):  # a missing cell has the code -1
+        return np.append(array.categories.to_numpy(object), gap)[array.codes]
+    values = np.asarray(array.astype(object))
+    return np.where(pd.isna(values), gap, values)
+
+
 def _number(text: str, mark: str | None) -> float | None:
     return number(text, "," if mark == "," else ".")
 
@@ -233,13 +242,13 @@ def _number(text: str, mark: str | None) -> float | None:
 def frame_columns(frame: pd.DataFrame) -> list[Column]:
     """Returns the columns of a data frame."""
 
-    def column(index: int) -> Column:
-        name, cells = frame.columns[index], frame.iloc[:, index].infer_objects()
+    def column(name: Hashable, cells: pd.Series) -> Column:
+        cells = cells.infer_objects() if cells.dtype == object else cells
         require(cells.dtype.kind != "c", "Complex data not supported")
         cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
         return Column(str(name), cells, lambda row: f"row {row}, column {name!r}")
 
-    return [column(index) for index in range(frame.shape[1])]
+    return [column(name, cells) for name, cells in frame.items()]
 
 
 class ColumnSpec(TypedDict):
@@ -297,6 +306,15 @@ def encode(
         for feature in _features(column, spec, dialect_for(column, spec, around))
     ]
     return np.stack(features or [np.zeros(len(columns[0].cells))], 1, dtype=np.float64)
+
+
+def encode_frame(frame: pd.DataFrame, specs: Sequence[ColumnSpec]) -> np.ndarray:
+    """Returns the features of a data frame, as `encode` does. Plain numbers are taken at once."""
+    if all(spec["kind"] == "numbers" for spec in specs):
+        values = frame.to_numpy()
+        if values.dtype.kind in "biuf" and not np.isinf(values).any():
+            return values.astype(np.float64, order="C")
+    return encode(frame_columns(frame), specs)
 
 
 def feature_sources(specs: Sequence[ColumnSpec]) -> np.ndarray:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.interpolate import make_interp_spline
 from scipy.special import log_expit, softmax
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from loopfold.tabular.bases import Array, Scale, expand, moments
 from loopfold.tabular.config import LEVELS, NORMAL_QUANTILES
-from loopfold.tabular.learner import MAX_COLUMNS_SEEN, Memory, TableLearner
+from loopfold.tabular.learner import MAX_COLUMNS_SEEN, Memory, TableLearner, TableOutput
 from loopfold.tabular.leaves import Trees
 from loopfold.tabular.target_encoding import TargetEncoding
 
@@ -52,7 +51,7 @@ class Settings(NamedTuple):
     sharpening: float  # the power to which the probabilities of over two classes are raised
 
 
-@dataclass
+@dataclass(eq=False)
 class _Batch:
     """A batch is one run of the learner on some examples, with a table for each target."""
 
@@ -157,9 +156,7 @@ class Ensemble:
         """Returns the means [new rows] and the quantiles [new rows, levels]."""
         if self.members:
             out = self._average(new)
-            # Between the learner's levels, and beyond them, the tails are taken to be normal.
-            lines = make_interp_spline(NORMAL_QUANTILES, np.sort(out[:, 1:]), k=1, axis=1)
-            out = np.hstack([out[:, :1], lines([NormalDist().inv_cdf(p) for p in levels])])
+            out = np.hstack([out[:, :1], _interpolated(np.sort(out[:, 1:]), levels)])
         else:
             out = np.tile(_mean_and_quantiles(self.y, self.weights, levels), (len(new), 1))
         out = np.nan_to_num(self.scale.original(torch.from_numpy(out))[0].numpy())
@@ -174,19 +171,25 @@ class Ensemble:
     def _average(self, new: Array) -> Array:
         """Averages the members' log-odds of each class, or their means beside their quantiles."""
         new = self.encoding.encode(new) if self.encoding else new
+        reached = [
+            (leaves[name], rows)
+            for leaves, by_leaf in zip(self.members, self.trees.leaves(new), strict=True)
+            for name, rows in by_leaf.items()
+        ]
+        # For one row, calling the trunk costs more than its arithmetic, so all leaves share a call.
+        kept = {one: one.memory for leaf, _ in reached for one in leaf.batches if one.memory}
+        ready = self._answers(kept, new) if kept and len(new) == 1 else {}
         total = np.zeros((len(new), self.classes or 1 + len(LEVELS)))
-        for leaves, reached in zip(self.members, self.trees.leaves(new), strict=True):
-            for name, rows in reached.items():
-                total[rows] += self._outputs(leaves[name], new[rows])
+        for leaf, rows in reached:
+            total[rows] += self._outputs(leaf, new[rows], ready)
         return total / len(self.members)
 
-    def _outputs(self, leaf: _Leaf, new: Array) -> Array:
+    def _outputs(self, leaf: _Leaf, new: Array, ready: dict[_Batch, Array]) -> Array:
+        """Returns a leaf's outputs for the new rows, with the answers that are `ready` already."""
         out = np.tile(leaf.constant, (len(new), 1))
         for batch in leaf.batches:
-            memory, step = batch.memory or self._read(batch), NEW_ROWS_AT_ONCE // len(batch.targets)
             own = batch.targets if self.classes else slice(None)
-            for rows in (slice(first, first + step) for first in range(0, len(new), step)):
-                out[rows, own] = self._answer(batch, memory, new[rows])
+            out[:, own] = ready[batch] if batch in ready else self._answer(batch, new)
         if leaf.pair is not None and leaf.batches:
             out[:, leaf.pair[0]] = -out[:, leaf.pair[1]]
         return out
@@ -200,11 +203,22 @@ class Ensemble:
         cells = _cells(self.x[batch.rows], batch)
         return self.model.read(cells, torch.from_numpy(y), binary, self.settings.loops, weights)
 
+    def _answer(self, batch: _Batch, new: Array) -> Array:
+        memories = {batch: batch.memory or self._read(batch)}
+        step = NEW_ROWS_AT_ONCE // len(batch.targets)
+        parts = np.split(new, range(step, len(new), step))
+        return np.concatenate([self._answers(memories, some)[batch] for some in parts])
+
     @torch.inference_mode()
-    def _answer(self, batch: _Batch, memory: Memory, new: Array) -> Array:
-        out = self.model.answer(memory, _cells(new, batch))
+    def _answers(self, memories: dict[_Batch, Memory], new: Array) -> dict[_Batch, Array]:
+        """Answers the same new rows from several batches, in one run of the learner."""
+        outs = self.model.answer([*memories.values()], [_cells(new, batch) for batch in memories])
+        return {one: self._unflipped(one, out) for one, out in zip(memories, outs, strict=True)}
+
+    def _unflipped(self, batch: _Batch, out: TableOutput) -> Array:
+        """Returns the log-odds or the mean and quantiles, for the target as it was given."""
         if self.classes:
-            return (batch.sign * out.log_odds.mT.double() + batch.odds).numpy()
+            return batch.sign * out.log_odds.numpy().T.astype(float) + batch.odds
         quantiles = out.quantiles if batch.sign > 0 else out.quantiles.flip(-1)
         both = torch.cat([out.mean[..., None], quantiles], -1)
         return batch.sign * out.scale.original(both)[0].numpy()
@@ -280,6 +294,14 @@ def _mean_and_quantiles(y: Array, weights: Array | None, levels: Array) -> Array
         return np.array([y.mean(), *np.quantile(y, levels)])
     quantiles = np.quantile(y, levels, weights=weights, method="inverted_cdf")
     return np.array([np.average(y, weights=weights), *quantiles])
+
+
+def _interpolated(quantiles: Array, levels: Array) -> Array:
+    """Returns the quantiles at other levels, as if normal between the learner's and beyond them."""
+    known, asked = np.array(NORMAL_QUANTILES), np.array([NormalDist().inv_cdf(p) for p in levels])
+    below = np.searchsorted(known[1:-1], asked)
+    slopes = np.diff(quantiles) / np.diff(known)
+    return quantiles[:, below] + slopes[:, below] * (asked - known[below])
 
 
 def _varying(x: Array) -> np.ndarray:

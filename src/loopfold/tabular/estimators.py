@@ -28,10 +28,10 @@ from loopfold.models.migrate import migrate_estimator
 from loopfold.models.stored import read_config
 from loopfold.tabular.bases import Array
 from loopfold.tabular.columns import (
-    Column,
     Dialect,
     count_coded,
     encode,
+    encode_frame,
     feature_sources,
     frame_columns,
     infer_spec,
@@ -104,7 +104,7 @@ class _Looped(BaseEstimator):
         self._check_params()
         source = convert(ModelSource, self.model or SHIPPED_LEARNER, "model")
         learner = open_model(source, TableLearner, loops=self.loops and int(self.loops))
-        columns = self._columns(X, reset=True)
+        columns = frame_columns(self._frame(X, reset=True))
         require(y is not None, "this estimator requires y to be passed, but the target y is None")
         with _as_loopfold_errors():
             targets = column_or_1d(_as_given(y), warn=True)
@@ -163,7 +163,7 @@ class _Looped(BaseEstimator):
 
     def _read_new(self, X: Rows) -> tuple[Ensemble, Array]:
         check_is_fitted(self)
-        new = encode(self._columns(X, reset=False), self._state["readings"])
+        new = encode_frame(self._frame(X, reset=False), self._state["readings"])
         return self._ensemble(), new
 
     def _ensemble(self) -> Ensemble:
@@ -190,13 +190,13 @@ class _Looped(BaseEstimator):
             loops, int(self.permutations), state["seed"], state["leaves"], state["sharpening"]
         )
 
-    def _columns(self, X: Rows, reset: bool) -> list[Column]:
+    def _frame(self, X: Rows, reset: bool) -> pd.DataFrame:
         with _as_loopfold_errors():
             X = X.to_pandas() if hasattr(X, "to_pandas") else X  # from Arrow or Polars
             if not (isinstance(X, pd.DataFrame) and X.size):
                 X = check_array(_as_given(X), dtype=None, ensure_all_finite=False)
             validate_data(self, X, reset=reset, skip_check_array=True)
-        return frame_columns(pd.DataFrame(X))
+        return pd.DataFrame(X)
 
     def _check_params(self) -> None:
         _require_count("loops", 1 if self.loops is None else self.loops, MAX_LOOPS)

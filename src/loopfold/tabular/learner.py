@@ -5,7 +5,7 @@ into coordinates for each attention head, and the coordinates take the part of p
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -125,18 +125,36 @@ class TableInfo(SequenceInfo):
         return cls(start, start + size, size, points=points, others=others)
 
 
-@dataclass(kw_only=True)
-class NewRowsInfo(SequenceInfo):
-    """This sequence info describes new rows alone, whose examples an earlier call has read."""
+@dataclass
+class NewRows:
+    """Holds what some new rows read from their examples, which an earlier call has read."""
 
-    points: Tensor  # [tables, heads, size, columns]
+    points: Tensor  # [tables, softmax heads, rows, columns]
+    linear_points: Tensor  # [tables, linear heads, rows, columns]
     examples: Tensor  # [tables, softmax heads, examples, columns + 1], from `_as_keys`
     offers: Iterator[Offer]  # each visit takes the next
 
     @cached_property
     def nearness(self) -> Tensor:
-        """[tables, softmax heads, size, examples]: the part of the scores that all visits share."""
-        return F.pad(self.points[:, : self.examples.shape[1]], (0, 1), value=1) @ self.examples.mT
+        """[tables, softmax heads, rows, examples]: the part of the scores that all visits share."""
+        return F.pad(self.points, (0, 1), value=1) @ self.examples.mT
+
+    def attend(self, q: Tensor, sharpness: Tensor) -> Tensor:
+        """Returns all heads' outputs [tables, heads, rows, size] in the next visit."""
+        (k, v, products, mean), rows = next(self.offers), q.shape[2]
+        if rows < MIN_QUERIES:  # joining keys to coordinates would take longer than attending
+            near = (_padded(q, k) @ k.mT).addcmul_(sharpness, self.nearness).softmax(-1) @ v
+        else:
+            near = _by_distance(q, sharpness, self.points, k, self.examples, v)
+        return torch.cat([near, self.linear_points @ products, mean.expand(-1, -1, rows, -1)], 1)
+
+
+@dataclass(kw_only=True)
+class NewRowsInfo(SequenceInfo):
+    """This sequence info describes new rows alone. Each group of tables has its own examples."""
+
+    groups: list[NewRows]
+    tables: list[int]  # in each group
 
 
 class NeighbourAttention(nn.Module):
@@ -162,17 +180,17 @@ class NeighbourAttention(nn.Module):
         q = self.query(queries).unflatten(-1, (heads, -1)).transpose(1, 2)
         q, sharpness = q[..., :-1], q[..., -1:].clamp(max=MAX_LOG_SHARPNESS).exp()
         if isinstance(info, NewRowsInfo):
-            parts = self._from_offer(q, sharpness, info)
+            own = zip(info.groups, q.split(info.tables), sharpness.split(info.tables), strict=True)
+            mixed = torch.cat([group.attend(*queries) for group, *queries in own])
         else:
             assert isinstance(info, TableInfo)
-            parts = self._from_examples(q, sharpness, keys, values, info)
-        near, along, mean = parts  # each is [tables, heads, rows or 1, size]
-        mixed = torch.cat([near, along, mean.expand(-1, -1, info.size, -1)], 1)
+            mixed = self._from_examples(q, sharpness, keys, values, info)
         return self.output(mixed.transpose(1, 2).flatten(2)), {}
 
     def _from_examples(
         self, q: Tensor, sharpness: Tensor, keys: Tensor, values: Tensor, info: TableInfo
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Tensor:
+        """Returns all heads' outputs [tables, heads, rows, size]."""
         n, heads = len(info.others), self.heads
         k = self.key(keys[:, :n]).unflatten(-1, (heads, -1)).transpose(1, 2)
         v = self.value(values[:, :n]).unflatten(-1, (-1, self.size)).transpose(1, 2)
@@ -190,17 +208,7 @@ class NeighbourAttention(nn.Module):
         along = (points @ products - F.pad(own, (0, 0, 0, info.size - n))) / n
         if info.offers is not None:
             info.offers.append(Offer(k.contiguous(), v.contiguous(), products / n, mean))
-        return near, along, mean
-
-    def _from_offer(
-        self, q: Tensor, sharpness: Tensor, info: NewRowsInfo
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        k, v, products, mean = next(info.offers)
-        if info.size < MIN_QUERIES:  # joining keys to coordinates would take longer than attending
-            near = (_padded(q, k) @ k.mT + sharpness * info.nearness).softmax(-1) @ v
-        else:
-            near = _by_distance(q, sharpness, info.points[:, : self.heads], k, info.examples, v)
-        return near, info.points[:, self.heads :] @ products, mean
+        return torch.cat([near, along, mean.expand(-1, -1, info.size, -1)], 1)
 
 
 def _as_keys(points: Tensor) -> Tensor:
@@ -245,7 +253,7 @@ class Memory(NamedTuple):
     centre: Tensor  # of the bases
     scale: Scale  # of the targets
     overview: Overview
-    examples: Tensor  # as in `NewRowsInfo`
+    examples: Tensor  # as in `NewRows`
     offers: list[Offer]  # one for each visit
     loops: Loops
 
@@ -298,7 +306,7 @@ class TableLearner(Model):
         overview = self._overview(bases[:, :n], ties, targets, binary)
         info = TableInfo.of(overview.points(bases), n)
         hidden, _ = self.trunk(self._embed(bases, targets, overview), loops=loops, info=info)
-        return self._predict(hidden[:, n:], overview)
+        return self._predict(hidden[:, n:], overview.facts)
 
     def read(
         self,
@@ -331,22 +339,27 @@ class TableLearner(Model):
         examples = _as_keys(info.points[:, : self.columns.heads])
         return Memory(expansion, centre, scale, overview, examples, info.offers, loops)
 
-    def answer(self, memory: Memory, x: Tensor) -> TableOutput:
-        """Predicts the targets of new rows x [tables or 1, rows, columns], as `forward` would."""
-        overview, rows, start = memory.overview, x.shape[1], x.new_zeros(1, dtype=torch.long)
-        bases = memory.expansion.bases(x, memory.centre.dtype)[0] - memory.centre
-        bases = bases.expand(len(overview.mix), -1, -1, -1)
-        info = NewRowsInfo(
-            start,
-            start + rows,
-            rows,
-            points=overview.points(bases),
-            examples=memory.examples,
-            offers=iter(memory.offers),
-        )
-        embedded = self._embed(bases, bases.new_zeros(len(bases), 0, 3), overview)
-        hidden, _ = self.trunk(embedded, loops=memory.loops, info=info)
-        return TableOutput(*self._predict(hidden, overview), memory.scale)
+    def answer(self, memories: Sequence[Memory], cells: Sequence[Tensor]) -> list[TableOutput]:
+        """Predicts the targets of each memory's new rows, as `forward` would, in one trunk call.
+
+        Each memory has its own `cells` [tables or 1, rows, columns]. All have the same number of
+        rows, and the same loops.
+        """
+        heads, groups, embedded = self.columns.heads, [], []
+        tables = [len(memory.examples) for memory in memories]
+        for memory, x, count in zip(memories, cells, tables, strict=True):
+            bases = memory.expansion.bases(x, memory.centre.dtype)[0] - memory.centre
+            bases = bases.expand(count, -1, -1, -1)
+            points = memory.overview.points(bases).tensor_split([heads], 1)
+            groups.append(NewRows(points[0], points[1], memory.examples, iter(memory.offers)))
+            embedded.append(self._embed(bases, bases.new_zeros(count, 0, 3), memory.overview))
+        rows, start = cells[0].shape[1], cells[0].new_zeros(1, dtype=torch.long)
+        info = NewRowsInfo(start, start + rows, rows, groups=groups, tables=tables)
+        hidden, _ = self.trunk(torch.cat(embedded), loops=memories[0].loops, info=info)
+        facts = torch.cat([memory.overview.facts for memory in memories])
+        outputs = (part.split(tables) for part in self._predict(hidden, facts))
+        scales = (memory.scale for memory in memories)
+        return [TableOutput(*parts) for parts in zip(*outputs, scales, strict=True)]
 
     def _overview(
         self, examples: Tensor, ties: Tensor, targets: Tensor, binary: Tensor
@@ -371,11 +384,11 @@ class TableLearner(Model):
         ]
         return self.input(torch.cat(inputs, -1)) + overview.summary[:, None]
 
-    def _predict(self, hidden: Tensor, overview: Overview) -> tuple[Tensor, Tensor, Tensor]:
+    def _predict(self, hidden: Tensor, facts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logit, mean, spread, shifts = self.head(hidden).split([1, 1, 1, OUTPUTS - 3], -1)
         normal = to_device(torch.tensor(NORMAL_QUANTILES, dtype=shifts.dtype), shifts.device)
         quantiles = mean + spread.exp() * (normal + shifts / 4)
-        return logit[..., 0] + overview.facts[:, -1:], mean[..., 0], quantiles
+        return logit[..., 0] + facts[:, -1:], mean[..., 0], quantiles
 
 
 def _resampled(weights: Tensor) -> Tensor:
