@@ -3,6 +3,7 @@ import datetime
 import io
 import random
 
+import pandas as pd
 import pytest
 import torch
 from openpyxl import Workbook
@@ -169,3 +170,48 @@ def test_a_target_that_is_respelled_says_so_and_can_be_taken_literally(tmp_path,
     assert "'eu' as 'EU'" in caplog.text
     literal = loopfold.table(path, target="region", categories=["region"])
     assert literal["rows"] == 1 and "3 classes" in literal["columns"]["region"]
+
+
+def labelled(labels, dtype=None):
+    """Returns a frame whose second column has one label for low x, and another for high x."""
+    return pd.DataFrame(
+        {"x": [n / 7 for n in range(30)], "y": pd.Series(labels, dtype=dtype).repeat(15).array}
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "dtype"),
+    [
+        ([2, 10], None),
+        ([2, 10], "Int64"),
+        ([2, 10], "category"),
+        ([0.0, 1.0], None),
+        ([False, True], None),
+        (["0", "1"], None),
+        ([" a", "True"], None),
+    ],
+)
+def test_classes_from_python_come_back_as_they_were_given(labels, dtype):
+    frame = labelled(labels, dtype)
+    result = loopfold.table(frame, frame[::29], target="y", permutations=1, probabilities=True)
+    assert repr(result["predictions"]) == repr(result["classes"]) == repr(labels)
+    assert result["probabilities"][0][0] > 0.5 and "indices" not in result
+
+
+def test_the_result_says_which_rows_had_no_target(tmp_path):
+    frame = labelled([0, 1])
+    frame["y"] = frame.y.mask(frame.index.isin([3, 28]))
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    for rows, expected in (frame, [0, 1]), (tmp_path / "rows.csv", ["0.0", "1.0"]):
+        result = loopfold.table(rows, target="y", permutations=1)
+        assert (result["indices"], result["predictions"]) == ([3, 28], expected)
+
+
+def test_columns_may_be_given_as_ints_and_scores_are_plain_floats():
+    frame = labelled([0, 1]).assign(other=7)
+    classes = loopfold.table(frame, target=2, ignore=3, permutations=1)
+    numbers = loopfold.table(frame, target=1, weights=3, permutations=1)
+    assert classes["class_counts"] == {0: 15, 1: 15} and list(classes["recall"]) == [0, 1]
+    assert numbers["task"] == "regress" and "np." not in repr([classes, numbers])
+    with pytest.raises(loopfold.LoopfoldError, match="no column '0'"):
+        loopfold.table(frame, target=0)

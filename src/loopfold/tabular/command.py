@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -48,6 +48,7 @@ from loopfold.tabular.estimators import (
 from loopfold.tabular.importance import SAMPLED
 from loopfold.tabular.options import Table
 from loopfold.tabular.table_file import (
+    Label,
     TableFile,
     Target,
     choose_features,
@@ -79,6 +80,9 @@ def table(options: Table) -> Result:
     """Predicts a column of a table, or cross-validates if every row has its target.
 
     The predictions are written to `out`. Without it, the result has a list for each new column.
+    If the rows without a target are predicted, `indices` has their positions, from 0. Classes are
+    text if they come from a file, and keep their type if they come from Python.
+
     The result's `importances` have each column's share of the effect on the predictions.
     """
     require_writable(
@@ -87,8 +91,11 @@ def table(options: Table) -> Result:
         options.new,
         model=options.model.path if options.model else SHIPPED_LEARNER,
     )
-    file = open_table(options.file, options, Hints([options.target]))
-    require(options.target, f"name the column to predict in --target: {', '.join(file.names):.400}")
+    file = open_table(options.file, options, Hints([str(options.target)]))
+    require(
+        options.target != "",
+        f"name the column to predict in --target: {', '.join(file.names):.400}",
+    )
     column = file.chosen(options.target)
     weighing = None if options.weights is None else file.chosen(options.weights)
     require(weighing is not column, f"{column.name!r} is the target; name other --weights")
@@ -132,6 +139,10 @@ def table(options: Table) -> Result:
         require_room(options.out, asked.cells(), len(asked.rows))
         estimator.fit(for_estimator(known.x, coded), known.y, weights)
         result = _answer(estimator, for_estimator(x[asked.rows], coded), asked, target, options)
+        if options.new is None:
+            result["indices"] = asked.rows.tolist()
+    if target.classifies and (labels := file.given_values(column)):
+        result |= _with_labels(result, labels)
 
     shares = _importances(estimator, known, specs)
     remarks = _describe_importances(shares)
@@ -269,6 +280,25 @@ def _as_result(predictions: Predictions) -> Result:
         result["classes"] = [name.removeprefix("probability_") for name in each]
         result["probabilities"] = np.transpose([predictions[name] for name in each]).tolist()
     return result
+
+
+def _with_labels(result: Result, labels: dict[str, Label]) -> Result:
+    """Returns the parts of a result that name classes, with the `labels` in place of the names."""
+
+    def given(names: Iterable[str]) -> list[Label]:
+        return [labels.get(name, name) for name in names]
+
+    parts: Result = {}
+    if "predictions" in result:
+        parts["predictions"] = given(result["predictions"])
+    if "classes" in result:  # in scikit-learn's order, in which 2 comes before 10
+        classes = given(result["classes"])
+        order = sorted(range(len(classes)), key=lambda n: (isinstance(classes[n], str), classes[n]))
+        parts["classes"] = [classes[n] for n in order]
+        parts["probabilities"] = [[row[n] for n in order] for row in result["probabilities"]]
+    for name in {"class_counts", "recall"} & result.keys():
+        parts[name] = dict(zip(given(result[name]), result[name].values(), strict=True))
+    return parts
 
 
 def _with_point(cell: str, value: float) -> str:

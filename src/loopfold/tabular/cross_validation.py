@@ -206,8 +206,8 @@ def _regression_scores(
     errors = {name: np.abs(one - y) for name, one in predicted.items()}
     scores: dict[str, Scores] = {
         name: {
-            "r2": metrics.r2_score(y, one, sample_weight=weights),
-            "mean_absolute_error": np.average(errors[name], weights=weights),
+            "r2": float(metrics.r2_score(y, one, sample_weight=weights)),
+            "mean_absolute_error": _mean(errors[name], weights),
         }
         for name, one in predicted.items()
     }
@@ -233,12 +233,12 @@ def _class_scores(
         right = chances.argmax(1) == y
         losses[name] = -weights * np.log(chances[np.arange(len(y)), y].clip(1e-15))
         scores[name] = {
-            "accuracy": np.average(right, weights=weights),
-            "log_loss": losses[name].sum() / weights.sum(),
+            "accuracy": _mean(right, weights),
+            "log_loss": float(losses[name].sum() / weights.sum()),
             "auc": _auc(chances, y, weights),
         }
         recalls[name] = [
-            np.average(right[y == one], weights=weights[y == one]) if one in y else None
+            _mean(right[y == one], weights[y == one]) if one in y else None
             for one in range(len(counts))
         ]
     rows = zip(counts, counts.values(), *(recalls[name] for name in predicted), strict=True)
@@ -248,6 +248,10 @@ def _class_scores(
         "class_counts": counts,
         "recall": dict(zip(counts, recalls[OURS], strict=True)),
     }
+
+
+def _mean(values: np.ndarray, weights: Array) -> float:
+    return float(np.average(values, weights=weights))
 
 
 def _auc(chances: Array, y: np.ndarray, weights: Array) -> float | None:

@@ -50,13 +50,15 @@ class Table(PluginOptions, kw_only=False):
         "Rows to predict. Without it, those with no target; if there are none, it cross-validates.",
         default=None,
     )
-    target: str = option("The column to predict, by its name or its number from 1. Required.", "")
+    target: str | int = option(
+        "The column to predict, by its name or its number from 1. Required.", ""
+    )
     task: Literal["classify", "regress"] | None = option(
         "Whether to predict classes or numbers.", unset="inferred"
     )
-    ignore: Many[str] = option("Columns to leave out.", ())
-    keep: Many[str] = option("Columns to use although they look like identifiers.", ())
-    categories: Many[str] = option("Columns of numbers or dates to read as categories.", ())
+    ignore: Many[str | int] = option("Columns to leave out.", ())
+    keep: Many[str | int] = option("Columns to use although they look like identifiers.", ())
+    categories: Many[str | int] = option("Columns of numbers or dates to read as categories.", ())
     decimal: Literal["point", "comma"] | None = option("The decimal mark.", unset="inferred")
     dates: Literal["day-first", "month-first"] | None = option(
         "How to read 01/02/2024.", unset="inferred"
@@ -76,7 +78,7 @@ class Table(PluginOptions, kw_only=False):
     header: bool | None = option("Whether the files name their columns.", unset="inferred")
     probabilities: bool = option("Add every class's probability.", False)
     score: bool = option("Cross-validate on the rows with a target, though others lack one.", False)
-    weights: str | None = option("The column of how much each row counts.", unset="all alike")
+    weights: str | int | None = option("The column of how much each row counts.", unset="all alike")
 
     def check(self) -> None:
         predicts = self.new or self.probabilities or self.out not in (None, STANDARD_OUTPUT)

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from loopfold.data.tables.cells import unlabelled_marks
+from loopfold.data.in_memory import holds_rows
+from loopfold.data.tables.cells import as_text, unlabelled_marks
 from loopfold.data.tables.grid import Hints
 from loopfold.data.tables.names import IDENTIFIER, find_column, given_column, no_column, plain
+from loopfold.data.tables.records import in_memory_rows
 from loopfold.data.tables.rows import read_table
 from loopfold.data.tables.workbook import has_sheet
 from loopfold.errors import LoopfoldError, require
@@ -29,6 +31,8 @@ _IDENTIFYING_END = re.compile(
     r"[a-z](I[dD]|No)$|(?i:(er|nt|ee|ct|on|em)id|number|[\W_](key|no|nr))$"
 )
 _TIME = re.compile(r"year|month|week|day|hour|time|period|step")
+
+Label = str | int | float  # a class, as Python gave it
 
 
 class TableFile:
@@ -70,13 +74,27 @@ class TableFile:
     def dialect_of(self, column: Column) -> Dialect:
         return column.dialect.otherwise(self.dialect)
 
-    def chosen(self, name: str) -> Column:
-        """Returns the column that an option names, by its name or its number."""
+    def chosen(self, given: str | int) -> Column:
+        """Returns the column that an option names, by its name or else its number."""
+        name = str(given)
         find_column(self._given_names, [name], self.path)  # refuses a name that several have
         try:
             return self.columns[given_column(self.names, name, self.path)]
         except LoopfoldError as error:
             raise LoopfoldError(f"{error}{self._sheet_hint}") from None
+
+    def given_values(self, column: Column) -> dict[str, Label]:
+        """Returns a column's values by their spelling, if the rows came from Python."""
+        if not holds_rows(self.path):
+            return {}
+        name = self._given_names[self.columns.index(column)]
+        values = {
+            as_text(value): value
+            for _, row in in_memory_rows(self.path)
+            for key, value in row.items()
+            if key.strip() == name and isinstance(value, Label)
+        }
+        return {text.strip(): value for text, value in values.items()} | values
 
     def matching(self, others: Sequence[Column]) -> list[Column]:
         """Returns this file's columns that have the names of another file's."""
