@@ -2,7 +2,8 @@
 
 Each run gives `train icl` only the task, 20 dimensions, a seed and five minutes of one core. It is
 scored on the 1,280 prompts of `eval`, at its own loop count and at 100 passes. The defaults were
-tuned on other prompts, but the rate was lowered after a first run of this benchmark diverged.
+tuned on other prompts, but two changed after first runs of this benchmark: the rate was lowered
+when a run on trees diverged, and long loops were added when the linear error rose at 100 passes.
 
 The unshared control has the same parts, as many blocks as the loop has passes, and as much time.
 Its rate is the best of three in shorter runs, by the validation prompts. The paper's errors are
@@ -118,16 +119,15 @@ def measure(function, *arguments):
 
 
 def main():
-    parser = argument_parser(__doc__, out="icl", only=CASES)
+    parser = argument_parser(__doc__, out="icl", only=[*CASES, "unshared"])
     parser.add_argument("--minutes", type=float, default=5)
     arguments = parser.parse_args()
     jobs = {}
     for seed in range(max(case.seeds for case in CASES.values())):
-        names = (name for name in arguments.only if seed < CASES[name].seeds)
+        names = (name for name in CASES if name in arguments.only and seed < CASES[name].seeds)
         jobs |= {f"{name}, seed {seed}": (looped, name, seed) for name in names}
-    jobs |= {
-        f"{name}, unshared": (unshared, name, 0) for name in arguments.only if name in CONTROLLED
-    }
+    if "unshared" in arguments.only:
+        jobs |= {f"{name}, unshared": (unshared, name, 0) for name in CONTROLLED}
     rest = arguments.out, arguments.minutes
     rows = side_by_side(measure, [(*job, *rest) for job in jobs.values()])
     record("icl", dict(zip(jobs, rows, strict=True)), arguments, threads=1)

@@ -119,23 +119,22 @@ class Curriculum:
         return dims, math.ceil(share * level.examples)
 
     def draw_loops(self, seed: int) -> int:
-        """Draws from half the loop count to all of it, and late in training sometimes far more."""
-        loops, draw = self.level.loops, random.Random(seed)
-        if not self.config.draw_loops:
+        """Draws a count up to the level's, and late in training sometimes far more.
+
+        Without those long loops, a state can drift away after the passes that training has had.
+        """
+        loops, draw, config = self.level.loops, random.Random(seed), self.config
+        if not config.draw_loops:
             return loops
-        if self.config.curriculum == "timed":
-            return draw.randint(min(loops, self._fewest_loops), loops)
-        if self.level.progress > LOOPS_BY and self.config.settle and draw.random() < LONG_SHARE:
+        is_timed = config.curriculum == "timed"
+        may_be_long = self.level.progress > LOOPS_BY and (is_timed or config.settle)
+        if may_be_long and draw.random() < LONG_SHARE:
             return draw.randint(loops, LONG_FACTOR * loops)
-        return draw.randint(math.ceil(loops / 2), loops)
+        return draw.randint(min(loops, FEWEST_LOOPS) if is_timed else math.ceil(loops / 2), loops)
 
     @property
     def _chooses_loops(self) -> bool:
         return self.config.curriculum == "measured" and self.config.loop_curriculum
-
-    @property
-    def _fewest_loops(self) -> int:
-        return min(self.most_loops, FEWEST_LOOPS)
 
     def _follow_budget(self, progress: float) -> None:
         """Raises the dimensions with few loops, and then allows all the loops."""
@@ -144,7 +143,7 @@ class Curriculum:
         # A longer budget sets the progress back, but not the level.
         self.level.dims, self.level.examples = max(dims, self.level.dims), prompt.examples
         is_early = progress < TIMED_BY and self.config.loop_curriculum
-        self._set_loops(max(self.level.loops, self._fewest_loops if is_early else self.most_loops))
+        self._set_loops(max(self.level.loops, FEWEST_LOOPS if is_early else self.most_loops))
 
     def _follow_errors(self, errors: Tensor) -> None:
         level, dims = self.level, self.prompt.dims

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from loopfold.tabular.bases import Array, Scale, expand, moments
 from loopfold.tabular.config import LEVELS, NORMAL_QUANTILES
-from loopfold.tabular.learner import MAX_COLUMNS_SEEN, Memory, TableLearner, TableOutput
+from loopfold.tabular.learner import MAX_COLUMNS_SEEN, ExampleMemory, TableLearner, TableOutput
 from loopfold.tabular.leaves import Trees
 from loopfold.tabular.target_encoding import TargetEncoding
 
@@ -61,7 +61,7 @@ class _Batch:
     signs: Array  # of the columns
     sign: int  # of the target
     odds: float  # added to the log-odds, to correct for oversampling the rarer class
-    memory: Memory | None = None
+    memory: ExampleMemory | None = None
 
 
 class _Leaf(NamedTuple):
@@ -195,7 +195,7 @@ class Ensemble:
         return out
 
     @torch.inference_mode()
-    def _read(self, batch: _Batch) -> Memory:
+    def _read(self, batch: _Batch) -> ExampleMemory:
         y = batch.sign * np.stack(list(self._targets(batch.targets, batch.rows)))
         y += bool(self.classes) and batch.sign < 0  # a flipped label is 1 - y
         binary = torch.full([len(y)], bool(self.classes))
@@ -210,7 +210,7 @@ class Ensemble:
         return np.concatenate([self._answers(memories, some)[batch] for some in parts])
 
     @torch.inference_mode()
-    def _answers(self, memories: dict[_Batch, Memory], new: Array) -> dict[_Batch, Array]:
+    def _answers(self, memories: dict[_Batch, ExampleMemory], new: Array) -> dict[_Batch, Array]:
         """Answers the same new rows from several batches, in one run of the learner."""
         outs = self.model.answer([*memories.values()], [_cells(new, batch) for batch in memories])
         return {one: self._unflipped(one, out) for one, out in zip(memories, outs, strict=True)}

@@ -246,7 +246,7 @@ def _by_distance(
     return torch.cat([sdpa(some, k, v, mask, scale=1)[..., :size] for some, mask in groups], 2)
 
 
-class Memory(NamedTuple):
+class ExampleMemory(NamedTuple):
     """A memory holds all that new rows read from the examples. Answering does not change it."""
 
     expansion: Expansion
@@ -315,7 +315,7 @@ class TableLearner(Model):
         binary: Tensor,
         loops: Loops = None,
         weights: Tensor | None = None,
-    ) -> Memory:
+    ) -> ExampleMemory:
         """Does the examples' part of `forward`, and returns the memory that `answer` needs.
 
         x is [tables or 1, examples, columns] and y [tables, examples], both in float64. Positive
@@ -337,9 +337,11 @@ class TableLearner(Model):
             info.weights = (weights / weights.mean()).clamp_min(MIN_WEIGHT).to(dtype)[:, None]
         self.trunk(self._embed(bases, targets, overview), loops=loops, info=info)
         examples = _as_keys(info.points[:, : self.columns.heads])
-        return Memory(expansion, centre, scale, overview, examples, info.offers, loops)
+        return ExampleMemory(expansion, centre, scale, overview, examples, info.offers, loops)
 
-    def answer(self, memories: Sequence[Memory], cells: Sequence[Tensor]) -> list[TableOutput]:
+    def answer(
+        self, memories: Sequence[ExampleMemory], cells: Sequence[Tensor]
+    ) -> list[TableOutput]:
         """Predicts the targets of each memory's new rows, as `forward` would, in one trunk call.
 
         Each memory has its own `cells` [tables or 1, rows, columns]. All have the same number of
