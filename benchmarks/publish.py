@@ -335,6 +335,12 @@ def headlines(folder):
             f"1×, losing {row['int8_drop']:.1f}, int8 alone",
         )
 
+    learners = Figures("icl", folder)
+    if trees := [learners[name] for name in learners if name.startswith("decision-tree, seed")]:
+        title = link("Error on trees learnt in context", "in-context-learners")
+        ours, paper = median(row["error"] for row in trees), trees[0]["paper"]
+        yield title, f"{ours:.3f}, in five minutes", f"{paper}, the looped paper"
+
     scores, _ = mixed_tables(Figures("boosting", folder), 1000)
     ours, theirs = (mean_rank(scores, name) for name in ("loopfold", "CatBoost"))
     title = link(f"Mean rank on {len(scores)} tables of up to 1,000 rows", "tables")
