@@ -6,8 +6,9 @@ tuned on other prompts, but two changed after first runs of this benchmark: the 
 when a run on trees diverged, and long loops were added when the linear error rose at 100 passes.
 
 The unshared control has the same parts, as many blocks as the loop has passes, and as much time.
-Its rate is the best of three in shorter runs, by the validation prompts. The paper's errors are
-read from its plots, to about 0.02, and are of 500,000 steps.
+It has a whole run at each of two rates, and the validation prompts choose. Shorter runs would
+mislead: they favour 0.012, at which whole runs diverge. The paper's errors are read from its plots,
+to about 0.02, and are of 500,000 steps.
 """
 
 from functools import partial
@@ -22,7 +23,7 @@ from loopfold.icl import evaluate
 from loopfold.icl.functions import find_task
 from loopfold.icl.options import PROMPTS
 
-DIMS, DEPTH, RATES, TRIAL_SHARE = 20, "24", (0.003, 0.006, 0.012), 0.1
+DIMS, DEPTH, RATES = 20, "24", (0.003, 0.006)
 
 
 def step(xs):
@@ -102,14 +103,14 @@ def looped(name, seed, out, minutes):
 
 def unshared(name, _, out, minutes):
     case, out = CASES[name], out / f"{name}-unshared"
-    trials = {
-        rate: train(case, out / str(rate), TRIAL_SHARE * minutes, layout=DEPTH, learning_rate=rate)
+    runs = {
+        rate: train(case, out / str(rate), minutes, layout=DEPTH, learning_rate=rate)
         for rate in RATES
     }
-    rate = min(trials, key=lambda rate: trials[rate]["error"])
-    run = train(case, out / "final", minutes, layout=DEPTH, learning_rate=rate)
-    tried = {str(rate): trial["error"] for rate, trial in trials.items()}
-    return {"steps": run["steps"], "rate": rate, "trials": tried, **errors_of(case, out / "final")}
+    tried = {str(rate): run["error"] for rate, run in runs.items()}
+    rate = min(runs, key=lambda rate: runs[rate]["error"])
+    errors = errors_of(case, out / str(rate))
+    return {"steps": runs[rate]["steps"], "rate": rate, "trials": tried, **errors}
 
 
 def measure(function, *arguments):
