@@ -89,6 +89,13 @@ def stripped(cell: str) -> str:
     return cell if isinstance(cell, StoredNumber) else cell.strip().strip("\ufeff\u200b")
 
 
+def with_spaces(cell: str) -> str:
+    """Does what `stripped` does, but keeps the spaces of a cell that has anything else."""
+    if cell.isspace():
+        return ""
+    return cell if cell.isascii() else cell.strip("\ufeff\u200b")
+
+
 def number(cell: str, mark: str) -> float | None:
     """Returns the cell's value with `mark` as the decimal mark, or None if it is no number."""
     if isinstance(cell, StoredNumber):

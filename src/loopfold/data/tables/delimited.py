@@ -9,23 +9,26 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice, tee
+from itertools import chain, islice, starmap, tee
 from pathlib import Path
 from typing import Any
 
 from loopfold.data.tables.cells import GAPS, looks_numeric
-from loopfold.data.tables.grid import SNIFFED_ROWS, Line
+from loopfold.data.tables.grid import SNIFFED_ROWS, Hints, Line
 from loopfold.data.tables.names import is_header, is_known_name, names_numbers
+from loopfold.data.tables.symbols import find_header
 from loopfold.errors import LoopfoldError
 
 DELIMITERS = "\t;,|"  # in a tie the first wins, since commas also occur in numbers
 MAX_LINE = 1 << 24  # characters, in a line or in a quoted cell
 ROW_NAMES = "row index"
+GOOD_FIT = 0.9  # the share of rows with one width; titles and notes may have another
 
 _QUOTED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
 _HINT = re.compile(r'"?sep=(.)"?\n')  # names the delimiter for Excel
 _CODE_FENCE = re.compile(r"```\w*\s*")
 _NO_DELIMITER = "\x1f"
+_HELD_SPACE = "\ud800"  # stands for a space that the parser would skip; no decoded text has it
 
 ReadLines = Callable[[], Iterator[str]]  # reads the file from its beginning
 
@@ -35,17 +38,22 @@ class Delimited:
 
     unit = "line"
 
-    def __init__(self, lines: ReadLines, path: Path) -> None:
-        self.lines, self.path = lines, path
+    def __init__(self, lines: ReadLines, path: Path, hints: Hints) -> None:
+        self.lines, self.path, self.symbols = lines, path, hints.symbols
         csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
         sample = list(islice(filter(str.strip, lines()), SNIFFED_ROWS))
         hint = _HINT.fullmatch(sample[0]) if sample else None
         self.skipped = 1 if hint else 0
-        self.delimiter = hint[1] if hint else _delimiter(sample)
-        if self.delimiter == _NO_DELIMITER and _is_spaced(sample, path):
-            self.delimiter = " "
+        if hints.symbols and not hint:
+            self.delimiter = _delimiter_of_symbols(lines, sample, path, hints)
+        else:
+            self.delimiter = hint[1] if hint else _delimiter(sample)
+            if self.delimiter == _NO_DELIMITER and _is_spaced(sample, path):
+                self.delimiter = " "
         self.escape = _escape(lines, self.delimiter)
         self.quoted = bool(self.escape) or self._is_quoted(sample[self.skipped :])
+        self.keeps_spaces = hints.symbols and self.delimiter != " "
+        self.is_padded = self.keeps_spaces and self._is_padded()
         self.has_row_names = self._has_row_names(sample[-1] if sample else "")
 
     def __iter__(self) -> Iterator[Line]:
@@ -69,8 +77,38 @@ class Delimited:
             and not (names_numbers(rows[0], rows[1:]) or any(map(is_known_name, rows[0])))
         )
 
+    def _is_padded(self) -> bool:
+        """Returns whether a space follows every delimiter, as people type it, and so is no cell.
+
+        If every row begins with a space too, it is rather a corner that all mazes leave open.
+        """
+        rows = [cells for _, cells in islice(self._split(), SNIFFED_ROWS) if len(cells) > 1]
+        later = [cell for cells in rows for cell in cells[1:] if cell]
+        is_spaced = all(cell[0] == _HELD_SPACE or self.delimiter in cell for cell in later)
+        return is_spaced and not all(cells[0].startswith(_HELD_SPACE) for cells in rows)
+
     def _parsed(self) -> Iterator[Line]:
+        return starmap(self._with_spaces, self._split()) if self.keeps_spaces else self._split()
+
+    def _with_spaces(self, number: int, cells: list[str]) -> Line:
+        if self.is_padded:
+            cells[1:] = [cell.removeprefix(_HELD_SPACE) for cell in cells[1:]]
+        return number, [cell.replace(_HELD_SPACE, " ") for cell in cells]
+
+    def _held(self, lines: Iterator[str]) -> Iterator[str]:
+        """Hides the space that begins a cell from the parser, unless it leads to a quoted cell."""
+        spaced, held = self.delimiter + " ", self.delimiter + _HELD_SPACE
+        start = re.compile(f'(?<![^{re.escape(self.delimiter)}]) (?! *")')
+        for line in lines:
+            if self.quoted and '"' in line:
+                yield start.sub(_HELD_SPACE, line)
+            else:
+                yield (_HELD_SPACE + line[1:] if line[:1] == " " else line).replace(spaced, held)
+
+    def _split(self) -> Iterator[Line]:
         lines, copy = tee(islice(self.lines(), self.skipped, None))
+        lines = self._held(lines) if self.keeps_spaces else lines
+        comment = "# " if self.symbols else "#"
         quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = _reader(lines, self.delimiter, quoting=quoting, escapechar=self.escape)
         number = 1 + self.skipped
@@ -79,7 +117,7 @@ class Delimited:
                 record = list(islice(copy, 1 + self.skipped + reader.line_num - number))
                 if len(record) > 1:  # only a well-formed cell may span lines, or rows could merge
                     next(_reader(record, self.delimiter, strict=True, escapechar=self.escape))
-                is_comment = self.delimiter == " " and record[0].startswith("#")
+                is_comment = self.delimiter == " " and record[0].startswith(comment)
                 if not (is_comment or (len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0]))):
                     yield number, cells if "".join(record).strip() else []
                 number += len(record)
@@ -91,6 +129,9 @@ class Delimited:
 
     def _is_quoted(self, sample: list[str]) -> bool:
         """Returns whether quotation marks enclose cells, and are not just part of the text."""
+        has_grids = self.symbols and any(line.count('"') % 2 for line in sample)
+        if has_grids and _is_well_formed(self.lines(), self.delimiter):
+            return True
         if self.delimiter == _NO_DELIMITER and ".txt" in map(str.lower, self.path.suffixes):
             return False
         # Two bare marks can look like a quoted cell, and bare marks are common in TSV.
@@ -142,6 +183,59 @@ def _delimiter(sample: list[str]) -> str:
             if fit > most and not _is_prose(rows, sample, delimiter):
                 best, most = delimiter, fit
     return best
+
+
+def _delimiter_of_symbols(lines: ReadLines, sample: list[str], path: Path, hints: Hints) -> str:
+    """Returns the delimiter between strings of symbols, in which any other may be a symbol.
+
+    A header shows it best. Without one, prompts that are asked about may well be a single column.
+    """
+    ranks: dict[str, tuple[float, ...]] = {}
+    may_lack_header = not (hints.asked and _count_names([[line] for line in sample], hints))
+    for delimiter in DELIMITERS:
+        rows, is_well_formed = _first_rows(lines, delimiter)
+        if not (widths := Counter(len(cells) for cells in rows if len(cells) > 1)):
+            continue
+        ((width, count),) = widths.most_common(1)
+        fit, is_named = min(count / len(rows), GOOD_FIT), _count_names(rows, hints) > 1
+        is_table = may_lack_header and 2 * widths.total() >= len(rows)
+        if is_table and hints.asked and delimiter != "\t":
+            is_table = fit == GOOD_FIT and not _is_symbol(rows, sample, delimiter)
+        if is_named or is_table:
+            is_likely = (delimiter != "|", is_well_formed, delimiter == "\t", -width)
+            ranks[delimiter] = (is_named, fit, *is_likely)
+    if ranks:
+        return max(ranks, key=ranks.__getitem__)
+    rows, _ = _first_rows(lambda: (line.strip() for line in sample if line[:2] != "# "), " ")
+    if not hints.asked and set(map(len, rows)) == {2}:
+        return " "
+    is_spaced = _is_spaced(sample, path) and ('" "' in sample[0] or _count_names(rows, hints) > 1)
+    return " " if is_spaced else _NO_DELIMITER
+
+
+def _is_symbol(rows: list[list[str]], sample: list[str], delimiter: str) -> bool:
+    """Returns whether a delimiter is rather a bar, a word of its own or punctuation in a prompt."""
+    text = "".join(sample)
+    if delimiter == "|" or text.count(f" {delimiter} ") == text.count(delimiter):
+        return True
+    is_spaced = text.count(f"{delimiter} ") == text.count(delimiter)
+    return is_spaced and not text.startswith(" ") and _is_prose(rows, sample, delimiter)
+
+
+def _first_rows(lines: ReadLines, delimiter: str) -> tuple[list[list[str]], bool]:
+    """Returns the first rows, however many lines each spans, and whether their quoting is sound."""
+    for dialect in {"strict": True}, {"strict": True, "escapechar": "\\"}:
+        with suppress(csv.Error):
+            reader = _reader(filter(str.strip, lines()), delimiter, **dialect)
+            return list(islice(reader, SNIFFED_ROWS)), True
+    sample = islice(filter(str.strip, lines()), SNIFFED_ROWS)
+    return [line.rstrip("\n").split(delimiter) for line in sample], False
+
+
+def _count_names(rows: list[list[str]], hints: Hints) -> int:
+    """Counts the cells of the header, or returns 0 if none is certain."""
+    header = find_header(rows, hints.expected) if rows else None
+    return len(rows[header.at]) if header and header.is_certain else 0
 
 
 def _is_spaced(sample: list[str], path: Path) -> bool:

@@ -9,7 +9,7 @@ from math import fsum
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, number, stripped
+from loopfold.data.tables.cells import ALL_GAPS, looks_numeric, number, stripped, with_spaces
 from loopfold.data.tables.names import (
     count_further_headers,
     count_titles,
@@ -19,7 +19,8 @@ from loopfold.data.tables.names import (
     names_numbers,
     names_texts,
 )
-from loopfold.errors import require
+from loopfold.data.tables.symbols import below_titles, find_header, is_foreign
+from loopfold.errors import LoopfoldError, require
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Hints(NamedTuple):
 
     expected: Sequence[str] = ()  # names of columns, which show the header
     asked: bool = False  # whether each row is to get an answer, so none may be left out on a guess
+    symbols: bool = False  # whether cells are strings of symbols, in which every space counts
 
 
 class Grid:
@@ -64,14 +66,17 @@ class Grid:
     def __init__(self, lines: Lines, path: Path, header: bool | None, hints: Hints) -> None:
         self.lines, self.path = lines, path
         self.unit = unit = lines.unit
+        self._clean = with_spaces if hints.symbols else stripped
         sample = list(islice(((n, cells) for n, cells in self._trimmed() if cells), SNIFFED_ROWS))
         require(sample, f"{path} is empty; give a file with rows in it")
         rows = [cells for _, cells in sample]
         first, headed = (0, False) if header is False else self._find_header(sample, header, hints)
         if first:
             log.info("%s: the table begins at %s %d, below a title.", path, unit, sample[first][0])
-        self.header = rows[first] if headed else []
+        self.header = list(map(stripped, rows[first])) if headed else []
         last = first + count_further_headers(self.header, rows[first + 1 :])
+        if hints.symbols and not is_foreign(rows[last], rows[last + 1 :]):
+            last = first
         if last > first:
             log.info("%s: the header goes on to %s %d.", path, unit, sample[last][0])
         self._headers = rows[first : last + 1] if headed else []
@@ -85,11 +90,11 @@ class Grid:
         for at, cells in self._body():
             self.count += 1
             self._last.append((at, cells))
-            require(
-                len(cells) <= self.width,
-                f"{path}, {unit} {at} has {len(cells)} cells, and the table {self.width} "
-                "columns; quote any cell that holds the separator, or name the column",
-            )
+            if len(cells) > self.width:
+                raise LoopfoldError(
+                    f"{path}, {unit} {at} has {len(cells)} cells, and the table {self.width} "
+                    "columns; quote any cell that holds the separator, or name the column"
+                )
             if len(filled) < self.width:
                 filled.update(index for index, cell in enumerate(cells) if cell)
         self.kept = sorted(filled)
@@ -101,6 +106,13 @@ class Grid:
     ) -> tuple[int, bool]:
         """Returns the first row below any titles, and whether it names the columns."""
         rows = [cells for _, cells in sample]
+        if hints.symbols:
+            found = find_header(rows, hints.expected)
+            if found is None:
+                return (below_titles(rows), True) if header else (0, False)
+            if not (found.is_certain or header):
+                self._doubt(sample[found.at], hints)
+            return found.at, True
         counts = Counter(map(len, rows))
         usual = max(counts, key=lambda width: (counts[width], width))
         first = count_titles(rows, usual)
@@ -116,14 +128,18 @@ class Grid:
             return first, headed
         headed = is_header(cells, below)
         if is_in_doubt(cells, below):
-            doubt = f"{self.path}, {self.unit} {sample[first][0]}: {', '.join(cells)!r:.60}"
-            require(
-                not hints.asked,
-                f"{doubt} may be the header or a row; give --header or --no-header, or a header "
-                "with usual names",
-            )
-            log.warning("%s is taken for the header. If it is not, give --no-header.", doubt)
+            self._doubt(sample[first], hints)
         return first if headed or not hints.asked else 0, headed
+
+    def _doubt(self, line: Line, hints: Hints) -> None:
+        """Warns that a line is taken for the header, or refuses if each row is asked about."""
+        doubt = f"{self.path}, {self.unit} {line[0]}: {', '.join(line[1])!r:.60}"
+        require(
+            not hints.asked,
+            f"{doubt} may be the header or a row; give --header or --no-header, or a header "
+            "with usual names",
+        )
+        log.warning("%s is taken for the header. If it is not, give --no-header.", doubt)
 
     def __iter__(self) -> Iterator[tuple[str, list[str]]]:
         return map(self._row, self._body())
@@ -143,9 +159,9 @@ class Grid:
         return Counter(islice(widths, SNIFFED_ROWS)).most_common(1)[0][0]
 
     def _trimmed(self) -> Iterator[tuple[int, list[str] | None]]:
-        """Yields each line's stripped cells, less empty ones at its end, or None if it is blank."""
+        """Yields each line's clean cells, less empty ones at its end, or None if it is blank."""
         for at, given in self.lines:
-            cells = list(map(stripped, given))
+            cells = list(map(self._clean, given))
             while cells and not cells[-1]:
                 cells.pop()
             yield at, cells if given else None

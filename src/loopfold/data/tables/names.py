@@ -41,6 +41,14 @@ PROMPTS = ("question", "query", "goal", "prompt", "premise", "sentence", "text",
 ANSWERS = ("answers", "answer", "answertext")
 CHOICES = ("choices", "options", "endings")
 CHOSEN = ("label", "answerkey", "answer", "gold", "correct", "target")
+PROBLEMS = (
+    "prompt", "question", "problem", "input", "puzzle", "puzzles", "quiz", "quizzes", "maze",
+    "source", "text", "prompts", "questions", "problems", "inputs", "src",
+)  # fmt: skip
+SOLUTIONS = (
+    "completion", "answer", "solution", "output", "target", "label", "completions", "answers",
+    "solutions", "outputs", "targets", "labels", "tgt",
+)  # fmt: skip
 NUMBERED_CHOICE = re.compile(r"(choice|option|ending|sol|answer)([0-9]{1,2}|[a-j])")
 IDENTIFIER = re.compile(r"(^|[\W_])(id|idx|index|uid|guid|url|filename|unnamed)([\W_0-9]|$)", re.I)
 

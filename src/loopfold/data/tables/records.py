@@ -139,11 +139,16 @@ def _values(column: Any) -> list[Any]:
         return [_values(column.slice(row, 1))[0] for row in range(len(column))]
 
 
-def json_rows(path: Path, encoding: str | None) -> Records:
-    """Yields the rows of a table in JSON as dicts. A bare string is a row with a text."""
+def json_rows(path: Path, encoding: str | None, has_lists: bool = False) -> Records:
+    """Yields the rows of a table in JSON as dicts. A bare string is a row with a text.
+
+    If the table `has_lists` as cells, a single line of lists in JSON Lines is a row, not columns.
+    """
     records = json_records(path, encoding, unique_keys=True)
     first = list(islice(records, 2))
     is_one_object = len(first) == 1 and isinstance(first[0][1], dict)
+    if is_one_object and has_lists and {".jsonl", ".ndjson"} & set(path.suffixes):
+        is_one_object = not _is_list_of(list, list(first[0][1].values()))
     inner = _rows_within(first[0][1], path) if is_one_object else None
     for place, record in inner or chain(first, records):
         require(

@@ -23,6 +23,7 @@ from loopfold.data.tables.records import (
     parquet_records,
     stored_categories,
 )
+from loopfold.data.tables.symbols import is_foreign, is_scan, scan_records
 from loopfold.data.tables.workbook import Workbook, is_workbook
 from loopfold.errors import LoopfoldError, require
 
@@ -64,7 +65,7 @@ class RowFile:
         self.sheet_hint = f" ({book.choice}; table takes --sheet)" if book and book.others else ""
         known = hints or Hints()
         try:
-            lines = book or _detect_format(path, encoding)
+            lines = book or _detect_format(path, encoding, known)
             source = lines if isinstance(lines, _Fields) else Grid(lines, path, header, known)
             require(source.count, f"{path} has a header but no rows")
         except LoopfoldError as error:
@@ -74,7 +75,7 @@ class RowFile:
         require(len(self.names) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} columns")
         # It is None for the formats that store each cell's type.
         self.delimiter = lines.delimiter if isinstance(lines, Delimited) else None
-        kept, left_out = _without_margins(source, path, known.asked)
+        kept, left_out = _without_margins(source, path, known)
         self._rows: Callable[[], Records] = lambda: islice(source, kept.start, kept.stop)
         self.count = len(kept)
         self._uncalculated: dict[int, str] = {}  # each column's first formula without a result
@@ -184,7 +185,7 @@ def _refuse_formulas(path: Path, cells: Iterable[str]) -> None:
         )
 
 
-def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple[range, set[str]]:
+def _without_margins(source: "Grid | _Fields", path: Path, hints: Hints) -> tuple[range, set[str]]:
     """Returns the rows that are data, and the places of any units, totals and notes."""
     if source.count < 3 or len(source.names) < 2 or holds_rows(path):
         return range(source.count), set()
@@ -194,8 +195,12 @@ def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple
         [list(map(_flat, cells)) for _, cells in last],
         lambda: (list(map(_flat, cells)) for _, cells in source),
         source.count,
-        asked,
+        hints.asked,
     )
+    if hints.symbols:  # a maze may begin as a note does
+        has_units = has_units and _is_foreign_row(first[0], first[1:])
+        if below and not _is_foreign_row(last[-len(below)], last[: -len(below)]):
+            below = []
     margins = [(first[0], "units")] if has_units else []
     margins += zip(last[len(last) - len(below) :], below, strict=True)
     for (place, _), what in margins:
@@ -203,7 +208,11 @@ def _without_margins(source: "Grid | _Fields", path: Path, asked: bool) -> tuple
     return range(int(has_units), source.count - len(below)), {place for (place, _), _ in margins}
 
 
-def _detect_format(path: Path, encoding: str | None) -> "Delimited | _Fields":
+def _is_foreign_row(row: tuple[str, list[Any]], others: list[tuple[str, list[Any]]]) -> bool:
+    return is_foreign(map(_flat, row[1]), (map(_flat, cells) for _, cells in others))
+
+
+def _detect_format(path: Path, encoding: str | None, hints: Hints) -> "Delimited | _Fields":
     """Returns the reader for any file but a workbook."""
     if holds_rows(path):
         return _Fields(partial(in_memory_rows, path), path)
@@ -213,19 +222,23 @@ def _detect_format(path: Path, encoding: str | None) -> "Delimited | _Fields":
         beginning = "".join(text.read(200).split())
         encoding = text.encoding  # so that no later pass detects it again
     if JSON_NAME.search(path.name) or beginning.startswith(('{"', '[{"')):
-        return _Fields(partial(json_rows, path, encoding), path)
+        return _Fields(partial(json_rows, path, encoding, hints.symbols), path)
     lines = partial(_lines, path, encoding)
-    if is_conll(path, list(islice(lines(), SNIFFED_ROWS))):
+    sample = list(islice(lines(), SNIFFED_ROWS))
+    if hints.symbols and is_scan(sample):
+        return _Fields(partial(scan_records, lines, path), path)
+    # Symbols may look like tags, so only blank lines between sentences or its name show CoNLL.
+    is_unbroken = hints.symbols and "\n\n" not in "".join(sample).strip()
+    if is_conll(path, [] if is_unbroken else sample):
         return _Fields(partial(conll_records, lines, path), path)
-    return Delimited(lines, path)
+    return Delimited(lines, path, hints)
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-            require(
-                len(line) <= MAX_LINE, f"{path}, line {number} has over {MAX_LINE:,} characters"
-            )
+            if len(line) > MAX_LINE:
+                raise LoopfoldError(f"{path}, line {number} has over {MAX_LINE:,} characters")
             yield line.rstrip("\x1a")  # the end-of-file mark of DOS
 
 
