@@ -11,7 +11,6 @@ mislead: they favour 0.012, at which whole runs diverge. The paper's errors are 
 to about 0.02, and are of 500,000 steps.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,8 @@ import torch
 import loopfold
 from benchmarks.measure import side_by_side
 from benchmarks.record import argument_parser, record
-from loopfold.icl import evaluate
+from loopfold.icl.baselines import BASELINES, errors_at, greedy_tree
+from loopfold.icl.evaluate import SEED
 from loopfold.icl.functions import find_task
 from loopfold.icl.options import PROMPTS
 
@@ -56,7 +56,7 @@ CONTROLLED = list(CASES)[:4]
 
 def prompts_of(case, examples):
     task = find_task(case.task, DIMS)
-    xs, ys = task.prompts(PROMPTS, examples + 1, evaluate.SEED)
+    xs, ys = task.prompts(PROMPTS, examples + 1, SEED)
     return xs[:, : case.examples + 1], ys[:, : case.examples + 1], task.variance()
 
 
@@ -81,14 +81,14 @@ def classical(case, examples):
     xs, ys, variance = prompts_of(case, examples)
     fits = {
         name: one.fit
-        for name, one in evaluate.BASELINES.items()
+        for name, one in BASELINES.items()
         if not one.tasks or case.task in one.tasks or (case.task is step and name == "xgboost")
     }
     if case.task is step:
-        fits["stump"] = partial(evaluate._each, partial(evaluate._greedy_tree, 1))
+        fits["stump"] = greedy_tree(1)
     fits.pop("network", None)  # It is slow, and the kernel method is better.
     return {
-        name: float(evaluate.errors_at(fit, xs, ys, case.examples).mean() / variance)
+        name: float(errors_at(fit, xs, ys, case.examples).mean() / variance)
         for name, fit in fits.items()
     }
 

@@ -1,8 +1,12 @@
+from itertools import product
+
+import numpy as np
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsRegressor
 
-from loopfold.icl.evaluate import BASELINES, errors_at
+from loopfold.icl import baselines
+from loopfold.icl.baselines import BASELINES, errors_at
 from loopfold.icl.functions import find_task
 
 
@@ -42,3 +46,22 @@ def test_neighbours_equal_scikit_learns(k):
 def test_each_specialist_beats_least_squares_on_its_task(name, task, k, dims):
     with torch.no_grad():
         assert error(name, task, k, 24, dims) < 0.7 * error("least-squares", task, k, 24, dims)
+
+
+def test_the_posterior_of_trees_is_the_mean_of_those_that_fit(monkeypatch):
+    monkeypatch.setattr(baselines, "TREE_DEPTH", 2)
+    x = np.array([[1, 1, 1], [1, 1, -1], [-1, 1, 1], [-1, -1, 1]])
+    y = np.array([2.0, 2.0, -1.0, -1.0])
+
+    def leaves(tests, rows):
+        first = (rows[:, tests[0]] > 0).astype(int)
+        return 2 * first + (rows[np.arange(len(rows)), np.array(tests[1:])[first]] > 0)
+
+    for query in np.array(list(product([-1, 1], repeat=3)))[:, None]:
+        answers = []
+        for tests in product(range(3), repeat=3):
+            own = leaves(tests, x)
+            if ((own[:, None] == own) == (y[:, None] == y)).all():
+                answers.append(dict(zip(own, y, strict=True)).get(leaves(tests, query)[0], 0))
+        found = BASELINES["tree-posterior"].fit(*map(torch.tensor, (x[None], y[None], query)))
+        assert found.item() == pytest.approx(np.mean(answers))

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -14,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import loopfold
 from loopfold import LoopfoldError, Prompt, Trunk
 from loopfold.config.cost import cost
-from loopfold.icl import evaluate
 from loopfold.icl.cells import x_scale
 from loopfold.icl.config import cell_learner
 from loopfold.icl.objective import InContext
@@ -137,21 +135,3 @@ def test_a_study_shows_the_error_of_each_pass_beside_unshared_blocks(tmp_path):
     loopfold.write_report(tmp_path, figures="svg")
     rows = (tmp_path / "figures/quality-against-loops.csv").read_text("utf-8-sig").splitlines()
     assert {row.split(",")[0] for row in rows[1:]} == {"1x3", "3"}
-
-
-def test_the_posterior_of_trees_is_the_mean_of_those_that_fit(monkeypatch):
-    monkeypatch.setattr(evaluate, "TREE_DEPTH", 2)
-    x = np.array([[1, 1, 1], [1, 1, -1], [-1, 1, 1], [-1, -1, 1]])
-    y = np.array([2.0, 2.0, -1.0, -1.0])
-
-    def leaves(tests, rows):
-        first = (rows[:, tests[0]] > 0).astype(int)
-        return 2 * first + (rows[np.arange(len(rows)), np.array(tests[1:])[first]] > 0)
-
-    for query in np.array(list(product([-1, 1], repeat=3)))[:, None]:
-        answers = []
-        for tests in product(range(3), repeat=3):
-            own = leaves(tests, x)
-            if ((own[:, None] == own) == (y[:, None] == y)).all():
-                answers.append(dict(zip(own, y, strict=True)).get(leaves(tests, query)[0], 0))
-        assert evaluate._tree_posterior(x, y, query)[0] == pytest.approx(np.mean(answers))

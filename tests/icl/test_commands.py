@@ -8,7 +8,7 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
-from loopfold.icl import evaluate as evaluate_icl
+from loopfold.icl import baselines
 from loopfold.icl.functions import SHIFTS
 from tests.support import contents
 
@@ -55,7 +55,7 @@ def test_the_command_runs_the_loops_that_are_asked_for(run, capsys):
 
 
 def test_a_missing_package_costs_only_its_baselines(run, monkeypatch, caplog):
-    monkeypatch.setattr(evaluate_icl, "find_spec", lambda name: None)
+    monkeypatch.setattr(baselines, "find_spec", lambda name: None)
     result = loopfold.evaluate(run, task="decision-tree", prompts=4, max_loops=1)
     assert "greedy-tree" in result["baselines"] and "pip install xgboost" in caplog.text
     with pytest.raises(LoopfoldError, match="pip install xgboost"):
