@@ -10,7 +10,7 @@ from loopfold.data.text.tokenizer import given_tokenizer
 from loopfold.language.options import TrainLM
 from loopfold.language.train import lm_setup
 from loopfold.training.corpus import Sources
-from loopfold.training.text_setup import Stored
+from loopfold.training.setup import Stored
 from tests.support import TINY, prose
 
 

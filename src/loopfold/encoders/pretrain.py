@@ -32,9 +32,8 @@ from loopfold.training.corpus import Sources
 from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.run_folder import RunFolder
-from loopfold.training.setup import Setup, reject_pass_loss
+from loopfold.training.setup import Setup, Stored, reject_pass_loss
 from loopfold.training.text_setup import (
-    Stored,
     config_of,
     text_setup,
     title_of,

@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -21,8 +22,7 @@ from loopfold.config.presets import (
     preset_training,
     with_last_loop,
 )
-from loopfold.config.recipe import Recipe
-from loopfold.config.records import convert, field_types, override, to_plain
+from loopfold.config.records import field_types, override, to_plain
 from loopfold.config.stage import parse_layout
 from loopfold.data.sources import fingerprint
 from loopfold.errors import LoopfoldError, flag, require, require_range, suggest
@@ -42,16 +42,12 @@ from loopfold.icl.learner import Learner
 from loopfold.icl.objective import PROBED, Curriculum, InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
+from loopfold.models.migrate import has_tied_weights
 from loopfold.report.result import RunResult
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.loop import Position
-from loopfold.training.run_folder import RECORD, Identity, RunFolder
-from loopfold.training.setup import (
-    Setup,
-    identity_of,
-    recipe_for,
-    reject_pass_loss,
-)
+from loopfold.training.run_folder import Identity, RunFolder
+from loopfold.training.setup import Setup, Stored, identity_of, recipe_for, reject_pass_loss
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +56,24 @@ NOTHING_LEARNT = 0.9  # of the error
 DIVERGED, DIVERGED_BY = 2, 0.1  # An error that rises by this factor, and by so much more, diverged.
 
 
+class LearnerSetup(NamedTuple):
+    """This is a learner's setup, with what its prompts are drawn from."""
+
+    setup: Setup
+    curriculum: CurriculumConfig
+    task: FunctionTask | None  # None for tables
+    files: list[Path]  # the tables to train on
+    held_out: list[Path]
+
+
 @takes(TrainICL)
 def train_icl(options: TrainICL) -> RunResult:
     """Trains an in-context learner in the folder `out`, or resumes the run that is there.
 
     The result has the run's sizes, and the best model's held-out `error`.
     """
-    setup, task, curriculum = icl_setup(options, RunFolder(options.out).identity)
-    prompt, (files, held_out) = setup.config.prompt, _tables(options)
+    setup, curriculum, task, files, held_out = icl_setup(options, RunFolder(options.out).identity)
+    prompt = setup.config.prompt
     assert prompt
     with open_run(setup, options.budget()) as run:
         if run.result:
@@ -91,26 +97,25 @@ def train_icl(options: TrainICL) -> RunResult:
         return run.finish(outcome(objective, at, ["error"]))
 
 
-def icl_setup(
-    options: TrainICL, stored: Identity
-) -> tuple[Setup, FunctionTask | None, CurriculumConfig]:
-    """Returns a run's model and recipe, its function class, and its curriculum.
+def icl_setup(options: TrainICL, stored_identity: Identity) -> LearnerSetup:
+    """Returns a run's model, recipe, curriculum and data.
 
-    A run that resumes keeps its `stored` recipe, as far as no flag overrides it.
+    A run that resumes keeps its stored recipe, as far as no flag overrides it.
     """
     task, prompt = _task_and_prompt(options)
-    config, curriculum = _model_and_curriculum(options, prompt, stored)
+    stored, is_tied = Stored.of(stored_identity, options.out), has_tied_weights(stored_identity)
+    config, curriculum = _model_and_curriculum(options, prompt, stored.config, is_tied)
     reject_pass_loss(config)
-    if "recipe" in stored:
-        default = convert(Recipe, stored["recipe"], f"{options.out / RECORD}: recipe")
+    if stored.recipe:
+        default = stored.recipe
     elif options.preset:
         default = preset_training(options.preset)[0]
     else:
         default = cell_recipe(prompt) if config.has_cells else dense_recipe(prompt)
-    recipe = recipe_for(options, default)
+    recipe, (files, held_out) = recipe_for(options, default), _tables(options)
     identity = {
         "task": task.identity() if task else prompt.task,
-        "data": fingerprint(_tables(options)[0]),
+        "data": fingerprint(files),
         "encoding": options.encoding,
         **identity_of(options, config, recipe),
         "syllabus": to_plain(curriculum),
@@ -120,7 +125,8 @@ def icl_setup(
         "curriculum": curriculum.curriculum,
     }
     deepest = with_last_loop(config, *Curriculum(curriculum, prompt).deepest())
-    return Setup(options, config, recipe, identity, choices, deepest=deepest), task, curriculum
+    setup = Setup(options, config, recipe, identity, choices, deepest=deepest)
+    return LearnerSetup(setup, curriculum, task, files, held_out)
 
 
 def _warn_of_failures(objective: InContext, at: Position) -> None:
@@ -177,17 +183,18 @@ def _task_and_prompt(options: TrainICL) -> tuple[FunctionTask | None, Prompt]:
 
 
 def _model_and_curriculum(
-    options: TrainICL, prompt: Prompt, stored: Identity
+    options: TrainICL, prompt: Prompt, stored: ModelConfig | None, is_tied: bool
 ) -> tuple[ModelConfig, CurriculumConfig]:
     """Returns the model and its curriculum. A run that resumes stays the kind that it is."""
     given = _preset(options)
-    layout, was_dense = _layout(options, given), _is_dense(stored)
+    layout, was_dense = _layout(options, given), stored and not stored.has_cells
     obstacle = _obstacle_to_cells(options, layout)
-    require(not (options.symmetric and obstacle), f"--symmetric needs {obstacle}")
+    require(
+        not (options.symmetric and obstacle), f"--symmetric does not suit the options: {obstacle}"
+    )
     if given:
         build, curriculum = paper_learner, PAPER_CURRICULUM
     elif obstacle or was_dense or options.symmetric is False:
-        is_tied = was_dense and stored.get("syllabus", {}).get("symmetric", False)
         build, curriculum = dense_learner, CurriculumConfig(symmetric=is_tied)
     else:
         frequencies = FREQUENCIES if options.frequencies is None else options.frequencies
@@ -273,22 +280,15 @@ def _with_loop_options(config: ModelConfig, options: TrainICL) -> ModelConfig:
 
 
 def _obstacle_to_cells(options: TrainICL, layout: str) -> str | None:
-    """Returns what the options lack for a learner with cells, or None if they lack nothing."""
-    if options.preset or any(shape.experts or shape.stride > 1 for shape in parse_layout(layout)):
-        return "the default learner: no preset, no experts and no folds"
-    if options.inject == "linear":
-        return "another --inject than linear"
-    default = cell_learner(Prompt(dims=1, examples=1), layout)
+    """Returns why the options cannot make a learner with cells, or None if they can."""
+    if options.preset or any(shape.experts for shape in parse_layout(layout)):
+        return "a learner with cells has no preset and no experts"
     try:
-        override_model(default, options.overrides)
+        default = cell_learner(Prompt(dims=1, examples=1), layout)
+        override_model(_with_loop_options(default, options), options.overrides)
     except LoopfoldError as error:
-        return f"overrides that suit it ({error})"
+        return str(error)
     return None
-
-
-def _is_dense(identity: Identity) -> bool:
-    """Returns whether a stored run has a learner without cells."""
-    return ((identity.get("model") or {}).get("prompt") or {}).get("tokens", "cells") != "cells"
 
 
 def _tables(options: TrainICL) -> tuple[list[Path], list[Path]]:

@@ -28,9 +28,8 @@ from loopfold.training.distributed.group import world
 from loopfold.training.distributed.shards import building_own_shards
 from loopfold.training.fit import open_run, outcome
 from loopfold.training.run_folder import RunFolder
-from loopfold.training.setup import Setup, hardware_for
+from loopfold.training.setup import Setup, Stored, hardware_for
 from loopfold.training.text_setup import (
-    Stored,
     config_of,
     text_setup,
     title_of,

@@ -52,6 +52,11 @@ def migrate_study_entry(stored: Plain, identity: Plain) -> Plain:
     return identity | _with_new_fields(stored)
 
 
+def has_tied_weights(identity: Plain) -> bool:
+    """Says whether a stored run's learner is dense with tied weights, as the default once was."""
+    return bool(identity.get("syllabus", {}).get("symmetric"))
+
+
 def migrate_estimator(state: Plain) -> Plain:
     """Returns a pickled estimator's attributes, with the entries that it was written without.
 

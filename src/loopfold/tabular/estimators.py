@@ -80,6 +80,14 @@ class _Looped(BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
         model: PathLike | LoadedModel | None = None,
     ) -> None:
+        """Makes an estimator that is not fitted yet.
+
+        Args:
+            loops: The passes through the looped blocks, by default as in the learner's layout.
+            permutations: How many runs to average. More take longer, and may predict better.
+            random_state: The seed of the trees that choose the examples for each new row.
+            model: A learner from `loopfold train table`, or its folder. By default it is ours.
+        """
         self.loops, self.permutations = loops, permutations
         self.random_state, self.model = random_state, model
 
@@ -241,12 +249,6 @@ class LoopedClassifier(ClassifierMixin, _Looped):
 
     It is a scikit-learn estimator. X is an array or a data frame, whose columns may hold numbers,
     categories, dates and missing values.
-
-    Args:
-        loops: The passes through the looped blocks, by default as in the learner's layout.
-        permutations: How many runs to average. More take longer, and may predict better.
-        random_state: The seed of the trees that choose the examples for each new row.
-        model: A learner from `loopfold train table`, or its folder. By default it is ours.
     """
 
     def fit(self, X: Rows, y: Targets, sample_weight: ArrayLike | None = None) -> Self:
@@ -282,12 +284,6 @@ class LoopedRegressor(RegressorMixin, _Looped):
 
     It is a scikit-learn estimator. X is an array or a data frame, whose columns may hold numbers,
     categories, dates and missing values.
-
-    Args:
-        loops: The passes through the looped blocks, by default as in the learner's layout.
-        permutations: How many runs to average. More take longer, and may predict better.
-        random_state: The seed of the trees that choose the examples for each new row.
-        model: A learner from `loopfold train table`, or its folder. By default it is ours.
     """
 
     def fit(self, X: Rows, y: Targets, sample_weight: ArrayLike | None = None) -> Self:

@@ -6,20 +6,22 @@ import shlex
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from loopfold.config.cost import Footprint, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import ModelSource, flag_fields
 from loopfold.config.overrides import SetOptions, override_recipe
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import field_types, override, to_plain
+from loopfold.config.records import convert, field_types, override, to_plain
 from loopfold.data.in_memory import InMemoryPath
 from loopfold.errors import flag, require
 from loopfold.hardware import Hardware
+from loopfold.models.stored import read_config
 from loopfold.training.distributed.group import world
 from loopfold.training.options import RecipeOptions, RunOptions
-from loopfold.training.run_folder import Identity
+from loopfold.training.run_folder import RECORD, Identity
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,22 @@ class Setup:
     def model_name(self) -> str:
         config = self.config
         return f"{config.layout} at width {config.width} ({cost(config).parameters:,} parameters)"
+
+
+class Stored(NamedTuple):
+    """What a run has stored of its setup. All is None for a new run."""
+
+    config: ModelConfig | None = None
+    recipe: Recipe | None = None
+    length: int | None = None  # of a sequence, if the model came with a context of its own
+
+    @classmethod
+    def of(cls, identity: Identity, folder: Path) -> Self:
+        """Parses the `identity` that the run or the study in `folder` has stored."""
+        if "model" not in identity:
+            return cls()
+        recipe = convert(Recipe | None, identity.get("recipe"), f"{folder / RECORD}: recipe")
+        return cls(read_config(identity["model"], folder / RECORD), recipe, identity.get("context"))
 
 
 def identity_of(options: RunOptions, config: ModelConfig, recipe: Recipe) -> Identity:

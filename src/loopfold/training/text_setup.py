@@ -6,39 +6,20 @@ sizes that it has stored, so that it can go on with a longer budget or on anothe
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, TypeVar
 
 from loopfold.config import sizing
 from loopfold.config.model import MAX_WIDTH, ModelConfig
 from loopfold.config.overrides import from_config, from_layout, from_preset
 from loopfold.config.presets import preset_training
 from loopfold.config.recipe import Recipe
-from loopfold.config.records import convert
 from loopfold.data.text.store import Mixture
 from loopfold.errors import require_range
-from loopfold.models.stored import read_config
 from loopfold.training.distributed.group import world
 from loopfold.training.options import TextRunOptions
-from loopfold.training.run_folder import RECORD, Identity
-from loopfold.training.setup import Setup, hardware_for, identity_of, recipe_for
+from loopfold.training.setup import Setup, Stored, hardware_for, identity_of, recipe_for
 
 OptionsT = TypeVar("OptionsT", bound=TextRunOptions)
-
-
-class Stored(NamedTuple):
-    """What a run has stored of its setup. All is None for a new run."""
-
-    config: ModelConfig | None = None
-    recipe: Recipe | None = None
-    length: int | None = None  # of a sequence, if the model came with a context of its own
-
-    @classmethod
-    def of(cls, identity: Identity, folder: Path) -> Self:
-        if "model" not in identity:
-            return cls()
-        recipe = convert(Recipe | None, identity.get("recipe"), f"{folder / RECORD}: recipe")
-        return cls(read_config(identity["model"], folder / RECORD), recipe, identity.get("context"))
 
 
 def with_defaults(options: OptionsT, stored: Stored, context: int, **defaults: Any) -> OptionsT:

@@ -53,8 +53,7 @@ from loopfold.training.corpus import Sources
 from loopfold.training.options import RunOptions, TextRunOptions
 from loopfold.training.reporting import write_study_report
 from loopfold.training.run_folder import REPORT, STUDY, locked, require_no_model, require_unchanged
-from loopfold.training.setup import Setup, command_line, hardware_for
-from loopfold.training.text_setup import Stored
+from loopfold.training.setup import Setup, Stored, command_line, hardware_for
 
 log = logging.getLogger(__name__)
 
@@ -208,7 +207,7 @@ class Study:
             case TrainElectra():
                 return pretraining_setup(options, stored, *sizing)
             case TrainICL():
-                return icl_setup(options, identity)[0]
+                return icl_setup(options, identity).setup
             case TrainReasoning():
                 return reasoning_setup(options)[0]
         assert isinstance(options, TrainTable)
