@@ -14,7 +14,8 @@ import loopfold
 from loopfold import LoopfoldError, Prompt, Trunk
 from loopfold.config.cost import cost
 from loopfold.icl.cells import x_scale
-from loopfold.icl.config import cell_learner
+from loopfold.icl.config import CELL_CURRICULUM, cell_learner
+from loopfold.icl.functions import find_task
 from loopfold.icl.objective import InContext
 from tests.support import gradients, randomised
 
@@ -125,6 +126,20 @@ def test_a_run_that_diverges_says_so_and_keeps_its_best_model(tmp_path, caplog):
     with mock.patch.object(InContext, "validate", lambda *_: next(errors)):
         result = loopfold.train_icl(dims=4, steps=4, save_every=1, out=tmp_path)
     assert (result["best_step"], result["error"]) == (1, 0.2) and "diverged" in caplog.text
+
+
+def test_a_short_run_validates_once_and_plots_the_same_prompts(tmp_path):
+    result = loopfold.train_icl(dims=2, steps=10, loops=8, out=tmp_path)
+    assert (tmp_path / "metrics.jsonl").read_text().count("valid_error") == 1
+    by_loops = dict(json.loads((tmp_path / "probe.json").read_text())["by_loops"])
+    assert max(by_loops) == 14 and by_loops[8] == pytest.approx(result["error"], rel=1e-4)
+
+
+def test_the_plot_of_passes_takes_fewer_prompts_when_time_is_up():
+    objective = InContext(learner(), find_task("linear", 3), CELL_CURRICULUM, 4, seed=0)
+    with mock.patch.object(objective.model, "by_pass", wraps=objective.model.by_pass) as calls:
+        assert objective.figures(end=0)["by_loops"]
+    assert [len(call.args[0]) for call in calls.call_args_list] == [32]
 
 
 def test_a_study_shows_the_error_of_each_pass_beside_unshared_blocks(tmp_path):

@@ -190,17 +190,19 @@ class Learner(Model):
         predictions, passes = (torch.cat(parts).cpu() for parts in zip(*answers, strict=True))
         return predictions, passes
 
-    def by_pass(self, xs: Tensor, ys: Tensor, passes: int | None = None) -> Tensor:
+    def by_pass(
+        self, xs: Tensor, ys: Tensor, passes: int | None = None, queries: int = 1
+    ) -> Tensor:
         """Returns the predictions [passes, batch, points] after each pass of the last stage."""
         if not self.ends_in_loop:
-            return self.answer(xs, ys)[0][None]
+            return self.answer(xs, ys, None, queries)[0][None]
         batches = []
         with evaluating(self):
             for x, y in self._batches(xs, ys):
                 found: list[Tensor] = []
-                rule = Watching(lambda state, to=found: to.append(self.readout(state)))  # type: ignore[misc]
-                self._run_until(x, y, passes, rule)
-                batches.append(torch.stack(found) * self.y_unit(y))
+                rule = Watching(lambda state, to=found: to.append(self.readout(state, queries)))  # type: ignore[misc]
+                self._run_until(x, y, passes, rule, queries)
+                batches.append(torch.stack(found) * self.y_unit(y, queries))
         return torch.cat(batches, 1).cpu()
 
     def _run_until(

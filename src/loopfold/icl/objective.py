@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -24,6 +25,8 @@ from loopfold.training.objective import Loss, Objective
 
 PROBED, VALIDATED = 48, 256  # prompts
 VALIDATED_QUERIES = 16  # in each of them, with cells
+PLOTTED_AT_ONCE = 32  # prompts between two looks at the clock
+PLOTTED_BEYOND = 6  # passes after the trained count, at most
 QUERY_SHARE = 0.4  # A training prompt with cells has this many queries for each example.
 RESTORE_EVERY = 10  # steps between two restorations of the tied weights
 FEWER_DIMS_SHARE = 0.1  # of the steps
@@ -280,24 +283,33 @@ class InContext(Objective):
 
     def validate(self, micro_batch: int) -> dict[str, float]:
         """Scores the last point of full-sized prompts: its normalised error, or the share wrong."""
-        examples = self.model.prompt.examples
         if isinstance(self.source, Tables):
-            xs, ys = self.source.validation(examples)
+            xs, ys = self.source.validation(self.model.prompt.examples)
             wrong = (self.model.answer(xs, ys)[0] > 0) != ys
             return {"error": float(wrong[:, -1].float().mean())}
-        queries = VALIDATED_QUERIES if self.model.config.has_cells else 1
-        xs, ys = self.source.prompts(VALIDATED, examples + queries, mix(self.seed, -1))
+        xs, ys, queries = self._held_out(self.source)
         predictions = self.model.answer(xs, ys, None, queries)[0][:, -queries:]
         return {"error": float(((predictions - ys[:, -queries:]).square() / self.variance).mean())}
 
     def figures(self, end: float) -> dict[str, Any]:
-        """Returns the error after each pass, up to twice the trained count."""
+        """Returns the error after each pass, on as many of `validate`'s prompts as time allows."""
         if isinstance(self.source, Tables) or not self.model.ends_in_loop:
             return {}
-        xs, ys = self.source.prompts(VALIDATED, self.model.prompt.examples + 1, mix(self.seed, -1))
-        predictions = self.model.by_pass(xs, ys, 2 * self.model.config.shapes[-1].loops)[..., -1]
-        errors = (predictions - ys[:, -1]).square().mean(1) / self.variance
-        return {"by_loops": [[n, e] for n, e in enumerate(errors.tolist(), 1) if math.isfinite(e)]}
+        xs, ys, queries = self._held_out(self.source)
+        trained, squares = self.model.config.shapes[-1].loops, []
+        for x, y in zip(xs.split(PLOTTED_AT_ONCE), ys.split(PLOTTED_AT_ONCE), strict=True):
+            found = self.model.by_pass(x, y, trained + min(trained, PLOTTED_BEYOND), queries)
+            squares.append((found[..., -queries:] - y[:, -queries:]).square() / self.variance)
+            if time.monotonic() > end:
+                break
+        errors = torch.cat(squares, 1).mean((1, 2)).tolist()
+        return {"by_loops": [[n, e] for n, e in enumerate(errors, 1) if math.isfinite(e)]}
+
+    def _held_out(self, task: FunctionTask) -> tuple[Tensor, Tensor, int]:
+        """Returns the validation prompts, and how many of their last points are scored."""
+        queries = VALIDATED_QUERIES if self.model.config.has_cells else 1
+        points = self.model.prompt.examples + queries
+        return *task.prompts(VALIDATED, points, mix(self.seed, -1)), queries
 
     @property
     def _window(self) -> int | None:

@@ -1,6 +1,7 @@
 """`loopfold train icl` trains an in-context learner on a function class or on tables."""
 
 import logging
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -39,19 +40,20 @@ from loopfold.icl.config import (
 )
 from loopfold.icl.functions import FunctionTask, find_task
 from loopfold.icl.learner import Learner
-from loopfold.icl.objective import PROBED, Curriculum, InContext
+from loopfold.icl.objective import PROBED, VALIDATED, Curriculum, InContext
 from loopfold.icl.openml import Tables, find_tables, read_split, table_name
 from loopfold.icl.options import TrainICL
 from loopfold.models.migrate import has_tied_weights
 from loopfold.report.result import RunResult
 from loopfold.training.fit import open_run, outcome
-from loopfold.training.loop import Position
+from loopfold.training.loop import SAVES, Position
 from loopfold.training.run_folder import Identity, RunFolder
 from loopfold.training.setup import Setup, Stored, identity_of, recipe_for, reject_pass_loss
 
 log = logging.getLogger(__name__)
 
 
+TRAINED_BETWEEN = 4 * VALIDATED  # prompts, at least, between two validations
 NOTHING_LEARNT = 0.9  # of the error
 DIVERGED, DIVERGED_BY = 2, 0.1  # An error that rises by this factor, and by so much more, diverged.
 
@@ -125,6 +127,9 @@ def icl_setup(options: TrainICL, stored_identity: Identity) -> LearnerSetup:
         "curriculum": curriculum.curriculum,
     }
     deepest = with_last_loop(config, *Curriculum(curriculum, prompt).deepest())
+    gap = math.ceil(TRAINED_BETWEEN / recipe.batch_size)
+    if options.save_every is None and options.steps and options.steps < SAVES * gap:
+        options = replace(options, save_every=gap)  # or a short run would mostly validate
     setup = Setup(options, config, recipe, identity, choices, deepest=deepest)
     return LearnerSetup(setup, curriculum, task, files, held_out)
 
