@@ -49,6 +49,13 @@ def test_it_predicts_and_says_how_it_read_each_column(files, capsys):
     assert all(note in notes for note in ("3 categories", "dates from 2020-", "11 missing"))
 
 
+def test_importances_keep_a_class_too_rare_for_their_sample(monkeypatch):
+    monkeypatch.setattr("loopfold.tabular.command.SAMPLED", 20)
+    known = pd.DataFrame({"size": [n / 7 for n in range(200)], "broke": ["no"] * 199 + ["yes"]})
+    result = loopfold.table(known, known[["size"]][:1], target="broke")
+    assert result["importances"] == {"size": 1}
+
+
 def test_a_german_file_and_a_workbook_give_the_clean_files_answers(files, tmp_path, capsys):
     clean, _ = printed(capsys, *files, "--target", "churned")
     lines = ["Kunden 2024", "", ";".join(name.upper() for name in HEADER[-2::-1])]

@@ -90,6 +90,21 @@ def test_every_gap_is_the_same_in_frames_and_arrays(gap):
     np.testing.assert_allclose(fitted.predict_proba(unseen), expected[:1])
 
 
+@pytest.mark.parametrize(("rows", "levels"), [(100, 2), (1000, 4), (600, 40)])
+def test_an_unseen_category_is_a_mixture_of_the_seen_ones(rows, levels):
+    rng = np.random.default_rng(0)
+    shop = np.arange(rows) % levels
+    x = pd.DataFrame({"shop": [f"shop {n:02}" for n in shop], "spend": rng.normal(size=rows)})
+    new, y = x[:4].assign(shop=["new", None, "shop 00", "shop 01"]), shop >= levels / 2
+    fitted = LoopedClassifier().fit(x, y)
+    said = fitted.predict_proba(new)
+    np.testing.assert_allclose(said[:2], 0.5, atol=0.05)
+    np.testing.assert_allclose(said[2:], fitted.predict_proba(new[2:]), atol=1e-5)
+    fitted = LoopedRegressor().fit(x, 10 * y)
+    np.testing.assert_allclose(fitted.predict(new[:2]), 5, atol=0.5)
+    np.testing.assert_allclose(fitted.predict_quantiles(new[:1], [0.2, 0.8]), [[0, 10]], atol=1)
+
+
 def test_a_row_alone_is_predicted_as_in_a_batch(monkeypatch):
     x, y = make_classification(420, random_state=0)
     fitted = LoopedClassifier().fit(x[:400], y[:400])
@@ -229,6 +244,14 @@ def test_importances_are_those_of_the_given_columns():
     shares = LoopedRegressor().fit(x, y).feature_importances_
     assert shares.argmax() == 3 and shares[:5].min() > 5 * shares[5:].max()
     assert not hasattr(LoopedRegressor(), "feature_importances_")
+
+
+@pytest.mark.parametrize("kind", [LoopedClassifier, LoopedRegressor])
+@pytest.mark.parametrize(("rows", "seed"), [(400, 3), (3000, 1)])
+def test_a_single_positive_row_has_importances(kind, rows, seed):
+    x = np.random.default_rng(seed).normal(size=(rows, 3))
+    fitted = kind(permutations=1, random_state=seed).fit(x, x[:, 1] == x[:, 1].max())
+    assert fitted.feature_importances_.sum() == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

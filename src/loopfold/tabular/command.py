@@ -12,7 +12,7 @@ from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 
 from loopfold.command import takes
 from loopfold.config.options import Result
@@ -45,7 +45,7 @@ from loopfold.tabular.estimators import (
     LoopedClassifier,
     LoopedRegressor,
 )
-from loopfold.tabular.importance import SAMPLED
+from loopfold.tabular.importance import SAMPLED, with_rare_targets
 from loopfold.tabular.options import Table
 from loopfold.tabular.table_file import (
     Label,
@@ -160,7 +160,9 @@ def _importances(
     estimator: Estimator, known: Known, specs: dict[Column, ColumnSpec]
 ) -> dict[str, float]:
     """Returns each used column's importance, the largest first. A sample of rows measures it."""
-    rows = np.random.default_rng(0).permutation(known.order())[:SAMPLED]
+    rows = np.random.default_rng(0).permutation(known.order())
+    first = np.arange(min(len(rows), SAMPLED))
+    rows = rows[with_rare_targets(first, known.y[rows], is_classifier(estimator))]
     weights = None if known.weights is None else known.weights[rows]
     with catch_warnings(action="ignore"):  # about many classes in few rows
         sample = clone(estimator).set_params(permutations=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from loopfold.tabular.config import LEVELS, NORMAL_QUANTILES
 from loopfold.tabular.learner import MAX_COLUMNS_SEEN, ExampleMemory, TableLearner, TableOutput
 from loopfold.tabular.leaves import Trees
 from loopfold.tabular.target_encoding import TargetEncoding
+from loopfold.tabular.unknown import UnknownCategories
 
 MAX_KEPT_BYTES = 512 << 20  # of memories; the examples of further leaves are read on demand
 EXAMPLES_FACTOR = 2  # one run reads up to this many times the examples of training
@@ -23,6 +25,7 @@ EXAMPLES_AT_ONCE = NEW_ROWS_AT_ONCE = 4096  # summed over the classes of a batch
 RARE_SHARE = 1 / 8  # of sampled examples, reserved for the rarer class of a binary target
 STRONGEST = 96  # of the sampled columns are those most related to the target
 EXACT_UP_TO = 256  # examples; up to here float64 is no slower, and its rounding is negligible
+POOLED = 100  # quantiles of each distribution in a mixture
 ABSENT = 0.05  # examples that a leaf is taken to have of a class that it lacks
 
 
@@ -101,6 +104,7 @@ class Ensemble:
         self.members: list[dict[int, _Leaf]] = []
         if not len(_varying(self.x)) or self.y.min() == self.y.max():
             return
+        self.unknown = UnknownCategories(self.x, self.coded, settings.seed)
         if self.coded:
             targets = self._targets(np.arange(self.classes or 1), np.arange(len(self.y)))
             self.encoding = TargetEncoding(self.x, targets, self.weights, self.coded, settings.seed)
@@ -144,8 +148,7 @@ class Ensemble:
     def probabilities(self, new: Array) -> Array:
         """Returns [new rows, classes]. Each class is told from the rest."""
         if self.members:
-            power = self.settings.sharpening if self.classes > 2 else 1
-            chances = softmax(power * log_expit(self._average(new)), axis=1)
+            chances = self.unknown.predict(new, self._chances, partial(np.mean, axis=1))
         else:
             counts = np.bincount(self.y.astype(int), minlength=self.classes)
             chances = np.tile(counts, (len(new), 1))
@@ -155,7 +158,7 @@ class Ensemble:
     def distribution(self, new: Array, levels: Array) -> tuple[Array, Array]:
         """Returns the means [new rows] and the quantiles [new rows, levels]."""
         if self.members:
-            out = self._average(new)
+            out = self.unknown.predict(new, self._average, _mixture)
             out = np.hstack([out[:, :1], _interpolated(np.sort(out[:, 1:]), levels)])
         else:
             out = np.tile(_mean_and_quantiles(self.y, self.weights, levels), (len(new), 1))
@@ -167,6 +170,10 @@ class Ensemble:
         if self.classes:
             return self.probabilities(new)
         return self._average(new)[:, :1] if self.members else np.zeros((len(new), 1))
+
+    def _chances(self, new: Array) -> Array:
+        power = self.settings.sharpening if self.classes > 2 else 1
+        return softmax(power * log_expit(self._average(new)), axis=1)
 
     def _average(self, new: Array) -> Array:
         """Averages the members' log-odds of each class, or their means beside their quantiles."""
@@ -302,6 +309,13 @@ def _interpolated(quantiles: Array, levels: Array) -> Array:
     below = np.searchsorted(known[1:-1], asked)
     slopes = np.diff(quantiles) / np.diff(known)
     return quantiles[:, below] + slopes[:, below] * (asked - known[below])
+
+
+def _mixture(parts: Array) -> Array:
+    """Mixes distributions [rows, parts, outputs] evenly. Each is a mean beside its quantiles."""
+    quantiles = np.sort(parts[..., 1:]).reshape(-1, len(LEVELS))
+    pooled = _interpolated(quantiles, (np.arange(POOLED) + 0.5) / POOLED).reshape(len(parts), -1)
+    return np.column_stack([parts[..., 0].mean(1), *np.quantile(pooled, LEVELS, axis=1)])
 
 
 def _varying(x: Array) -> np.ndarray:

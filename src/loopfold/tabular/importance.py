@@ -1,6 +1,7 @@
 """Measures how much the table learner's predictions depend on each column."""
 
 import numpy as np
+import pandas as pd
 
 from loopfold.tabular.bases import Array
 from loopfold.tabular.ensemble import Ensemble, Examples, Settings
@@ -10,6 +11,15 @@ SAMPLED = 1280  # examples, with those that are held out
 MIN_ASKED, MAX_ASKED = 16, 256  # rows that are held out, and predicted again for each column
 ASKED_IN_ALL = 4096  # for all columns together, unless that leaves each too few
 COLUMNS_AT_ONCE = 32
+MAX_ADDED = 64  # rows with the targets that a sample lacks
+
+
+def with_rare_targets(sample: np.ndarray, y: np.ndarray, classifies: bool) -> np.ndarray:
+    """Adds rows to a sample that lacks a class, or whose numbers are all the same."""
+    present = pd.unique(y[sample])
+    if not classifies and len(present) > 1:
+        return sample
+    return np.append(sample, np.flatnonzero(~pd.Series(y).isin(present))[:MAX_ADDED])
 
 
 def importances(
@@ -26,7 +36,8 @@ def importances(
     if count < 2 or not len(sources):
         return changes
     order = np.random.default_rng(settings.seed).permutation(n)
-    asked, known = examples.only(order[:count]), examples.only(order[count:SAMPLED])
+    sample = with_rare_targets(order[count:SAMPLED], examples.y, bool(examples.classes))
+    asked, known = examples.only(order[:count]), examples.only(sample)
     ensemble = Ensemble(model, known, settings._replace(members=1))
     usual = ensemble.expectations(asked.x)
     read = np.unique(sources[ensemble.columns_read()])
