@@ -164,14 +164,13 @@ def _no_columns(file: RowFile, missing: str, answered: bool) -> LoopfoldError:
 
 def _text(value: object, role: str, place: str) -> Text:
     """Converts a prompt or a completion, and refuses one that has nothing but spaces."""
-    text: Any = value if type(value) is str and "\r" not in value else _nested(value, role, place)
+    text = _nested(value, role, place)
     if isinstance(text, str):
         is_filled = bool(text.strip())
     else:
-        rows = sum(isinstance(part, list) for part in text)
-        if 0 < rows < len(text):
+        if len(kinds := set(map(type, text))) > 1:
             raise LoopfoldError(f"{place}: the {role} mixes symbols with lists; {_FORMS}")
-        is_filled = any(map(str.strip, chain(*text) if rows else text))
+        is_filled = any(map(str.strip, chain(*text) if list in kinds else text))
     if not is_filled:
         raise LoopfoldError(f"{place}: the {role} is empty")
     return text
@@ -179,22 +178,21 @@ def _text(value: object, role: str, place: str) -> Text:
 
 def _nested(value: Any, role: str, place: str, depth: int = 0) -> Any:
     """Spells a value as text, or a sequence as a list of texts or of such lists."""
-    if isinstance(value, StoredNumber) and "e+" in value:
-        raise LoopfoldError(
-            f"{place}: the {role} is stored as the number {value}, which has lost its last "
-            "digits; store it as text"
-        )
-    if hasattr(value, "tolist"):  # an array or a tensor
-        value = plain_value(value)
     if isinstance(value, str | bytes):
+        if isinstance(value, StoredNumber) and "e+" in value:
+            raise LoopfoldError(
+                f"{place}: the {role} is stored as the number {value}, which has lost its last "
+                "digits; store it as text"
+            )
         return str(as_text(value)).replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, list | tuple | Sequence):  # the first two are quicker to tell
+        if depth == 2:
+            raise LoopfoldError(f"{place}: the {role} has lists more than two deep; {_FORMS}")
+        if set(map(type, value)) <= {int, str}:
+            return list(map(str, value))
+        return [_nested(part, role, place, depth + 1) for part in value]
+    if hasattr(value, "tolist"):  # an array or a tensor
+        return _nested(plain_value(value), role, place, depth)
     if isinstance(value, Mapping | Set | Iterator):
         raise LoopfoldError(f"{place}: the {role} holds a {type(value).__name__}; {_FORMS}")
-    if not isinstance(value, Sequence):
-        return "" if value is None and not depth else str(value)
-    if depth == 2:
-        raise LoopfoldError(f"{place}: the {role} has lists more than two deep; {_FORMS}")
-    return [
-        str(part) if type(part) in (int, str) else _nested(part, role, place, depth + 1)
-        for part in value
-    ]
+    return "" if value is None and not depth else str(value)

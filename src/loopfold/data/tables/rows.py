@@ -198,7 +198,8 @@ def _without_margins(source: "Grid | _Fields", path: Path, hints: Hints) -> tupl
         hints.asked,
     )
     if hints.symbols:  # a maze may begin as a note does
-        has_units = has_units and _is_foreign_row(first[0], first[1:])
+        are_dashes = all(cell in ("", "-") for cell in first[0][1])
+        has_units = has_units and (are_dashes or _is_foreign_row(first[0], first[1:]))
         if below and not _is_foreign_row(last[-len(below)], last[: -len(below)]):
             below = []
     margins = [(first[0], "units")] if has_units else []
@@ -270,6 +271,8 @@ class _Fields:
 
 def _as_cells(values: Iterable[Any], where: str, depth: int = 1) -> list[Any]:
     """Converts typed values to text, also within lists and dicts."""
+    if depth > 1 and isinstance(values, list) and set(map(type, values)) == {int}:  # for speed
+        return list(map(str, values))
     cells: list[Any] = []
     for value in values:
         if not isinstance(value, dict | list | tuple):

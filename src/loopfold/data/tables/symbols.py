@@ -6,8 +6,8 @@ a note only if it has a usual name, or if its symbols differ from those of the o
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from loopfold.errors import LoopfoldError
 
 ENOUGH_ROWS = 10  # to show what all rows have in common
 
-_NAME = re.compile(r"_*[^\W\d_][\w ()./:#%?-]{0,39}")
+_NAME = re.compile(r"(?!.*(  |#.*#))_*[^\W\d_][\w ()./:#%?-]{0,39}")
 _USUAL = frozenset(name for name in (*KNOWN, *PROBLEMS, *SOLUTIONS) if len(name) > 1)
 _USUAL_PAIRS = (["x", "y"], ["q", "a"], ["a", "b"], ["in", "out"])
 _IN, _OUT = "IN:", "OUT:"
@@ -71,7 +71,14 @@ def _count_usual(cells: list[str], rows: Rows, usual: frozenset[str]) -> int:
     if not found or _are_rearranged(names):
         return 0
     rows = [row for row in rows if row != cells]
+    if len(found) == 1 and any(_is_value(name, _column(rows, at)) for at, name in enumerate(names)):
+        return 0
     return sum(names[at] not in _column(rows, at) for at in found)
+
+
+def _is_value(cell: str, column: list[str]) -> bool:
+    """Returns whether a cell is no name or column's number, and has only its column's symbols."""
+    return len(cell) > 2 and not _NAME.fullmatch(cell) and set(cell) <= set("".join(column))
 
 
 def _are_rearranged(names: list[str]) -> bool:
@@ -103,17 +110,20 @@ def _signs_of_header(first: list[str], rows: Rows) -> int:
     if all(set(name.split()) <= set(" ".join(below).split()) for name, below in columns):
         return 0
     letters = [_own(name, below, set) for name, below in columns]
+    is_enough = len(rows) >= ENOUGH_ROWS
     if all(2 * own > len(set(name)) for name, (own, _) in zip(names, letters, strict=True)):
         own, others = map(sum, zip(*letters, strict=True))
-        if own > others:
-            return 1 if others else 2
-    if len(rows) < ENOUGH_ROWS:
-        return 0
+        if own > 3 * others:
+            return 2 if not others and (is_enough or len(first) > 1) else 1
+    is_misaligned = len(rows) > 1 and _is_misaligned(columns)
+    if is_misaligned or not is_enough:
+        return is_misaligned * (1 + is_enough)
     for name, below in columns:
         own, others = _own(name, below, lambda cell: set(cell.split()))
         if own and not others and (len(first) > 1 or any(" " in cell for cell in below)):
             return 2
-    return _odd_shapes(columns) + (len(first) > 1 and all(own > others for own, others in letters))
+    has_own_letters = len(first) > 1 and all(own and not others for own, others in letters)
+    return sum(starmap(_has_odd_shape, columns)) + has_own_letters
 
 
 def _cannot_be_zero(cells: list[str]) -> bool:
@@ -138,21 +148,18 @@ def _own(name: str, cells: list[str], parts: Callable[[str], set[str]]) -> tuple
     return own, max(others)
 
 
-def _odd_shapes(columns: list[tuple[str, list[str]]]) -> int:
-    """Counts the traits that all rows share and the names lack, such as one length."""
+def _is_misaligned(columns: list[tuple[str, list[str]]]) -> bool:
+    """Returns whether each answer is as long as its prompt, though their names are not."""
+    names, cells = zip(*columns[-2:], strict=True)
+    is_aligned = all(len(pair[0]) == len(pair[-1]) for pair in zip(*cells, strict=False))
+    return is_aligned and len(names[0]) != len(names[-1])
 
-    def is_odd(own: Hashable, others: Iterable[Hashable]) -> bool:
-        return len(shared := set(others)) == 1 and own not in shared
 
-    odd = sum(
-        is_odd(len(name), map(len, below)) or is_odd(" " in name, (" " in c for c in below))
-        for name, below in columns
-    )
-    if len(columns) > 1:
-        (prompt, prompts), (answer, answers) = columns[-2:]
-        is_aligned = all(len(p) == len(a) for p, a in zip(prompts, answers, strict=False))
-        odd += 2 * (is_aligned and len(prompt) != len(answer))
-    return odd
+def _has_odd_shape(name: str, cells: list[str]) -> bool:
+    """Returns whether all the cells have one length, or all have spaces, and the name has not."""
+    sizes = set(map(len, cells))
+    is_uneven = len(sizes) == 1 and len(name) not in sizes
+    return is_uneven or (" " not in name and all(" " in cell for cell in cells))
 
 
 def is_scan(sample: list[str]) -> bool:
