@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -148,7 +147,7 @@ class Ensemble:
     def probabilities(self, new: Array) -> Array:
         """Returns [new rows, classes]. Each class is told from the rest."""
         if self.members:
-            chances = self.unknown.predict(new, self._chances, partial(np.mean, axis=1))
+            chances = self.unknown.predict(new, self._chances, lambda each: each.mean(1))
         else:
             counts = np.bincount(self.y.astype(int), minlength=self.classes)
             chances = np.tile(counts, (len(new), 1))
