@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from loopfold.config.parts import AttentionPart, PartCost, Reach, require_routing
@@ -270,6 +271,79 @@ class StickBreaking(Heads):
     def kept_scores(self, keys: float) -> float:
         # This is without the kernel. The weights of longer rows are computed again, and not kept.
         return 3 * self.shape[0] * min(keys, 256)
+
+
+Line = Literal["row", "column", "box"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid(Heads):
+    """Attention to a cell's neighbours in a grid, with a learned bias for each offset and head.
+
+    Its cost is linear in the cells. It also has the fields of `Heads`, and is for encoders.
+
+    Attributes:
+        span: How many cells a query reads in each direction, counting its own.
+        axes: 2 for a grid, or 1 for a sequence.
+        diagonals: Whether it reads the whole square around a cell, and not only a cross.
+        lines: What each of the first heads reads instead: the cell's "row", "column" or "box". A
+            box is as in Sudoku, with as many cells as the grid has columns.
+    """
+
+    kind: Literal["grid"] = "grid"
+    rotary: Share = 0.0
+    query_key_norm: bool = False
+    span: Annotated[int, Between(2, 16)] = 2
+    axes: Annotated[int, Between(1, 2)] = 2
+    diagonals: bool = False
+    lines: tuple[Line, ...] = ()
+
+    label, can_be_causal = "on a grid", False
+    flags: ClassVar = {"heads": "heads", "span": "span"}
+
+    def check(self) -> None:
+        require(not self.dropout, "attention on a grid takes no dropout")
+
+    def module_class(self) -> "type[nn.Module]":
+        from loopfold.nn.attention.grid import GridAttention
+
+        return GridAttention
+
+    def check_model(self, model: "ModelConfig") -> None:
+        is_flat = all(shape.stride == 1 for shape in model.shapes)
+        require(is_flat, f"attention on a grid takes no folds, and {model.layout!r} has some")
+        require_range(f"with {len(self.lines)} lines, heads", self.shape[0], len(self.lines))
+
+    @property
+    def offsets(self) -> list[tuple[int, int]]:
+        """The rows and columns from a cell to each that it reads, the nearest first."""
+        steps = range(1 - self.span, self.span)
+        square = product(steps if self.axes == 2 else [0], steps)
+        read = (pair for pair in square if self.diagonals or 0 in pair)
+        return sorted(read, key=lambda pair: math.hypot(*pair))
+
+    def cost(self, width: int) -> PartCost:
+        dense, biases = super().cost(width), (self.shape[0] - len(self.lines)) * len(self.offsets)
+        return dense._replace(parameters=dense.parameters + biases)
+
+    def sequence_macs(self, width: int, reach: Reach) -> float:
+        return 2 * self.shape[1] * self._read(reach.tokens)
+
+    def kept_scores(self, keys: float) -> float:
+        return (
+            2 * (self.shape[1] + 1) * self._read(keys)
+        )  # without the kernel, with keys and values
+
+    def _read(self, cells: float) -> float:
+        """Returns the keys of all of a query's heads, in a square grid."""
+        lines = len(self.lines)
+        return (self.shape[0] - lines) * len(self.offsets) + lines * math.isqrt(int(cells))
+
+
+def box_of(columns: int) -> tuple[int, int]:
+    """Returns the rows and columns of Sudoku's box: the nearest to a square with so many cells."""
+    rows = max(n for n in range(1, math.isqrt(columns) + 1) if columns % n == 0)
+    return rows, columns // rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -165,6 +165,7 @@ def built_in_parts() -> dict[str, type[Part]]:
         attention.DistanceBias,
         attention.Relative,
         attention.Convolution,
+        attention.Grid,
         Neighbours,
         CellAttention,
         CellMLP,

@@ -44,6 +44,7 @@ _ARGUMENTS: dict[str, list[Any]] = {  # of the functions in csrc/kernel.cpp
         _POINTER,
         POINTER(structs.AttentionGradients),
     ],
+    "shifted_attention": [_INT, POINTER(structs.Shifted)] + [_POINTER] * 5,
     "row_norm": [_INT, POINTER(structs.RowNorm)] + [_POINTER] * 4,
     "convolve": [_INT] * 5 + [_POINTER] * 5,
     "squared_relu": [_INT] * 2 + [_POINTER] * 3,
@@ -157,6 +158,23 @@ class Kernel:
         if key_heads < heads:
             by_head = [each.unflatten(2, (key_heads, -1)).sum(3) for each in by_head]
         return [grad_q, *by_head, grad_sides]
+
+    def shifted_attention(
+        self, shifts: Tensor, reads: Tensor, bounds: tuple[int, ...], *tensors: Any
+    ) -> list[Tensor]:
+        """Attends to keys at the shifts. `tensors` are q, k, v, bias, and a gradient or None."""
+        q, k, v, bias, grad = tensors
+        fits = reads.shape == (len(shifts), bounds[-1], q.shape[1]) and len(bias) == bounds[-1]
+        require(fits and len(bounds) == q.shape[2] + 1, "the entries do not fit the queries")
+        own = reads.float().contiguous(), shifts.long().contiguous(), torch.tensor(bounds)
+        problem = structs.Shifted(*q.shape, len(shifts), *map(address, (q, k, v, bias, *own)))
+        if grad is None:
+            out = torch.empty_like(q)
+            self._call("shifted_attention", problem, None, out, None, None, None)
+            return [out]
+        grads, by_row = list(map(torch.empty_like, (q, k, v))), bias.new_empty(len(q), len(bias))
+        self._call("shifted_attention", problem, grad, *grads, by_row)
+        return [*grads, by_row.sum(0)]
 
     def norm(
         self, eps: float | None, x: Tensor, weight: Any, cos: Any, sin: Any, grad: Tensor | None

@@ -72,6 +72,13 @@ class AttentionGradients(Structure):
     _fields_ = fields(c_void_p, "q k v sides")
 
 
+class Shifted(Structure):
+    _fields_ = [
+        *fields(c_int64, "rows states heads size grids"),
+        *fields(c_void_p, "q k v bias reads shifts bounds"),
+    ]
+
+
 class RowNorm(Structure):
     _fields_ = [
         *fields(c_int64, "rows width unit pairs heads places"),

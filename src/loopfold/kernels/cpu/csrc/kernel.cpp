@@ -11,6 +11,7 @@
 #include "gemm.h"
 #include "layers.h"
 #include "rowwise.h"
+#include "shifted.h"
 #include "threads.h"
 
 #if defined(_WIN32)
@@ -74,6 +75,12 @@ EXPORT void dense_product(i64 threads, i64 m, i64 n, i64 k, float* a, bool a_tra
 EXPORT void attention(i64 threads, const Attention* problem, float* out,
                       const AttentionGradients* grads) {
   attend_in_ranges(threads, *problem, out, grads);
+}
+
+// With a null dy it sets `out` to the result; otherwise to q's gradient, and the others too.
+EXPORT void shifted_attention(i64 threads, const Shifted* problem, const float* dy, float* out,
+                              float* dk, float* dv, float* dbias) {
+  attend_shifted(threads, *problem, dy, out, dk, dv, dbias);
 }
 
 // With a null dy it sets `out` to the result; otherwise to x's gradient, and dweight too.
