@@ -8,6 +8,7 @@ from .cli.prepare import prepare as prepare
 from .cli.report import write_report as write_report
 from .config.attention import Attention as Attention
 from .config.attention import Convolution as Convolution
+from .config.attention import Grid as Grid
 from .config.attention import Heads as Heads
 from .config.attention import Relative as Relative
 from .config.attention import StickBreaking as StickBreaking
@@ -60,6 +61,7 @@ from .tabular.command import table as table
 from .tabular.estimators import LoopedClassifier as LoopedClassifier
 from .tabular.estimators import LoopedRegressor as LoopedRegressor
 from .tabular.train import train_table as train_table
+from .training.carry import CarriedState as CarriedState
 from .training.fit import fit as fit
 from .training.objective import Loss as Loss
 from .training.objective import Objective as Objective

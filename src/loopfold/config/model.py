@@ -15,6 +15,7 @@ from loopfold.errors import require, require_range
 MAX_WIDTH = 1 << 16
 MAX_SYMBOLS = 10_000
 MAX_TOKENS = 2048  # of a prompt with its answer
+MAX_CELLS, MAX_CELLS_IN_LINES = 1 << 18, 1 << 14  # with attention on a grid, without and with lines
 
 Unit = Literal["words", "characters"]
 Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
@@ -24,7 +25,8 @@ Init = Literal["zero-output", "moeut", "moeut-unit-experts", "gpt2", "bert"]
 class Problems(Record):
     """How a reasoner's problems are written as tokens.
 
-    A prompt is followed by a separator and blanks, at which the whole answer is read at once.
+    An aligned answer is read on the prompt's own symbols. For a short one, the prompt is followed
+    by a separator and blanks, at which the whole answer is read at once.
     """
 
     symbols: tuple[str, ...]  # their ids are their places here; the separator and the blank follow
@@ -35,10 +37,15 @@ class Problems(Record):
     slots: Annotated[float, Between(-MAX_TOKENS, MAX_TOKENS)] = 1.0
     slots_per_symbol: Weight = 0.0
     nested: bool = False  # the answer starts one place sooner, at the prompt's closing bracket
+    aligned: bool = False
+    spaces: bool = False  # a space is a character like any other, or part of a word in a list
+    is_grid: bool = False  # line ends part a prompt's rows
+    grid: tuple[Size, ...] = ()  # the rows and columns of a grid that is written on one line
 
     def check(self) -> None:
         require_range("the number of symbols", len(self.symbols), 1, MAX_SYMBOLS)
         require(len(set(self.symbols)) == len(self.symbols), "a symbol is listed twice")
+        require(len(self.grid) in (0, 2), "a grid's shape is its rows and its columns")
 
     @property
     def separator(self) -> int:
@@ -260,6 +267,17 @@ class ModelConfig(Record):
         """Returns whether a loop, or another stage, may run this stage's blocks again."""
         owners = [self.owner(index) for index in range(len(self.stages))]
         return self.shapes[stage].looped or owners.count(owners[stage]) > 1
+
+    @property
+    def last_loop(self) -> int | None:
+        """The index of the last stage that has passes, if any has."""
+        return max(filter(self.has_passes, range(len(self.stages))), default=None)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether the last loop starts from zeros, and can go on from an earlier call's state."""
+        last = self.last_loop
+        return last is not None and self.stages[last].loop.inject in ("add", "linear")
 
     def pools(self, stage: int) -> bool:
         """Returns whether a stage runs on a shorter sequence than the one before it."""

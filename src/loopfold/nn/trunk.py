@@ -1,6 +1,7 @@
 """The trunk, which runs a layout's stages over embedded inputs. Every model has one."""
 
 import inspect
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import (
     Auto,
     Depth,
+    Loops,
     PerRow,
     Step,
     Visit,
@@ -25,7 +27,7 @@ from loopfold.nn.cache import Cache, Shortcuts
 from loopfold.nn.casts import SharedCasts
 from loopfold.nn.experts import Balance
 from loopfold.nn.folds import at_each_stride
-from loopfold.nn.halting import Gated, Halting, RowCounts, Settling
+from loopfold.nn.halting import Gated, Halting, RowCounts, Settling, Watching
 from loopfold.nn.layers import InitScales, build_norm
 from loopfold.nn.sequence import SequenceInfo, encoder_info, sequence_info, take, to_front
 from loopfold.nn.stage import Call, Stage, Trace
@@ -97,6 +99,22 @@ class Trunk(nn.Module):
         if places is not None:
             x = self._unpack(x, places, call.infos[self.config.shapes[-1].stride])
         return TrunkOutput(self.norm(x), call.balance.loss(x.new_zeros(())))
+
+    def go_on(
+        self,
+        x: Tensor,
+        state: Tensor | None,
+        mask: Tensor | None = None,
+        info: SequenceInfo | None = None,
+        loops: Loops = None,
+    ) -> tuple[TrunkOutput, Tensor]:
+        """Runs `forward` with the last loop going on from `state`, and returns its new one too."""
+        last = self.config.last_loop
+        require(self.config.can_go_on, "a loop needs the injection add or linear to go on")
+        assert last is not None
+        newest: deque[Tensor] = deque(maxlen=1)
+        rules, initial = {last: Watching(newest.append)}, None if state is None else {last: state}
+        return self(x, mask, loops, info=info, halting=rules, initial=initial), newest[0]
 
     @property
     def gives_every_token(self) -> bool:

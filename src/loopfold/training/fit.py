@@ -93,12 +93,14 @@ class OpenRun(RunFolder):
         budget: Budget,
         micro_batch: int,
         title: str,
+        spent: float = 0.0,
         **entries: object,
     ) -> Position:
         """Trains from the newest checkpoint until the budget is spent, and returns the position.
 
         The objective and the folder then hold the best model, whose scores are the position's
-        `best`. `title` opens the progress, and any `entries` are added to run.json.
+        `best`. `title` opens the progress, and any `entries` are added to run.json. A new run
+        starts with the seconds `spent` on preparing it.
         """
         options, hardware = setup.options, hardware_for(setup.options)
         for module in objective.modules():
@@ -109,6 +111,7 @@ class OpenRun(RunFolder):
         on_full_memory = out_of_memory(hardware.device, lambda: updater.micro_batch_size)
         with lost_ranks(), on_full_memory, closing(updater):
             loop = TrainingLoop(updater, self, budget, options)
+            loop.at.seconds = spent
             loop.resume()
             command = command_line(options)
             self.update(**entries, settings=setup.identity, command=command, result=None)

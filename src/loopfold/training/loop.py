@@ -210,7 +210,10 @@ class TrainingLoop:
             raise self._diverged(at.step)
         at.valid = {"step": at.step, **metrics}
         self._write(**{f"valid_{name}": value for name, value in metrics.items()})
-        log.info("step %d: held-out %s %.4g", at.step, objective.metric.replace("_", " "), value)
+        names = objective.metric, *objective.shown_scores
+        scores = ", ".join(f"{name.replace('_', ' ')} {metrics[name]:.4g}" for name in names)
+        level = ", ".join(f"{name} {n}" for name, n in objective.status().items())
+        log.info("step %d%s: held-out %s", at.step, f" ({level})" if level else "", scores)
         self._keep_if_best()
 
     def _keep_if_best(self) -> None:

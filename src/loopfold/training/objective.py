@@ -44,6 +44,7 @@ class Objective(nn.Module, ABC):
     """
 
     metric = "loss"  # the key in `validate`'s result that decides the best model; lower is better
+    shown_scores: tuple[str, ...] = ()  # further keys of that result, which the progress shows
     unit = "tokens"  # what its losses count
     # Whether every micro-batch is one call of the model. If not, FSDP gathers the whole model at
     # once, since the ranks might make different numbers of calls.
