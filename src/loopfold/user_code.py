@@ -19,27 +19,27 @@ PLUGINS: dict[str, Path] = {}  # those imported so far, by the names of their mo
 
 
 def resolve_task(
-    task: str | Callable[..., Any], built_in: Collection[str]
+    task: str | Callable[..., Any], built_in: Collection[str], noun: str = "task"
 ) -> tuple[str, Callable[..., Any] | None]:
     """Returns the name of a --task, and its function unless it is one of the `built_in` names."""
     if callable(task) or ":" in task:
-        function = task if callable(task) else _imported_task(task)
+        function = task if callable(task) else _imported_task(task, noun)
         return f"custom:{getattr(function, '__name__', type(function).__name__)}", function
     name = task.strip().lower().replace("_", "-")
     require(
         name in built_in,
-        f"unknown task {task!r}; {suggest(name, built_in)}".removesuffix("?")
+        f"unknown {noun} {task!r}; {suggest(name, built_in)}".removesuffix("?")
         + ", or name your own as FILE.py:FUNCTION",
     )
     return name, None
 
 
-def _imported_task(place: str) -> Callable[..., Any]:
+def _imported_task(place: str, noun: str) -> Callable[..., Any]:
     """Imports a function that is named as `file.py:name` or `module:name`."""
     source, _, name = place.rpartition(":")
     is_file = source.endswith(".py")
     require(not is_file or Path(source).is_file(), f"{source} does not exist; check the path")
-    with _importing("the task from", source, Path(source).parent if is_file else Path()):
+    with _importing(f"the {noun} from", source, Path(source).parent if is_file else Path()):
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     require(callable(names.get(name)), f"{source} has no function named {name!r}")
     return names[name]

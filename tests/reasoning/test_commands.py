@@ -7,9 +7,10 @@ import torch
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.cli.main import main
-from loopfold.reasoning.objective import ReasoningObjective
+from loopfold.reasoning.grades import Grade
 from loopfold.reasoning.options import TrainReasoning
-from loopfold.reasoning.train import reasoning_setup
+from loopfold.reasoning.setup import Material, ReasonerSetup
+from loopfold.training.setup import Stored
 from tests.support import write_csv, write_jsonl, write_workbook
 
 QUICK = {"steps": 2, "width": 16, "batch_size": 4}
@@ -56,10 +57,10 @@ def test_longer_problems_are_scored_apart(reasoner):
 
 
 def test_training_scores_longer_problems_apart(train, monkeypatch):
-    def matches(problems, solutions):
-        return [len(problem.prompt.split()) <= 8 for problem in problems]
+    def grade(model, problems):
+        return [Grade(None, [len(problem.prompt.split()) <= 8], 0.0) for problem in problems]
 
-    monkeypatch.setattr("loopfold.reasoning.objective.matches", matches)
+    monkeypatch.setattr("loopfold.reasoning.objective.grade", grade)
     result = train(task="parity", max_length=8)
     assert (result["accuracy"], result["error"], result["longer_accuracy"]) == (1, 0, 0)
 
@@ -130,14 +131,13 @@ def test_a_nested_answer_starts_at_the_last_symbol_of_the_prompt(options, train,
 
 
 def test_steps_that_share_a_draw_of_expressions_take_it_from_short_to_long():
-    setup, source = reasoning_setup(TrainReasoning(task="listops", max_length=2, out="unused"))
-    objective, other = (
-        ReasoningObjective(loopfold.Reasoner(setup.config), source, 8, 0) for _ in range(2)
-    )
-    batches = [objective.batch(step, range(8)).ids for step in range(4)]
+    options = TrainReasoning(task="listops", max_length=2, batch_size=8, out="unused")
+    setup = ReasonerSetup.of(options, Material(options), Stored())
+    objective, other = setup.objective(), setup.objective()
+    batches = [objective.batch(step, range(8))[0].ids for step in range(4)]
     sizes = [size for ids in batches for size in (ids >= 0).sum(1).tolist()]
     assert sizes == sorted(sizes) and batches[0].shape[1] < batches[3].shape[1]
-    assert torch.equal(other.batch(3, range(6, 8)).ids, batches[3][6:])
+    assert torch.equal(other.batch(3, range(6, 8))[0].ids, batches[3][6:])
 
 
 def test_an_expression_may_go_without_the_copy_gate(train, tmp_path):
@@ -146,7 +146,7 @@ def test_an_expression_may_go_without_the_copy_gate(train, tmp_path):
     assert (stage.copy_gate, stage.loop.inject) == (None, "add")
 
 
-@pytest.mark.parametrize("task", ["copy", "addition", "listops"])
+@pytest.mark.parametrize("task", ["copy", "addition", "listops", "sort"])
 def test_an_interrupted_run_ends_with_the_same_bits(task, tmp_path, fail_at_step):
     options = QUICK | {"task": task, "max_length": 4, "steps": 4, "layout": "1x1"}
     loopfold.train_reasoning(out=tmp_path / "whole", **options)

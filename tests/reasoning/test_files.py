@@ -13,7 +13,8 @@ from loopfold import LoopfoldError
 from loopfold.data.in_memory import as_file
 from loopfold.data.tables.rows import RowFile
 from loopfold.reasoning import files
-from loopfold.reasoning.files import Reading, as_written, open_prompts, read_written, rows_of
+from loopfold.reasoning.files import as_written, open_prompts, read_written, rows_of
+from loopfold.reasoning.options import Reading
 from tests.support import write_csv, write_jsonl, write_workbook
 
 

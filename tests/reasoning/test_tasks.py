@@ -1,8 +1,11 @@
+from operator import eq
 from random import Random
 from statistics import median
 
 import pytest
 
+from loopfold.reasoning.notation import Notation
+from loopfold.reasoning.puzzles import sudoku
 from loopfold.reasoning.sources import TaskGenerator, TaskSource
 from loopfold.reasoning.tasks import BIJECTIONS, TASKS
 
@@ -48,8 +51,56 @@ def test_expressions_have_their_value_and_depth(depth):
         assert len(prompt.split()) <= 50
 
 
+def test_digits_are_summed_and_sorted():
+    for prompt, answer in drawn("prefix-sums", 9):
+        digits = list(map(int, prompt.split()))
+        assert answer.split() == [str(sum(digits[: n + 1]) % 5) for n in range(9)]
+    assert all(sorted(p.split()) == answer.split() for p, answer in drawn("sort", 9))
+
+
+@pytest.mark.parametrize("size", [5, 11, 12])
+def test_a_maze_is_a_tree_and_its_answer_one_path(size):
+    def cells(text, kinds):
+        rows = text.split("\n")
+        assert list(map(len, rows)) == [size] * size
+        return {(r, c) for r, row in enumerate(rows) for c, one in enumerate(row) if one in kinds}
+
+    def degrees(places):
+        steps = (0, 1), (1, 0), (0, -1), (-1, 0)
+        return {(r, c): sum((r + i, c + j) in places for i, j in steps) for r, c in places}
+
+    for prompt, answer in drawn("maze", size):
+        assert answer.replace("o", ".") == prompt
+        passages, path = degrees(cells(prompt, ".SG")), degrees(cells(answer, "oSG"))
+        assert sum(passages.values()) == 2 * (len(passages) - 1) and min(passages.values()) > 0
+        assert {cell for cell in path if path[cell] != 2} == cells(prompt, "SG")
+
+
+@pytest.mark.parametrize(
+    ("size", "box", "givens"), [(4, (2, 2), 5), (6, (2, 3), 12), (9, (3, 3), 32)]
+)
+def test_a_sudoku_has_its_givens_and_one_solution(size, box, givens):
+    lines = [
+        (n // size, n % size, (n // size // box[0], n % size // box[1])) for n in range(size**2)
+    ]
+    peers = [[n for n, other in enumerate(lines) if any(map(eq, own, other))] for own in lines]
+
+    def solutions(text):
+        empty = (n for n, digit in enumerate(text) if digit == "0")
+        free = {n: set("123456789"[:size]) - {text[peer] for peer in peers[n]} for n in empty}
+        if not free:
+            return [text]
+        n = min(free, key=lambda n: len(free[n]))
+        return [one for digit in free[n] for one in solutions(text[:n] + digit + text[n + 1 :])]
+
+    for seed in range(3):
+        prompt, answer = (text.replace("\n", "") for text in sudoku(givens, Random(seed), size))
+        assert len(prompt.replace("0", "")) == givens and solutions(prompt) == [answer]
+
+
 def test_test_problems_never_occur_in_training():
-    source = TaskSource(TaskGenerator("parity"), 7, None)
+    task = TaskGenerator("parity")
+    source = TaskSource(task, 7, task.sample(7), Notation("words"))
     trained = {source.draw(7, Random(seed)).prompt for seed in range(2000)}
     tested = {problem.prompt for problem in source.task.fresh(7, 1000, 0, source.format)}
     assert tested and not trained & tested and len(trained | tested) == 2**7

@@ -43,7 +43,12 @@ from loopfold.encoders.options import (
 from loopfold.errors import require, require_range, suggest
 from loopfold.icl.options import LearnerOptions, LearnerScoring, TrainICL
 from loopfold.language.options import LanguageOptions, LanguageScoring, TrainLM
-from loopfold.reasoning.options import ReasonerOptions, ReasonerScoring, TrainReasoning
+from loopfold.reasoning.options import (
+    ReasonerOptions,
+    ReasonerPrediction,
+    ReasonerScoring,
+    TrainReasoning,
+)
 from loopfold.tabular.options import TrainTable
 from loopfold.training.options import (
     RECIPE_DEFAULTS,
@@ -91,13 +96,20 @@ class Prepare(CorpusOptions):
     """Tokenise text ahead of time, into a folder that `train --data` takes."""
 
 
-class Evaluate(ReasonerScoring, LearnerScoring, LanguageScoring, EncoderScoring):
+class Evaluate(LearnerScoring, LanguageScoring, EncoderScoring, ReasonerScoring):
     """Score a model on text, a labelled file, prompts or problems."""
 
     int8: bool | None = option(INT8, unset="off; for an encoder, on if it has such a graph")
+    task: TaskName | None = option("A model's task.", unset="that of its training")
+    threshold: float | None = option("With --loops auto, a higher one leaves the loop sooner.")
+    sweep: bool = option(
+        "Plot a language model's quality against its decoding speed, or a reasoner's accuracy "
+        "against its passes.",
+        False,
+    )
 
 
-class Predict(EncoderPrediction):
+class Predict(EncoderPrediction, ReasonerPrediction):
     """Write a file's rows, each with its prediction, embedding or answer."""
 
 

@@ -17,6 +17,7 @@ from loopfold.data.tables.grid import SNIFFED_ROWS, Hints
 from loopfold.data.tables.names import IDENTIFIER, PROBLEMS, SOLUTIONS, find_column, given_column
 from loopfold.data.tables.rows import Row, RowFile
 from loopfold.errors import LoopfoldError, require
+from loopfold.reasoning.options import Reading
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +35,6 @@ class Written(NamedTuple):
     prompt: Text
     answer: Text  # "" if it is not asked for
     place: str  # such as "train.csv, line 12", for messages
-
-
-class Reading(NamedTuple):
-    """How the user asks for a file to be read. What is None is found from the file."""
-
-    encoding: str | None = None
-    header: bool | None = None
-    text: str | None = None  # the prompt's column, by its name or its number
-    target: str | None = None  # the answer's column
 
 
 def as_written(prompt: object, answer: object | None, place: str) -> Written:

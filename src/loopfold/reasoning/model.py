@@ -1,38 +1,39 @@
 """The reasoner reads a prompt, loops until it is done, and gives the whole answer at once."""
 
 import math
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import takewhile
-from statistics import fmean
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from loopfold.config.model import MAX_TOKENS, ModelConfig, Problems, Unit
+from loopfold.config.attention import Grid
+from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import Loops, LoopsOrAuto, loop_counts
-from loopfold.errors import LoopfoldError, require
-from loopfold.models.base import Model, sequence_ids
+from loopfold.errors import LoopfoldError, require, require_range
+from loopfold.models.base import Model
 from loopfold.models.inputs import TokenInput, checked_mask
 from loopfold.models.language import LanguageOutput
-from loopfold.nn.halting import Gated, Halting, Settling
+from loopfold.nn.attention.grid import GridInfo
+from loopfold.nn.halting import Gated, Halting, Settling, turn
 from loopfold.nn.layers import build_head
 from loopfold.nn.module_tools import evaluating
+from loopfold.nn.sequence import encoder_info
 from loopfold.nn.stage import Discarded, Stage, Trace
 from loopfold.nn.trunk import Trunk
+from loopfold.reasoning.files import Text, Written, as_written
+from loopfold.reasoning.notation import Notation, Problem, parse_grid
+from loopfold.reasoning.tokenizer import Encoded, SymbolTokenizer
 
 THRESHOLD = 0.1  # of loops auto
 LIMIT_FACTOR, LIMIT_SPARE = 3, 16  # of the passes that a problem of its size had in training
+PASSES_A_CELL, SPARE_PASSES = 2, 500  # the limit for an aligned answer
+PATIENCE = 100  # passes beyond its cells, for which an answer must stand
 SCORES_AT_ONCE = 1 << 18  # of one head's attention
-
-
-class Problem(NamedTuple):
-    prompt: str
-    answer: str  # empty if it is unknown
-    place: str  # where it came from, for messages
+CELLS_AT_ONCE = 1 << 13  # with attention on a grid, so that a batch stays in a processor's cache
 
 
 class Solution(NamedTuple):
@@ -43,55 +44,25 @@ class Solution(NamedTuple):
     settled: bool  # False if the limit on passes ended the loop
 
 
-def clean(text: str) -> str:
-    """Normalises a text's Unicode and its white space."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+class Batch(NamedTuple):
+    """Problems of one size, which need no padding."""
+
+    numbers: list[int]  # their places among those that were given
+    ids: Tensor  # [batch, sequence]
+    room: int  # how many of the last positions hold the answer
+    columns: int
 
 
-def split(text: str, unit: Unit) -> list[str]:
-    """Splits a text into its symbols."""
-    return text.split() if unit == "words" else list(text)
+class Attempt(NamedTuple):
+    """What the model makes of a batch."""
 
-
-def require_size(tokens: int, place: str) -> None:
-    require(tokens <= MAX_TOKENS, f"{place}: a problem may have {MAX_TOKENS:,} symbols at most")
-
-
-class SymbolTokenizer:
-    """Turns a prompt into the ids that a reasoner reads, and ids back into text."""
-
-    def __init__(self, problems: Problems, two_sided: bool) -> None:
-        self._problems, self._opening = problems, [problems.separator] if two_sided else []
-        self._ids = {symbol: number for number, symbol in enumerate(problems.symbols)}
-
-    def encode(self, text: str, place: str = "the text") -> list[int]:
-        """Returns a prompt's ids, followed by the separator and the blanks that hold its answer."""
-        require(isinstance(text, str), f"encode takes one text, not a {type(text).__name__}")
-        prompt = self.symbol_ids(clean(text), place)
-        require(prompt, f"{place}: the prompt is empty")
-        room = self._problems.room(len(prompt))
-        require_size(len(prompt) + room, place)
-        blanks = [self._problems.blank] * (room - 1)
-        return [*self._opening, *prompt, self._problems.separator, *blanks]
-
-    def decode(self, ids: Sequence[int] | Tensor) -> str:
-        """Returns the text of one sequence, without its separators and blanks."""
-        symbols, between = self._problems.symbols, " " if self._problems.unit == "words" else ""
-        return between.join(symbols[token] for token in sequence_ids(ids) if token < len(symbols))
-
-    def symbol_ids(self, text: str, place: str) -> list[int]:
-        """Returns the ids of the text's symbols alone. An error names the text's `place`."""
-        try:
-            return [self._ids[symbol] for symbol in split(text, self._problems.unit)]
-        except KeyError as error:
-            raise LoopfoldError(
-                f"{place}: training never saw the symbol {error.args[0]!r:.40}; the model's "
-                f"{self._problems.unit} are {' '.join(self._ids):.200}"
-            ) from None
+    logits: Tensor  # [batch, room, vocabulary]
+    passes: list[int]
+    settled: list[bool]
 
 
 class Reasoner(Model):
-    """A reasoner is a model that trains on short problems, and solves longer ones by looping more.
+    """A reasoner is a model that trains on small problems, and solves larger ones by looping more.
 
     `loopfold.load` gives one for a run of `train reasoning`, and `solve` answers prompts with it.
     Its `config` must have `problems`, which lists the symbols that it knows.
@@ -114,114 +85,203 @@ class Reasoner(Model):
     @cached_property
     def tokenizer(self) -> SymbolTokenizer:
         """The tokenizer of the model's symbols, with `encode` and `decode`."""
-        return SymbolTokenizer(self.problems, self.config.encoder is not None)
+        return SymbolTokenizer(self.config)
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, loops: Loops = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        loops: Loops = None,
+        columns: int | None = None,
     ) -> LanguageOutput:
         """Returns the logits [batch, sequence, vocabulary] for ids from `tokenizer.encode`.
 
-        The logits at the last separator and the blanks are those of the answer. `attention_mask`
-        marks the real tokens, and `loops` replaces the layout's loop counts.
+        Those of an aligned answer are at the prompt's symbols, and those of a short one at the last
+        separator and the blanks. `attention_mask` marks the real tokens, `loops` replaces the
+        layout's loop counts, and a grid needs its number of `columns`.
         """
         mask = checked_mask(input_ids, attention_mask)
-        hidden, aux_loss = self.trunk(self.input(input_ids, mask, None), mask, loops=loops)
+        require(columns or not self.problems.is_grid, "this model reads grids; give their columns")
+        x = self.input(input_ids, mask, None)
+        info = self.describe(x, mask, columns or x.shape[1])
+        hidden, aux_loss = self.trunk(x, mask, loops=loops, info=info)
         return LanguageOutput(self.head(self.to_read(hidden)), aux_loss)
 
     def solve(
-        self, prompts: Sequence[str], loops: LoopsOrAuto = "auto", threshold: float | None = None
+        self,
+        prompts: Sequence[Text],
+        loops: LoopsOrAuto = "auto",
+        threshold: float | None = None,
+        grid: str | None = None,
     ) -> list[Solution]:
         """Returns each prompt's `answer`, the `passes` that it took, and whether it `settled`.
 
         Args:
-            prompts: Texts that are written as those of training were.
+            prompts: Texts or lists of symbols, written as those of training were.
             loops: A loop count, or one for each looped stage, or None for the layout's. With
-                "auto", a problem loops until its states settle or the halting gate stops it.
+                "auto", a problem loops until it settles or the halting gate stops it.
             threshold: With "auto", a higher one leaves the loop sooner. The default is 0.1.
+            grid: The shape of grids that are written on one line, such as "9x9", if it is not that
+                of training.
         """
         require(not isinstance(prompts, str), "give a list of prompts")
-        problems = [Problem(str(text), "", f"prompt {n}") for n, text in enumerate(prompts, 1)]
-        return self.solutions(problems, loops, threshold)
+        written = [as_written(text, None, f"prompt {n}") for n, text in enumerate(prompts, 1)]
+        return self.solve_written(written, self.notation(grid), loops, threshold)
+
+    def solve_written(
+        self,
+        written: Sequence[Written],
+        notation: Notation,
+        loops: LoopsOrAuto,
+        threshold: float | None = None,
+    ) -> list[Solution]:
+        """Does what `solve` does, for problems that know their places in a file."""
+        found = self.solutions(list(map(notation.read, written)), loops, threshold)
+        return [
+            one._replace(answer=notation.like(one.answer, given.prompt))
+            for one, given in zip(found, written, strict=True)
+        ]
+
+    def by_pass(
+        self, prompt: Text, passes: int | None = None, grid: str | None = None
+    ) -> list[str]:
+        """Returns the answer to one prompt after each pass, until it settles or for so many."""
+        problem = self.notation(grid).read(as_written(prompt, None, "the prompt"))
+        passes = passes or self.solutions([problem], "auto")[0].passes
+        (batch,) = self.batches([problem])
+        return [self.answers(one, batch)[0] for one in self.logits_by_pass(batch, passes)]
+
+    def notation(self, grid: str | None = None) -> Notation:
+        """Returns how the model's problems are written, with any other shape for a flat grid."""
+        require(
+            grid is None or self.problems.is_grid,
+            "the model was trained on sequences, so it takes no --grid",
+        )
+        return self.tokenizer.notation._replace(grid=parse_grid(grid) or self.problems.grid)
 
     def solutions(
         self, problems: Sequence[Problem], loops: LoopsOrAuto, threshold: float | None = None
     ) -> list[Solution]:
-        """Does what `solve` does, for problems that name their places in a file."""
-        require(loops == "auto" or threshold is None, "a threshold is for loops auto; give both")
+        """Does what `solve` does, for problems in their plain form."""
         found: dict[int, Solution] = {}
-        with evaluating(self):
-            for numbers, ids, room in self.batches(problems):
-                found.update(zip(numbers, self._solve(ids, room, loops, threshold), strict=True))
+        for batch in self.batches(problems):
+            logits, passes, settled = self.attempt(batch, loops, threshold)
+            solved = map(Solution, self.answers(logits, batch), passes, settled)
+            found.update(zip(batch.numbers, solved, strict=True))
         return [found[number] for number in range(len(problems))]
 
-    def _solve(
-        self, ids: Tensor, room: int, loops: LoopsOrAuto, threshold: float | None
-    ) -> Iterator[Solution]:
-        rules, trace = {}, Trace(Discarded(), Discarded())
-        if loops == "auto":
-            rules = {n: self._rule(n, room, threshold) for n in self.looped}
-            loops = self.limit(ids.shape[1]) if rules else None
-        count = (1, *loop_counts(self.config, loops))[-1]
-        embedded = self.input(ids, None, None)
-        hidden = self.trunk(embedded, loops=loops, halting=rules, trace=trace).hidden
-        taken = trace.exits[self.looped[-1]][:, 0].tolist() if rules else [count] * len(ids)
-        for answer, passes in zip(self.answers(hidden, room), taken, strict=True):
-            yield Solution(answer, passes, not rules or passes < count)
+    def batches(self, problems: Sequence[Problem]) -> Iterator[Batch]:
+        """Groups problems by their sizes. A bad one is refused before the first batch."""
+        by_size: dict[tuple[int, int, int], dict[int, Encoded]] = defaultdict(dict)
+        for number, encoded in enumerate(map(self.tokenizer.prompt, problems)):
+            by_size[encoded.size][number] = encoded
+        is_linear = all(isinstance(stage.attention, Grid) for stage in self.config.stages)
+        for (size, room, columns), rows in by_size.items():
+            most = CELLS_AT_ONCE // size if is_linear else SCORES_AT_ONCE // size**2
+            numbers, most = list(rows), max(1, most) * (32 if self.device.type == "cuda" else 1)
+            for first in range(0, len(numbers), most):
+                some = numbers[first : first + most]
+                ids = torch.tensor([rows[n].ids for n in some], device=self.device)
+                yield Batch(some, ids, room, columns)
 
-    def _rule(self, stage: int, room: int, threshold: float | None) -> Halting:
+    def attempt(self, batch: Batch, loops: LoopsOrAuto, threshold: float | None = None) -> Attempt:
+        """Runs a batch for so many passes, or with "auto" until each problem has settled."""
+        require(loops == "auto" or threshold is None, "a threshold is for loops auto; give both")
+        require_range("threshold", threshold, 0)
         threshold = THRESHOLD if threshold is None else threshold
+        with evaluating(self):
+            x = self.input(batch.ids, None, None)
+            if loops == "auto" and self.problems.aligned and self.config.can_go_on:
+                return self._in_rounds(x, batch.columns, threshold)
+            rules, trace = {}, Trace(Discarded(), Discarded())
+            if loops == "auto":
+                rules = {n: self._rule(n, batch.room, threshold) for n in self.looped}
+                loops = self.limit(x.shape[1]) if rules else None
+            count = (1, *loop_counts(self.config, loops))[-1]
+            info = self.describe(x, None, batch.columns)
+            hidden = self.trunk(x, loops=loops, info=info, halting=rules, trace=trace).hidden
+            taken = trace.exits[self.looped[-1]][:, 0].tolist() if rules else [count] * len(x)
+            settled = [not rules or passes < count for passes in taken]
+            return Attempt(self._logits(hidden, batch.room), taken, settled)
+
+    def _rule(self, stage: int, room: int, threshold: float) -> Halting:
         gate = cast(Stage, self.trunk.stages[stage]).gate
         return Gated(gate, threshold, slice(-room, None)) if gate else Settling(threshold)
 
+    def _in_rounds(self, x: Tensor, columns: int, threshold: float) -> Attempt:
+        """Repeats the layout's passes, and after each round takes out the problems that are done.
+
+        A problem has settled if a round turns none of its states by the threshold. It has also if
+        its answer has stood for as long as a signal would need to pass through all its cells.
+        """
+        (count, cells), each_round = x.shape[:2], loop_counts(self.config, None)[-1]
+        info, patience = self.describe(x, None, columns), cells + PATIENCE
+        logits = x.new_empty(count, cells, self.config.vocab_size)
+        passes, changed_at = x.new_zeros(2, count, dtype=torch.long)
+        rows, state = torch.arange(count, device=x.device), None
+        for made in range(each_round, self.limit(cells) + each_round, each_round):
+            output, new_state = self.trunk.go_on(x, state, info=info)
+            new = self._logits(output.hidden, cells).to(logits.dtype)
+            goes_on = torch.ones_like(rows, dtype=torch.bool)
+            if state is not None:
+                changed_at[rows[(new.argmax(-1) != logits[rows].argmax(-1)).any(1)]] = made
+                is_moving = turn(state, new_state).amax(1) >= threshold
+                goes_on = is_moving & (made - changed_at[rows] < patience)
+            logits[rows], passes[rows] = new, made
+            rows, x, state = rows[goes_on], x[goes_on], new_state[goes_on]
+            if not len(rows):
+                break
+        settled = torch.ones_like(passes, dtype=torch.bool).index_fill(0, rows, False)
+        return Attempt(logits, passes.tolist(), settled.tolist())
+
+    def logits_by_pass(self, batch: Batch, passes: int) -> Iterator[Tensor]:
+        """Yields the answers' logits after each of so many passes of the last loop."""
+        require(self.looped, f"the layout {self.config.layout!r} has no loop")
+        earlier, state = loop_counts(self.config, None)[:-1], None
+        for made in range(1, passes + 1):
+            if not self.config.can_go_on:
+                yield self.attempt(batch, (*earlier, made)).logits
+                continue
+            with evaluating(self):
+                if state is None:
+                    x = self.input(batch.ids, None, None)
+                    info = self.describe(x, None, batch.columns)
+                output, state = self.trunk.go_on(x, state, info=info, loops=(*earlier, 1))
+                logits = self._logits(output.hidden, batch.room)
+            yield logits
+
     def limit(self, tokens: int) -> int:
         """Returns the most passes that `loops="auto"` gives a problem of so many tokens."""
+        if self.problems.aligned and self.config.can_go_on:
+            return PASSES_A_CELL * tokens + SPARE_PASSES
         usual = max(loop_counts(self.config, None)) * max(1, tokens / self.config.context)
         return LIMIT_FACTOR * math.ceil(usual) + LIMIT_SPARE
 
+    def describe(self, x: Tensor, mask: Tensor | None, *columns: int) -> GridInfo | None:
+        """Describes grids with so many columns: one number for all of them, or one for each."""
+        if not (self.problems.aligned and self.config.encoder):
+            return None
+        shape = -(-x.shape[1] // min(columns)), max(columns)
+        info = encoder_info(x, mask, self.config.encoder)
+        return GridInfo.of(info, torch.tensor(columns, device=x.device), shape)
+
     def to_read(self, hidden: Tensor) -> Tensor:
-        """Returns the head's input, in which the answer lies at the separator and the blanks."""
+        """Returns the head's input, in which the answer lies in the last positions."""
         if self.problems.nested:
             # The whole's value then lies where a part's does, so one rule serves at every depth.
             return hidden.roll(1, 1)
         # With both sides in view, a chain may as well end on the left, so that is read too.
-        return hidden + hidden[:, :1] if self.config.encoder else hidden
+        reads_both_ends = self.config.encoder and not self.problems.aligned
+        return hidden + hidden[:, :1] if reads_both_ends else hidden
 
-    def answers(self, hidden: Tensor, room: int) -> list[str]:
-        """Reads each row's answer from its last `room` states, up to the first blank."""
-        rows = self.head(self.to_read(hidden)[:, -room:]).argmax(-1).tolist()
-        ended = (takewhile(lambda token: token < self.problems.separator, row) for row in rows)
+    def _logits(self, hidden: Tensor, room: int) -> Tensor:
+        return self.head(self.to_read(hidden)[:, -room:])
+
+    def answers(self, logits: Tensor, batch: Batch) -> list[str]:
+        """Reads each row's answer from its logits. A short one ends at the first blank."""
+        end = self.problems.separator
+        if self.problems.aligned:
+            rows = logits[..., :end].argmax(-1).tolist()
+            return [self.tokenizer.decode(row, batch.columns) for row in rows]
+        ended = (takewhile(lambda token: token < end, row) for row in logits.argmax(-1).tolist())
         return [self.tokenizer.decode(list(row)) for row in ended]
-
-    def batches(self, problems: Sequence[Problem]) -> Iterator[tuple[list[int], Tensor, int]]:
-        """Yields batches of equal-sized problems: their indices, ids and room for an answer."""
-        by_size: dict[tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
-        for number, problem in enumerate(problems):
-            ids, room = self.encode(problem)
-            by_size[len(ids), room][number] = ids
-        for (size, room), rows in by_size.items():
-            numbers, most = list(rows), max(1, SCORES_AT_ONCE // size**2)
-            for first in range(0, len(numbers), most):
-                some = numbers[first : first + most]
-                yield some, torch.tensor([rows[n] for n in some], device=self.device), room
-
-    def encode(self, problem: Problem) -> tuple[list[int], int]:
-        """Returns the input's ids, and how many of the last ones hold the answer."""
-        ids = self.tokenizer.encode(problem.prompt, problem.place)
-        return ids, 1 + ids.count(self.problems.blank)
-
-
-def matches(problems: Sequence[Problem], solved: Sequence[Solution]) -> list[bool]:
-    """Says whether each answer is exactly right."""
-    return [one.answer == found.answer for one, found in zip(problems, solved, strict=True)]
-
-
-def accuracies(right: Mapping[int, Sequence[bool]], max_length: int) -> dict[str, float]:
-    """Returns the accuracy up to the longest training length, and that of longer problems.
-
-    `right` has the results of `matches` at each length. If all problems are longer, the two
-    accuracies are the same.
-    """
-    within = [mark for length, marks in right.items() if length <= max_length for mark in marks]
-    longer = [mark for length, marks in right.items() if length > max_length for mark in marks]
-    scores = {"accuracy": fmean(within or longer)}
-    return scores | {"longer_accuracy": fmean(longer)} if longer else scores

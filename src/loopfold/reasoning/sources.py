@@ -3,37 +3,38 @@
 import hashlib
 import json
 import math
-import re
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from random import Random
 
 import numpy as np
 
-from loopfold.config.model import MAX_SYMBOLS, Problems, Unit
+from loopfold.config.model import MAX_CELLS, MAX_SYMBOLS, MAX_TOKENS, Problems
 from loopfold.config.options import TaskName
-from loopfold.data.sources import find_files
-from loopfold.data.tables.grid import Hints
-from loopfold.data.tables.names import find_column
-from loopfold.data.tables.rows import Row, RowFile
 from loopfold.errors import LoopfoldError, first_line, require, require_range
 from loopfold.files import atomic, write_text
-from loopfold.reasoning.model import Problem, clean, require_size, split
+from loopfold.reasoning.files import Written, as_written
+from loopfold.reasoning.notation import Notation, Problem
 from loopfold.reasoning.tasks import TASKS, TaskTraits
+from loopfold.reasoning.tokenizer import require_size
 from loopfold.user_code import resolve_task
 
-PROMPTS = ("prompt", "question", "problem", "input", "source", "text")
-COMPLETIONS = ("completion", "answer", "solution", "output", "target", "label")
-MAX_ROWS = 10_000_000
-SAMPLED = 2000  # problems that tell a generator's symbols
-VALIDATED = 256  # problems
-PLOTTED, PLOTTED_LENGTHS = 24, 8  # problems at each length, and lengths of a file
+SAMPLED, SAMPLED_OF_ONE_LENGTH = 2000, 64  # problems that tell a generator's symbols
+VALIDATED, VALIDATED_CELLS = 256, 1 << 14  # the most problems, and the most cells of aligned ones
+PLOTTED, PLOTTED_CELLS, PLOTTED_LENGTHS = (
+    24,
+    1 << 13,
+    8,
+)  # the same at each length; a file's lengths
 PATIENCE = 1000  # draws in a row that bring no wanted problem
-MAX_WORDS = 100  # with more, such as whole numbers, the symbols are characters
 HELD_OUT_OF, SHORTEST_HELD_OUT = 8, 4  # one prompt in so many, from so many symbols on
 HELD_OUT, TRAINED = "held-out.jsonl", "trained.bin"  # the second has each prompt's digest
 _DIGEST = np.dtype("<i8")
+
+ByLength = dict[int, list[Problem]]
 
 
 class TaskGenerator:
@@ -44,175 +45,198 @@ class TaskGenerator:
         self.traits = TaskTraits(function) if function else TASKS[self.name]
 
     def require_length(self, length: int) -> None:
-        require_range(f"the length of a problem of {self.name}", length, 1, self.traits.longest)
+        what = f"the length of a problem of {self.name}"
+        require_range(what, length, self.traits.shortest, self.traits.longest)
 
-    def multiples(self, length: int, factors: Sequence[float]) -> list[int]:
-        """Returns these multiples of `length`, each capped at the task's longest."""
-        return sorted({min(math.ceil(factor * length), self.traits.longest) for factor in factors})
+    def lengths(self, max_length: int) -> range:
+        """Returns the lengths to train at."""
+        self.require_length(max_length)
+        return range(max_length if self.traits.one_length else 1, max_length + 1)
 
-    def draw(self, length: int, rng: Random) -> Problem:
+    def sample(self, max_length: int) -> list[Written]:
+        """Returns problems of the training lengths, which show their symbols and their notation."""
+        lengths, rng = self.lengths(max_length), Random(0)
+        count = SAMPLED_OF_ONE_LENGTH if self.traits.one_length else max(SAMPLED, max_length)
+        return [self.draw(lengths[n % len(lengths)], rng) for n in range(count)]
+
+    def draw(self, length: int, rng: Random) -> Written:
         place = f"the task {self.name} at length {length}"
         try:
             pair = self.traits.generator(length, rng)
         except Exception as error:  # the user's code may raise anything
             raise LoopfoldError(f"{place}: {first_line(error)}") from error
         require(
-            isinstance(pair, tuple | list) and len(pair) == 2,
+            isinstance(pair, tuple | list) and len(pair) == 2 and pair[1] is not None,
             f"{place} must give a prompt and its answer, not {pair!r:.60}",
         )
-        return _problem(_text(pair[0]), _text(pair[1]), place)
+        return as_written(pair[0], pair[1], place)
 
     def fresh(self, length: int, count: int, seed: int, trained: Problems) -> list[Problem]:
         """Draws `count` different problems that training never sees, or as many as there are."""
         self.require_length(length)
         # A user's function may give one prompt at several lengths.
-        is_new = length > trained.max_length and self.name in TASKS
-        rng, idle = Random(f"{seed} {length}"), 0
+        is_new = self.name in TASKS and self.traits.is_harder(length, trained.max_length)
+        rng, idle, notation = Random(f"{seed} {length}"), 0, Notation.of(trained)
         found: dict[str, Problem] = {}
         while len(found) < count and idle < PATIENCE:
-            problem, idle = self.draw(length, rng), idle + 1
-            is_unseen = is_new or is_held_out(problem.prompt, trained.unit)
+            problem, idle = notation.read(self.draw(length, rng)), idle + 1
+            is_unseen = is_new or is_held_out(problem.prompt, notation)
             if is_unseen and problem.prompt not in found:
                 found[problem.prompt], idle = problem, 0
         return list(found.values())
 
 
-class TaskSource:
-    """Supplies a run's training and held-out problems from a generator."""
+class Source(ABC):
+    """Supplies a run's training problems and its held-out ones."""
 
-    def __init__(self, task: TaskGenerator, max_length: int, unit: Unit | None) -> None:
-        task.require_length(max_length)
-        self.task, rng = task, Random(0)
-        self.sample = [task.draw(1 + n % max_length, rng) for n in range(max(SAMPLED, max_length))]
-        _distinct(self.sample)
-        default = "words" if task.name in TASKS else unit_of(self.sample)
-        self.format = format_of(self.sample, unit or default, task.name, max_length)
-        self.lengths: Sequence[int] = range(1, max_length + 1)
+    notation: Notation
+    format: Problems
+    lengths: Sequence[int]  # of training, ascending
+    sample: list[Problem]  # of training: a generator's first draws, or all rows
+    identity: str | None = None
+
+    @abstractmethod
+    def draw(self, length: int | None, rng: Random) -> Problem:
+        """Draws a problem to train on, of that length or of any."""
+
+    @abstractmethod
+    def holds_out(self, problem: Problem) -> bool:
+        """Returns whether a problem may be scored, so that training must not see it."""
+
+    @abstractmethod
+    def of_each_length(self, most: int, most_cells: int) -> list[Problem]:
+        """Returns held-out problems of training's lengths. `most_cells` bounds aligned ones."""
+
+    @abstractmethod
+    def to_validate(self) -> ByLength:
+        """Returns the problems that validation scores, by their length."""
+
+    @abstractmethod
+    def to_plot(self) -> ByLength:
+        """Returns a few problems of each length that the report shows, from easy to hard."""
+
+    @cached_property
+    def largest(self) -> Problem:
+        return max(self.sample, key=lambda problem: len(self.notation.split(problem.prompt)))
+
+    def _few_enough(self, most: int, most_cells: int, problem: Problem) -> int:
+        """Returns how many problems like this one to score. Aligned ones may be large."""
+        cells = len(self.notation.split(problem.prompt))
+        return max(2, min(most, most_cells // cells)) if self.notation.aligned else most
+
+
+class TaskSource(Source):
+    """Supplies problems from a generator, whose `sample` was drawn up to `max_length`."""
+
+    def __init__(
+        self, task: TaskGenerator, max_length: int, sample: list[Written], notation: Notation
+    ) -> None:
+        self.task, self.notation, self.lengths = task, notation, task.lengths(max_length)
+        self.sample = list(map(notation.read, sample))
+        distinct(self.sample)
+        self.format = format_of(self.sample, notation, task.name, max_length)
         self.identity = f"{task.name} ({digest(repr(self.sample[:64])):x})"
 
-    def draw(self, length: int, rng: Random) -> Problem:
-        """Draws a problem that is not held out."""
+    def draw(self, length: int | None, rng: Random) -> Problem:
+        length = length or rng.choice(self.lengths)
         for _ in range(PATIENCE):
-            problem = self.task.draw(length, rng)
-            if not is_held_out(problem.prompt, self.format.unit):
+            problem = self.notation.read(self.task.draw(length, rng))
+            if not self.holds_out(problem):
                 return problem
         raise LoopfoldError(f"{problem.place} has too few problems to keep some for testing")
 
-    def to_validate(self) -> dict[int, list[Problem]]:
-        """Returns the problems that validation scores, by their length."""
-        return self._held_out((1, 1.5), VALIDATED // 2)
+    def holds_out(self, problem: Problem) -> bool:
+        return is_held_out(problem.prompt, self.notation)
 
-    def to_plot(self) -> dict[int, list[Problem]]:
-        """Returns a few problems of each length that the report shows, from short to long."""
-        return self._held_out((0.5, 1, 1.5, 2, 3, 4), PLOTTED)
+    def of_each_length(self, most: int, most_cells: int) -> list[Problem]:
+        each = math.ceil(self._few_enough(most, most_cells, self.largest) / len(self.lengths))
+        return [one for n in self.lengths for one in self.task.fresh(n, each, -1, self.format)]
 
-    def _held_out(self, factors: Sequence[float], count: int) -> dict[int, list[Problem]]:
+    def to_validate(self) -> ByLength:
+        return self._held_out((1, 1.5), VALIDATED // 2, VALIDATED_CELLS // 2)
+
+    def to_plot(self) -> ByLength:
+        return self._held_out((0.5, 1, 1.5, 2, 3, 4), PLOTTED, PLOTTED_CELLS)
+
+    def _held_out(self, factors: Sequence[float], most: int, most_cells: int) -> ByLength:
         """Returns unseen problems at multiples of the longest training length."""
-        lengths = self.task.multiples(self.format.max_length, factors)
-        found = {n: self.task.fresh(n, count, -1, self.format) for n in lengths}
-        return {length: problems for length, problems in found.items() if problems}
+        found = {}
+        for length in self.task.traits.multiples(self.format.max_length, factors):
+            for first in self.task.fresh(length, 1, -1, self.format):
+                count = self._few_enough(most, most_cells, first)
+                found[length] = self.task.fresh(length, count, -1, self.format)
+        return found
 
 
-class FileSource:
-    """Supplies a run's problems from files. `valid` ones may be longer, but have no new symbols."""
+class FileSource(Source):
+    """Supplies problems from files. `valid` ones may be larger, but have no new symbols."""
 
-    def __init__(self, rows: list[Problem], valid: list[Problem], unit: Unit | None) -> None:
-        unit = unit or unit_of(rows)
-        self.valid = valid or [row for row in rows if is_held_out(row.prompt, unit)]
+    def __init__(self, written: list[Written], valid: list[Written], notation: Notation) -> None:
+        self.notation, rows = notation, distinct(map(notation.read, written))
+        self.valid = distinct(map(notation.read, valid))
+        self.valid = self.valid or [row for row in rows if is_held_out(row.prompt, notation)]
         if not self.valid:  # every prompt may be short
             self.valid = [row for row in rows if digest(row.prompt) % HELD_OUT_OF == 0]
-        tested = {row.prompt for row in self.valid}
-        self.sample = [row for row in rows if row.prompt not in tested]
+        self._tested = {row.prompt for row in self.valid}
+        self.sample = [row for row in rows if row.prompt not in self._tested]
         require(
             self.valid and self.sample,
             f"{len(rows)} different problems are too few to train on some and test on others",
         )
-        self._train = by_length(self.sample, unit)
+        self._train = by_length(self.sample, notation)
         self.lengths = list(self._train)
-        self.format = format_of(rows, unit, None, self.lengths[-1])
-        self.identity = None
+        self.format = format_of(rows, notation, None, self.lengths[-1])
 
-    def draw(self, length: int, rng: Random) -> Problem:
-        return rng.choice(self._train[length])
+    def draw(self, length: int | None, rng: Random) -> Problem:
+        return rng.choice(self._train[length] if length else self.sample)
 
-    def to_validate(self) -> dict[int, list[Problem]]:
-        sample = Random(0).sample(self.valid, min(len(self.valid), VALIDATED))
-        return by_length(sample, self.format.unit)
+    def holds_out(self, problem: Problem) -> bool:
+        return problem.prompt in self._tested
 
-    def to_plot(self) -> dict[int, list[Problem]]:
-        groups = by_length(self.valid, self.format.unit)
+    def of_each_length(self, most: int, most_cells: int) -> list[Problem]:
+        sample = Random(0).sample(self.valid, min(len(self.valid), most))
+        largest = max(sample, key=lambda problem: len(problem.prompt))
+        return sample[: self._few_enough(most, most_cells, largest)]
+
+    def to_validate(self) -> ByLength:
+        return by_length(self.of_each_length(VALIDATED, VALIDATED_CELLS), self.notation)
+
+    def to_plot(self) -> ByLength:
+        groups = by_length(self.valid, self.notation)
         lengths = list(groups)[:: -math.ceil(len(groups) / PLOTTED_LENGTHS)]
-        return {length: groups[length][:PLOTTED] for length in reversed(lengths)}
+        return {
+            n: groups[n][: self._few_enough(PLOTTED, PLOTTED_CELLS, groups[n][0])]
+            for n in reversed(lengths)
+        }
 
 
-def read_problems(paths: Sequence[Path], encoding: str | None) -> list[Problem]:
-    """Reads the problems of files or folders, and keeps each prompt once."""
-    problems: list[Problem] = []
-    for path in find_files(paths):
-        file = RowFile(path, encoding=encoding, hints=Hints())
-        require(len(problems) + file.count <= MAX_ROWS, f"{path}: there are over {MAX_ROWS:,} rows")
-        problems += (problem for _, problem in rows_of(file, answered=True))
-    return _distinct(problems)
-
-
-def rows_of(file: RowFile, answered: bool) -> Iterator[tuple[Row, Problem]]:
-    """Yields each row with its problem. Of two columns with unusual names, the prompt is first."""
-    prompt = find_column(file.names, PROMPTS, file.path)
-    answer = find_column(file.names, COMPLETIONS, file.path)
-    if len(file.names) == 2 and prompt is None and answer is None:
-        prompt, answer = 0, 1
-    elif len(file.names) == 1 and not answered:
-        prompt = 0
-    if prompt is None or (answered and answer is None):
-        missing = "prompt" if prompt is None else "completion"
-        raise LoopfoldError(
-            f"{file.path} has no column {missing!r}; rename one of {', '.join(file.names):.200}"
-        )
-    file.require_calculated([prompt, answer if answered else None])
-    for row in file:
-        wanted = _text(row.cells[answer]) if answered and answer is not None else None
-        yield row, _problem(_text(row.cells[prompt]), wanted, f"{file.path}, {row.place}")
-
-
-def by_length(problems: Sequence[Problem], unit: Unit) -> dict[int, list[Problem]]:
-    """Groups problems by the number of symbols in their prompts, from short to long."""
+def by_length(problems: Sequence[Problem], notation: Notation) -> ByLength:
+    """Groups problems by the length of their prompts, from short to long."""
     groups = defaultdict(list)
     for problem in problems:
-        groups[len(split(problem.prompt, unit))].append(problem)
+        groups[notation.length(problem.prompt)].append(problem)
     return dict(sorted(groups.items()))
 
 
-def _text(value: object) -> str:
-    return clean(" ".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
-
-
-def _problem(prompt: str, answer: str | None, place: str) -> Problem:
-    require(prompt, f"{place}: the prompt is empty")
-    require(answer != "", f"{place}: the completion is empty")
-    return Problem(prompt, answer or "", place)
-
-
-def _distinct(problems: Sequence[Problem]) -> list[Problem]:
+def distinct(problems: Iterable[Problem]) -> list[Problem]:
     """Keeps each prompt's first problem, and refuses a prompt with two different answers."""
     firsts: dict[str, Problem] = {}
     for problem in problems:
         first = firsts.setdefault(problem.prompt, problem)
-        require(
-            first.answer == problem.answer,
-            f"{problem.place}: the prompt {problem.prompt!r:.60} has the answer "
-            f"{problem.answer!r:.30}, but {first.answer!r:.30} in {first.place}",
-        )
+        if first.answer != problem.answer:
+            raise LoopfoldError(
+                f"{problem.place}: the prompt {problem.prompt!r:.60} has the answer "
+                f"{problem.answer!r:.30}, but {first.answer!r:.30} in {first.place}"
+            )
     return list(firsts.values())
 
 
-def is_held_out(prompt: str, unit: Unit) -> bool:
+def is_held_out(prompt: str, notation: Notation) -> bool:
     """Decides by the prompt alone, so that no copy of a test problem can be trained on.
 
     The shortest prompts are so few that they are all needed, as the rules of the task.
     """
-    if len(split(prompt, unit)) < SHORTEST_HELD_OUT:
-        return False
-    return digest(prompt) % HELD_OUT_OF == 0
+    return len(notation.split(prompt)) >= SHORTEST_HELD_OUT and digest(prompt) % HELD_OUT_OF == 0
 
 
 def digest(prompt: str) -> int:
@@ -220,38 +244,36 @@ def digest(prompt: str) -> int:
     return int.from_bytes(hashlib.blake2b(prompt.encode(errors="replace"), digest_size=7).digest())
 
 
-def unit_of(problems: Sequence[Problem]) -> Unit:
-    """Infers whether the problems' symbols are words or characters."""
-    words = {word for problem in problems for word in problem.prompt.split()}
-    spaced = any(" " in problem.prompt for problem in problems)
-    numbers = {len(word) for word in words if re.fullmatch("[0-9]+", word)}
-    return "words" if spaced and len(words) <= MAX_WORDS and numbers <= {1, 2} else "characters"
-
-
 def format_of(
-    problems: Sequence[Problem], unit: Unit, task: str | None, max_length: int
+    problems: Sequence[Problem], notation: Notation, task: str | None, max_length: int
 ) -> Problems:
     """Collects the symbols, and lets the room for an answer grow as the longest answers do."""
     symbols: set[str] = set()
     longest: dict[int, int] = {}  # answer, by the prompt's size
     for problem in problems:
-        prompt, answer = split(problem.prompt, unit), split(problem.answer, unit)
-        require_size(len(prompt) + len(answer), problem.place)
+        prompt, answer = notation.split(problem.prompt), notation.split(problem.answer)
+        if notation.aligned:
+            require_size(len(prompt), problem.place, MAX_CELLS)
+        else:
+            require_size(len(prompt) + len(answer), problem.place, MAX_TOKENS)
+            longest[len(prompt)] = max(longest.get(len(prompt), 0), len(answer))
         symbols.update(prompt, answer)
         require(
             len(symbols) <= MAX_SYMBOLS,
             f"{problem.place}: there are over {MAX_SYMBOLS:,} symbols; try --symbols characters",
         )
-        longest[len(prompt)] = max(longest.get(len(prompt), 0), len(answer))
-    first, last = min(longest), max(longest)
-    slope = max(0, (longest[last] - longest[first]) / max(1, last - first))
+    slots, slope = 0.0, 1.0
+    if longest:
+        first, last = min(longest), max(longest)
+        slope = max(0, (longest[last] - longest[first]) / max(1, last - first))
+        slots = max(size - slope * n for n, size in longest.items())
     return Problems(
         symbols=tuple(sorted(symbols)),
-        unit=unit,
         task=task,
         max_length=max_length,
-        slots=max(size - slope * n for n, size in longest.items()),
+        slots=slots,
         slots_per_symbol=slope,
+        **notation._asdict(),
     )
 
 

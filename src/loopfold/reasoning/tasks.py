@@ -1,13 +1,19 @@
 """The built-in tasks. Each takes a length and a `Random`, and returns a prompt and its answer."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import accumulate
 from random import Random
 from typing import Any, NamedTuple
+
+from loopfold.config.model import Unit
+from loopfold.reasoning.puzzles import maze, sudoku
 
 Generator = Callable[[int, Random], tuple[Any, Any]]
 
 MAX_EXPRESSION = 50  # symbols
+GIVENS_POWER = 0.17  # Sudoku counts as four times as hard with 24 givens as with 30.
 BIJECTIONS = {name: Random(name).sample(range(8), 8) for name in "abcdefghi"}
 OPERAND_NESTS, ARGUMENT_NESTS = 0.2, 0.3  # the chances, in arithmetic and in ListOps
 
@@ -44,6 +50,21 @@ def lookup(length: int, rng: Random) -> tuple[str, str]:
 def reversed_lookup(length: int, rng: Random) -> tuple[str, str]:
     prompt, answer = lookup(length, rng)
     return prompt[::-1], answer
+
+
+def prefix_sums(length: int, rng: Random) -> tuple[str, str]:
+    """Gives the sum up to each digit, modulo 5."""
+    digits = rng.choices(range(5), k=length)
+    return _spaced(digits), _spaced(total % 5 for total in accumulate(digits))
+
+
+def sort(length: int, rng: Random) -> tuple[str, str]:
+    digits = rng.choices(range(10), k=length)
+    return _spaced(digits), _spaced(sorted(digits))
+
+
+def _spaced(numbers: Iterable[int]) -> str:
+    return " ".join(map(str, numbers))
 
 
 class _Expression(NamedTuple):
@@ -134,6 +155,20 @@ class TaskTraits(NamedTuple):
     two_sided: bool = False
     digit_positions: bool = False
     nested: bool = False
+    unit: Unit = "words"
+    shortest: int = 1
+    one_length: bool = False  # it trains at `max_length` alone
+    lines: bool = False  # its grid has one size, so a problem is harder the lower its length is
+
+    def is_harder(self, length: int, than: int) -> bool:
+        return length < than if self.lines else length > than
+
+    def multiples(self, length: int, factors: Sequence[float]) -> list[int]:
+        """Returns the lengths of problems so many times as hard, from easy to hard."""
+        power = -GIVENS_POWER if self.lines else 1
+        scaled = (math.ceil(length * factor**power) for factor in factors)
+        within = {min(max(self.shortest, one), self.longest) for one in scaled}
+        return sorted(within, reverse=self.lines)
 
 
 TASKS = {
@@ -146,4 +181,15 @@ TASKS = {
     ),
     "arithmetic": TaskTraits(arithmetic, 5, 12, 2, two_sided=True, nested=True),
     "listops": TaskTraits(listops, 5, 9, 2, two_sided=True, nested=True),
+    "prefix-sums": TaskTraits(prefix_sums),
+    "sort": TaskTraits(sort),
+    "maze": TaskTraits(maze, 11, 511, unit="characters", shortest=5, one_length=True),
+    "sudoku": TaskTraits(
+        sudoku, 30, 80, unit="characters", shortest=23, one_length=True, lines=True
+    ),
 }
+
+
+def traits_of(task: str | None) -> TaskTraits:
+    """Returns the traits of a built-in task, or the usual ones for any other source."""
+    return TASKS.get(task or "", TASKS["parity"])

@@ -7,10 +7,10 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jinja2
 import numpy as np
@@ -33,6 +33,7 @@ MAX_FILE_NAME = 100
 _AXES = {"seconds": "time", "step": "steps", "tokens": "tokens", "macs": "MACs"}  # by the log's key
 MATCHED_AXES = {"time": "seconds", "steps": "step", "parameters": "tokens", "macs": "macs"}
 _ROUTERS = {"feed_forward": "Feed-forward", "value": "Value", "output": "Output"}
+_FURTHER_SCORES = {"symbol_accuracy": "Held-out accuracy by symbol", "loss": "Held-out loss"}
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 Points = Iterable[Sequence[float]]  # each an x and a y, and perhaps the two edges of a band
@@ -100,8 +101,16 @@ def render(**content: object) -> Page:
         shown.append(chart)
         return f"data:image/svg+xml;base64,{base64.b64encode(chart.image()).decode()}"
 
-    html = _template().render(content, embed=embed, colour=charts.colour)
+    html = _template().render(content, embed=embed, colour=charts.colour, runs=_runs)
     return Page(_UNSHOWABLE.sub("\ufffd", html.strip()) + "\n", shown)
+
+
+def _runs(board: Sequence[Sequence[Sequence[Any]]]) -> Iterator[list[tuple[str, int, bool]]]:
+    """Yields each row of (symbol, id, whether it is right), with like cells joined into one."""
+    width = max((len(cell[0]) for row in board for cell in row), default=1)
+    for row in board:
+        runs = groupby(row, lambda cell: (cell[1], cell[2]))
+        yield [("".join(f"{c[0]:>{width + (width > 1)}}" for c in run), *key) for key, run in runs]
 
 
 @functools.cache
@@ -124,7 +133,7 @@ def run_page(config: ModelConfig, run: Measured, result: Result, command: str) -
         figures=text.main_figures({**sizes, "MACs a token": counted.macs_per_token, **result}),
         summary=_shareable_summary(result),
         run=_model_details(config, run.probe),
-        training=training_charts(alone, "seconds"),
+        training=training_charts(alone, "seconds", every_axis=not config.problems),
         command=text.shareable_command(command),
         **_probe_charts(alone),
     )
@@ -153,7 +162,7 @@ def study_page(
             lines("The shorter tuning runs", trials, "learning rate", metric, "log"),
         ],
         has_bands=any(len(runs) > 1 for runs in seeds.values()),
-        training=training_charts(seeds, axis),
+        training=training_charts(seeds, axis, not any(one.problems for one in configs.values())),
         first_seeds=[
             (series, name, _model_details(configs[name], runs[0].probe, f"{name}: "))
             for series, (name, runs) in enumerate(seeds.items())
@@ -208,6 +217,8 @@ def training_charts(seeds: Seeds, axis: str, every_axis: bool = True) -> list[Ch
         found.append(against("Held-out score", axis, f"valid_{metric}", label))
         for key in sorted(key for key in keys if key.startswith(f"valid_{metric}/")):
             found.append(against(f"Held-out score on {key.partition('/')[2]}", axis, key, label))
+        for name, title in _FURTHER_SCORES.items() if "valid_symbol_accuracy" in keys else ():
+            found.append(against(title, axis, f"valid_{name}", name.replace("_", " ")))
     for x in dict.fromkeys([axis, "seconds", "tokens", "macs"] if every_axis else [axis]):
         found.append(against(f"Loss against {_AXES[x]}", x, "loss", "training loss"))
     return found
@@ -219,10 +230,17 @@ def _probe_charts(seeds: Seeds) -> dict[str, object]:
     if not probes:
         return {}
 
-    def by_length(key: str) -> dict[str, Curve]:
-        return _means(
-            seeds, lambda run: [[row["length"], row[key]] for row in run.probe.get("lengths", [])]
+    trained = next((one["trained_length"] for one in probes if "lengths" in one), None)
+
+    def by_length(title: str, key: str, y_label: str, y_range: charts.YRange) -> Chart:
+        curves = _means(
+            seeds,
+            lambda run: sorted(
+                [row["length"], row.get(key)] for row in run.probe.get("lengths", [])
+            ),
         )
+        mark = ("trained", trained) if trained else None
+        return lines(title, curves, "length", y_label, "count", y_range, mark)
 
     score = f"held-out {text.metric_of(probes[0])}"
     by_loops = _means(seeds, lambda run: run.probe.get("by_loops", []))
@@ -238,10 +256,11 @@ def _probe_charts(seeds: Seeds) -> dict[str, object]:
             lines("State norm by visit", norms, "block visit", "root mean square", "count"),
         ],
         "lengths": [
-            lines("Exact match", by_length("accuracy"), "length", "accuracy", "count", "share"),
-            lines("Passes taken", by_length("passes"), "length", "passes", "count"),
+            by_length("Exact match", "accuracy", "accuracy", "share"),
+            by_length("Accuracy by symbol", "symbol_accuracy", "accuracy", "share"),
+            by_length("Passes taken", "passes", "passes", "all"),
         ],
-        "trained_length": next((one["trained_length"] for one in probes if "lengths" in one), None),
+        "trained_length": trained,
     }
 
 
@@ -263,9 +282,8 @@ def _model_details(config: ModelConfig, probe: Result, prefix: str = "") -> dict
         title = f"{prefix}{_ROUTERS.get(router, router)} experts, stage {stage + 1}"
         experts.append(charts.expert_loads(title, by_visit))
 
-    samples = probe.get("samples")
-    diagram = text.diagram(config)
-    return {"diagram": diagram, "passes": passes, "experts": experts, "samples": samples}
+    shown = {name: probe.get(name) for name in ("samples", "answers", "frames")}
+    return {"diagram": text.diagram(config), "passes": passes, "experts": experts} | shown
 
 
 def _sound_scores(row: Result) -> list[float]:

@@ -16,6 +16,7 @@ from loopfold.config.presets import names_preset, preset
 from loopfold.config.records import MAX_SIZE, convert, field_types
 from loopfold.config.stage import parse_layout
 from loopfold.errors import LoopfoldError, flag, require, suggest
+from loopfold.reasoning.options import ProblemFiles
 from loopfold.training.options import CorpusOptions, RecipeOptions, RunOptions
 
 MAX_FOLDER_NAME = 80
@@ -25,6 +26,7 @@ STUDY_ONLY |= {"test", "workers", "out", "seed", "minutes", "steps", "quiet", "b
 # These make up the data, the budget and the machine, which all layouts must have alike.
 _COMMON = {*field_types(CorpusOptions), *field_types(RunOptions), "task", "dims", "examples"}
 _COMMON |= {"hold_out", "max_length", "symbols", "layout", "preset", "config", "init", "weights"}
+_COMMON |= field_types(ProblemFiles).keys()
 _COMMON -= {*field_types(RecipeOptions), "recompute", "micro_batch"}
 
 

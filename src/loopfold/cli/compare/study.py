@@ -45,7 +45,8 @@ from loopfold.language.train import lm_setup
 from loopfold.models.migrate import migrate_study_entry
 from loopfold.progress import clock
 from loopfold.reasoning.options import TrainReasoning
-from loopfold.reasoning.train import reasoning_setup
+from loopfold.reasoning.race import choose, flags_of
+from loopfold.reasoning.setup import Material, ReasonerSetup
 from loopfold.report.text import format_number, summary
 from loopfold.tabular.options import TrainTable
 from loopfold.tabular.train import table_setup
@@ -92,6 +93,7 @@ class Study:
             f"--workers {runs}, or at most {torch.get_num_threads()}",
         )
         self.mixture: Mixture | None = None
+        self.problems: Material | None = None  # of a reasoner
         self.first_rates: dict[str, float] = {}  # by layout: where its tuning starts
         self.record: dict[str, Any] = {"entries": {}}
         self.setups: dict[str, Setup] = {}
@@ -133,6 +135,8 @@ class Study:
             self.record = self._read()  # again, now that no one else can change it
             if self.sources:
                 self._tokenise(self.sources)
+            if self.problems:
+                self._choose_switches(self.problems)
             self._size()
             self._register()
             self._announce()
@@ -209,9 +213,22 @@ class Study:
             case TrainICL():
                 return icl_setup(options, identity).setup
             case TrainReasoning():
-                return reasoning_setup(options)[0]
+                self.problems = self.problems or Material(options)
+                return ReasonerSetup.of(options, self.problems, stored).setup
         assert isinstance(options, TrainTable)
         return table_setup(options)
+
+    def _choose_switches(self, problems: Material) -> None:
+        """Runs a reasoner's race once, with the first layout, so that no run has one of its own."""
+        options = self._train_options(self.entries[0])
+        assert isinstance(options, TrainReasoning)
+        identity: dict[str, Any] = next(iter(self.record["entries"].values()), {})
+        stored = Stored.of(identity, self.options.out).config
+        chosen = choose(options, problems, stored, self.budget).flags
+        for number, entry in enumerate(self.entries):
+            with entry.named():
+                entry = replace(entry, keywords=chosen | entry.keywords)
+                self.entries[number] = entry.given(**flags_of(self._config(entry)))
 
     def _size(self) -> None:
         """Gives all layouts the first one's width, and then any size that is to be matched."""
