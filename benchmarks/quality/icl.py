@@ -5,10 +5,11 @@ scored on the 1,280 prompts of `eval`, at its own loop count and at 100 passes. 
 tuned on other prompts, but two changed after first runs of this benchmark: the rate was lowered
 when a run on trees diverged, and long loops were added when the linear error rose at 100 passes.
 
-The unshared control has the same parts, as many blocks as the loop has passes, and as much time.
-It has a whole run at each of two rates, and the validation prompts choose. Shorter runs would
-mislead: they favour 0.012, at which whole runs diverge. The paper's errors are read from its plots,
-to about 0.02, and are of 500,000 steps.
+The unshared control has the same parts, as many blocks as the loop has passes, and as much time. A
+looped run goes beside it, so that both have one machine. The control has a whole run at each of two
+rates, and the validation prompts choose. Shorter runs would mislead: they favour 0.012, at which
+whole runs diverge. The paper's errors are read from its plots, to about 0.02, and are of 500,000
+steps.
 """
 
 from typing import NamedTuple
@@ -110,7 +111,9 @@ def unshared(name, _, out, minutes):
     tried = {str(rate): run["error"] for rate, run in runs.items()}
     rate = min(runs, key=lambda rate: runs[rate]["error"])
     errors = errors_of(case, out / str(rate))
-    return {"steps": runs[rate]["steps"], "rate": rate, "trials": tried, **errors}
+    steps = train(case, out / "looped", minutes)["steps"]
+    beside = {"steps": steps, **errors_of(case, out / "looped")}
+    return {"steps": runs[rate]["steps"], "rate": rate, "trials": tried, **errors, "looped": beside}
 
 
 def measure(function, *arguments):
