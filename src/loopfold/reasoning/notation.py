@@ -1,9 +1,10 @@
 """How a problem's text stands for symbols: as words or characters, in a sequence or in a grid."""
 
+import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import chain
 from statistics import fmean
 from typing import NamedTuple, Self
@@ -12,11 +13,14 @@ from loopfold.config.model import Problems, Unit
 from loopfold.errors import LoopfoldError, require
 from loopfold.reasoning.files import Text, Written
 
+log = logging.getLogger(__name__)
+
 MAX_WORDS = 100  # with more, such as whole numbers, the symbols are characters
 JUDGED = 2000  # problems, from which the notation is inferred
 VISIBLE_SPACE = "␣"  # stands for a space within a word that a list gives
 # With so many aligned answers, one that is not aligned is taken for a mistake.
-MOST_OF_GRIDS, MOST_WITH_SPACES = 0.5, 0.9
+MOST_OF_GRIDS, MOST_OF_SEQUENCES = 0.5, 0.9  # the second with spaces as cells, or with one size
+MANY = 0.25  # With so many, the user is told which row keeps the answers from being aligned.
 
 Shape = tuple[int, int]  # rows and columns
 
@@ -148,10 +152,18 @@ def infer_notation(
     if grid and not shares[best]:  # the error is then about the answers, if any prompt fits
         prompts = [one._replace(answer="") for one in some]
         return max(readings, key=lambda reading: _share_read(reading, prompts))
-    needs_spaces = shares[best] > MOST_WITH_SPACES and shares[plain] < MOST_OF_GRIDS
+    needs_spaces = shares[best] > MOST_OF_SEQUENCES and shares[plain] < MOST_OF_GRIDS
     if aligned or grid or needs_spaces or (is_grid and shares[best] > MOST_OF_GRIDS):
         return best
-    return best if shares[best] == 1 and _share_read(best, written) == 1 else short
+    if shares[best] < MANY:
+        return short
+    if not (misfit := next(filter(None, (_misfit(best, one) for one in written)), None)):
+        return best
+    sizes = Counter(len(best.split(_as_text(one.prompt))) for one in some)
+    is_mistake = min(shares[best], max(sizes.values()) / len(some)) > MOST_OF_SEQUENCES
+    require(not is_mistake, f"{misfit}. Mend it, or give --no-aligned")
+    log.info("The answers are read after their prompts, because of %s.", misfit.partition(";")[0])
+    return short
 
 
 def parse_grid(text: str | None) -> tuple[int, ...]:
@@ -164,11 +176,16 @@ def parse_grid(text: str | None) -> tuple[int, ...]:
 
 
 def _share_read(notation: Notation, written: Sequence[Written]) -> float:
-    count = 0
-    for one in written:
-        with suppress(LoopfoldError):
-            count += bool(notation.read(one))
-    return count / len(written)
+    return fmean(not _misfit(notation, one) for one in written)
+
+
+def _misfit(notation: Notation, written: Written) -> str | None:
+    """Returns why a problem cannot be read in this notation, if it cannot."""
+    try:
+        notation.read(written)
+    except LoopfoldError as error:
+        return str(error)
+    return None
 
 
 def _unit_of(written: Sequence[Written], by_line: bool = False) -> Unit:

@@ -22,6 +22,8 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "
 # Its experts, and some of its matrices, do not divide by two.
 MIXED = TINY | {"layout": "1e-1x3e/2-2", "experts": 5, "min_loops": 2, "vocab_size": 301}
 RESUMED = MIXED | {"job": "train_lm", "steps": 6, "save_every": 2}
+CARRIED = {"job": "train_reasoning", "task": "prefix-sums", "max_length": 5, "device": "cpu"}
+CARRIED |= {"width": 16, "batch_size": 4, "steps": 6, "save_every": 3}
 
 
 def free_port():
@@ -98,6 +100,8 @@ def test_traffic_resumes_refusals_and_a_death_in_a_step(tmp_path, book):
         "uneven": job | {"batch_size": 5},
         "short": job | {"data": tmp_path / "short.txt", "batch_size": 64},
         "stopped": job | {"dies": ("signal", 3)},
+        "carried": CARRIED,
+        "carried, stopped": CARRIED | {"dies": ("signal", 3)},
         "cut": job | {"shard": True, "dies": ("step", 4)},
     }
     seen = together(tmp_path, {name: one | {"out": tmp_path / name} for name, one in jobs.items()})
@@ -115,10 +119,12 @@ def test_traffic_resumes_refusals_and_a_death_in_a_step(tmp_path, book):
 
     again = {
         "cut": jobs["whole"] | {"out": tmp_path / "cut"},
+        "carried": CARRIED | {"out": tmp_path / "carried, stopped"},
         "saving": job | {"out": tmp_path / "saving", "dies": ("save", 2)},
     }
     assert "has ended" in together(tmp_path, again)["saving"]["error"]
     assert distance(weights(tmp_path / "cut"), weights(tmp_path / "whole")) == 0
+    assert distance(weights(tmp_path / "carried, stopped"), weights(tmp_path / "carried")) == 0
     names = {path.name for path in (tmp_path / "saving/checkpoints").iterdir()}
     assert names == {"best", "step-000000002", ".step-000000004.partial"}
     assert run(**job, out=tmp_path / "saving")["result"]["steps"] == 6
