@@ -61,6 +61,29 @@ def reasoning(figures):
         yield title, row["minutes"], row["trained_to"], length, f"{looped:.3f}", f"{unshared:.3f}"
 
 
+def puzzles(figures):
+    yield "Task", "Minutes", "Exact match by size", "Unshared"
+    titles = {
+        "maze": "maze",
+        "prefix-sums": "prefix sums",
+        "sort": "sorting",
+        "small-sudoku": "4 × 4 Sudoku",
+        "sudoku": "9 × 9 Sudoku",
+        "flood-fill": "flood fill, untuned",
+        "brackets": "unmatched brackets, untuned",
+        "pointer-chasing": "pointer chasing, untuned",
+    }
+    for name, title in titles.items():
+        row = figures[name]
+        scores = (
+            ", ".join(f"{size}: {score:.2f}" for size, score in row[model]["exact_match"].items())
+            if model in row
+            else "-"
+            for model in ("looped", "unshared")
+        )
+        yield title, row["minutes"], *scores
+
+
 def by_budget(ladder, titles):
     budgets = sorted(ladder, key=float)
     yield "Model", *(f"{minutes} min" for minutes in budgets)
@@ -198,22 +221,30 @@ def shrink(figures):
             yield title, f"`{row['layout']}`", f"{row['speed']:.2f}×", drop
 
 
-def icl(figures):
-    def shown(error):
-        return "-" if error is None else f"{error:.{3 if error >= 0.01 else 4}f}"
+def shown(error):
+    return "-" if error is None else f"{error:.{3 if error >= 0.01 else 4}f}"
 
-    yield "Task, examples", "Ours", "100 passes", "Unshared", "Paper", "Best classical"
+
+def icl(figures):
+    yield "Task, examples", "Ours", "100 passes", "Paper", "Best classical"
     for task in dict.fromkeys(name.partition(",")[0] for name in figures):
         seeds = [figures[name] for name in figures if name.startswith(f"{task}, seed")]
         ours, longer = (
             median(row[key] for row in seeds) for key in ("error", "error_at_100_passes")
         )
         worst = f" (worst {shown(max(row['error'] for row in seeds))})" if seeds[1:] else ""
-        unshared = figures[f"{task}, unshared"]["error"] if f"{task}, unshared" in figures else None
         best = min(seeds[0].get("baselines", {}).values(), default=None)
         paper = "-" if seeds[0]["paper"] is None else seeds[0]["paper"]
-        errors = shown(ours) + worst, shown(longer), shown(unshared), paper, shown(best)
+        errors = shown(ours) + worst, shown(longer), paper, shown(best)
         yield f"{task}, {seeds[0]['examples']}", *errors
+
+
+def icl_control(figures):
+    yield "Task", "Looped", "Unshared", "Their steps"
+    for name in (name for name in figures if name.endswith(", unshared")):
+        both = figures[name]["looped"], figures[name]
+        steps = " and ".join(f"{row['steps']:,}" for row in both)
+        yield name.partition(",")[0], *(shown(row["error"]) for row in both), steps
 
 
 def openml(figures):
@@ -279,6 +310,7 @@ def tables(figures):
 
 QUALITY = "python -m benchmarks.quality."
 TABLES = {  # each function's JSON file, and the command that writes its rows
+    puzzles: ("reasoning", f"{QUALITY}reasoning"),
     reasoning: ("reasoning", f"{QUALITY}reasoning"),
     experts: ("ladder", f"{QUALITY}ladder DATA --only experts"),
     folds: ("ladder", f"{QUALITY}ladder DATA --only folds"),
@@ -293,6 +325,7 @@ TABLES = {  # each function's JSON file, and the command that writes its rows
     funnel: ("funnel", f"{QUALITY}funnel DATA"),
     shrink: ("shrink", f"{QUALITY}shrink DATA"),
     icl: ("icl", f"{QUALITY}icl"),
+    icl_control: ("icl", f"{QUALITY}icl --only unshared"),
     openml: ("openml", f"{QUALITY}openml DATA"),
     boosting: ("boosting", f"{QUALITY}boosting DATA --rows ROWS"),
     table_costs: ("table_costs", f"{QUALITY}table_costs DATA"),
@@ -307,9 +340,10 @@ def headlines(folder):
         return f"[{words}](docs/results.md#{anchor})"
 
     yield "Measure", "loopfold", "Baseline"
-    parity = Figures("reasoning", folder)["parity"]
-    (length, looped), (_, unshared) = longest(parity["looped"]), longest(parity["unshared"])
-    title = f"Parity of {length} bits, after training on {parity['trained_to']}"
+    maze = Figures("reasoning", folder)["maze"]
+    (size, looped), (_, unshared) = longest(maze["looped"]), longest(maze["unshared"])
+    title = "Mazes of {0} × {0}, after {minutes} minutes on {trained_to} × {trained_to}"
+    title = title.format(size, **maze)
     yield link(title, "longer-problems"), f"{looped:.0%}, looped", f"{unshared:.0%}, unshared"
 
     ladder = Figures("ladder", folder)["experts"]

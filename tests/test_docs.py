@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from random import Random
 
 import pandas
 import pytest
@@ -16,6 +17,7 @@ from loopfold.cli.main import COMMANDS, main
 from loopfold.config.recipe import Budget
 from loopfold.encoders.shrink import judge
 from loopfold.icl import evaluate
+from loopfold.reasoning.puzzles import sudoku
 from loopfold.tabular import objective
 from tests.support import prose, python, reviews, write_csv, write_jsonl
 
@@ -70,6 +72,9 @@ def write_files(text):
     sums = [{"prompt": f"{n:b}", "completion": n.bit_count() % 2} for n in range(64)]
     write_jsonl(Path("pairs.jsonl"), sums)
     write_jsonl(Path("longer.jsonl"), sums[-3:])
+    if "sudoku.csv" in text:
+        puzzles = ([grid.replace("\n", "") for grid in sudoku(60, Random(n))] for n in range(20))
+        write_csv(Path("sudoku.csv"), [("puzzle", "solution"), *puzzles])
     table = pandas.DataFrame(torch.randn(1000, 2).numpy(), columns=["age", "spend"])
     table["churned"] = (table["age"] > 0).astype(int)
     table[:5].drop(columns="churned").to_csv("new.csv", index=False)

@@ -105,8 +105,8 @@ class ModelOptions(SetOptions):
     context: int | None = option("Tokens in a sequence.", unset=f"{CPU_CONTEXT}; more on a GPU")
     heads: int | None = option("Attention heads.", unset=f"the width / {HEAD_SIZE}")
     attention: str | None = option(
-        "softmax, dense, window, stick-breaking, convolution or a plugin's kind. Only softmax has "
-        "experts, in a stage with e.",
+        "softmax, dense, window, grid, stick-breaking, convolution or a plugin's kind. Only "
+        "softmax has experts, in a stage with e.",
         unset=SOFTMAX,
     )
     feed_forward: str | None = option(
