@@ -213,12 +213,11 @@ def funnel(figures):
 
 
 def shrink(figures):
-    yield "Case", "Layout", "Speed", "Drop"
+    yield "Case", "Minutes", "Speed", "Drop"
     for name in figures:
-        for kind, row in figures[name].items():
-            drop = "{:.1f} ({:.1f} to {:.1f})".format(row["drop"], *row["drop_interval"])
-            title = name if kind == "search" else "control"
-            yield title, f"`{row['layout']}`", f"{row['speed']:.2f}×", drop
+        row = figures[name]
+        drop = "{:.1f} ({:.1f} to {:.1f})".format(row["drop"], *row["drop_interval"])
+        yield name, f"{row['minutes']:g}", f"{row['speed']:.2f}×", drop
 
 
 def shown(error):
@@ -362,7 +361,7 @@ def headlines(folder):
     yield title, f"{row['ours']:.2f} s", f"{row['theirs']:.2f} s, llama.cpp"
 
     if "sst2" in (shrunk := Figures("shrink", folder)):
-        row = shrunk["sst2"]["search"]
+        row = shrunk["sst2"]
         yield (
             link("DistilBERT's speed after `shrink`", "shrinking"),
             f"{row['speed']:.1f}×, losing {row['drop']:.1f} points",

@@ -15,7 +15,7 @@ import loopfold
 from loopfold.cli.flags import parse
 from loopfold.cli.main import COMMANDS, main
 from loopfold.config.recipe import Budget
-from loopfold.encoders.shrink import judge
+from loopfold.encoders.shrink import verdict
 from loopfold.icl import evaluate
 from loopfold.reasoning.puzzles import sudoku
 from loopfold.tabular import objective
@@ -101,7 +101,7 @@ def placeholders():
 def test_the_examples_run(page, trained, classifier, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Budget, "progress", lambda self, step, seconds: float(step > 0))
-    monkeypatch.setattr(judge, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(verdict, "MAX_SECONDS", 0.1)
     monkeypatch.setattr(evaluate, "PROMPTS", 8)
     monkeypatch.setattr(objective, "VALIDATED", 1)
     text, names = page.read_text("utf-8"), placeholders()

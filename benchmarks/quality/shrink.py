@@ -1,22 +1,16 @@
-"""Scores `shrink --int8` against the original in int8, and folds against dropped blocks alone.
+"""Scores `shrink --int8`, with its default limit, against the original in int8.
 
 Both sides run in ONNX Runtime on the same batches. The drop is from the float32 original, on rows
-that `shrink` never saw. `--speedup` is over transformers, so each case first measures what int8
-gains alone, and then asks for its own multiple of that. Each run resumes, and is read if done.
-A classifier's control has the same minutes, and keeps the number of blocks whose speed is nearest
-to the folded result's. The defaults of recovery and of int8 were chosen on the training files.
+that neither the search nor recovery saw. Each run resumes, and is read if done.
 
 The cases `sst2` and `imdb` shrink DistilBERT, and `bert` a BERT after 200 steps of `finetune`. The
-reranker orders 20 paragraphs for each question, and the embedder searches half of the paragraphs of
-SQuAD's dev set. Folds in a tagger are unmeasured.
-
-The search ranks layouts untrained, so another run may choose another, and the drop moves with it.
-On SST-2 it times training phrases, which are shorter than the dev sentences and gain less from a
-fold.
+tagger is scored on WNUT-17, whose kinds of entity are mapped to its own four. The reranker orders
+20 paragraphs for each question, and the embedder searches half of the paragraphs of SQuAD's dev
+set. The search's constants were chosen in trials on SST-2, IMDB and WNUT-17.
 """
 
 import json
-import math
+import re
 from itertools import islice
 
 import loopfold
@@ -28,8 +22,12 @@ from loopfold.data.tables.rows import RowFile
 BERT = "google-bert/bert-base-uncased"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TAGGER = "dslim/bert-base-NER"
+ENTITIES = {
+    **{"person": "PER", "location": "LOC", "corporation": "ORG", "group": "ORG"},
+    **{"product": "MISC", "creative-work": "MISC"},
+}
 IMDB_REVIEWS = 1000  # of the test file, to judge by
-TIMED_ROWS, TIMED_PHRASES = 400, 3000  # SST-2's rows are short
 
 
 def records(source):
@@ -44,22 +42,29 @@ def written(path, rows):
 
 def sst2(data, out):
     files = {"data": data / "SST-2/train.tsv.gz", "test": data / "SST-2/dev.tsv"}
-    return 1.7, {"model": CLASSIFIER, **files}
+    return {"model": CLASSIFIER, **files}
 
 
 def imdb(data, out):
     test = written(
         out / "reviews.jsonl", islice(records(data / "imdb/test.jsonl.gz"), IMDB_REVIEWS)
     )
-    return 2.5, {"model": CLASSIFIER, "data": data / "imdb/train.jsonl.gz", "test": test}
+    return {"model": CLASSIFIER, "data": data / "imdb/train.jsonl.gz", "test": test}
 
 
 def bert(data, out):
-    _, options = sst2(data, out)
+    options = sst2(data, out)
     loopfold.finetune(
         BERT, data=options["data"], out=out / "tuned", steps=200, save_every=200, learning_rate=5e-5
     )
-    return 2, options | {"model": out / "tuned"}
+    return options | {"model": out / "tuned"}
+
+
+def tagger(data, out):
+    text = (data / "wnut17/test.conll").read_text("utf-8")
+    mapped = re.sub(r"(?<=\t[BI]-)[a-z-]+", lambda kind: ENTITIES[kind[0]], text)
+    (out / "entities.conll").write_text(mapped, "utf-8")
+    return {"model": TAGGER, "data": data / "wnut17/train.conll", "test": out / "entities.conll"}
 
 
 def squad(data, out, every):
@@ -75,30 +80,23 @@ def squad(data, out, every):
 
 
 def reranker(data, out):
-    return 1.5, {"model": RERANKER, **squad(data, out, every=16)}
+    return {"model": RERANKER, **squad(data, out, every=16)}
 
 
 def embedder(data, out):
-    return 1.5, {"model": EMBEDDER, **squad(data, out, every=1)}
+    return {"model": EMBEDDER, **squad(data, out, every=1)}
 
 
-CASES = {case.__name__: case for case in (sst2, imdb, bert, reranker, embedder)}
-CLASSIFIERS = "sst2", "imdb", "bert"
-
-
-def int8_gain(options, out):
-    """Returns what int8 gains alone. A few training rows stand in for the test."""
-    count = TIMED_PHRASES if options["data"].parent.name == "SST-2" else TIMED_ROWS
-    few = written(out.with_suffix(".jsonl"), islice(records(options["data"]), count))
-    model = options["model"]
-    return loopfold.shrink(model, data=few, out=out, int8=True, speedup=1, minutes=1)["speedup"]
-
-
-def blocks_for(model, speedup):
-    """Returns the block count nearest to `speedup`. The last is free: it computes only CLS."""
-    blocks = loopfold.load(model).config.shapes[0].blocks
-    wanted = (blocks - 1) / speedup
-    return 1 + min(range(1, blocks), key=lambda count: abs(math.log(count / wanted)))
+CASES = {  # the model with its files, other options, and the target for the speed
+    "sst2": (sst2, {}, 3),
+    "sst2-seed-1": (sst2, {"seed": 1}, None),
+    "imdb": (imdb, {}, 5),
+    "imdb-no-folds": (imdb, {"folds": False}, None),
+    "bert": (bert, {}, 4),
+    "tagger": (tagger, {}, 2),
+    "embedder": (embedder, {}, 2),
+    "reranker": (reranker, {}, None),
+}
 
 
 def shrunk(out, **options):
@@ -107,8 +105,8 @@ def shrunk(out, **options):
     print(f"{out.name}, {result['steps']} steps:\n{result['summary']}\n", flush=True)
     return {
         "minutes": options["minutes"],
-        "speed": result["speedup"] / result["int8_gain"],
-        **{key: result[key] for key in ("layout", "int8_gain", "drop", "drop_interval")},
+        "speed": result["speedup"] / result["int8_alone"]["speedup"],
+        **{key: result[key] for key in ("layout", "widths", "drop", "drop_interval", "rejected")},
         **{key: value for key, value in result.items() if key.startswith("original_")},
         "int8_drop": result["int8_alone"]["drop"],
     }
@@ -116,20 +114,17 @@ def shrunk(out, **options):
 
 def main():
     parser = argument_parser(__doc__, data=True, out="shrink", only=CASES)
-    parser.add_argument("--minutes", type=float, default=7, help="for a case, and for its control")
+    parser.add_argument("--minutes", type=float, default=20, help="for each case")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     set_up()
     out, rows = arguments.out, {}
     out.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
-        multiple, options = CASES[name](arguments.data / "labelled", out)
-        speedup = round(multiple * int8_gain(options, out / f"{name}-int8"), 2)
-        options |= {"int8": True, "minutes": arguments.minutes, "precision": arguments.precision}
-        row = rows[name] = {"search": shrunk(out / name, speedup=speedup, **options)}
-        if name in CLASSIFIERS:
-            blocks = blocks_for(options["model"], row["search"]["speed"])
-            row["control"] = shrunk(out / f"{name}-drops", layout=str(blocks), **options)
+        files, options, target = CASES[name]
+        options = options | files(arguments.data / "labelled", out) | {"int8": True}
+        options |= {"minutes": arguments.minutes, "precision": arguments.precision}
+        rows[name] = shrunk(out / name, **options) | {"target": target}
         record("shrink", rows, arguments, THREADS)
 
 

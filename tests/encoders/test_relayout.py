@@ -10,7 +10,7 @@ from loopfold import EncoderConfig, Head, LoopfoldError, ModelConfig, StageConfi
 from loopfold.config.overrides import ModelOptions
 from loopfold.config.relayout import converted, own_plan, plans_for, relayout
 from loopfold.encoders.shrink.distillation import unfreeze_changed
-from loopfold.encoders.shrink.search import all_plans
+from loopfold.encoders.shrink.search import with_a_drop, with_a_fold
 from loopfold.models.relayout import relaid, relaid_weights
 from tests.support import VOCABULARY, random_encoder_config, random_ids, randomised
 
@@ -29,7 +29,10 @@ def test_any_encoder_keeps_its_outputs_in_its_own_plan_and_runs_in_the_others(se
     expected = model(ids)
     assert_close(relaid(model, own_plan(model.config))(ids).hidden, expected.hidden)
     tensors = {weight.data_ptr() for weight in model.parameters()}
-    for plan in random.Random(seed).choices(all_plans(model.config, True, True), k=4):
+    plan, draw = own_plan(model.config), random.Random(seed)
+    for _ in range(4):
+        drops = with_a_drop(plan, [draw.random() for _ in plan])
+        plan = draw.choice([*drops, *with_a_fold(model.config, plan)] or [plan])
         other = relaid(model, plan)
         assert {weight.data_ptr() for weight in other.parameters()} <= tensors
         assert expected.logits is None or other(ids).logits.shape == expected.logits.shape
@@ -58,15 +61,6 @@ def test_too_few_blocks_leave_out_the_top_ones_first_and_never_the_last():
     assert plans[0] == (1, 1, 2, 0, 0, 2) and len(plans) > 1 and all(plan[-1] for plan in plans)
 
 
-def test_a_head_for_each_token_gets_only_layouts_that_unfold():
-    config = config_of("6", TAGS)
-    layouts = {relayout(config, plan).config.layout for plan in all_plans(config, True, False)}
-    assert {"6", "2-3/2-1", "1-1/2-2/4-2"} <= layouts
-    assert {relayout(config, p).config.layout for p in all_plans(config, False, True)} == set(
-        "123456"
-    )
-
-
 @pytest.mark.parametrize(
     ("own", "head", "layout", "message"),
     [
@@ -83,7 +77,7 @@ def test_layouts_that_do_not_fit(own, head, layout, message):
 
 def test_only_what_follows_a_change_is_trained_and_on_copies():
     teacher, plan = randomised(config_of("5")), (1, 1, 1, 2, 2)
-    unfreeze_changed(student := relaid(teacher, plan), teacher, plan)
+    unfreeze_changed(student := relaid(teacher, plan), unchanged=3)
     blocks = [block for stage in student.trunk.stages for block in stage.blocks]
     assert [b.feed_forward.up.weight.requires_grad for b in blocks] == [False] * 2 + [True] * 3
     theirs = {weight.data_ptr() for weight in teacher.parameters()}

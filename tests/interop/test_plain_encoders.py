@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import loopfold
 from loopfold import LoopfoldError
 from loopfold.config.relayout import plans_for
+from loopfold.encoders.shrink.work import Work
 from loopfold.models.relayout import relaid
 from tests.interop.checkpoints import SIZES, TEXTS, UNTYPED, require_match, saved, with_tokenizer
 
@@ -55,6 +56,25 @@ def test_an_embedder_loads_in_sentence_transformers_folded_or_not(layout, tmp_pa
     )
     expected = torch.tensor(loopfold.predict(ours, TEXTS)["embeddings"])
     assert_close(theirs.encode(TEXTS, convert_to_tensor=True), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", sorted(SIZES))
+def test_a_narrowed_model_leaves_filled_with_zeros_or_is_refused(family, tmp_path):
+    saved(tmp_path / "theirs", family, "ForSequenceClassification")
+    model = loopfold.load(tmp_path / "theirs")
+    work = Work(model.config, [10], int8=False)
+    merits = {key: torch.rand_like(own) for key, own in work.equal_merits().items()}
+    narrow = relaid(model, *work.narrowed(work.whole.plan, 0.4, merits), merits)
+    loopfold.save(narrow, tmp_path / "ours")
+    if family in ("Funnel", "MPNet"):
+        with pytest.raises(LoopfoldError, match="no plain form"):
+            loopfold.export(tmp_path / "ours", format="plain", out=tmp_path / "out")
+        return
+    loopfold.export(tmp_path / "ours", format="plain", out=tmp_path / "out")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    ids = torch.randint(3, model.config.vocab_size, (2, 9))
+    assert_close(theirs.eval()(ids).logits, narrow(ids).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(narrow(ids).logits, model(ids).logits, atol=1e-3)
 
 
 def test_a_folded_model_has_no_plain_form(tmp_path):

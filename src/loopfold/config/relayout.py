@@ -1,4 +1,4 @@
-"""Plans a new layout for a trained model's own blocks: looped, tied, dropped, folded or upcycled.
+"""Plans a new layout of a trained model's blocks: looped, tied, dropped, folded, narrow or sparse.
 
 A plan is a `Relayout`: the new config, and the source of each new block. `converted` chooses the
 sources that fill a layout string, and `relayout` those that give each block a new stride. Both
@@ -6,10 +6,12 @@ leave the config to `_planned`, and `models.relayout` applies the plan to the we
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from loopfold.config.attention import Attention
 from loopfold.config.feed_forward import MLP, SoftmaxMoE
 from loopfold.config.model import ModelConfig
 from loopfold.config.overrides import ModelOptions
@@ -25,6 +27,13 @@ DECODER_BLOCKS = 2
 SLICES, COPIES = 4, 2  # an upcycled MLP is cut into this many experts, each copied this often
 
 
+class Width(NamedTuple):
+    """A block's inner sizes. Each is 0 if that sublayer cannot be narrowed."""
+
+    heads: int
+    hidden: int
+
+
 class Source(NamedTuple):
     """Says what one new stage is made of."""
 
@@ -32,6 +41,7 @@ class Source(NamedTuple):
     first: Place  # where it starts. That old stage gives its config and its other weights
     blocks: tuple[tuple[Place, ...], ...]  # each new block is the mean of some old ones
     shares: int | None  # an earlier new stage, if that one holds the blocks
+    width: Width | None = None  # if its blocks are narrowed
 
 
 class Relayout(NamedTuple):
@@ -89,12 +99,17 @@ def converted(config: ModelConfig, layout: str, tie: Tying | None, sizes: ModelO
     return _planned(config, sources, sizes)
 
 
-def relayout(config: ModelConfig, plan: Strides) -> Relayout:
-    """Plans to run each of a model's `units` at the stride that `plan` gives it, or to drop it."""
-    kept = [(unit, stride) for unit, stride in zip(units(config), plan, strict=True) if stride]
+def relayout(config: ModelConfig, plan: Strides, widths: Sequence[Width] = ()) -> Relayout:
+    """Plans to run each of a model's `units` at the stride that `plan` gives it, or to drop it.
+
+    With `widths`, it also narrows each unit. Units that share blocks must have the same width.
+    """
+    given: Sequence[Width | None] = widths
+    by_unit = zip(units(config), plan, given or [None] * len(plan), strict=True)
+    kept = [(unit, (unit.stage, stride, width)) for unit, stride, width in by_unit if stride]
     sources: list[Source] = []
     owners: dict[tuple[int, tuple[int, ...]], int] = {}
-    for (stage, stride), group in groupby(kept, lambda pair: (pair[0].stage, pair[1])):
+    for (stage, stride, width), group in groupby(kept, lambda pair: pair[1]):
         own = [unit for unit, _ in group]
         blocks = tuple(dict.fromkeys(block for unit in own for block in unit.blocks))
         loops = sum(unit.visits for unit in own) // len(blocks)
@@ -102,7 +117,7 @@ def relayout(config: ModelConfig, plan: Strides) -> Relayout:
         shares = owners.get(key := (config.owner(stage), blocks))
         owners.setdefault(key, len(sources))
         places = tuple(((stage, block),) for block in blocks)
-        sources.append(Source(shape, (stage, blocks[0]), places, shares))
+        sources.append(Source(shape, (stage, blocks[0]), places, shares, width))
     return _planned(config, sources)
 
 
@@ -121,6 +136,7 @@ def _planned(
             loop = replace(loop, repeat_scale=0.0)  # so that the added passes change nothing yet
         pool = stage.pool if _keeps_fold(config, source, stride_before) else "mean"
         stage = replace(stage, loop=loop, pool=pool, shares=source.shares)
+        stage = with_width(stage, source.width) if source.width else stage
         stages.append(_upcycled(stage, sizes) if sizes and _adds_experts(config, source) else stage)
         stride_before = shape.stride
     layout = "-".join(str(source.shape) for source in sources)
@@ -134,6 +150,35 @@ def _keeps_fold(config: ModelConfig, source: Source, stride_before: int) -> bool
     if config.encoder:  # its fold serves wherever the stride changes by the same factor
         return source.shape.stride * old_before == stride_before * old
     return block == 0 and (stride_before, source.shape.stride) == (old_before, old)
+
+
+def width_of(config: ModelConfig, index: int) -> Width:
+    """Returns the heads and the hidden units of a stage's blocks, as far as they can be cut."""
+    stage, owner = config.stages[index], config.owner(index)
+    users = [one for at, one in enumerate(config.stages) if config.owner(at) == owner]
+    is_scaled = any(one.loop.repeat_scale is not None for one in users)
+    attention: Any = stage.attention
+    mlp: Any = stage.feed_forward
+    if stage.copy_gate or stage.is_sandwich or is_scaled:
+        return Width(0, 0)  # their updates are not simply added to the state
+    has_own_heads = attention.kind in ("dense", "window", "relative", "distance-bias")
+    if isinstance(attention, Attention):
+        has_own_heads = attention.cached_heads == attention.heads and not attention.learned_norm
+    return Width(attention.heads if has_own_heads else 0, (type(mlp) is MLP and mlp.hidden) or 0)
+
+
+def with_width(stage: StageConfig, width: Width) -> StageConfig:
+    """Returns the config of a stage with other inner sizes."""
+    attention: Any = stage.attention
+    mlp: Any = stage.feed_forward
+    if width.heads:
+        keys = {"key_heads": width.heads} if isinstance(attention, Attention) else {}
+        attention = replace(attention, heads=width.heads, **keys)
+    mlp = replace(mlp, hidden=width.hidden) if width.hidden else mlp
+    loses_pool = stage.pool == "attention" and attention != stage.attention  # it has the same heads
+    return replace(
+        stage, attention=attention, feed_forward=mlp, pool="mean" if loses_pool else stage.pool
+    )
 
 
 def _adds_experts(config: ModelConfig, source: Source) -> bool:
@@ -237,6 +282,19 @@ def units(config: ModelConfig) -> list[Unit]:
 def own_plan(config: ModelConfig) -> Strides:
     """Returns the strides that the model's units have now."""
     return tuple(config.shapes[unit.stage].stride for unit in units(config))
+
+
+def unchanged_visits(config: ModelConfig, plan: Strides, widths: Sequence[Width]) -> int:
+    """Returns how many of a model's first visits are the same at these strides and widths."""
+    count = 0
+    for unit, stride, width in zip(units(config), plan, widths, strict=True):
+        if (stride, width) != (
+            config.shapes[unit.stage].stride,
+            width_of(config, unit.stage),
+        ):
+            break
+        count += unit.visits
+    return count
 
 
 def plans_for(config: ModelConfig, layout: str) -> list[Strides]:

@@ -23,7 +23,8 @@ GRAPH, SOURCE = "model.int8.onnx", "int8.json"
 class Int8Graph:
     """An encoder that was exported in int8, and is loaded in ONNX Runtime on the CPU."""
 
-    def __init__(self, path: Path, threads: int | None = None) -> None:
+    def __init__(self, source: Path | bytes, threads: int | None = None) -> None:
+        path = source if isinstance(source, Path) else GRAPH
         require_extra("onnx", f"running {path}", "onnxruntime")
         import onnxruntime
 
@@ -33,7 +34,7 @@ class Int8Graph:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             self._session = onnxruntime.InferenceSession(
-                str(path),
+                source if isinstance(source, bytes) else str(source),
                 options,
                 ["CPUExecutionProvider"],
                 disabled_optimizers=["SkipLayerNormFusion"],  # whose kernel is the slower

@@ -24,7 +24,8 @@ from loopfold.config.records import Between, Many, MaybeMany, Share, Size
 from loopfold.errors import require, require_range
 from loopfold.training.options import RECIPE_DEFAULTS, RunOptions, TextRunOptions
 
-DEFAULT_LAYOUT, DEFAULT_CONTEXT, DEFAULT_EPOCHS, DEFAULT_SPEEDUP = "4", 128, 3, 2.0
+DEFAULT_LAYOUT, DEFAULT_CONTEXT, DEFAULT_EPOCHS = "4", 128, 3
+SCORE_LIMIT, AGREEMENT_LIMIT = 1.0, 5.0  # the points that `shrink` may lose
 PRETRAINING = Recipe(batch_size=16)
 TUNING = Recipe(
     optimizer="adamw",
@@ -135,34 +136,49 @@ class Shrink(Tuning):
         "batch_size": "about 768 tokens",
     }
 
-    data: File = required(
-        "Texts like those it will be given, with or without labels.", in_python=OR_ROWS
+    data: MaybeFile = option(
+        "Texts like those it will be given, with or without labels. Only --int8 --speedup 1 needs "
+        "none.",
+        in_python=OR_ROWS,
     )
     test: MaybeFile = option("A file to judge the result on.", unset="a fifth, up to 1,000 rows")
     speedup: Annotated[float, Between(1)] | None = option(
-        "The speed to reach, over transformers or else over the original.", unset=DEFAULT_SPEEDUP
+        "The speed to reach, over transformers or else over the original.",
+        unset="the most within the limit",
     )
     max_drop: Annotated[float, Between(0, 100)] | None = option(
-        "The points that it may lose: of its score, or else of agreement."
+        "The points that it may lose: of its score, or else of agreement.",
+        unset=f"{SCORE_LIMIT:g}, or {AGREEMENT_LIMIT:g} without labels",
     )
     layout: str | None = option("The new layout, in place of a search.")
     int8: bool = option("Time, judge and save it as an int8 graph for ONNX Runtime.", False)
     folds: bool = option("Let the search put in folds.", True)
     drops: bool = option("Let the search leave out blocks.", True)
+    narrow: bool = option("Let the search cut heads and hidden units.", True)
     steps: int | None = option("Steps of recovery. The minutes then bound only the search.")
 
-    @property
-    def goal_speedup(self) -> float | None:
-        has_no_goal = (self.speedup, self.max_drop, self.layout) == (None, None, None)
-        return DEFAULT_SPEEDUP if has_no_goal else self.speedup
+    def drop_limit(self, has_score: bool) -> float:
+        """Returns the points that the result may lose."""
+        default = SCORE_LIMIT if has_score else AGREEMENT_LIMIT
+        return default if self.max_drop is None else self.max_drop
 
     def check(self) -> None:
         super().check()
         require(
-            self.layout is None or (self.speedup, self.max_drop) == (None, None),
-            "--layout leaves nothing to search for, so it takes no --speedup or --max-drop",
+            self.layout is None or self.speedup is None,
+            "--layout leaves nothing to search for, so it takes no --speedup",
         )
-        require(self.folds or self.drops, "with neither folds nor drops there is nothing to try")
+        require(
+            self.folds or self.drops or self.narrow,
+            "without folds, drops and narrowing there is nothing to try",
+        )
+        only_quantises = (
+            self.int8 and self.speedup == 1 and (self.test, self.max_drop) == (None, None)
+        )
+        require(
+            self.data or only_quantises,
+            "give --data to fit and judge the model on; only --int8 --speedup 1 needs none",
+        )
         if self.minutes is not None:  # steps may be given too, so the minutes are checked alone
             Budget(minutes=self.minutes)
 

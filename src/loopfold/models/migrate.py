@@ -19,8 +19,13 @@ def migrate_run(record: Plain) -> Plain:
         identity.setdefault("literal", identity.pop("reading", None) is None)
     if "max_drop" in identity:  # shrink: at first, pairs were compared one by one
         identity.setdefault("retrieves", None)
+        if "narrow" not in identity and "--speedup" not in (record.get("command") or "--speedup"):
+            identity["speedup"] = None  # it had a default
+        identity.setdefault("narrow", True)
     if "search" in record:
-        record["search"] = {"pool": "mean", "ran_out": False} | record["search"]
+        record["search"] = {"pool": "mean", "ran_out": False, "fallbacks": []} | record["search"]
+        for candidate in record["search"]["candidates"]:
+            candidate.setdefault("drop", 100 * (1 - candidate["agreement"]))
     return record | {"settings": identity}
 
 

@@ -1,27 +1,33 @@
 """Applies a plan from `config.relayout` to a model's weights, or gives an encoder another head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopfold.config.attention import Attention
+from loopfold.config.attention import Attention, Heads, Window
 from loopfold.config.feed_forward import SoftmaxMoE
 from loopfold.config.model import ModelConfig
-from loopfold.config.relayout import Source, Strides, relayout
+from loopfold.config.relayout import Place, Source, Strides, Width, relayout, width_of, with_width
 from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
 from loopfold.nn.module_tools import skeleton
 
 ROUTER_DEVIATION = 0.02
+SUBLAYERS = "attention", "feed_forward"  # in the order of a `Width`
+
+Merits = Mapping[tuple[Place, int], Tensor]  # of each head or hidden unit, by block and sublayer
 
 
 def relaid_weights(
-    model: Model, config: ModelConfig, sources: Sequence[Source]
+    model: Model, config: ModelConfig, sources: Sequence[Source], merits: Merits | None = None
 ) -> dict[str, Tensor]:
-    """Returns the state dict for a plan. A weight that stays as it was is shared with `model`."""
+    """Returns the state dict for a plan. A weight that stays as it was is shared with `model`.
+
+    A narrowed block keeps the heads and hidden units that have the greatest `merits`.
+    """
     weights = {k: w for k, w in model.state_dict().items() if not k.startswith("trunk.stages.")}
     old_stages: Any = model.trunk.stages
     for index, (source, stage) in enumerate(zip(sources, config.stages, strict=True)):
@@ -31,6 +37,10 @@ def relaid_weights(
             block = {name: _mean([one[name] for one in tied]) for name in tied[0]}
             if isinstance(stage.feed_forward, SoftmaxMoE) and "feed_forward.up.weight" in block:
                 block = _upcycled(block, stage.feed_forward)
+            if source.width and merits:
+                (old_stage, at), *_ = places
+                place = model.config.owner(old_stage), at
+                block = _narrowed(block, model.config, place, source.width, merits)
             own |= {f"blocks.{number}.{name}": weight for name, weight in block.items()}
         if stage.loop.repeat_scale is not None:
             own["repeat_scales"] = torch.full([len(source.blocks), 2], stage.loop.repeat_scale)
@@ -43,6 +53,54 @@ def relaid_weights(
 
 def _mean(weights: list[Tensor]) -> Tensor:
     return weights[0] if len(weights) == 1 else torch.stack(weights).mean(0)
+
+
+def _narrowed(
+    block: dict[str, Tensor], config: ModelConfig, place: Place, width: Width, merits: Merits
+) -> dict[str, Tensor]:
+    """Cuts a block's weights, each along the axis that runs over its heads or hidden units."""
+    block = dict(block)
+    for sublayer, (old, new) in enumerate(zip(width_of(config, place[0]), width, strict=True)):
+        for name in block if new != old else ():
+            if (axis := _inner_axis(name, sublayer)) is not None:
+                kept = merits[place, sublayer].topk(new).indices.sort().values
+                by_unit = block[name].unflatten(axis, (old, -1))
+                block[name] = by_unit.index_select(axis, kept).flatten(axis, axis + 1)
+    return block
+
+
+def _inner_axis(name: str, sublayer: int) -> int | None:
+    """Returns the axis of a block's weight that runs over a sublayer's heads or hidden units."""
+    if not name.startswith(f"{SUBLAYERS[sublayer]}.") or name.endswith(
+        (".output.bias", ".down.bias")
+    ):
+        return None
+    return int(name.endswith((".output.weight", ".down.weight")))
+
+
+def widened(model: Encoder) -> Encoder:
+    """Returns a narrowed encoder with idle heads and units added, so that all blocks are alike.
+
+    Each gets the widest MLP's units, and heads that fill the model's width. Heads with a bias by
+    distance stay as they are, since a standard model has one table of it for all blocks.
+    """
+    config, weights, stages = model.config, model.state_dict(), []
+    widths = [width_of(config, index) for index in range(len(config.stages))]
+    for index, (stage, old) in enumerate(zip(config.stages, widths, strict=True)):
+        heads, size = stage.attention.shape if isinstance(stage.attention, Heads) else (0, 1)
+        is_padded = old.heads and isinstance(stage.attention, Attention | Window)
+        heads = max(heads, config.width // size) if is_padded else old.heads
+        new = Width(heads, old.hidden and max(one.hidden for one in widths))
+        stages.append(with_width(stage, new))
+        for name in [name for name in weights if name.startswith(f"trunk.stages.{index}.blocks.")]:
+            for sublayer in (at for at in range(2) if new[at] != old[at]):
+                if (axis := _inner_axis(name.split(".", 5)[5], sublayer)) is not None:
+                    shape = list(weights[name].shape)
+                    shape[axis] = shape[axis] // old[sublayer] * (new[sublayer] - old[sublayer])
+                    weights[name] = torch.cat([weights[name], weights[name].new_zeros(shape)], axis)
+    if tuple(stages) == config.stages:
+        return model
+    return _frozen(replace(config, stages=tuple(stages)), weights, model.tokenizer_json)
 
 
 def _upcycled(block: dict[str, Tensor], part: SoftmaxMoE) -> dict[str, Tensor]:
@@ -85,12 +143,18 @@ def refitted(model: Encoder, config: ModelConfig, keep_head: bool) -> Encoder:
     return fresh
 
 
-def relaid(model: Encoder, plan: Strides, max_length: int | None = None) -> Encoder:
-    """Returns the encoder at new strides: frozen, in eval mode, and sharing `model`'s tensors."""
-    config, sources = relayout(model.config, plan)
-    if max_length is not None:
-        config = replace(config, encoder=replace(model.encoder_config, max_length=max_length))
-    return _frozen(config, relaid_weights(model, config, sources), model.tokenizer_json)
+def relaid(
+    model: Encoder, plan: Strides, widths: Sequence[Width] = (), merits: Merits | None = None
+) -> Encoder:
+    """Returns the encoder at new strides and widths: frozen, in eval mode, and sharing tensors."""
+    config, sources = relayout(model.config, plan, widths)
+    return _frozen(config, relaid_weights(model, config, sources, merits), model.tokenizer_json)
+
+
+def cut_at(model: Encoder, max_length: int) -> Encoder:
+    """Returns the encoder with another limit on its texts' length."""
+    config = replace(model.config, encoder=replace(model.encoder_config, max_length=max_length))
+    return _frozen(config, model.state_dict(), model.tokenizer_json)
 
 
 def can_pool_by_attention(config: ModelConfig) -> bool:

@@ -193,19 +193,24 @@ def frontier(
     points: Mapping[str, Sequence[tuple[float, float, str]]],
     x_label: str,
     y_label: str,
-    joined: bool = True,
+    least: float | None = None,
 ) -> Chart:
-    """Returns a chart of quality against speed-up, from each series' points (x, y, label)."""
+    """Returns a chart of quality against speed-up, from each series' points (x, y, label).
+
+    A line marks the `least` quality that is allowed.
+    """
 
     def draw(axes: Axes) -> None:
         for series, (name, own) in enumerate(points.items()):
             xs, ys, _ = zip(*own, strict=True)
-            style = "osD^"[series % 4] + ("-" if joined else "")
+            style = "osD^"[series % 4] + "-"
             axes.plot(xs, ys, style, label=name, color=colour(series), ms=4, lw=1.2)
             offset, side = ((5, -9), "left") if series % 2 else ((-4, 4), "right")
             look: dict[str, Any] = {"color": colour(series), "fontsize": "x-small", "ha": side}
             for x, y, label in own:
                 axes.annotate(label, (x, y), offset, textcoords="offset points", **look)
+        if least is not None:
+            axes.axhline(least, color="grey", ls="--", lw=1, label="the limit")
         axes.margins(0.1)
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.grid()

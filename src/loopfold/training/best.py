@@ -52,6 +52,8 @@ class BestModel:
     def publish(self, scores: Scores) -> None:
         """Makes the best model the folder's own. Without `scores`, that is the present one."""
         model, run = self.objective.model, self.run
+        if not self.objective.publishes_best:
+            return
         if not scores:
             weights = _gathered(model.state_dict())
             world().on_rank_zero(lambda: write_model(model, weights, run.path))
@@ -81,10 +83,11 @@ class BestModel:
         return world().on_rank_zero(stored)
 
     def restore(self) -> None:
-        """Gives the objective the weights of the model in the run's folder."""
+        """Gives the objective the weights of the best model."""
         run, others = self.run, self._others()
-        require_seen(run.path / WEIGHTS)
-        _fill(self.objective.model.state_dict(), run.path / WEIGHTS)
+        weights = (run.path if self.objective.publishes_best else run.best) / WEIGHTS
+        require_seen(weights)
+        _fill(self.objective.model.state_dict(), weights)
         if others and (run.best / OTHERS).exists():
             _fill(others, run.best / OTHERS)
 

@@ -53,6 +53,7 @@ class Objective(nn.Module, ABC):
     shapes: Literal["one", "few", "many"] = "one"
     compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
     levels_compare = False  # whether scores from different levels of its curriculum can be ranked
+    publishes_best = True  # whether the run's folder gets the best model, or only its checkpoints
     sweeps_loops = True  # whether the report scores it at other loop counts
     distinct_examples: int | None = None  # how many it can train on; None if they never run out
 

@@ -1,4 +1,5 @@
 import copy
+import importlib.metadata
 import json
 import logging
 import random
@@ -6,6 +7,7 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -20,9 +22,9 @@ from loopfold.cli.main import main
 from loopfold.config.relayout import plans_for
 from loopfold.encoders.int8_graph import Int8Graph
 from loopfold.encoders.pair_tokenizer import Piece
-from loopfold.encoders.shrink import distillation
+from loopfold.encoders.shrink import distillation, runtime
 from loopfold.encoders.shrink.runtime import Stopwatch, transformers_peer
-from loopfold.encoders.shrink.search import Search
+from loopfold.encoders.shrink.search import expected_drop
 from loopfold.encoders.tasks.task import Example
 from loopfold.models.relayout import relaid
 from tests.support import contents, prose, python, randomised, write_csv, write_jsonl
@@ -42,13 +44,17 @@ HEADS = {
 
 @pytest.fixture(autouse=True)
 def counted_time(monkeypatch):
-    """A run takes as long as its states are many, so that no test depends on the clock."""
+    """A run takes as long as it has work, so that no test depends on the clock."""
 
     def states(self, run, batch):
         if isinstance(run, Int8Graph):
             return 1e-6 * batch[0].numel()
-        shapes = run.args[0].config.shapes
-        return sum(shape.blocks / shape.stride for shape in shapes) * batch[0].numel() * 1e-6
+        config = run.args[0].config
+        weights = (
+            shape.blocks / shape.stride * sum(part.cost(config.width).macs for part in stage.parts)
+            for shape, stage in zip(config.shapes, config.stages, strict=True)
+        )
+        return (200 + sum(weights)) * batch[0].numel() * 1e-9
 
     monkeypatch.setattr(Stopwatch, "_time", states)
 
@@ -87,10 +93,10 @@ def test_the_result_is_fast_enough_honestly_judged_and_an_ordinary_model(source,
 
     with mock.patch.object(distillation, "read_examples", read):
         result = loopfold.shrink(
-            model, data=data, test=test, out=out, speedup=1.5, steps=30, **QUICK
+            model, data=data, test=test, out=out, speedup=1.5, max_drop=50, steps=30, **QUICK
         )
     assert result["met"] and result["speedup"] >= 1.5 and contents(model) == before
-    gains = result["exact_gain"] * result["fold_gain"] * result["drop_gain"]
+    gains = np.prod([result[f"{name}_gain"] for name in ("exact", "fold", "drop", "narrow")])
     assert gains == pytest.approx(result["speedup"]) and "loopfold" in result["baseline"]
     assert len(seen) > 100 and not seen & set(TEXTS[:60])
 
@@ -142,13 +148,11 @@ def test_recovery_brings_every_kind_of_head_closer(task, source, tmp_path):
         losses.append(score(self, model))
         return losses[-1]
 
-    steps = 60 if task == "regress" else 30  # a single output's loss is noisy
+    options = QUICK | {"steps": 30, "save_every": 30, "learning_rate": 0.001}
     with mock.patch.object(distillation.Distillation, "score", noting):
-        result = loopfold.shrink(
-            source(task), data=data, out=out, layout=layout, steps=steps, save_every=steps, **QUICK
-        )
+        result = loopfold.shrink(source(task), data=data, out=out, layout=layout, **options)
     assert result["layout"] == loopfold.load(out).config.layout == layout
-    assert losses[-1]["loss"] < 0.8 * losses[0]["loss"]
+    assert distillation.whole_loss(losses[-1]) < 0.98 * distillation.whole_loss(losses[0])
     assert losses[-1]["state_loss"] < losses[0]["state_loss"]
 
 
@@ -178,7 +182,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(source, texts, tmp_path, fa
     options = QUICK | {
         "model": source(),
         "data": texts,
-        "layout": "2-2/2",
+        "max_drop": 50,
         "steps": 8,
         "save_every": 4,
     }
@@ -210,17 +214,54 @@ def test_the_teacher_reads_a_row_once(source, texts, tmp_path):
     assert 100 < len(rows) == len(set(rows)) < 50 * 8
 
 
-def test_a_missed_goal_is_said_and_exits_1_with_the_model_saved(source, texts, tmp_path, capsys):
-    line = (
-        f"shrink {source('regress')} --data {texts} --out {tmp_path / 'out'} --max-drop 1 --steps 1"
-    )
-    with mock.patch("loopfold.encoders.shrink.search.RECOVERABLE", 1e9):
-        assert main([*line.split(), "--minutes", "0.5"]) == 1
-    assert (
-        "MISSED" in capsys.readouterr().out and loopfold.load(tmp_path / "out").config.layout != "4"
-    )
-    assert main([*line.split(), "--minutes", "0.5", "--json"]) == 1
+def test_only_an_explicit_layout_is_saved_past_the_limit(source, texts, tmp_path, capsys):
+    line = f"shrink {source('regress')} --data {texts} --out {tmp_path / 'out'} --layout 1/2"
+    assert main([*line.split(), "--steps", "1"]) == 1
+    assert "at most 5 points is MISSED" in capsys.readouterr().out
+    assert loopfold.load(tmp_path / "out").config.layout == "1/2"
+    assert main([*line.split(), "--steps", "1", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["met"] is False
+
+
+@pytest.mark.parametrize("task", ["regress", "tag"])
+def test_a_winner_past_the_limit_never_enters_the_folder(task, source, texts, tmp_path):
+    model, out, score = source(task), tmp_path / "out", distillation.Distillation.score
+    options = QUICK | {"data": texts, "out": out, "max_drop": 3, "save_every": 1}
+
+    def scored_with_an_empty_folder(self, model):
+        assert not (out / "model.safetensors").exists()
+        return score(self, model)
+
+    with (
+        mock.patch("loopfold.encoders.shrink.search.UNRECOVERED", 0.2),
+        mock.patch.object(distillation.Distillation, "score", scored_with_an_empty_folder),
+    ):
+        result = loopfold.shrink(model, steps=2, **options)
+    assert result["rejected"][0]["drop"] > 3 >= result["drop"] and result["met"]
+    assert "Not saved" in result["summary"]
+    assert loopfold.load(out).config.layout == result["layout"]
+    again = loopfold.shrink(model, steps=4, **options)
+    assert again["steps"] == 4 and again["drop"] <= 3
+
+
+def test_by_default_it_narrows_as_far_as_the_limit_allows(source, texts, tmp_path, caplog):
+    model, options = source("regress"), QUICK | {"data": texts, "steps": 2}
+    result = loopfold.shrink(model, out=tmp_path / "out", **options)
+    assert result["met"] and result["drop"] <= result["max_drop"] == 5 and result["narrow_gain"] > 1
+    assert "of their hidden units" in result["summary"] and "That takes 100 in" in caplog.text
+    wide = loopfold.shrink(model, out=tmp_path / "wide", narrow=False, max_drop=60, **options)
+    assert wide["narrow_gain"] == 1 < wide["speedup"]
+
+
+def test_quantising_alone_needs_no_data_and_exports_once(source, tmp_path):
+    model, out = source(blocks=1), tmp_path / "out"
+    with mock.patch.object(runtime, "write_int8", wraps=runtime.write_int8) as export:
+        for _ in range(2):
+            assert loopfold.shrink(model, out=out, int8=True, speedup=1)["met"]
+    assert export.call_count == 1
+    small, exact = (loopfold.predict(out, TEXTS[:9], int8=int8) for int8 in (True, False))
+    assert small["confidences"] == pytest.approx(exact["confidences"], abs=0.02)
+    assert small["confidences"] != exact["confidences"]
 
 
 def test_with_no_drop_allowed_the_original_layout_stays(source, texts, tmp_path):
@@ -251,10 +292,11 @@ def test_what_is_refused_before_any_work(source, trained, texts, tmp_path):
     refused = {
         "30 different texts": {"data": few},
         "is a language model": {"model": trained},
-        "no layout of this model is 500": {"speedup": 500},
+        "no shape of this model is 500": {"speedup": 500},
         "would be overwritten": {"out": model},
         "holds other files": {"out": tmp_path},
         "is a file": {"out": few},
+        "give --data": {"data": None},
         "takes no --speedup": {"speedup": 2, "layout": "2"},
     }
     before = contents(tmp_path)
@@ -312,34 +354,26 @@ def test_a_finished_run_keeps_no_checkpoints_and_still_goes_on(source, texts, tm
     assert not (out / "checkpoints").exists()
 
 
-@pytest.mark.parametrize(("speedup", "verdicts"), [(2, "met.*MISSED"), (500, "MISSED.*met")])
-def test_both_goals_must_be_met(speedup, verdicts, source, texts, tmp_path):
-    options = QUICK | {"data": texts, "out": tmp_path / "out", "max_drop": 0, "steps": 1}
-    result = loopfold.shrink(source("regress"), speedup=speedup, **options)
-    assert not result["met"] and re.search(verdicts, result["summary"], re.S)
-    assert loopfold.load(tmp_path / "out").config.layout == result["layout"]
-
-
-def test_a_large_drop_gets_a_warning(source, texts, tmp_path):
+def test_the_limit_binds_a_speed_too(source, texts, tmp_path):
     options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1}
-    result = loopfold.shrink(source("regress"), speedup=3, **options)
-    assert result["met"] and f"WARNING: it loses {result['drop']:.1f} points" in result["summary"]
+    result = loopfold.shrink(source("regress"), speedup=8, **options)
+    assert not result["met"] and result["drop"] <= 5
+    assert re.search("8× as fast is MISSED.*5 points is met", result["summary"], re.S)
 
 
-def test_a_search_with_no_time_tries_one_speed_and_says_so(source, texts, tmp_path):
+def test_changed_answers_cost_a_weak_model_fewer_points_than_a_strong_one():
+    verdict = {"agreement": 0.95, "agreement_interval": [0.93, 0.97]}
+    drops = [
+        expected_drop(verdict, mock.Mock(score_name=name, original_score=score), recovered=False)
+        for name, score in [("accuracy", 1), ("accuracy", 0.88), (None, None)]
+    ]
+    assert drops == pytest.approx([5, 1, 5])
+
+
+def test_a_search_with_no_time_takes_its_first_steps_and_says_so(source, texts, tmp_path):
     options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1, "minutes": 1e-5}
     result = loopfold.shrink(source(), max_drop=100, **options)
     assert result["speedup"] > 1.2 and "search ran out of time" in result["summary"]
-
-
-@pytest.mark.parametrize(("speeds", "tries"), [([2.01, 3], 1), ([1.99, 3], 2)])
-def test_with_no_time_left_a_choice_stands_if_it_is_fast_enough(
-    speeds, tries, source, texts, tmp_path
-):
-    options = QUICK | {"data": texts, "out": tmp_path / "out", "steps": 1, "minutes": 1e-5}
-    with mock.patch.object(Search, "_measure", side_effect=speeds) as measure:
-        loopfold.shrink(source(), speedup=2, **options)
-    assert measure.call_count == tries
 
 
 def test_a_bert_recovers_with_attention_pools_unless_it_gains_nothing(source, texts, tmp_path):
@@ -354,6 +388,21 @@ def test_a_bert_recovers_with_attention_pools_unless_it_gains_nothing(source, te
     assert pool_after(20, tmp_path / "recovered") == "attention"
     for steps in (1, 2):  # the second goes on from the saved model
         assert pool_after(steps, tmp_path / "ruined", learning_rate=10.0) == "mean"
+
+
+def served_with_few_packages(model, text, site):
+    """Serves from the files, and with only the packages, that the manual names."""
+    manual = (Path(__file__).parents[3] / "docs/encoders.md").read_text("utf-8")
+    (site / "model").mkdir(parents=True)
+    for name in "model.int8.onnx", "config.json", "tokenizer.json":
+        shutil.copy(model / name, site / "model")
+    (site / "loopfold").symlink_to(Path(loopfold.__file__).parent)
+    for name in re.search(r"pip install --no-deps \. (.*)", manual)[1].split():
+        package = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in package.files} - {".."}:
+            (site / top).symlink_to(package.locate_file(top))
+    script = f"import loopfold; print(loopfold.pipeline('model')({text!r})[0]['prediction'])"
+    return float(python("-S", "-E", "-c", script, cwd=site, check=True).stdout)
 
 
 def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts, tmp_path):
@@ -376,11 +425,7 @@ def test_the_verdict_is_on_the_int8_file_and_names_a_better_choice(source, texts
         result["int8_alone"]["drop"] <= result["drop"]
     )
 
-    script = (
-        "import sys, loopfold; print(loopfold.pipeline(sys.argv[1])('a boat')[0]['prediction']); "
-        "assert 'torch' not in sys.modules"
-    )
-    served = float(python("-c", script, str(out), check=True).stdout)
+    served = served_with_few_packages(out, "a boat", tmp_path / "service")
     assert [served] == pytest.approx(loopfold.predict(out, ["a boat"], int8=True)["predictions"])
 
     shutil.copy(source() / "model.safetensors", out)

@@ -1,5 +1,7 @@
 """Reads the cells of one sheet of an xlsx, xls or ods workbook. The sheet is held in memory."""
 
+from __future__ import annotations
+
 import logging
 import re
 import zipfile
@@ -7,19 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import dropwhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from python_calamine import (
-    CalamineSheet,
-    CalamineWorkbook,
-    MergedCellsNotSupported,
-    SheetVisibleEnum,
-)
+import lazy_loader
 
 from loopfold.data.sources import open_bytes
 from loopfold.data.tables.cells import StoredNumber, as_cell
 from loopfold.data.tables.grid import Line
 from loopfold.errors import LoopfoldError, first_line, require, suggest
+
+if TYPE_CHECKING:
+    import python_calamine as calamine
+else:  # a service that runs an int8 graph does without it
+    calamine = lazy_loader.load("python_calamine")
 
 log = logging.getLogger(__name__)
 
@@ -114,14 +117,15 @@ class Workbook:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[CalamineWorkbook]:
+def _opened(path: Path) -> Iterator[calamine.CalamineWorkbook]:
     try:
         with path.open("rb") as file:
             parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
             size = sum(part.file_size for part in parts)
             require(size <= MAX_UNPACKED_BYTES, f"{path} has over 2 GiB unpacked; save it as CSV")
             file.seek(0)
-            yield CalamineWorkbook.from_filelike(file)  # by content, not by the file's name
+            # The format is told by the content, not by the file's name.
+            yield calamine.CalamineWorkbook.from_filelike(file)
     except LoopfoldError:
         raise
     except Exception as error:  # a damaged zip file can raise anything
@@ -132,24 +136,28 @@ def _opened(path: Path) -> Iterator[CalamineWorkbook]:
         ) from None
 
 
-def _sheet_names(book: CalamineWorkbook, name: str | None, path: Path) -> list[str]:
+def _sheet_names(book: calamine.CalamineWorkbook, name: str | None, path: Path) -> list[str]:
     if name is None:
-        return [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+        return [
+            s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible
+        ]
     names = [own for own in book.sheet_names if own.casefold() == name.casefold()]
     require(names, f"{path} has no sheet {name!r}; {suggest(name, book.sheet_names):.400}")
     return names
 
 
-def _sheet(book: CalamineWorkbook, name: str) -> tuple[CalamineSheet, list[Merge] | None]:
+def _sheet(
+    book: calamine.CalamineWorkbook, name: str
+) -> tuple[calamine.CalamineSheet, list[Merge] | None]:
     """Loads a sheet and its merged cells, which calamine cannot give for an ods file."""
     try:
         sheet = book.get_sheet_by_name(name, load_merged_cells=True)
-    except MergedCellsNotSupported:
+    except calamine.MergedCellsNotSupported:
         return book.get_sheet_by_name(name, load_merged_cells=False), None
     return sheet, sheet.merged_cell_ranges
 
 
-def _is_filled(sheet: CalamineSheet) -> bool:
+def _is_filled(sheet: calamine.CalamineSheet) -> bool:
     return any(row.count("") < len(row) for row in sheet.iter_rows())
 
 

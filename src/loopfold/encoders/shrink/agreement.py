@@ -110,15 +110,6 @@ class Agreement:
         )
         return SIMILARITY_WEIGHT * len(ours) * F.mse_loss((a @ a.T).float(), (b @ b.T).float())
 
-    def direction(self, example: Example, logits: Logits) -> Tensor:
-        """Returns the example's centred logits as one vector, for a cosine similarity."""
-        if self.kind in ("regress", "embed"):
-            return torch.cat(logits).float() - self.task.head.mean
-        if self.task.head.multi_label:
-            return logits[0].float()
-        groups = (group.float() for group in self.task.decisions(example, logits))
-        return torch.cat([(group - group.mean(1, keepdim=True)).flatten() for group in groups])
-
     def _log_probs(self, logits: Tensor) -> Tensor:
         """In a multi-label head, each label's one logit competes with zero."""
         return (F.pad(logits, (1, 0)) if self.task.head.multi_label else logits).log_softmax(1)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loopfold.config.relayout import Strides, own_plan, units
 from loopfold.config.schedule import Visit, schedule
 from loopfold.data.tables.rows import Row
 from loopfold.data.text.windows import mix, permute
@@ -71,6 +70,7 @@ class Distillation(Objective):
     model: Encoder
     unit = "rows"
     is_regular, shapes = False, "many"  # rows are batched by their length
+    publishes_best = False  # it is judged first
 
     def __init__(
         self,
@@ -168,15 +168,13 @@ def _state_loss(ours: Tensor, theirs: Tensor) -> Tensor:
     return (ours - theirs).square().sum() / theirs.square().sum().clamp_min(1e-12)
 
 
-def unfreeze_changed(student: Encoder, teacher: Encoder, plan: Strides) -> None:
-    """Gives a relaid model its own weights to train, from just before the first change onwards.
+def unfreeze_changed(student: Encoder, unchanged: int) -> None:
+    """Gives a frozen model its own weights to train, from just before its first change onwards.
 
-    The earlier blocks still match the teacher, so a backward pass through them would be wasted.
+    Its first `unchanged` visits still match the teacher, so a backward pass there would be wasted.
     """
-    own, all_units = own_plan(teacher.config), units(teacher.config)
-    same = next((at for at, stride in enumerate(plan) if stride != own[at]), len(plan))
     visits = [step for step in schedule(student.config) if isinstance(step, Visit)]
-    visits = visits[max(0, sum(unit.visits for unit in all_units[:same]) - EARLIER_VISITS) :]
+    visits = visits[max(0, unchanged - EARLIER_VISITS) :]
     stages: Any = student.trunk.stages
     parts = [stages[student.config.owner(step.stage)].blocks[step.block] for step in visits]
     parts += [student.head, student.trunk.norm, *(stages[step.stage].fold for step in visits)]

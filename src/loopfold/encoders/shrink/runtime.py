@@ -5,7 +5,7 @@ import logging
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,14 +17,16 @@ from torch import Tensor
 
 from loopfold.config.model import ModelConfig
 from loopfold.data.tables.rows import Row
-from loopfold.encoders.int8_graph import GRAPH, Int8Graph, mark_source
+from loopfold.encoders.int8_graph import GRAPH, SOURCE, Int8Graph, mark_source
 from loopfold.encoders.shrink.texts import first_rows
 from loopfold.encoders.tasks.inference import Inputs, Runnable, batches, outputs
 from loopfold.encoders.tasks.task import ROWS_AT_ONCE, Task, pieces_of
 from loopfold.errors import first_line
 from loopfold.files import read_json
+from loopfold.folders import staged
 from loopfold.interop.export.onnx import MODULES, write_int8
 from loopfold.models.encoder import Encoder
+from loopfold.models.folder import write_files
 from loopfold.models.stored import CONFIG
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,7 @@ class Stopwatch:
         self.lengths, self.device = [len(piece.ids) for piece in pieces], device
 
     @torch.no_grad()
-    def race(self, runs: Mapping[str, Forward], seconds: float) -> dict[str, float]:
+    def race(self, runs: Mapping[object, Forward], seconds: float) -> dict[object, float]:
         """Returns each run's seconds per token. The runs take turns, so drift affects all alike.
 
         Batches are sampled in proportion to their tokens, for `seconds` or at most MAX_TURNS turns.
@@ -53,7 +55,7 @@ class Stopwatch:
         ends = sizes.cumsum(0) / sizes.sum()
         for run in runs.values():  # warm-up
             run(self.batches[0][0][:1, :16], None, None)
-        times: dict[int, dict[str, list[float]]] = {}
+        times: dict[int, dict[object, list[float]]] = {}
         for turn in range(MAX_TURNS):
             place = (0.5 + turn % MAX_BATCHES * 0.618034) % 1  # golden-ratio steps spread evenly
             number = int(torch.searchsorted(ends, place))
@@ -145,6 +147,29 @@ def _bert_like(config: ModelConfig) -> Any:
     return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
 
 
+class Shipped:
+    """Holds a model in the form that it will be saved in: in float32, or with an int8 graph."""
+
+    def __init__(self, model: Encoder, int8: bool = False) -> None:
+        self.model, self.graph = model, None
+        if int8:
+            with tempfile.TemporaryDirectory() as scratch:
+                write_int8(_on_cpu(model), Path(scratch, GRAPH))
+                self.graph = Path(scratch, GRAPH).read_bytes()
+
+    @cached_property
+    def run(self) -> Runnable:
+        return Int8Graph(self.graph, torch.get_num_threads()) if self.graph else self.model
+
+    def save(self, folder: Path) -> None:
+        """Replaces the folder's model and graph together. The caller must hold the lock."""
+        with staged(folder, stale=(GRAPH, SOURCE)) as scratch:
+            write_files(self.model, self.model.state_dict(), scratch)
+            if self.graph:
+                (scratch / GRAPH).write_bytes(self.graph)
+                mark_source(scratch)
+
+
 class Runtime:
     """Puts models in the form that they will ship in. `teacher` is the original, from `source`."""
 
@@ -152,23 +177,22 @@ class Runtime:
         self.teacher, self.source, self.int8 = teacher, source, int8
         self.device = torch.device("cpu") if int8 else teacher.device
 
-    def shipped(self, model: Encoder, folder: Path | None = None) -> Runnable:
-        """Returns the model or its int8 graph, which is also saved if a `folder` is given."""
-        return _in_int8(model, folder) if self.int8 else model
+    def shipped(self, model: Encoder) -> Shipped:
+        return self._original if model is self.teacher else Shipped(model, self.int8)
 
     @cached_property
-    def original(self) -> Runnable:
-        return self.shipped(self.teacher)
+    def _original(self) -> Shipped:
+        return Shipped(self.teacher, self.int8)
 
     @cached_property
-    def rival(self) -> Runnable | None:
+    def rival(self) -> Shipped | None:
         """Returns the original in int8, which is what a user could have without shrinking."""
         if self.int8:
-            return self.original
+            return self._original
         if self.device.type != "cpu" or not all(map(find_spec, MODULES)):
             return None
         try:
-            return _in_int8(self.teacher, None)
+            return Shipped(self.teacher, int8=True)
         except Exception as error:  # the exporter raises many kinds
             log.warning("The original has no int8 form to compare with: %s", first_line(error))
             return None
@@ -179,34 +203,20 @@ class Runtime:
             return None
         return transformers_peer(self.source, self.teacher.config, self.device)
 
-    @cached_property
-    def _baseline(self) -> Forward:
-        if self.peer:
-            return self.peer.run
-        return forward_of(_on_cpu(self.teacher) if self.int8 else self.teacher)
+    def speedups(
+        self, stopwatch: Stopwatch, models: Sequence[Shipped], seconds: float
+    ) -> list[float]:
+        """Returns each model's speed over transformers, or else over the original in float32."""
+        runs: dict[object, Forward] = {one.run: self._forward(one.run) for one in models}
+        baseline = self.peer or self.teacher
+        runs[baseline] = self.peer.run if self.peer else self._forward(self.teacher)
+        times = stopwatch.race(runs, seconds)
+        return [times[baseline] / times[one.run] for one in models]
 
-    def race(
-        self, stopwatch: Stopwatch, runs: Mapping[str, Forward], seconds: float
-    ) -> dict[str, float]:
-        """Times the runs and a "baseline": transformers, or else the original in float32."""
-        if "original" in runs and not (self.peer or self.int8):
-            times = stopwatch.race(runs, seconds)
-            return times | {"baseline": times["original"]}
-        return stopwatch.race({**runs, "baseline": self._baseline}, seconds)
-
-
-def forward_of(model: Runnable) -> Forward:
-    """Returns the call that a `Stopwatch` times."""
-    return model if isinstance(model, Int8Graph) else partial(outputs, model)
-
-
-def _in_int8(model: Encoder, folder: Path | None) -> Int8Graph:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = (folder or Path(scratch)) / GRAPH
-        write_int8(_on_cpu(model), path)
-        if folder:
-            mark_source(folder)
-        return Int8Graph(path, torch.get_num_threads())
+    def _forward(self, model: Runnable) -> Forward:
+        if isinstance(model, Int8Graph):
+            return model
+        return partial(outputs, _on_cpu(model) if self.int8 else model)
 
 
 def _on_cpu(model: Encoder) -> Encoder:

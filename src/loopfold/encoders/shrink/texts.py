@@ -67,6 +67,7 @@ def split_texts(
 
     If it `may_retrieve`, pairs that look like queries and passages are judged by retrieval.
     """
+    assert options.data
     columns, unlabelled = _columns(options.data, options, head, tokenizer, options.test is None)
     others = columns
     distinct = _by_text(columns)

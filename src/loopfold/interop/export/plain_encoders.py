@@ -4,6 +4,7 @@ For each family in turn, it writes a config and reads it back as `load` would. T
 whose config gives the same model is the one exported.
 """
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,10 @@ from loopfold.interop.sentence_models import LAYERS, write_modules, write_senten
 from loopfold.interop.weights import Weights
 from loopfold.models.encoder import Encoder
 from loopfold.models.folder import write_files, write_weights
-from loopfold.models.relayout import refitted
+from loopfold.models.relayout import refitted, widened
 from loopfold.models.stored import CONFIG, TOKENIZER, WEIGHTS
+
+log = logging.getLogger(__name__)
 
 SENTENCE_MODULE = "loopfold.SentenceModule"
 _CLASSES = {  # in the order in which they are tried
@@ -50,7 +53,7 @@ _TOKENS = {
 
 def write_folder(model: Encoder, folder: Path) -> str:
     """Returns the name of transformers' class. It refuses a model that no standard one equals."""
-    return _write(model, *_standard_form(model), folder)
+    return _write(*_standard_form(model), folder)
 
 
 def write_embedder(model: Encoder, folder: Path) -> str:
@@ -61,21 +64,22 @@ def write_embedder(model: Encoder, folder: Path) -> str:
         headless = replace(model.config, encoder=replace(model.encoder_config, head=None))
         model = refitted(model, headless, keep_head=False)
     try:
-        theirs, flat = _standard_form(model)
+        form = _standard_form(model)
     except LoopfoldError:
         write_files(model, model.state_dict(), folder)
         write_modules([SENTENCE_MODULE], model.encoder_config, folder)
         return SENTENCE_MODULE
-    return _write(model, theirs, flat, folder)
+    return _write(*form, folder)
 
 
-def _standard_form(model: Encoder) -> tuple[dict[str, Any], ModelConfig]:
-    """Returns the config.json of the standard model that equals it, and that model's own config."""
+def _standard_form(model: Encoder) -> tuple[Encoder, dict[str, Any], ModelConfig]:
+    """Returns the model to write, and the config.json and config of the standard one it equals."""
     require(
         all(shape.stride == 1 for shape in model.config.shapes),
         "no standard architecture has folds, so this model has no plain form; export it with "
         "--format onnx, or an embedder with --format sentence-transformers",
     )
+    narrow, model = model, widened(model)
     for kind in _CLASSES:
         if kind == "roberta" and model.encoder_config.token_types != 1:
             continue  # it would take token 1 for padding
@@ -83,7 +87,11 @@ def _standard_form(model: Encoder) -> tuple[dict[str, Any], ModelConfig]:
         if (flat := _read_back(theirs, model.encoder_config.head)) and _are_alike(
             flat, model.config
         ):
-            return theirs, flat
+            if model is not narrow:
+                log.warning(
+                    "Narrow blocks are filled with zeros, which costs speed. ONNX keeps it."
+                )
+            return model, theirs, flat
     raise LoopfoldError(
         "this encoder's blocks and head are not those of BERT, RoBERTa, DistilBERT, ALBERT, MPNet "
         "or ModernBERT, so it has no plain form; export it with --format onnx"
