@@ -6,7 +6,7 @@ that neither the search nor recovery saw. Each run resumes, and is read if done.
 The cases `sst2` and `imdb` shrink DistilBERT, and `bert` a BERT after 200 steps of `finetune`. The
 tagger is scored on WNUT-17, whose kinds of entity are mapped to its own four. The reranker orders
 20 paragraphs for each question, and the embedder searches half of the paragraphs of SQuAD's dev
-set. The search's constants were chosen in trials on SST-2, IMDB and WNUT-17.
+set. The search was designed in trials on SST-2 and on the embedder's other half.
 """
 
 import json

@@ -244,9 +244,9 @@ def test_a_winner_past_the_limit_never_enters_the_folder(task, source, texts, tm
     assert again["steps"] == 4 and again["drop"] <= 3
 
 
-def test_by_default_it_narrows_as_far_as_the_limit_allows(source, texts, tmp_path, caplog):
+def test_it_narrows_as_far_as_the_default_limit_allows(source, texts, tmp_path, caplog):
     model, options = source("regress"), QUICK | {"data": texts, "steps": 2}
-    result = loopfold.shrink(model, out=tmp_path / "out", **options)
+    result = loopfold.shrink(model, out=tmp_path / "out", folds=False, drops=False, **options)
     assert result["met"] and result["drop"] <= result["max_drop"] == 5 and result["narrow_gain"] > 1
     assert "of their hidden units" in result["summary"] and "That takes 100 in" in caplog.text
     wide = loopfold.shrink(model, out=tmp_path / "wide", narrow=False, max_drop=60, **options)
@@ -457,6 +457,7 @@ def test_queries_and_passages_are_judged_by_retrieval(task, score, source, tmp_p
             source(task), data=data, out=tmp_path / "out", layout="2-2/2", steps=40, **QUICK
         )
     assert result["rows"] == 40 and 70 < len(seen) <= 80
+    assert result["score_is"] == ("recall at 1" if task == "embed" else "NDCG at 10")
     assert 0 < result[score] < 1 and 0.3 < result["agreement"] < 1
     assert result["drop"] == pytest.approx(100 * (result[f"original_{score}"] - result[score]))
 

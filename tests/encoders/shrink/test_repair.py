@@ -73,6 +73,15 @@ def test_repair_brings_a_candidate_closer_and_leaves_the_original(layout, plan, 
     assert not any(one._forward_hooks or one._forward_pre_hooks for one in model.modules())
 
 
+def test_damping_keeps_a_fit_near_the_old_weights():
+    model = tagger()
+    calibration, work = calibrated(model, 40)
+    shape = work.narrowed((1, 1, 1), 0.4, calibration.merits)
+    damaged, free = relaid(model, *shape, calibration.merits), calibration.repaired(shape)
+    calibration.damping = 100
+    assert error(calibration.repaired(shape), damaged) < 0.05 * error(free, damaged)
+
+
 def test_the_heads_and_units_that_do_nothing_are_cut_first():
     model = tagger("2")
     first, second = model.trunk.stages[0].blocks

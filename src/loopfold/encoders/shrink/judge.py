@@ -23,6 +23,7 @@ from loopfold.models.encoder import Encoder
 from loopfold.progress import ReportProgress
 
 RESAMPLES = 400
+PASSAGES_A_PLACE = 100  # Recall counts one place for so many passages, up to CUTOFF places.
 
 
 def judge_for(agreement: Agreement, rows: Sequence[Row], original: Encoder) -> "Judge":
@@ -41,6 +42,10 @@ class Judge:
         self.name, self.score_name = agreement.name, agreement.score_name
         self.task: Any = agreement.task
         self.report: ReportProgress = lambda share, status: None
+
+    @property
+    def score_in_words(self) -> str | None:
+        return f"NDCG at {CUTOFF}" if self.score_name == "ndcg" else self.score_name
 
     @cached_property
     def wanted(self) -> list[Logits]:
@@ -129,6 +134,15 @@ class _NeighbourJudge(Judge):
         super().__init__(agreement, rows, original)
         self.name = f"{CUTOFF} nearest kept"
 
+    @property
+    def score_in_words(self) -> str | None:
+        return self.score_name and f"recall at {self._places}"
+
+    @cached_property
+    def _places(self) -> int:
+        """Among few passages even a broken model has the right one in its first ten."""
+        return min(max(1, len({one[-1] for one in self.wanted}) // PASSAGES_A_PLACE), CUTOFF)
+
     def _run(self, model: Runnable) -> list[Logits]:
         """Embeds a passage once for all its queries, whose rows then share the one tensor."""
         found, embedded = list[Logits](), dict[tuple[int, ...], Tensor]()
@@ -147,7 +161,7 @@ class _NeighbourJudge(Judge):
         for (ours, own), (theirs, _) in zip(
             *map(self._nearest, (outputs, self.wanted)), strict=True
         ):
-            found = (own in ours, own in theirs) if self.score_name else ()
+            found = [own in some[: self._places] for some in (ours, theirs) if self.score_name]
             table.append((len(set(ours) & set(theirs)), len(theirs), *found))
         return table
 

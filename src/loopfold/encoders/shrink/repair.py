@@ -31,7 +31,7 @@ from loopfold.nn.sequence import EncoderSequenceInfo
 
 BATCH = Limits(tokens=1024, padding=64)
 MAX_BYTES = 1 << 30  # of the original's states
-DAMPING = 0.03  # towards the old weights, as a share of the mean of the Gram matrix's diagonal
+LEAST_DAMPING = 0.03
 MOST_WEIGHT = 20  # of one state in a fit, as a multiple of the mean
 GROWTH = 1.5  # a matrix is fitted again once it has seen this many times as many batches
 
@@ -60,11 +60,14 @@ class Calibration:
     """Keeps what the original computes for some examples, and builds repaired candidates from it.
 
     `merits` are the squared effects on the answer of replacing each head or unit by its mean.
+    `damping` pulls a fit on all the examples towards the old weights. It is a share of the mean of
+    the Gram matrix's diagonal.
     """
 
     def __init__(self, teacher: Encoder, agreement: Agreement, seed: int) -> None:
         self.teacher, self.agreement, self.tokens = teacher, agreement, 0
         self.merits: dict[tuple[Place, int], Tensor] = {}
+        self.damping = LEAST_DAMPING
         self._batches: list[tuple[Inputs, dict[tuple[int, int], Target]]] = []
         self._random, self._noise = random.Random(seed), torch.Generator().manual_seed(seed)
 
@@ -100,7 +103,7 @@ class Calibration:
                 return None
             own = fits[one.matrix] = fits.get(one.matrix) or _Fit(one.matrix)
             own.add(one, _pooled(target, one.info, config.encoder))
-            return own.solve(one.units) if is_due else None
+            return own.solve(one.units, self.damping / share) if is_due else None
 
         some, due = self._batches[: math.ceil(share * len(self._batches))], 1.0
         for count, (inputs, targets) in enumerate(some, 1):  # noqa: B007 (`fit` reads it)
@@ -178,10 +181,10 @@ class _Fit:
         self.gram += weighted @ inputs
         self.moments += weighted @ (wanted - state)
 
-    def solve(self, units: Tensor) -> Tensor:
+    def solve(self, units: Tensor, damping: float) -> Tensor:
         """Gives the matrix its best weights so far, and returns its update for `units`."""
         damped = self.gram.clone()
-        damped.diagonal().add_(DAMPING * self.gram.diagonal().mean() + 1e-30)
+        damped.diagonal().add_(damping * self.gram.diagonal().mean() + 1e-30)
         errors = self.moments - self.gram @ self.start
         best = self.start + torch.cholesky_solve(errors, torch.linalg.cholesky(damped))
         matrix, inputs = self.matrix, self.matrix.in_features

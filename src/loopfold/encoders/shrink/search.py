@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from random import Random
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
@@ -39,8 +40,10 @@ MIN_ROWS = 20
 BRIEF = 0.25  # the share of the tokens and rows on which possible steps are compared
 FIRST_NARROWING, NARROWING = 0.45, 0.7  # the share of the width that a step keeps
 FOLD_PLACES = 1 / 6, 1 / 3, 1 / 2, 2 / 3  # as shares of the depth
+DAMPING_STEP, DAMPING_STEPS = 6, 3
 LEAST_GAIN = 1.04  # of a step
 UNRECOVERED = 0.75  # the share of its changed answers that a repaired model keeps after recovery
+LONG_SHOT = 5  # If no candidate fits, the closest within so many limits is still recovered.
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
 FALLBACKS, MAX_STRIDE = 3, 16
 
@@ -102,6 +105,7 @@ class Search:
         self.work = Work(self.teacher.config, self.stopwatch.lengths, runtime.int8)
         self.original = Candidate(self.work.whole, self.teacher)
         self.original.speedup, self.tried = self._timed(self.teacher), [self.original]
+        self._is_damped = False
 
     def for_layout(self, layout: str) -> list[Candidate]:
         """Chooses which blocks a layout drops. The original's own needs no candidate."""
@@ -109,7 +113,7 @@ class Search:
         if plans == [self.work.whole.plan]:
             return []
         shapes = [self.work.whole._replace(plan=plan) for plan in plans]
-        return [self._candidate(min(shapes, key=self._brief_loss) if shapes[1:] else shapes[0])]
+        return [self._candidate(min(shapes, key=self._brief_loss))]
 
     def descend(self) -> list[Candidate]:
         """Returns the chain of ever faster candidates, of which the last is the winner."""
@@ -134,7 +138,8 @@ class Search:
         for plan, share in self._narrower(chain[-1], NARROWING**0.5) if step else ():
             step = self._candidate(self._shape(plan, share), share)  # half a step may still fit
             chain += [step] if step.drop_if_recovered <= limit else []
-        return chain[1:]
+        near = [one for one in self.tried[1:] if one.drop_if_recovered <= LONG_SHOT * limit]
+        return chain[1:] or sorted(near, key=lambda one: one.drop_if_recovered)[:1]
 
     def record(self, one: Candidate) -> Result:
         return {
@@ -179,8 +184,21 @@ class Search:
 
     def _brief_loss(self, shape: Shape) -> float:
         self.report(min(self._spent(), 1), relayout(self.teacher.config, shape.plan).config.layout)
-        judge = self._judges[0]
-        return judge.loss(judge.outputs(self._calibration.repaired(shape, BRIEF)))
+        judge, calibration = self._judges[0], self._calibration
+
+        def loss() -> float:
+            return judge.loss(judge.outputs(calibration.repaired(shape, BRIEF)))
+
+        best = loss()
+        # The first shape chooses the damping. An embedder needs far more than a classifier.
+        for _ in range(0 if self._is_damped else DAMPING_STEPS):
+            calibration.damping *= DAMPING_STEP
+            if (damped := loss()) >= best:
+                calibration.damping /= DAMPING_STEP
+                break
+            best = damped
+        self._is_damped = True
+        return best
 
     def _candidate(self, shape: Shape, share: float = 1.0, brief_loss: float = 0.0) -> Candidate:
         model, judge = self._calibration.repaired(shape), self._judges[1]
@@ -193,7 +211,9 @@ class Search:
     def _calibration(self) -> Calibration:
         calibration = Calibration(self.teacher, self.agreement, self.options.seed)
         tokens = min(MAX_TOKENS, calibration.most_tokens)
-        examples = self.texts.task.examples(self._first(self.texts.recovery, tokens))
+        rows = self.texts.recovery  # among which neighbours may share a passage
+        rows = Random(self.options.seed).sample(rows, len(self._first(rows, tokens)))
+        examples = self.texts.task.examples(rows)
         deadline = time.monotonic() + CALIBRATION_SHARE * self.seconds
         for _ in calibration.read(examples):
             self.report(min(self._spent(), 1), "reading the original")

@@ -8,7 +8,6 @@ from pathlib import Path
 from loopfold.config.options import Result
 from loopfold.config.sizing import DEFAULT_MINUTES
 from loopfold.encoders.options import Shrink
-from loopfold.encoders.shrink.agreement import CUTOFF
 from loopfold.encoders.shrink.judge import Judge
 from loopfold.encoders.shrink.runtime import Runtime, Shipped, Stopwatch
 from loopfold.encoders.shrink.work import Shape, Work
@@ -21,7 +20,6 @@ log = logging.getLogger(__name__)
 PLOT = "shrink.png"
 MAX_SECONDS = 90  # for the final timing
 ROUNDING = 1e-3  # of a drop, in points
-_SCORES = {"ndcg": f"NDCG at {CUTOFF}", "recall": f"recall at {CUTOFF}"}
 
 
 def save_within_limit(
@@ -66,6 +64,7 @@ def save_within_limit(
         "int8_gain": of_original if shipped.graph else 1.0,
         **work.gains(shape, speedup / of_original),
         **verdict,
+        "score_is": judge.score_in_words,
         "max_drop": limit,
         "rejected": rejected,
         "int8_alone": of_rival and {"speedup": rivals[0], **of_rival},
@@ -95,7 +94,7 @@ def _summary(result: Result, work: Work, shipped: Shipped, options: Shrink) -> R
     ]
     for name in (key.removeprefix("original_") for key in result if key.startswith("original_")):
         lines.append(
-            f"  {_SCORES.get(name, name)} {_percent(result, name)}; the original has "
+            f"  {result['score_is']} {_percent(result, name)}; the original has "
             f"{result[f'original_{name}']:.1%}"
         )
     lines.append(
@@ -150,6 +149,6 @@ def _plot(path: Path, result: Result, judge: Judge) -> None:
         for title, own in named.items()
         if own
     }
-    score = _SCORES.get(name, name) if name else f"agreement ({judge.name})"
+    score = judge.score_in_words or f"agreement ({judge.name})"
     labels = f"speed against {result['baseline']}", f"{score}, %"
     save_png(path, frontier("Speed against score", series, *labels, best - result["max_drop"]))
