@@ -61,6 +61,15 @@ def reasoning(figures):
         yield title, row["minutes"], row["trained_to"], length, f"{looped:.3f}", f"{unshared:.3f}"
 
 
+def by_size(row):
+    """Returns the median exact match at each size, with the worst seed's if that differs."""
+    cells = []
+    for size, seeds in row["by_seed"].items():
+        middle, worst = f"{median(seeds):.2f}", f"{min(seeds):.2f}"
+        cells.append(f"{size}: {middle}" + f" ({worst})" * (worst != middle))
+    return ", ".join(cells)
+
+
 def puzzles(figures):
     yield "Task", "Minutes", "Exact match by size", "Unshared"
     titles = {
@@ -75,12 +84,7 @@ def puzzles(figures):
     }
     for name, title in titles.items():
         row = figures[name]
-        scores = (
-            ", ".join(f"{size}: {score:.2f}" for size, score in row[model]["exact_match"].items())
-            if model in row
-            else "-"
-            for model in ("looped", "unshared")
-        )
+        scores = (by_size(row[model]) if model in row else "-" for model in ("looped", "unshared"))
         yield title, row["minutes"], *scores
 
 

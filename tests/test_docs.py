@@ -73,7 +73,7 @@ def write_files(text):
     write_jsonl(Path("pairs.jsonl"), sums)
     write_jsonl(Path("longer.jsonl"), sums[-3:])
     if "sudoku.csv" in text:
-        puzzles = ([grid.replace("\n", "") for grid in sudoku(60, Random(n))] for n in range(20))
+        puzzles = ([grid.replace("\n", "") for grid in sudoku(60, Random(n))] for n in range(60))
         write_csv(Path("sudoku.csv"), [("puzzle", "solution"), *puzzles])
     table = pandas.DataFrame(torch.randn(1000, 2).numpy(), columns=["age", "spend"])
     table["churned"] = (table["age"] > 0).astype(int)

@@ -163,7 +163,7 @@ def test_a_study_passes_on_its_objectives_flags_and_keeps_to_them(tmp_path):
     loopfold.compare(["1x2", "2"], two_sided=True, out=tmp_path, **options)
     assert loopfold.load(tmp_path / "runs/2/seed-0").config.encoder
     with pytest.raises(LoopfoldError, match="with another"):
-        loopfold.compare(["1x2", "2"], out=tmp_path, **options)
+        loopfold.compare(["1x2", "2"], two_sided=False, out=tmp_path, **options)
 
 
 def test_a_study_ranks_conversions_of_one_model(book, tmp_path):

@@ -71,6 +71,7 @@ def test_functions_methods_and_configs_take_what_they_took(name, then):
     assert now["positional"][: len(then["positional"])] == then["positional"]
     expected = {key: NEW_DEFAULTS.get(key, value) for key, value in then["defaults"].items()}
     expected |= {key: "()" for function, key in NOW_OPTIONAL if function == name}
+    expected |= {"data": "None"} if name == "shrink" else {}  # to quantise alone
     expected |= dict.fromkeys(NOW_THE_MODELS.get(name, "").split(), "None")
     assert {key: now["defaults"].get(key) for key in expected} == expected
     listings = [listed["signatures"].get(name, {"defaults": {}}) for listed in RELEASES.values()]

@@ -1,6 +1,7 @@
 """The options of the commands that serve every kind of model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
 from loopfold.config.model import ModelConfig
@@ -96,17 +97,17 @@ class Prepare(CorpusOptions):
     """Tokenise text ahead of time, into a folder that `train --data` takes."""
 
 
-class Evaluate(LearnerScoring, LanguageScoring, EncoderScoring, ReasonerScoring):
+class Evaluate(EncoderScoring, ReasonerScoring, LearnerScoring, LanguageScoring, kw_only=False):
     """Score a model on text, a labelled file, prompts or problems."""
 
-    int8: bool | None = option(INT8, unset="off; for an encoder, on if it has such a graph")
-    task: TaskName | None = option("A model's task.", unset="that of its training")
     threshold: float | None = option("With --loops auto, a higher one leaves the loop sooner.")
     sweep: bool = option(
         "Plot a language model's quality against its decoding speed, or a reasoner's accuracy "
         "against its passes.",
         False,
     )
+    _: KW_ONLY
+    int8: bool | None = option(INT8, unset="off; for an encoder, on if it has such a graph")
 
 
 class Predict(EncoderPrediction, ReasonerPrediction):

@@ -34,7 +34,7 @@ class Width(NamedTuple):
     hidden: int
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """Says what one new stage is made of."""
 
     shape: StageShape
@@ -48,7 +48,7 @@ class Relayout(NamedTuple):
     """A plan: the new model's config, and a source for each of its stages."""
 
     config: ModelConfig
-    sources: list[Source]
+    sources: list[Origin]
 
 
 class Unit(NamedTuple):
@@ -82,7 +82,7 @@ def converted(config: ModelConfig, layout: str, tie: Tying | None, sizes: ModelO
         f"--tie is for a layout that loops fewer blocks than the model's {len(old)}",
     )
     kept = (old[at] for at in _evenly_spaced(len(old), sum(counts)))
-    sources: list[Source] = []
+    sources: list[Origin] = []
     new_index: dict[int | None, int] = {}  # of each old stage
     for shape, count in zip(shapes, counts, strict=True):
         own = list(islice(kept, count))
@@ -92,7 +92,7 @@ def converted(config: ModelConfig, layout: str, tie: Tying | None, sizes: ModelO
             blocks = tuple((own[at],) for at in _evenly_spaced(count, shape.blocks))
         stage = own[0][0]
         new_index.setdefault(stage, len(sources))
-        sources.append(Source(shape, own[0], blocks, new_index.get(config.stages[stage].shares)))
+        sources.append(Origin(shape, own[0], blocks, new_index.get(config.stages[stage].shares)))
     if not any(_adds_experts(config, source) for source in sources):
         for name in ("experts", "ff_active", "expert_width"):
             require(getattr(sizes, name) is None, f"{flag(name)} is for a layout that adds an e")
@@ -107,7 +107,7 @@ def relayout(config: ModelConfig, plan: Strides, widths: Sequence[Width] = ()) -
     given: Sequence[Width | None] = widths
     by_unit = zip(units(config), plan, given or [None] * len(plan), strict=True)
     kept = [(unit, (unit.stage, stride, width)) for unit, stride, width in by_unit if stride]
-    sources: list[Source] = []
+    sources: list[Origin] = []
     owners: dict[tuple[int, tuple[int, ...]], int] = {}
     for (stage, stride, width), group in groupby(kept, lambda pair: pair[1]):
         own = [unit for unit, _ in group]
@@ -117,12 +117,12 @@ def relayout(config: ModelConfig, plan: Strides, widths: Sequence[Width] = ()) -
         shares = owners.get(key := (config.owner(stage), blocks))
         owners.setdefault(key, len(sources))
         places = tuple(((stage, block),) for block in blocks)
-        sources.append(Source(shape, (stage, blocks[0]), places, shares, width))
+        sources.append(Origin(shape, (stage, blocks[0]), places, shares, width))
     return _planned(config, sources)
 
 
 def _planned(
-    config: ModelConfig, sources: list[Source], sizes: ModelOptions | None = None
+    config: ModelConfig, sources: list[Origin], sizes: ModelOptions | None = None
 ) -> Relayout:
     """Completes a plan: each new stage gets the config of its source, adapted to its new shape."""
     keeps_all = sum(source.shape.blocks for source in sources) == len(_places(config))
@@ -143,7 +143,7 @@ def _planned(
     return Relayout(replace(config, layout=layout, stages=tuple(stages)), sources)
 
 
-def _keeps_fold(config: ModelConfig, source: Source, stride_before: int) -> bool:
+def _keeps_fold(config: ModelConfig, source: Origin, stride_before: int) -> bool:
     """Tells whether the fold in front of the old stage also serves the new one."""
     stage, block = source.first
     old_before, old = [1, *(shape.stride for shape in config.shapes)][stage : stage + 2]
@@ -181,7 +181,7 @@ def with_width(stage: StageConfig, width: Width) -> StageConfig:
     )
 
 
-def _adds_experts(config: ModelConfig, source: Source) -> bool:
+def _adds_experts(config: ModelConfig, source: Origin) -> bool:
     return source.shape.experts and not config.shapes[source.first[0]].experts
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from loopfold.config.attention import Attention, Heads, Window
 from loopfold.config.feed_forward import SoftmaxMoE
 from loopfold.config.model import ModelConfig
-from loopfold.config.relayout import Place, Source, Strides, Width, relayout, width_of, with_width
+from loopfold.config.relayout import Origin, Place, Strides, Width, relayout, width_of, with_width
 from loopfold.models.base import Model
 from loopfold.models.encoder import Encoder
 from loopfold.nn.module_tools import skeleton
@@ -22,7 +22,7 @@ Merits = Mapping[tuple[Place, int], Tensor]  # of each head or hidden unit, by b
 
 
 def relaid_weights(
-    model: Model, config: ModelConfig, sources: Sequence[Source], merits: Merits | None = None
+    model: Model, config: ModelConfig, sources: Sequence[Origin], merits: Merits | None = None
 ) -> dict[str, Tensor]:
     """Returns the state dict for a plan. A weight that stays as it was is shared with `model`.
 

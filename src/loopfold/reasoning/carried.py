@@ -6,7 +6,7 @@ from torch import Tensor
 from loopfold.data.text.windows import mix
 from loopfold.reasoning.augment import Augmentation
 from loopfold.reasoning.model import Reasoner
-from loopfold.reasoning.objective import Example, Padded, ReasoningObjective, padded
+from loopfold.reasoning.objective import EncodedProblem, Padded, ReasoningObjective, padded
 from loopfold.reasoning.sources import Source
 from loopfold.training.carry import CarriedState
 from loopfold.training.objective import Loss
@@ -25,7 +25,9 @@ class Carried(ReasoningObjective):
     ) -> None:
         super().__init__(model, source, batch_size, seed, augmentation)
         self.carried = CarriedState() if self.model.looped else None
-        self._examples: dict[int, tuple[int, Example]] = {}  # by row, with the step it began at
+        self._examples: dict[
+            int, tuple[int, EncodedProblem]
+        ] = {}  # by row, with the step it began at
 
     def batch(self, step: int, indices: range) -> tuple[Padded, Tensor | None]:
         for row in indices:

@@ -39,7 +39,7 @@ class FixedPoint(NamedTuple):
 FIRM, GENTLE = FixedPoint((1, 6), 1.0), FixedPoint((0, 3), 0.1)
 
 
-class Curriculum(ReasoningObjective):
+class LengthCurriculum(ReasoningObjective):
     """Trains on ever longer problems. All of a step have one length, and so one loop count."""
 
     def __init__(

@@ -24,7 +24,7 @@ from loopfold.reasoning.model import Reasoner, Solution
 from loopfold.reasoning.options import MOST_CELLS, PROBLEMS, ReasonerPrediction, ReasonerScoring
 from loopfold.reasoning.sources import (
     HELD_OUT,
-    ByLength,
+    LengthCurriculum,
     TaskGenerator,
     by_length,
     distinct,
@@ -74,7 +74,7 @@ def evaluate_reasoner(model: Reasoner, options: ReasonerScoring) -> Result:
     return result
 
 
-def _from_files(model: Reasoner, options: ReasonerScoring) -> ByLength:
+def _from_files(model: Reasoner, options: ReasonerScoring) -> LengthCurriculum:
     options.refuse("scored on a file", "task", "lengths", "problems")
     folder, files = options.model.path, options.data
     if not files and folder and (folder / HELD_OUT).exists():
@@ -85,7 +85,7 @@ def _from_files(model: Reasoner, options: ReasonerScoring) -> ByLength:
     return by_length(distinct(map(notation.read, read_written(files, options.reading))), notation)
 
 
-def _from_task(model: Reasoner, options: ReasonerScoring) -> ByLength:
+def _from_task(model: Reasoner, options: ReasonerScoring) -> LengthCurriculum:
     options.refuse("scored on a task", "encoding", "text", "target", "header", "grid")
     trained = model.problems
     require(
@@ -136,7 +136,9 @@ def _scores(model: Reasoner, grades: Grades) -> Result:
     }
 
 
-def _sweep(model: Reasoner, groups: ByLength, grades: Grades, options: ReasonerScoring) -> Result:
+def _sweep(
+    model: Reasoner, groups: LengthCurriculum, grades: Grades, options: ReasonerScoring
+) -> Result:
     """Plots the exact match against fixed passes, up to the most that each length took."""
     from loopfold.report.charts import Curve, lines, save_png
 

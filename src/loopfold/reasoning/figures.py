@@ -14,7 +14,7 @@ from loopfold.nn.module_tools import evaluating
 from loopfold.reasoning.grades import Grade, accuracy_by_passes, grade, marks, symbol_accuracy
 from loopfold.reasoning.model import Reasoner
 from loopfold.reasoning.notation import Problem
-from loopfold.reasoning.sources import ByLength
+from loopfold.reasoning.sources import LengthCurriculum
 
 PASS_FACTORS = 1 / 12, 1 / 6, 1 / 3, 1 / 2, 3 / 4, 1, 1.5, 2, 3, 4.5  # of the written count
 MAX_SHOWN = 64  # states and passes, in the picture of one sequence
@@ -22,7 +22,7 @@ MAX_SHOWN_SIDE, FRAMES, SAMPLES = 36, 6, 4  # of a grid; its pictures by pass; p
 HIDDEN = "·"
 
 
-def figures(model: Reasoner, groups: ByLength, end: float) -> dict[str, Any]:
+def figures(model: Reasoner, groups: LengthCurriculum, end: float) -> dict[str, Any]:
     """Returns the entries of probe.json. After the time `end`, no further length is begun."""
     written = max(loop_counts(model.config, None), default=0)
     factors = [2.0**n for n in range(-1, 7)] if model.problems.aligned else PASS_FACTORS

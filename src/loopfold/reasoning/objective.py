@@ -16,13 +16,13 @@ from loopfold.reasoning.figures import figures
 from loopfold.reasoning.grades import grade, scores
 from loopfold.reasoning.model import Reasoner
 from loopfold.reasoning.notation import Problem
-from loopfold.reasoning.sources import ByLength, Source
+from loopfold.reasoning.sources import LengthCurriculum, Source
 from loopfold.training.objective import Objective
 
 PADDING = -1
 
 
-class Example(NamedTuple):
+class EncodedProblem(NamedTuple):
     """A problem as it is trained on."""
 
     ids: np.ndarray
@@ -68,7 +68,7 @@ class ReasoningObjective(Objective):
         changed = self.augmentation(problem, rng) if self.augmentation else None
         return changed if changed and not self.source.holds_out(changed) else problem
 
-    def example(self, problem: Problem) -> Example:
+    def example(self, problem: Problem) -> EncodedProblem:
         ids, room, columns = self.model.tokenizer.prompt(problem)
         targets = self.model.tokenizer.answer(problem, room)
         require(
@@ -76,10 +76,10 @@ class ReasoningObjective(Objective):
             f"{problem.place}: the answer to {problem.prompt!r:.60} is longer than those of the "
             "problems that the model was sized on",
         )
-        return Example(np.array(ids), np.array(targets), columns)
+        return EncodedProblem(np.array(ids), np.array(targets), columns)
 
     @cached_property
-    def held_out(self) -> ByLength:
+    def held_out(self) -> LengthCurriculum:
         return self.source.to_validate()
 
     def validate(self, micro_batch: int) -> dict[str, float]:
@@ -92,7 +92,7 @@ class ReasoningObjective(Objective):
         return figures(self.model, self.source.to_plot(), end)
 
 
-def padded(examples: Sequence[Example]) -> Padded:
+def padded(examples: Sequence[EncodedProblem]) -> Padded:
     """Pads examples to the longest one."""
     ids = np.full((len(examples), max(len(one.ids) for one in examples)), PADDING)
     is_asked = np.zeros(ids.shape, bool)

@@ -11,7 +11,7 @@ from loopfold.data.sources import find_files, fingerprint
 from loopfold.errors import LoopfoldError, require
 from loopfold.reasoning.augment import Augmentation
 from loopfold.reasoning.carried import Carried
-from loopfold.reasoning.curriculum import Curriculum
+from loopfold.reasoning.curriculum import LengthCurriculum
 from loopfold.reasoning.defaults import default_recipe, model_for, needs_blanks, with_flags
 from loopfold.reasoning.files import Written, read_written
 from loopfold.reasoning.model import Reasoner
@@ -112,7 +112,10 @@ class ReasonerSetup(NamedTuple):
         """Returns a new model's objective, and refuses held-out problems that it cannot read."""
         setup, source, augmentation = self
         torch.manual_seed(setup.options.seed)
-        model, kind = Reasoner(setup.config), Carried if source.notation.aligned else Curriculum
+        model, kind = (
+            Reasoner(setup.config),
+            Carried if source.notation.aligned else LengthCurriculum,
+        )
         objective = kind(model, source, setup.recipe.batch_size, setup.options.seed, augmentation)
         require(objective.held_out, "the task has too few problems to test on; raise --max-length")
         for group in objective.held_out.values():

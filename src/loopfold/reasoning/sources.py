@@ -34,7 +34,7 @@ HELD_OUT_OF, SHORTEST_HELD_OUT = 8, 4  # one prompt in so many, from so many sym
 HELD_OUT, TRAINED = "held-out.jsonl", "trained.bin"  # the second has each prompt's digest
 _DIGEST = np.dtype("<i8")
 
-ByLength = dict[int, list[Problem]]
+LengthCurriculum = dict[int, list[Problem]]
 
 
 class TaskGenerator:
@@ -108,11 +108,11 @@ class Source(ABC):
         """Returns held-out problems of training's lengths. `most_cells` bounds aligned ones."""
 
     @abstractmethod
-    def to_validate(self) -> ByLength:
+    def to_validate(self) -> LengthCurriculum:
         """Returns the problems that validation scores, by their length."""
 
     @abstractmethod
-    def to_plot(self) -> ByLength:
+    def to_plot(self) -> LengthCurriculum:
         """Returns a few problems of each length that the report shows, from easy to hard."""
 
     @cached_property
@@ -152,13 +152,13 @@ class TaskSource(Source):
         each = math.ceil(self._few_enough(most, most_cells, self.largest) / len(self.lengths))
         return [one for n in self.lengths for one in self.task.fresh(n, each, -1, self.format)]
 
-    def to_validate(self) -> ByLength:
+    def to_validate(self) -> LengthCurriculum:
         return self._held_out((1, 1.5), VALIDATED // 2, VALIDATED_CELLS // 2)
 
-    def to_plot(self) -> ByLength:
+    def to_plot(self) -> LengthCurriculum:
         return self._held_out((0.5, 1, 1.5, 2, 3, 4), PLOTTED, PLOTTED_CELLS)
 
-    def _held_out(self, factors: Sequence[float], most: int, most_cells: int) -> ByLength:
+    def _held_out(self, factors: Sequence[float], most: int, most_cells: int) -> LengthCurriculum:
         """Returns unseen problems at multiples of the longest training length."""
         found = {}
         for length in self.task.traits.multiples(self.format.max_length, factors):
@@ -198,10 +198,10 @@ class FileSource(Source):
         largest = max(sample, key=lambda problem: len(problem.prompt))
         return sample[: self._few_enough(most, most_cells, largest)]
 
-    def to_validate(self) -> ByLength:
+    def to_validate(self) -> LengthCurriculum:
         return by_length(self.of_each_length(VALIDATED, VALIDATED_CELLS), self.notation)
 
-    def to_plot(self) -> ByLength:
+    def to_plot(self) -> LengthCurriculum:
         groups = by_length(self.valid, self.notation)
         lengths = list(groups)[:: -math.ceil(len(groups) / PLOTTED_LENGTHS)]
         return {
@@ -210,7 +210,7 @@ class FileSource(Source):
         }
 
 
-def by_length(problems: Sequence[Problem], notation: Notation) -> ByLength:
+def by_length(problems: Sequence[Problem], notation: Notation) -> LengthCurriculum:
     """Groups problems by the length of their prompts, from short to long."""
     groups = defaultdict(list)
     for problem in problems:

@@ -57,7 +57,7 @@ class Hints(NamedTuple):
     symbols: bool = False  # whether cells are strings of symbols, in which every space counts
 
 
-class Grid:
+class CellGrid:
     """The rows of the table in a grid, without titles, empty rows and columns, or the header.
 
     `header` says whether the table has one. If it is None, the first rows decide.

@@ -14,7 +14,7 @@ from loopfold.data.sources import find_files, is_parquet, open_text
 from loopfold.data.tables.cells import as_cell, as_text
 from loopfold.data.tables.conll import conll_records, is_conll
 from loopfold.data.tables.delimited import MAX_LINE, Delimited
-from loopfold.data.tables.grid import SNIFFED_ROWS, Grid, Hints, begins_with_units, footer
+from loopfold.data.tables.grid import SNIFFED_ROWS, CellGrid, Hints, begins_with_units, footer
 from loopfold.data.tables.records import (
     JSON_NAME,
     Records,
@@ -66,7 +66,7 @@ class RowFile:
         known = hints or Hints()
         try:
             lines = book or _detect_format(path, encoding, known)
-            source = lines if isinstance(lines, _Fields) else Grid(lines, path, header, known)
+            source = lines if isinstance(lines, _Fields) else CellGrid(lines, path, header, known)
             require(source.count, f"{path} has a header but no rows")
         except LoopfoldError as error:
             _refuse_formulas(path, book.uncalculated.values() if book else ())
@@ -79,7 +79,7 @@ class RowFile:
         self._rows: Callable[[], Records] = lambda: islice(source, kept.start, kept.stop)
         self.count = len(kept)
         self._uncalculated: dict[int, str] = {}  # each column's first formula without a result
-        if book and isinstance(source, Grid):
+        if book and isinstance(source, CellGrid):
             book.warn_of_merges(source.start, source.start + kept.stop - 1)
             for (row, column), cell in book.uncalculated.items():
                 if row >= source.top and f"row {row}" not in left_out:
@@ -185,7 +185,9 @@ def _refuse_formulas(path: Path, cells: Iterable[str]) -> None:
         )
 
 
-def _without_margins(source: "Grid | _Fields", path: Path, hints: Hints) -> tuple[range, set[str]]:
+def _without_margins(
+    source: "CellGrid | _Fields", path: Path, hints: Hints
+) -> tuple[range, set[str]]:
     """Returns the rows that are data, and the places of any units, totals and notes."""
     if source.count < 3 or len(source.names) < 2 or holds_rows(path):
         return range(source.count), set()

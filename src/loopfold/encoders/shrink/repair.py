@@ -48,7 +48,7 @@ class Sublayer(NamedTuple):
     update: Tensor
 
 
-class Target(NamedTuple):
+class Wanted(NamedTuple):
     """Holds the original's state after a sublayer, and how much its answer hangs on each token."""
 
     info: EncoderSequenceInfo
@@ -68,7 +68,7 @@ class Calibration:
         self.teacher, self.agreement, self.tokens = teacher, agreement, 0
         self.merits: dict[tuple[Place, int], Tensor] = {}
         self.damping = LEAST_DAMPING
-        self._batches: list[tuple[Inputs, dict[tuple[int, int], Target]]] = []
+        self._batches: list[tuple[Inputs, dict[tuple[int, int], Wanted]]] = []
         self._random, self._noise = random.Random(seed), torch.Generator().manual_seed(seed)
 
     @property
@@ -133,7 +133,7 @@ class Calibration:
                         one.state + one.update,
                         next(gradients).norm(dim=2, keepdim=True),
                     )
-                    targets[one.visit, one.kind] = Target(one.info, state.bfloat16(), weight)
+                    targets[one.visit, one.kind] = Wanted(one.info, state.bfloat16(), weight)
                 self._batches.append((inputs, targets))
 
     def _projected(self, example: Example, logits: list[Tensor]) -> Tensor:
@@ -170,7 +170,7 @@ class _Fit:
         self.gram: Any = 0
         self.moments: Any = 0
 
-    def add(self, one: Sublayer, target: Target) -> None:
+    def add(self, one: Sublayer, target: Wanted) -> None:
         size = min(one.units.shape[1], target.state.shape[1])  # two truncations may differ by one
         real = one.info.real.expand(len(one.units), -1)[:, :size]
         inputs, state, wanted, weight = (
@@ -194,14 +194,14 @@ class _Fit:
         return matrix.forward(units)
 
 
-def _pooled(target: Target, info: EncoderSequenceInfo, encoder: Any) -> Target:
+def _pooled(target: Wanted, info: EncoderSequenceInfo, encoder: Any) -> Wanted:
     """Returns the target at the stride of `info`."""
     ratio = info.stride // target.info.stride
     if ratio == 1 or target.info.size == 1:
         return target
     pool = EncoderPool(0, ratio, "mean", encoder)
     state, weight = (pool(part.float(), target.info, info, None)[0] for part in target[1:])
-    return Target(info, state, weight)
+    return Wanted(info, state, weight)
 
 
 def _visits(model: Encoder) -> list[Visit]:
