@@ -120,6 +120,7 @@ def shortcuts(draws=False):
         "loopfold.reasoning.sources.VALIDATED": 8,
         "loopfold.reasoning.sources.PLOTTED": 1,
         "loopfold.reasoning.model.SPARE_PASSES": 0,
+        "loopfold.encoders.shrink.judge.RESAMPLES": 50,
         "loopfold.encoders.shrink.runtime.MODULES": ["absent"],  # only --int8 then exports
         **({} if draws else {"loopfold.report.charts.Chart.image": lambda *_: b"<svg/>"}),
     }

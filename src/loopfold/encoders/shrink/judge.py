@@ -107,7 +107,7 @@ class Judge:
         ]
 
     def _score(self, tallies: np.ndarray, side: int) -> float:
-        return self.task.scores(np.split(tallies, 2, axis=1)[side].T)[self.score_name]
+        return self.task.score(self.score_name, np.split(tallies, 2, axis=1)[side].T)
 
 
 def _with_interval(

@@ -166,6 +166,10 @@ class LabelledTask(Task):
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         """Returns the metrics, from all tallies as [numbers in a tally, rows]."""
 
+    def score(self, name: str, tallies: np.ndarray) -> float:
+        """Returns one of the `scores`. A bootstrap calls this thousands of times."""
+        return self.scores(tallies)[name]
+
     def losses(self, scores: Tensor, gold: Tensor) -> Tensor:
         """Returns the loss of each decision, from its logits [decisions, alternatives]."""
         return -scores.log_softmax(1).gather(1, gold.long()[:, None])[:, 0]

@@ -136,6 +136,11 @@ class Classify(_OnePiece, LabelledTask):
     def tally(self, example: Example, answer: Answer) -> tuple[float, ...]:
         return self.gold(example.row), self.label_index(example.row, answer["prediction"])
 
+    def score(self, name: str, tallies: np.ndarray) -> float:
+        if name == "accuracy" and not self.head.multi_label:  # the other metrics are slow
+            return float((tallies[0] == tallies[1]).mean())
+        return super().score(name, tallies)
+
     def scores(self, tallies: np.ndarray) -> dict[str, float]:
         from sklearn import metrics  # slow to import, and not needed to predict
 
@@ -143,7 +148,7 @@ class Classify(_OnePiece, LabelledTask):
         average = "binary" if len(self.head.labels) == 2 else "macro"
         with warnings.catch_warnings(action="ignore"):  # about classes that a sample lacks
             return {
-                "accuracy": float((gold == predicted).mean()),
+                "accuracy": self.score("accuracy", tallies),
                 "f1": float(metrics.f1_score(gold, predicted, average=average)),
                 "matthews": float(metrics.matthews_corrcoef(gold, predicted)),
             }
