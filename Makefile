@@ -45,5 +45,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev-installed: pyproject.toml setup.py $(KERNEL) | $(BIN)/python
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dev]"
 	touch $@ .venv/installed

@@ -4,6 +4,7 @@ Separate libraries keep wide instructions out of any code that an older CPU runs
 optional, so that the package installs without a compiler.
 """
 
+import copy
 import platform
 import sys
 from pathlib import Path
@@ -30,6 +31,10 @@ MSVC_FLAGS = {
 
 
 class BuildKernel(build_ext):
+    def initialize_options(self):
+        super().initialize_options()
+        self.parallel = True
+
     def build_extension(self, ext):
         instructions = ext.name.rpartition("_")[2]
         if self.compiler.compiler_type == "msvc":
@@ -41,7 +46,9 @@ class BuildKernel(build_ext):
             ext.extra_compile_args = ["-O3", "-g0", "-std=c++17", *threads]
             ext.extra_compile_args += GCC_FLAGS[instructions]
             ext.extra_link_args = threads
-        super().build_extension(ext)
+        own = copy.copy(self)  # The libraries are built at once, so their object files stay apart.
+        own.build_temp = str(Path(self.build_temp, instructions))
+        build_ext.build_extension(own, ext)
 
     def get_export_symbols(self, ext):
         return []  # loaded by ctypes, so there is no PyInit function

@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = re.compile(
     r"torchrun|google-bert|--format onnx|--format sentence|--tasks|--workers|--lengths|"
     r"--init.*--layout|--format plain|--chat|import moeut|simple_evaluate|AutoModel|"
-    r"--int8 --minutes"
+    r"--int8 --out"
 )
 
 # What the examples use without defining it, as `placeholders` does for running them.
