@@ -214,7 +214,7 @@ def test_workers_stop_with_the_study_and_resume_to_the_same_scores(compare, book
     command += ["--out=apart", "--json"]
     where = {"cwd": tmp_path, "env": os.environ | {"OMP_NUM_THREADS": "2"}, "text": True}
     with subprocess.Popen(command, stderr=subprocess.PIPE, **where) as study:
-        while study.poll() is None and not any(tmp_path.rglob("step-*.pt")):
+        while study.poll() is None and not any(tmp_path.glob("apart/runs/*/*/checkpoints/step-*")):
             time.sleep(0.01)
         study.send_signal(signal.SIGTERM)
         assert study.wait(60) == 143 and "Traceback" not in study.stderr.read()
