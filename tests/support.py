@@ -159,7 +159,7 @@ def logged(run, name="loss"):
     return [entry[name] for entry in map(json.loads, lines) if name in entry]
 
 
-def random_config(seed, causal=True, fused=False):
+def random_config(seed, causal=True, fused=False, retrofitted=False):
     """Any layout, with any parts, or with only those that decoding has kernels for."""
     rng = random.Random(seed)
     draw = rng.choice
@@ -189,6 +189,8 @@ def random_config(seed, causal=True, fused=False):
     ]
     recipes = random.Random(f"recipes {seed}")
     stages = stages if fused else [_with_recipes(stage, recipes) for stage in stages]
+    retrofits = random.Random(f"retrofits {seed}")
+    stages = [_with_retrofits(stage, retrofits) for stage in stages] if retrofitted else stages
     digits = DigitPositions(tokens=tuple(range(15)), places=4, most_offset=0)
     return ModelConfig(
         layout="-".join(texts),
@@ -206,7 +208,10 @@ def random_config(seed, causal=True, fused=False):
 
 def decodable_config(seed):
     """Any layout, with any of the parts that the native decoder has."""
-    config, rng = random_config(seed, fused=True), random.Random(f"decodable {seed}")
+    config, rng = (
+        random_config(seed, fused=True, retrofitted=seed % 2),
+        random.Random(f"decodable {seed}"),
+    )
     stages = []
     for stage in config.stages:
         stage = replace(_with_reasoning_parts(stage, rng), copy_gate=None)
@@ -240,6 +245,12 @@ def _with_released_parts(stage, looped, fused, rng):
     scale = 0.5 if looped and not stage.copy_gate and flip() else None
     loop = replace(stage.loop, repeat_scale=scale if stage.shares is None else None)
     return replace(stage, attention=attention, feed_forward=feed_forward, loop=loop)
+
+
+def _with_retrofits(stage, rng):
+    scale = 0.5 if stage.loop.inject not in (None, "none") and rng.random() < 0.5 else None
+    loop = replace(stage.loop, inject_scale=scale)
+    return replace(stage, loop=loop, adapter_rank=rng.choice([0, 2, 9]))
 
 
 def _with_recipes(stage, rng):

@@ -42,7 +42,7 @@ def test_a_loaded_model_is_scored_with_its_present_weights(trained, book):
     model = loopfold.load(trained)
     with torch.no_grad():
         model.trunk.norm.weight.zero_()
-    assert loopfold.evaluate(model)["perplexity"] == pytest.approx(model.config.vocab_size)
+    assert loopfold.evaluate(model)["perplexity"] == pytest.approx(model.config.vocab_size, 1e-5)
     model.loaded_from = None
     assert loopfold.evaluate(model, data=book)["perplexity"] > 100
     with pytest.raises(LoopfoldError, match="the model has no held-out text"):

@@ -142,12 +142,20 @@ class Wasteful(RunningMean):
         (MixingRows, "no other row"),
         (Counting, "keeps no state"),
         (Forgetful, "scale is not stored"),
-        (Wasteful, "MACs a token"),
     ],
 )
 def test_the_laws_name_what_a_part_breaks(module, law):
     loopfold.register_part(Averaging)(module)
     with pytest.raises(LoopfoldError, match=law):
+        loopfold.check_laws(Averaging())
+
+
+def test_the_laws_hold_a_part_to_the_macs_that_it_claims(monkeypatch):
+    loopfold.register_part(Averaging)(Wasteful)
+    loopfold.check_laws(Averaging())
+    monkeypatch.setattr(Averaging, "cost", lambda self, width: loopfold.PartCost(33 * 32, 1, 1))
+    monkeypatch.setattr(Averaging, "sequence_macs", lambda self, width, reach: 0)
+    with pytest.raises(LoopfoldError, match="MACs a token"):
         loopfold.check_laws(Averaging())
 
 
@@ -189,7 +197,12 @@ def test_workers_get_the_parts_of_a_plugin_and_of_the_script(book, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("own_part", "has the lowest bits"), ("own_objective", "error is 0.0")]
+    ("name", "said"),
+    [
+        ("own_part", "has the lowest bits"),
+        ("own_loop", "loop-part=hyper"),
+        ("own_objective", "error is 0.0"),
+    ],
 )
 def test_the_examples_are_short_and_run(name, said, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -24,7 +24,11 @@ from .config.model import ModelConfig as ModelConfig
 from .config.model import Prompt as Prompt
 from .config.parts import AttentionPart as AttentionPart
 from .config.parts import FeedForwardPart as FeedForwardPart
+from .config.parts import HaltingPart as HaltingPart
+from .config.parts import LoopPart as LoopPart
 from .config.parts import PartCost as PartCost
+from .config.parts import PoolPart as PoolPart
+from .config.parts import UnpoolPart as UnpoolPart
 from .config.parts import register_part as register_part
 from .config.presets import preset as preset
 from .config.recipe import Recipe as Recipe
@@ -53,6 +57,7 @@ from .models.folder import save as save
 from .models.language import LanguageModel as LanguageModel
 from .models.laws import check_laws as check_laws
 from .nn.attention.softmax import DenseAttention as DenseAttention
+from .nn.loops import LoopModule as LoopModule
 from .nn.stage import Trace as Trace
 from .nn.trunk import Trunk as Trunk
 from .reasoning.model import Reasoner as Reasoner

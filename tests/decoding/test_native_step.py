@@ -64,7 +64,7 @@ def test_weights_that_fit_bfloat16_are_read_in_it_and_no_bit_changes(monkeypatch
     block = model.trunk.stages[0].blocks[0]
     block.attention.key.weight[-1, -1] += 1e-5
     from_copies = decoded(model, ids, cache=(cache := model.new_cache()))
-    record, head = (cache.bound[module].record for module in (block, model.head))
+    record, head = (cache.bound[module, None].record for module in (block, model.head))
     assert record.query.halves and head.head.halves and not record.key.halves
     model.train().eval()  # which frees the copies
     monkeypatch.setattr(native_step, "BF16_COPY_AFTER", None)

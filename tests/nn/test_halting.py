@@ -41,7 +41,7 @@ def test_counts_for_each_row_decode_as_the_full_pass():
 
 def chances_of_stopping(model, ids):
     model(ids, trace=(trace := Trace()))
-    return [model.trunk.stages[0].gate(state).sigmoid() for _, state in trace.passes]
+    return [model.trunk.stages[0].odds(state, state, 0).sigmoid() for _, state in trace.passes]
 
 
 def test_the_gates_loss_is_the_expected_loss_less_the_entropy():

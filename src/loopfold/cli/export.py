@@ -9,6 +9,7 @@ from loopfold.command import takes
 from loopfold.config.cost import cost
 from loopfold.config.options import Result
 from loopfold.data.text.tokenizer import given_tokenizer
+from loopfold.errors import require
 from loopfold.folders import exclusive, staged
 from loopfold.interop.export import plain, plain_encoders, transformers_folder
 from loopfold.interop.export.onnx import export_onnx
@@ -27,12 +28,16 @@ def export(options: Export) -> Result:
     """Writes a model for ONNX Runtime, transformers or sentence-transformers."""
     model, out = open_model(options.model, Model, to_rebuild=True), options.out
     form = options.format or ("transformers" if model.kind == "language" else "onnx")
+    precision = options.precision
+    require(
+        precision == "float32" or model.kind == "language", "--precision is for a language model"
+    )
     with exclusive(out):
         if form == "onnx":
             return export_onnx(as_kind(model, Encoder), out)
         if form == "transformers" and not isinstance(model, Encoder):
             with _replacing(out, transformers_folder.is_export(out)) as scratch:
-                transformers_folder.write_folder(as_kind(model, LanguageModel), scratch)
+                transformers_folder.write_folder(as_kind(model, LanguageModel), scratch, precision)
             return {"out": str(out)}
         with _replacing(out, plain.is_export(out)) as scratch:
             if form == "sentence-transformers":
@@ -42,7 +47,7 @@ def export(options: Export) -> Result:
             elif isinstance(model, Encoder):
                 name = plain_encoders.write_folder(model, scratch)
             else:
-                name = plain.write_folder(as_kind(model, LanguageModel), scratch)
+                name = plain.write_folder(as_kind(model, LanguageModel), scratch, precision)
     return {"out": str(out), "architecture": name}
 
 

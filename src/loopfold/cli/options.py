@@ -216,6 +216,10 @@ class Export(PluginOptions, CommandOptions, kw_only=False):
         "The format. plain is the standard architecture that a model unrolls to.",
         unset="onnx for an encoder, or else transformers",
     )
+    _: KW_ONLY
+    precision: Literal["float32", "bfloat16"] = option(
+        "Of a language model's weights. bfloat16 halves the file.", "float32"
+    )
 
 
 class ImportMoeut(CommandOptions, kw_only=False):

@@ -1,12 +1,13 @@
 """What a model costs to run and to train, counted from its config without building it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 
 from loopfold.config.attention import Heads
 from loopfold.config.kinds import KINDS
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Reach
+from loopfold.config.parts import FoldPart, PartCost, Reach
 from loopfold.config.recipe import Optimizer
 from loopfold.config.schedule import EndPass, Inject, Loops, Pool, Unpool, Visit, schedule
 from loopfold.config.stage import norm_parameters
@@ -31,6 +32,8 @@ def cost(
     width, length = config.width, length or config.context
     input_map, head = KINDS[config.kind].embedding_and_head_cost(config)
     blocks = [stage.block_cost(width) for stage in config.stages]
+    adapters = [_adapters_cost(config, index) for index in range(len(config.stages))]
+    passes = Counter[int]()
     parameters = input_map.parameters + head.parameters + _trunk_parameters(config)
     first_only = bool(config.encoder and config.encoder.reads_first_only)
     macs = input_map.macs + head.macs * _share(config, config.shapes[-1].stride, first_only)
@@ -42,6 +45,10 @@ def cost(
                 parameters += ratio * width * width
                 coarse = share if isinstance(step, Pool) else _share(config, step.stride * ratio)
                 macs += ratio * width * width * coarse
+            case Pool(ratio=ratio) | Unpool(ratio=ratio) if isinstance(stage.pool, FoldPart):
+                own = stage.pool.measured(width, ratio)
+                coarse = share if isinstance(step, Pool) else _share(config, step.stride * ratio)
+                parameters, macs = parameters + own.parameters, macs + own.macs * coarse
             case Pool(ratio=ratio) if stage.pool == "attention":
                 heads, size = cast(Heads, stage.attention).shape
                 parameters += (2 * width + 1) * heads * size
@@ -53,12 +60,15 @@ def cost(
                 block, attention = blocks[step.stage], stage.parts[0]
                 queries = _share(config, step.stride, step.first_only)
                 keys, ratio = _share(config, step.key_stride), step.stride // step.key_stride
-                macs += block.macs * queries
-                macs += attention.sequence_macs(width, Reach(length, queries, keys, ratio))
+                macs += (block.macs + adapters[step.stage].macs) * queries
+                macs += attention.planned_sequence_macs(width, Reach(length, queries, keys, ratio))
                 cached += 0 if config.encoder else attention.cached_numbers(width) * share
                 activations = block.activations + attention.kept_scores(length * share)
                 this_pass += (width if recompute else activations) * share
             case EndPass(remaining=remaining):
+                passes[step.stage] += 1
+                if stage.loop.part and not remaining:
+                    macs += stage.loop.part.measured(width, passes[step.stage]).macs * share
                 if stage.loop.window is None or remaining < stage.loop.window:
                     kept += this_pass
                 this_pass = 0
@@ -78,8 +88,27 @@ def _trunk_parameters(config: ModelConfig) -> int:
         total += norm_parameters(stage.norm, width) if stage.loop.norm else 0
         total += 2 * width * width if stage.loop.inject == "linear" else 0
         total += 0 if stage.loop.repeat_scale is None else 2 * shape.blocks
-        total += stage.loop.positions * width + (width + 1 if stage.loop.gate else 0)
-    return total
+        total += stage.loop.positions * width + (stage.loop.inject_scale is not None)
+        total += sum(
+            one.planned(width).parameters for one in (stage.loop.gate, stage.loop.part) if one
+        )
+    return total + adapter_parameters(config)
+
+
+def adapter_parameters(config: ModelConfig) -> int:
+    """Counts the parameters of all visits' adapters."""
+    return sum(
+        shape.blocks * shape.loops * _adapters_cost(config, index).parameters
+        for index, shape in enumerate(config.shapes)
+    )
+
+
+def _adapters_cost(config: ModelConfig, index: int) -> PartCost:
+    if not config.stages[index].adapter_rank:
+        return PartCost(0, 0, 0)
+    from loopfold.nn.counting import adapters_cost
+
+    return adapters_cost(config.stages[index], config.width, config.revisits_blocks(index))
 
 
 def _share(config: ModelConfig, stride: int, first_only: bool = False) -> float:

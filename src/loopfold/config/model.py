@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.kinds import KINDS
+from loopfold.config.parts import FoldPart, PoolPart
 from loopfold.config.records import MAX_SIZE, Between, Many, Record, Size, SizeOrZero, Weight
 from loopfold.config.sampling import Generation
 from loopfold.config.stage import Loop, Norm, StageConfig, StageShape, parse_layout
@@ -218,6 +219,10 @@ class ModelConfig(Record):
             for part in stage.parts:
                 part.check_model(self)
         require(not self.bigrams or self.kind == "language", "bigrams are for language models")
+        require(
+            self.kind == "language" or not any(stage.adapter_rank for stage in self.stages),
+            "adapters are for language models",
+        )
         if self.separate_documents:
             require(self.kind == "language", "separate_documents is for language models")
             self.require_document_edges()
@@ -276,8 +281,10 @@ class ModelConfig(Record):
     @property
     def can_go_on(self) -> bool:
         """Whether the last loop starts from zeros, and can go on from an earlier call's state."""
-        last = self.last_loop
-        return last is not None and self.stages[last].loop.inject in ("add", "linear")
+        if self.last_loop is None:
+            return False
+        loop = self.stages[self.last_loop].loop
+        return loop.inject in ("add", "linear") and loop.inject_scale is None and not loop.part
 
     def pools(self, stage: int) -> bool:
         """Returns whether a stage runs on a shorter sequence than the one before it."""
@@ -326,7 +333,7 @@ class ModelConfig(Record):
         )
         given = self.stages
         if len(given) < len(shapes):
-            given = tuple(_suited(given[0], shape, shapes) for shape in shapes)
+            given = tuple(_suited(given[0], index, shapes) for index in range(len(shapes)))
         resolved: list[StageConfig] = []
         for index, (stage, shape) in enumerate(zip(given, shapes, strict=True)):
             where = f"stage {index} ({shape})"
@@ -353,6 +360,14 @@ class ModelConfig(Record):
                 shape.looped or stage.loop.repeat_scale is None,
                 f"{where} has no loop, so it takes no repeat_scale; write it with x",
             )
+            require(
+                shape.looped or not (stage.loop.part or stage.loop.gate),
+                f"{where} has no loop, so it takes no loop part or halting rule; write it with x",
+            )
+            require(
+                not isinstance(stage.pool, FoldPart) or suits_fold(stage.pool, index, shapes),
+                f"{where} has no fold of the direction that its pool is for",
+            )
             require_range(f"{where}: min_loops", stage.loop.min_loops, 1, shape.loops)
             resolved.append(stage.resolve(self.width, shape.experts, self.encoder is not None))
             if stage.pool == "attention":
@@ -364,8 +379,17 @@ class ModelConfig(Record):
         return tuple(resolved)
 
 
-def _suited(stage: StageConfig, shape: StageShape, shapes: tuple[StageShape, ...]) -> StageConfig:
+def suits_fold(part: FoldPart, index: int, shapes: tuple[StageShape, ...]) -> bool:
+    """Returns whether a stage begins with a pool, for a `PoolPart`, or else with an unpool."""
+    before, own = [1, *(shape.stride for shape in shapes)][index : index + 2]
+    return own > before if isinstance(part, PoolPart) else own < before
+
+
+def _suited(stage: StageConfig, index: int, shapes: tuple[StageShape, ...]) -> StageConfig:
     """Returns the config for all stages without the loop and parts that do not suit this one."""
+    shape = shapes[index]
+    if isinstance(stage.pool, FoldPart) and not suits_fold(stage.pool, index, shapes):
+        stage = replace(stage, pool="mean")
     if not shape.looped and any(other.looped for other in shapes):
         stage = replace(stage, loop=Loop())
     if len({other.experts for other in shapes}) == 1:

@@ -12,12 +12,23 @@ from difflib import get_close_matches
 from typing import Any, Literal, get_args, get_origin
 
 from loopfold.config.attention import HEAD_SIZE, Convolution, SwitchHead, Window
-from loopfold.config.model import ModelConfig
+from loopfold.config.model import ModelConfig, suits_fold
 from loopfold.config.options import (
     Options,
     option,
 )
-from loopfold.config.parts import SOFTMAX, AttentionPart, FeedForwardPart, Part, part_named
+from loopfold.config.parts import (
+    SOFTMAX,
+    AttentionPart,
+    FeedForwardPart,
+    HaltingPart,
+    LoopPart,
+    Part,
+    Pooling,
+    PoolPart,
+    UnpoolPart,
+    part_named,
+)
 from loopfold.config.presets import preset
 from loopfold.config.recipe import Recipe
 from loopfold.config.records import (
@@ -37,7 +48,6 @@ from loopfold.config.stage import (
     Norm,
     NormKind,
     Placement,
-    Pooling,
     StageConfig,
     parse_layout,
 )
@@ -48,8 +58,8 @@ MAX_DEPTH = 8  # of a --set path
 
 _NEEDS = {  # by a layout's mark, the options that mean nothing without it
     "e": "experts ff_active expert_width attention_experts attention_active expert_dropout",
-    "x": "loop_order window min_loops halting_gate",
-    "/": "pool",
+    "x": "loop_order window min_loops halting_gate halting loop_part",
+    "/": "pool unpool",
 }
 _OF_PARTS = "heads", *_NEEDS["e"].split()
 _HAVE_FLAGS = "layout", "width", "context", "vocab_size"
@@ -137,7 +147,11 @@ class ModelOptions(SetOptions):
     outer: Literal["attention", "convolution"] | None = option(
         "A convolution replaces attention in the first stage, and in the last of three or more."
     )
-    pool: Pooling | None = option("How folds pool and unpool.", unset=StageConfig.pool)
+    pool: str | None = option(
+        "How folds pool and unpool: mean, max, linear or attention. Or a plugin's kind of pool.",
+        unset=StageConfig.pool,
+    )
+    unpool: str | None = option("A plugin's kind of unpool.")
     inject: Injection | None = option(
         "How a stage's input enters each pass.", unset="add with --window or --min-loops"
     )
@@ -147,6 +161,8 @@ class ModelOptions(SetOptions):
     window: int | None = option("The last passes, which keep gradients.", unset="all")
     min_loops: int | None = option("Draw each step's loop count from here to the written count.")
     halting_gate: bool | None = option("Learn when to leave the last stage's loop.")
+    halting: str | None = option("A plugin's kind of halting rule, for the last loop.")
+    loop_part: str | None = option("A plugin's kind of loop part, for every loop.")
 
 
 def mark_needed_by(name: str) -> str:
@@ -178,11 +194,7 @@ def from_layout(layout: str, options: ModelOptions, width: int, vocab_size: int)
 
 
 def _part(kind: str | None, base: type[Part], flag_name: str) -> Any:
-    if kind is None:
-        return None
-    cls = part_named(kind)
-    require(issubclass(cls, base), f"{kind} is not a kind for {flag_name}")
-    return cls()
+    return None if kind is None else base.from_user(kind, flag_name)
 
 
 def from_preset(name: str, options: ModelOptions, vocab_size: int | None) -> ModelConfig:
@@ -229,7 +241,7 @@ def override_stages(
                 f"{flag(name)} needs a stage with {mark}, and {layout!r} has none",
             )
     # Before the sizes are resolved, so that those left open follow from what is set.
-    stages = _set_in_stages(layout, stages, options.overrides)
+    stages = _set_in_stages(layout, _with_own_parts(layout, stages, options), options.overrides)
     honoured = {name for stage in stages for part in stage.parts for name in part.flags.values()}
     has_chosen_kinds = options.attention or options.feed_forward or options.set
     kinds = " or ".join(dict.fromkeys(part.kind for stage in stages for part in stage.parts))
@@ -247,6 +259,32 @@ def override_stages(
     return *earlier, replace(last, loop=override(last.loop, gate=gate))
 
 
+def _with_own_parts(
+    layout: str, stages: Sequence[StageConfig], options: ModelOptions
+) -> list[StageConfig]:
+    """Gives the loops and folds the plugins' parts that the flags name."""
+    shapes, stages = parse_layout(layout), list(stages)
+    require(not (options.halting and options.halting_gate), "give --halting or --halting-gate")
+    loops = [index for index, shape in enumerate(shapes) if shape.looped]
+    part = _part(options.loop_part, LoopPart, "--loop-part")
+    for index in loops:
+        gate = _part(options.halting, HaltingPart, "--halting") if index == loops[-1] else None
+        stages[index] = replace(
+            stages[index], loop=override(stages[index].loop, part=part, gate=gate)
+        )
+    own_pool = None if options.pool in get_args(Pooling) else options.pool
+    for name, kind, base in (
+        ("--pool", own_pool, PoolPart),
+        ("--unpool", options.unpool, UnpoolPart),
+    ):
+        if fold := _part(kind, base, name):
+            fitting = [index for index in range(len(shapes)) if suits_fold(fold, index, shapes)]
+            require(fitting, f"{layout!r} has no fold for {name}")
+            for index in fitting:
+                stages[index] = replace(stages[index], pool=fold)
+    return stages
+
+
 def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool) -> StageConfig:
     attention, feed_forward = (
         override(part, **{field: getattr(options, name) for field, name in part.flags.items()})
@@ -261,7 +299,9 @@ def _override_stage(stage: StageConfig, options: ModelOptions, takes_loop: bool)
         feed_forward=feed_forward,
         norm=override(stage.norm, kind=options.norm, placement=options.norm_placement),
         loop=override(loop, order=options.loop_order, **given) if takes_loop else None,
-        pool=options.pool,
+        pool=options.pool
+        if options.pool in get_args(Pooling) and isinstance(stage.pool, str)
+        else None,
         dropout=options.dropout,
     )
 
@@ -372,6 +412,7 @@ def _inner(record: Any, name: str) -> Any:
     if value is not None:
         return value if is_dataclass(value) else None
     cls: Any = choices_of(field_types(type(record))[name])[0]
+    cls = part_named(cls.usual_kind) if getattr(cls, "usual_kind", None) else cls
     try:
         return cls() if is_dataclass(cls) and callable(cls) else None
     except TypeError:  # it has fields without defaults, so it can only be given whole

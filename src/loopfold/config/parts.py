@@ -1,16 +1,17 @@
-"""The base classes of a block's attention and feed-forward configs, and their registration.
+"""The base classes of the configs of sublayers, loops, folds and halting, and their registration.
 
 A part is a config and the torch module that it builds. A config imports its module only when it is
 built, so that planning a model needs no torch.
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
-from loopfold.config.records import Record, Size
+from loopfold.config.records import Record, Size, Weight
 from loopfold.errors import require, require_range, suggest
 from loopfold.user_code import OWN_PARTS
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from loopfold.nn.layers import InitScales
 
 SOFTMAX = "softmax"  # as --attention: dense, or SwitchHead in a stage with e
+Pooling = Literal["mean", "max", "linear", "attention"]
 M = TypeVar("M", bound=type)
 
 
@@ -51,20 +53,33 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Part(Record):
-    """The config of one half of a block. A size left as None is derived from the model's width."""
+    """The config of a module that can be replaced. A size left as None follows from the width."""
 
     kind: str  # its name in flags and in a stored config
 
     has_experts: ClassVar[bool] = False  # if so, its stage is written with e
     flags: ClassVar[Mapping[str, str]] = {}  # by field: the model option that overrides it
+    usual_kind: ClassVar[str | None] = None  # of a config that names none
 
     @classmethod
     def class_for(cls, data: dict[str, Any]) -> type:
-        return part_named(data.get("kind"))
+        return part_named(data.get("kind", cls.usual_kind))
 
-    def build(self, width: int, scales: "InitScales") -> Any:
-        """Returns a new torch module for this config."""
-        owner, is_own = part_named(self.kind), self.kind in OWN_PARTS
+    @classmethod
+    def from_user(cls, kind: Any, name: str) -> Any:
+        """Returns the default config of a kind that is given by its name."""
+        require(isinstance(kind, str), f"{name} must be a {cls.__name__}, not {kind!r:.60}")
+        require(issubclass(found := part_named(kind), cls), f"{kind} is not a kind for {name}")
+        return found()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a user's part, and not one of loopfold's."""
+        return self.kind in OWN_PARTS
+
+    def build(self, width: int, scales: "InitScales", *ratio: int) -> Any:
+        """Returns a new torch module for this config. That of a fold takes its `ratio` too."""
+        owner, is_own = part_named(self.kind), self.is_own
         # A notebook cell that is run again makes a new class, and earlier configs keep the old one.
         is_redefined = is_own and type(self).__qualname__ == owner.__qualname__
         require(
@@ -72,7 +87,7 @@ class Part(Record):
             f"{type(self).__name__} has the kind of another part; give it one of its own",
         )
         module = OWN_PARTS[self.kind][1] if is_own else self.module_class()
-        return module(width, self, scales)
+        return module(width, self, scales, *ratio)
 
     def module_class(self) -> "type[nn.Module]":
         """Imports a built-in part's module. A part of your own has it from `register_part`."""
@@ -87,9 +102,25 @@ class Part(Record):
 
     def cost(self, width: int) -> PartCost:
         """Returns its cost. By default, each state meets each of the module's matrices once."""
-        from loopfold.nn.module_tools import counted_cost
+        from loopfold.nn.counting import guessed_cost
 
-        return counted_cost(self, width)
+        return guessed_cost(self, width)
+
+    def planned(self, width: int) -> PartCost:
+        """Returns its `cost`. A user's part that gives none has it counted by running."""
+        if not self._is_counted("cost"):
+            return self.cost(width)
+        parameters, macs, *_ = self.measured(width)
+        return self.cost(width)._replace(parameters=parameters, macs=macs)
+
+    def measured(self, width: int, size: int = 1) -> PartCost:
+        """Runs a user's part at a `size`: a length, a loop's passes or a fold's ratio."""
+        from loopfold.nn.counting import measured_cost
+
+        return measured_cost(self, OWN_PARTS[self.kind][1], width, size)
+
+    def _is_counted(self, method: str) -> bool:
+        return self.is_own and getattr(type(self), method).__module__.startswith("loopfold.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +128,8 @@ class AttentionPart(Part):
     """The base of configs for whatever mixes the states of a sequence.
 
     Its module's `forward` takes `queries, keys, values, scope`, where the first three are
-    [batch, sequence, width]. It returns what is added to the state, and a dict of routes.
+    [batch, sequence, width]. It returns what is added to the state, and a dict that may hold a
+    `loss` and figures for the log.
 
     Attributes:
         kind: Its name in `--attention` and in a stored config.
@@ -124,6 +156,13 @@ class AttentionPart(Part):
         """Returns the multiply-adds for each token that depend on the sequence's length."""
         return 0
 
+    def planned_sequence_macs(self, width: int, reach: Reach) -> float:
+        """Returns its `sequence_macs`. A user's part that gives none has them measured."""
+        if not self._is_counted("sequence_macs"):
+            return self.sequence_macs(width, reach)
+        whole = self.measured(width, math.ceil(reach.tokens * reach.keys)).macs
+        return max(0, whole - self.planned(width).macs) * reach.queries
+
     def kept_scores(self, keys: float) -> float:
         """Returns how many attention scores a query keeps for the backward pass."""
         return 0
@@ -134,7 +173,8 @@ class FeedForwardPart(Part):
     """The base of configs for whatever transforms each state by itself.
 
     Its module's `forward` takes `routing, x, scope`, where the first two are
-    [batch, sequence, width]. It returns what is added to the state, and a dict of routes.
+    [batch, sequence, width]. It returns what is added to the state, and a dict that may hold a
+    `loss` and figures for the log.
 
     Attributes:
         kind: Its name in `--feed-forward` and in a stored config.
@@ -142,6 +182,77 @@ class FeedForwardPart(Part):
     """
 
     hidden: Size | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopPart(Part):
+    """The base of configs for what happens between a loop's passes. Its module is a `LoopModule`.
+
+    Attributes:
+        kind: Its name in `--loop-part` and in a stored config.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class HaltingPart(Part):
+    """The base of configs for rules that end a loop, under `loops="auto"`.
+
+    Its module's `forward` takes `before, after, number`: the states [batch, sequence, width] on
+    both sides of a pass, and that pass's number from 0. It returns each state's log-odds of
+    stopping now, or a boolean, as [batch, sequence], and a dict of a `loss` and figures, if any.
+
+    Attributes:
+        kind: Its name in `--halting` and in a stored config.
+        entropy: The weight of a reward for spreading the chance of stopping over the passes.
+            Without it, the last pass takes all.
+        weighs_losses: A class variable. If true, training weighs each pass's loss by the chance of
+            stopping there, which needs a last stage. If false, it learns only from its own `loss`.
+    """
+
+    entropy: Weight = 0.05
+
+    weighs_losses: ClassVar[bool] = True
+    usual_kind = "halting-gate"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldPart(Part):
+    """The base of `PoolPart` and `UnpoolPart`, whose modules also take the fold's `ratio`."""
+
+    @classmethod
+    def from_user(cls, kind: Any, name: str) -> Any:
+        known = [*get_args(Pooling), *(k for k in OWN_PARTS if issubclass(OWN_PARTS[k][0], cls))]
+        require(kind in known, f"unknown {name} {kind!r:.40}; {suggest(str(kind), known)}")
+        return super().from_user(kind, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolPart(FoldPart):
+    """The base of configs for pooling.
+
+    Its module is built as `module(width, config, scales, ratio)`. `forward` takes `windows`
+    [batch, windows, ratio, width] and `real` [batch, windows, ratio], which is false for the zeros
+    that fill a short window. It returns [batch, windows, width], and a dict of a `loss` and
+    figures, if any.
+
+    Attributes:
+        kind: Its name in `--pool` and in a stored config.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnpoolPart(FoldPart):
+    """The base of configs for unpooling. Its module is built as a `PoolPart`'s is.
+
+    `forward` takes coarse states [batch, windows, width]. It returns the fine ones as
+    [batch, windows, ratio, width], and a dict of a `loss` and figures, if any.
+
+    Attributes:
+        kind: Its name in `--unpool` and in a stored config.
+    """
+
+
+PART_BASES = AttentionPart, FeedForwardPart, LoopPart, HaltingPart, PoolPart, UnpoolPart
 
 
 def require_routing(experts: int | None, active: int | None) -> None:
@@ -153,7 +264,7 @@ def require_routing(experts: int | None, active: int | None) -> None:
 @functools.cache
 def built_in_parts() -> dict[str, type[Part]]:
     """Returns loopfold's own config classes by their kinds. To add a part, list it here."""
-    from loopfold.config import attention, feed_forward  # which import this module
+    from loopfold.config import attention, feed_forward, stage  # which import this module
     from loopfold.icl.config import CellAttention, CellMLP
     from loopfold.tabular.config import Neighbours
 
@@ -172,6 +283,7 @@ def built_in_parts() -> dict[str, type[Part]]:
         feed_forward.MLP,
         feed_forward.SigmaMoE,
         feed_forward.SoftmaxMoE,
+        stage.HaltingGate,
     ]
     return {part.kind: part for part in parts}
 
@@ -190,16 +302,17 @@ def part_named(kind: Any) -> Any:
 def register_part(config: type[Part]) -> Callable[[M], M]:
     """Returns a class decorator that makes a torch module the one that `config` builds.
 
-    `config` is a frozen, keyword-only dataclass that extends `AttentionPart`, `Heads` or
-    `FeedForwardPart`, with a field such as `kind: str = "mine"`. The module is built as
-    `module(width, config, scales)`. Registering a kind again replaces it, unless it is built in.
+    `config` is a frozen, keyword-only dataclass that extends `AttentionPart`, `Heads`,
+    `FeedForwardPart`, `LoopPart`, `HaltingPart`, `PoolPart` or `UnpoolPart`, with a field such as
+    `kind: str = "mine"`. The module is built as `module(width, config, scales)`. Registering a kind
+    again replaces it, unless it is built in.
 
         @loopfold.register_part(Sine)
         class SineLayer(torch.nn.Module): ...
     """
     require(
-        isinstance(config, type) and issubclass(config, AttentionPart | FeedForwardPart),
-        "register_part takes a subclass of AttentionPart, Heads or FeedForwardPart",
+        isinstance(config, type) and issubclass(config, PART_BASES),
+        f"register_part takes a subclass of {', '.join(base.__name__ for base in PART_BASES)}",
     )
     kind = getattr(config, "kind", "")
     require(

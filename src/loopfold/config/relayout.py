@@ -42,6 +42,7 @@ class Origin(NamedTuple):
     blocks: tuple[tuple[Place, ...], ...]  # each new block is the mean of some old ones
     shares: int | None  # an earlier new stage, if that one holds the blocks
     width: Width | None = None  # if its blocks are narrowed
+    visited: tuple[Place, ...] = ()  # in a conversion: the old blocks that its visits stand for
 
 
 class Relayout(NamedTuple):
@@ -92,8 +93,9 @@ def converted(config: ModelConfig, layout: str, tie: Tying | None, sizes: ModelO
             blocks = tuple((own[at],) for at in _evenly_spaced(count, shape.blocks))
         stage = own[0][0]
         new_index.setdefault(stage, len(sources))
-        sources.append(Origin(shape, own[0], blocks, new_index.get(config.stages[stage].shares)))
-    if not any(_adds_experts(config, source) for source in sources):
+        shares = new_index.get(config.stages[stage].shares)
+        sources.append(Origin(shape, own[0], blocks, shares, visited=tuple(own)))
+    if not any(adds_experts(config, source) for source in sources):
         for name in ("experts", "ff_active", "expert_width"):
             require(getattr(sizes, name) is None, f"{flag(name)} is for a layout that adds an e")
     return _planned(config, sources, sizes)
@@ -137,7 +139,7 @@ def _planned(
         pool = stage.pool if _keeps_fold(config, source, stride_before) else "mean"
         stage = replace(stage, loop=loop, pool=pool, shares=source.shares)
         stage = with_width(stage, source.width) if source.width else stage
-        stages.append(_upcycled(stage, sizes) if sizes and _adds_experts(config, source) else stage)
+        stages.append(_upcycled(stage, sizes) if sizes and adds_experts(config, source) else stage)
         stride_before = shape.stride
     layout = "-".join(str(source.shape) for source in sources)
     return Relayout(replace(config, layout=layout, stages=tuple(stages)), sources)
@@ -181,7 +183,8 @@ def with_width(stage: StageConfig, width: Width) -> StageConfig:
     )
 
 
-def _adds_experts(config: ModelConfig, source: Origin) -> bool:
+def adds_experts(config: ModelConfig, source: Origin) -> bool:
+    """Tells whether a new stage has experts where the old one had an MLP."""
     return source.shape.experts and not config.shapes[source.first[0]].experts
 
 
@@ -287,11 +290,8 @@ def own_plan(config: ModelConfig) -> Strides:
 def unchanged_visits(config: ModelConfig, plan: Strides, widths: Sequence[Width]) -> int:
     """Returns how many of a model's first visits are the same at these strides and widths."""
     count = 0
-    for unit, stride, width in zip(units(config), plan, widths, strict=True):
-        if (stride, width) != (
-            config.shapes[unit.stage].stride,
-            width_of(config, unit.stage),
-        ):
+    for unit, old, *new in zip(units(config), own_plan(config), plan, widths, strict=True):
+        if new != [old, width_of(config, unit.stage)]:
             break
         count += unit.visits
     return count

@@ -61,7 +61,7 @@ class Unpool(Step):
 
 @dataclass(frozen=True)
 class Inject(Step):
-    """Mixes the stage's input into the state."""
+    """Makes the blocks' input from the loop's state and the stage's input."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _stage_steps(config: ModelConfig, stage: int, passes: int) -> Iterator[Step]
         return
     for number in range(passes):
         for block in range(shape.blocks):
-            if loop.inject != "none" and (block == 0 or not shape.looped):
+            if (loop.inject != "none" or loop.part) and (block == 0 or not shape.looped):
                 yield Inject(stage, shape.stride)
             yield Visit(stage, shape.stride, block, number, shape.stride)
         yield EndPass(stage, shape.stride, remaining=passes - number - 1)

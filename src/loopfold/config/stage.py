@@ -10,7 +10,15 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from loopfold.config.attention import Attention, SwitchHead
 from loopfold.config.feed_forward import MLP, SigmaMoE
-from loopfold.config.parts import AttentionPart, FeedForwardPart, PartCost
+from loopfold.config.parts import (
+    AttentionPart,
+    FeedForwardPart,
+    FoldPart,
+    HaltingPart,
+    LoopPart,
+    PartCost,
+    Pooling,
+)
 from loopfold.config.records import Between, Record, Share, Size, SizeOrZero, Weight
 from loopfold.errors import LoopfoldError, require, require_range
 
@@ -27,7 +35,6 @@ _TYPED_AS = str.maketrans("×\N{EN DASH}−", "x--")  # what word processors mak
 Injection = Literal["none", "add", "multiply", "linear"]
 Placement = Literal["pre", "post", "peri", "sandwich", "pre-post"]
 NormKind = Literal["rms", "layer"]
-Pooling = Literal["mean", "max", "linear", "attention"]
 LoopOrder = Literal["abcabc", "aabbcc"]
 LoopCount = Annotated[int, Between(1, MAX_LOOPS)]
 
@@ -124,7 +131,7 @@ class CopyGate(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HaltingGate(Record):
+class HaltingGate(HaltingPart):
     """A gate that learns after which pass to stop, from the loss of every pass.
 
     Attributes:
@@ -132,7 +139,15 @@ class HaltingGate(Record):
             Without it, the last pass takes all.
     """
 
-    entropy: Weight = 0.05
+    kind: Literal["halting-gate"] = "halting-gate"
+
+    def module_class(self) -> Any:
+        from loopfold.nn.halting import Gate
+
+        return Gate
+
+    def cost(self, width: int) -> PartCost:
+        return PartCost(width + 1, width, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,12 +165,15 @@ class Loop(Record):
         norm: Whether each pass ends in a norm.
         positions: The rows of a learned table of positions, which is added in each pass.
         damping: The share of the old Z that a pass keeps.
-        gate: A `HaltingGate`, for a loop in the last stage.
+        gate: A `HaltingGate`, for a loop in the last stage, or a `HaltingPart` of your own.
         noise: The standard deviation of a random first Z in training. Inference starts from zero.
         poisson: If given, training draws its count from a log-normal Poisson with this σ.
         pass_loss: Whether training takes the mean of every pass's loss.
         repeat_scale: If given, passes after the first scale each sublayer's update by a learned
             number, which starts at this value.
+        inject_scale: If given, the first Z is E, and an injection moves Z by a learned share of its
+            usual step. That share starts at this value.
+        part: A `LoopPart` of your own. Its state surrounds the injection, the blocks and the norm.
     """
 
     inject: Injection | None = None
@@ -165,11 +183,13 @@ class Loop(Record):
     norm: bool = False
     positions: SizeOrZero = 0
     damping: float = 0.0
-    gate: HaltingGate | None = None
+    gate: HaltingPart | None = None
     noise: Weight = 0.0
     poisson: Annotated[float, Between(0, 2)] | None = None
     pass_loss: bool = False
     repeat_scale: Weight | None = None
+    inject_scale: Weight | None = None
+    part: LoopPart | None = None
 
     @property
     def is_drawn(self) -> bool:
@@ -179,12 +199,12 @@ class Loop(Record):
     @property
     def scores_passes(self) -> bool:
         """Whether training needs a loss after every pass."""
-        return self.pass_loss or self.gate is not None
+        return self.pass_loss or bool(self.gate and self.gate.weighs_losses)
 
     def check(self) -> None:
         require(0 <= self.damping < 1, f"damping must be from 0 to below 1, not {self.damping}")
         require(
-            not (self.window and self.inject == "none"),
+            not (self.window and self.inject == "none" and not self.part),
             "a gradient window needs injection, or earlier stages get no gradient; use inject add",
         )
         require(
@@ -192,28 +212,37 @@ class Loop(Record):
             "a random first state needs the injection add or linear",
         )
         require(
+            self.inject_scale is None or not (self.noise or self.injection == "none"),
+            "inject_scale needs an injection, and no random first state",
+        )
+        require(
             not self.min_loops or self.poisson is None,
             "min_loops and poisson are two ways to draw the count; give one",
         )
         require(
-            not (self.gate and self.pass_loss),
+            not (self.gate and self.gate.weighs_losses and self.pass_loss),
             "a halting gate weighs every pass's loss itself; leave out pass_loss",
         )
-        extras = [self.window, self.is_drawn, self.norm, self.positions, self.damping]
-        extras += [self.noise, self.scores_passes]
+        extras: list[object] = [self.window, self.is_drawn, self.norm, self.positions, self.damping]
+        extras += [self.noise, self.pass_loss, self.gate, self.part]
         require(
             self.order == "abcabc" or not (any(extras) or self.inject not in (None, "none")),
             "the aabbcc order has no passes, so it takes no injection, window, drawn loops, "
-            "damping, noise, pass norm, pass positions, pass loss or halting gate",
+            "damping, noise, pass norm, pass positions, pass loss, halting gate or part",
         )
 
     def changed(self, **values: Any) -> Self:
         """Derives the injection again if it is "none", since a new window or draw needs one."""
         return super().changed(**({"inject": None} | values if self.inject == "none" else values))
 
+    @property
+    def injection(self) -> Injection:
+        """`inject`, or else its default. A part of your own is left to inject for itself."""
+        needs_one = self.noise or ((self.window or self.is_drawn) and not self.part)
+        return self.inject or ("add" if needs_one else "none")
+
     def resolve(self) -> Self:
-        default: Injection = "add" if self.window or self.is_drawn or self.noise else "none"
-        return replace(self, inject=self.inject or default)
+        return replace(self, inject=self.injection)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,10 +255,12 @@ class StageConfig(Record):
         copy_gate: A `CopyGate` for each block, if any.
         norm: The `Norm` of the blocks.
         loop: The stage's `Loop`.
-        pool: How the fold that leads into this stage pools or unpools.
+        pool: How the fold that leads into this stage pools or unpools, by name or as a
+            `PoolPart` or an `UnpoolPart`.
         dropout: Dropout on what each sublayer adds to the residual stream.
         shares: The index of an earlier stage whose blocks this one runs.
         normalises_attention: Whether attention has a norm. ModernBERT's first block has none.
+        adapter_rank: The rank of the adapters that each visit adds to its block's dense matrices.
     """
 
     attention: AttentionPart | None = None
@@ -237,10 +268,11 @@ class StageConfig(Record):
     copy_gate: CopyGate | None = None
     norm: Norm = Norm()
     loop: Loop = Loop()
-    pool: Pooling = "mean"
+    pool: Pooling | FoldPart = "mean"
     dropout: Share = 0.0
     shares: int | None = None
     normalises_attention: bool = True
+    adapter_rank: SizeOrZero = 0
 
     @property
     def parts(self) -> tuple[AttentionPart, FeedForwardPart]:
@@ -291,6 +323,6 @@ class StageConfig(Record):
         count = 4 if self.is_sandwich else 2 if self.normalises_feed_forward else 1
         count -= 0 if self.normalises_attention else 1
         norms = count * norm_parameters(self.norm, width)
-        parts = (*self.parts, self.copy_gate) if self.copy_gate else self.parts
-        costs = PartCost(norms, 0, 4 * width), *(part.cost(width) for part in parts)
+        costs = [PartCost(norms, 0, 4 * width), *(part.planned(width) for part in self.parts)]
+        costs += [self.copy_gate.cost(width)] if self.copy_gate else []
         return PartCost._make(map(sum, zip(*costs, strict=True)))

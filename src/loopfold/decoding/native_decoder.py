@@ -24,6 +24,7 @@ from loopfold.config.schedule import (
     loop_counts,
     schedule,
 )
+from loopfold.config.stage import StageConfig
 from loopfold.decoding.interface import BatchRow
 from loopfold.decoding.native_step import (
     Binding,
@@ -54,8 +55,14 @@ def can_bind(model: Any, depth: Depth) -> bool:
         and model.is_as_built()
         and model.input.digits is None
         and all(is_known(block) for stage in model.trunk.stages for block in stage.blocks)
+        and not any(_runs_own_part(stage, depth) for stage in model.config.stages)
         and is_plain(model)
     )
+
+
+def _runs_own_part(stage: StageConfig, depth: Depth) -> bool:
+    halts = isinstance(depth, Auto) and stage.loop.gate and stage.loop.gate.is_own
+    return bool(halts or stage.loop.part or not isinstance(stage.pool, str))
 
 
 class ModelBinding(Binding):
@@ -66,19 +73,25 @@ class ModelBinding(Binding):
         self._trunk, config, given = model.trunk, model.trunk.config, model.input
         self.loops = loop_counts(config, None if isinstance(depth, Auto | PerRow) else depth)
         self.steps = steps_by_stage(schedule(config, self.loops))
-        own = [[self.bind_block(block) for block in stage.blocks] for stage in model.trunk.stages]
-        self.blocks = [own[config.owner(index)] for index in range(len(own))]
-        self.stages = (structs.StageStruct * len(own))()
-        for index in range(len(own)):
+        self.blocks = list(map(self._bind_blocks, range(len(self.steps))))
+        self.stages = (structs.StageStruct * len(self.steps))()
+        for index in range(len(self.steps)):
             self._bind_stage(index, depth)
 
         self.record = structs.ModelStruct(
-            config.width, len(own), given.scale, addressof(self.stages)
+            config.width, len(self.steps), given.scale, addressof(self.stages)
         )
         for name in ("embedding", "bigrams", "positions"):
             setattr(self.record, name, _table(getattr(given, name)))
         self.bind_layer(self.record, "head", model.head)
         self.record.norm = norm_record(model.trunk.norm)
+
+    def _bind_blocks(self, index: int) -> list[structs.BlockStruct]:
+        """Returns the records of a stage's blocks, once for each pass that has its own adapters."""
+        stages = self._trunk.stages
+        blocks = stages[self._trunk.config.owner(index)].blocks
+        by_pass = stages[index].adapters or [[None] * len(blocks)]
+        return [self.bind_block(*pair) for own in by_pass for pair in zip(blocks, own, strict=True)]
 
     def _bind_stage(self, index: int, depth: Depth) -> None:
         record, stage, own = self.stages[index], self._trunk.stages[index], self.steps[index]
@@ -93,13 +106,15 @@ class ModelBinding(Binding):
         listed = (structs.StepStruct * len(own))(*map(_step, own))
         pointers = (c_void_p * len(blocks))(*map(addressof, blocks))
         record.steps, record.blocks = addressof(self.keep(listed)), addressof(self.keep(pointers))
-        record.step_count, record.block_count = len(own), len(blocks)
-        record.passes = sum(isinstance(step, Visit) for step in own) // len(blocks)
+        record.variants = len(stage.adapters or [None])
+        record.step_count, record.block_count = len(own), len(blocks) // record.variants
+        record.passes = sum(isinstance(step, Visit) for step in own) // record.block_count
 
         record.injection = structs.INJECTIONS.index(stage.inject.kind)
         self.bind_layer(record, "inject_weight", stage.inject)
         record.positions, record.norm = _table(stage.positions), norm_record(stage.norm)
         record.repeat_scales = structs.address(getattr(stage, "repeat_scales", None))
+        record.inject_scale = structs.address(stage.inject.scale)
         record.damping = stage.damping
         if isinstance(depth, Auto) and self._trunk.config.has_passes(index):
             record.halting = structs.HALTINGS.index("gated" if stage.gate else "settling")

@@ -5,6 +5,7 @@ A binding describes a module to the kernel, and tells when that description is o
 
 import functools
 import logging
+from ctypes import addressof
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,7 @@ from loopfold.kernels.cpu import native, structs
 from loopfold.kernels.cpu.memory import Copy
 from loopfold.kernels.cpu.structs import address
 from loopfold.kernels.int8 import Int8Weight
+from loopfold.nn.adapters import Adapter
 from loopfold.nn.attention.convolution import GatedConvolution
 from loopfold.nn.attention.softmax import (
     DenseAttention,
@@ -57,9 +59,11 @@ class Binding:
 
     record: Any
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, adapters: nn.Module | None = None) -> None:
         tied = module._tied if isinstance(module, TiedLinear) else ()
-        self._snapshot = Snapshot([*module.modules(), *tied])
+        self._snapshot = Snapshot(
+            [*module.modules(), *tied, *(adapters.modules() if adapters else ())]
+        )
         self._uses = 0
         self._alive: list[object] = []  # what the record points to, apart from the weights
         self._floats: list[tuple[structs.Matrix, Tensor]] = []
@@ -95,7 +99,7 @@ class Binding:
     def bind_layer(self, record: Any, name: str, layer: Any) -> None:
         self.bind(record, name, getattr(layer, "weight", None), getattr(layer, "bias", None))
 
-    def bind_block(self, block: Block) -> structs.BlockStruct:
+    def bind_block(self, block: Block, adapters: Any = None) -> structs.BlockStruct:
         """Returns the record of a block, for which `is_known` must be true."""
         record = self.keep(structs.BlockStruct())
         record.placement = structs.PLACEMENTS.index(str(block.placement))
@@ -103,6 +107,12 @@ class Binding:
         record.feed_forward_norm = norm_record(block.feed_forward_norm)
         self._bind_attention(record, block.attention)
         self._bind_feed_forward(record, block.feed_forward)
+        for name, own in adapters.items() if adapters else ():
+            if isinstance(own, Adapter):
+                pair = structs.Matrix.of(own.down), structs.Matrix.of(own.up, own.bias)
+                getattr(record, name).adapter = addressof(self.keep((structs.Matrix * 2)(*pair)))
+            else:
+                setattr(record, name, norm_record(own))
         return record
 
     def _bind_attention(self, record: structs.BlockStruct, part: Any) -> None:
@@ -191,7 +201,7 @@ class NativeCache(Cache):
 
     def __init__(self, tokens: int = 0) -> None:
         super().__init__(tokens)
-        self.bound: dict[nn.Module, _CachedBinding] = {}
+        self.bound: dict[tuple[nn.Module, nn.Module | None], _CachedBinding] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"bound": {}}  # addresses cannot be copied
@@ -220,11 +230,12 @@ def _visit(
     info: SequenceInfo,
     slot: Slot,
     scales: Tensor | None = None,
+    adapters: nn.Module | None = None,
 ) -> Tensor | None:
     """Returns what the block would, or None if this visit is not for the kernel."""
     passes, blocks = slot.store.visits
     has_room = slot.number < passes and slot.block < blocks  # not if the stage has gained blocks
-    binding = _CachedBinding.of(block, cache, info) if has_room else None
+    binding = _CachedBinding.of(block, cache, info, adapters) if has_room else None
     if binding is None:
         return None
     record, (batch, size, _) = binding.use(kernel), x.shape
@@ -248,25 +259,30 @@ def linear(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
 class _CachedBinding(Binding):
     """The binding of a block or a head, which the cache keeps until the module changes."""
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
+    def __init__(self, module: Any, adapters: Any) -> None:
+        super().__init__(module, adapters)
         self._checked_for: object = None
         self.record = None
         if is_known(module) and module.is_as_built() and is_plain(module):
-            self.record = self.bind_block(module)
+            fits = adapters is None or (adapters.is_as_built() and is_plain(adapters))
+            self.record = self.bind_block(module, adapters) if fits else None
         elif is_plain_linear(module) and is_plain(module) and _has_usual_shapes(module):
             self.record = structs.ModelStruct()
             self.bind_layer(self.record, "head", module)
 
     @classmethod
     def of(
-        cls, module: nn.Module, cache: NativeCache, call: object = None
+        cls,
+        module: nn.Module,
+        cache: NativeCache,
+        call: object = None,
+        adapters: nn.Module | None = None,
     ) -> "_CachedBinding | None":
         """Returns None if the module must run as written. Visits in one `call` share a check."""
-        binding = cache.bound.get(module)
+        binding = cache.bound.get(key := (module, adapters))
         is_checked = binding and call is not None and binding._checked_for is call
         if binding is None or not (is_checked or binding.holds()):
-            binding = cache.bound[module] = cls(module)
+            binding = cache.bound[key] = cls(module, adapters)
         binding._checked_for = call
         return None if binding.record is None else binding
 

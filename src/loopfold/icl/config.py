@@ -146,7 +146,7 @@ def obstacle_to_cells(config: ModelConfig) -> str | None:
             return "cell-attention and a cell-mlp in each block"
         if stage.norm.kind != "unit" or (config.final_norm and config.final_norm.kind != "unit"):
             return "norms of the kind unit"
-        if loop.inject == "linear" or loop.positions or loop.gate:
+        if loop.inject == "linear" or loop.positions or loop.gate or loop.part:
             return "a loop without weights of its own"
     return None
 

@@ -72,12 +72,14 @@ def open_model(
     int8: bool = False,
     to_decode: bool = False,
     to_rebuild: bool = False,
+    to_freeze: bool = False,
 ) -> M:
     """Returns a command's model in eval mode on its device, and refuses one that is not a `kind`.
 
     `loops` is only checked against the layout. With `int8`, the device "auto" means the CPU.
     `to_decode` promises that the model runs only without gradients, so that the native kernel may
-    read its experts as they are stored. `to_rebuild` says that it will be trained or exported.
+    read its experts as they are stored. `to_rebuild` says that it will be trained or exported, and
+    `to_freeze` that its matrices will not change, so that they stay in their stored precision.
     """
     source = ModelSource(source) if isinstance(source, Path) else source
     place = Hardware.choose("cpu" if int8 and device == "auto" else device).device
@@ -85,7 +87,7 @@ def open_model(
         assert source.path
         is_native = to_decode and place.type == "cpu" and native.vectorised(torch.ones(1))
         form: Form = "int8" if int8 else "stored experts" if is_native else "float32"
-        model = _read(source.path, form)
+        model = _read(source.path, "stored" if to_freeze else form)
         model.loaded_from = source.path.absolute() if source.path.is_dir() else source.path
     else:
         model = unwrapped(cast(Model, source.loaded))
@@ -141,14 +143,15 @@ def _read(name: Path, form: Form) -> Model:
     given = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
     if not (isinstance(given, dict) and "model_type" in given and "format_version" not in given):
         folder = _download_weights(name, folder) if from_hub else folder
-        return read_model(folder, "int8" if form == "int8" else "float32")
+        return read_model(folder, "float32" if form == "stored experts" else form)
 
     from loopfold.interop import families  # our own folders need none of its imports
 
     if from_hub:
         families.require_known_files(given, folder, name.as_posix())
     config, tokenizer_json = families.translate_config(given, folder, name)
-    _require_memory(config, name, form)
+    is_half = str(given.get("dtype") or given.get("torch_dtype")).endswith("16")
+    _require_memory(config, name, "float32" if form == "stored" and not is_half else form)
     folder = _download_weights(name, folder) if from_hub else folder
     model = families.translate_weights(given, config, folder, name, form)
     attach_tokenizer(model, tokenizer_json, folder)
@@ -166,6 +169,7 @@ def _download_weights(name: Path, folder: Path) -> Path:
 def _require_memory(config: ModelConfig, name: Path, form: Form) -> None:
     rounds = form == "int8" and not config.encoder
     precision, size = ("int8", INT8_BYTES) if rounds else ("float32", FLOAT_BYTES)
+    precision, size = ("16 bits", 2) if form == "stored" else (precision, size)
     needed, memory = size * cost(config).parameters, Hardware.choose("cpu").memory
     advice = ", or int8 to generate and score" if form != "int8" and not config.encoder else ""
     require(

@@ -20,12 +20,15 @@ from loopfold.kernels.operators import needs_definition
 
 FEW_ROWS = 32  # up to this, packing the weights costs more than it saves; as in layers.h
 MIN_ROWS = 128  # in training; a smaller product is left to torch
+HALVES = torch.bfloat16, torch.float16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Equals `F.linear`."""
+    """Equals `F.linear`. A weight in 16 bits may also meet rows in float32."""
     if isinstance(weight, int8.Int8Weight):
         return int8.linear(x, weight, bias)
+    if is_widened(x, weight):
+        return _Widened.apply(x, weight, bias)
     if not (x.ndim > 1 and weight.ndim == 2 and native.may_take(x, weight) and beats_blas()):
         return F.linear(x, weight, bias)
     outputs, inputs = weight.shape
@@ -44,6 +47,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     y = NativeProduct.apply(x.reshape(rows, inputs), weight)
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], outputs)
+
+
+def is_widened(x: Tensor, weight: Tensor) -> bool:
+    """Whether a weight is in 16 bits, and has to be float32 for its product with x."""
+    is_mixed = weight.dtype in HALVES and x.dtype == torch.float32
+    return is_mixed and not torch.is_autocast_enabled(x.device.type)
+
+
+class _Widened(torch.autograd.Function):
+    """Applies a frozen layer in 16 bits. Its float32 copy lives for one product at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        is_few = weight.dtype == torch.bfloat16 and x.numel() <= FEW_ROWS * weight.shape[1]
+        if is_few and (kernel := native.for_inference(x)):
+            return kernel.apply_layer(structs.Matrix.of(weight, bias), x)
+        return linear(x, weight.float(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        for_bias = grad.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+        return _input_gradient(grad, ctx.saved_tensors[0].float()), None, for_bias
+
+
+def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    if not (native.may_take(grad) and beats_blas()):
+        return grad @ weight
+    return _matmul(grad.flatten(0, -2), weight).unflatten(0, grad.shape[:-1])
 
 
 def gelu_tanh_(x: Tensor) -> Tensor:
@@ -71,7 +103,7 @@ class NativeProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return _matmul(x, weight.T)
 
     @staticmethod

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from loopfold.errors import LoopfoldError, require
 from loopfold.kernels import int8, portable
 from loopfold.kernels.cpu import native
+from loopfold.kernels.dense import is_widened
 from loopfold.kernels.gpu import experts as gpu
 from loopfold.kernels.gpu.experts import uses_triton
 from loopfold.kernels.gpu.launches import MAX_TOP_K_EXPERTS
@@ -79,6 +81,8 @@ def expert_product(
         routed = x, chosen.flatten(), gates.flatten()  # in float32, with weights in bfloat16
         _require_fit(*routed, first, second, rows, torch.bfloat16)
         return kernel.infer_experts(*routed, first, second, rows)
+    if is_widened(x, first):
+        return checkpoint(_widened, x, chosen, gates, first, second, rows, use_reentrant=False)
     dtype, device = first.dtype, x.device.type
     may_cast = device not in ("cpu", "meta") and dtype == torch.float32
     if may_cast and torch.is_autocast_enabled(device):
@@ -99,6 +103,13 @@ def expert_product(
     first, second = relay.latest.get(key, [first, second])
     y, *relay.latest[key] = _Relayed.apply(*routed, *_cast(first, second, dtype), rows)
     return y
+
+
+def _widened(
+    x: Tensor, chosen: Tensor, gates: Tensor, first: Tensor, second: Any, rows: int
+) -> Tensor:
+    """Runs frozen experts in float32. It runs again for the backward pass, so no copy is kept."""
+    return expert_product(x, chosen, gates, *_cast(first, second, torch.float32), rows)
 
 
 def _cast(first: Tensor, second: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

@@ -7,36 +7,52 @@ from pathlib import Path
 
 import torch
 
-from loopfold.config.cost import cost
+from loopfold.config.cost import adapter_parameters, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
 from loopfold.config.overrides import ModelOptions, override_model, override_stages
+from loopfold.config.parts import SOFTMAX
 from loopfold.config.records import field_types, override
-from loopfold.config.relayout import converted, loses_function
+from loopfold.config.relayout import adds_experts, converted, loses_function
+from loopfold.config.stage import Loop
 from loopfold.data.text.tokenizer import Tokenizer
 from loopfold.errors import flag, require, require_range
 from loopfold.interop.load import open_model
 from loopfold.language.options import TrainLM
+from loopfold.models.additions import Weights, first_adapters, new_weights, without_unfitting
 from loopfold.models.folder import digest, with_weights, write_model
 from loopfold.models.language import LanguageModel
 from loopfold.models.relayout import relaid_weights
 from loopfold.training.distributed.group import world
 from loopfold.training.options import RecipeOptions, TextOptions
 from loopfold.training.run_folder import Identity, locked, require_no_model
+from loopfold.training.setup import Stored
 
 log = logging.getLogger(__name__)
 
 # Of the model options, those that suit weights which exist already.
-_FREE = ("context", "dropout", "expert_dropout", "window", "min_loops", "set")
+_FREE: tuple[str, ...] = (
+    "context",
+    "dropout",
+    "expert_dropout",
+    "window",
+    "min_loops",
+    "set",
+    "inject",
+    "span",
+)
+_FREE += ("halting_gate", "halting", "loop_part", "pool", "unpool", "attention", "feed_forward")
 _WITH_LAYOUT = ("experts", "ff_active", "expert_width")
 _FIXED = ("preset", "config", "tokenizer", "vocab_size")
 CPU_VALIDATION_MACS, LEAST_SCORED_TOKENS = 6e11, 2048
+COMPARED_TOKENS, TOLERANCE = 24, 1e-3  # to tell whether a changed model still gives the same logits
 
 
 class Conversion:
     """The model of --init, and what the options make of it."""
 
-    def __init__(self, options: TrainLM) -> None:
+    def __init__(self, options: TrainLM, stored: Identity | None = None) -> None:
+        """`stored` is the identity of the run, if it has begun."""
         init = options.init
         assert init is not None
         for name in (*_FIXED, *field_types(ModelOptions)):
@@ -46,7 +62,7 @@ class Conversion:
                 f"--init brings its own model and tokenizer; leave out {flag(name)}",
             )
         self.options, self.init = options, init
-        self.source = open_model(init, LanguageModel, to_rebuild=True)
+        self.source = open_model(init, LanguageModel, to_rebuild=True, to_freeze=bool(options.lora))
         old = self.source.config
         if old.learned_positions:
             require_range(f"for {init}, context", options.context, 1, old.context)
@@ -54,8 +70,37 @@ class Conversion:
         self.laid, self.block_sources = converted(
             old, options.layout or old.layout, options.tie, options
         )
-        self.needs_recovery = loses_function(old, self.laid)
-        self.distills = self.needs_recovery if options.distill is None else options.distill
+        if rank := max(stage.adapter_rank for stage in old.stages):
+            require(
+                self.laid.layout == old.layout and options.lora in (None, rank),
+                f"{init} has adapters of rank {rank} for the visits of {old.layout}, so it keeps "
+                "both; to change them, start from its export with --format plain",
+            )
+        require(
+            not (options.lora and any(adds_experts(old, one) for one in self.block_sources)),
+            "experts get no adapters, so new ones could not learn; leave out --lora or the e",
+        )
+        self._changed = self._with_options(Stored.of(stored or {}, options.out).config)
+        self._new_weights = self._drawn_weights()
+        self.damage = self._damage()
+        self.distills = bool(stored.get("distill") if stored else self.damage)
+        self.distills = self.distills if options.distill is None else options.distill
+
+    def _damage(self) -> str | None:
+        """Says why the new model does not start as the original, or returns None if it does."""
+        if loses_function(self.source.config, self.laid):
+            return f"{self.laid.layout} ties, drops or folds blocks"
+        if self._changed == self.laid:
+            return None
+        size = min(COMPARED_TOKENS, self.laid.context)
+        ids = torch.linspace(0, self.laid.vocab_size - 1, size).long()[None]
+        with torch.no_grad(), torch.random.fork_rng([]):
+            before, after = (
+                self._built(config, self._kept_weights(config) | new, copies=False)(ids).logits
+                for config, new in ((self.laid, {}), (self._changed, self._new_weights))
+            )
+        is_same = torch.allclose(after, before, TOLERANCE, TOLERANCE)
+        return None if is_same else "With these changes the model does not start as the original"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -65,22 +110,56 @@ class Conversion:
     def identity(self) -> Identity:
         """What a conversion adds to the identity of a run."""
         tie = "spaced" if self.options.tie == "spaced" else None
-        return {"init": digest(self.source), "tie": tie, "distill": self.distills or None}
+        choices = {"tie": tie, "distill": self.distills or None, "lora": self.options.lora}
+        return {"init": digest(self.source)} | choices
 
     def config(self, length: int) -> ModelConfig:
         """Returns the new model's config, with room for sequences of this length."""
-        laid, options = (
-            self.laid,
-            replace(self.options, experts=None, ff_active=None, expert_width=None),
+        config = self._changed
+        stages = (override(stage, adapter_rank=self.options.lora) for stage in config.stages)
+        config = replace(config, stages=tuple(stages), context=max(config.context, length))
+        require(
+            not self.options.lora or adapter_parameters(config),
+            f"--lora adapts softmax attention and dense MLPs, and {self.init} has neither",
         )
-        changed = override_stages(laid.layout, laid.stages, options)
-        stages = tuple(  # a draw of loops would otherwise bring an injection with it
-            replace(new, loop=replace(new.loop, inject=stage.loop.inject))
-            for new, stage in zip(changed, laid.stages, strict=True)
-        )
-        config = replace(laid, stages=stages, context=max(laid.context, length))
+        return config
+
+    def _with_options(self, stored: ModelConfig | None) -> ModelConfig:
+        """Returns the laid model's config with the flags and `--set` applied."""
+        laid, given = self.laid, self.options
+        kinds = {"attention": given.attention, "feed_forward": given.feed_forward}
+        texts = [
+            f"{name}.kind={kind}" for name, kind in kinds.items() if kind not in (None, SOFTMAX)
+        ]
+        options = replace(given, experts=None, ff_active=None, expert_width=None)
+        options = replace(options, set=(*given.set, *texts))
+        config = replace(laid, stages=override_stages(laid.layout, laid.stages, options))
         config = override(config, separate_documents=options.separate_documents)
-        return override_model(config, options.overrides)
+        config = override_model(config, options.overrides)
+        resumed = stored.stages if stored and stored.layout == laid.layout else laid.stages
+        stages = (
+            replace(new, loop=self._starting_as_laid(index, new.loop, old.loop))
+            for index, (new, old) in enumerate(zip(config.stages, resumed, strict=True))
+        )
+        return replace(config, stages=tuple(stages))
+
+    def _starting_as_laid(self, index: int, loop: Loop, resumed: Loop) -> Loop:
+        """Returns a stage's loop so that an injection which is new to it changes nothing yet."""
+        laid, options = self.laid.stages[index].loop, self.options
+        if laid.inject != "none" or loop.inject == "none" or loop == resumed:
+            return loop
+        if not (options.inject or any(path[-1] == "inject" for path in options.overrides)):
+            loop = replace(loop, inject="linear" if loop.window or loop.noise else "none")
+        if loop.inject == "none" or loop.inject_scale is not None:
+            return loop
+        was_looped = self.source.config.shapes[self.block_sources[index].first[0]].looped
+        if (
+            loop.inject == "linear"
+            and loop.repeat_scale == laid.repeat_scale == 0
+            and not was_looped
+        ):
+            return replace(loop, repeat_scale=None)  # every pass starts as the original's one
+        return loop if loop.noise else replace(loop, inject_scale=0.0)
 
     def config_to_train(self, length: int) -> ModelConfig:
         """Returns `config`, knowing that training ends each text with the tokenizer's end token."""
@@ -98,17 +177,43 @@ class Conversion:
 
     def model(self, config: ModelConfig) -> LanguageModel:
         """Builds a model of this config from the source's weights."""
-        source = self.source
+        source, has_lora = self.source, bool(self.options.lora)
         config = replace(config, generation=config.generation or source.config.generation)
-        weights = relaid_weights(source, config, self.block_sources)
-        model = with_weights(LanguageModel, config, weights, self.init.path or Path("the model"))
+        weights = self._kept_weights(config) | self._new_weights
+        if adapter_parameters(config) and not adapter_parameters(source.config):
+            weights |= first_adapters(source, config, self.block_sources, weights)
+        model = self._built(config, weights, copies=not has_lora)
         model.tokenizer_json, model.chat_template = source.tokenizer_json, source.chat_template
         model.sentencepiece = source.sentencepiece
-        if self.needs_recovery:
-            log.info(
-                "%s ties, drops or folds blocks, so it needs training to recover.", config.layout
-            )
+        for name, weight in model.named_parameters() if has_lora else ():
+            is_of_loop = name.startswith("trunk.stages.") and ".blocks." not in name
+            if is_of_loop or name in self._new_weights:
+                weight.data = weight.data.to(torch.float32, copy=True)  # a teacher keeps its own
+            else:
+                weight.requires_grad = False
+        if self.damage:
+            log.info("%s, so it needs training to recover.", self.damage)
         return model
+
+    @property
+    def frozen_bytes(self) -> int:
+        """The memory of the weights that --lora freezes, or 0 without it."""
+        return sum(w.nbytes for w in self.source.parameters()) if self.options.lora else 0
+
+    def _kept_weights(self, config: ModelConfig) -> Weights:
+        weights = relaid_weights(self.source, config, self.block_sources)
+        return without_unfitting(weights, self.laid, config)
+
+    def _drawn_weights(self) -> Weights:
+        if self._changed == self.laid:
+            return {}
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.options.seed)
+            return new_weights(self._changed, self._kept_weights(self._changed))
+
+    def _built(self, config: ModelConfig, weights: Weights, copies: bool) -> LanguageModel:
+        name = self.init.path or Path("the model")
+        return with_weights(LanguageModel, config, weights, name, "float32" if copies else "shared")
 
 
 def convert_only(options: TrainLM) -> Result:

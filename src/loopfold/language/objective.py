@@ -16,6 +16,7 @@ from loopfold.errors import LoopfoldError
 from loopfold.kernels.rowwise import IGNORED
 from loopfold.language.scoring import (
     document_starts,
+    learnt_rows,
     model_inputs,
     report_left_out,
     score,
@@ -30,6 +31,7 @@ from loopfold.training.objective import Loss, Objective, loss_of_passes
 PROMPTS = "The", "It was a", "In the"  # not from the data, since a report is passed around
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
 SCALES_RATE = 30.0  # the learning rate of a loop's scales, as a multiple of the weights'
+ADAPTERS_RATE = 10.0  # likewise
 
 
 class TokenBatch(NamedTuple):
@@ -96,9 +98,17 @@ class NextToken(Objective):
         return text_metrics(nats, tokens, tokens * split.bytes_per_token)
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        """Raises the rate of a loop's scales, which start at zero and would stay near it."""
-        named = self.model.named_parameters()
-        return {weight: SCALES_RATE for name, weight in named if name.endswith("repeat_scales")}
+        """Raises the rate of a loop's scales, which start at zero and would stay near it.
+
+        Beside a frozen model the run's rate is that of the adapters, so other weights get less.
+        """
+        usual, multipliers = 1 if self.stores_frozen else 1 / ADAPTERS_RATE, dict[Tensor, float]()
+        for name, weight in self.model.named_parameters():
+            if name.endswith(("repeat_scales", "inject.scale")):
+                multipliers[weight] = usual * SCALES_RATE
+            elif not (".adapters." in name and weight.ndim == 2):
+                multipliers[weight] = usual
+        return multipliers
 
     def samples(self) -> list[tuple[str, str]]:
         room = self.model.config.context
@@ -136,12 +146,12 @@ class DistilledNextToken(NextToken):
         hidden, aux_loss = model.hidden(inputs, None, batch.loops, document_start=document_start)
         with torch.no_grad():
             wanted = teacher.hidden(inputs, document_start=document_start).hidden
-        columns = hidden.flatten(0, 1), wanted.flatten(0, 1), targets.flatten() >= 0
-        size, total = states_at_once(model, columns[0]), []
-        for ours, theirs, learnt in zip(*(column.split(size) for column in columns), strict=True):
+        columns = learnt_rows(targets, hidden, wanted)
+        size, total = states_at_once(model, columns[1]), []
+        for learnt, ours, theirs in zip(*(column.split(size) for column in columns), strict=True):
             with torch.no_grad():
                 goal = teacher.head(theirs).float().log_softmax(1)
             guess = model.head(ours).float().log_softmax(1)
             divergence = F.kl_div(guess, goal, reduction="none", log_target=True).sum(1)
-            total.append((divergence * learnt).sum())
+            total.append((divergence * (learnt >= 0)).sum())
         return Loss(torch.stack(total).sum(), count, aux_loss * count)

@@ -44,7 +44,10 @@ class LanguageOptions(Options):
         "How --layout makes one block of several: their mean, or evenly spaced ones.", unset="mean"
     )
     distill: bool | None = option(
-        "Learn from the --init model's predictions.", unset="if --layout ties, drops or folds"
+        "Learn from the --init model's predictions.", unset="if the model starts damaged"
+    )
+    lora: Size | None = option(
+        "Freeze the --init model, and train an adapter of this rank for each visit."
     )
 
 
@@ -55,7 +58,8 @@ class TrainLM(LanguageOptions, TextRunOptions):
         "layout": "1e-2e with --outer convolution, few experts and, in a long run, bigrams",
         "batch_size": "8; more on a GPU, and in a long run without --layout",
         "optimizer": "muon, or adamw with --init",
-        "learning_rate": f"{RECIPE_DEFAULTS['learning_rate']}; with --init, 0.1 / width",
+        "learning_rate": f"{RECIPE_DEFAULTS['learning_rate']}; with --init, 0.1 / width, or "
+        "1 / width with --lora",
         "weight_decay": "0.1, or 0.01 with --init",
     }
 
@@ -68,6 +72,8 @@ class TrainLM(LanguageOptions, TextRunOptions):
     def check(self) -> None:
         super().check()
         require(self.init or self.distill is None, "--distill needs the model of --init")
+        require(self.init or not self.lora, "--lora adapts a trained model; give one in --init")
+        require(not (self.lora and self.shard), "--lora leaves little to shard; leave out --shard")
         require((self.init and self.layout) or not self.tie, "--tie needs --init and --layout")
 
 

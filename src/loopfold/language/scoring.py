@@ -40,9 +40,18 @@ def states_at_once(model: CausalModel, states: Tensor) -> int:
     return max(2048, len(states) // 8)
 
 
+def learnt_rows(targets: Tensor, *states: Tensor) -> list[Tensor]:
+    """Flattens targets and their states. A CPU drops the `IGNORED` ones, to spare the head."""
+    columns = [one.flatten(0, 1) for one in (targets, *states)]
+    can_read = targets.is_cpu and type(targets) is Tensor and not torch.compiler.is_compiling()
+    if not can_read or (learnt := columns[0] != IGNORED).all():
+        return columns
+    return [column[learnt] for column in columns]
+
+
 def summed_loss(model: CausalModel, hidden: Tensor, targets: Tensor) -> Tensor:
     """Returns the cross-entropy, in nats, of `targets` [batch, sequence] under the model's head."""
-    hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    targets, hidden = learnt_rows(targets, hidden)
     if torch.compiler.is_compiling():  # compiled, it needs no float32 copy of the logits
         return cross_entropy(model.head(hidden), targets)
     size = states_at_once(model, hidden)

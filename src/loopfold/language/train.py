@@ -1,6 +1,6 @@
 """`loopfold train lm` trains a new language model on text, or goes on from a trained one."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from loopfold.data.text.store import Mixture, by_source
 from loopfold.data.text.windows import has_window
 from loopfold.errors import require
 from loopfold.language.convert import Conversion, convert_only
-from loopfold.language.objective import DistilledNextToken, NextToken
+from loopfold.language.objective import ADAPTERS_RATE, DistilledNextToken, NextToken
 from loopfold.language.options import TrainLM
 from loopfold.models.language import LanguageModel
 from loopfold.report.result import RunResult
@@ -52,13 +52,13 @@ def train_lm(options: TrainLM) -> RunResult:
     """
     if not options.data:
         return RunResult(convert_only(options))
-    conversion = None if options.init is None else Conversion(options)
     identity = RunFolder(options.out).identity
     require(
-        not (conversion and identity) or "init" in identity,
+        not (options.init and identity) or "init" in identity,
         f"{options.out} holds a run that did not start from --init; leave that out to continue "
         "the run, or use another --out",
     )
+    conversion = None if options.init is None else Conversion(options, identity)
     stored = Stored.of(identity, options.out)
     draft = lm_setup(options, stored, conversion)  # its width and vocabulary wait for the tokens
     sources = Sources(options, conversion.tokenizer if conversion else None)
@@ -76,14 +76,18 @@ def train_lm(options: TrainLM) -> RunResult:
             objective = _objective(
                 setup, conversion, mixture, _row_length(options, setup, stored, mixture)
             )
-        if conversion and not conversion.distills:
+        if conversion and not (conversion.distills or options.lora):
             conversion.source.to("meta")  # This frees its weights, of which the model has copies.
         title, stores = title_of(setup, mixture), sources.entries(run.tokens, mixture)
         at = run.fit(objective, setup, options.budget(), micro_batch, title, **stores)
 
         result = outcome(objective, at, ("bits_per_byte", "perplexity"))
         left_out = {"conversations_left_out": objective.left_out} if objective.left_out else {}
-        return run.finish(result | by_source(at.best, "bits_per_byte") | left_out)
+        result |= by_source(at.best, "bits_per_byte") | left_out
+        if options.lora:  # The folder is left at the model's size. A longer run goes on from that.
+            run.update(rest={"position": asdict(replace(at, valid=at.best))})
+            run.remove_checkpoints()
+        return run.finish(result)
 
 
 def lm_setup(
@@ -144,8 +148,9 @@ def _tuning_setup(
         "distillation scores only the last pass; give --no-distill",
     )
     filled, rate = replace(options, context=length), RATE_TIMES_WIDTH / config.width
+    rate *= ADAPTERS_RATE if options.lora else 1
     setup = text_setup(filled, config, stored, recipe, length, rate, **conversion.identity)
-    return setup.with_data({"context": length})
+    return replace(setup, frozen_bytes=conversion.frozen_bytes).with_data({"context": length})
 
 
 def _default_model(options: TrainLM, width: int) -> dict[str, Any]:
@@ -229,6 +234,7 @@ def _objective(
         objective: NextToken = DistilledNextToken(conversion.source, *arguments)
     else:
         objective = NextToken(*arguments)
+    objective.stores_frozen = not conversion.options.lora
     if hardware_for(setup.options).device.type == "cpu":
         affordable = conversion.affordable_tokens(setup.length or row)
         objective.scored_tokens = min(objective.scored_tokens, affordable)

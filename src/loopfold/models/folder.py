@@ -27,6 +27,7 @@ from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.files import write_record, write_text
 from loopfold.folders import exclusive, staged
 from loopfold.kernels.cpu.memory import empty_large
+from loopfold.kernels.dense import HALVES
 from loopfold.kernels.int8 import Int8Weight
 from loopfold.launch import launched_rank
 from loopfold.models.base import Model
@@ -47,8 +48,9 @@ from loopfold.nn.trunk import trunk_of
 
 M = TypeVar("M", bound=Model)
 # How a language model's weights are held in memory. "stored experts" is float32, except that
-# experts that are stored in bfloat16 stay so, which only the native kernel can run.
-Form = Literal["float32", "stored experts", "int8"]
+# experts that are stored in bfloat16 stay so, which only the native kernel can run. With "stored",
+# every matrix keeps its 16 bits, and is widened while it is used. "shared" does not even copy them.
+Form = Literal["float32", "stored experts", "stored", "shared", "int8"]
 
 RANKS_WAIT = 3600  # seconds; under torchrun, a script may have every rank save to one folder
 _MAPPED_FILES: WeakSet[mmap.mmap] = WeakSet()
@@ -184,11 +186,15 @@ def with_weights(
             f"should be {wanted.get(name, 'absent')}",
         )
     copies: dict[str, Tensor] = {}  # the tensors may map a file that the next save replaces
-    in_int8 = int8_names(model) if form == "int8" and config.kind == "language" else ()
+    matrices = int8_names(model) if config.kind == "language" else set()
+    in_int8 = matrices if form == "int8" else ()
     for name, value in weights.items():
         stays = form == "stored experts" and value.ndim == 3 and value.dtype == torch.bfloat16
+        stays |= form == "stored" and name in matrices and value.dtype in HALVES
         dtype = value.dtype if stays else torch.float32
-        if name in in_int8:
+        if form == "shared":
+            copies[name] = value if name in matrices else value.float()
+        elif name in in_int8:
             copies[name] = Int8Weight.of(value, _release_pages)
         else:
             copies[name] = empty_large(value.shape, dtype).copy_(value.detach())
@@ -196,6 +202,8 @@ def with_weights(
     model.load_state_dict(copies, assign=True)
     for name in in_int8:
         model.get_parameter(name).requires_grad = False
+    if config.kind == "language" and form in ("stored", "shared"):
+        model.input.widens = model.input.embedding.weight.dtype in HALVES
     return model.eval()
 
 
@@ -237,5 +245,6 @@ def digest(model: nn.Module, without: str | tuple[()] = ()) -> str:
     """Returns a hash of a sample of each weight, except those whose names start with `without`."""
     sha = hashlib.sha256()
     for weight in (w for name, w in model.state_dict().items() if not name.startswith(without)):
-        sha.update(weight.flatten()[:: weight.numel() // 1024 + 1].numpy().tobytes())
+        sample = weight.flatten()[:: weight.numel() // 1024 + 1]
+        sha.update((sample.float() if sample.dtype in HALVES else sample).numpy().tobytes())
     return sha.hexdigest()[:16]

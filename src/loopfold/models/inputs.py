@@ -51,6 +51,7 @@ class TokenInput(nn.Module):
         rows = config.bigrams
         self.bigrams = BigramEmbedding(rows, width, config.document_openers) if rows else None
         self.types = Positions(extras.token_types, width) if extras.token_types else None
+        self.widens = False  # whether it gives float32 from tables that are stored in 16 bits
         self.counts_on = config.separate_documents  # positions do not restart at a document
         self.norm = build_norm(extras.embed_norm, width)
         self.projection = Linear(width, config.width, True) if extras.embed_width else nn.Identity()
@@ -68,9 +69,10 @@ class TokenInput(nn.Module):
             places = torch.arange(ids.shape[1], device=ids.device) - document_start
         if mask is not None:
             ids = ids.masked_fill(~mask, 0)  # any id may stand under padding
-        x = _look_up(self.embedding, ids, "token ids") * self.scale
+        x = _look_up(self.embedding, ids, "token ids")
+        x = (x.float() if self.widens else x) * self.scale
         if self.bigrams is not None:
-            x = x + self.bigrams.of(ids, mask, cache, places) * self.scale
+            x = x + self.bigrams.of(ids, mask, cache, places).to(x.dtype) * self.scale
         if self.positions is not None and places is not None and not self.counts_on:
             x = x + _look_up(self.positions, places, "positions")
         elif self.positions is not None:

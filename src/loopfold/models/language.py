@@ -28,14 +28,14 @@ class LanguageOutput(NamedTuple):
     """The result of `LanguageModel.forward`."""
 
     logits: Tensor  # [batch, sequence, vocabulary]
-    aux_loss: Tensor  # the balancing loss, weighted; zero without experts and in eval mode
+    aux_loss: Tensor  # the weighted balancing loss, and your own parts' losses; zero in eval mode
 
 
 class LanguageModel(Model):
     """A causal language model, built from a `ModelConfig` with a `vocab_size`.
 
     Call it on ids for their logits, or continue them with `generate`. Add `aux_loss` to your own
-    loss if the layout has experts.
+    loss if the layout has experts, or a part that adds a loss.
     """
 
     kind = "language"

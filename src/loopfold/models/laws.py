@@ -2,7 +2,9 @@
 
 import tempfile
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +13,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from loopfold.config.cost import cost
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import AttentionPart, FeedForwardPart
-from loopfold.config.stage import StageConfig
+from loopfold.config.parts import (
+    PART_BASES,
+    AttentionPart,
+    FeedForwardPart,
+    FoldPart,
+    HaltingPart,
+    LoopPart,
+    Part,
+)
+from loopfold.config.stage import Loop, StageConfig
 from loopfold.errors import LoopfoldError, first_line, require
 from loopfold.models.folder import read_model, save
 from loopfold.models.language import LanguageModel
@@ -21,7 +31,7 @@ VOCABULARY, TOKENS, CUTS = 23, 24, (1, 4, 1, 1, 8, 9)
 MACS_TOLERANCE = 0.05
 
 
-def check_laws(subject: AttentionPart | FeedForwardPart | ModelConfig, width: int = 32) -> None:
+def check_laws(subject: Part | ModelConfig, width: int = 32) -> None:
     """Tests a part of your own, or a language model's config, on random weights.
 
     `subject` is the config of a part, such as `Mine()`, or a `ModelConfig`. A part is tried in a
@@ -32,7 +42,7 @@ def check_laws(subject: AttentionPart | FeedForwardPart | ModelConfig, width: in
     recomputation, saving, and the planned size.
     """
     require(
-        isinstance(subject, AttentionPart | FeedForwardPart | ModelConfig),
+        isinstance(subject, (*PART_BASES, ModelConfig)),
         "check_laws takes the config of a part, such as Mine(), or a ModelConfig",
     )
     configs = [subject] if isinstance(subject, ModelConfig) else _around(subject, width)
@@ -49,16 +59,29 @@ def check_laws(subject: AttentionPart | FeedForwardPart | ModelConfig, width: in
     require(not broken, "\n".join(f"Broken: {law}; {how}." for law, how in broken.items()))
 
 
-def _around(part: AttentionPart | FeedForwardPart, width: int) -> list[ModelConfig]:
+def _around(part: Part, width: int) -> list[ModelConfig]:
+    mark = "e" if part.has_experts else ""
+    layouts = [f"2x2{mark}", f"1{mark}-1x2{mark}/3-1{mark}"]
     if isinstance(part, AttentionPart):
         stage = StageConfig(attention=part)
-    else:
+    elif isinstance(part, FeedForwardPart):
         stage = StageConfig(feed_forward=part)
-    mark = "e" if part.has_experts else ""
+    elif isinstance(part, FoldPart):
+        stage, layouts = StageConfig(pool=part), ["1-1/2-1", "1-1x2/3-1/6-1"]
+    elif isinstance(part, LoopPart):
+        stage, layouts = StageConfig(loop=Loop(part=part)), ["2x3", "1-1x3/3-1"]
+    else:
+        stage, layouts = StageConfig(loop=Loop(gate=cast(HaltingPart, part))), ["2x3", "1-1/3-1x4"]
     return [
         ModelConfig(layout=layout, width=width, vocab_size=VOCABULARY, stages=(stage,))
-        for layout in (f"2x2{mark}", f"1{mark}-1x2{mark}/3-1{mark}")
+        for layout in layouts
     ]
+
+
+def _depths(model: LanguageModel) -> list[Any]:
+    """Returns the values of `loops` to try, with "auto" if a user's part takes part in it."""
+    loops = [stage.loop for stage in model.config.stages]
+    return [None, "auto"] if any(loop.part or loop.gate for loop in loops) else [None]
 
 
 def _randomised(config: ModelConfig) -> LanguageModel:
@@ -84,10 +107,10 @@ def _keeps_no_state(model: LanguageModel, ids: Tensor) -> None:
 @torch.no_grad()
 def _decodes(model: LanguageModel, ids: Tensor) -> None:
     left_padded = torch.arange(TOKENS) >= torch.tensor([[0], [3], [10]])
-    for mask in torch.ones_like(left_padded), left_padded:
+    for mask, loops in product([torch.ones_like(left_padded), left_padded], _depths(model)):
         cache, parts = model.new_cache(), zip(ids.split(CUTS, 1), mask.split(CUTS, 1), strict=True)
-        decoded = torch.cat([model(*part, cache=cache).logits for part in parts], 1)
-        _same(decoded[mask], model(ids, mask).logits[mask], "the logits")
+        decoded = torch.cat([model(*part, loops, cache).logits for part in parts], 1)
+        _same(decoded[mask], model(ids, mask, loops).logits[mask], "the logits")
 
 
 @torch.no_grad()
@@ -95,8 +118,9 @@ def _is_causal(model: LanguageModel, ids: Tensor) -> None:
     variants = ids[:1].repeat(TOKENS, 1)
     variants.diagonal().add_(1).remainder_(model.config.vocab_size)  # row t differs at token t
     earlier = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril(-1)
-    base = model(ids[:1].repeat(TOKENS, 1)).logits
-    _same(model(variants).logits[earlier], base[earlier], "earlier logits")
+    for loops in _depths(model):
+        base = model(ids[:1].repeat(TOKENS, 1), loops=loops).logits
+        _same(model(variants, loops=loops).logits[earlier], base[earlier], "earlier logits")
 
 
 @torch.no_grad()
@@ -116,8 +140,10 @@ def _keeps_documents_apart(model: LanguageModel, ids: Tensor) -> None:
 def _keeps_rows_apart(model: LanguageModel, ids: Tensor) -> None:
     place = torch.arange(TOKENS)
     mask = torch.stack([place < 7, place >= 10, place % 3 != 0])
-    alone = [model(row[real][None]).logits[0] for row, real in zip(ids, mask, strict=True)]
-    _same(model(ids, mask).logits[mask], torch.cat(alone), "the logits")
+    for loops in _depths(model):
+        rows = (row[real][None] for row, real in zip(ids, mask, strict=True))
+        alone = [model(row, loops=loops).logits[0] for row in rows]
+        _same(model(ids, mask, loops).logits[mask], torch.cat(alone), "the logits")
 
 
 def _recomputes(model: LanguageModel, ids: Tensor) -> None:

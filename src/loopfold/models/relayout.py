@@ -44,7 +44,7 @@ def relaid_weights(
             own |= {f"blocks.{number}.{name}": weight for name, weight in block.items()}
         if stage.loop.repeat_scale is not None:
             own["repeat_scales"] = torch.full([len(source.blocks), 2], stage.loop.repeat_scale)
-        replaced = "blocks." if stage.pool in ("linear", "attention") else ("blocks.", "fold.")
+        replaced = "blocks." if stage.pool not in ("mean", "max") else ("blocks.", "fold.")
         old = old_stages[source.first[0]].state_dict()
         own |= {name: weight for name, weight in old.items() if not name.startswith(replaced)}
         weights |= {f"trunk.stages.{index}.{name}": weight for name, weight in own.items()}
@@ -52,7 +52,9 @@ def relaid_weights(
 
 
 def _mean(weights: list[Tensor]) -> Tensor:
-    return weights[0] if len(weights) == 1 else torch.stack(weights).mean(0)
+    if len(weights) == 1:
+        return weights[0]
+    return torch.stack(weights).mean(0, dtype=torch.float32).to(weights[0].dtype)
 
 
 def _narrowed(

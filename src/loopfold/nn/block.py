@@ -1,10 +1,12 @@
 """The transformer block, and its variants with a copy gate or with more norms."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from loopfold.config.stage import StageConfig
-from loopfold.nn.experts import Routes
+from loopfold.nn.extras import checked_pair
 from loopfold.nn.layers import InitScales, Linear, build_norm
 from loopfold.nn.module_tools import first_change, outline
 from loopfold.nn.sequence import BlockContext, SequenceInfo, take
@@ -27,6 +29,7 @@ class Block(nn.Module):
             config.norm if config.normalises_feed_forward else None, width
         )
         self.feed_forward = feed_forward.build(width, scales)
+        self._own_kinds = [part.kind if part.is_own else None for part in config.parts]
         if scales.redraw:
             scales.redraw(self)
         self._built = outline(self)
@@ -40,31 +43,37 @@ class Block(nn.Module):
 
     def forward(
         self, x: Tensor, scope: BlockContext, context: Tensor | None = None
-    ) -> tuple[Tensor, dict[str, Routes]]:
+    ) -> tuple[Tensor, dict[str, Any]]:
         """Updates x [batch, sequence, width] from `context`, which is x itself unless given."""
-        norm = self.attention_norm
+        norm = scope.norm("attention_norm", self.attention_norm)
         queries, values = self._read(norm, x)
         keys, values = (queries, values) if context is None else self._read(norm, context)
         update, attention_routes = self._attend(queries, keys, values, scope)
         first, second = (None, None) if scope.scales is None else scope.scales
         x = self._write(norm, x, update, first)
 
-        norm = self.feed_forward_norm
-        update, routes = self.feed_forward(*self._read(norm, x), scope)
+        norm = scope.norm("feed_forward_norm", self.feed_forward_norm)
+        update, routes = self._transform(*self._read(norm, x), scope)
         return self._write(norm, x, update, second), attention_routes | routes
+
+    def _transform(
+        self, routing: Tensor, x: Tensor, scope: BlockContext
+    ) -> tuple[Tensor, dict[str, Any]]:
+        return checked_update(self.feed_forward(routing, x, scope), x, self._own_kinds[1])
 
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
-    ) -> tuple[Tensor, dict[str, Routes]]:
+    ) -> tuple[Tensor, dict[str, Any]]:
         """Runs the attention. One that knows no cache is run again on all its earlier inputs."""
         if self._keeps_cache or scope.slot is None:
-            return self.attention(queries, keys, values, scope)
+            found = self.attention(queries, keys, values, scope)
+            return checked_update(found, queries, self._own_kinds[0])
         info, end = scope.keys, scope.keys.past + scope.keys.size
         kept = scope.slot.extend([keys[:, None], values[:, None]], info.index, end)
         keys, values = (part[:, 0] for part in kept)
         start = info.start.new_zeros(1)
         whole = SequenceInfo(start, start + end, end, info.stride)
-        scope = BlockContext(whole, whole, number=scope.number)
+        scope = BlockContext(whole, whole, number=scope.number, adapters=scope.adapters)
         update, _ = self.attention(keys, keys, values, scope)
         return take(update, info.index), {}
 
@@ -80,6 +89,17 @@ class Block(nn.Module):
     def _add(self, x: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:
         update = F.dropout(update, self.dropout, self.training)
         return x + (update if scale is None else scale * update)
+
+
+def checked_update(result: Any, x: Tensor, own_kind: str | None) -> tuple[Tensor, dict[str, Any]]:
+    """Returns a sublayer's update to x and its dict, which are checked if the part is a user's."""
+    if own_kind is None:
+        return result
+    update = result[0] if isinstance(result, tuple) and result else None
+    sizes = zip(getattr(update, "shape", ())[::-1], x.shape[::-1], strict=False)
+    broadcasts = isinstance(update, Tensor) and all(own in (1, size) for own, size in sizes)
+    shape = getattr(update, "shape", ())[-x.ndim :] if broadcasts else ()
+    return checked_pair(result, shape or x.shape, own_kind)
 
 
 class CopyGateBlock(Block):
@@ -99,11 +119,11 @@ class CopyGateBlock(Block):
 
     def forward(
         self, x: Tensor, scope: BlockContext, context: Tensor | None = None
-    ) -> tuple[Tensor, dict[str, Routes]]:
+    ) -> tuple[Tensor, dict[str, Any]]:
         keys = x if context is None else context
         update, attention_routes = self._attend(x, keys, keys, scope)
         attended = self._write(self.attention_norm, x, update, None)
-        new, routes = self.feed_forward(attended, attended, scope)
+        new, routes = self._transform(attended, attended, scope)
         new = self.feed_forward_norm(F.dropout(new, self.dropout, self.training).to(x.dtype))
         gate = self.gate_down(self.gate_up(attended).relu()).sigmoid()
         return x.lerp(new.to(x.dtype), gate.to(x.dtype)), attention_routes | routes

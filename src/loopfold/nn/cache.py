@@ -72,7 +72,7 @@ class Slot(NamedTuple):
 class Shortcuts(NamedTuple):
     """Faster equivalents of two steps of a cached call, which a subclass of `Cache` may offer."""
 
-    # (block, x, info, slot, scales) gives the block's output, or None if the block must run.
+    # (block, x, info, slot, scales, adapters) gives the output, or None if the block must run.
     visit: Callable[..., Tensor | None]
     turn: Callable[[Tensor, Tensor], float]  # `halting.turn` of a single state
 

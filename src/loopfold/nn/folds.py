@@ -7,20 +7,27 @@ the start of a text, and return what the next call will need.
 An encoder has Funnel-Transformer's folds, in which state j pools and is unpooled to the same
 window. That is jr−r+1 … jr with a separate CLS, and otherwise jr … jr+r−1. No Python branch in them
 depends on a length, so that they can be exported.
+
+A user's part sees only the windows, so these classes keep it causal and do its caching.
 """
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from loopfold.config.attention import Heads
 from loopfold.config.encoder import EncoderConfig
 from loopfold.config.model import ModelConfig
+from loopfold.config.parts import FoldPart
+from loopfold.config.schedule import Pool, Step, Unpool
 from loopfold.config.stage import Pooling
 from loopfold.kernels.dense import linear
 from loopfold.kernels.operators import is_exporting, short_sum
-from loopfold.nn.layers import Linear
+from loopfold.nn.extras import Extras, checked_pair
+from loopfold.nn.layers import InitScales, Linear
 from loopfold.nn.sequence import EncoderSequenceInfo, SequenceInfo, take
 
 LEAST_ATTENTION = 1e-9  # so that a window which gets none pools to its mean
@@ -34,25 +41,67 @@ def _after(held: Tensor | None, x: Tensor, n: int, info: SequenceInfo) -> tuple[
     return joined, take(joined, info.count[:, None] + torch.arange(n, device=x.device))
 
 
-class Pooler(nn.Module):
-    """The base of the pools, which has a weight if the pooling is linear."""
+def build_fold(config: ModelConfig, step: Step, scales: InitScales) -> "Fold":
+    """Returns the fold that leads into the stage of this step."""
+    assert isinstance(step, Pool | Unpool)
+    stage, encoder, width = config.stages[step.stage], config.encoder, config.width
+    sizes = width, step.ratio, stage.pool if isinstance(stage.pool, str) else "mean"
+    fold: Fold
+    if isinstance(step, Unpool):
+        fold = EncoderUnpool(*sizes, encoder) if encoder else CausalUnpool(*sizes)
+    elif encoder and stage.pool == "attention":
+        fold = AttentionPool(width, step.ratio, encoder, *cast(Heads, stage.attention).shape)
+    else:
+        fold = EncoderPool(*sizes, encoder) if encoder else CausalPool(*sizes)
+    if isinstance(stage.pool, FoldPart):
+        fold.kind, fold.part = stage.pool.kind, stage.pool.build(width, scales, step.ratio)
+    return fold
 
-    def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
+
+class Fold(nn.Module):
+    """The base of pools and unpools. A linear one has a `weight`, and a user's a `part`."""
+
+    def __init__(self, ratio: int, kind: str) -> None:
         super().__init__()
         self.ratio, self.kind = ratio, kind
-        self.weight = None
-        if kind == "linear":  # starts as the mean
-            self.weight = nn.Parameter(torch.eye(width).repeat(1, ratio) / ratio)
+        self.weight: Tensor | None = None
+        self.part: nn.Module | None = None
 
     def extra_repr(self) -> str:
         return f"ratio={self.ratio}, kind={self.kind!r}"
+
+    def _by_part(self, shape: tuple[int, ...], extras: Extras | None, *inputs: Tensor) -> Tensor:
+        assert self.part and extras
+        x, found = checked_pair(self.part(*inputs), shape, self.kind)
+        extras.add(found)
+        return x.to(inputs[0].dtype)
+
+
+class Pooler(Fold):
+    """The base of the pools."""
+
+    def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
+        super().__init__(ratio, kind)
+        if kind == "linear":  # starts as the mean
+            self.weight = nn.Parameter(torch.eye(width).repeat(1, ratio) / ratio)
+
+    def _pooled_by_part(self, windows: Tensor, real: Tensor, extras: Extras | None) -> Tensor:
+        """Pools [batch, windows, ratio, width]. A window of padding keeps one member, of zeros."""
+        real = real.expand(windows.shape[:3])
+        windows, shape = windows.where(real[..., None], 0), (*real.shape[:2], windows.shape[3])
+        return self._by_part(shape, extras, windows, real | ~real.any(2, keepdim=True))
 
 
 class CausalPool(Pooler):
     """Pools each window that ends at a multiple of the ratio, so that no state sees ahead."""
 
     def forward(
-        self, x: Tensor, fine: SequenceInfo, coarse: SequenceInfo, held: Tensor | None
+        self,
+        x: Tensor,
+        fine: SequenceInfo,
+        coarse: SequenceInfo,
+        held: Tensor | None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, Tensor]:
         r = self.ratio
         joined, held = _after(held, x, r - 1, fine)
@@ -61,6 +110,10 @@ class CausalPool(Pooler):
         first = coarse.index * r - fine.start[:, None]  # of each window, in `joined`
         members = first[..., None] + torch.arange(r, device=x.device)
         windows = take(joined, members.flatten(1)).unflatten(1, (coarse.size, r))
+        if self.part:
+            places = (members - (r - 1) + fine.start[:, None, None]) * fine.stride
+            begins = 0 if coarse.begins is None else coarse.begins[..., None]
+            return self._pooled_by_part(windows, places >= begins, extras), held
         if coarse.begins is not None:
             places = (members - (r - 1)) * fine.stride
             return self._of_some(windows, places >= coarse.begins[..., None]).to(x.dtype), held
@@ -79,37 +132,49 @@ class CausalPool(Pooler):
         return windows.mean(2) if self.weight is None else linear(windows.flatten(2), self.weight)
 
 
-class Unpooler(nn.Module):
-    """The base of the unpools, which has a weight if the unpooling is linear."""
+class Unpooler(Fold):
+    """The base of the unpools."""
 
     def __init__(self, width: int, ratio: int, kind: Pooling) -> None:
-        super().__init__()
-        self.ratio = ratio
-        self.weight = None
+        super().__init__(ratio, kind)
         if kind == "linear":  # a map for each place in the window; starts as plain repetition
             self.weight = nn.Parameter(torch.eye(width).repeat(ratio, 1))
 
     def extra_repr(self) -> str:
         return f"ratio={self.ratio}"
 
+    @property
+    def repeats(self) -> bool:
+        """Whether all places of a window get the same state."""
+        return self.weight is None and self.part is None
+
+    def _served(self, x: Tensor, extras: Extras | None) -> Tensor:
+        """Returns the states for each window's places side by side, or x if it `repeats`."""
+        if self.part and x.shape[1]:
+            return self._by_part((*x.shape[:2], self.ratio, x.shape[2]), extras, x).flatten(2)
+        if self.part:
+            return x.repeat(1, 1, self.ratio)
+        return x if self.weight is None else linear(x, self.weight).to(x.dtype)
+
 
 class CausalUnpool(Unpooler):
     """Gives each fine state the latest coarse state that has read no later token."""
 
     def forward(
-        self, x: Tensor, coarse: SequenceInfo, fine: SequenceInfo, held: Tensor | None
+        self,
+        x: Tensor,
+        coarse: SequenceInfo,
+        fine: SequenceInfo,
+        held: Tensor | None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, Tensor]:
         r = self.ratio
         batch, _, width = x.shape
-        if held is not None and coarse.size == 0 and self.weight is None:
+        if held is not None and coarse.size == 0 and self.repeats:
             return held.expand(batch, fine.size, width), held
-        served = x[:, :, None] if self.weight is None else linear(x, self.weight).to(x.dtype)
-        joined, held = _after(held, served.flatten(2), 1, coarse)
+        joined, held = _after(held, self._served(x, extras), 1, coarse)
         index = fine.index - (coarse.start[:, None] - 1) * r  # from the held state's window
-        if self.weight is None:
-            y = take(joined, index // r)
-        else:
-            y = take(joined.view(batch, -1, width), index)
+        y = take(joined.view(batch, -1, width), index // r if self.repeats else index)
         if fine.begins is not None:  # a window's state may be of the document before
             y = y.masked_fill((fine.index // r * coarse.stride < fine.begins)[..., None], 0)
         return y, held
@@ -171,9 +236,16 @@ class EncoderPool(Pooler):
         self.encoder = encoder
 
     def forward(
-        self, x: Tensor, fine: EncoderSequenceInfo, coarse: EncoderSequenceInfo, held: None
+        self,
+        x: Tensor,
+        fine: EncoderSequenceInfo,
+        coarse: EncoderSequenceInfo,
+        held: None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, None]:
         windows, counted = self._grouped(x, fine)
+        if self.part:
+            return self._pooled_by_part(windows, counted[..., 0], extras), None
         if self.kind == "max":
             return windows.where(counted, -torch.inf).amax(2).where(counted.any(-2), 0), None
         windows = windows.where(counted, 0)
@@ -202,7 +274,12 @@ class AttentionPool(EncoderPool):
         self.key = Linear(width, heads * size)  # a bias would add the same to every score
 
     def forward(
-        self, x: Tensor, fine: EncoderSequenceInfo, coarse: EncoderSequenceInfo, held: None
+        self,
+        x: Tensor,
+        fine: EncoderSequenceInfo,
+        coarse: EncoderSequenceInfo,
+        held: None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, None]:
         by_head = self.heads, self.size
         query = self.query(x[:, 0]).unflatten(1, by_head) * self.size**-0.5
@@ -230,15 +307,20 @@ class EncoderUnpool(Unpooler):
         self.encoder = encoder
 
     def forward(
-        self, x: Tensor, coarse: EncoderSequenceInfo, fine: EncoderSequenceInfo, held: None
+        self,
+        x: Tensor,
+        coarse: EncoderSequenceInfo,
+        fine: EncoderSequenceInfo,
+        held: None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, None]:
         r, width = self.ratio, x.shape[2]
         index = fine.index[0] + (r - 1 if fine.separate_cls else 0)
         # A state that truncation removed serves zeros.
         exists = index // r < (coarse.size if self.encoder.reads_padding else coarse.count[:, None])
-        if self.weight is None:
+        if self.repeats:
             index = index // r
         else:
-            x = linear(x, self.weight).to(x.dtype).view(x.shape[0], -1, width)
+            x = self._served(x, extras).reshape(x.shape[0], -1, width)
         served = x.index_select(1, index.clamp(0, x.shape[1] - 1))
         return served.where(exists[..., None], 0), None

@@ -6,16 +6,21 @@ Without a rule, a stage makes all the passes of its schedule.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from loopfold.config.stage import HaltingGate
 from loopfold.nn.cache import Shortcuts, StageCache
 from loopfold.nn.experts import Balance
+from loopfold.nn.layers import InitScales
 from loopfold.nn.sequence import SequenceInfo, take, to_front
 
-Select = Callable[[Tensor], Tensor]  # picks those that go on from [batch, sequence, n]
+Select = Callable[[Tensor], Tensor]  # picks those that go on from [batch, sequence, ...]
+Odds = Callable[[Tensor, Tensor, int], Tensor]  # of stopping, from a pass's two states and number
 
 
 class Halting(ABC):
@@ -72,45 +77,44 @@ class Watching(Halting):
 class Gate(nn.Linear):
     """Gives each state its log-odds of stopping after a pass."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, config: HaltingGate, scales: InitScales) -> None:
         super().__init__(width, 1)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.constant_(self.bias, -3)  # from 0, most runs are trapped at a shallow depth
 
-    def forward(self, states: Tensor) -> Tensor:
-        odds = super().forward(F.rms_norm(states, states.shape[-1:]))[..., 0]
-        return odds.to(torch.promote_types(odds.dtype, torch.float32))
+    def forward(  # type: ignore[override]
+        self, before: Tensor, after: Tensor, number: int
+    ) -> tuple[Tensor, dict[str, Any]]:
+        return super().forward(F.rms_norm(after, after.shape[-1:]))[..., 0], {}
 
-    def expected(
-        self, states: Tensor, losses: Tensor, counted: Tensor | bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the summed expected loss, and the summed entropy of the pass of stopping.
 
-        `states` are [passes, ..., width], `losses` [passes, ...] and `counted` [...].
-        """
-        odds = self(states)
-        going_on = F.logsigmoid(-odds[:-1]).cumsum(0)
-        reached = torch.cat([torch.zeros_like(odds[:1]), going_on])
-        log_mass = reached + torch.cat([F.logsigmoid(odds[:-1]), torch.zeros_like(odds[:1])])
-        mass = log_mass.exp() * counted
-        return (mass * losses).sum(), -(mass * log_mass).sum()
+def expected_loss(odds: Tensor, losses: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the summed expected loss, and the summed entropy of the pass of stopping.
+
+    `odds` of stopping and `losses` are [passes, ...], and `counted` is [...].
+    """
+    going_on = F.logsigmoid(-odds[:-1]).cumsum(0)
+    reached = torch.cat([torch.zeros_like(odds[:1]), going_on])
+    log_mass = reached + torch.cat([F.logsigmoid(odds[:-1]), torch.zeros_like(odds[:1])])
+    mass = log_mass.exp() * counted
+    return (mass * losses).sum(), -(mass * log_mass).sum()
 
 
 class Gated(Halting):
     """Stops a state once the gate's chance of its having gone on so far is below the threshold."""
 
-    def __init__(self, gate: Gate, threshold: float, asked: slice = slice(None)) -> None:
+    def __init__(self, odds: Odds, threshold: float, asked: slice = slice(None)) -> None:
         """Only the positions in `asked` can keep the loop going."""
-        self.gate, self.threshold, self.asked = gate, threshold, asked
+        self.odds, self.threshold, self.asked = odds, threshold, asked
         self.going_on: Tensor | None = None  # [batch, sequence, 1]
 
     def stops(self, passes: int, before: Tensor, after: Tensor) -> Tensor:
         if self.going_on is None:
             self.going_on = torch.zeros_like(after[..., :1])
             self.going_on[:, self.asked] = 1
-        self.going_on = self.going_on * (-self.gate(after)).sigmoid()[..., None]
+        self.going_on = self.going_on * (-self.odds(before, after, passes - 1)).sigmoid()[..., None]
         return self.going_on[..., 0] < self.threshold
 
     def keep(self, select: Select) -> None:
@@ -132,24 +136,24 @@ class RowExits:
 
     def after_pass(
         self, passes: int, before: Tensor, state: Tensor, is_last: bool
-    ) -> tuple[Tensor, bool]:
-        """Returns the states that go on and False, or all given states and True if none does."""
+    ) -> Select | bool:
+        """Returns True if no state goes on, False if all do, and else what selects those."""
         leaving = self.rule.stops(passes, before, state)
         if is_last or isinstance(leaving, bool):
-            return state, is_last or bool(leaving)
+            return is_last or bool(leaving)
         if leaving.shape[1] > 1:
             leaving = leaving | ~self.info.real
         leaving = leaving.all(1).cpu()
         if leaving.all() or not leaving.any():
-            return state, bool(leaving.all())
+            return bool(leaving.all())
         gone, staying = leaving.nonzero()[:, 0], (~leaving).nonzero()[:, 0]
         self._left.append((self._rows[gone], state[gone]))
         self._passes[self._rows[gone]] = passes
         self._rows, self.entry = self._rows[staying], self.entry[staying]
         self.info = self.info.of_rows(staying)
-        self.rule.keep(lambda values: values[staying])
         self._balance.only = self._rows, len(self._passes)
-        return state[staying], False
+        self.rule.keep(select := itemgetter(staying))
+        return select
 
     def finish(self, state: Tensor, passes: int) -> Tensor:
         """Merges the rows that are still looping after `passes` with those that have left."""
@@ -181,25 +185,30 @@ class StateExits:
 
     def after_pass(
         self, passes: int, before: Tensor, state: Tensor, is_last: bool
-    ) -> tuple[Tensor, bool]:
+    ) -> Select | bool:
         info = self.info
         if is_last or (stops := self.rule.stops(passes, before, state)) is False:
-            return state, is_last
+            return is_last
         if stops is True and self._states is None and state.is_cpu and state.shape[:2] == (1, 1):
             self._store.repeat_one(passes - 1, info.past)
-            return state, True
+            return True
         leaving = torch.as_tensor(stops, device=state.device) & info.real
         if not leaving.any():
-            return state, False
+            return False
         self._store.repeat(passes - 1, leaving.nonzero()[:, 0], info.index[leaving])
         staying = info.real & ~leaving
         if not staying.any():
-            return state, True
+            return True
         self.finish(state, passes)
         order = to_front(staying)[1][:, : int(staying.sum(1).max())]
         self.info, self.entry = info.only(order, staying.sum(1)), take(self.entry, order)
-        self.rule.keep(lambda values: take(values, order.to(values.device)))
-        return take(state, order), False
+
+        def select(values: Tensor) -> Tensor:
+            taken = take(values.reshape(*values.shape[:2], -1), order.to(values.device))
+            return taken.view(*order.shape, *values.shape[2:])
+
+        self.rule.keep(select)
+        return select
 
     def finish(self, state: Tensor, passes: int) -> Tensor:
         if self._states is None:

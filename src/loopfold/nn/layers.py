@@ -1,4 +1,4 @@
-"""The small layers and their initialisation: linear maps, the MLP, norms, positions, injection."""
+"""The small layers and their initialisation: linear maps, the MLP, norms and positions."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from loopfold.config.feed_forward import MLP
 from loopfold.config.model import Init
-from loopfold.config.stage import Injection, Norm
+from loopfold.config.stage import Norm
 from loopfold.errors import require
 from loopfold.kernels.dense import gelu_tanh_, linear
 from loopfold.kernels.rowwise import normalised, rms_norm, squared_relu
@@ -141,30 +141,6 @@ def build_norm(config: Norm | None, width: int) -> nn.Module:
     return (nn.LayerNorm if config.kind == "layer" else RMSNorm)(width, eps=config.eps)
 
 
-class Injector(nn.Module):
-    """Mixes a stage's input into its state at the start of each pass."""
-
-    def __init__(self, width: int, kind: Injection | None) -> None:
-        super().__init__()
-        self.kind = kind
-        if kind == "linear":  # of the state and the input side by side; starts as their sum
-            self.weight = nn.Parameter(torch.eye(width).repeat(1, 2))
-
-    def extra_repr(self) -> str:
-        return f"kind={self.kind!r}"
-
-    def initial(self, entry: Tensor) -> Tensor:
-        """Returns the state before the first pass."""
-        if self.kind == "none":
-            return entry
-        return torch.full_like(entry, 1 if self.kind == "multiply" else 0)
-
-    def forward(self, state: Tensor, entry: Tensor) -> Tensor:
-        if self.kind == "linear":
-            return linear(torch.cat([state, entry], dim=-1), self.weight).to(state.dtype)
-        return state * entry if self.kind == "multiply" else state + entry
-
-
 # An activation is given a fresh tensor, which it may overwrite.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -196,5 +172,9 @@ class DenseFeedForward(nn.Module):
         self, routing: Tensor, x: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Any]]:
         activate = ACTIVATIONS[self.activation]
-        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
-        return self.down(hidden), {}
+        hidden = scope.through("up", self.up, x)
+        if self.gate is None:
+            hidden = activate(hidden)
+        else:
+            hidden = activate(scope.through("gate", self.gate, x)) * hidden
+        return scope.through("down", self.down, hidden), {}

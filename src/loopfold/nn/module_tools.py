@@ -5,7 +5,6 @@ does a saved config. But a user may swap a part, set an attribute, add a hook or
 any time.
 """
 
-import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from loopfold.config.model import ModelConfig
-from loopfold.config.parts import Part, PartCost
 from loopfold.config.records import Record
-from loopfold.nn.layers import InitScales, Linear, TiedLinear
+from loopfold.nn.layers import Linear, TiedLinear
 
 Outline = dict[str, Any]  # by dotted name: a module's class, a weight's shape or a value
 
@@ -147,16 +145,3 @@ class _WithoutValues(TorchFunctionMode):
         elif func is torch.eye and len(args) == 1 and not kwargs:
             return torch.empty(first, first)
         return func(*args, **kwargs)
-
-
-@functools.lru_cache(256)
-def counted_cost(part: Part, width: int) -> PartCost:
-    """Returns the cost of a part whose config gives none, by counting its weights."""
-    with skeleton():
-        weights = list(part.build(width, InitScales(1, 1)).parameters())
-    matrices = [weight for weight in weights if weight.ndim >= 2]
-    return PartCost(
-        parameters=sum(weight.numel() for weight in weights),
-        macs=sum(weight.numel() for weight in matrices),
-        activations=sum(weight.shape[0] for weight in matrices),
-    )

@@ -1,10 +1,11 @@
 """Describes a batch's states to a block: their positions, their padding and their documents."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loopfold.config.encoder import EncoderConfig
 from loopfold.kernels.experts import GradientRelay
@@ -12,6 +13,7 @@ from loopfold.kernels.rowwise import Angles
 from loopfold.nn.cache import Cache, Slot
 
 Number = TypeVar("Number", int, Tensor)
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def ceil_div(values: Number, by: int) -> Number:
@@ -206,6 +208,17 @@ class BlockContext:
     slot: Slot | None = None  # this visit's part of the cache
     relay: GradientRelay | None = None
     scales: Tensor | None = None  # [2]: of the attention's update, and of the feed-forward one
+    adapters: Any = None  # this visit's, by the names of the layers that they adapt or replace
+
+    def through(self, name: str, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Returns `layer(x)`, as changed by this visit's adapter of that name if it has one."""
+        if self.adapters is None or name not in self.adapters:
+            return layer(x)
+        return self.adapters[name](x, layer(x))
+
+    def norm(self, name: str, usual: Module) -> Module:
+        """Returns this visit's own norm of that name, or else the block's `usual` one."""
+        return usual if self.adapters is None or name not in self.adapters else self.adapters[name]
 
     @property
     def is_causal(self) -> bool:

@@ -3,24 +3,29 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from loopfold.config.attention import Heads
 from loopfold.config.model import ModelConfig
 from loopfold.config.schedule import EndPass, Inject, Pool, Step, Unpool, Visit
+from loopfold.config.stage import Loop, StageConfig
 from loopfold.kernels.experts import GradientRelay
+from loopfold.nn.adapters import Adapters
 from loopfold.nn.block import Block, CopyGateBlock, SandwichBlock
 from loopfold.nn.cache import Cache, Shortcuts, Slot, StageCache
 from loopfold.nn.casts import SharedCasts
-from loopfold.nn.experts import Balance, Routes
-from loopfold.nn.folds import AttentionPool, CausalPool, CausalUnpool, EncoderPool, EncoderUnpool
-from loopfold.nn.halting import Gate, Halting, RowExits, StateExits
-from loopfold.nn.layers import InitScales, Injector, Positions, build_norm
+from loopfold.nn.experts import Routes
+from loopfold.nn.extras import Extras, Figures, checked_pair
+from loopfold.nn.folds import build_fold
+from loopfold.nn.halting import Halting, RowExits, StateExits
+from loopfold.nn.layers import InitScales, Positions, build_norm
+from loopfold.nn.loops import Checked, Damping, Injector, LoopHooks, Nested, PassNorm, RandomStart
 from loopfold.nn.sequence import BlockContext, EncoderSequenceInfo, SequenceInfo, ceil_div
+
+CERTAIN = 100.0  # the log-odds that stand for True from a halting part
 
 
 class VisitRecord(NamedTuple):
@@ -50,11 +55,13 @@ class Trace:
             its `stage`, `block` and pass `number`.
         passes: a (step, state) pair for the end of each pass, before the trunk's final norm.
         exits: by stage, the passes that each state had [batch, sequence], if they may end early.
+        figures: by "kind.name", each scalar that a part of your own has returned.
     """
 
     visits: list[VisitRecord] = field(default_factory=list)
     passes: list[tuple[EndPass, Tensor]] = field(default_factory=list)
     exits: dict[int, Tensor] = field(default_factory=dict)
+    figures: Figures = field(default_factory=dict)
 
 
 @dataclass
@@ -70,7 +77,7 @@ class Call:
     halting: Mapping[int, Halting]  # by stage
     recompute: bool
     casts: SharedCasts | None  # when training in mixed precision
-    balance: Balance
+    extras: Extras
     early: dict[int, Tensor] = field(default_factory=dict)  # by stride: skips from inside a stage
 
 
@@ -88,16 +95,17 @@ class Stage(nn.Module):
         self._summary = (
             f"blocks={shape.blocks}, looped={shape.looped}, stride={shape.stride}{shares}"
         )
-        self.fold: nn.Module | None = None
-        if isinstance(first_step, Pool | Unpool):
-            self.fold = _build_fold(config, first_step)
-        self.inject = Injector(width, stage.loop.inject)
-        self.positions = Positions(stage.loop.positions, width) if stage.loop.positions else None
+        loop, is_fold = stage.loop, isinstance(first_step, Pool | Unpool)
+        self.fold = build_fold(config, first_step, scales) if is_fold else None
+        self.inject = Injector(width, loop)
+        self.positions = Positions(loop.positions, width) if loop.positions else None
         owned = shape.blocks if self.owner == index else 0
-        block = CopyGateBlock if stage.copy_gate else SandwichBlock if stage.is_sandwich else Block
-        self.blocks = nn.ModuleList(block(width, stage, scales) for _ in range(owned))
-        self.norm = build_norm(stage.norm if stage.loop.norm else None, width)
-        self.gate = Gate(width) if stage.loop.gate else None
+        self.blocks = nn.ModuleList(build_block(width, stage, scales) for _ in range(owned))
+        self.norm = build_norm(stage.norm if loop.norm else None, width)
+        self.gate = loop.gate and loop.gate.build(width, scales)
+        self.part = loop.part and loop.part.build(width, scales)
+        self._gate_kind = loop.gate and loop.gate.kind
+        self.adapters = _adapters(config, index, self.blocks) if stage.adapter_rank else None
         if (scale := stage.loop.repeat_scale) is not None:
             self.repeat_scales = nn.Parameter(torch.full([shape.blocks, 2], scale))
 
@@ -119,33 +127,69 @@ class Stage(nn.Module):
             return x  # decoding, between two states of this stride
 
         index, info = steps[0].stage, call.infos[steps[0].stride]
-        loop = call.config.stages[index].loop
-        state = self.inject.initial(x) if initial is None else initial
-        if loop.noise and self.training and initial is None:
-            state = loop.noise * torch.randn_like(x)
+        config = call.config.stages[index].loop
+        loop = Nested(self._hooks(config, is_fresh=initial is None), call.extras)
+        state = loop.start(x) if initial is None else initial
         if call.cache and index not in call.cache.stores:
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
             reserved = ceil_div(call.cache.reserved, info.stride)
             call.cache.stores[index] = StageCache(passes, len(blocks), reserved)
 
-        exits, window = _exits(index, info, x, call), loop.window
+        exits, window, hidden = _exits(index, info, x, call), config.window, x
         with GradientRelay() as relay:
             # Only the passes in the gradient window, which are the last, get gradients.
-            for passes, one_pass in enumerate(_passes(steps), 1):
-                end, before = one_pass[-1], state if passes > 1 else x
+            for number, one_pass in enumerate(_passes(steps)):
+                end, before = one_pass[-1], hidden
                 is_before_window = isinstance(end, EndPass) and window and end.remaining >= window
                 with torch.no_grad() if is_before_window else nullcontext():
-                    state = self._pass(state, x, info, one_pass, blocks, call, relay)
-                    if exits:
-                        state, done = exits.after_pass(passes, before, state, end is steps[-1])
-                        if done:
-                            break
-                        x, info = exits.entry, exits.info
+                    scope = BlockContext(info, info, number=number, relay=relay)
+                    state = self._pass(state, x, scope, one_pass, blocks, loop, call)
+                    is_watched = exits or call.trace or self.gate
+                    hidden = loop.read(state) if is_watched or end is steps[-1] else hidden
+                    if call.trace and isinstance(end, EndPass):
+                        call.trace.passes.append((end, hidden))
+                    if self.training and config.gate and config.gate.is_own:
+                        self.odds(before, hidden, number, call.extras)
+                    leave = exits and exits.after_pass(number + 1, before, hidden, end is steps[-1])
+                if leave is True:
+                    break
+                if exits and leave:
+                    state, x, info = leave(state), exits.entry, exits.info
+                    hidden = leave(hidden) if self.part else state
         if exits:
-            state = exits.finish(state, passes)
+            hidden = exits.finish(hidden, number + 1)
             if call.trace:
                 call.trace.exits[index] = exits.passes()
-        return state
+        return hidden
+
+    def odds(
+        self, before: Tensor, after: Tensor, number: int, extras: Extras | None = None
+    ) -> Tensor:
+        """Returns the gate's log-odds [batch, sequence] of stopping after the pass `number`."""
+        assert self.gate and self._gate_kind
+        result = self.gate(before, after, number)
+        odds, found = checked_pair(result, after.shape[:2], self._gate_kind)
+        if extras:
+            extras.add(found)
+        if odds.dtype == torch.bool:
+            return torch.where(odds, CERTAIN, -CERTAIN)
+        return odds.to(torch.promote_types(odds.dtype, torch.float32))
+
+    def adapters_at(self, step: Visit) -> Adapters | None:
+        """Returns a visit's adapters. A pass beyond the written count has those of the last."""
+        by_pass: Any = self.adapters
+        return by_pass and by_pass[min(step.number, len(by_pass) - 1)][step.block]
+
+    def _hooks(self, config: Loop, is_fresh: bool) -> list[LoopHooks]:
+        """Returns the layers of its loop, from the one nearest to the blocks outwards."""
+        layers = (
+            self.inject,
+            RandomStart(config.noise) if config.noise and self.training and is_fresh else None,
+            PassNorm(self.norm),
+            Checked(self.part, config.part.kind) if config.part else None,
+            Damping(self.damping) if self.damping else None,
+        )
+        return [layer for layer in layers if layer is not None]
 
     def _fold(self, x: Tensor, step: Pool | Unpool, call: Call) -> Tensor:
         assert self.fold is not None
@@ -153,7 +197,7 @@ class Stage(nn.Module):
         source = step.stride // step.ratio if pools else step.stride * step.ratio
         held = call.cache.held if call.cache else {}
         x, held[step.stage] = self.fold(
-            x, call.infos[source], call.infos[step.stride], held.get(step.stage)
+            x, call.infos[source], call.infos[step.stride], held.get(step.stage), call.extras
         )
         skip = None if pools else call.early.pop(step.stride, call.latest.get(step.stride))
         return x if skip is None else x + skip
@@ -162,31 +206,29 @@ class Stage(nn.Module):
         self,
         state: Tensor,
         entry: Tensor,
-        info: SequenceInfo,
+        scope: BlockContext,
         steps: Sequence[Step],
         blocks: nn.ModuleList,
+        loop: Nested,
         call: Call,
-        relay: GradientRelay | None,
     ) -> Tensor:
-        before = state
+        """Returns the loop's state after one pass."""
+        x = entered = state
         for step in steps:
             match step:
                 case Inject():
-                    state = self.inject(state, entry)
+                    x = entered = loop.enter(x, entry, scope)
                 case Visit():
                     if self.positions is not None and step.block == 0:
-                        state = state + self.positions.of(info)
-                    state = self._visit(blocks[step.block], state, info, step, call, relay)
-                    before = before[:, :1] if step.first_only else before
+                        x = x + self.positions.of(scope.queries)
+                    x = self._visit(blocks[step.block], x, scope.queries, step, call, scope.relay)
+                    if step.first_only:
+                        state, entered = state[:, :1], entered[:, :1]
                     if step.gives_skip:
-                        call.early[step.stride] = state
+                        call.early[step.stride] = x
                 case EndPass():
-                    state = self.norm(state)
-                    if self.damping:
-                        state = state.lerp(before.to(state.dtype), self.damping)
-                    if call.trace:
-                        call.trace.passes.append((step, state))
-        return state
+                    x = loop.leave(state, entered, x, scope)
+        return x
 
     def _scales(self, step: Visit, call: Call) -> Tensor | None:
         """Returns the learned scales of a block's two updates, which apply after its first pass."""
@@ -206,29 +248,28 @@ class Stage(nn.Module):
         call: Call,
         relay: GradientRelay | None,
     ) -> Tensor:
-        slot, scales = None, self._scales(step, call)
+        slot, own = None, (self._scales(step, call), self.adapters_at(step))
         if cache := call.cache:
             slot = Slot(cache.stores[step.stage], step.number, step.block)
-            y = call.shortcuts.visit(block, x, info, slot, scales) if call.shortcuts else None
+            y = call.shortcuts.visit(block, x, info, slot, *own) if call.shortcuts else None
             if y is not None:
                 return y
         keys = info if step.key_stride == step.stride else call.infos[step.key_stride]
         if isinstance(info, EncoderSequenceInfo) and isinstance(keys, EncoderSequenceInfo):
             queries = info.first() if step.first_only else info
-            scope = BlockContext(queries, keys, keys.readable, step.number, None, relay, scales)
+            scope = BlockContext(queries, keys, keys.readable, step.number, None, relay, *own)
         else:
-            scope = BlockContext(info, info, "causal", step.number, slot, relay, scales)
+            scope = BlockContext(info, info, "causal", step.number, slot, relay, *own)
         context = None if step.key_stride == step.stride else call.latest[step.key_stride]
         if step.first_only:
             x, context = x[:, :1], x if context is None else context
         run = call.casts.visit(block) if call.casts and self.revisits_blocks else block
         if call.recompute and torch.is_grad_enabled() and call.cache is None:
             # The random state is replayed too, so dropout picks the same routes again.
-            x, routes = checkpoint(run, x, scope, context, use_reentrant=False)
+            x, found = checkpoint(run, x, scope, context, use_reentrant=False)
         else:
-            x, routes = run(x, scope, context)
-        for name, route in routes.items():
-            call.balance.add((self.owner, step.block, name), route)
+            x, found = run(x, scope, context)
+        routes = call.extras.add(found, (self.owner, step.block))
         if call.trace:
             call.trace.visits.append(VisitRecord(step, x, routes, scope.queries.real))
         return x
@@ -241,18 +282,24 @@ def _exits(
         return None
     if call.cache:
         return StateExits(rule, info, entry, call.cache.stores[stage])
-    return RowExits(rule, info, entry, call.balance)
+    return RowExits(rule, info, entry, call.extras.balance)
 
 
-def _build_fold(config: ModelConfig, step: Pool | Unpool) -> nn.Module:
-    stage = config.stages[step.stage]
-    sizes = config.width, step.ratio, stage.pool
-    if isinstance(step, Unpool):
-        return EncoderUnpool(*sizes, config.encoder) if config.encoder else CausalUnpool(*sizes)
-    if config.encoder and stage.pool == "attention":
-        shape = cast(Heads, stage.attention).shape
-        return AttentionPool(config.width, step.ratio, config.encoder, *shape)
-    return EncoderPool(*sizes, config.encoder) if config.encoder else CausalPool(*sizes)
+def build_block(width: int, config: StageConfig, scales: InitScales) -> Block:
+    """Returns a block of the class that the config needs."""
+    block = CopyGateBlock if config.copy_gate else SandwichBlock if config.is_sandwich else Block
+    return block(width, config, scales)
+
+
+def _adapters(config: ModelConfig, index: int, blocks: Any) -> nn.ModuleList:
+    """Returns a stage's adapters, by pass and then by block."""
+    stage, shape = config.stages[index], config.shapes[index]
+    like = blocks[0] if blocks else build_block(config.width, stage, InitScales(1, 1))
+    is_revisited = config.revisits_blocks(index)
+    return nn.ModuleList(
+        nn.ModuleList(Adapters(like, stage.adapter_rank, is_revisited) for _ in range(shape.blocks))
+        for _ in range(shape.loops)
+    )
 
 
 def _passes(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:

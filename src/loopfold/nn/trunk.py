@@ -25,7 +25,7 @@ from loopfold.errors import LoopfoldError, require
 from loopfold.kernels.operators import is_transformed
 from loopfold.nn.cache import Cache, Shortcuts
 from loopfold.nn.casts import SharedCasts
-from loopfold.nn.experts import Balance
+from loopfold.nn.extras import Extras, Figures
 from loopfold.nn.folds import at_each_stride
 from loopfold.nn.halting import Gated, Halting, RowCounts, Settling, Watching
 from loopfold.nn.layers import InitScales, build_norm
@@ -37,7 +37,7 @@ class TrunkOutput(NamedTuple):
     """The result of `Trunk.forward`."""
 
     hidden: Tensor  # [batch, sequence, width]; fewer states if an encoder ends folded
-    aux_loss: Tensor  # the balancing loss, weighted; zero without experts and in eval mode
+    aux_loss: Tensor  # the weighted balancing loss, and your own parts' losses; zero in eval mode
 
 
 class Trunk(nn.Module):
@@ -71,6 +71,7 @@ class Trunk(nn.Module):
         info: SequenceInfo | None = None,
         halting: Mapping[int, Halting] | None = None,
         initial: Mapping[int, Tensor] | None = None,
+        figures: Figures | None = None,
     ) -> TrunkOutput:
         """Maps x [batch, sequence, width] to hidden states of that shape, and an auxiliary loss.
 
@@ -83,12 +84,14 @@ class Trunk(nn.Module):
                 documents begin (`sequence_info`), or their types (`encoder_info`).
             halting: by the index of a stage, a rule that may end its loop early.
             initial: by the index of a stage, its state before the first pass.
+            figures: collects the scalars that parts of your own return, in place of the trace.
         """
         self._check(x, loops, cache, info)
         counts = self._loop_counts(loops, cache)
         by_stage = (cache and cache.steps) or steps_by_stage(schedule(self.config, counts))
         x, tokens, places = self._pack(x, mask, info or self._describe(x, mask, cache))
-        call = self._start_call(x, tokens, loops, cache, trace, halting)
+        extras = Extras(self.training, trace.figures if trace and figures is None else figures)
+        call = self._start_call(x, tokens, loops, cache, trace, halting, extras)
         stages = list(self.stages)  # indexing a ModuleList is slow enough to matter in decoding
         for index, steps in enumerate(by_stage):
             blocks = stages[self.config.owner(index)].blocks
@@ -98,7 +101,7 @@ class Trunk(nn.Module):
             cache.lengths, cache.loops, cache.steps = tokens.start + tokens.count, counts, by_stage
         if places is not None:
             x = self._unpack(x, places, call.infos[self.config.shapes[-1].stride])
-        return TrunkOutput(self.norm(x), call.balance.loss(x.new_zeros(())))
+        return TrunkOutput(self.norm(x), extras.loss(x.new_zeros(())))
 
     def go_on(
         self,
@@ -198,6 +201,7 @@ class Trunk(nn.Module):
         cache: Cache | None,
         trace: Trace | None,
         halting: Mapping[int, Halting] | None,
+        extras: Extras,
     ) -> Call:
         is_plain = tokens.begins is None and not (trace or self.training)
         shortcuts = cache.shortcuts(x) if cache and is_plain else None
@@ -211,7 +215,7 @@ class Trunk(nn.Module):
             halting=halting or self._halting_rules(loops, shortcuts),
             recompute=self.recompute and not is_transformed(),
             casts=SharedCasts.if_mixed(x) if torch.is_grad_enabled() else None,
-            balance=Balance(),
+            extras=extras,
         )
 
     def _halting_rules(self, loops: Depth, shortcuts: Shortcuts | None) -> dict[int, Halting]:
@@ -222,7 +226,7 @@ class Trunk(nn.Module):
             if isinstance(loops, PerRow):
                 return RowCounts(loops.counts)
             if stage.gate:
-                return Gated(stage.gate, loops.threshold)
+                return Gated(stage.odds, loops.threshold)
             return Settling(loops.threshold, shortcuts)
 
         return {n: rule(stage) for n, stage in enumerate(self.stages) if self.config.has_passes(n)}

@@ -35,9 +35,10 @@ def with_flags(traits: TaskTraits, given: TrainReasoning) -> TaskTraits:
 
 def needs_blanks(given: TrainReasoning, traits: TaskTraits) -> bool:
     """Returns whether the options ask for a part that only a model of short answers has."""
-    has_gate = given.halting_gate or given.copy_gate
+    has_gate = given.halting_gate or given.halting or given.copy_gate
     replaces_state = given.inject not in (None, "add", "linear") and "x" in (given.layout or "x")
-    scores_passes = any(path[-1] in ("pass_loss", "gate") for path in given.overrides)
+    replaces_state = replaces_state or bool(given.loop_part)
+    scores_passes = any(path[-1] in ("pass_loss", "gate", "part") for path in given.overrides)
     return bool(
         traits.nested or traits.digit_positions or has_gate or replaces_state or scores_passes
     )

@@ -205,8 +205,8 @@ class Reasoner(Model):
             return Attempt(self._logits(hidden, batch.room), taken, settled)
 
     def _rule(self, stage: int, room: int, threshold: float) -> Halting:
-        gate = cast(Stage, self.trunk.stages[stage]).gate
-        return Gated(gate, threshold, slice(-room, None)) if gate else Settling(threshold)
+        own = cast(Stage, self.trunk.stages[stage])
+        return Gated(own.odds, threshold, slice(-room, None)) if own.gate else Settling(threshold)
 
     def _in_rounds(self, x: Tensor, columns: int, threshold: float) -> Attempt:
         """Repeats the layout's passes, and after each round takes out the problems that are done.

@@ -15,7 +15,8 @@ from typing import Any
 
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import Result
-from loopfold.config.schedule import Inject, Loops, Pool, Unpool, Visit, schedule
+from loopfold.config.schedule import Loops, Pool, Unpool, Visit, schedule
+from loopfold.config.stage import HaltingGate
 
 BETWEEN_TEXTS = "\n\n---\n\n"
 BAR = 24  # characters in the diagram's bar for a stage at full length
@@ -118,13 +119,18 @@ def diagram(config: ModelConfig, loops: Loops = None) -> str:
 
         passes = sum(isinstance(step, Visit) for step in steps) // shape.blocks
         size = _counted(shape.blocks, "expert block" if shape.experts else "dense block")
+        gate, part = stage.loop.gate, stage.loop.part
         notes = {
             f"{size} × {_counted(passes, 'loop')}" if shape.looped else size: True,
             (label := stage.parts[0].label): label,
             "copy gate": stage.copy_gate,
-            "halting gate": stage.loop.gate,
+            "halting gate"
+            if isinstance(gate, HaltingGate)
+            else f"halting by {gate and gate.kind}": gate,
+            f"{part and part.kind} loop": part,
+            f"adapters of rank {stage.adapter_rank}": stage.adapter_rank,
             "each repeated in turn": stage.loop.order == "aabbcc",
-            "input injected": any(isinstance(step, Inject) for step in steps),
+            "input injected": stage.loop.inject != "none",
             f"shared with stage {config.owner(index)}": config.owner(index) != index,
             f"1/{shape.stride} of the tokens": shape.stride > 1,
         }

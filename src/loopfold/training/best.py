@@ -1,7 +1,7 @@
 """The model with a run's best held-out score, which is the one that the run's folder holds.
 
 It is kept in checkpoints/best at the validation that finds it, and copied to the folder itself
-once a checkpoint stands behind it.
+once a checkpoint stands behind it. There it is whole, even if checkpoints leave out frozen weights.
 """
 
 import shutil
@@ -37,7 +37,7 @@ class BestModel:
     def keep(self, scores: Scores, level: Level) -> None:
         """Stores the objective's present weights as the best."""
         model = self.objective.model
-        weights, others = _gathered(model.state_dict()), _gathered(self._others())
+        weights, others = _gathered(self.objective.checkpointed(model)), _gathered(self._others())
 
         def write() -> None:
             with staged(self.run.best) as scratch:
@@ -58,8 +58,15 @@ class BestModel:
             weights = _gathered(model.state_dict())
             world().on_rank_zero(lambda: write_model(model, weights, run.path))
         elif not self.is_published:
-            world().on_rank_zero(lambda: _copy_model(run.best, run.path))
+            world().on_rank_zero(self._publish_best)
             self.is_published = True
+
+    def _publish_best(self) -> None:
+        model, run = self.objective.model, self.run
+        if self.objective.stores_frozen:
+            _copy_model(run.best, run.path)
+        else:
+            write_model(model, model.state_dict() | read_safetensors(run.best / WEIGHTS), run.path)
 
     def resume(self, scores: Scores, level: Level) -> tuple[Scores, Level]:
         """Returns the scores and level of the stored model. The arguments are a checkpoint's.

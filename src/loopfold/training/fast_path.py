@@ -101,7 +101,7 @@ class Outcome(NamedTuple):
     units: Tensor  # what the loss is a sum over
     macs: Tensor
     grad_norm: Tensor
-    norms: Tensor  # of each weight's gradient
+    norms: Tensor  # of each weight's gradient, and after them any figures of users' parts
 
     @classmethod
     def of(cls, vector: Tensor) -> "Outcome":

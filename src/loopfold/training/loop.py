@@ -73,6 +73,8 @@ class TrainingLoop:
                 ) from None
             self.at = Position(**state["position"])
             self.at.best, self.at.best_level = self.best.resume(self.at.best, self.at.best_level)
+            if "objective" not in state and updater.objective.publishes_best:
+                self.best.restore()
             self._keep_if_best()
             self.best.publish(self.at.best)  # a kill may have come after the checkpoint
             log.info("Resuming from step %d.", self.at.step)
@@ -186,6 +188,7 @@ class TrainingLoop:
             loss=self.loss,
             grad_norm=results[-1].grad_norm,
             learning_rate=results[-1].learning_rate,
+            **results[-1].figures,
             **self.speedometer.lap(results, self._seconds()),
             **self.updater.objective.status(),
         )

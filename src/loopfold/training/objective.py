@@ -13,7 +13,7 @@ from loopfold.config.recipe import Recipe
 from loopfold.config.schedule import Loops, draw_loops
 from loopfold.data.text.windows import mix, permute
 from loopfold.errors import require
-from loopfold.nn.halting import Watching
+from loopfold.nn.halting import Halting, Odds, expected_loss
 from loopfold.nn.module_tools import evaluating
 from loopfold.nn.sequence import sequence_info
 from loopfold.nn.trunk import Trunk, trunk_of
@@ -54,6 +54,7 @@ class Objective(nn.Module, ABC):
     compiled_methods: tuple[str, ...] = ()  # that are compiled whenever the blocks are
     levels_compare = False  # whether scores from different levels of its curriculum can be ranked
     publishes_best = True  # whether the run's folder gets the best model, or only its checkpoints
+    stores_frozen = True  # whether checkpoints hold frozen weights too, which a new start restores
     sweeps_loops = True  # whether the report scores it at other loop counts
     distinct_examples: int | None = None  # how many it can train on; None if they never run out
 
@@ -102,6 +103,14 @@ class Objective(nn.Module, ABC):
             f"{type(self).__name__}.validate must return a dict with its metric, {self.metric!r}",
         )
         return {name: float(value) for name, value in scores.items()}
+
+    def checkpointed(self, module: nn.Module) -> dict[str, Any]:
+        """Returns the state dict of itself or of a part of it, as far as checkpoints hold it."""
+        state = module.state_dict()
+        for name, weight in () if self.stores_frozen else module.named_parameters():
+            if not weight.requires_grad:
+                del state[name]
+        return state
 
     def adjust_gradients(self) -> None:
         """May change the gradients, once they are complete in each step. They may be sharded."""
@@ -165,15 +174,28 @@ def loss_of_passes(
     output to the head's input. Any padding must come last, and a negative target does not count.
     """
     trunk, last, count = model.trunk, len(model.config.stages) - 1, (targets >= 0).sum()
-    states: list[Tensor] = []
-    rule = Watching(states.append)
+    stage, gate = trunk.stages[last], model.config.stages[last].loop.gate
+    rule = _Passes(stage.odds if gate and gate.weighs_losses else None)
     info = None if document_start is None else sequence_info(embedded, mask, None, document_start)
     aux_loss = trunk(embedded, mask, loops=loops, info=info, halting={last: rule}).aux_loss
-    logits = (model.head(to_read(trunk.norm(state)).flatten(0, 1)[places]) for state in states)
+    logits = (model.head(to_read(trunk.norm(state)).flatten(0, 1)[places]) for state in rule.states)
     losses = torch.stack([F.cross_entropy(one, targets, reduction="none") for one in logits])
-    if trunk.stages[last].gate is None:
+    if not rule.odds:
         return Loss(losses.mean(0).sum(), count, aux_loss * count)
-    asked = torch.stack([state.flatten(0, 1)[places] for state in states])
-    expected, entropy = trunk.stages[last].gate.expected(asked, losses, targets >= 0)
-    reward = model.config.stages[last].loop.gate.entropy * entropy
-    return Loss(expected, count, aux_loss * count - reward)
+    odds = torch.stack([one.flatten()[places] for one in rule.odds])
+    expected, entropy = expected_loss(odds, losses, targets >= 0)
+    return Loss(expected, count, aux_loss * count - gate.entropy * entropy)
+
+
+class _Passes(Halting):
+    """Keeps the state after each pass, and any gate's odds of stopping there. It stops nothing."""
+
+    def __init__(self, gate: Odds | None) -> None:
+        self.gate = gate
+        self.states: list[Tensor] = []
+        self.odds: list[Tensor] = []
+
+    def stops(self, passes: int, before: Tensor, after: Tensor) -> bool:
+        self.states.append(after)
+        self.odds += [self.gate(before, after, passes - 1)] if self.gate else []
+        return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from loopfold.config.cost import Footprint, cost
+from loopfold.config.cost import FLOAT_BYTES, Footprint, adapter_parameters, cost
 from loopfold.config.model import ModelConfig
 from loopfold.config.options import ModelSource, flag_fields
 from loopfold.config.overrides import SetOptions, override_recipe
@@ -23,6 +23,8 @@ from loopfold.training.distributed.group import world
 from loopfold.training.options import RecipeOptions, RunOptions
 from loopfold.training.run_folder import RECORD, Identity
 
+FROZEN_TOKENS = 512  # of a micro-batch through a frozen model. More gain a CPU no speed.
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -35,6 +37,7 @@ class Setup:
     choices: Mapping[str, Any] = field(default_factory=dict)  # a study lists any that differ
     length: int | None = None  # of the longest sequence, if that is not the model's context
     deepest: ModelConfig | None = None  # the model at its most passes, if a curriculum adds some
+    frozen_bytes: int = 0  # of the model's weights, if only its adapters train
 
     def with_data(self, data: Identity) -> Self:
         """Returns a copy whose identity also has the fingerprints of the data."""
@@ -46,7 +49,11 @@ class Setup:
         config, length = self.deepest or self.config, self.length or self.config.context
         counted = cost(config, recompute=options.recompute, length=length)
         weights = Footprint(config, "adamw", world().size, hardware.shard).peak_bytes(0, 1)
+        if self.frozen_bytes:  # An adapter has a gradient and two moments.
+            weights = self.frozen_bytes + 4 * FLOAT_BYTES * adapter_parameters(config)
         fitting = hardware.micro_batch(length, weights, counted.activation_bytes_per_token)
+        if self.frozen_bytes and hardware.device.type == "cpu":
+            fitting = min(fitting, max(1, FROZEN_TOKENS // length))
         return options.micro_batch or fitting
 
     def require_memory(self) -> None:

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from loopfold.config.schedule import PerRow, loop_counts
 from loopfold.errors import require
 from loopfold.hardware import Hardware, has_bfloat16, is_out_of_memory, out_of_memory
 from loopfold.kernels.gpu.graphs import to_device
+from loopfold.nn.extras import Figures
 from loopfold.nn.trunk import Trunk, named_arguments
 from loopfold.training.distributed.group import lost_ranks, world
 from loopfold.training.distributed.parallel import parallel
@@ -37,13 +39,18 @@ _planned = functools.lru_cache(256)(cost)
 
 
 class Meter:
-    """Counts training's multiply-adds by a hook, as three times those of the forward pass."""
+    """Counts training's multiply-adds by a hook, and collects the figures of users' parts.
+
+    A backward pass counts as two forward ones, or as one if the blocks are frozen.
+    """
 
     def __init__(self, trunk: Trunk) -> None:
-        self.macs = 0
+        self.macs, self.figures = 0, Figures()
+        blocks = (w for name, w in trunk.named_parameters() if ".blocks." in name)
+        self._passes = 3 if any(weight.requires_grad for weight in blocks) else 2
         self.hook = trunk.register_forward_pre_hook(self._count, with_kwargs=True)
 
-    def _count(self, trunk: Trunk, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def _count(self, trunk: Trunk, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             given = named_arguments(arguments, keywords)
             (rows, tokens), loops = given["x"].shape[:2], given.get("loops")
@@ -53,7 +60,10 @@ class Meter:
                 by_loops = {loop_counts(trunk.config, loops): rows}
             for count, rows in by_loops.items():
                 planned = _planned(trunk.config, count or None, length=tokens)
-                self.macs += 3 * rows * tokens * planned.macs_per_token
+                self.macs += self._passes * rows * tokens * planned.macs_per_token
+            if not given.get("trace"):
+                return arguments, {"figures": self.figures} | keywords
+        return None
 
 
 STEPS_AHEAD = 3  # The host leads a GPU by at most so many steps, so that its clock stays true.
@@ -68,6 +78,7 @@ class StepResult:
     grad_norm: float
     learning_rate: float
     macs: int
+    figures: dict[str, float]  # of users' parts
 
     @property
     def finite(self) -> bool:
@@ -79,15 +90,24 @@ class PendingStep(NamedTuple):
 
     vector: Tensor  # an `Outcome`
     learning_rate: float
+    names: tuple[str, ...] = ()  # of the figures with which the vector ends
 
 
 def read_results(steps: Sequence[PendingStep]) -> list[StepResult]:
     """Reads the figures of several steps, and waits for the device only once."""
-    figures = torch.stack([step.vector[:4] for step in steps]).tolist()
-    return [
-        StepResult(total / count, round(count), grad_norm, step.learning_rate, round(macs))
-        for step, (total, count, macs, grad_norm) in zip(steps, figures, strict=True)
-    ]
+    parts = (
+        step.vector.split([4, len(step.vector) - 4 - len(step.names), len(step.names)])
+        for step in steps
+    )
+    values = iter(torch.cat([one for part in parts for one in part[::2]]).tolist())
+    results = []
+    for step in steps:
+        total, count, macs, norm = islice(values, 4)
+        figures = {name: next(values) for name in step.names}
+        results.append(
+            StepResult(total / count, round(count), norm, step.learning_rate, round(macs), figures)
+        )
+    return results
 
 
 class Updater:
@@ -146,7 +166,7 @@ class Updater:
             self._halve_micro_batch()  # after the except block, whose error keeps tensors alive
         if device.type == "cuda":
             self._run_ahead(step + 1)
-        return PendingStep(vector, learning_rate)
+        return PendingStep(vector, learning_rate, tuple(self.meter.figures))
 
     def _run_ahead(self, step: int) -> None:
         """Fetches the next batch while the device works, unless a curriculum will change it."""
@@ -174,7 +194,7 @@ class Updater:
 
     def _run_step(self, inputs: StepInputs) -> Tensor:
         """Runs the device's part of a step, and returns an `Outcome` as one vector."""
-        self.meter.macs, self._is_half_moved = 0, False
+        self.meter.macs, self.meter.figures, self._is_half_moved = 0, {}, False
         total, count = self.gradients(inputs.batches)
         grads = [local(weight.grad) for weight in self.weights if weight.grad is not None]
         norms = torch.stack(torch._foreach_norm(grads)).to(total.dtype)
@@ -196,7 +216,8 @@ class Updater:
             step_unless(skipped, optimizer, inputs.rate)
         self._is_half_moved = False
         self.objective.zero_grad()
-        return Outcome(total, count, macs, grad_norm, norms).vector()
+        figures = [torch.stack(own).to(total).mean()[None] for own in self.meter.figures.values()]
+        return Outcome(total, count, macs, grad_norm, torch.cat([norms, *figures])).vector()
 
     def gradients(self, batches: list[Any]) -> tuple[Tensor, Tensor]:
         """Leaves the ranks' mean gradient in `.grad`, and returns this rank's loss and count."""
@@ -226,9 +247,11 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"objective": self.objective.state_dict(), "optimizers": optimizers}
+        return {"objective": self.objective.checkpointed(self.objective), "optimizers": optimizers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.objective.load_state_dict(state["objective"])
+        objective = self.objective
+        frozen = {} if objective.stores_frozen else objective.state_dict()
+        objective.load_state_dict(frozen | state["objective"] if frozen else state["objective"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)

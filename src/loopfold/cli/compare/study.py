@@ -206,7 +206,7 @@ class Study:
         stored, sizing = Stored.of(identity, self.options.out), (self.mixture, self.threads)
         match options := self._train_options(entry):
             case TrainLM():
-                conversion = None if options.init is None else Conversion(options)
+                conversion = None if options.init is None else Conversion(options, identity)
                 return lm_setup(options, stored, conversion, *sizing)
             case TrainElectra():
                 return pretraining_setup(options, stored, *sizing)

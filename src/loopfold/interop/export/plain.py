@@ -19,6 +19,7 @@ from loopfold.interop.foreign_config import their_activation
 from loopfold.interop.weights import Weights
 from loopfold.models.language import LanguageModel
 from loopfold.models.stored import CONFIG
+from loopfold.nn.adapters import merged_weights
 from loopfold.nn.attention.softmax import QUERY_KEY_EPS
 
 MARK = "_unrolled_from"  # the key in an export's config.json that holds the layout
@@ -41,7 +42,7 @@ def is_export(folder: Path) -> bool:
     return isinstance(theirs, dict) and MARK in theirs and "transformers_version" not in theirs
 
 
-def write_folder(model: LanguageModel, folder: Path) -> str:
+def write_folder(model: LanguageModel, folder: Path, precision: str) -> str:
     """Returns the name of transformers' class. It refuses a model that no standard one equals."""
     config = model.config
     _require_flat(config)
@@ -53,7 +54,7 @@ def write_folder(model: LanguageModel, folder: Path) -> str:
         weights = llama.their_weights(weights, theirs["model_type"])
     architecture = _CLASSES[theirs["model_type"]]
     theirs |= {"architectures": [architecture], MARK: config.layout}
-    theirs |= {"dtype": "float32", "torch_dtype": "float32", "vocab_size": config.vocab_size}
+    theirs |= {"dtype": precision, "torch_dtype": precision, "vocab_size": config.vocab_size}
     write_checkpoint(model, theirs | {"tie_word_embeddings": config.tied_head}, weights, folder)
     return architecture
 
@@ -90,6 +91,7 @@ def _require_flat(config: ModelConfig) -> None:
         _lacks(attention.kind != "dense", f"{attention.kind} attention")
         _lacks(feed_forward.kind not in ("mlp", "softmax-moe"), f"{feed_forward.kind} layers")
         _lacks(loop.inject != "none", "an input that is injected into each pass")
+        _lacks(loop.part, "a loop part of your own")
         _lacks(loop.norm or loop.damping or loop.positions, "a norm, damping or positions by pass")
         is_pre_norm = stage.norm.placement == "pre" and stage.normalises_attention
         _lacks(stage.copy_gate or not is_pre_norm, "norms elsewhere than before")
@@ -100,7 +102,7 @@ def _require_flat(config: ModelConfig) -> None:
 
 
 def _unrolled_weights(model: LanguageModel) -> Weights:
-    """Returns a block for each visit, with the scales of loops and embeddings multiplied in."""
+    """Returns a block for each visit, with its adapters, and the scales of loops and embeddings."""
     config, scale = model.config, cast(float, model.config.embed_scale)
     stages: Any = model.trunk.stages
     weights = {k: w for k, w in model.state_dict().items() if not k.startswith("trunk.stages.")}
@@ -108,7 +110,9 @@ def _unrolled_weights(model: LanguageModel) -> Weights:
     for name in [name for name in weights if name.startswith("trunk.norm.") and config.tied_head]:
         weights[name] = weights[name] / scale
     for number, step in enumerate(visits(config)):
-        block = stages[config.owner(step.stage)].blocks[step.block].state_dict()
+        block = stages[config.owner(step.stage)].blocks[step.block]
+        adapters = stages[step.stage].adapters_at(step)
+        block = merged_weights(block, adapters) if adapters else block.state_dict()
         if step.number and config.stages[step.stage].loop.repeat_scale is not None:
             scales = stages[step.stage].repeat_scales[step.block].detach()
             for output, factor in zip(_OUTPUTS, scales, strict=True):

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from loopfold.chat_template import PLAIN, TOKENIZER_CONFIG, ChatTemplate
 from loopfold.config.model import ModelConfig
 from loopfold.config.records import to_plain
@@ -73,7 +75,7 @@ def is_export(folder: Path) -> bool:
     return whole and "transformers_version" not in read_json(folder / CONFIG)
 
 
-def write_folder(model: LanguageModel, folder: Path) -> None:
+def write_folder(model: LanguageModel, folder: Path, precision: str) -> None:
     """Writes a model of any layout, with the code that lets transformers run it in loopfold."""
     config = model.config
     theirs = {
@@ -83,7 +85,7 @@ def write_folder(model: LanguageModel, folder: Path) -> None:
             "AutoConfig": f"{_MODULE}.LoopfoldConfig",
             "AutoModelForCausalLM": f"{_MODULE}.LoopfoldForCausalLM",
         },
-        "dtype": "float32",
+        "dtype": precision,
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
         "max_position_embeddings": config.context,
@@ -96,7 +98,10 @@ def write_folder(model: LanguageModel, folder: Path) -> None:
 def write_checkpoint(
     model: LanguageModel, theirs: ForeignConfig, weights: Weights, folder: Path
 ) -> None:
-    """Writes `theirs` and `weights`, with the model's special tokens, tokenizer and template."""
+    """Writes `theirs` and `weights`, with the model's special tokens, tokenizer and template.
+
+    The weights are rounded to the "dtype" of `theirs`.
+    """
     config = model.config
     ends = [token for token in (config.end_token, *config.stop_tokens) if token is not None]
     tokens = {
@@ -119,6 +124,8 @@ def write_checkpoint(
             pieces = _sentencepiece(tokenizer)
     if pieces is not None:
         (folder / SENTENCEPIECE).write_bytes(pieces)
+    dtype = getattr(torch, theirs["dtype"])
+    weights = {name: w.to(dtype) if w.is_floating_point() else w for name, w in weights.items()}
     write_weights(weights, folder / WEIGHTS)
     write_foreign(folder, files)
 

@@ -31,7 +31,7 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Matrix(Structure):
     _fields_ = fields(c_int64, "inputs outputs") + fields(
-        c_void_p, "values halves bytes scales bias"
+        c_void_p, "values halves bytes scales bias adapter"
     )
 
     @classmethod
@@ -144,9 +144,11 @@ class StepStruct(Structure):
 
 class StageStruct(Structure):
     _fields_ = [
-        *fields(c_int64, "stride ratio step_count block_count passes fold injection halting"),
+        *fields(
+            c_int64, "stride ratio step_count block_count passes variants fold injection halting"
+        ),
         *fields(c_double, "damping threshold"),
-        *fields(c_void_p, "steps blocks repeat_scales"),
+        *fields(c_void_p, "steps blocks repeat_scales inject_scale"),
         *fields(Matrix, "fold_weight inject_weight positions gate"),
         *fields(NormStruct, "norm"),
     ]

@@ -39,15 +39,15 @@ class HeadedAttention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns q, k and v as [batch, heads, sequence, size], with the cached k and v first."""
-        q, k = self.project(queries, keys)
+        q, k = self.project(queries, keys, scope)
         q, k = self._norm_and_rotate(q, scope.queries), self._norm_and_rotate(k, scope.keys)
         v = values.unflatten(-1, (-1, self.size)).transpose(1, 2).to(k.dtype)
         if scope.slot is not None:
             k, v = scope.slot.extend([k, v], scope.keys.index, scope.keys.past + scope.keys.size)
         return q, k, v
 
-    def project(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        return self.query(queries), self.key(keys)
+    def project(self, queries: Tensor, keys: Tensor, scope: BlockContext) -> tuple[Tensor, Tensor]:
+        return scope.through("query", self.query, queries), scope.through("key", self.key, keys)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, scope: BlockContext) -> Tensor:
         """Returns the attention of q over k and v. All four are [batch, heads, sequence, size].
@@ -93,7 +93,8 @@ class DenseAttention(HeadedAttention):
     ) -> tuple[Tensor, dict[str, Routes]]:
         if self._may_skip_keys(scope):
             return self.output(self._for_one_query(queries, keys, values, scope)), {}
-        return self.output(self.attend(queries, keys, self.value(values), scope).flatten(2)), {}
+        mixed = self.attend(queries, keys, scope.through("value", self.value, values), scope)
+        return scope.through("output", self.output, mixed.flatten(2)), {}
 
     def _may_skip_keys(self, scope: BlockContext) -> bool:
         config = self.config
@@ -130,10 +131,12 @@ class NormedAttention(DenseAttention):
         eps = config.learned_norm.eps
         self.query_norm, self.key_norm = (RMSNorm(size, eps) for size in config.norm_sizes)
 
-    def project(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = super().project(queries, keys)
-        q = self.query_norm(q.unflatten(-1, (-1, *self.query_norm.normalized_shape)))
-        k = self.key_norm(k.unflatten(-1, (-1, *self.key_norm.normalized_shape)))
+    def project(self, queries: Tensor, keys: Tensor, scope: BlockContext) -> tuple[Tensor, Tensor]:
+        norms = scope.norm("query_norm", self.query_norm), scope.norm("key_norm", self.key_norm)
+        q, k = (
+            norm(x.unflatten(-1, (-1, *norm.normalized_shape)))
+            for norm, x in zip(norms, super().project(queries, keys, scope), strict=True)
+        )
         return q.flatten(2), k.flatten(2)
 
     def _may_skip_keys(self, scope: BlockContext) -> bool:

@@ -41,7 +41,7 @@ class StickBreakingAttention(DenseAttention):
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, scope: BlockContext
     ) -> tuple[Tensor, dict[str, Routes]]:
-        q, k, v = self.heads_of(queries, keys, self.value(values), scope)
+        q, k, v = self.heads_of(queries, keys, scope.through("value", self.value, values), scope)
         dropout = self.config.dropout if self.training else 0
         if self.sides is None:
             mixed = stick_breaking(q, k, v, causal_ranges(scope), dropout=dropout)
@@ -49,7 +49,7 @@ class StickBreakingAttention(DenseAttention):
             sides = self.sides(queries).unflatten(-1, (2, -1)).permute(0, 3, 1, 2)
             ranges = KeyRanges.of_all(q.shape[2], scope.seen)
             mixed = stick_breaking(q, k, v, ranges, sides, _positions(scope), dropout)
-        return self.output(mixed.transpose(1, 2).flatten(2)), {}
+        return scope.through("output", self.output, mixed.transpose(1, 2).flatten(2)), {}
 
 
 def _positions(scope: BlockContext) -> Spacing:

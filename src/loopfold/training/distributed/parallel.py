@@ -58,8 +58,10 @@ class SingleProcess:
 
 class _Replicated(SingleProcess):
     def __init__(self, objective: Objective) -> None:
+        # A window or a drawn count leaves some passes' adapters without a gradient.
+        has_adapters = any(stage.adapter_rank for stage in objective.trunk.config.stages)
         self.root = self.ddp = nn.parallel.DistributedDataParallel(
-            _Root(objective), gradient_as_bucket_view=True
+            _Root(objective), gradient_as_bucket_view=True, find_unused_parameters=has_adapters
         )
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:

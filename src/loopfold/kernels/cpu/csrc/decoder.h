@@ -24,13 +24,15 @@ struct Step {
 
 struct Stage {
   i64 stride, ratio, step_count, block_count, passes;
+  i64 variants;  // the first so many passes have blocks of their own, which differ in adapters
   Fold fold;
   Injection injection;
   Halting halting;
   double damping, threshold;
   const Step* steps;
-  const Block* const* blocks;
+  const Block* const* blocks;  // [variants, blocks]
   const float* repeat_scales;  // [blocks, 2], or null
+  const float* inject_scale;   // or null
   Matrix fold_weight, inject_weight, positions, gate;
   Norm norm;
 };
@@ -80,7 +82,7 @@ class Passes {
         entry_(copy_of(entry)), x_(copy_of(entry)), place_(states_.size()),
         going_on_(states_.size(), 1) {
     std::iota(place_.begin(), place_.end(), 0);
-    if (s_.injection != kNoInjection)
+    if (s_.injection != kNoInjection && !s_.inject_scale)
       std::fill_n(x_.data(), x_.size(), s_.injection == kMultiply ? 1.0f : 0.0f);
   }
 
@@ -106,6 +108,13 @@ class Passes {
   float* state(i64 i) const { return &x_[i * width_]; }
 
   void inject() {
+    if (!s_.inject_scale) return mix_entry();
+    const Floats before = copy_of(x_);
+    mix_entry();
+    for (i64 j = 0; j < count() * width_; ++j) x_[j] = before[j] + *s_.inject_scale * (x_[j] - before[j]);
+  }
+
+  void mix_entry() {
     if (s_.injection == kAdd) return add_scaled(x_.data(), entry_.data(), 1, count() * width_);
     if (s_.injection == kMultiply) return multiply_by(x_.data(), entry_.data(), count() * width_);
     const Floats both(2 * count() * width_);
@@ -119,7 +128,8 @@ class Passes {
       add_entry(s_.positions, states_[i].index * s_.stride, 1, state(i));
     const float* scales = s_.repeat_scales && step.number ? s_.repeat_scales + 2 * step.block : nullptr;
     const i64 slot = step.number * s_.block_count + step.block;
-    Visit(threads_, *s_.blocks[step.block], states_, slot, scales).run(x_.data());
+    const i64 variant = std::min(step.number, s_.variants - 1);
+    Visit(threads_, *s_.blocks[variant * s_.block_count + step.block], states_, slot, scales).run(x_.data());
   }
 
   void end_pass(const Floats& before) {

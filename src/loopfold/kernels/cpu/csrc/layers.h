@@ -27,7 +27,7 @@ struct Application {
 };
 
 // Up to three layers at once, so that the threads synchronise only once.
-inline void apply(i64 threads, i64 rows, std::initializer_list<Application> all) {
+inline void apply_weights(i64 threads, i64 rows, std::initializer_list<Application> all) {
   Array<Rounded> held[3];
   const Rounded* inputs[3] = {};
   i64 macs = 0, at = 0;
@@ -60,6 +60,18 @@ inline void apply(i64 threads, i64 rows, std::initializer_list<Application> all)
       ++input;
     }
   });
+}
+
+// The same, with what the layers' adapters add.
+inline void apply(i64 threads, i64 rows, std::initializer_list<Application> all) {
+  apply_weights(threads, rows, all);
+  for (const auto& [w, x, y] : all) {
+    if (!w.adapter) continue;
+    const Floats low(rows * w.adapter[0].outputs), added(rows * w.outputs);
+    apply_weights(threads, rows, {{w.adapter[0], x, low.data()}});
+    apply_weights(threads, rows, {{w.adapter[1], low.data(), added.data()}});
+    add_scaled(y, added.data(), 1, added.size());
+  }
 }
 
 // x += scale times one row of a table.

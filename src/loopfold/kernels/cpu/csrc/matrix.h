@@ -17,6 +17,7 @@ struct Matrix {
   const std::uint8_t* bytes;
   const BFloat16* scales;
   const float* bias;  // or null
+  const Matrix* adapter;  // or null: two layers, down and up, whose product is added to a dense one
 
   i64 blocks() const { return ceil_div(inputs, kInt8Block); }
   i64 panels() const { return ceil_div(outputs, kInt8Panel); }
@@ -25,7 +26,7 @@ struct Matrix {
     const i64 size = inputs * outputs, scaled = panels() * blocks() * kInt8Panel;
     const auto moved = [&](auto* start, i64 each) { return start ? start + e * each : nullptr; };
     return {inputs, outputs, moved(values, size), moved(halves, size),
-            moved(bytes, scaled * kInt8Block), moved(scales, scaled), nullptr};
+            moved(bytes, scaled * kInt8Block), moved(scales, scaled), nullptr, nullptr};
   }
 };
 
