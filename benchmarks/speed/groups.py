@@ -11,7 +11,7 @@ GROUPS = {
         *(commands.start, commands.prepare, commands.train, commands.use, commands.table),
         *(library.pipeline, library.learner, library.onnx, library.encoders, library.steps),
         *(attention.attention, decoding.smollm, decoding.granite, decoding.layouts),
-        *(training.experts, training.moeut, training.loop_memory),
+        *(training.experts, training.moeut, training.loop_memory, training.lora),
     )
 }
 

@@ -1,6 +1,7 @@
-"""Times expert layers and MoEUT's training step, and measures a long loop's memory."""
+"""Times expert layers, MoEUT's training step and LoRA's, and measures a long loop's memory."""
 
 import os
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -8,14 +9,27 @@ import transformers
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 
 import loopfold
-from benchmarks.measure import THREADS, in_new_process, peak_and_seconds, training_step
+from benchmarks.measure import (
+    THREADS,
+    RandomTokens,
+    in_new_process,
+    peak_and_seconds,
+    training_step,
+)
+from benchmarks.speed.inputs import SMOLLM
 from benchmarks.speed.rows import Row, raced
+from loopfold.hardware import Hardware
 from loopfold.kernels.dense import linear
 from loopfold.kernels.experts import expert_product
+from loopfold.language.convert import Conversion
+from loopfold.language.options import TrainLM
+from loopfold.language.train import TUNING
 from loopfold.nn.layers import InitScales
 from loopfold.nn.sequence import BlockContext, SequenceInfo
+from loopfold.training.step import Updater
 
 TOKENS = 4096
+LORA_RANK, LORA_ROWS, LORA_CONTEXT = 16, 4, 256
 
 
 def experts(inputs):
@@ -98,6 +112,45 @@ def _moeut_step(size):
     )
     runs = {"ours": sparse, f"our dense-{size}": dense}
     return raced(f"moeut-{size}'s training step", "4 × 1,024 tokens", runs)
+
+
+def lora(inputs):
+    """Times a step of LoRA on all of SmolLM2's dense layers, and measures all its memory.
+
+    Both sides compute in float32, and take the batch in one piece.
+    """
+    folder, size = inputs.model(SMOLLM), f"{LORA_ROWS} × {LORA_CONTEXT} tokens"
+    makers = {"ours": _our_lora_step, "PEFT": _peft_step}
+    yield raced("a LoRA step", size, {n: make(folder) for n, make in makers.items()}, target=1.5)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # as in `loop_memory`
+    ours, theirs = (in_new_process(_lora_megabytes, make, folder) for make in makers.values())
+    yield Row("a LoRA step's memory", "Python", size, ours, "PEFT", theirs, "MB", target=1)
+
+
+def _our_lora_step(folder):
+    conversion = Conversion(TrainLM(init=folder, lora=LORA_RANK, steps=0, out="unused"))
+    model = conversion.model(replace(conversion.config(1), context=LORA_CONTEXT)).train()
+    recipe, hardware = replace(TUNING, batch_size=LORA_ROWS), Hardware.choose("cpu")
+    updater = Updater(RandomTokens(model), recipe, hardware, LORA_ROWS)
+    return lambda: updater.step(0, 2.5e-4)
+
+
+def _peft_step(folder):
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model.config.use_cache = False
+    model = peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+    return training_step(
+        model, torch.randint(model.config.vocab_size, (LORA_ROWS, LORA_CONTEXT + 1))
+    )
+
+
+def _lora_megabytes(make, folder):
+    import peft  # noqa: F401 (its code is not counted)
+
+    torch.set_num_threads(THREADS)
+    return peak_and_seconds(lambda: make(folder)())[0]
 
 
 def loop_memory(inputs):
