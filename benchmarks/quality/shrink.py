@@ -1,7 +1,9 @@
 """Scores `shrink --int8`, with its default limit, against the original in int8.
 
-Both sides run in ONNX Runtime on the same batches. The drop is from the float32 original, on rows
-that neither the search nor recovery saw. Each run resumes, and is read if done.
+Each run has one core, and its minutes count only its time on that core. It resumes, and is read if
+done. Afterwards both models are timed alone, in ONNX Runtime on the same batches. The drop is from
+the float32 original, on rows that neither the search nor recovery saw. As for any user, a model
+that loses too much on those rows gives way to a slower one.
 
 The cases `sst2` and `imdb` shrink DistilBERT, and `bert` a BERT after 200 steps of `finetune`. The
 tagger is scored on WNUT-17, whose kinds of entity are mapped to its own four. The reranker orders
@@ -11,13 +13,21 @@ set. The search was designed in trials on SST-2 and on the embedder's other half
 
 import json
 import re
+import time
 from itertools import islice
+from unittest import mock
 
 import loopfold
-from benchmarks.measure import THREADS, set_up
+from benchmarks.measure import THREADS, set_up, side_by_side
 from benchmarks.record import argument_parser, record
 from benchmarks.speed.inputs import CLASSIFIER
 from loopfold.data.tables.rows import RowFile
+from loopfold.encoders.int8_graph import GRAPH, Int8Graph
+from loopfold.encoders.options import Shrink
+from loopfold.encoders.pair_tokenizer import tokenizer_for
+from loopfold.encoders.shrink.runtime import Shipped, Stopwatch
+from loopfold.encoders.shrink.texts import split_texts
+from loopfold.encoders.tasks.columns import task_name
 
 BERT = "google-bert/bert-base-uncased"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -28,6 +38,7 @@ ENTITIES = {
     **{"product": "MISC", "creative-work": "MISC"},
 }
 IMDB_REVIEWS = 1000  # of the test file, to judge by
+TIMING_SECONDS = 20
 
 
 def records(source):
@@ -99,17 +110,36 @@ CASES = {  # the model with its files, other options, and the target for the spe
 }
 
 
-def shrunk(out, **options):
-    """Runs `shrink`, and returns its figures. The speed is against the original in int8."""
-    result = loopfold.shrink(out=out, **options)
-    print(f"{out.name}, {result['steps']} steps:\n{result['summary']}\n", flush=True)
-    return {
+def shrunk(name, data, out, budget):
+    """Runs `shrink`, and returns its options and its figures."""
+    files, options, target = CASES[name]
+    out.mkdir(parents=True, exist_ok=True)
+    options = options | files(data, out) | budget | {"int8": True, "out": out / "small"}
+    with mock.patch("loopfold.encoders.shrink.search.time", monotonic=time.process_time):
+        result = loopfold.shrink(**options, quiet=True)
+    print(f"{name}, {result['steps']} steps:\n{result['summary']}\n", flush=True)
+    return options, {
         "minutes": options["minutes"],
-        "speed": result["speedup"] / result["int8_alone"]["speedup"],
         **{key: result[key] for key in ("layout", "widths", "drop", "drop_interval", "rejected")},
         **{key: value for key, value in result.items() if key.startswith("original_")},
         "int8_drop": result["int8_alone"]["drop"],
+        "target": target,
     }
+
+
+def speed(options):
+    """Returns the saved model's speed over the original's in int8."""
+    original, small = loopfold.load(options.model), loopfold.load(options.out)
+    head = original.encoder_config.task_head()
+    tokenizer = tokenizer_for(
+        original.config, original.tokenizer_json, options.model, None, task_name(head)
+    )
+    texts = split_texts(options, head, tokenizer, may_retrieve=True)
+    graph = options.out / GRAPH
+    ours = Int8Graph(graph.read_bytes(), THREADS) if graph.exists() else small
+    runs = {"ours": ours, "theirs": Shipped(original, int8=True).run}
+    seconds = Stopwatch(texts.judged_task, texts.judged, original.device).race(runs, TIMING_SECONDS)
+    return seconds["theirs"] / seconds["ours"]
 
 
 def main():
@@ -117,15 +147,15 @@ def main():
     parser.add_argument("--minutes", type=float, default=20, help="for each case")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
+    budget = {"minutes": arguments.minutes, "precision": arguments.precision}
+    data, out = arguments.data / "labelled", arguments.out
+    found = side_by_side(shrunk, [(name, data, out / name, budget) for name in arguments.only])
     set_up()
-    out, rows = arguments.out, {}
-    out.mkdir(parents=True, exist_ok=True)
-    for name in arguments.only:
-        files, options, target = CASES[name]
-        options = options | files(arguments.data / "labelled", out) | {"int8": True}
-        options |= {"minutes": arguments.minutes, "precision": arguments.precision}
-        rows[name] = shrunk(out / name, **options) | {"target": target}
-        record("shrink", rows, arguments, THREADS)
+    rows = {
+        name: row | {"speed": speed(Shrink(**options))}
+        for name, (options, row) in zip(arguments.only, found, strict=True)
+    }
+    record("shrink", rows, arguments, threads=1)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def test_the_heads_and_units_that_do_nothing_are_cut_first():
     idle = Shape((1, 1), (Width(2, 64), Width(4, 32)))
     assert error(relaid(model, *idle, calibration.merits), model) < 1e-6
     nearly = work.narrowed((1, 1), 0.8, calibration.merits).widths
-    assert nearly[0].hidden == 64 and nearly[1].heads == 4 and nearly != work.full
+    assert nearly[0].hidden == 64 and nearly[1].heads == 4 and nearly != work.whole.widths
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -102,7 +102,7 @@ def test_any_encoder_can_be_narrowed_folded_repaired_and_stored(seed, tmp_path):
     own, merits = work.whole.plan, calibration.merits
     plans = own, *with_a_fold(model.config, own), *with_a_drop(own, work.merits_by_unit(merits))
     shape = work.narrowed(random.Random(seed).choice(plans), 0.5, merits)
-    assert work.of(shape) < work.of(work.whole) or not any(map(any, work.full))
+    assert work.of(shape) < work.of(work.whole) or not any(map(any, work.whole.widths))
     loopfold.save(small := calibration.repaired(shape), tmp_path)
     assert_close(loopfold.load(tmp_path)(ids).pooled, small(ids).pooled)
     assert small(ids).pooled.isfinite().all()

@@ -1,6 +1,6 @@
 """Searches for a faster shape of an encoder, by a chain of steps that each cut its work.
 
-A step narrows every block, drops one, or folds the sequence. Each possible step is repaired and
+A step narrows every block, drops one, or folds the sequence. Possible steps are repaired and
 scored in brief, and the one that loses least for its gain is taken. The chain ends at the speed
 that was asked for, or before the first step that is expected to lose too much.
 """
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from random import Random
 
 from loopfold.config.model import ModelConfig
@@ -46,6 +46,8 @@ UNRECOVERED = 0.75  # the share of its changed answers that a repaired model kee
 LONG_SHOT = 5  # If no candidate fits, the closest within so many limits is still recovered.
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
 FALLBACKS, MAX_STRIDE = 3, 16
+
+Move = tuple[str, int]  # a kind of step, and which of that kind it is
 
 
 def search(
@@ -105,7 +107,8 @@ class Search:
         self.work = Work(self.teacher.config, self.stopwatch.lengths, runtime.int8)
         self.original = Candidate(self.work.whole, self.teacher)
         self.original.speedup, self.tried = self._timed(self.teacher), [self.original]
-        self._is_damped = False
+        self._brief_losses: dict[tuple[Shape, float], float] = {}  # by shape and damping
+        self._slopes: dict[Move, float] = {}  # the loss for its gain, when each was last tried
 
     def for_layout(self, layout: str) -> list[Candidate]:
         """Chooses which blocks a layout drops. The original's own needs no candidate."""
@@ -113,6 +116,7 @@ class Search:
         if plans == [self.work.whole.plan]:
             return []
         shapes = [self.work.whole._replace(plan=plan) for plan in plans]
+        self._choose_damping(shapes[0])
         return [self._candidate(min(shapes, key=self._brief_loss))]
 
     def descend(self) -> list[Candidate]:
@@ -126,6 +130,8 @@ class Search:
             f"{self._lightest[1]:.1f}×, so ask for less",
         )
         chain, step = [self.original], None
+        for _, plan, share in islice(self._moves(self.original, FIRST_NARROWING), 1):
+            self._choose_damping(self._shape(plan, share))
         for plan, share in self._narrower(self.original, FIRST_NARROWING):
             shape = self._shape(plan, share)  # Wide models are slow to repair, so it skips them.
             if self._estimated_speed(shape) < (goal or math.inf):
@@ -153,27 +159,42 @@ class Search:
         }
 
     def _step(self, last: Candidate) -> Candidate | None:
-        """Takes the step with the least loss for its gain, or with no time left the first."""
-        work, slopes = self.work.of(last.shape), dict[tuple[Shape, float, float], float]()
-        for plan, share in self._moves(last):
+        """Takes the step with the least loss for its gain, of those that there is time to try.
+
+        A step grows dearer as the model shrinks. So one that was dearer before than the best is
+        now, is not tried again. One of each kind comes first, in case the time runs out.
+        """
+        work, fresh = self.work.of(last.shape), dict[tuple[Shape, float, float], float]()
+        moves = sorted(self._moves(last), key=lambda one: (self._slope(one[0]), one[0][1]))
+        for move, plan, share in moves:
             shape = self._shape(plan, share)
             if (gain := work / self.work.of(shape)) < LEAST_GAIN:
                 continue
-            if slopes and self._spent() > 1:
+            if fresh and self._slope(move) > min(fresh.values()):
+                break
+            if fresh and self._spent() > 1:
                 self.ran_out = True
                 break
             loss = self._brief_loss(shape)
-            slopes[shape, share, loss] = (loss - last.brief_loss) / math.log(gain)
-        return self._candidate(*min(slopes, key=slopes.__getitem__)) if slopes else None
+            slope = (loss - last.brief_loss) / math.log(gain)
+            self._slopes[move] = fresh[shape, share, loss] = slope
+        return self._candidate(*min(fresh, key=fresh.__getitem__)) if fresh else None
 
-    def _moves(self, last: Candidate) -> Iterator[tuple[Strides, float]]:
-        yield from self._narrower(last, NARROWING)
-        plan, plans = last.shape.plan, list[Strides]()
-        if self.options.drops:
-            plans += with_a_drop(plan, self.work.merits_by_unit(self._calibration.merits))
-        if self.options.folds:
-            plans += with_a_fold(self.teacher.config, plan)
-        yield from ((plan, last.share) for plan in plans)
+    def _slope(self, move: Move) -> float:
+        return self._slopes.get(move, -math.inf)
+
+    def _moves(
+        self, last: Candidate, by: float = NARROWING
+    ) -> Iterator[tuple[Move, Strides, float]]:
+        plan, options = last.shape.plan, self.options
+        yield from ((("narrow", 0), *one) for one in self._narrower(last, by))
+        merits = self.work.merits_by_unit(self._calibration.merits)
+        plans = {
+            "drop": with_a_drop(plan, merits) if options.drops else [],
+            "fold": with_a_fold(self.teacher.config, plan)[::-1] if options.folds else [],
+        }
+        for kind, own in plans.items():
+            yield from (((kind, number), one, last.share) for number, one in enumerate(own))
 
     def _narrower(self, last: Candidate, by: float) -> list[tuple[Strides, float]]:
         can_narrow = self.options.narrow and any(map(any, self.work.whole.widths))
@@ -184,21 +205,20 @@ class Search:
 
     def _brief_loss(self, shape: Shape) -> float:
         self.report(min(self._spent(), 1), relayout(self.teacher.config, shape.plan).config.layout)
-        judge, calibration = self._judges[0], self._calibration
+        key = shape, self._calibration.damping
+        if key not in self._brief_losses:
+            judge, model = self._judges[0], self._calibration.repaired(shape, BRIEF)
+            self._brief_losses[key] = judge.loss(judge.outputs(model))
+        return self._brief_losses[key]
 
-        def loss() -> float:
-            return judge.loss(judge.outputs(calibration.repaired(shape, BRIEF)))
-
-        best = loss()
-        # The first shape chooses the damping. An embedder needs far more than a classifier.
-        for _ in range(0 if self._is_damped else DAMPING_STEPS):
-            calibration.damping *= DAMPING_STEP
-            if (damped := loss()) >= best:
-                calibration.damping /= DAMPING_STEP
-                break
-            best = damped
-        self._is_damped = True
-        return best
+    def _choose_damping(self, shape: Shape) -> None:
+        """Raises the damping while that helps. An embedder needs far more than a classifier."""
+        for _ in range(DAMPING_STEPS):
+            damping, loss = self._calibration.damping, self._brief_loss(shape)
+            self._calibration.damping = DAMPING_STEP * damping
+            if self._brief_loss(shape) >= loss:
+                self._calibration.damping = damping
+                return
 
     def _candidate(self, shape: Shape, share: float = 1.0, brief_loss: float = 0.0) -> Candidate:
         model, judge = self._calibration.repaired(shape), self._judges[1]

@@ -48,7 +48,6 @@ class Work:
         self.config, self.encoder, self.lengths, self.int8 = config, config.encoder, lengths, int8
         self.units = units(config)
         self.whole = whole_shape(config)
-        self.full = self.whole.widths
         self._blocks = [
             tuple((config.owner(unit.stage), block) for block in unit.blocks) for unit in self.units
         ]
@@ -59,7 +58,8 @@ class Work:
         (plan, widths), total = shape, 0.0
         for at, overhead, prices in self._visits(plan):
             shares = (
-                new / old if old else 1 for new, old in zip(widths[at], self.full[at], strict=True)
+                new / old if old else 1
+                for new, old in zip(widths[at], self.whole.widths[at], strict=True)
             )
             total += overhead + sum(map(float.__mul__, prices, shares))
         return total
@@ -71,7 +71,7 @@ class Work:
         """
         counts, prices = dict[tuple[Blocks, int], int](), defaultdict[Any, float](float)
         for at, _, own in self._visits(plan):
-            for index, count in enumerate(self.full[at]):
+            for index, count in enumerate(self.whole.widths[at]):
                 if count:
                     counts[self._blocks[at], index] = count
                     prices[self._blocks[at], index] += own[index] / count
@@ -90,7 +90,7 @@ class Work:
             counts[blocks, index] = -fewer
         widths = (
             Width(*(counts.get((blocks, index), count) for index, count in enumerate(full)))
-            for blocks, full in zip(self._blocks, self.full, strict=True)
+            for blocks, full in zip(self._blocks, self.whole.widths, strict=True)
         )
         return Shape(plan, tuple(widths))
 
@@ -104,7 +104,7 @@ class Work:
         """Returns merits that serve for a model which is only timed."""
         return {
             (block, index): torch.ones(count)
-            for blocks, width in zip(self._blocks, self.full, strict=True)
+            for blocks, width in zip(self._blocks, self.whole.widths, strict=True)
             for block in blocks
             for index, count in enumerate(width)
         }
@@ -114,7 +114,12 @@ class Work:
         unfolded = tuple(
             old if new else new for old, new in zip(self.whole.plan, shape.plan, strict=True)
         )
-        steps = self.whole, Shape(unfolded, self.full), Shape(shape.plan, self.full), shape
+        steps = (
+            self.whole,
+            Shape(unfolded, self.whole.widths),
+            Shape(shape.plan, self.whole.widths),
+            shape,
+        )
         saved = [math.log(self.of(before) / self.of(after)) for before, after in pairwise(steps)]
         names = "drop_gain", "fold_gain", "narrow_gain"
         return {
@@ -135,7 +140,9 @@ class Work:
         ]
         narrowed = []
         for index, name in enumerate(["attention heads", "hidden units"]):
-            new, old = (sum(own[at][index] for at in kept) for own in (shape.widths, self.full))
+            new, old = (
+                sum(own[at][index] for at in kept) for own in (shape.widths, self.whole.widths)
+            )
             narrowed += [f"{new / old:.0%} of their {name}"] if new < old else []
         parts += ["with " + " and ".join(narrowed)] if narrowed else []
         if folded := sum(shape.plan[at] > self.whole.plan[at] for at in kept):
