@@ -46,6 +46,8 @@ if __name__ == "__main__":
     out = Path(tempfile.mkdtemp())
     text = out / "text.txt"
     text.write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(2000)))
-    sizes = {"width": 32, "context": 32, "vocab_size": 300, "steps": 60, "seeds": 2}
-    study = loopfold.compare(["1x3", "1x3,loop-part=hyper"], data=text, out=out / "study", **sizes)
+    layouts = ["1x3", "1x3,loop-part=hyper"]
+    study = loopfold.compare(
+        layouts, data=text, out=out / "study", width=32, context=32, steps=60, seeds=2
+    )
     print(study["summary"])

@@ -26,8 +26,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need several processes, a download, a foreign file or long, so only their flags are checked.
 NOT_RUN = re.compile(
     r"torchrun|google-bert|--format onnx|--format sentence|--tasks|--workers|--lengths|"
-    r"--init.*--layout|compare.*--init|--format plain|--chat|import moeut|simple_evaluate|AutoModel|"
-    r"--int8 --out"
+    r"--init.*--layout|compare.*--init|--format plain|--chat|import moeut|simple_evaluate|"
+    r"AutoModel|--int8 --out"
 )
 
 # What the examples use without defining it, as `placeholders` does for running them.

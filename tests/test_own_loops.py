@@ -182,6 +182,16 @@ def test_a_parts_macs_are_counted_by_running_it():
         assert plan["macs_per_token"] == 2 * 4096 * 8 + 2 * 8 * 8 + 8 * 10
 
 
+def test_a_part_that_needs_its_own_length_is_guessed_with_a_word(caplog):
+    class Mixer(Layer):
+        def forward(self, routing, x, scope):
+            return self.map(x.mT).mT, {}
+
+    registered(loopfold.FeedForwardPart, Mixer, "mixer")
+    assert loopfold.plan("1", width=16, context=16, feed_forward="mixer")["macs_per_token"]
+    assert "its MACs are guessed" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("result", "message"),
     [

@@ -2,8 +2,8 @@
 
 `tying` ties six blocks into three, and distils the original on the Gutenberg books: plainly, and
 with adapters of rank 32. Each is scored before any training and after its last step, in bits per
-byte on 3,000 characters from one record of each test book. Short trials on the tuning books chose
-each one's rate.
+byte on 3,000 characters from one record of each test book. Each has its default rate, which beat
+another in short trials on the tuning books.
 
 `chains` trains adapters of rank 16 to follow a chain of look-ups, on the unchanged model and on a
 looped one, at the default rate. A problem is a ring of six names, as in "Ann calls Bob.", and asks
@@ -96,8 +96,7 @@ def bits(model, out):
 def tied(name, out, budget):
     options, start = TYING[name], out / f"{name} at the start"
     if not start.exists():
-        shape = {key: options.get(key) for key in ("layout", "lora")}
-        loopfold.train_lm(init=MODEL, out=start, steps=0, quiet=True, **shape)
+        loopfold.train_lm(init=MODEL, out=start, steps=0, quiet=True, **options)
     files = {"data": out / "sample.jsonl", "valid": out / "tuning.jsonl"}
     row = trained(name, out, **files, **options, **budget)
     return row | {"at_the_start": bits(start, out), "bits": bits(out / name, out)}
@@ -153,8 +152,7 @@ def starts(out, checkout):
     model, plain, differences = out / "start", out / "plain", {}
     for name, options in [*ADDITIONS.items(), ("merged export", TYING["tied, rank 32"])]:
         shutil.rmtree(model, ignore_errors=True)
-        shape = {key: value for key, value in options.items() if key != "learning_rate"}
-        loopfold.train_lm(init=MODEL, out=model, steps=0, quiet=True, **shape)
+        loopfold.train_lm(init=MODEL, out=model, steps=0, quiet=True, **options)
         if name not in ADDITIONS:
             loopfold.export(model, format="plain", out=plain)
         differences[name] = logit_difference(model, MODEL if name in ADDITIONS else plain)

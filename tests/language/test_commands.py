@@ -68,6 +68,4 @@ def test_init_starts_from_the_models_weights_and_leaves_it_alone(trained, book, 
         loopfold.train_lm(out=tmp_path / "run", steps=6, **options | {"init": tmp_path / "run"})
     with pytest.raises(LoopfoldError, match="use another --out"):
         loopfold.train_lm(out=trained, steps=70, **options)
-    with pytest.raises(LoopfoldError, match="needs injection"):
-        loopfold.train_lm(out=tmp_path / "other", window=1, **options)
     assert contents(trained) == before

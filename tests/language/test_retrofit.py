@@ -41,16 +41,16 @@ def settings(run):
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        ("1-2x3-1", {"inject": "add"}),
         ("1-2x3-1", {"set": "loop.inject=add"}),
         ("1-2x3-1", {"inject": "multiply", "window": 1}),
         ("1-2x3-1", {"inject": "linear", "window": 2}),
-        ("1-2x3-1", {"window": 2}),
         ("1-2x3-1", {"set": ["loop.noise=0.5", "loop.positions=32"]}),
         ("1-2x3-1", {"set": "loop.poisson=0.5"}),
         ("4", {"inject": "linear", "set": ["bigrams=8", "attention.bias=true"]}),
         ("2-2x3", {"halting_gate": True}),
         ("1-2x3-1", {"loop_part": "hyper", "inject": "add"}),
+        ("1-2x3-1", {"loop_part": "hyper", "window": 2}),
+        ("1-1x2-1", {"lora": 16}),
         ("1-2x3-1", {"attention": "tempered"}),
         ("1-2x3-1", {"inject": "linear", "lora": 2}),
     ],

@@ -243,13 +243,18 @@ def _nearest(shapes: tuple[StageShape, ...], blocks: int) -> str:
     return "-".join(str(shape._replace(blocks=n)) for shape, n in zip(shapes, sizes, strict=False))
 
 
-def loses_function(old: ModelConfig, new: ModelConfig) -> bool:
-    """Tells whether blocks were tied, dropped or folded, which changes the model's outputs."""
+def loses_function(old: ModelConfig, new: ModelConfig, has_full_adapters: bool = False) -> bool:
+    """Tells whether blocks were tied, dropped or folded, which changes the model's outputs.
+
+    Adapters of full rank give dense blocks back what tying took.
+    """
 
     def strides(config: ModelConfig) -> list[int]:
         return [config.shapes[stage].stride for stage, _ in _places(config)]
 
-    return strides(old) != strides(new)
+    visits = [shape.stride for shape in new.shapes for _ in range(shape.blocks * shape.loops)]
+    is_restored = has_full_adapters and not any(shape.experts for shape in new.shapes)
+    return strides(old) not in (strides(new), is_restored and visits)
 
 
 def with_decoder(config: ModelConfig) -> ModelConfig:

@@ -237,9 +237,8 @@ class Loop(Record):
 
     @property
     def injection(self) -> Injection:
-        """`inject`, or else its default. A part of your own is left to inject for itself."""
-        needs_one = self.noise or ((self.window or self.is_drawn) and not self.part)
-        return self.inject or ("add" if needs_one else "none")
+        """`inject`, or else its default."""
+        return self.inject or ("add" if self.window or self.is_drawn or self.noise else "none")
 
     def resolve(self) -> Self:
         return replace(self, inject=self.injection)

@@ -88,7 +88,8 @@ class Conversion:
 
     def _damage(self) -> str | None:
         """Says why the new model does not start as the original, or returns None if it does."""
-        if loses_function(self.source.config, self.laid):
+        old, rank = self.source.config, self.options.lora or 0
+        if loses_function(old, self.laid, has_full_adapters=rank >= old.width):
             return f"{self.laid.layout} ties, drops or folds blocks"
         if self._changed == self.laid:
             return None

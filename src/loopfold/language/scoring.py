@@ -40,11 +40,15 @@ def states_at_once(model: CausalModel, states: Tensor) -> int:
     return max(2048, len(states) // 8)
 
 
+def is_free_to_read(x: Tensor) -> bool:
+    """Whether Python can read x without waiting for a device or breaking a graph."""
+    return x.is_cpu and type(x) is Tensor and not torch.compiler.is_compiling()
+
+
 def learnt_rows(targets: Tensor, *states: Tensor) -> list[Tensor]:
     """Flattens targets and their states. A CPU drops the `IGNORED` ones, to spare the head."""
     columns = [one.flatten(0, 1) for one in (targets, *states)]
-    can_read = targets.is_cpu and type(targets) is Tensor and not torch.compiler.is_compiling()
-    if not can_read or (learnt := columns[0] != IGNORED).all():
+    if not is_free_to_read(targets) or (learnt := columns[0] != IGNORED).all():
         return columns
     return [column[learnt] for column in columns]
 

@@ -97,7 +97,7 @@ def checked_update(result: Any, x: Tensor, own_kind: str | None) -> tuple[Tensor
         return result
     update = result[0] if isinstance(result, tuple) and result else None
     sizes = zip(getattr(update, "shape", ())[::-1], x.shape[::-1], strict=False)
-    broadcasts = isinstance(update, Tensor) and all(own in (1, size) for own, size in sizes)
+    broadcasts = isinstance(update, Tensor) and all(own in (size, 1) for own, size in sizes)
     shape = getattr(update, "shape", ())[-x.ndim :] if broadcasts else ()
     return checked_pair(result, shape or x.shape, own_kind)
 

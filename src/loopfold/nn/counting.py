@@ -1,8 +1,8 @@
 """Counts what a user's part costs by running it, and what a visit's adapters cost."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from loopfold.config.parts import (
     PoolPart,
 )
 from loopfold.config.stage import StageConfig
-from loopfold.errors import LoopfoldError, first_line, require
+from loopfold.errors import LoopfoldError, require
 from loopfold.nn.adapters import Adapter, Adapters
 from loopfold.nn.block import checked_update
 from loopfold.nn.extras import Extras, checked_pair
@@ -29,15 +29,17 @@ from loopfold.nn.module_tools import skeleton
 from loopfold.nn.sequence import BlockContext, encoder_info, sequence_info
 from loopfold.nn.stage import build_block
 
+log = logging.getLogger(__name__)
+
 ROWS, STATES = 2, 6  # of the input. They differ, so that swapped axes are noticed
 MOST_REAL_STATES = 1024  # of a sequence, for a part that needs real values
 
 
 @functools.lru_cache(256)
-def guessed_cost(part: Part, width: int) -> PartCost:
+def guessed_cost(part: Part, width: int, *ratio: int) -> PartCost:
     """Returns the cost of a part in which each state meets each matrix once."""
     with skeleton():
-        return _of_weights(part.build(width, InitScales(1, 1)))
+        return _of_weights(part.build(width, InitScales(1, 1), *ratio))
 
 
 def _of_weights(module: nn.Module) -> PartCost:
@@ -58,49 +60,47 @@ def measured_cost(part: Part, module_class: type, width: int, size: int) -> Part
     `module_class` only keys the cache, since a kind may be registered again. The part runs on the
     meta device, which takes no time, unless it reads a tensor's values.
     """
-    error = None
-    for place, is_causal in ((skeleton, True), (_on_cpu, True), (_on_cpu, False)):
+    ratio = [size] if isinstance(part, FoldPart) else []
+    for place, is_causal in (skeleton, True), (_on_cpu, True), (_on_cpu, False):
         try:
-            return _measured(part, width, size, place, is_causal)
+            with torch.random.fork_rng([]), torch.no_grad():
+                with place():
+                    module = part.build(width, InitScales(1, 1), *ratio).eval()
+                    x = torch.randn(ROWS, _states(part, size, place is _on_cpu), width)
+                return _of_weights(module)._replace(macs=_macs(part, module, x, size, is_causal))
         except LoopfoldError:
             raise
-        except Exception as raised:  # a user's code may raise anything
-            error = error if place is _on_cpu and not is_causal else raised
-    assert error
-    raise LoopfoldError(
-        f"the part {part.kind!r} cannot run at width {width} ({first_line(error)})"
-    ) from error
+        except Exception:  # a user's code may raise anything
+            log.debug("%s did not run.", part.kind, exc_info=True)
+    _say_guessed(part.kind)
+    return guessed_cost(part, width, *ratio)
+
+
+@functools.cache
+def _say_guessed(kind: str) -> None:
+    log.warning(
+        "The part %r fails on a sample input, so its MACs are guessed from its weights.", kind
+    )
+
+
+def _states(part: Part, size: int, are_real: bool) -> int:
+    states = size if isinstance(part, AttentionPart) else STATES
+    return min(states, MOST_REAL_STATES) if are_real else states
 
 
 def _on_cpu() -> AbstractContextManager[Any]:
     return torch.device("cpu")
 
 
-def _measured(
-    part: Part,
-    width: int,
-    size: int,
-    place: Callable[[], AbstractContextManager[Any]],
-    causal: bool,
-) -> PartCost:
+def _macs(part: Part, module: nn.Module, x: Tensor, size: int, is_causal: bool) -> int:
     from torch.nn.attention import SDPBackend, sdpa_kernel  # the counter is slow to import
     from torch.utils.flop_counter import FlopCounterMode
 
-    states = size if isinstance(part, AttentionPart) else STATES
-    states = min(states, MOST_REAL_STATES) if place is _on_cpu else states
-    with torch.random.fork_rng([]), torch.no_grad():
-        with place():
-            module = part.build(width, InitScales(1, 1), *[size] * isinstance(part, FoldPart))
-            x = torch.randn(ROWS, states, width)
-        info = sequence_info(x) if causal else encoder_info(x, None, EncoderConfig())
-        scope = BlockContext(info, info, "causal" if causal else info.real)
-        with (
-            nullcontext() if x.is_cpu else torch.device("meta"),
-            sdpa_kernel(SDPBackend.MATH),
-            FlopCounterMode(display=False) as counter,
-        ):
-            _run(part, module.eval(), x, scope, size)
-    return _of_weights(module)._replace(macs=round(counter.get_total_flops() / (2 * ROWS * states)))
+    info = sequence_info(x) if is_causal else encoder_info(x, None, EncoderConfig())
+    scope = BlockContext(info, info, "causal" if is_causal else info.real)
+    with x.device, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        _run(part, module, x, scope, size)
+    return round(counter.get_total_flops() / (2 * x.shape[0] * x.shape[1]))
 
 
 def _run(part: Part, module: nn.Module, x: Tensor, scope: BlockContext, size: int) -> None:
@@ -122,12 +122,11 @@ def _run(part: Part, module: nn.Module, x: Tensor, scope: BlockContext, size: in
             isinstance(module, LoopModule),
             f"the module of the part {kind!r} must extend loopfold.LoopModule",
         )
-        loop = Nested([Checked(module, kind)], Extras(is_training=False))
+        loop = Nested([Checked(module, kind, x.shape[2])], Extras(is_training=False))
         state = loop.start(x)
         for number in range(size):
             scope = BlockContext(scope.queries, scope.keys, scope.visible, number)
-            entered = loop.enter(state, x, scope)
-            state = loop.leave(state, entered, entered, scope)
+            state = loop.leave(state, loop.enter(state, x, scope), scope)
         loop.read(state)
 
 

@@ -32,7 +32,7 @@ class LoopHooks:
     ) -> tuple[Tensor, dict[str, Any]]:
         """Returns the next state, and a dict of a `loss` and figures for the log, if any.
 
-        `state` is that before the pass. The blocks were given `entered`, and returned `result`.
+        `state` is that before the pass. `enter` gave `entered`, and the blocks made `result` of it.
         """
         return result, {}
 
@@ -117,11 +117,10 @@ class Damping(LoopHooks):
 class Checked(LoopHooks):
     """Runs a user's hooks, and refuses a result of the wrong type or shape."""
 
-    def __init__(self, module: Any, kind: str) -> None:
-        self.module, self.kind, self.width = module, kind, 0
+    def __init__(self, module: Any, kind: str, width: int) -> None:
+        self.module, self.kind, self.width = module, kind, width
 
     def start(self, state: Tensor, entry: Tensor) -> Tensor:
-        self.width = entry.shape[2]
         return checked(self.module.start(state, entry), (*entry.shape[:2], ...), self.kind, "start")
 
     def enter(self, state: Tensor, entry: Tensor, scope: BlockContext) -> Tensor:
@@ -142,6 +141,7 @@ class Nested:
 
     def __init__(self, layers: Sequence[LoopHooks], extras: Extras) -> None:
         self.layers, self.extras = layers, extras
+        self._entered: list[Tensor] = []  # what each layer gave in this pass, from the outermost
 
     def start(self, entry: Tensor) -> Tensor:
         state = entry
@@ -150,12 +150,19 @@ class Nested:
         return state
 
     def enter(self, state: Tensor, entry: Tensor, scope: BlockContext) -> Tensor:
+        self._entered = []
         for layer in reversed(self.layers):
             state = layer.enter(state, entry, scope)
+            self._entered.append(state)
         return state
 
-    def leave(self, state: Tensor, entered: Tensor, result: Tensor, scope: BlockContext) -> Tensor:
+    def keep_first(self) -> None:
+        """Forgets all but each row's first state, which is the only one that the pass gives."""
+        self._entered = [entered[:, :1] for entered in self._entered]
+
+    def leave(self, state: Tensor, result: Tensor, scope: BlockContext) -> Tensor:
         for layer in self.layers:
+            entered = self._entered.pop() if self._entered else state
             result, found = layer.leave(state, entered, result, scope)
             self.extras.add(found)
         return result

@@ -128,7 +128,7 @@ class Stage(nn.Module):
 
         index, info = steps[0].stage, call.infos[steps[0].stride]
         config = call.config.stages[index].loop
-        loop = Nested(self._hooks(config, is_fresh=initial is None), call.extras)
+        loop = Nested(self._hooks(config, x.shape[2], is_fresh=initial is None), call.extras)
         state = loop.start(x) if initial is None else initial
         if call.cache and index not in call.cache.stores:
             passes = sum(isinstance(step, Visit) for step in steps) // len(blocks)
@@ -180,13 +180,13 @@ class Stage(nn.Module):
         by_pass: Any = self.adapters
         return by_pass and by_pass[min(step.number, len(by_pass) - 1)][step.block]
 
-    def _hooks(self, config: Loop, is_fresh: bool) -> list[LoopHooks]:
+    def _hooks(self, config: Loop, width: int, is_fresh: bool) -> list[LoopHooks]:
         """Returns the layers of its loop, from the one nearest to the blocks outwards."""
         layers = (
             self.inject,
             RandomStart(config.noise) if config.noise and self.training and is_fresh else None,
             PassNorm(self.norm),
-            Checked(self.part, config.part.kind) if config.part else None,
+            Checked(self.part, config.part.kind, width) if config.part else None,
             Damping(self.damping) if self.damping else None,
         )
         return [layer for layer in layers if layer is not None]
@@ -213,21 +213,22 @@ class Stage(nn.Module):
         call: Call,
     ) -> Tensor:
         """Returns the loop's state after one pass."""
-        x = entered = state
+        x = state
         for step in steps:
             match step:
                 case Inject():
-                    x = entered = loop.enter(x, entry, scope)
+                    x = loop.enter(x, entry, scope)
                 case Visit():
                     if self.positions is not None and step.block == 0:
                         x = x + self.positions.of(scope.queries)
                     x = self._visit(blocks[step.block], x, scope.queries, step, call, scope.relay)
                     if step.first_only:
-                        state, entered = state[:, :1], entered[:, :1]
+                        state = state[:, :1]
+                        loop.keep_first()
                     if step.gives_skip:
                         call.early[step.stride] = x
                 case EndPass():
-                    x = loop.leave(state, entered, x, scope)
+                    x = loop.leave(state, x, scope)
         return x
 
     def _scales(self, step: Visit, call: Call) -> Tensor | None:
