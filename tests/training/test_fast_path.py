@@ -17,6 +17,7 @@ from loopfold.encoders.tasks import objective as packing
 from loopfold.hardware import Hardware
 from loopfold.kernels import experts, reference
 from loopfold.kernels.cpu import native
+from loopfold.language import scoring
 from loopfold.language.objective import NextToken, TokenBatch
 from loopfold.nn import experts as feed_forward
 from loopfold.nn.attention import softmax as attention
@@ -38,6 +39,11 @@ class MadeUpTokens(NextToken):
     def batch(self, step, rows):
         windows = torch.arange(len(rows) * 13).view(-1, 13) * (step + 3) % 23
         return TokenBatch(windows, draw_loops(self.model.config, step))
+
+
+@pytest.fixture(autouse=True)
+def targets_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(scoring, "is_free_to_read", lambda _: False)
 
 
 @pytest.fixture
