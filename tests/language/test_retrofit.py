@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,11 @@ from torch.testing import assert_close
 
 import loopfold
 from loopfold import MLP, Attention, Loop, LoopfoldError, ModelConfig, Norm, StageConfig
+from loopfold.config.recipe import Recipe
 from loopfold.decoding.native_decoder import NativeDecoder
 from loopfold.kernels.cpu import native
+from loopfold.language.options import TrainLM
+from loopfold.training.setup import Setup
 from tests.support import logged
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -77,6 +81,21 @@ def test_a_change_that_damages_says_so_and_distils(convert, book, tmp_path, capl
     with caplog.at_level("INFO"):
         convert("2", "1x2-1", data=book, steps=1, set="loop.norm=true", **SHORT)
     assert "does not start as the original" in caplog.text and settings(tmp_path / "new")["distill"]
+
+
+def test_a_distilled_model_learns_the_answers_of_conversations(convert, tmp_path):
+    pairs = [{"prompt": f"Who is {n}?", "completion": " the end"} for n in range(40)]
+    (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    convert("4", "2x2", data=data, steps=30, learning_rate=0.02, batch_size=2)
+    assert settings(tmp_path / "new")["distill"]
+    said = loopfold.generate(tmp_path / "new", prompt="Who is 50?", temperature=0)["text"]
+    assert said.endswith("? the end")
+
+
+def test_a_large_model_is_tuned_on_few_tokens_at_a_time():
+    config = ModelConfig(layout="30", width=576, context=256, vocab_size=256)
+    setup = Setup(TrainLM(data="books", out="run", device="cpu"), config, Recipe(), {})
+    assert setup.micro_batch() > replace(setup, is_tuning=True).micro_batch() >= 2
 
 
 def test_a_run_that_began_with_a_bare_injection_resumes_with_it(convert, book):

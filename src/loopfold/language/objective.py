@@ -128,13 +128,17 @@ class NextToken(Objective):
 
 
 class DistilledNextToken(NextToken):
-    """Distils a teacher: the loss is the KL divergence from the teacher's predictions."""
+    """Distils a teacher: the loss is the KL divergence from the teacher's predictions.
+
+    Conversations are there for their answers to be learnt, so half of the loss is then theirs.
+    """
 
     compiled_methods = ()
 
     def __init__(self, teacher: LanguageModel, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._teacher = (teacher,)  # not a submodule, so that it is not checkpointed
+        self.has_answers = any(store.train.answers for store in self.mixture.stores)
 
     def _apply(self, function: Any, recurse: bool = True) -> Self:
         self._teacher[0]._apply(function)  # it follows the student to its device
@@ -153,5 +157,7 @@ class DistilledNextToken(NextToken):
                 goal = teacher.head(theirs).float().log_softmax(1)
             guess = model.head(ours).float().log_softmax(1)
             divergence = F.kl_div(guess, goal, reduction="none", log_target=True).sum(1)
+            if self.has_answers:
+                divergence = (divergence + F.nll_loss(guess, learnt, reduction="none")) / 2
             total.append((divergence * (learnt >= 0)).sum())
         return Loss(torch.stack(total).sum(), count, aux_loss * count)

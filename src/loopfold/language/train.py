@@ -150,7 +150,8 @@ def _tuning_setup(
     filled, rate = replace(options, context=length), RATE_TIMES_WIDTH / config.width
     rate *= ADAPTERS_RATE if options.lora else 1
     setup = text_setup(filled, config, stored, recipe, length, rate, **conversion.identity)
-    return replace(setup, frozen_bytes=conversion.frozen_bytes).with_data({"context": length})
+    setup = replace(setup, is_tuning=True, frozen_bytes=conversion.frozen_bytes)
+    return setup.with_data({"context": length})
 
 
 def _default_model(options: TrainLM, width: int) -> dict[str, Any]:

@@ -23,7 +23,9 @@ from loopfold.training.distributed.group import world
 from loopfold.training.options import RecipeOptions, RunOptions
 from loopfold.training.run_folder import RECORD, Identity
 
-FROZEN_TOKENS = 512  # of a micro-batch through a frozen model. More gain a CPU no speed.
+# A CPU tunes a model on so many bytes of activations at a time, or tokens if that is more. A model
+# that large gains no speed from more.
+TUNING_BYTES, TUNING_TOKENS = 1 << 30, 512
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Setup:
     choices: Mapping[str, Any] = field(default_factory=dict)  # a study lists any that differ
     length: int | None = None  # of the longest sequence, if that is not the model's context
     deepest: ModelConfig | None = None  # the model at its most passes, if a curriculum adds some
+    is_tuning: bool = False  # whether it starts from a trained language model
     frozen_bytes: int = 0  # of the model's weights, if only its adapters train
 
     def with_data(self, data: Identity) -> Self:
@@ -52,8 +55,9 @@ class Setup:
         if self.frozen_bytes:  # An adapter has a gradient and two moments.
             weights = self.frozen_bytes + 4 * FLOAT_BYTES * adapter_parameters(config)
         fitting = hardware.micro_batch(length, weights, counted.activation_bytes_per_token)
-        if self.frozen_bytes and hardware.device.type == "cpu":
-            fitting = min(fitting, max(1, FROZEN_TOKENS // length))
+        if self.is_tuning and hardware.device.type == "cpu":
+            tokens = max(TUNING_TOKENS, TUNING_BYTES // counted.activation_bytes_per_token)
+            fitting = min(fitting, max(1, tokens // length))
         return options.micro_batch or fitting
 
     def require_memory(self) -> None:
