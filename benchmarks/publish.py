@@ -167,6 +167,8 @@ def steps(figures):
     yield "Work", "Against", "Ratio"
     for feature, peer in [
         ("a Llama's training step", "transformers"),
+        ("a LoRA step", "PEFT"),
+        ("a LoRA step's memory", "PEFT"),
         ("Funnel's inference", "transformers"),
         ("Funnel's training step", "our flat L12"),
         ("moeut-244m's training step", "our dense-244m"),
@@ -196,11 +198,21 @@ def decoding(figures):
 
 
 def conversion(figures):
-    yield "Model", "Parameters", "Untrained", "Trained"
-    for name in "unchanged", "looped", "upcycled", "tied":
+    yield "Model", "Untrained", "Trained", "Won back", "Folder"
+    original, cost = figures["original"]["bits"], figures["tied"]["at_the_start"]
+    yield "original", f"{original:.3f}", "-", "-", "-"
+    for name in "tied", "tied, rank 32":
         row = figures[name]
-        scores = (f"{row[key]:.3f}" for key in ("at_the_start", "trained"))
-        yield f"{name} `{row['layout']}`", f"{row['parameters'] / 1e6:.1f}M", *scores
+        scores = (f"{row[key]:.3f}" for key in ("at_the_start", "bits"))
+        share = (cost - row["bits"]) / (cost - original)
+        yield name, *scores, f"{share:.0%}", f"{row['folder_bytes'] / 1e6:.0f} MB"
+
+
+def chains(figures):
+    yield "Model", "Steps", "One look-up", "Two", "Three"
+    for name in "untrained", "unchanged", "looped":
+        row = figures[name]
+        yield name, row.get("steps", 0), *(f"{score:.2f}" for score in row["exact_match"])
 
 
 def mrpc(figures):
@@ -323,7 +335,8 @@ TABLES = {  # each function's JSON file, and the command that writes its rows
     commands: ("speed", "make speed"),
     steps: ("speed", "make speed"),
     decoding: ("speed", "make speed LLAMA_CPP=PATH"),
-    conversion: ("conversion", f"{QUALITY}conversion DATA --precision bfloat16"),
+    conversion: ("conversion", f"{QUALITY}conversion DATA --only tying"),
+    chains: ("conversion", f"{QUALITY}conversion DATA --only chains"),
     mrpc: ("mrpc", f"{QUALITY}mrpc DATA"),
     funnel: ("funnel", f"{QUALITY}funnel DATA"),
     shrink: ("shrink", f"{QUALITY}shrink DATA"),
