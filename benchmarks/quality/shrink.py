@@ -129,7 +129,7 @@ def shrunk(name, data, out, budget):
 
 def speed(options):
     """Returns the saved model's speed over the original's in int8."""
-    original, small = loopfold.load(options.model), loopfold.load(options.out)
+    original, small = loopfold.load(options.model.path), loopfold.load(options.out)
     head = original.encoder_config.task_head()
     tokenizer = tokenizer_for(
         original.config, original.tokenizer_json, options.model, None, task_name(head)

@@ -132,7 +132,7 @@ class Shrink(Tuning):
     """Make an encoder faster, and keep its answers."""
 
     defaults = Tuning.defaults | {
-        "learning_rate": "as in finetune, but twice that if imported or a preset",
+        "learning_rate": "as in finetune, but half to twice that if imported or a preset",
         "batch_size": "about 768 tokens",
     }
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -242,6 +243,29 @@ def test_a_winner_past_the_limit_never_enters_the_folder(task, source, texts, tm
     assert loopfold.load(out).config.layout == result["layout"]
     again = loopfold.shrink(model, steps=4, **options)
     assert again["steps"] == 4 and again["drop"] <= 3
+
+
+def test_the_last_fallback_is_milder_than_the_first_leap(source, texts, tmp_path):
+    out, options = tmp_path / "out", {"max_drop": 60, "steps": 1, "folds": False, "drops": False}
+    result = loopfold.shrink(source("regress"), data=texts, out=out, **options, **QUICK)
+    fallbacks = json.loads((out / "run.json").read_text())["search"]["fallbacks"]
+    first = result["candidates"][1]
+    drops = {str(one["widths"]): one["drop"] for one in result["candidates"]}
+    in_turn = [drops[str(one["widths"])] for one in (result, *fallbacks)]
+    assert all(safer <= before / 2 for before, safer in pairwise(in_turn[:-1]))
+    assert in_turn[-1] < first["drop"] and np.sum(fallbacks[-1]["widths"]) > np.sum(first["widths"])
+
+
+def test_a_classifier_learns_more_slowly_from_few_rows(source, texts, tmp_path):
+    def rate(task, out, **options):
+        options = {"layout": "3", "steps": 1, "batch_size": 4, "out": tmp_path / out} | options
+        loopfold.shrink(models[task], data=texts, **options)
+        settings = json.loads((tmp_path / out / "run.json").read_text())["settings"]
+        return settings["recipe"]["learning_rate"]
+
+    models = {task: source(task, init="bert") for task in ("classify", "embed")}
+    assert rate("classify", "few") == pytest.approx(rate("embed", "other") / 4)
+    assert rate("classify", "own", learning_rate=0.5e-3) == rate("classify", "own", steps=2)
 
 
 def test_it_narrows_as_far_as_the_default_limit_allows(source, texts, tmp_path, caplog):

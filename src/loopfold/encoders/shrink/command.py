@@ -12,7 +12,7 @@ import torch
 
 from loopfold.command import takes
 from loopfold.config.options import Result
-from loopfold.config.recipe import Budget
+from loopfold.config.recipe import Budget, Recipe
 from loopfold.config.records import to_plain
 from loopfold.config.relayout import plans_for, unchanged_visits
 from loopfold.config.sizing import DEFAULT_MINUTES
@@ -48,7 +48,7 @@ from loopfold.training.setup import Setup, command_line, hardware_for, recipe_fo
 log = logging.getLogger(__name__)
 
 LAST_SHARE = 0.03  # of the minutes, for the last validation and save
-TOKENS_A_STEP, VALID_TOKENS = 768, 4096
+TOKENS_A_STEP, MAX_ROWS_A_STEP, VALID_TOKENS = 768, 64, 4096
 # Over a BERT's rate in fine-tuning, since a teacher's outputs are less noisy than labels.
 RATE_FACTOR = 2
 ROW_POINTS = 500  # On so many rows, a drop of one point has a standard error of about one point.
@@ -173,11 +173,8 @@ def _frozen(folder: Path, like: Encoder) -> Encoder:
 
 
 def _setup(teacher: Encoder, texts: Texts | None, max_length: int, options: Shrink) -> Setup:
-    """Returns the run's identity, and a recipe whose batch size suits the texts' length."""
-    config, tokens = teacher.config, texts.row_tokens() if texts else max_length
-    rows = min(max(4, round(TOKENS_A_STEP / tokens)), 64)
-    rows += -rows % world().size
-    recipe = recipe_for(options, tuning_recipe(config, options, rows, RATE_FACTOR))
+    """Returns the run's identity and its recipe."""
+    recipe = _recipe(teacher, texts.row_tokens() if texts else max_length, options)
     identity = {
         "source": digest(teacher),
         "data": options.data and fingerprint([options.data]),
@@ -196,7 +193,20 @@ def _setup(teacher: Encoder, texts: Texts | None, max_length: int, options: Shri
         "seed": options.seed,
         "recipe": to_plain(recipe),
     }
-    return Setup(options, config, recipe, identity)
+    return Setup(options, teacher.config, recipe, identity)
+
+
+def _recipe(teacher: Encoder, row_tokens: float, options: Shrink) -> Recipe:
+    """Returns a recipe that suits the texts' length. A resumed run keeps its learning rate."""
+    rows = min(max(4, round(TOKENS_A_STEP / row_tokens)), MAX_ROWS_A_STEP)
+    rows += -rows % world().size
+    head, factor = teacher.encoder_config.task_head(), float(RATE_FACTOR)
+    if head and head.task == "classify":  # With one answer a row, a few long rows are noisy.
+        factor *= math.sqrt(min(1, (options.batch_size or rows) / MAX_ROWS_A_STEP))
+    default = tuning_recipe(teacher.config, options, rows, factor)
+    if stored := RunFolder(options.out).identity.get("recipe"):
+        default = replace(default, learning_rate=stored["learning_rate"])
+    return recipe_for(options, default)
 
 
 def _spread(teacher: Encoder, texts: Texts) -> float:

@@ -45,7 +45,8 @@ LEAST_GAIN = 1.04  # of a step
 UNRECOVERED = 0.75  # the share of its changed answers that a repaired model keeps after recovery
 LONG_SHOT = 5  # If no candidate fits, the closest within so many limits is still recovered.
 MARGIN = 1.06  # aim this far above the requested speed-up, since the final timing is noisy
-FALLBACKS, MAX_STRIDE = 3, 16
+FALLBACKS, SAFER = 3, 0.5  # A fallback has at most this share of the drop of the one before it.
+MAX_STRIDE = 16
 
 Move = tuple[str, int]  # a kind of step, and which of that kind it is
 
@@ -64,8 +65,7 @@ def search(
     with progress("searching", options.quiet) as report:
         state = Search(runtime, texts, judge, options, report)
         chain = state.for_layout(options.layout) if options.layout else state.descend()
-    winner, *slower = chain[::-1] or [state.original]
-    fallbacks = slower[:FALLBACKS]
+        winner, fallbacks = (chain[-1], state.fallbacks(chain)) if chain else (state.original, [])
     for one in (winner, *fallbacks) if chain else ():
         keep(one.model)
     log.info("The search chose %s.", state.work.in_words(winner.shape))
@@ -146,6 +146,20 @@ class Search:
             chain += [step] if step.drop_if_recovered <= limit else []
         near = [one for one in self.tried[1:] if one.drop_if_recovered <= LONG_SHOT * limit]
         return chain[1:] or sorted(near, key=lambda one: one.drop_if_recovered)[:1]
+
+    def fallbacks(self, chain: list[Candidate]) -> list[Candidate]:
+        """Returns ever safer candidates. One that is close to a failure would only fail too.
+
+        If the chain began with a leap, the last of them lies halfway back to the original.
+        """
+        kept = chain[-1:]
+        for one in reversed(chain[:-1]):
+            kept += [one] if one.drop <= SAFER * kept[-1].drop else []
+        if chain[0].share > FIRST_NARROWING:
+            return kept[1:][:FALLBACKS]
+        share = math.sqrt(FIRST_NARROWING)
+        mild = self._candidate(self._shape(self.work.whole.plan, share), share)
+        return [*kept[1:FALLBACKS], mild]
 
     def record(self, one: Candidate) -> Result:
         return {
