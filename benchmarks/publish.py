@@ -229,11 +229,21 @@ def funnel(figures):
 
 
 def shrink(figures):
-    yield "Case", "Minutes", "Speed", "Drop"
-    for name in figures:
+    yield "Model and data", "Minutes", "Speed", "Drop"
+    titles = {
+        "sst2": "DistilBERT, SST-2",
+        "sst2-seed-1": "the same, another seed",
+        "imdb": "DistilBERT, IMDB",
+        "imdb-no-folds": "the same, `--no-folds`",
+        "bert": "BERT, SST-2",
+        "tagger": "BERT tagger, WNUT-17",
+        "embedder": "MiniLM embedder, SQuAD",
+        "reranker": "MiniLM reranker, SQuAD",
+    }
+    for name in filter(figures.__contains__, titles):
         row = figures[name]
         drop = "{:.1f} ({:.1f} to {:.1f})".format(row["drop"], *row["drop_interval"])
-        yield name, f"{row['minutes']:g}", f"{row['speed']:.2f}×", drop
+        yield titles[name], f"{row['minutes']:g}", f"{row['speed']:.2f}×", drop
 
 
 def shown(error):
@@ -377,13 +387,11 @@ def headlines(folder):
     title = link("Decoding 128 tokens of SmolLM2 in int8", "decoding")
     yield title, f"{row['ours']:.2f} s", f"{row['theirs']:.2f} s, llama.cpp"
 
-    if "sst2" in (shrunk := Figures("shrink", folder)):
-        row = shrunk["sst2"]
-        yield (
-            link("DistilBERT's speed after `shrink`", "shrinking"),
-            f"{row['speed']:.1f}×, losing {row['drop']:.1f} points",
-            f"1×, losing {row['int8_drop']:.1f}, int8 alone",
-        )
+    shrunk = Figures("shrink", folder)
+    if speeds := [shrunk[name]["speed"] for name in shrunk]:
+        title = link(f"Speed after `shrink`, within a point, in {len(speeds)} runs", "shrinking")
+        spread = f"{min(speeds):.1f}× to {max(speeds):.1f}×, median {median(speeds):.1f}×"
+        yield title, spread, "1×, int8 alone"
 
     learners = Figures("icl", folder)
     if trees := [learners[name] for name in learners if name.startswith("decision-tree, seed")]:

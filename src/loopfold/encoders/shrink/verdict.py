@@ -121,10 +121,8 @@ def _against_int8(result: Result, is_rival: bool) -> list[str]:
     if is_rival:
         return []
     ratio = result["speedup"] / rival["speedup"]
-    lines = [
-        f"It is {ratio:.2f}× as fast as the original in int8, which loses {rival['drop']:.1f} "
-        "points."
-    ]
+    change = f"{'gains' if rival['drop'] < 0 else 'loses'} {abs(rival['drop']):.1f} points"
+    lines = [f"It is {ratio:.2f}× as fast as the original in int8, which {change}."]
     if ratio <= 1 and rival["drop"] <= max(result["drop"], result["max_drop"]):
         lines.append("That is the better choice. For it, give --int8 --speedup 1 and a new --out.")
     return lines
